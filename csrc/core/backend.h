@@ -1,0 +1,91 @@
+// The seam between the core and Metal, CUDA or the CPU.
+//
+// The core decides and a backend translates: by the time a call arrives here, every argument has
+// been checked and every barrier placed. A backend reports, by throwing Error, only what the caller
+// could not foresee: OutOfMemory, Compile, Unavailable and DeviceLost.
+//
+// Any method may be called from any thread, concurrently, except that calls to `submit` never
+// overlap one another. No method takes Python's lock or calls back into the core.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/batch.h"
+#include "core/error.h"
+
+namespace ferrule {
+
+struct Limits {
+  uint64_t max_buffer_bytes = 0;
+  uint32_t max_threads_per_group = 1024;
+  Dim3 max_group_size{1024, 1024, 1024};
+  Dim3 max_groups{UINT32_MAX, UINT32_MAX, UINT32_MAX};
+  uint32_t max_threadgroup_memory = 0;
+  uint32_t compute_units = 1;  // worker threads, multiprocessors or GPU cores
+};
+
+struct DeviceInfo {
+  std::string name;    // for people
+  std::string target;  // what code is compiled for; part of the cache key
+  Limits limits;
+};
+
+// At most this many submissions are between `submit` and `finish`.
+inline constexpr size_t kMaxInFlight = 1024;
+
+class Backend {
+ public:
+  // Everything is finished and released first, unless the device was lost.
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // `nbytes` is above 0. The memory is aligned to at least 256 bytes and holds anything.
+  virtual Memory allocate(size_t nbytes, Placement placement) = 0;
+  // Makes the caller's host memory, at any alignment, visible to kernels without a copy; the result
+  // starts at `host`. Throws Unavailable if this backend cannot.
+  virtual Memory import(std::byte* host, size_t nbytes, bool read_only) = 0;
+  // Undoes `allocate` or `import`. No unfinished submission uses the memory.
+  virtual void release(const Memory& memory) noexcept = 0;
+
+  // Copies now, beside running work, between the host and memory that has no host pointer.
+  virtual void transfer(const Memory&, size_t /*offset*/, std::byte* /*host*/, size_t /*nbytes*/,
+                        bool /*to_device*/) {
+    fail(Errc::Unavailable, "this backend's memory is always visible to the host");
+  }
+
+  // `image` is what the backend's toolchain in Python made: a shared object, a cubin, or MSL text.
+  // The executable is destroyed before the backend, and after all work that uses it.
+  virtual std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
+                                           const Signature& signature, bool fast_math) = 0;
+
+  // Called once for a tape's batch. Null means that replays need nothing. The result is destroyed
+  // before the backend, and after all work that uses it.
+  virtual std::shared_ptr<Prepared> prepare(const Batch& batch) = 0;
+
+  // Starts a submission of at least one command, and returns without waiting for it. It runs after
+  // all earlier ones have ended and sees their writes, and the host's. Serials count up from 1.
+  // The core keeps `submission`, with all that it names, alive and unchanged until `finish`.
+  // If this throws OutOfMemory, nothing was started and the serial will be offered again.
+  virtual void submit(const Submission& submission, uint64_t serial) = 0;
+
+  // Blocks until `serial` has ended or `timeout` has passed, and returns the highest serial that
+  // has ended. The host then sees what those wrote. A zero timeout only polls. After a device fault
+  // it throws DeviceLost to every waiter, now and later, for a serial that had not ended well.
+  virtual uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) = 0;
+
+  // Called once for each ended submission, in order: recycles what the backend held for it, and
+  // returns the out-of-bounds index that a kernel reported, if any.
+  virtual std::optional<Fault> finish(uint64_t serial) = 0;
+};
+
+// Each throws Unavailable, with the reason, if the backend cannot run here.
+std::shared_ptr<Backend> open_cpu(int ordinal);
+std::shared_ptr<Backend> open_cuda(int ordinal);
+std::shared_ptr<Backend> open_metal(int ordinal);
+
+}  // namespace ferrule

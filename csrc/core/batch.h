@@ -1,0 +1,89 @@
+// Recorded work, checked and scheduled: what a backend translates.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/abi.h"
+#include "core/memory.h"
+#include "core/pipeline.h"
+
+namespace ferrule {
+
+// The argument block of a copy. Its ranges never overlap, and it is never empty.
+struct CopyArgs {
+  uint64_t source, destination, nbytes;
+};
+
+// The argument block of a fill, which is never empty. `pattern` is `width` (1, 2, 4 or 8) bytes,
+// the shortest unit that repeats, and the destination is aligned to it.
+struct FillArgs {
+  uint64_t destination, nbytes, pattern, width;
+};
+
+// One use of a range by a command.
+struct Binding {
+  uint32_t range : 31;  // in Batch::ranges
+  uint32_t writes : 1;
+};
+
+struct Command {
+  enum class Kind : uint8_t { Dispatch, Copy, Fill };
+
+  const Pipeline* pipeline;  // null unless it is a dispatch
+  uint32_t first_word;       // of its argument block; see Submission::block
+  uint32_t first_binding;
+  uint32_t level;  // it may run beside its own level, and only after all lower ones
+  uint8_t binding_count;
+  Kind kind;
+  bool varies;  // a Param reaches its argument block, which then belongs to each submission
+};
+
+// A distinct span that a batch uses. It keeps the memory alive.
+struct Range : Span {
+  bool written = false;
+};
+
+// Immutable once recorded.
+struct Batch {
+  std::vector<Command> commands;  // in recorded order
+  std::vector<uint32_t> order;    // indices of `commands`, by level and then recorded order
+  std::vector<Word> words;        // the argument blocks that never vary
+  std::vector<Binding> bindings;
+  std::vector<Range> ranges;
+  uint32_t levels = 0;
+  uint32_t dispatches = 0;
+  bool serial = false;  // the user asked for a barrier between all commands
+
+  // A dispatch has one per array parameter, in slot order; a copy its source and then its
+  // destination; a fill its destination.
+  std::span<const Binding> bindings_of(const Command& command) const {
+    return {bindings.data() + command.first_binding, command.binding_count};
+  }
+  uint32_t barriers() const { return levels ? levels - 1 : 0; }
+};
+
+// What a backend built to replay one batch cheaply: a graph, or argument tables.
+struct Prepared {
+  virtual ~Prepared() = default;
+};
+
+// One run of a batch.
+struct Submission {
+  std::shared_ptr<const Batch> batch;
+  std::shared_ptr<Prepared> prepared;  // null unless it replays a tape
+  std::vector<Word> values;            // the argument blocks that vary, with this run's values
+
+  const Word* block(const Command& command) const {
+    return (command.varies ? values : batch->words).data() + command.first_word;
+  }
+  // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. Only a Launch that varies can
+  // be empty, and it is then skipped.
+  template <class Args>
+  const Args& args(const Command& command) const {
+    return *reinterpret_cast<const Args*>(block(command));
+  }
+};
+
+}  // namespace ferrule
