@@ -35,7 +35,7 @@ static_assert(sizeof(Launch) == 64);
 struct Fault {
   uint32_t site;  // 1 + the position in Pipeline::sites
   uint32_t pipeline;
-  uint64_t index;  // sign-extended if the index's type is signed
+  uint64_t index;  // as an unsigned number of Site::index_bits
   uint64_t limit;
 };
 

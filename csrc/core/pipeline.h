@@ -66,6 +66,7 @@ struct Site {
   std::string array;     // "x", or "x (axis 1)"
   std::string location;  // file, line and source text
   bool is_signed = true;
+  uint32_t index_bits = 32;
   uint32_t width = 1;  // elements accessed from the index on
 };
 

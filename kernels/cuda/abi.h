@@ -1,0 +1,87 @@
+// The device side of csrc/core/abi.h, for CUDA.
+//
+// A generated kernel takes its argument block by value. A native kernel takes its parameters one by
+// one instead: a pointer for each array, and each scalar by value.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+
+#define FR_INLINE static __device__ __forceinline__
+
+// Kernels are not told which submission they belong to, so that a graph's nodes need no patching.
+// One that faults works it out: submissions run one at a time, and each ends by raising `ended`.
+struct FrFaultLog {
+  struct Record {
+    u32 site, pipeline;
+    u64 index, limit;
+  };
+  static constexpr u64 kCapacity = 1024;  // kMaxInFlight
+
+  u64 claimed;                  // the last serial that reported a fault
+  const volatile u64* ended;    // in host memory, as are the records
+  volatile Record* records;
+};
+
+struct FrLaunch {
+  FrFaultLog* faults;
+  u64 threads[3];
+  u32 groups[3], group[3];
+  u32 pipeline, reserved;
+};
+
+template <int Words>
+union FrBlock {
+  FrLaunch launch;
+  u64 words[Words];
+};
+
+// A kernel may start while those before it still run. Every thread passes through here before it
+// touches global memory or exits, which is also what makes "after" transitive.
+FR_INLINE void fr_await_predecessors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FR_INLINE bool fr_outside_grid(const FrLaunch& launch) {
+  return u64(blockIdx.x) * blockDim.x + threadIdx.x >= launch.threads[0] ||
+         u64(blockIdx.y) * blockDim.y + threadIdx.y >= launch.threads[1] ||
+         u64(blockIdx.z) * blockDim.z + threadIdx.z >= launch.threads[2];
+}
+
+// A thread keeps its first fault in registers and reports it on exit. A check then has no branch,
+// and loads stay in flight together.
+template <class T>
+struct FrFault {
+  u32 site;
+  T index, limit;
+};
+
+template <class T, class Index>
+FR_INLINE bool fr_check(FrFault<T>& fault, u32 site, Index index, Index limit) {
+  const bool ok = index < limit;
+  if (!ok && fault.site == 0) fault = {site, index, limit};
+  return ok;
+}
+
+template <class T>
+FR_INLINE void fr_report(const FrLaunch& launch, const FrFault<T>& fault) {
+  if (fault.site == 0) return;
+  FrFaultLog& log = *launch.faults;
+  const u64 serial = *log.ended + 1;
+  if (atomicExch(&log.claimed, serial) == serial) return;
+  volatile FrFaultLog::Record& record = log.records[serial % FrFaultLog::kCapacity];
+  record.pipeline = launch.pipeline;
+  record.index = fault.index;
+  record.limit = fault.limit;
+  record.site = fault.site;
+  __threadfence_system();
+}

@@ -1,0 +1,1 @@
+"""Source text from a `KernelDescriptor`: one printer, and a dialect for each backend."""

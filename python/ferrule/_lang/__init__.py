@@ -1,0 +1,1 @@
+"""The kernel language: turns a Python function into an `ir.Program`."""

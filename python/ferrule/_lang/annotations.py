@@ -1,0 +1,74 @@
+"""`In`, `Out` and `InOut`: the annotations of array parameters."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Literal
+
+from ferrule._dtypes import DType, as_dtype
+from ferrule.errors import ProgramError
+from ferrule.ir import Access
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    access: Access
+    element: DType | None  # None for `Any`, which a helper or a template fills in
+    rank: int
+
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    _T = TypeVar("_T")
+    _Rank = TypeVar("_Rank", default=Literal[1])
+
+    class In(Generic[_T, _Rank]):
+        """An array that the kernel reads."""
+
+        shape: tuple[Any, ...]
+        size: Any
+
+        def __len__(self) -> int: ...
+        def __getitem__(self, index: Any) -> Any: ...
+
+    class Out(In[_T, _Rank]):
+        """An array that the kernel writes. Elements that it leaves alone keep their values."""
+
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+
+    class InOut(Out[_T, _Rank]):
+        """An array that the kernel reads and writes."""
+
+else:
+
+    class _Array:
+        _access: Access
+
+        def __class_getitem__(cls, arguments):
+            element, *ranks = arguments if isinstance(arguments, tuple) else (arguments,)
+            rank = ranks[0] if ranks else 1
+            if typing.get_origin(rank) is Literal:
+                rank = typing.get_args(rank)[0]
+            if len(ranks) > 1 or not isinstance(rank, int):
+                raise ProgramError(
+                    f"{cls.__name__} takes a dtype and perhaps a rank, as in "
+                    f"fr.{cls.__name__}[fr.f32, 2], not {arguments!r}"
+                )
+            return ArrayType(cls._access, None if element is Any else as_dtype(element), rank)
+
+    class In(_Array):
+        """An array that the kernel reads."""
+
+        _access = Access.READ_ONLY
+
+    class Out(_Array):
+        """An array that the kernel writes. Elements that it leaves alone keep their values."""
+
+        _access = Access.WRITE_ONLY
+
+    class InOut(_Array):
+        """An array that the kernel reads and writes."""
+
+        _access = Access.READ_WRITE

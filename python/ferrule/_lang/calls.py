@@ -1,0 +1,178 @@
+"""What each intrinsic and built-in function means inside a kernel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ferrule import ir
+from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, is_integer, u64
+from ferrule._lang import intrinsics as fr
+from ferrule._lang import values as v
+from ferrule._lang.body import Body
+from ferrule.errors import ProgramError
+from ferrule.ir import Op
+from ferrule.ir._typing import FLOAT_FUNCTIONS, SIMD_REDUCTIONS
+
+_EVALUATED_ON_CONSTANTS = (int, float, bool, len, round, pow, divmod, min, max, abs)
+
+
+def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], target: str) -> Any:
+    """`target` names the variable that takes the result, and so a new array."""
+    name = getattr(function, "__name__", None) or v.describe(function)
+    from_math = getattr(math, name, None) is function
+    try:
+        if (from_math or any(function is f for f in _EVALUATED_ON_CONSTANTS)) and (
+            v.is_constant(tuple(args))
+        ):
+            return function(*args, **kwargs)
+        handler = partial(_cast, function) if isinstance(function, DType) else _find(function)
+        if handler is None:
+            hint = f"use fr.{name}" if hasattr(fr, name) else "mark a helper with @fr.func"
+            raise ProgramError(f"a kernel cannot call {name}; {hint}")
+        declared = function if hasattr(function, "__wrapped__") else partial(handler, body)
+        bound = inspect.signature(declared).bind(*args, **kwargs)
+    except (TypeError, ValueError, OverflowError) as error:
+        if isinstance(error, ProgramError):
+            raise
+        raise ProgramError(f"{name}: {error}") from None
+    bound.apply_defaults()
+    if function in (fr.shared, fr.local):
+        return handler(body, target, *bound.args)
+    return handler(body, *bound.args)
+
+
+def _find(function: Any) -> Callable[..., Any] | None:
+    return next((handler for known, handler in _HANDLERS.items() if known is function), None)
+
+
+def _dtype(value: Any) -> DType:
+    try:
+        return as_dtype(value)
+    except (TypeError, ValueError):
+        raise ProgramError(f"a dtype such as fr.f32 is needed, not {v.describe(value)}") from None
+
+
+def _cast(dtype: DType, body: Body, value: Any) -> Any:
+    return v.elementwise(lambda item: v.cast(item, dtype), value)
+
+
+def _bitcast(body: Body, dtype: Any, value: Any) -> Any:
+    target = _dtype(dtype)
+    return v.elementwise(lambda x: v.Scalar(ir.Bitcast(target, v.scalar(x).expr), target), value)
+
+
+def _id(kind: ir.IdKind, body: Body, axis: Any = 0) -> v.Scalar:
+    return v.Scalar(ir.Id(kind, v.constant_int(axis, "an axis")), body.index)
+
+
+def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -> v.Array:
+    count = 0 if n is None else v.constant_int(n, "an array's length")
+    if n is not None and count < 1:
+        raise ProgramError(f"an array's length is {count}; it must be at least 1")
+    return body.scratch(target or kind.name.lower(), kind, _dtype(dtype), count)
+
+
+def _apply(op: Op, body: Body, *operands: Any) -> Any:
+    return v.apply(op, *operands)
+
+
+def _collective(op: Op, body: Body, value: Any) -> Any:
+    return body.hold(v.apply(op, value))
+
+
+def _shuffle(body: Body, value: Any, lane: Any) -> Any:
+    source = body.hold(v.cast(_integer(lane, "a lane"), i32))
+
+    def one(item: Any) -> v.Scalar:
+        dtype = v.scalar(item).dtype
+        wide = v.cast(item, v.widened(dtype))
+        moved = v.Scalar(ir.Apply(Op.SIMD_SHUFFLE, (wide.expr, source.expr)), wide.dtype)
+        return v.cast(body.let(moved), dtype)
+
+    return v.elementwise(one, value)
+
+
+def _integer(value: Any, what: str) -> Any:
+    if not (isinstance(value, int) or (isinstance(value, v.Scalar) and is_integer(value.dtype))):
+        raise ProgramError(f"{what} must be an integer, not {v.describe(value)}")
+    return value
+
+
+def _random(body: Body, seed: Any, counter: Any) -> Any:
+    return v.apply(Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter)))
+
+
+def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
+    return functools.reduce(partial(v.apply, op), (second, *more), first)
+
+
+def _len(body: Body, value: Any) -> Any:
+    match value:
+        case v.Array():
+            return shape(body, value)[0]
+        case v.Vector(items) | (tuple() as items):
+            return len(items)
+    raise ProgramError(f"{v.describe(value)} has no length")
+
+
+def shape(body: Body, array: v.Array) -> tuple[Any, ...]:
+    if array.decl.has_static_element_count and array.decl.count:
+        return (v.scalar(array.decl.count, body.index),)
+    extents = (ir.Extent(array.decl.name, axis) for axis in range(array.rank))
+    return tuple(v.Scalar(extent, body.index) for extent in extents)
+
+
+def _load(body: Body, array: Any, index: Any, n: Any) -> v.Vector:
+    width = v.constant_int(n, "a vector's width")
+    if width not in (2, 4, 8, 16):
+        raise ProgramError(f"a vector's width is {width}; it must be 2, 4, 8 or 16")
+    names = tuple(body.name() for _ in range(width))
+    body.add(ir.LoadVector, names, *body.element(array, index))
+    return v.Vector(tuple(v.Scalar(ir.Var(name), array.decl.element) for name in names))
+
+
+def _store(body: Body, array: Any, index: Any, vector: Any) -> None:
+    if not isinstance(vector, v.Vector | tuple):
+        raise ProgramError(f"fr.store takes a vector, not {v.describe(vector)}; write x[i] = value")
+    place = body.element(array, index)
+    items = vector.items if isinstance(vector, v.Vector) else vector
+    body.add(ir.StoreVector, *place, tuple(v.scalar(x, array.decl.element).expr for x in items))
+
+
+def _atomic(op: ir.AtomicOp, body: Body, array: Any, index: Any, *operands: Any) -> v.Scalar:
+    name, place = body.name(), body.element(array, index)
+    element = array.decl.element
+    body.add(ir.Atomic, name, op, *place, tuple(v.scalar(x, element).expr for x in operands))
+    return v.Scalar(ir.Var(name), element)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **{getattr(fr, kind.name.lower()): partial(_id, kind) for kind in ir.IdKind},
+    **{getattr(fr, f"atomic_{op.name.lower()}"): partial(_atomic, op) for op in ir.AtomicOp},
+    **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
+    **{
+        getattr(fr, op.name.lower()): partial(_apply, op)
+        for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)
+    },
+    fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
+    fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
+    fr.barrier: lambda body: body.add(ir.Barrier),
+    fr.prefetch: lambda body, array, index: body.add(ir.Prefetch, *body.element(array, index)),
+    fr.simd_shuffle: _shuffle,
+    fr.load: _load,
+    fr.store: _store,
+    fr.bitcast: _bitcast,
+    fr.random: _random,
+    abs: lambda body, value: v.apply(Op.ABS, value),
+    min: partial(_extremum, Op.MIN),
+    max: partial(_extremum, Op.MAX),
+    len: _len,
+    int: partial(_cast, i32),
+    float: partial(_cast, f32),
+    bool: partial(_cast, bool_),
+}

@@ -1,0 +1,97 @@
+"""From a kernel function to a validated `Program`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule import ir
+from ferrule._dtypes import DType, as_dtype, bool_, f32, i32
+from ferrule._lang import values as v
+from ferrule._lang.annotations import ArrayType
+from ferrule._lang.body import Body
+from ferrule._lang.source import Source
+from ferrule._lang.statements import Call
+from ferrule.errors import ProgramError
+from ferrule.ir._nodes import error_at
+
+_PYTHON_TYPES: dict[object, DType] = {int: i32, float: f32, bool: bool_}
+
+
+@dataclass(frozen=True)
+class Options:
+    workgroup_size: tuple[int, int, int] = (256, 1, 1)
+    checked: bool = True
+    fast_math: bool = False
+    index: DType = i32
+
+
+def parameter_type(annotation: object) -> ArrayType | DType:
+    if isinstance(annotation, ArrayType):
+        return annotation
+    if isinstance(annotation, type):
+        try:
+            return _PYTHON_TYPES.get(annotation) or as_dtype(annotation)
+        except ValueError:
+            pass
+    raise ProgramError(
+        f"a parameter's type must be fr.In[T], fr.Out[T], fr.InOut[T] or a scalar type such as "
+        f"fr.f32, not {annotation!r}"
+    )
+
+
+def translate(source: Source, options: Options, given: Mapping[str, Any] | None = None) -> ir.Program:
+    """`given` makes a template concrete: it has the element type of each `In[Any]` parameter, and
+    the value of each keyword-only one."""
+    body, tree = Body(options.index), source.tree
+    body.location = source.locate(tree)
+    try:
+        Call(body, source).run(_parameters(body, source, tree.args, given or {}))
+    except ProgramError as error:
+        raise error_at(body.location, str(error)) from None
+    except RecursionError:
+        raise error_at(body.location, "this is nested too deeply; split it up") from None
+    program = ir.Program(
+        tuple(body.buffers.values()),
+        options.workgroup_size,
+        tuple(body.statements),
+        checked=options.checked,
+        fast_math=options.fast_math,
+        index=options.index,
+    )
+    try:
+        program.validate()
+    except ProgramError as error:
+        raise error if "\n" in str(error) else error_at(source.locate(tree), str(error)) from None
+    return program
+
+
+def _parameters(
+    body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    arguments = {a.arg: given[a.arg] for a in declared.kwonlyargs if a.arg in given}
+    if declared.vararg or declared.kwarg or declared.defaults or declared.kwonlyargs[len(arguments) :]:
+        raise ProgramError("a kernel's parameters must be positional, with no defaults")
+    for slot, parameter in enumerate(declared.posonlyargs + declared.args):
+        name = parameter.arg
+        body.location = source.locate(parameter)
+        if parameter.annotation is None:
+            raise ProgramError(f"parameter {name!r} needs a type, such as fr.In[fr.f32] or fr.i32")
+        kind = parameter_type(source.annotation(name))
+        if isinstance(kind, DType):
+            decl = ir.BufferDecl(name, slot, ir.Access.READ_ONLY, ir.MemoryKind.PUSH, kind)
+            arguments[name] = v.Scalar(ir.Load(name), kind)
+        else:
+            element = kind.element or given.get(name)
+            if element is None:
+                raise ProgramError(f"parameter {name!r} needs an element type, such as fr.f32")
+            read_only = kind.access is ir.Access.READ_ONLY
+            memory = ir.MemoryKind.READONLY if read_only else ir.MemoryKind.GLOBAL
+            decl = ir.BufferDecl(name, slot, kind.access, memory, element)
+            arguments[name] = v.Array(decl, kind.rank)
+            if kind.rank != 1:
+                body.add(ir.DeclareRank, name, kind.rank)
+        body.buffers[name] = decl
+    return arguments

@@ -1,0 +1,252 @@
+"""The `KernelDescriptor`: all that an emitter may read.
+
+Its body is three-address code over six types (bool_, i32, u32, i64, u64, f32). Python's arithmetic
+is already spelled out in primitives that mean the same on every backend, narrow elements are loaded
+as the integers that store them, and every bounds check is explicit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import TypeAlias
+
+from ferrule._dtypes import DType
+from ferrule.ir._buffers import Access
+from ferrule.ir._nodes import AtomicOp, Const, Location
+
+SIMD_WIDTH = 32
+LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/abi.h, which gives the argument block's layout
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    id: int
+    dtype: DType
+    mutable: bool = False
+
+
+Operand: TypeAlias = Value | Const
+
+
+class Space(Enum):
+    GLOBAL = auto()
+    SHARED = auto()
+    LOCAL = auto()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Array:
+    id: int  # a global array's slot
+    space: Space
+    storage: DType  # f32 or an integer type
+    writable: bool
+    count: int = 0  # of a static shared or local array
+    word: int = 0  # in the argument block: a global array's address, or a dynamic array's size
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.space is Space.SHARED and self.count == 0
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    dtype: DType
+    access: Access | None  # None for a scalar
+    rank: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What the host says about a failed check. Emitters use only the site's number."""
+
+    array: str
+    location: Location | None
+    is_signed: bool
+    index_bits: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Compute:
+    """`result = op(operands)`, with no effect.
+
+    Operators: add sub mul (wrapping), div rem (truncating; the divisor is safe), and or xor not
+    neg, shl shr (the count is in range), eq ne lt le gt ge, select, copy, convert (the value is in
+    range, or wraps between integers), bitcast. On f32: abs floor sqrt exp log tanh sin cos erf pow
+    fmod fma, half_to_float and float_to_half (to and from bits in a u32). Across 32 lanes: simd_sum
+    simd_max simd_min simd_shuffle. Inputs, which take a constant word or axis and stand in the
+    prologue: word, global_id local_id group_id group_count group_size, lane_id.
+    """
+
+    result: Value
+    op: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Declare:
+    variable: Value
+    value: Operand
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Set:
+    variable: Value
+    value: Operand
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Check:
+    """Passes if `index < limit` as unsigned numbers of one width, and else reports `site`."""
+
+    site: int  # from 1
+    index: Operand
+    limit: Operand
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
+    """An element, which may be touched only if every one of the earlier `checks` passed."""
+
+    array: Array
+    index: Operand
+    length: Operand
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Read:
+    """Loads consecutive elements, extended to the results' type; zeros if a check failed."""
+
+    results: tuple[Value, ...]
+    place: Place
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Write:
+    place: Place
+    values: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Update:
+    result: Value
+    op: AtomicOp
+    place: Place
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Touch:
+    """A prefetch. The index is unchecked and may be anything."""
+
+    place: Place
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Branch:
+    condition: Operand
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeat:
+    """Counts from 0 to below `count`, both unsigned."""
+
+    counter: Value
+    count: Operand
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Forever:
+    body: Block
+    ends_on_fault: bool  # a thread with a failed check must not start another iteration
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Jump:
+    keyword: str  # "break", "continue" or "return"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sync:
+    pass
+
+
+Step: TypeAlias = (
+    Compute
+    | Declare
+    | Set
+    | Check
+    | Read
+    | Write
+    | Update
+    | Touch
+    | Branch
+    | Repeat
+    | Forever
+    | Jump
+    | Sync
+)
+Block: TypeAlias = tuple[Step, ...]
+
+
+class Spread(IntEnum):
+    """How a value differs between the threads that are active together."""
+
+    GROUP = 0  # the same in the whole workgroup
+    SIMD = 1  # the same in a SIMD group
+    ALIGNED = 2  # a multiple of 32, plus the lane
+    CONTIGUOUS = 3  # some number, plus the lane
+    VARYING = 4
+
+    @property
+    def is_uniform(self) -> bool:
+        return self <= Spread.SIMD
+
+
+@dataclass(frozen=True, eq=False)
+class KernelDescriptor:
+    parameters: tuple[Parameter, ...]
+    arrays: tuple[Array, ...]
+    workgroup_size: tuple[int, int, int]
+    index: DType
+    fast_math: bool
+    words: int  # in the argument block
+    prologue: Block  # only `Compute`, on inputs that are fixed for a thread
+    body: Block
+    sites: tuple[Site, ...]
+    has_barriers: bool
+    has_simd: bool
+    spreads: Mapping[Value, Spread]
+    # How far threads can disagree on whether to run another iteration.
+    loop_spreads: Mapping[Forever, Spread]
+
+    @property
+    def cooperative(self) -> bool:
+        shares = any(array.space is Space.SHARED for array in self.arrays)
+        return shares or self.has_barriers or self.has_simd
+
+    def spread(self, operand: Operand) -> Spread:
+        return Spread.GROUP if isinstance(operand, Const) else self.spreads[operand]
+
+
+def blocks_of(step: Step) -> tuple[Block, ...]:
+    if isinstance(step, Branch):
+        return step.then, step.otherwise
+    return (step.body,) if isinstance(step, Repeat | Forever) else ()
+
+
+def walk(block: Sequence[Step]) -> Iterator[Step]:
+    """Every step, in source order."""
+    stack = list(reversed(block))
+    while stack:
+        step = stack.pop()
+        yield step
+        for inner in reversed(blocks_of(step)):
+            stack.extend(reversed(inner))

@@ -1,0 +1,106 @@
+"""Checks a program's declarations and gives each its place in the kernel ABI."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ferrule._dtypes import DType, f32, integer_type, is_signed
+from ferrule.errors import ProgramError
+from ferrule.ir import _descriptor as d
+from ferrule.ir._buffers import Access, BufferDecl, MemoryKind
+
+MAX_PARAMETERS = 30
+MAX_RANK = 8
+MAX_LOCAL_BYTES = 16 << 10
+MAX_SHARED_BYTES = 1 << 20  # no device has more; each enforces its own limit
+
+
+@dataclass(frozen=True)
+class Memory:
+    decl: BufferDecl
+    rank: int  # 0 for a scalar
+    word: int
+    array: d.Array | None  # None for a scalar
+
+
+@dataclass(frozen=True)
+class Layout:
+    memories: Mapping[str, Memory]
+    parameters: tuple[d.Parameter, ...]
+    words: int
+
+
+def storage_of(element: DType) -> DType:
+    return f32 if element is f32 else integer_type(element.itemsize, signed=is_signed(element))
+
+
+def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
+    bound = sorted((b for b in buffers if not b.has_static_element_count), key=lambda b: b.binding)
+    scratch = [b for b in buffers if b.has_static_element_count]
+    _check(buffers, bound, ranks)
+
+    memories: dict[str, Memory] = {}
+    parameters = []
+    word = d.LAUNCH_WORDS
+    for decl in bound:
+        if decl.kind is MemoryKind.PUSH:
+            memories[decl.name] = Memory(decl, 0, word, None)
+            parameters.append(d.Parameter(decl.name, decl.element, None))
+            word += 1
+            continue
+        rank, writable = ranks.get(decl.name, 1), decl.access is not Access.READ_ONLY
+        array = d.Array(decl.binding, d.Space.GLOBAL, storage_of(decl.element), writable, word=word)
+        memories[decl.name] = Memory(decl, rank, word, array)
+        parameters.append(d.Parameter(decl.name, decl.element, decl.access, rank))
+        word += 2 + (rank if rank > 1 else 0)
+    for number, decl in enumerate(scratch, len(bound)):
+        space = d.Space.SHARED if decl.kind is MemoryKind.SHARED else d.Space.LOCAL
+        array = d.Array(number, space, storage_of(decl.element), True, decl.count, word)
+        memories[decl.name] = Memory(decl, 1, word, array)
+        word += array.is_dynamic
+    return Layout(memories, tuple(parameters), word)
+
+
+def _check(
+    buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]
+) -> None:
+    names: set[str] = set()
+    for decl in buffers:
+        if decl.name in names:
+            raise ProgramError(f"two buffers are named {decl.name!r}; rename one")
+        names.add(decl.name)
+        if decl.kind is MemoryKind.PERSISTENT:
+            raise ProgramError(
+                f"buffer {decl.name!r} is PERSISTENT, which no backend can address; "
+                "load it into a tensor and declare it READONLY or GLOBAL"
+            )
+        constant = decl.kind in (MemoryKind.READONLY, MemoryKind.UNIFORM, MemoryKind.PUSH)
+        if constant and decl.access is not Access.READ_ONLY:
+            raise ProgramError(
+                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_ONLY, "
+                f"not {decl.access.name}"
+            )
+        if decl.count < (least := int(decl.kind is MemoryKind.LOCAL)):
+            raise ProgramError(f"buffer {decl.name!r} has count {decl.count}; the least is {least}")
+
+    if len(bound) > MAX_PARAMETERS:
+        raise ProgramError(
+            f"the kernel has {len(bound)} parameters, and the limit is {MAX_PARAMETERS}; "
+            "pack some into one array"
+        )
+    if (slots := [decl.binding for decl in bound]) != list(range(len(bound))):
+        raise ProgramError(f"bindings are {slots}, but must be 0 to {len(bound) - 1}, each once")
+    for kind, limit in (MemoryKind.LOCAL, MAX_LOCAL_BYTES), (MemoryKind.SHARED, MAX_SHARED_BYTES):
+        total = sum(b.count * b.element.itemsize for b in buffers if b.kind is kind)
+        if total > limit:
+            raise ProgramError(
+                f"{kind.name.lower()} arrays take {total} bytes, and the limit is {limit}; "
+                "use smaller tiles"
+            )
+    arrays = {decl.name for decl in bound if decl.kind is not MemoryKind.PUSH}
+    for name, rank in ranks.items():
+        if name not in arrays:
+            raise ProgramError(f"{name!r} is given a rank, but is not an array parameter")
+        if not 1 <= rank <= MAX_RANK:
+            raise ProgramError(f"{name!r} has rank {rank}; it must be 1 to {MAX_RANK}")
