@@ -34,6 +34,10 @@ struct DeviceInfo {
   Limits limits;
 };
 
+// Why a batch is prepared. An indirect one is always executed whole, perhaps several times in one
+// submission: the core gives each range of an indirect command buffer a batch of its own.
+enum class Reuse : uint8_t { Tape, Indirect, OptimizedIndirect };
+
 // At most this many submissions are between `submit` and `finish`.
 inline constexpr size_t kMaxInFlight = 1024;
 
@@ -63,9 +67,9 @@ class Backend {
   virtual std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
                                            const Signature& signature, bool fast_math) = 0;
 
-  // Called once for a tape's batch. Null means that replays need nothing. The result is destroyed
-  // before the backend, and after all work that uses it.
-  virtual std::shared_ptr<Prepared> prepare(const Batch& batch) = 0;
+  // Called once for a batch that will run many times. Null means that it needs nothing. The result
+  // is destroyed before the backend and the batch, and after all work that uses it.
+  virtual std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) = 0;
 
   // Starts a submission of at least one command, and returns without waiting for it. It runs after
   // all earlier ones have ended and sees their writes, and the host's. Serials count up from 1.

@@ -29,10 +29,10 @@ struct Binding {
 };
 
 struct Command {
-  enum class Kind : uint8_t { Dispatch, Copy, Fill };
+  enum class Kind : uint8_t { Dispatch, Copy, Fill, Indirect };
 
   const Pipeline* pipeline;  // null unless it is a dispatch
-  uint32_t first_word;       // of its argument block; see Submission::block
+  uint32_t first_word;       // of its argument block, or its place in Batch::indirect
   uint32_t first_binding;
   uint32_t level;  // it may run beside its own level, and only after all lower ones
   uint8_t binding_count;
@@ -45,39 +45,28 @@ struct Range : Span {
   bool written = false;
 };
 
-// Immutable once recorded.
-struct Batch {
-  std::vector<Command> commands;  // in recorded order
-  std::vector<uint32_t> order;    // indices of `commands`, by level and then recorded order
-  std::vector<Word> words;        // the argument blocks that never vary
-  std::vector<Binding> bindings;
-  std::vector<Range> ranges;
-  uint32_t levels = 0;
-  uint32_t dispatches = 0;
-  bool serial = false;  // the user asked for a barrier between all commands
-
-  // A dispatch has one per array parameter, in slot order; a copy its source and then its
-  // destination; a fill its destination.
-  std::span<const Binding> bindings_of(const Command& command) const {
-    return {bindings.data() + command.first_binding, command.binding_count};
-  }
-  uint32_t barriers() const { return levels ? levels - 1 : 0; }
-};
-
-// What a backend built to replay one batch cheaply: a graph, or argument tables.
+// What a backend built to replay one batch cheaply: a graph, argument tables or an ICB.
 struct Prepared {
   virtual ~Prepared() = default;
+};
+
+struct Batch;
+
+// When one command ran, in nanoseconds of a clock that is the backend's own and never goes back.
+struct Interval {
+  uint64_t begin = 0, end = 0;
 };
 
 // One run of a batch.
 struct Submission {
   std::shared_ptr<const Batch> batch;
-  std::shared_ptr<Prepared> prepared;  // null unless it replays a tape
+  std::shared_ptr<Prepared> prepared;  // null unless it replays a tape or executes an ICB
   std::vector<Word> values;            // the argument blocks that vary, with this run's values
+  // Null unless the device is profiled. The batch then has no Indirect command, `prepared` is null,
+  // and the backend fills in one interval per command, by recorded order, before `finish` returns.
+  Interval* timings = nullptr;
 
-  const Word* block(const Command& command) const {
-    return (command.varies ? values : batch->words).data() + command.first_word;
-  }
+  const Word* block(const Command& command) const;
   // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. Only a Launch that varies can
   // be empty, and it is then skipped.
   template <class Args>
@@ -85,5 +74,31 @@ struct Submission {
     return *reinterpret_cast<const Args*>(block(command));
   }
 };
+
+// Immutable once recorded.
+struct Batch {
+  std::vector<Command> commands;  // in recorded order
+  std::vector<uint32_t> order;    // indices of `commands`, by level and then recorded order
+  std::vector<Word> words;        // the argument blocks that never vary
+  std::vector<Binding> bindings;
+  std::vector<Range> ranges;
+  // What each Indirect command runs, with its own barriers inside: a range of an indirect command
+  // buffer, which holds only dispatches that do not vary. A prepared batch has none.
+  std::vector<Submission> indirect;
+  uint32_t levels = 0;
+  uint32_t dispatches = 0;  // these two count inside Indirect commands too
+  uint32_t barriers = 0;
+  bool serial = false;  // the user asked for a barrier between all commands
+
+  // A dispatch has one per array parameter, in slot order; a copy its source and then its
+  // destination; a fill its destination; an Indirect command none.
+  std::span<const Binding> bindings_of(const Command& command) const {
+    return {bindings.data() + command.first_binding, command.binding_count};
+  }
+};
+
+inline const Word* Submission::block(const Command& command) const {
+  return (command.varies ? values : batch->words).data() + command.first_word;
+}
 
 }  // namespace ferrule
