@@ -5,7 +5,9 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 # An editable install runs from the checkout, where kernels/ stands at the top.
-KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parents[1] / "kernels"
+KERNELS = (
+    _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parents[1] / "kernels"
+)
 
 
 @cache

@@ -204,7 +204,11 @@ class ThreadPrinter(Printer):
 
     def _access(self, step: d.Read | d.Write | d.Update | d.Touch) -> None:
         place = step.place
-        name, index, storage = array_name(place.array), self.operand(place.index), place.array.storage
+        name, index, storage = (
+            array_name(place.array),
+            self.operand(place.index),
+            place.array.storage,
+        )
         ok = " && ".join(f"ok{check.site}" for check in place.checks)
         guard = f"if ({ok}) " if ok else ""
 

@@ -18,6 +18,11 @@ class ArrayType:
     rank: int
 
 
+@dataclass(frozen=True)
+class TensorType:
+    element: DType
+
+
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
@@ -41,7 +46,16 @@ if TYPE_CHECKING:
     class InOut(Out[_T, _Rank]):
         """An array that the kernel reads and writes."""
 
+    class TensorArg(Generic[_T]):
+        """In a `NativeKernel`'s signature, a native tensor: on Metal, an MTLTensor."""
+
 else:
+
+    class TensorArg:
+        """In a `NativeKernel`'s signature, a native tensor: on Metal, an MTLTensor."""
+
+        def __class_getitem__(cls, element):
+            return TensorType(as_dtype(element))
 
     class _Array:
         _access: Access

@@ -104,7 +104,9 @@ def _integer(value: Any, what: str) -> Any:
 
 
 def _random(body: Body, seed: Any, counter: Any) -> Any:
-    return v.apply(Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter)))
+    return v.apply(
+        Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter))
+    )
 
 
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:

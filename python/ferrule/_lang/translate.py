@@ -42,7 +42,9 @@ def parameter_type(annotation: object) -> ArrayType | DType:
     )
 
 
-def translate(source: Source, options: Options, given: Mapping[str, Any] | None = None) -> ir.Program:
+def translate(
+    source: Source, options: Options, given: Mapping[str, Any] | None = None
+) -> ir.Program:
     """`given` makes a template concrete: it has the element type of each `In[Any]` parameter, and
     the value of each keyword-only one."""
     body, tree = Body(options.index), source.tree
@@ -71,15 +73,21 @@ def translate(source: Source, options: Options, given: Mapping[str, Any] | None 
 def _parameters(
     body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    arguments = {a.arg: given[a.arg] for a in declared.kwonlyargs if a.arg in given}
-    if declared.vararg or declared.kwarg or declared.defaults or declared.kwonlyargs[len(arguments) :]:
+    arguments = {a.arg: v.from_python(given[a.arg]) for a in declared.kwonlyargs if a.arg in given}
+    if (
+        declared.vararg
+        or declared.kwarg
+        or declared.defaults
+        or declared.kwonlyargs[len(arguments) :]
+    ):
         raise ProgramError("a kernel's parameters must be positional, with no defaults")
     for slot, parameter in enumerate(declared.posonlyargs + declared.args):
         name = parameter.arg
         body.location = source.locate(parameter)
         if parameter.annotation is None:
             raise ProgramError(f"parameter {name!r} needs a type, such as fr.In[fr.f32] or fr.i32")
-        kind = parameter_type(source.annotation(name))
+        annotation = source.annotation(name)
+        kind = parameter_type(given.get(name) if annotation is Any else annotation)
         if isinstance(kind, DType):
             decl = ir.BufferDecl(name, slot, ir.Access.READ_ONLY, ir.MemoryKind.PUSH, kind)
             arguments[name] = v.Scalar(ir.Load(name), kind)

@@ -168,7 +168,9 @@ def common_type(values: Sequence[Any]) -> DType:
 
 def unified_type(values: Sequence[Any]) -> DType:
     """The type of something that may be any of these: theirs, if they agree."""
-    types = {v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values}
+    types = {
+        v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values
+    }
     return (len(types) == 1 and types.pop()) or common_type(values)
 
 

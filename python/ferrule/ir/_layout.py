@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ferrule.ir._buffers import Access, BufferDecl, MemoryKind
 
 MAX_PARAMETERS = 30
 MAX_RANK = 8
+MAX_WORKGROUP = 1024
 MAX_LOCAL_BYTES = 16 << 10
 MAX_SHARED_BYTES = 1 << 20  # no device has more; each enforces its own limit
 
@@ -29,6 +31,11 @@ class Layout:
     memories: Mapping[str, Memory]
     parameters: tuple[d.Parameter, ...]
     words: int
+
+
+def check_workgroup(size: tuple[int, int, int]) -> None:
+    if min(size) < 1 or math.prod(size) > MAX_WORKGROUP:
+        raise ProgramError(f"workgroup_size is {size}; it must hold 1 to {MAX_WORKGROUP} threads")
 
 
 def storage_of(element: DType) -> DType:

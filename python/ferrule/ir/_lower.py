@@ -13,12 +13,11 @@ from ferrule.ir import _nodes as n
 from ferrule.ir._arithmetic import Arithmetic, carrier
 from ferrule.ir._buffers import BufferDecl, MemoryKind
 from ferrule.ir._builder import Builder
-from ferrule.ir._layout import Memory, lay_out
+from ferrule.ir._layout import Memory, check_workgroup, lay_out
 from ferrule.ir._typing import INTEGERS, result_type
 from ferrule.ir._uniformity import Uniformity
 from ferrule.ir._walk import nodes
 
-MAX_WORKGROUP = 1024
 VECTOR_WIDTHS = (2, 4, 8, 16)
 _MAX_REGISTER_ARRAY = 256
 _Item = TypeVar("_Item")
@@ -40,10 +39,7 @@ def lower(
 ) -> d.KernelDescriptor:
     """Takes the digested fields one by one, so that nothing else can reach an emitter."""
     threads = math.prod(workgroup_size)
-    if min(workgroup_size) < 1 or threads > MAX_WORKGROUP:
-        raise ProgramError(
-            f"workgroup_size is {workgroup_size}; it must hold 1 to {MAX_WORKGROUP} threads"
-        )
+    check_workgroup(workgroup_size)
     if index not in (i32, i64):
         raise ProgramError(f"index is {index}; it must be fr.i32 or fr.i64")
 
