@@ -46,7 +46,8 @@ FR_INLINE u32 fr_lane() {
 template <class T, class Combine>
 FR_INLINE T fr_simd_reduce(T x, Combine combine) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
+  for (int distance = 16; distance; distance /= 2)
+    x = combine(x, __shfl_xor_sync(~0u, x, distance));
   return x;
 }
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast, overload
 
 from ferrule._dtypes import DType, DTypeLike, as_dtype, i32
-from ferrule._lang.annotations import ArrayType, TensorType
+from ferrule._lang.annotations import TensorType
 from ferrule._lang.source import Helper, Source
 from ferrule._lang.translate import Options, parameter_type, translate
 from ferrule.errors import ProgramError
-from ferrule.ir import Program
+from ferrule.ir import Access, Program
+from ferrule.ir._descriptor import Parameter
 from ferrule.ir._layout import MAX_PARAMETERS, check_workgroup
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -177,14 +179,19 @@ class NativeKernel(_Dispatchable):
             raise ProgramError(
                 f"dynamic_shared is {dynamic_shared}; it must be 0 to {MAX_PARAMETERS + 1}"
             )
-        self._signature = tuple(map(_native_parameter, signature))
+        self._parameters = tuple(itertools.starmap(_native_parameter, enumerate(signature)))
         self._workgroup_size = _three(workgroup_size)
         self._fast_math, self._cuda_awaits = bool(fast_math), bool(cuda_awaits)
         self._dynamic_shared, self._cost = int(dynamic_shared), max(math.ceil(cost), 1)
 
 
-def _native_parameter(annotation: object) -> ArrayType | TensorType | DType:
-    kind = annotation if isinstance(annotation, TensorType) else parameter_type(annotation)
-    if isinstance(kind, ArrayType) and kind.element is None:
-        raise ProgramError("a native kernel's array needs an element type, such as fr.In[fr.f32]")
-    return kind
+def _native_parameter(slot: int, annotation: object) -> Parameter:
+    name = f"argument {slot}"
+    if isinstance(annotation, TensorType):
+        return Parameter(name, annotation.element, Access.READ_WRITE, is_tensor=True)
+    kind = parameter_type(annotation)
+    if isinstance(kind, DType):
+        return Parameter(name, kind, None)
+    if kind.element is None:
+        raise ProgramError(f"{name} needs an element type, as in fr.In[fr.f32]")
+    return Parameter(name, kind.element, kind.access, kind.rank)

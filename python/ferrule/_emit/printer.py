@@ -17,7 +17,7 @@ from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import unsigned
 from ferrule.ir._nodes import Const
 
-ENTRY = "fr_main"
+ENTRY = d.ENTRY
 
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%",
@@ -47,12 +47,12 @@ class Printer(ABC):
         self._lines.append("  " * self._depth + text)
 
     @contextmanager
-    def braces(self, head: str = "") -> Iterator[None]:
+    def braces(self, head: str = "", tail: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + tail)
 
     def text(self) -> str:
         return "\n".join(self._lines) + "\n"

@@ -57,9 +57,17 @@ class Arithmetic:
             if isinstance(a, Const) and isinstance(b, Const):
                 exact = {"add": a.bits + b.bits, "sub": a.bits - b.bits, "mul": a.bits * b.bits}
                 return wrapped(exact[op], dtype)
+            if op == "mul" and Const(dtype, 0) in typed:
+                return Const(dtype, 0)
             neutral = Const(dtype, int(op == "mul"))
             if b == neutral or (a == neutral and op != "sub"):
                 return a if b == neutral else b
+        if op == "select" and dtype is bool_:  # how `and`, `or` and `a < b < c` arrive
+            condition, then, otherwise = typed
+            if otherwise in (condition, Const(bool_, 0)):
+                return self("and", condition, then)
+            if then in (condition, Const(bool_, 1)):
+                return self("or", condition, otherwise)
         return self._compute(op, bool_ if op in _PREDICATES else dtype, typed)
 
     def convert(self, x: Operand, dtype: DType) -> Operand:

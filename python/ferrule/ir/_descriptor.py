@@ -16,6 +16,7 @@ from ferrule._dtypes import DType
 from ferrule.ir._buffers import Access
 from ferrule.ir._nodes import AtomicOp, Const, Location
 
+ENTRY = "fr_main"
 SIMD_WIDTH = 32
 LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/abi.h, which gives the argument block's layout
 
@@ -56,6 +57,12 @@ class Parameter:
     dtype: DType
     access: Access | None  # None for a scalar
     rank: int = 1
+    is_tensor: bool = False  # a native kernel's MTLTensor
+
+    @property
+    def words(self) -> int:
+        """How much of the argument block it takes."""
+        return 1 if self.access is None else 2 + (self.rank if self.rank > 1 else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,6 +233,8 @@ class KernelDescriptor:
     spreads: Mapping[Value, Spread]
     # How far threads can disagree on whether to run another iteration.
     loop_spreads: Mapping[Forever, Spread]
+    # Those that the threads of a SIMD group may enter together and yet leave, or continue, apart.
+    divergent_loops: frozenset[Repeat | Forever]
 
     @property
     def cooperative(self) -> bool:
@@ -240,6 +249,36 @@ def blocks_of(step: Step) -> tuple[Block, ...]:
     if isinstance(step, Branch):
         return step.then, step.otherwise
     return (step.body,) if isinstance(step, Repeat | Forever) else ()
+
+
+def inputs_of(step: Step) -> tuple[Operand, ...]:
+    match step:
+        case Compute(_, _, operands):
+            return operands
+        case Declare(_, value) | Branch(value) | Repeat(_, value):
+            return (value,)
+        case Set(a, b) | Check(_, a, b):
+            return a, b
+        case Read(_, place) | Touch(place):
+            return (place.index,)
+        case Write(place, operands) | Update(_, _, place, operands):
+            return place.index, *operands
+    return ()
+
+
+def results_of(step: Step) -> tuple[Value, ...]:
+    match step:
+        case Compute(result) | Declare(result) | Update(result) | Repeat(result):
+            return (result,)
+        case Read(results):
+            return results
+    return ()
+
+
+def can_repeat(body: Block) -> bool:
+    """False for a loop that is only there to be broken out of, as a helper's early return is."""
+    ends = bool(body) and isinstance(body[-1], Jump)
+    return not ends or any(isinstance(s, Jump) and s.keyword == "continue" for s in walk(body))
 
 
 def walk(block: Sequence[Step]) -> Iterator[Step]:

@@ -54,13 +54,13 @@ def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
         if decl.kind is MemoryKind.PUSH:
             memories[decl.name] = Memory(decl, 0, word, None)
             parameters.append(d.Parameter(decl.name, decl.element, None))
-            word += 1
+            word += parameters[-1].words
             continue
         rank, writable = ranks.get(decl.name, 1), decl.access is not Access.READ_ONLY
         array = d.Array(decl.binding, d.Space.GLOBAL, storage_of(decl.element), writable, word=word)
         memories[decl.name] = Memory(decl, rank, word, array)
         parameters.append(d.Parameter(decl.name, decl.element, decl.access, rank))
-        word += 2 + (rank if rank > 1 else 0)
+        word += parameters[-1].words
     for number, decl in enumerate(scratch, len(bound)):
         space = d.Space.SHARED if decl.kind is MemoryKind.SHARED else d.Space.LOCAL
         array = d.Array(number, space, storage_of(decl.element), True, decl.count, word)

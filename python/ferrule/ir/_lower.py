@@ -88,6 +88,7 @@ def lower(
         has_simd=has_simd,
         spreads=uniformity.spreads,
         loop_spreads=uniformity.loop_spreads,
+        divergent_loops=frozenset(uniformity.divergent_loops),
     )
 
 
@@ -196,7 +197,7 @@ class _Lowering:
                 self._loops += 1
                 steps = self._block(body)
                 self._loops -= 1
-                add(d.Forever(steps, self._checked and _can_repeat(steps)))
+                add(d.Forever(steps, self._checked and d.can_repeat(steps)))
             case n.Break() | n.Continue() | n.Return():
                 keyword = type(statement).__name__.lower()
                 if keyword != "return" and not self._loops:
@@ -403,8 +404,3 @@ def _vector(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
     if len(items) not in VECTOR_WIDTHS:
         raise ProgramError(f"a vector has {len(items)} elements; it must have 2, 4, 8 or 16")
     return items
-
-
-def _can_repeat(body: d.Block) -> bool:
-    ends = bool(body) and isinstance(body[-1], d.Jump)
-    return not ends or any(isinstance(s, d.Jump) and s.keyword == "continue" for s in d.walk(body))

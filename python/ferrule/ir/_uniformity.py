@@ -40,9 +40,11 @@ class Uniformity:
         """`group` is the workgroup size if the kernel is cooperative, since it is then fixed."""
         self.spreads: dict[d.Value, Spread] = {}
         self.loop_spreads: dict[d.Forever, Spread] = {}
+        self.divergent_loops: set[d.Repeat | d.Forever] = set()
         self.divergent: d.Step | None = None  # the first collective that is not reached together
         self._group = group
         self._exits: dict[d.Step, Spread] = {}
+        self._multiples: set[d.Value] = set()  # of SIMD_WIDTH
         self._depths: dict[d.Value, int] = {}
         self._control: list[_Control] = []
         self._changed = True
@@ -53,6 +55,11 @@ class Uniformity:
 
     def _of(self, operand: d.Operand) -> Spread:
         return Spread.GROUP if isinstance(operand, Const) else self.spreads[operand]
+
+    def _is_multiple(self, operand: d.Operand) -> bool:
+        if isinstance(operand, Const):
+            return is_integer(operand.dtype) and operand.bits % SIMD_WIDTH == 0
+        return operand in self._multiples
 
     def _divergence(self, depth: int = 0) -> Spread:
         return _mixed(control.spread for control in self._control[depth:])
@@ -98,6 +105,8 @@ class Uniformity:
 
     def _loop(self, loop: d.Repeat | d.Forever, trips: Spread) -> None:
         spread = _mixed([trips, self._exits.get(loop, Spread.GROUP)])
+        if not spread.is_uniform:
+            self.divergent_loops.add(loop)
         if isinstance(loop, d.Forever):
             self.loop_spreads[loop] = max(spread, self._divergence(), self._returned)
         self._nested(_Control(spread, loop), loop.body)
@@ -139,10 +148,17 @@ class Uniformity:
             return min(_mixed(spreads), Spread.SIMD)
         if op == "copy":
             return spreads[0]
+        whole = [self._is_multiple(operand) for operand in operands]
+        if op in ("lt", "ge", "gt", "le"):  # as in `if fr.local_id() < 32`
+            counting, bound = (0, 1) if op in ("lt", "ge") else (1, 0)
+            if spreads[counting] is Spread.ALIGNED and whole[bound] and spreads[bound].is_uniform:
+                return Spread.SIMD
         if not is_integer(step.result.dtype):
             return _mixed(spreads)
+        if (op == "mul" and any(whole)) or (op in ("add", "sub", "convert") and all(whole)):
+            self._multiples.add(step.result)
         if op == "add" and min(spreads).is_uniform and max(spreads) in _COUNTING:
-            return Spread.CONTIGUOUS
+            return max(spreads) if any(whole) else Spread.CONTIGUOUS
         if spreads and spreads[0] in _COUNTING:
             if op == "sub" and spreads[1].is_uniform:
                 return Spread.CONTIGUOUS

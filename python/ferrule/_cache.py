@@ -1,0 +1,108 @@
+"""The compile cache on disk.
+
+An entry is one file, named by its key, that holds a checksum and then a binary. The checksum covers
+the key too, so a file that was damaged, cut short or copied under another name is a miss. Entries
+are renamed into place, so processes share the directory without a lock. No failure here is an error.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+MAX_BYTES = 4 << 30
+MAX_ENTRY_BYTES = 256 << 20
+_CHECKSUM_BYTES = 32
+_TRIM_INTERVAL_SECONDS = 60
+# The directory may be one that the user keeps other things in; only such files are ever removed.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.tmp)?")
+_next_trim: dict[Path, float] = {}
+
+
+@dataclass(frozen=True)
+class Usage:
+    directory: Path
+    entries: int
+    nbytes: int
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("FERRULE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("ferrule")
+
+
+def load(key: bytes) -> bytes | None:
+    path = directory() / f"{key.hex()}.kernel"
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            # An entry is code that we will run, so no one else may have been able to write it.
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None
+            data = file.read(min(status.st_size, MAX_ENTRY_BYTES))
+    except OSError:
+        return None
+    checksum, image = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    if checksum != blake3(image, key=key).digest():
+        return None
+    with suppress(OSError):
+        os.utime(path)  # recently used
+    return image
+
+
+def store(key: bytes, image: bytes) -> None:
+    root = directory()
+    path = root / f"{key.hex()}.kernel"
+    partial = root / f"{path.name}.{os.urandom(8).hex()}.tmp"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(blake3(image, key=key).digest() + image)
+        partial.replace(path)
+    except OSError:
+        _remove(partial)
+    # A scan costs as much as a compile once the cache is large.
+    if (now := time.monotonic()) >= _next_trim.get(root, now):
+        _next_trim[root] = now + _TRIM_INTERVAL_SECONDS
+        trim(MAX_BYTES)
+
+
+def trim(nbytes: int) -> None:
+    """Keeps the most recently used entries that fit in `nbytes`."""
+    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
+        nbytes -= status.st_size
+        if nbytes < 0:
+            _remove(path)
+
+
+def clear() -> None:
+    trim(-1)
+
+
+def usage() -> Usage:
+    entries = _entries()
+    return Usage(directory(), len(entries), sum(status.st_size for _, status in entries))
+
+
+def _entries() -> list[tuple[Path, os.stat_result]]:
+    entries = []
+    with suppress(OSError):
+        for path in directory().iterdir():
+            if _ENTRY.fullmatch(path.name):
+                with suppress(OSError):  # another process removed it
+                    entries.append((path, path.stat()))
+    return entries
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,203 @@
+"""From a kernel to what a device needs: its description, and its binary through the caches."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from blake3 import blake3
+
+from ferrule import _cache
+from ferrule._dtypes import i64
+from ferrule._kernel import NativeKernel
+from ferrule._resources import KERNELS
+from ferrule._toolchain import Toolchain
+from ferrule.errors import UnavailableError
+from ferrule.ir import Access, Program, lower_for_emit
+from ferrule.ir import _descriptor as d
+from ferrule.ir._cost import cost
+from ferrule.ir._wire import encode
+
+Subject = Program | NativeKernel
+
+# Parameter::Kind in csrc/core/pipeline.h
+_KINDS = {None: 0, Access.READ_ONLY: 1, Access.WRITE_ONLY: 2, Access.READ_WRITE: 3}
+_TENSOR_KIND = 4
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: int
+    dtype: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Site:
+    array: str
+    location: str
+    is_signed: bool
+    index_bits: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Description:
+    """The fields of `Signature` in csrc/core/pipeline.h. Equal keys may share one executable."""
+
+    key: bytes
+    entry: str
+    fast_math: bool
+    parameters: tuple[Parameter, ...]
+    workgroup_size: tuple[int, int, int]
+    native: bool
+    dynamic_shared: int
+    cost: int
+    awaits: bool  # on CUDA it calls fr_await_predecessors, so it may start early
+    cooperative: bool = False
+    wide_index: bool = False
+    shared_bytes: int = 0
+    sites: tuple[Site, ...] = ()
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: bytes  # a shared library, a cubin, or MSL text
+    compiled: bool  # False on a cache hit
+
+
+class Compiler:
+    """Thread-safe. Different kernels compile at the same time, and each only once."""
+
+    def __init__(self, backend: str, target: str) -> None:
+        self._backend, self._target = backend, target
+        self._images: dict[bytes, bytes] = {}
+        self._locks: dict[bytes, threading.Lock] = {}
+
+    def check(self) -> None:
+        """Raises `UnavailableError`, saying what to install, if kernels cannot be compiled."""
+        self._toolchain.identity()
+
+    def describe(self, subject: Subject) -> Description:
+        if isinstance(subject, NativeKernel):
+            return Description(
+                key=self._key(subject),
+                entry=self._entry(subject),
+                fast_math=subject._fast_math,
+                parameters=tuple(map(_parameter, subject._parameters)),
+                workgroup_size=subject._workgroup_size,
+                native=True,
+                dynamic_shared=subject._dynamic_shared,
+                cost=subject._cost,
+                awaits=subject._cuda_awaits,
+            )
+        subject.validate()
+        kernel = lower_for_emit(subject)
+        shared = [array for array in kernel.arrays if array.space is d.Space.SHARED]
+        return Description(
+            key=self._key(subject),
+            entry=d.ENTRY,
+            fast_math=kernel.fast_math,
+            parameters=tuple(map(_parameter, kernel.parameters)),
+            workgroup_size=kernel.workgroup_size,
+            native=False,
+            dynamic_shared=sum(array.is_dynamic for array in shared),
+            cost=cost(kernel.body),
+            awaits=True,
+            cooperative=kernel.cooperative,
+            wide_index=kernel.index is i64,
+            shared_bytes=sum(-(-a.count * a.storage.itemsize // 16) * 16 for a in shared),
+            sites=tuple(
+                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width)
+                for s in kernel.sites
+            ),
+        )
+
+    def source(self, subject: Subject) -> str:
+        if isinstance(subject, NativeKernel):
+            return self._toolchain.wrap(subject, self._native_text(subject))
+        return self._toolchain.emit(lower_for_emit(subject))
+
+    def build(self, subject: Subject) -> Binary:
+        key = self._key(subject)
+        with self._locks.setdefault(key, threading.Lock()):
+            image = self._images.get(key) or _cache.load(key)
+            compiled = image is None
+            if image is None:
+                native = isinstance(subject, NativeKernel)
+                image = self._toolchain.compile(
+                    self.source(subject),
+                    subject.__name__ if native else d.ENTRY,
+                    fast_math=subject._fast_math if native else subject.fast_math,
+                )
+                _cache.store(key, image)
+            self._images[key] = image
+        return Binary(image, compiled)
+
+    @cached_property
+    def _toolchain(self) -> Toolchain:
+        if self._backend == "cpu":
+            from ferrule._toolchain.cpu import CpuToolchain
+
+            return CpuToolchain(self._target)
+        if self._backend == "cuda":
+            from ferrule._toolchain.cuda import CudaToolchain
+
+            return CudaToolchain(self._target)
+        from ferrule._toolchain.metal import MetalToolchain
+
+        return MetalToolchain()
+
+    @cached_property
+    def _environment(self) -> bytes:
+        """Everything that shapes a binary, other than the kernel."""
+        named = encode(self._backend, self._target, self._toolchain.identity())
+        return blake3(named, key=_own_sources(self._backend)).digest()
+
+    def _key(self, subject: Subject) -> bytes:
+        if isinstance(subject, Program):
+            return blake3(subject.cache_digest(), key=self._environment).digest()
+        shape = tuple((p.kind, p.dtype, p.rank) for p in map(_parameter, subject._parameters))
+        options = subject._workgroup_size, subject._fast_math, subject._dynamic_shared
+        fields = encode(subject.__name__, self._native_text(subject), shape, options)
+        return blake3(b"native" + blake3(fields).digest(), key=self._environment).digest()
+
+    def _entry(self, kernel: NativeKernel) -> str:
+        return d.ENTRY if self._backend == "cpu" else kernel.__name__
+
+    def _native_text(self, kernel: NativeKernel) -> str:
+        name, backend = kernel.__name__, self._backend
+        if backend not in kernel._sources:
+            raise UnavailableError(
+                f"{name} has source for {' and '.join(kernel._sources)} only; "
+                f"pass {backend}= to run it on this device"
+            )
+        if backend != "metal" and any(parameter.is_tensor for parameter in kernel._parameters):
+            raise UnavailableError(f"{name} takes an fr.TensorArg, which only Metal has; use fr.In")
+        return kernel._sources[backend]
+
+
+def _parameter(parameter: d.Parameter) -> Parameter:
+    kind = _TENSOR_KIND if parameter.is_tensor else _KINDS[parameter.access]
+    return Parameter(_text(parameter.name), kind, parameter.dtype._tag, parameter.rank)
+
+
+def _text(value: object) -> str:
+    """A file's name may hold bytes that are not UTF-8, which the core would refuse."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+@cache
+def _own_sources(backend: str) -> bytes:
+    """A hash of all that stands between a digest and a binary, so no label needs raising by hand."""
+    package = Path(__file__).parent
+    code = [
+        path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
+    ]
+    hasher = blake3()
+    for path in sorted(code) + sorted((KERNELS / backend).glob("*.h")):
+        hasher.update(blake3(path.read_bytes()).digest())
+    return hasher.digest()

@@ -1,0 +1,272 @@
+"""A gang's branches, loops, checks and barriers.
+
+The body is printed twice, over the same variables. The *full* copy runs while every lane is active
+and none has faulted, so it has no masks and no guards. Where lanes would part, or a check would
+fail, it jumps to the same place in the *masked* copy, which keeps the active lanes in `m` and is
+always right. That copy jumps back wherever the lanes have all met again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ferrule._dtypes import DType
+from ferrule._emit.cpu.lanes import compare
+from ferrule._emit.cpu.liveness import live_at_barriers
+from ferrule._emit.cpu.memory import MemoryPrinter
+from ferrule.ir import _descriptor as d
+
+# Above this many vector statements, a second copy costs more to compile than it is likely to save.
+_MAX_DOUBLED = 4000
+
+
+@dataclass(frozen=True)
+class _Loop:
+    number: int
+    diverges: bool
+
+
+class ControlPrinter(MemoryPrinter):
+    def __init__(self, kernel: d.KernelDescriptor, width: int, gang: int, gangs: int) -> None:
+        """`gangs` is how many take turns between barriers."""
+        super().__init__(kernel, width, gang)
+        self._numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
+        self._doubled = len(self._numbers) * len(self.parts) <= _MAX_DOUBLED
+        self._live = live_at_barriers(kernel.body) if gangs > 1 else {}
+        self.saved: dict[int, list[str]] = {}  # by barrier, the variables that outlast it
+        self._masked = False
+        self._loops: list[_Loop] = []
+        self._meeting = "done"  # where the masked copy goes on once `m` is empty
+
+    def body(self) -> None:
+        """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier."""
+        if self._doubled:
+            self.line("if (FR_UNLIKELY(m != FR_ALL)) goto masked;")
+            self._block(self.kernel.body)
+            self.line("goto done;")
+            self.label("masked")
+        self._masked = True
+        self._block(self.kernel.body)
+        self.label("done")
+
+    def label(self, name: str) -> None:
+        self.line(f"{name}:;")
+
+    def _here(self, name: str, number: int) -> str:
+        """A label in the copy that is being printed."""
+        return f"{'masked' if self._masked else 'full'}_{name}{number}"
+
+    def _leave_full(self, condition: str, name: str, number: int) -> None:
+        self.line(f"if ({condition}) {{ m = FR_ALL; faulted = 0; goto masked_{name}{number}; }}")
+
+    def _met(self, number: int) -> None:
+        if not self._masked:
+            self.label(f"full_met{number}")
+        elif self._doubled:
+            self.line(f"if (m == FR_ALL && !faulted) goto full_met{number};")
+
+    def _block(self, block: d.Block) -> None:
+        for step in block:
+            number = self._numbers[step]
+            match step:
+                case d.Compute():
+                    self.compute(step)
+                case d.Declare(variable, value):
+                    self.assign(variable, value)
+                case d.Set(variable, value):
+                    self.assign(variable, value, "m" if self._masked else None)
+                case d.Check():
+                    self._check(step)
+                case d.Read(_, place):
+                    self.read(step, self._lanes(place))
+                case d.Write(place):
+                    self.write(step, self._lanes(place))
+                case d.Update(_, _, place):
+                    self.update(step, self._lanes(place))
+                case d.Touch():
+                    self.touch(step)
+                case d.Branch(condition) if self._masked and not self.is_uniform(condition):
+                    self._part_ways(step, number)
+                case d.Branch():
+                    self._branch(step, number)
+                case d.Repeat() | d.Forever():
+                    self._loop(step, number)
+                case d.Jump(keyword):
+                    self._jump(keyword)
+                case d.Sync() if step in self._live:
+                    self._barrier(step, number)
+
+    # Checks
+
+    def _lanes(self, place: d.Place) -> str | None:
+        if not self._masked:
+            return None
+        return f"({' & '.join(['m', *(f'ok{check.site}' for check in place.checks)])})"
+
+    def _below(self, dtype: DType, a: d.Operand, b: d.Operand) -> str:
+        return self.bits_of(
+            lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part))
+        )
+
+    def _check(self, check: d.Check) -> None:
+        index, ok = check.index, f"ok{check.site}"
+        base, limit = self.operand(index), self.operand(check.limit)
+        if self.varies(index):
+            inside = self._below(index.dtype, index, check.limit)
+            all_inside = f"{inside} == FR_ALL"
+        elif self.counts(index):
+            inside = f"fr_below_{index.dtype}({base}, {limit})"
+            all_inside = f"fr_all_below_{index.dtype}({base}, {limit})"
+        else:
+            inside, all_inside = f"{base} < {limit} ? FR_ALL : 0", f"{base} < {limit}"
+        if not self._masked:
+            self._leave_full(f"FR_RARELY(!({all_inside}))", "check", check.site)
+            self.let(ok, "u32", "FR_ALL")
+            return
+        self.label(f"masked_check{check.site}")
+        self.let(ok, "u32", inside)
+        with self.braces(f"if (FR_RARELY(m & ~{ok}))"):
+            self.line(f"faulted |= m & ~{ok};")
+            culprit = self.lane(index, f"fr_first_lane(m & ~{ok})")
+            self.line(f"fr_fault(fr_faults, fr_block, {check.site}, {culprit}, {limit});")
+
+    # Branches
+
+    def _branch(self, branch: d.Branch, number: int) -> None:
+        """All active lanes go one way."""
+        otherwise, end = self._here("else", number), self._here("end", number)
+        diverges = not self.is_uniform(branch.condition)
+        if diverges:
+            self.let("taken", "u32", self.bits(branch.condition))
+            self.let(f"waiting{number}", "u32", "0")
+            with self.braces("if (taken != FR_ALL)"):
+                self._leave_full("FR_UNLIKELY(taken)", "if", number)
+                self.line(f"goto {otherwise};")
+        else:
+            self.line(f"if (!{self.operand(branch.condition)}) goto {otherwise};")
+        with self.braces():
+            self._block(branch.then)
+            self.line(f"goto {end};")
+        self.label(otherwise)
+        if branch.otherwise:
+            with self.braces():
+                self._block(branch.otherwise)
+        self.label(end)
+        if diverges:
+            self._met(number)
+
+    def _part_ways(self, branch: d.Branch, number: int) -> None:
+        waiting = f"waiting{number}"
+        self.let("taken", "u32", self.bits(branch.condition))
+        self.label(f"masked_if{number}")
+        self.let(waiting, "u32", "m & ~taken")
+        self.line("m &= taken;")
+        self._while_active(branch.then, f"masked_else{number}")
+        if branch.otherwise:
+            self.line(f"taken = m, m = {waiting}, {waiting} = taken;")
+            self._while_active(branch.otherwise, f"masked_end{number}")
+        self.line(f"m |= {waiting};")
+        self._go_on(branch, number)
+
+    def _while_active(self, block: d.Block, end: str) -> None:
+        outer, self._meeting = self._meeting, end
+        with self.braces("if (m)"):
+            self._block(block)
+        self._meeting = outer
+        self.label(end)
+
+    def _go_on(self, finished: d.Step, number: int) -> None:
+        self._met(number)
+        if any(isinstance(step, d.Jump) for step in d.walk([finished])):
+            self.line(f"if (!m) goto {self._meeting};")
+
+    # Loops. In one that diverges, `left` has the lanes that are past its end, and `skipping` those
+    # that wait for its next iteration.
+
+    def _loop(self, loop: d.Repeat | d.Forever, number: int) -> None:
+        top, next_, end = (self._here(name, number) for name in ("loop", "next", "end"))
+        diverges = loop in self.kernel.divergent_loops
+        left, skipping = f"left{number}", f"skipping{number}"
+        if diverges:
+            self.let(left, "u32", "0")
+            self.let(skipping, "u32", "0")
+        if isinstance(loop, d.Repeat):
+            self.define(loop.counter, "0")
+            if self._doubled and not self.is_uniform(loop.count):
+                self.let(f"fewest{number}", loop.count.dtype.name, self.fold("min", loop.count))
+        self.label(top)
+        self._loops.append(_Loop(number, diverges))
+        if self._masked and diverges:
+            if staying := self._staying(loop):
+                self.line(f"taken = {staying}, {left} |= m & ~taken, m &= taken;")
+            self.line(f"if (!m) goto {end};")
+            self._while_active(loop.body, next_)
+            self.line(f"m |= {skipping}, {skipping} = 0;")
+        else:
+            self._test_together(loop, number)
+            with self.braces():
+                self._block(loop.body)
+            self.label(next_)
+        self._loops.pop()
+        if isinstance(loop, d.Repeat):
+            self.line(f"++{self.operand(loop.counter)};")
+        self.line(f"goto {top};")
+        self.label(end)
+        if self._masked and diverges:
+            self.line(f"m = {left};")
+            self._go_on(loop, number)
+        elif diverges:
+            self._met(number)
+
+    def _staying(self, loop: d.Repeat | d.Forever) -> str | None:
+        if isinstance(loop, d.Forever):
+            return "~faulted" if loop.ends_on_fault else None
+        if self.is_uniform(loop.count):
+            return f"{self.operand(loop.counter)} < {self.operand(loop.count)} ? FR_ALL : 0"
+        return self._below(loop.count.dtype, loop.counter, loop.count)
+
+    def _test_together(self, loop: d.Repeat | d.Forever, number: int) -> None:
+        end = self._here("end", number)
+        if isinstance(loop, d.Forever):
+            if self._masked and loop.ends_on_fault:
+                self.line(f"if (m & faulted) goto {end};")
+        elif self.is_uniform(loop.count):
+            self.line(
+                f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};"
+            )
+        else:
+            with self.braces(f"if ({self.operand(loop.counter)} >= fewest{number})"):
+                self._leave_full(f"FR_UNLIKELY({self._staying(loop)})", "loop", number)
+                self.line(f"goto {end};")
+
+    def _jump(self, keyword: str) -> None:
+        if keyword == "return":
+            self.line(f"m = 0; goto {self._meeting};" if self._masked else "goto done;")
+            return
+        loop = self._loops[-1]
+        if self._masked and loop.diverges:
+            lanes = f"{'left' if keyword == 'break' else 'skipping'}{loop.number}"
+            self.line(f"{lanes} |= m, m = 0; goto {self._meeting};")
+        else:
+            self.line(f"goto {self._here('end' if keyword == 'break' else 'next', loop.number)};")
+
+    # Barriers. A gang saves what it will need and gives way; `entry` resumes it after the others.
+
+    def _barrier(self, barrier: d.Sync, number: int) -> None:
+        if not self._masked:
+            self.line(f"faulted = 0; goto pause{number};")
+            self._met(number)
+            return
+        self.saved[number] = names = [
+            name
+            for live in self._live[barrier]
+            for name in ([f"ok{live.site}"] if isinstance(live, d.Check) else self.names(live))
+        ]
+        self.label(f"pause{number}")
+        for name in names:
+            self.line(f"saved->at{number}.{name} = {name};")
+        self.line(f"saved->resume = {number + 1}; goto paused;")
+        self.label(f"resume{number}")
+        for name in names:
+            self.line(f"{name} = saved->at{number}.{name};")
+        self._met(number)

@@ -1,0 +1,58 @@
+"""Which values a gang must keep while it waits at a barrier."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+
+from ferrule.ir import _descriptor as d
+
+_Held = d.Value | d.Check
+
+
+@dataclass
+class _Loop:
+    start: int
+    carried: list[_Held] = field(default_factory=list)  # made before it, and needed by each round
+
+
+def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
+    """A value lives from its definition to its last use, or to the end of a loop around that."""
+    clock = itertools.count()
+    born: dict[_Held, int] = {}
+    last: dict[_Held, int] = {}
+    loops: list[_Loop] = []
+    barriers: list[tuple[int, d.Sync]] = []
+
+    def use(held: object, now: int) -> None:
+        if isinstance(held, _Held) and held in born:  # not a constant, nor from the prologue
+            last[held] = now
+            if outermost := next((loop for loop in loops if loop.start >= born[held]), None):
+                outermost.carried.append(held)
+
+    def visit(block: d.Block) -> None:
+        for step in block:
+            now = next(clock)
+            born.update(
+                dict.fromkeys([step] if isinstance(step, d.Check) else d.results_of(step), now)
+            )
+            if is_loop := isinstance(step, d.Repeat | d.Forever):
+                loops.append(_Loop(now, list(d.results_of(step))))
+            checks = step.place.checks if isinstance(step, d.Read | d.Write | d.Update) else ()
+            for held in *d.inputs_of(step), *checks:
+                use(held, now)
+            if isinstance(step, d.Sync):
+                barriers.append((now, step))
+            for inner in d.blocks_of(step):
+                visit(inner)
+            if is_loop:
+                last.update(dict.fromkeys(loops.pop().carried, next(clock)))
+
+    visit(body)
+    live: dict[d.Sync, list[_Held]] = {barrier: [] for _, barrier in barriers}
+    times = [time for time, _ in barriers]
+    for held, end in last.items():
+        for _, barrier in barriers[bisect.bisect(times, born[held]) : bisect.bisect(times, end)]:
+            live[barrier].append(held)
+    return live

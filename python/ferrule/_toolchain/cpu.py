@@ -1,0 +1,129 @@
+"""The system's C compiler, which builds each kernel as a shared library."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import shutil
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from ferrule._kernel import NativeKernel
+from ferrule._toolchain import Toolchain
+from ferrule.errors import CompileError, UnavailableError
+from ferrule.ir._descriptor import KernelDescriptor
+
+
+class _Isa(NamedTuple):
+    width: int  # 32-bit lanes in a vector
+    flag: str
+    needs: tuple[str, ...] = ()  # as /proc/cpuinfo spells them
+
+
+# Best first. `FERRULE_CPU_ISA` or a target of one of these names replaces tuning for this machine.
+ISAS = {
+    "avx512": _Isa(16, "-march=x86-64-v4", ("avx512bw", "avx512dq", "avx512vl")),
+    "avx2": _Isa(8, "-march=x86-64-v3", ("avx2", "fma", "f16c")),
+    "sse2": _Isa(4, "-march=x86-64", ("sse2",)),
+    "neon": _Isa(4, "-march=armv8-a", ("asimd",)),
+}
+_FLAGS = (
+    *("-x", "c", "-std=gnu11", "-O2", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector"),
+    *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
+)
+_PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features")
+
+
+def _output(*command: str) -> str:
+    import subprocess
+
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+def _processor() -> list[str]:
+    """Words that tell apart any two processors for which a compiler would tune differently."""
+    if sys.platform == "darwin":
+        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").split()
+    else:
+        with open("/proc/cpuinfo") as lines:
+            fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
+        return " ".join(
+            text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS
+        ).split()
+
+
+class CpuToolchain(Toolchain):
+    def __init__(self, target: str) -> None:
+        self._chosen = os.environ.get("CC", "").strip()
+        self._processor: list[str] = []
+        if target != "native":
+            self._isa = ISAS[target]
+            return
+        processor = _processor()
+        usable = {name: isa for name, isa in ISAS.items() if set(isa.needs) <= set(processor)}
+        if lowered := os.environ.get("FERRULE_CPU_ISA"):
+            if lowered not in usable:
+                raise UnavailableError(
+                    f"FERRULE_CPU_ISA is {lowered!r}, but this processor has only {list(usable)}; "
+                    "choose one of those, or unset it"
+                )
+            self._isa = usable[lowered]
+            return
+        self._processor = processor
+        option = "-march" if os.uname().machine == "x86_64" else "-mcpu"
+        self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), f"{option}=native")
+
+    @cached_property
+    def _command(self) -> list[str]:
+        choices = [shlex.split(self._chosen)] if self._chosen else [["cc"], ["gcc"], ["clang"]]
+        for name, *arguments in choices:
+            if path := shutil.which(name):
+                return [path, *arguments]
+        problem = f"CC is {self._chosen!r}, which was" if self._chosen else "cc, gcc and clang were"
+        raise UnavailableError(
+            f"the CPU backend needs a C compiler, and {problem} not found; install one "
+            "(apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
+        )
+
+    @cached_property
+    def _version(self) -> tuple[str, ...]:
+        """A compiler's file stands for its version, unless it only launches another."""
+        path = Path(self._command[0]).resolve()
+        status = path.stat()
+        with path.open("rb") as file:
+            launcher = sys.platform == "darwin" or "cache" in path.name or file.read(2) == b"#!"
+        reported = _output(*self._command, "--version") if launcher else ""
+        return str(path), str(status.st_size), str(status.st_mtime_ns), reported
+
+    def identity(self) -> tuple[str, ...]:
+        return *self._command, *self._version, self._isa.flag, " ".join(self._processor)
+
+    def emit(self, kernel: KernelDescriptor) -> str:
+        from ferrule._emit import cpu
+
+        return cpu.emit(kernel, self._isa.width)
+
+    def wrap(self, kernel: NativeKernel, source: str) -> str:
+        from ferrule._emit import cpu
+
+        return cpu.emit_native(kernel.__name__, source, kernel._parameters, kernel._dynamic_shared)
+
+    def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
+        import subprocess
+        import tempfile
+
+        contraction = f"-ffp-contract={'fast' if fast_math else 'off'}"
+        with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
+            library = Path(scratch, "kernel.so")
+            flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
+            done = subprocess.run(
+                [*self._command, *flags], input=source.encode(), capture_output=True, check=False
+            )
+            if done.returncode or not library.exists():
+                log = done.stderr.decode(errors="replace")
+                raise CompileError(f"{self._command[0]} could not compile {entry}:\n{log}")
+            return library.read_bytes()
