@@ -32,6 +32,15 @@ struct DeviceInfo {
   std::string name;    // for people
   std::string target;  // what code is compiled for; part of the cache key
   Limits limits;
+  int dlpack_type = 1;  // the DLDeviceType of its memory; 1 is the host's
+  int ordinal = 0;
+  uintptr_t stream = 0;  // what another library orders before it hands memory over, or 0
+};
+
+// Memory as DLPack names it: a pointer or a native buffer object, and bytes from there.
+struct Shared {
+  void* data = nullptr;
+  size_t offset = 0;
 };
 
 // Why a batch is prepared. An indirect one is always executed whole, perhaps several times in one
@@ -53,10 +62,19 @@ class Backend {
   // Makes the caller's host memory, at any alignment, visible to kernels without a copy; the result
   // starts at `host`. Throws Unavailable if this backend cannot.
   virtual Memory import(std::byte* host, size_t nbytes, bool read_only) = 0;
-  // Undoes `allocate` or `import`. No unfinished submission uses the memory.
+  // The same for another library's memory on this device, where that is not the host's.
+  virtual Memory adopt(Shared, size_t /*nbytes*/) {
+    fail(Errc::Unavailable, "this backend has no memory but the host's");
+  }
+  virtual Shared share(const Memory& memory) const {
+    return {reinterpret_cast<void*>(memory.address), 0};
+  }
+  // Undoes `allocate`, `import` or `adopt`. No unfinished submission uses the memory, though
+  // another library's queued work may, if it was shared.
   virtual void release(const Memory& memory) noexcept = 0;
 
-  // Copies now, beside running work, between the host and memory that has no host pointer.
+  // Copies now, beside running work, between the host and memory that has no host pointer. A null
+  // `host` stands for zeros.
   virtual void transfer(const Memory&, size_t /*offset*/, std::byte* /*host*/, size_t /*nbytes*/,
                         bool /*to_device*/) {
     fail(Errc::Unavailable, "this backend's memory is always visible to the host");
@@ -83,8 +101,15 @@ class Backend {
   virtual uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) = 0;
 
   // Called once for each ended submission, in order: recycles what the backend held for it, and
-  // returns the out-of-bounds index that a kernel reported, if any.
+  // returns the out-of-bounds index that a kernel reported, if any. It throws if the driver
+  // refused part of the submission but the device is still usable.
   virtual std::optional<Fault> finish(uint64_t serial) = 0;
+
+  // Only where DeviceInfo::stream is set. `follow` puts later submissions and transfers after what
+  // a foreign stream holds now. `lead` puts that stream's later work after all submissions so far,
+  // or returns false if they are not all with the driver within `timeout`.
+  virtual void follow(uintptr_t /*stream*/) {}
+  virtual bool lead(uintptr_t /*stream*/, std::chrono::nanoseconds /*timeout*/) { return true; }
 };
 
 // Each throws Unavailable, with the reason, if the backend cannot run here.

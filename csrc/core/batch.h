@@ -30,6 +30,12 @@ struct Binding {
 
 struct Command {
   enum class Kind : uint8_t { Dispatch, Copy, Fill, Indirect };
+  // What the user asked of the scheduler. A backend needs only the `level` that came of it.
+  enum Order : uint8_t {
+    kFenced = 1,  // a barrier stands before it
+    kManual = 2,  // it is in a scope whose barriers are all the user's
+    kOpens = 4,   // it is the first of that scope
+  };
 
   const Pipeline* pipeline;  // null unless it is a dispatch
   uint32_t first_word;       // of its argument block, or its place in Batch::indirect
@@ -38,6 +44,7 @@ struct Command {
   uint8_t binding_count;
   Kind kind;
   bool varies;  // a Param reaches its argument block, which then belongs to each submission
+  uint8_t order;
 };
 
 // A distinct span that a batch uses. It keeps the memory alive.
@@ -78,7 +85,7 @@ struct Submission {
 // Immutable once recorded.
 struct Batch {
   std::vector<Command> commands;  // in recorded order
-  std::vector<uint32_t> order;    // indices of `commands`, by level and then recorded order
+  std::vector<uint32_t> order;    // indices of `commands`, by level
   std::vector<Word> words;        // the argument blocks that never vary
   std::vector<Binding> bindings;
   std::vector<Range> ranges;
@@ -88,12 +95,14 @@ struct Batch {
   uint32_t levels = 0;
   uint32_t dispatches = 0;  // these two count inside Indirect commands too
   uint32_t barriers = 0;
-  bool serial = false;  // the user asked for a barrier between all commands
+  bool fenced = false;  // the user placed barriers, so the ranges do not tell the whole order
 
   // A dispatch has one per array parameter, in slot order; a copy its source and then its
-  // destination; a fill its destination; an Indirect command none.
+  // destination; a fill its destination; an Indirect command one for each range of its batch.
   std::span<const Binding> bindings_of(const Command& command) const {
-    return {bindings.data() + command.first_binding, command.binding_count};
+    const bool nested = command.kind == Command::Kind::Indirect;
+    return {bindings.data() + command.first_binding,
+            nested ? indirect[command.first_word].batch->ranges.size() : command.binding_count};
   }
 };
 

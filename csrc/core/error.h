@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -22,12 +23,19 @@ enum class Errc : uint8_t {
 
 class Error : public std::runtime_error {
  public:
-  Error(Errc code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(Errc code, const std::string& message, std::shared_ptr<void> origin = nullptr)
+      : std::runtime_error(message), code_(code), origin_(std::move(origin)) {}
   Errc code() const { return code_; }
+  // The caller's own exception object, if the error began as one.
+  void* origin() const { return origin_.get(); }
 
  private:
   Errc code_;
+  std::shared_ptr<void> origin_;
 };
+
+// How work ended: null if it ended well.
+using Failure = std::shared_ptr<const Error>;
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {

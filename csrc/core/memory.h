@@ -1,9 +1,9 @@
 // Device memory: what a backend hands out, the buffers that own it, and the pool between them.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -31,6 +31,8 @@ struct Buffer {
   size_t nbytes = 0;  // as asked for; `memory` may be larger
   uint64_t device = 0;
   bool read_only = false;
+  bool constants = false;                    // a chunk of the arena
+  mutable std::atomic<bool> shared = false;  // another library has had it, so it is never pooled
 
   // Where hazard tracking sees it: the host's address if there is one, so that two imports of one
   // memory conflict.
@@ -61,26 +63,39 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Pool(std::shared_ptr<Backend> backend, uint64_t device);
   ~Pool();
 
+  // Null unless freed memory of the right size is at hand. It never blocks.
+  BufferRef reuse(size_t nbytes, Placement placement);
   // Throws OutOfMemory if the backend has none left even after the pool is emptied.
   BufferRef allocate(size_t nbytes, Placement placement);
-  // Wraps the caller's host memory. `owner` is dropped once nothing uses the buffer.
-  BufferRef import(std::byte* host, size_t nbytes, bool read_only, std::shared_ptr<void> owner);
+  // Takes over what Backend::import or adopt gave. `owner` is dropped once nothing uses the buffer.
+  BufferRef wrap(const Memory& memory, bool read_only, std::shared_ptr<void> owner);
+  // From `address` to the end of the live buffer that holds it. The buffer is null if none does.
+  Span resolve(uint64_t address) const;
   // Releases what is cached, and from now on releases freed memory at once.
   void close();
   // Device-placed bytes that live buffers asked for.
   size_t bytes_in_use() const;
 
  private:
-  void recycle(const Buffer& buffer, Placement placement) noexcept;
+  struct Owned;
+  struct Live {
+    size_t nbytes;
+    std::weak_ptr<const Buffer> buffer;
+  };
+
+  BufferRef publish(const Memory& memory, size_t nbytes, Placement placement,
+                    std::shared_ptr<void> owner, bool read_only);
+  void recycle(Owned& buffer) noexcept;
   void trim(size_t keep_bytes) noexcept;
 
   const std::shared_ptr<Backend> backend_;
   const uint64_t device_;
   mutable std::mutex mutex_;
   std::multimap<size_t, Memory> free_[2];  // by placement, then size
+  std::multimap<uint64_t, Live> live_;     // by address; imports may overlap
   size_t cached_bytes_ = 0;
+  size_t max_cached_bytes_;
   size_t bytes_in_use_ = 0;
-  bool closed_ = false;
 };
 
 }  // namespace ferrule

@@ -1,0 +1,28 @@
+#include "core/argument.h"
+
+namespace ferrule {
+
+ArgumentTable::ArgumentTable(std::span<const Argument> arguments) {
+  for (size_t slot = 0; slot < arguments.size(); ++slot) set(slot, arguments[slot]);
+}
+
+void ArgumentTable::set(size_t slot, const Argument& argument) {
+  if (slot >= arguments_.size()) {
+    held_.resize(slot + 1);
+    arguments_.resize(slot + 1);
+  }
+  // A copy of this table may share the entry. Otherwise it is reused, so a bind allocates nothing.
+  if (held_[slot].use_count() != 1) held_[slot] = std::make_shared<Held>();
+  Held& held = *held_[slot];
+  Argument& mine = arguments_[slot] = argument;
+  if (argument.view) {
+    mine.view = &(held.view = *argument.view);
+  } else {
+    held.view.buffer.reset();
+  }
+  if (argument.param) mine.param = &(held.param = *argument.param);
+  held.bytes.assign(argument.bytes.begin(), argument.bytes.end());
+  mine.bytes = held.bytes;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,58 @@
+// Timelines that the host and any device's queue can signal and wait for.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include "core/error.h"
+
+namespace ferrule {
+
+// Wakes threads that sleep until something may have changed. Its lock is taken last of all.
+class Bell {
+ public:
+  // Read this before looking at the state, and give it to `wait`: no ring is then missed.
+  uint64_t rings() const;
+  void ring();
+  void wait(uint64_t rings, std::chrono::nanoseconds timeout);
+
+ private:
+  mutable std::mutex mutex_;
+  std::condition_variable rung_;
+  uint64_t rings_ = 0;
+};
+
+// Thread-safe. It starts at 0 and only rises. A failure is final: the value stays where it is, and
+// every wait for a higher one gets the error.
+class Event {
+ public:
+  struct Status {
+    bool reached;
+    Failure failure;
+    bool settled() const { return reached || failure; }
+  };
+
+  explicit Event(std::string name) : name_(std::move(name)) {}
+
+  const std::string& name() const { return name_; }
+  uint64_t value() const;
+  void signal(uint64_t value);
+  void fail(Failure failure);
+  // Unless the result is settled, `bell` rings at the next change.
+  Status poll(uint64_t value, const std::shared_ptr<Bell>& bell);
+
+ private:
+  void ring_all();
+
+  const std::string name_;
+  mutable std::mutex mutex_;
+  uint64_t value_ = 0;
+  Failure failure_;
+  std::vector<std::shared_ptr<Bell>> bells_;
+};
+
+using EventRef = std::shared_ptr<Event>;
+
+}  // namespace ferrule

@@ -1,0 +1,41 @@
+#include "core/fault.h"
+
+#include "core/number.h"
+
+namespace ferrule {
+namespace {
+
+const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
+  for (const Command& command : batch.commands) {
+    if (command.pipeline && command.pipeline->id == id) return command.pipeline;
+  }
+  for (const Submission& inner : batch.indirect) {
+    if (const Pipeline* found = find_pipeline(*inner.batch, id)) return found;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Error describe_fault(const Fault& fault, const Batch& batch) {
+  const Pipeline* pipeline = find_pipeline(batch, fault.pipeline);
+  if (!pipeline || fault.site - 1 >= pipeline->sites.size()) {
+    return {Errc::Kernel, "a kernel overwrote the fault record; check the unchecked and native ones"};
+  }
+  const Site& site = pipeline->sites[fault.site - 1];
+  const bool narrow = site.index_bits == 32;
+  const Wide index = !site.is_signed ? Wide(narrow ? uint32_t(fault.index) : fault.index)
+                                     : Wide(narrow ? int32_t(fault.index) : int64_t(fault.index));
+  // A vector's check is on where it may start.
+  const std::string length = site.width > 1 && fault.limit == 0
+                                 ? concat("under ", site.width)
+                                 : concat(fault.limit + site.width - 1);
+  const std::string width = site.width > 1 ? concat(" (", site.width, " elements from there)") : "";
+  return {Errc::Kernel,
+          concat("kernel '", pipeline->name, "': index ", Number::of(index), width,
+                 " is out of bounds for ", site.array, ", whose length is ", length,
+                 "; guard the access or shrink the grid", site.location.empty() ? "" : "\n  ",
+                 site.location)};
+}
+
+}  // namespace ferrule

@@ -1,0 +1,118 @@
+#include "core/scheduler.h"
+
+#include <numeric>
+#include <random>
+
+namespace ferrule {
+
+void Scheduler::track(const Range& range) {
+  const uint32_t id = uint32_t(tracked_.size());
+  const uint64_t begin = range.begin(), end = range.end();
+  tracked_.push_back({begin, end});
+  if (begin == end || range.buffer->constants) return;
+
+  bool overlaps = map_.highest(begin, end).covered;
+  auto next = isolated_.upper_bound(begin);
+  for (; next != isolated_.end() && tracked_[next->second].begin < end; next = isolated_.erase(next)) {
+    Tracked& other = tracked_[next->second];
+    map_.add(other.begin, other.end);
+    map_.raise(other.begin, other.end, {other.to_read, other.to_write});
+    other.overlaps = overlaps = true;
+  }
+  tracked_[id].overlaps = overlaps;
+  if (overlaps) {
+    map_.add(begin, end);
+  } else {
+    isolated_.emplace_hint(next, end, id);
+  }
+}
+
+inline uint32_t Scheduler::earliest(const Batch& batch, const Command& command) const {
+  uint32_t level = floor_;
+  for (const auto [id, writes] : batch.bindings_of(command)) {
+    const Tracked& range = tracked_[id];
+    const Levels levels = range.overlaps ? map_.highest(range.begin, range.end)
+                                         : Levels{range.to_read, range.to_write};
+    level = std::max(level, writes ? levels.to_write : levels.to_read);
+  }
+  return level;
+}
+
+inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t level) {
+  for (const auto [id, writes] : batch.bindings_of(command)) {
+    Tracked& range = tracked_[id];
+    if (range.overlaps) {
+      map_.raise(range.begin, range.end, {writes ? level + 1 : 0, level + 1});
+    } else if (range.begin != range.end) {
+      range.to_write = std::max(range.to_write, level + 1);
+      if (writes) range.to_read = level + 1;
+    }
+  }
+}
+
+inline void Scheduler::place(Batch& batch, Command& command, uint32_t level) {
+  command.level = level;
+  batch.levels = std::max(batch.levels, level + 1);
+  batch.fenced |= command.order != 0;
+  batch.dispatches += command.kind == Command::Kind::Dispatch;
+  if (command.kind == Command::Kind::Indirect) {
+    const Batch& inner = *batch.indirect[command.first_word].batch;
+    batch.dispatches += inner.dispatches;
+    inner_barriers_ += inner.barriers;
+  }
+}
+
+// The scope is ordered as one command would be, and inside it only the user's barriers count.
+size_t Scheduler::place_manual_scope(Batch& batch, size_t first) {
+  const auto continues = [](const Command& command) {
+    return (command.order & (Command::kManual | Command::kOpens)) == Command::kManual;
+  };
+  const auto begin = batch.commands.begin() + first;
+  const std::span scope(begin, std::find_if_not(begin + 1, batch.commands.end(), continues));
+  uint32_t level = 0;
+  for (const Command& command : scope) level = std::max(level, earliest(batch, command));
+  for (Command& command : scope) {
+    level += continues(command) && (command.order & Command::kFenced);
+    place(batch, command, level);
+  }
+  for (const Command& command : scope) mark(batch, command, level);
+  return scope.size();
+}
+
+void Scheduler::advance(Batch& batch) {
+  while (tracked_.size() < batch.ranges.size()) track(batch.ranges[tracked_.size()]);
+  while (placed_ < batch.commands.size()) {
+    Command& command = batch.commands[placed_];
+    if (command.order & Command::kFenced) floor_ = batch.levels;
+    if (command.order & Command::kManual) {
+      placed_ += place_manual_scope(batch, placed_);
+      continue;
+    }
+    const uint32_t level = earliest(batch, command);
+    place(batch, command, level);
+    mark(batch, command, level);
+    ++placed_;
+  }
+  batch.barriers = (batch.levels ? batch.levels - 1 : 0) + inner_barriers_;
+}
+
+void Scheduler::finish(Batch& batch, uint64_t shuffle_seed) {
+  advance(batch);
+  batch.order.resize(batch.commands.size());
+  if (!shuffle_seed && std::ranges::is_sorted(batch.commands, {}, &Command::level)) {
+    return std::iota(batch.order.begin(), batch.order.end(), 0);
+  }
+  std::vector<uint32_t> next(batch.levels + 1);
+  for (const Command& command : batch.commands) ++next[command.level + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (uint32_t index = 0; index < batch.commands.size(); ++index) {
+    batch.order[next[batch.commands[index].level]++] = index;
+  }
+  if (!shuffle_seed) return;
+  std::mt19937_64 random(shuffle_seed + batch.commands.size());
+  for (uint32_t level = 0, begin = 0; level < batch.levels; begin = next[level++]) {
+    std::shuffle(batch.order.begin() + begin, batch.order.begin() + next[level], random);
+  }
+}
+
+}  // namespace ferrule
