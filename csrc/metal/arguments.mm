@@ -1,0 +1,33 @@
+#include "metal/arguments.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+Table::Table(id<MTLDevice> device) {
+  MTL4ArgumentTableDescriptor* descriptor = [MTL4ArgumentTableDescriptor new];
+  descriptor.maxBufferBindCount = kMaxSlots;
+  descriptor.initializeBindings = YES;
+  NSError* error = nil;
+  table_ = [device newArgumentTableWithDescriptor:descriptor error:&error];
+  require(table_, Errc::OutOfMemory, "an argument table", error);
+}
+
+void Table::bind(const Batch& batch, const Command& command, const Word* block, uint64_t copy) {
+  for_each_slot(batch, command, block, copy,
+                [&](size_t slot, uint64_t address, const Range*) { bind(slot, address); });
+}
+
+Geometry::Geometry(const Signature& signature, const Word* block)
+    : counts_threads(false),
+      threadgroup_bytes(block + signature.shared_word, signature.dynamic_shared) {
+  const Launch& launch = *reinterpret_cast<const Launch*>(block);
+  for (int axis = 0; axis < 3 && !signature.native; ++axis) {
+    counts_threads |= launch.threads[axis] != uint64_t{launch.groups[axis]} * launch.group[axis];
+  }
+  const auto size = [](const auto& extents) { return MTLSizeMake(extents[0], extents[1], extents[2]); };
+  grid = counts_threads ? size(launch.threads) : size(launch.groups);
+  group = size(launch.group);
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

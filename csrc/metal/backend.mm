@@ -1,0 +1,175 @@
+// The Metal 4 backend. A command buffer retains nothing and orders nothing, so the core keeps a
+// submission's buffers and pipelines alive, and this file its Frame, until `finish`.
+#include "core/backend.h"
+
+#include <deque>
+#include <mutex>
+
+#include "metal/device.h"
+#include "metal/encoder.h"
+#include "metal/frame.h"
+#include "metal/kernel.h"
+#include "metal/timeline.h"
+#include "metal/trial.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+namespace {
+
+DeviceInfo describe_device(id<MTLDevice> device) {
+  const MTLSize group = device.maxThreadsPerThreadgroup;
+  DeviceInfo info{.name = device.name.UTF8String, .target = "metal4.0", .limits = {}};
+  info.limits.max_buffer_bytes = device.maxBufferLength;
+  info.limits.max_threads_per_group = static_cast<uint32_t>(group.width);
+  info.limits.max_group_size = {group.width, group.height, group.depth};
+  info.limits.max_threadgroup_memory = static_cast<uint32_t>(device.maxThreadgroupMemoryLength);
+  info.limits.compute_units = 7;  // Metal does not count cores; no M-series GPU has fewer
+  return info;
+}
+
+class MetalBackend final : public Backend {
+ public:
+  MetalBackend(id<MTLDevice> device, std::optional<bool> icbs_work)
+      : device_(device),
+        info_(describe_device(device)),
+        queue_(require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue")),
+        commands_(require([device newCommandBuffer], Errc::Unavailable, "a command buffer")),
+        compiler_(Compiler::shared(device)),
+        builtins_(*compiler_),
+        table_(device),
+        heap_(device, queue_),
+        standing_fault_(heap_, sizeof(Fault)),
+        frames_(device, heap_),
+        timeline_(device, queue_), icbs_work_(icbs_work) {
+    std::memset(standing_fault_->host, 0, sizeof(Fault));
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  // The CPU and the GPU share all memory, so placement makes no difference.
+  Memory allocate(size_t nbytes, Placement) override {
+    return pooled([&] { return heap_.allocate(nbytes); });
+  }
+
+  Memory import(std::byte* host, size_t nbytes, bool /*read_only*/) override {
+    return pooled([&] { return heap_.import(host, nbytes); });
+  }
+
+  void release(const Memory& memory) noexcept override { heap_.release(memory); }
+
+  std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
+                                   const Signature& signature, bool fast_math) override {
+    return pooled([&] {
+      id<MTLLibrary> library = compiler_->library(std::string(image), fast_math);
+      return std::make_unique<Kernel>(*compiler_, library, entry, signature);
+    });
+  }
+
+  std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) override {
+    return pooled([&] {
+      auto replay = std::make_shared<Replay>(heap_, batch, standing_fault_->address);
+      if (reuse != Reuse::Tape && icbs_work() && replay->build_icbs(device_, heap_, batch)) {
+        replay->wants_optimizing = reuse == Reuse::OptimizedIndirect;
+      } else {
+        replay->build_tables(device_, batch);
+      }
+      return replay;
+    });
+  }
+
+  void submit(const Submission& submission, uint64_t serial) override {
+    pooled([&] {
+      std::unique_ptr<Frame> frame = frames_.take(Encoder::constant_bytes(submission));
+      encode(submission, *frame);
+      heap_.commit();
+      // Held across the commit, since another thread may finish this serial at once.
+      const std::lock_guard lock(mutex_);
+      timeline_.commit(commands_, serial);
+      in_flight_.push_back(std::move(frame));
+    });
+  }
+
+  uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
+    return pooled([&] { return timeline_.wait(serial, timeout); });
+  }
+
+  std::optional<Fault> finish(uint64_t /*serial*/) override {
+    return pooled([&] {
+      std::unique_lock lock(mutex_);
+      std::unique_ptr<Frame> frame = std::move(in_flight_.front());
+      in_flight_.pop_front();
+      lock.unlock();
+      const Fault fault = frame->fault();
+      if (frame->timed) stopwatch_->read(frame->stamps(), *frame->timed);
+      frames_.recycle(std::move(frame));
+      return fault.site ? std::optional(fault) : std::nullopt;
+    });
+  }
+
+ private:
+  void encode(const Submission& submission, Frame& frame) {
+    frame.timed = submission.timings ? &submission : nullptr;
+    if (frame.timed && !stopwatch_) stopwatch_.emplace(device_);
+    Encoder encoder({commands_, builtins_, table_, standing_fault_->address, heap_.may_alias()}, frame);
+    frame.timed ? encoder.encode_timed(submission, *stopwatch_) : encoder.encode(submission);
+  }
+
+  bool icbs_work() {
+    const std::lock_guard lock(trial_mutex_);
+    if (!icbs_work_) icbs_work_ = icb_trouble(device_).empty();
+    return *icbs_work_;
+  }
+
+  id<MTLDevice> device_;
+  const DeviceInfo info_;
+  id<MTL4CommandQueue> queue_;
+  id<MTL4CommandBuffer> commands_;  // begun afresh for each submission; allocators hold the work
+  const std::shared_ptr<const Compiler> compiler_;
+  const Builtins builtins_;
+  Table table_;
+  Heap heap_;
+  const Scratch standing_fault_;
+  FramePool frames_;
+  Timeline timeline_;
+  std::optional<Stopwatch> stopwatch_;  // from the first timed submission on
+
+  std::mutex trial_mutex_;
+  std::optional<bool> icbs_work_;
+
+  std::mutex mutex_;
+  std::deque<std::unique_ptr<Frame>> in_flight_;  // by serial
+};
+
+void destroy(MetalBackend* backend) {
+  @autoreleasepool {
+    delete backend;
+  }
+}
+
+}  // namespace
+
+std::string icb_trouble(id<MTLDevice> device) {
+  // On a queue of its own, so that a fault costs the user's device nothing.
+  MetalBackend trusting(device, true);
+  return compare_indirect_with_direct(trusting);
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal
+
+namespace ferrule {
+
+std::shared_ptr<Backend> open_metal(int ordinal) {
+  if (ordinal != 0) {
+    fail(Errc::Unavailable, "there is no metal:", ordinal, ", since a Mac has one GPU; use metal");
+  }
+  return metal::pooled([]() -> std::shared_ptr<Backend> {
+    if (__builtin_available(macOS 26.0, *)) {
+      return {new metal::MetalBackend(metal::system_device(), std::nullopt), metal::destroy};
+    }
+    metal::refuse_old_macos();
+  });
+}
+
+}  // namespace ferrule

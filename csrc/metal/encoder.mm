@@ -1,0 +1,255 @@
+#include "metal/encoder.h"
+
+#include <algorithm>
+
+#include "metal/kernel.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+namespace {
+
+// Metal 3 wanted blits in whole words. Metal 4 does not say, so kernels take the rest.
+constexpr uint64_t kBlitUnit = 4;
+// A blit of 4 GiB has been seen to do nothing.
+constexpr uint64_t kLongestBlit = uint64_t{1} << 31;
+
+constexpr uint64_t kBuiltinGroup = 256;
+constexpr uint64_t kMaxBuiltinThreads = 1 << 20;
+
+static_assert(Arena::footprint(sizeof(Fault)) == Frame::kStampsOffset);
+
+size_t argument_bytes(const Submission& submission) {
+  const Replay* replay = Replay::of(submission);
+  if (replay && !replay->icbs().empty()) return 0;
+  const std::vector<Command>& commands = submission.batch->commands;
+  size_t nbytes = 0;
+  for (size_t index = 0; index < commands.size(); ++index) {
+    const Command& command = commands[index];
+    if (command.kind == Command::Kind::Indirect) {
+      nbytes += argument_bytes(submission.batch->indirect[command.first_word]);
+    } else if (!command.pipeline) {
+      nbytes += Arena::footprint(sizeof(ByteRange));
+    } else if (!replay || !replay->table(index)) {
+      nbytes += Arena::footprint(command.pipeline->signature);
+    }
+  }
+  return nbytes;
+}
+
+bool has_standing_checks(const Submission& submission) {
+  const Replay* replay = Replay::of(submission);
+  return replay ? replay->may_fault()
+                : std::ranges::any_of(submission.batch->indirect, has_standing_checks);
+}
+
+}  // namespace
+
+size_t Encoder::constant_bytes(const Submission& submission) {
+  const size_t stamps = submission.timings ? Stopwatch::bytes_for(*submission.batch) : 0;
+  return Frame::kStampsOffset + Arena::footprint(stamps) + argument_bytes(submission);
+}
+
+Encoder::Encoder(const Context& context, const Frame& frame)
+    : context_(context),
+      visibility_(context.may_alias ? MTL4VisibilityOptionDevice | MTL4VisibilityOptionResourceAlias
+                                    : MTL4VisibilityOptionDevice),
+      arena_(*frame.constants) {
+  const Fault none{};
+  fault_ = own_fault_ = arena_.push(&none, sizeof none);
+  [context_.commands beginCommandBufferWithAllocator:frame.allocator];
+}
+
+Encoder::~Encoder() {
+  close();
+  [context_.commands endCommandBuffer];
+}
+
+void Encoder::encode(const Submission& submission) {
+  // All kernels report to one record, so that the first fault is the one kept.
+  if (has_standing_checks(submission)) fault_ = context_.standing_fault;
+  open();
+  run_levels(submission);
+  if (fault_ == own_fault_) return;
+  barrier();
+  context_.table.bind(0, fault_);
+  context_.table.bind(1, own_fault_);
+  run_builtin(context_.builtins.move_fault, 1);
+}
+
+// Commands run one at a time here, so that each interval is one command's.
+void Encoder::encode_timed(const Submission& submission, const Stopwatch& stopwatch) {
+  uint64_t stamps = arena_.skip(Stopwatch::bytes_for(*submission.batch));
+  for (std::span<const uint32_t> left = submission.batch->order; !left.empty();) {
+    const size_t count = std::min(left.size(), Stopwatch::kRoundCommands);
+    open();
+    run_builtin(context_.builtins.idle, 1);  // or the first stamp would read 0
+    stopwatch.stamp(encoder_, 0);
+    for (size_t n = 0; n < count; ++n) {
+      barrier();
+      run(submission, left[n]);
+      stopwatch.stamp(encoder_, n + 1);
+    }
+    stopwatch.stop(encoder_);
+    close();
+    stopwatch.copy_out(context_.commands, count + 1, stamps);
+    stamps += (count + 1) * sizeof(uint64_t);
+    left = left.subspan(count);
+  }
+}
+
+void Encoder::open() {
+  close();
+  encoder_ = require([context_.commands computeCommandEncoder], Errc::OutOfMemory, "an encoder");
+  given_ = {};
+  // Metal 4 orders nothing by itself, not even one commit after another.
+  [encoder_ barrierAfterQueueStages:kStages beforeStages:kStages visibilityOptions:visibility_];
+}
+
+void Encoder::close() {
+  [encoder_ endEncoding];
+  encoder_ = nil;
+}
+
+void Encoder::barrier() {
+  [encoder_ barrierAfterEncoderStages:kStages
+                  beforeEncoderStages:kStages
+                    visibilityOptions:visibility_];
+}
+
+void Encoder::run_levels(const Submission& submission) {
+  const Batch& batch = *submission.batch;
+  const Command* previous = nullptr;
+  for (const uint32_t index : batch.order) {
+    if (previous && previous->level != batch.commands[index].level) barrier();
+    previous = &batch.commands[index];
+    run(submission, index);
+  }
+}
+
+void Encoder::run(const Submission& submission, uint32_t index) {
+  const Batch& batch = *submission.batch;
+  const Command& command = batch.commands[index];
+  const auto range = [&](size_t n) -> const Span& {
+    return batch.ranges[batch.bindings_of(command)[n].range];
+  };
+  switch (command.kind) {
+    case Command::Kind::Dispatch: return dispatch(submission, index);
+    case Command::Kind::Copy: return copy(submission.args<CopyArgs>(command), range(0), range(1));
+    case Command::Kind::Fill: return fill(submission.args<FillArgs>(command), range(0));
+    case Command::Kind::Indirect: return execute(batch.indirect[command.first_word]);
+  }
+}
+
+void Encoder::dispatch(const Submission& submission, uint32_t index) {
+  const Command& command = submission.batch->commands[index];
+  if (submission.args<Launch>(command).empty()) return;
+
+  const Signature& signature = command.pipeline->signature;
+  const Word* block = submission.block(command);
+  const Replay* replay = Replay::of(submission);
+  id<MTL4ArgumentTable> table = replay ? replay->table(index) : nil;
+  if (!table) {
+    const uint64_t copy = arena_.push_block(signature, block, fault_);
+    context_.table.bind(*submission.batch, command, block, copy);
+    table = context_.table.native();
+  }
+  use(Kernel::of(*command.pipeline).state(), table);
+
+  const Geometry shape(signature, block);
+  size_threadgroup_memory(shape.threadgroup_bytes);
+  if (shape.counts_threads) {
+    [encoder_ dispatchThreads:shape.grid threadsPerThreadgroup:shape.group];
+  } else {
+    [encoder_ dispatchThreadgroups:shape.grid threadsPerThreadgroup:shape.group];
+  }
+}
+
+void Encoder::execute(const Submission& range) {
+  Replay* replay = Replay::of(range);
+  if (!replay || replay->icbs().empty()) return run_levels(range);
+
+  // Seen on hardware: a table, once set, overrides the buffers in an ICB, and an encoder with no
+  // pipeline runs nothing although the ICB names its own.
+  if (given_.table) open();
+  use(context_.builtins.idle, nil);
+
+  const bool optimizes = std::exchange(replay->wants_optimizing, false);
+  for (const Replay::Icb& icb : replay->icbs()) {
+    const NSRange whole = NSMakeRange(0, icb.get().size);
+    if (optimizes) [encoder_ optimizeIndirectCommandBuffer:icb.get() withRange:whole];
+    if (optimizes || &icb != &replay->icbs().front()) barrier();
+    [encoder_ executeCommandsInBuffer:icb.get() withRange:whole];
+  }
+  given_.state = nil;  // what an ICB leaves in the encoder is not documented
+}
+
+void Encoder::copy(const CopyArgs& args, const Span& source, const Span& destination) {
+  const bool aligned = (args.source | args.destination) % kBlitUnit == 0;
+  const uint64_t blitted = aligned ? args.nbytes - args.nbytes % kBlitUnit : 0;
+  for (uint64_t done = 0; done < blitted; done += kLongestBlit) {
+    id<MTLBuffer> from = Heap::buffer_of(source.buffer->memory);
+    id<MTLBuffer> to = Heap::buffer_of(destination.buffer->memory);
+    [encoder_ copyFromBuffer:from
+                sourceOffset:args.source + done - from.gpuAddress
+                    toBuffer:to
+           destinationOffset:args.destination + done - to.gpuAddress
+                        size:std::min(blitted - done, kLongestBlit)];
+  }
+  if (blitted < args.nbytes) {
+    context_.table.bind(0, args.source);
+    context_.table.bind(1, args.destination);
+    stride_over(context_.builtins.copy, {blitted, args.nbytes, 0}, args.nbytes - blitted);
+  }
+}
+
+void Encoder::fill(const FillArgs& args, const Span& destination) {
+  if (args.width == 1 && (args.destination | args.nbytes) % kBlitUnit == 0) {
+    id<MTLBuffer> buffer = Heap::buffer_of(destination.buffer->memory);
+    const uint64_t offset = args.destination - buffer.gpuAddress;
+    for (uint64_t done = 0; done < args.nbytes; done += kLongestBlit) {
+    [encoder_ fillBuffer:buffer
+                   range:NSMakeRange(offset + done, std::min(args.nbytes - done, kLongestBlit))
+                   value:static_cast<uint8_t>(args.pattern)];
+    }
+    return;
+  }
+  // The destination is aligned to the pattern, so every aligned word gets the same eight bytes.
+  uint64_t word = args.pattern & (UINT64_MAX >> (64 - 8 * args.width));
+  for (uint64_t bits = 8 * args.width; bits < 64; bits *= 2) word |= word << bits;
+  const uint64_t begin = args.destination % 8, end = begin + args.nbytes;
+  context_.table.bind(0, args.destination - begin);
+  stride_over(context_.builtins.fill, {begin, end, word}, round_up(end, 8) / 8);
+}
+
+void Encoder::stride_over(id<MTLComputePipelineState> builtin, const ByteRange& range,
+                          uint64_t items) {
+  context_.table.bind(kBlockSlot, arena_.push(&range, sizeof range));
+  run_builtin(builtin, std::min(items, kMaxBuiltinThreads));
+}
+
+void Encoder::run_builtin(id<MTLComputePipelineState> builtin, uint64_t threads) {
+  use(builtin, context_.table.native());
+  [encoder_ dispatchThreads:MTLSizeMake(threads, 1, 1)
+      threadsPerThreadgroup:MTLSizeMake(std::min(threads, kBuiltinGroup), 1, 1)];
+}
+
+void Encoder::use(id<MTLComputePipelineState> state, id<MTL4ArgumentTable> table) {
+  if (state != given_.state) [encoder_ setComputePipelineState:state];
+  if (table != given_.table) [encoder_ setArgumentTable:table];
+  given_.state = state;
+  given_.table = table;
+}
+
+// Lengths left by an earlier kernel are cleared, lest they count against this one's limit.
+void Encoder::size_threadgroup_memory(std::span<const Word> sizes) {
+  for (size_t index = 0; index < std::max(sizes.size(), given_.threadgroup_arrays); ++index) {
+    const uint64_t nbytes = index < sizes.size() ? Geometry::threadgroup_length(sizes[index]) : 0;
+    if (std::exchange(given_.threadgroup_bytes[index], nbytes) == nbytes) continue;
+    [encoder_ setThreadgroupMemoryLength:nbytes atIndex:index];
+  }
+  given_.threadgroup_arrays = sizes.size();
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

@@ -1,0 +1,87 @@
+// Shared-storage buffers, and the residency set that lets the GPU touch them.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/memory.h"
+#include "metal/objc.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+// Thread-safe. A Memory's handle is a retained MTLBuffer.
+class Heap {
+ public:
+  Heap(id<MTLDevice> device, id<MTL4CommandQueue> queue);
+
+  Memory allocate(size_t nbytes);
+  Memory import(std::byte* host, size_t nbytes);
+  // Shares a buffer that another library made.
+  Memory import(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
+  void release(const Memory& memory) noexcept;
+
+  // Counted, since one buffer may be imported twice and a set holds it once.
+  void add(id<MTLAllocation> allocation);
+  void remove(id<MTLAllocation> allocation) noexcept;
+
+  // Makes everything allocated or imported so far resident. Call it before each queue commit.
+  void commit();
+
+  // Whether some host page may have two GPU addresses, which a barrier has to be told.
+  bool may_alias() const { return imported_.load(std::memory_order_relaxed); }
+
+  static id<MTLBuffer> buffer_of(const Memory& memory) {
+    return (__bridge id<MTLBuffer>)memory.handle;
+  }
+
+ private:
+  Memory adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
+
+  id<MTLDevice> device_;
+  std::mutex mutex_;  // a residency set is not thread-safe
+  id<MTLResidencySet> resident_;
+  std::unordered_map<const void*, size_t> counts_;
+  bool uncommitted_ = false;
+  std::atomic<bool> imported_{false};
+};
+
+// Memory that the backend keeps for itself.
+class Scratch {
+ public:
+  Scratch(Heap& heap, size_t nbytes) : heap_(heap), memory_(heap.allocate(nbytes)) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { heap_.release(memory_); }
+
+  const Memory& operator*() const { return memory_; }
+  const Memory* operator->() const { return &memory_; }
+
+ private:
+  Heap& heap_;
+  const Memory memory_;
+};
+
+// Keeps a pipeline, an ICB or a tensor alive and resident.
+template <class Object>
+class Resident {
+ public:
+  Resident(Heap& heap, Object object) : heap_(heap), object_(object) { heap.add(object); }
+  Resident(const Resident&) = delete;
+  ~Resident() {
+    @autoreleasepool {
+      heap_.remove(object_);
+      object_ = nil;
+    }
+  }
+
+  Object get() const { return object_; }
+
+ private:
+  Heap& heap_;
+  Object object_;
+};
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

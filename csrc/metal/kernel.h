@@ -1,0 +1,39 @@
+// A loaded kernel: its pipeline state, and a second one for indirect command buffers.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "core/pipeline.h"
+#include "metal/compiler.h"
+#include "metal/heap.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+class Kernel final : public Executable {
+ public:
+  Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::string& entry,
+         const Signature& signature);
+  ~Kernel() override;
+
+  static const Kernel& of(const Pipeline& pipeline) {
+    return *static_cast<const Kernel*>(pipeline.executable);
+  }
+
+  id<MTLComputePipelineState> state() const { return state_; }
+  // Built when first asked for, since most kernels never enter an ICB. Nil if Metal refuses.
+  id<MTLComputePipelineState> indirect_state(Heap& heap) const;
+
+ private:
+  const Compiler& compiler_;
+  MTL4ComputePipelineDescriptor* descriptor_;
+  id<MTLComputePipelineState> state_;
+
+  mutable std::mutex mutex_;
+  mutable bool tried_indirect_ = false;
+  mutable std::optional<Resident<id<MTLComputePipelineState>>> indirect_;
+};
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

@@ -1,0 +1,52 @@
+#include "metal/kernel.h"
+
+#include <utility>
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+constexpr uint32_t kSimdWidth = 32;
+
+Kernel::Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::string& entry,
+               const Signature& signature)
+    : compiler_(compiler), descriptor_(Compiler::descriptor(library, entry)) {
+  const auto [x, y, z] = signature.workgroup_size;
+  if (signature.cooperative && signature.native) {
+    descriptor_.requiredThreadsPerThreadgroup = MTLSizeMake(x, y, z);  // matmul2d needs it
+  } else if (signature.cooperative) {
+    // Left alone, Metal may spend so many registers that the kernel's one size is refused.
+    descriptor_.maxTotalThreadsPerThreadgroup = round_up(x * y * z, kSimdWidth);
+  }
+  state_ = compiler.pipeline(descriptor_);
+  max_threads = static_cast<uint32_t>(state_.maxTotalThreadsPerThreadgroup);
+  simd_width = static_cast<uint32_t>(state_.threadExecutionWidth);
+  if (signature.cooperative && simd_width != kSimdWidth) {
+    fail(Errc::Compile, "Metal gave ", entry, " SIMD groups of ", simd_width,
+         " threads, and the kernel language needs ", kSimdWidth, "; use another device");
+  }
+}
+
+Kernel::~Kernel() {
+  @autoreleasepool {
+    descriptor_ = nil;
+    state_ = nil;
+  }
+}
+
+id<MTLComputePipelineState> Kernel::indirect_state(Heap& heap) const {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(tried_indirect_, true)) {
+    descriptor_.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
+    try {
+      id<MTLComputePipelineState> state = compiler_.pipeline(descriptor_);
+      // Only the ICB will name it, which M1 and M2 have been seen not to count as a use.
+      if (state.supportIndirectCommandBuffers) indirect_.emplace(heap, state);
+    } catch (const Error&) {
+      // Some kernels compile only without that support. They are dispatched directly.
+    }
+  }
+  return indirect_ ? indirect_->get() : nil;
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

@@ -1,0 +1,261 @@
+#include "metal/probe.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <future>
+#include <numeric>
+#include <thread>
+
+#include "metal/arguments.h"
+#include "metal/compiler.h"
+#include "metal/device.h"
+#include "metal/heap.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+using Commands = id<MTL4ComputeCommandEncoder>;
+
+constexpr const char* kProbeSource = R"msl(
+#include <metal_stdlib>
+
+struct Pointer { device uint* target; };
+
+kernel void store_through(constant Pointer& pointer [[buffer(0)]]) { *pointer.target = 1; }
+
+kernel void spin(device ulong* words [[buffer(0)]]) {
+  ulong x = 1;
+  for (ulong left = words[0]; left > 0; --left) x = (x ^ x >> 29) * 0xbf58476d1ce4e5b9ul + 1;
+  words[1] = x;
+}
+)msl";
+
+template <class Body>
+double seconds_of(Body&& body) {
+  const auto start = Clock::now();
+  body();
+  return Seconds(Clock::now() - start).count();
+}
+
+// A queue that reports on each commit and, unlike Timeline, carries on after a fault.
+class Rig {
+ public:
+  static constexpr size_t kBytes = 128;
+
+  struct Outcome {
+    std::string error;  // empty if it went well
+    bool signalled;
+  };
+
+  explicit Rig(id<MTLDevice> device)
+      : queue(require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue")),
+        heap(device, queue),
+        memory(heap, kBytes),
+        buffer(Heap::buffer_of(*memory)),
+        device_(device),
+        compiler_(device),
+        table_(device),
+        event_([device newSharedEvent]) {
+    heap.commit();
+    table_.bind(0, memory->address);
+  }
+
+  template <class Encode>
+  Outcome run(Encode&& encode, Seconds patience = Seconds(30)) {
+    id<MTL4CommandAllocator> allocator = [device_ newCommandAllocator];
+    id<MTL4CommandBuffer> commands = [device_ newCommandBuffer];
+    [commands beginCommandBufferWithAllocator:allocator];
+    Commands encoder = [commands computeCommandEncoder];
+    encode(encoder);
+    [encoder endEncoding];
+    [commands endCommandBuffer];
+    allocators_.push_back(allocator);
+
+    const auto report = std::make_shared<std::promise<std::string>>();
+    std::future<std::string> error = report->get_future();
+    MTL4CommitOptions* options = [MTL4CommitOptions new];
+    [options addFeedbackHandler:^(id<MTL4CommitFeedback> feedback) {
+      NSError* failure = feedback.error;
+      report->set_value(failure ? concat("code ", failure.code, " (", describe(failure), ")") : "");
+    }];
+    [queue commit:&commands count:1 options:options];
+    [queue signalEvent:event_ value:++serial_];
+    const bool reported = error.wait_for(patience) == std::future_status::ready;
+    return {reported ? error.get() : "no feedback",
+            [event_ waitUntilSignaledValue:serial_ timeoutMS:1000] != NO};
+  }
+
+  // Runs one thread of a kernel on `memory`, whose first word is `argument`.
+  Outcome run_kernel(id<MTLComputePipelineState> state, uint64_t argument) {
+    std::memcpy(memory->host, &argument, sizeof argument);
+    return run([&](Commands encoder) {
+      const MTLSize one = MTLSizeMake(1, 1, 1);
+      [encoder setComputePipelineState:state];
+      [encoder setArgumentTable:table_.native()];
+      [encoder dispatchThreadgroups:one threadsPerThreadgroup:one];
+    });
+  }
+
+  // Empty if a small fill works.
+  std::string try_fill(Seconds patience) {
+    memory->host[0] = std::byte{0};
+    const auto fill = [&](Commands encoder) {
+      [encoder fillBuffer:buffer range:NSMakeRange(0, 4) value:7];
+    };
+    const std::string error = run(fill, patience).error;
+    return error.empty() && memory->host[0] != std::byte{7} ? "nothing written" : error;
+  }
+
+  id<MTLComputePipelineState> kernel(const char* entry) {
+    return pipelines_.emplace_back(compiler_.pipeline(compiler_.library(kProbeSource), entry));
+  }
+
+  id<MTL4CommandQueue> queue;
+  Heap heap;
+  const Scratch memory;
+  id<MTLBuffer> buffer;
+
+ private:
+  id<MTLDevice> device_;
+  const Compiler compiler_;
+  Table table_;
+  id<MTLSharedEvent> event_;
+  uint64_t serial_ = 0;
+  std::vector<id<MTL4CommandAllocator>> allocators_;
+  std::vector<id<MTLComputePipelineState>> pipelines_;
+};
+
+std::string aftermath(Rig& rig, const Rig::Outcome& failed) {
+  const std::string next = rig.try_fill(Seconds(5));
+  return concat(failed.error, "; the queue's signal ", failed.signalled ? "fired" : "did not fire",
+                "; the next commit ", next.empty() ? "worked" : "failed: ", next);
+}
+
+std::string failed_commit(id<MTLDevice> device) {
+  Rig rig(device);
+  constexpr uint64_t kUnmapped = 0x1000;
+  const Rig::Outcome outcome = rig.run_kernel(rig.kernel("store_through"), kUnmapped);
+  if (outcome.error.empty()) return "a store to an unmapped address did not fail its commit";
+  return "a store to an unmapped address gave " + aftermath(rig, outcome);
+}
+
+std::string queue_wait(id<MTLDevice> device, double seconds) {
+  Rig rig(device);
+  id<MTLSharedEvent> gate = [device newSharedEvent];
+  [rig.queue waitForEvent:gate value:1];
+  std::thread host([&] {
+    std::this_thread::sleep_for(Seconds(seconds));
+    pooled([&] { gate.signaledValue = 1; });
+  });
+  const std::string error = rig.try_fill(Seconds(seconds + 5));
+  host.join();
+  return concat("work held for ", seconds, " s ", error.empty() ? "ran" : "failed: ", error);
+}
+
+std::string watchdog(id<MTLDevice> device, double seconds) {
+  Rig rig(device);
+  id<MTLComputePipelineState> spin = rig.kernel("spin");
+  for (uint64_t turns = 1 << 20;; turns *= 2) {
+    Rig::Outcome outcome;
+    const double took = seconds_of([&] { outcome = rig.run_kernel(spin, turns); });
+    const double rounded = std::round(took * 100) / 100;
+    if (!outcome.error.empty()) {
+      return concat("a dispatch ended after ", rounded, " s with ", aftermath(rig, outcome));
+    }
+    if (2 * took > seconds) return concat("a dispatch of ", rounded, " s was left to finish");
+  }
+}
+
+std::string odd_blits(id<MTLDevice> device) {
+  Rig rig(device);
+  auto* bytes = reinterpret_cast<uint8_t*>(rig.memory->host);
+  int tried = 0, wrong = 0;
+  for (size_t from = 0; from < 4; ++from) {
+    for (size_t to = 32; to < 36; ++to) {
+      for (size_t size = 1; size < 8; ++size, ++tried) {
+        std::iota(bytes, bytes + Rig::kBytes, uint8_t{0});
+        std::vector<uint8_t> expected(bytes, bytes + Rig::kBytes);
+        std::copy_n(bytes + from, size, &expected[to]);
+        std::fill_n(&expected[to + 32], size, uint8_t{0xff});
+        const Rig::Outcome outcome = rig.run([&](Commands encoder) {
+          [encoder copyFromBuffer:rig.buffer
+                     sourceOffset:from
+                         toBuffer:rig.buffer
+                destinationOffset:to
+                             size:size];
+          [encoder fillBuffer:rig.buffer range:NSMakeRange(to + 32, size) value:0xff];
+        });
+        if (!outcome.error.empty()) return "an odd blit gave " + outcome.error;
+        wrong += !std::equal(expected.begin(), expected.end(), bytes);
+      }
+    }
+  }
+  return concat(wrong, " of ", tried, " combinations of offset and size went wrong");
+}
+
+std::string icbs(id<MTLDevice> device) {
+  const std::string trouble = icb_trouble(device);
+  return trouble.empty() ? "they match direct dispatch, and are used"
+                         : trouble + ", so their commands are dispatched directly";
+}
+
+std::string archive(id<MTLDevice> device) {
+  auto* capture = [MTL4PipelineDataSetSerializerDescriptor new];
+  capture.configuration = MTL4PipelineDataSetSerializerConfigurationCaptureBinaries;
+  auto* descriptor = [MTL4CompilerDescriptor new];
+  descriptor.pipelineDataSetSerializer = [device newPipelineDataSetSerializerWithDescriptor:capture];
+  const Compiler compiler(device, descriptor);
+
+  // Code that macOS cannot have in its own cache.
+  const std::string source =
+      concat("#include <metal_stdlib>\nkernel void fresh(device float* x [[buffer(0)]]) {\n",
+             "  x[0] = metal::sin(x[1]) + ", Clock::now().time_since_epoch().count() % 9999991,
+             ".0f;\n}\n");
+  const auto microseconds = [](auto&& body) { return std::lround(seconds_of(body) * 1e6); };
+  const auto compile = [&] { compiler.pipeline(compiler.library(source), "fresh"); };
+  const long first = microseconds(compile), again = microseconds(compile);
+
+  const auto path = std::filesystem::temp_directory_path() / concat("ferrule-", getpid(), ".mtl4a");
+  NSURL* url = [NSURL fileURLWithPath:to_ns(path.string())];
+  NSError* error = nil;
+  if (![descriptor.pipelineDataSetSerializer serializeAsArchiveAndFlushToURL:url error:&error]) {
+    return "the archive could not be written: " + describe(error);
+  }
+  bool hit = false;
+  const long archived = microseconds([&] {
+    auto* wanted = Compiler::descriptor(compiler.library(source), "fresh");
+    id<MTL4Archive> opened = [device newArchiveWithURL:url error:nullptr];
+    hit = [opened newComputePipelineStateWithDescriptor:wanted error:nullptr] != nil;
+  });
+  std::filesystem::remove(path);
+  return concat("a new kernel took ", first, " us, the same again ", again, " us, and an archive ",
+                hit ? "hit " : "miss ", archived, " us");
+}
+
+}  // namespace
+
+API_AVAILABLE_END
+
+std::string probe(const std::string& question, double seconds) {
+  return pooled([&]() -> std::string {
+    if (__builtin_available(macOS 26.0, *)) {
+      if (question == "failed_commit") return failed_commit(system_device());
+      if (question == "queue_wait") return queue_wait(system_device(), seconds);
+      if (question == "watchdog") return watchdog(system_device(), seconds);
+      if (question == "odd_blits") return odd_blits(system_device());
+      if (question == "icbs") return icbs(system_device());
+      if (question == "archive") return archive(system_device());
+      fail(Errc::Unavailable, "there is no Metal probe called ", question);
+    }
+    refuse_old_macos();
+  });
+}
+
+}  // namespace ferrule::metal

@@ -1,0 +1,134 @@
+#include "metal/replay.h"
+
+#include <algorithm>
+
+#include "metal/kernel.h"
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+namespace {
+
+// Bounds the driver objects that one tape holds. Later commands are bound as they are encoded.
+constexpr size_t kMaxTables = 16384;
+// The smallest limit in Apple's tables.
+constexpr size_t kMaxIcbCommands = 16384;
+
+bool is_fixed(const Command& command) { return command.pipeline && !command.varies; }
+
+const Word* block_of(const Batch& batch, const Command& command) {
+  return batch.words.data() + command.first_word;
+}
+
+bool fits_icb(Heap& heap, const Batch& batch, const Command& command) {
+  const Word* block = block_of(batch, command);
+  const MTLSize group = Geometry(command.pipeline->signature, block).group;
+  id<MTLComputePipelineState> state = Kernel::of(*command.pipeline).indirect_state(heap);
+  bool fits = state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
+  for_each_slot(batch, command, block, 0, [&](size_t, uint64_t address, const Range* array) {
+    // An ICB keeps 32 bits of an offset.
+    if (array) fits &= address - Heap::buffer_of(array->buffer->memory).gpuAddress <= UINT32_MAX;
+  });
+  return fits;
+}
+
+id<MTLIndirectCommandBuffer> new_icb(id<MTLDevice> device, const Batch& batch, size_t count) {
+  size_t slots = 0, threadgroup_slots = 0;
+  for (const Command& command : batch.commands) {
+    const Signature& signature = command.pipeline->signature;
+    slots = std::max(slots, signature.native ? signature.parameters.size() : kMaxSlots);
+    threadgroup_slots = std::max<size_t>(threadgroup_slots, signature.dynamic_shared);
+  }
+  MTLIndirectCommandBufferDescriptor* descriptor = [MTLIndirectCommandBufferDescriptor new];
+  descriptor.commandTypes =
+      MTLIndirectCommandTypeConcurrentDispatch | MTLIndirectCommandTypeConcurrentDispatchThreads;
+  descriptor.inheritPipelineState = NO;
+  descriptor.inheritBuffers = NO;
+  descriptor.maxKernelBufferBindCount = slots;
+  descriptor.maxKernelThreadgroupMemoryBindCount = threadgroup_slots;
+  return require([device newIndirectCommandBufferWithDescriptor:descriptor
+                                                maxCommandCount:count
+                                                        options:MTLResourceStorageModeShared],
+                 Errc::OutOfMemory, "an indirect command buffer");
+}
+
+}  // namespace
+
+Replay::Replay(Heap& heap, const Batch& batch, uint64_t fault) : copies_(batch.commands.size()) {
+  size_t nbytes = 0;
+  for (const Command& command : batch.commands) {
+    may_fault_ |= command.pipeline && !command.pipeline->sites.empty();
+    if (is_fixed(command)) nbytes += Arena::footprint(command.pipeline->signature);
+  }
+  if (nbytes == 0) return;
+
+  Arena arena(*blocks_.emplace(heap, nbytes));
+  for (size_t index = 0; index < copies_.size(); ++index) {
+    const Command& command = batch.commands[index];
+    if (!is_fixed(command)) continue;
+    copies_[index] = arena.push_block(command.pipeline->signature, block_of(batch, command), fault);
+  }
+}
+
+Replay::~Replay() {
+  @autoreleasepool {
+    tables_.clear();
+  }
+}
+
+void Replay::build_tables(id<MTLDevice> device, const Batch& batch) {
+  tables_.resize(std::min(copies_.size(), kMaxTables));
+  for (size_t index = 0; index < tables_.size(); ++index) {
+    if (!copies_[index]) continue;
+    const Command& command = batch.commands[index];
+    Table table(device);
+    table.bind(batch, command, block_of(batch, command), copies_[index]);
+    tables_[index] = table.native();
+  }
+}
+
+bool Replay::build_icbs(id<MTLDevice> device, Heap& heap, const Batch& batch) {
+  const auto fits = [&](const Command& command) { return fits_icb(heap, batch, command); };
+  if (!blocks_ || (*blocks_)->size > UINT32_MAX || !std::ranges::all_of(batch.commands, fits)) {
+    return false;
+  }
+  for (size_t first = 0; first < batch.order.size(); first += kMaxIcbCommands) {
+    const size_t count = std::min(batch.order.size() - first, kMaxIcbCommands);
+    id<MTLIndirectCommandBuffer> icb = icbs_.emplace_back(heap, new_icb(device, batch, count)).get();
+    const uint32_t lowest = batch.commands[batch.order[first]].level;
+    for (size_t n = 0; n < count; ++n) {
+      const uint32_t index = batch.order[first + n];
+      id<MTLIndirectComputeCommand> target = [icb indirectComputeCommandAtIndex:n];
+      // A barrier holds back only the command that has it, so every consumer gets one.
+      if (batch.commands[index].level > lowest) [target setBarrier];
+      encode(target, heap, batch, index);
+    }
+  }
+  return true;
+}
+
+void Replay::encode(id<MTLIndirectComputeCommand> target, Heap& heap, const Batch& batch,
+                    uint32_t index) {
+  const Command& command = batch.commands[index];
+  const Word* block = block_of(batch, command);
+  [target setComputePipelineState:Kernel::of(*command.pipeline).indirect_state(heap)];
+  for_each_slot(batch, command, block, copies_[index],
+                [&](size_t slot, uint64_t address, const Range* array) {
+                  id<MTLBuffer> buffer = Heap::buffer_of(array ? array->buffer->memory : **blocks_);
+                  [target setKernelBuffer:buffer offset:address - buffer.gpuAddress atIndex:slot];
+                });
+
+  const Geometry shape(command.pipeline->signature, block);
+  for (size_t n = 0; n < shape.threadgroup_bytes.size(); ++n) {
+    [target setThreadgroupMemoryLength:Geometry::threadgroup_length(shape.threadgroup_bytes[n])
+                               atIndex:n];
+  }
+  if (shape.counts_threads) {
+    [target concurrentDispatchThreads:shape.grid threadsPerThreadgroup:shape.group];
+  } else {
+    [target concurrentDispatchThreadgroups:shape.grid threadsPerThreadgroup:shape.group];
+  }
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

@@ -1,0 +1,56 @@
+#include "metal/stopwatch.h"
+
+#include <algorithm>
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+static_assert(sizeof(MTL4TimestampHeapEntry) == sizeof(uint64_t));
+
+Stopwatch::Stopwatch(id<MTLDevice> device)
+    : stamped_(require([device newFence], Errc::OutOfMemory, "a fence")),
+      ticks_per_second_([device queryTimestampFrequency]) {
+  MTL4CounterHeapDescriptor* descriptor = [MTL4CounterHeapDescriptor new];
+  descriptor.type = MTL4CounterHeapTypeTimestamp;
+  descriptor.count = kRoundCommands + 1;
+  NSError* error = nil;
+  counters_ = [device newCounterHeapWithDescriptor:descriptor error:&error];
+  require(counters_, Errc::OutOfMemory, "a counter heap", error);
+}
+
+void Stopwatch::stamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const {
+  // A relaxed stamp lands only at the edge of an encoder.
+  [encoder writeTimestampWithGranularity:MTL4TimestampGranularityPrecise
+                                intoHeap:counters_
+                                 atIndex:index];
+}
+
+void Stopwatch::stop(id<MTL4ComputeCommandEncoder> encoder) const {
+  [encoder updateFence:stamped_ afterEncoderStages:kStages];
+}
+
+void Stopwatch::copy_out(id<MTL4CommandBuffer> commands, size_t stamps, uint64_t address) const {
+  [commands resolveCounterHeap:counters_
+                     withRange:NSMakeRange(0, stamps)
+                    intoBuffer:MTL4BufferRange{address, stamps * sizeof(uint64_t)}
+                     waitFence:stamped_
+                   updateFence:nil];
+}
+
+void Stopwatch::read(const uint64_t* stamps, const Submission& submission) {
+  // A stamp with no work before it reads 0, and then stands for the one before.
+  const auto next = [&] {
+    latest_ = std::max(latest_, *stamps++);
+    return static_cast<uint64_t>(__uint128_t{latest_} * 1'000'000'000 / ticks_per_second_);
+  };
+  const std::vector<uint32_t>& order = submission.batch->order;
+  uint64_t now = 0;
+  for (size_t position = 0; position < order.size(); ++position) {
+    const uint64_t begin = position % kRoundCommands == 0 ? next() : now;
+    now = next();
+    submission.timings[order[position]] = {begin, now};
+  }
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal

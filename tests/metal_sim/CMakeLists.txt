@@ -1,0 +1,34 @@
+# A stand-in for Metal 4 on x86-64 Linux. docs/metal.md describes it.
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT CMAKE_CXX_COMPILER_VERSION MATCHES "^19\\.")
+  message(FATAL_ERROR "The Metal stand-in needs -DCMAKE_CXX_COMPILER=clang++-19; see src/runtime.mm")
+endif()
+find_package(Python COMPONENTS Interpreter REQUIRED)
+
+# GCC keeps the headers of its Objective-C runtime beside others that clang must not see.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include/objc
+  OUTPUT_VARIABLE objc_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/include)
+file(CREATE_LINK ${objc_headers} ${CMAKE_CURRENT_BINARY_DIR}/include/objc SYMBOLIC)
+
+# Compiled kernels collect in this folder, until anything that shapes them changes.
+set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels)
+set(compile_msl ${CMAKE_CURRENT_SOURCE_DIR}/msl/compile.py)
+file(GLOB_RECURSE msl_files CONFIGURE_DEPENDS msl/*)
+list(FILTER msl_files EXCLUDE REGEX __pycache__)
+add_custom_command(OUTPUT ${kernels}/stdlib.pch DEPENDS ${msl_files}
+  COMMAND ${Python_EXECUTABLE} ${compile_msl} ${CMAKE_CXX_COMPILER} ${kernels} --prepare)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.mm src/*.cpp)
+add_library(metal_sim STATIC ${sources} ${kernels}/stdlib.pch)
+set_target_properties(metal_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# No sanitizer can follow its hand-made stacks, and kernels are not instrumented either.
+set_source_files_properties(src/threads.cpp PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
+target_include_directories(metal_sim SYSTEM PUBLIC include ${CMAKE_CURRENT_BINARY_DIR}/include)
+target_include_directories(metal_sim PRIVATE msl)
+target_compile_options(metal_sim PUBLIC -fblocks PRIVATE -xobjective-c++ -fobjc-runtime=gcc -O1
+  -Wno-unused-parameter  -Wno-missing-field-initializers -Werror=protocol -Werror=incomplete-implementation)
+target_compile_definitions(metal_sim PRIVATE
+  METAL_SIM_PYTHON="${Python_EXECUTABLE}" METAL_SIM_COMPILE_SCRIPT="${compile_msl}"
+  METAL_SIM_CLANG="${CMAKE_CXX_COMPILER}" METAL_SIM_CACHE="${kernels}")
+target_link_libraries(metal_sim PUBLIC objc BlocksRuntime ${CMAKE_DL_LIBS})
+target_link_options(metal_sim PUBLIC LINKER:--wrap=__objc_exec_class)

@@ -1,0 +1,132 @@
+"""Compiles MSL for the host: `compile.py CLANG DIRECTORY`, with the source on standard input.
+
+Prints the path of a shared object in DIRECTORY, or the diagnostics, and then fails. With --prepare
+it empties DIRECTORY and precompiles the standard library into it instead.
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+UNDEFINED = "signed-integer-overflow,integer-divide-by-zero,shift-exponent,float-cast-overflow"
+FLAGS = [
+    *("-std=c++20", "-Werror=pre-c++20-compat-pedantic"),  # MSL 4 is C++17; our headers are not
+    *("-nostdinc", "-isystem", HERE, "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
+    *("-fsigned-char", "-ffp-contract=off", "-flax-vector-conversions=none", "-fno-math-errno"),
+    *("-Xclang", "-cl-single-precision-constant", "-Xclang", "-ffloat16-excess-precision=none"),
+    # A C cast may cross address spaces here, and keeps a vector's bits. In MSL it does neither.
+    "-Werror=old-style-cast",
+    *(f"-fsanitize={UNDEFINED},array-bounds", "-fsanitize-trap=all"),
+    *("-O1", "-march=native", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+]
+
+COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
+ATTRIBUTE = re.compile(r"\[\[\s*(\w+)\s*(?:\(([^\]]*)\))?\s*\]\]")
+KERNEL = re.compile(
+    r"((?:\[\[[^\]]*\]\]\s*)*)(?:\bkernel|\[\[kernel\]\])\s+void\s+(\w+)\s*\(([^{;]*)\)\s*\{"
+)
+THREADGROUP_VARIABLE = re.compile(r"(?<=[;{}])(\s*)threadgroup\s+([\w:<>, ]+) (\w+)(\[[^;,]*\])?;")
+VECTOR = re.compile(r"\b(float|half|bfloat|u?char|u?short|u?int)([234])\s*\(")
+
+
+def registration(name: str, attributes: str, parameters: str) -> str:
+    """Defines the sim::Kernel of an entry point, on one line."""
+    arguments, slots, threadgroup_slots = [], [], ["0"]
+    for position, (attribute, index) in enumerate(ATTRIBUTE.findall(parameters)):
+        kind = f"decltype(sim::parameter<{position}>({name}))"
+        if attribute == "buffer":
+            arguments.append(f"sim::Buffer<{kind}>::from(bound.buffer[{index}])")
+            slots.append(f"made.slots[{index}] = sim::Buffer<{kind}>::slot;")
+        elif attribute == "threadgroup":
+            arguments.append(f"sim::shared({kind}(), bound.shared[{index}])")
+            threadgroup_slots.append(f"1u << {index}")
+        else:
+            arguments.append(f"sim::id<{kind}>(ids.{attribute})")
+    limit = dict(ATTRIBUTE.findall(attributes)).get("max_total_threads_per_threadgroup", "0")
+    begin, end = f"__start_sim_shared_{name}", f"__stop_sim_shared_{name}"
+    return (
+        f'extern "C" __attribute__((weak, visibility("hidden"))) char {begin}[], {end}[]; '
+        f"static void sim_run_{name}(const sim::Bindings& bound, const sim::Thread& ids) "
+        f"{{ {name}({', '.join(arguments)}); }} "
+        f'static constexpr sim::Kernel sim_{name} = [] {{ sim::Kernel made{{"{name}", '
+        f"sim_run_{name}, {{}}, {' | '.join(threadgroup_slots)}, {limit}, {begin}, {end}}}; "
+        f"{' '.join(slots)} return made; }}(); "
+        f'__attribute__((used, section("sim_kernels"))) static auto* sim_at_{name} = &sim_{name};'
+    )
+
+
+def end_of_body(source: str, start: int) -> int:
+    depth = 1
+    for brace in re.compile("[{}]").finditer(source, start):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return brace.end()
+    return len(source)
+
+
+def to_cpp(source: str) -> str:
+    """Every line keeps its number."""
+    source = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), source)
+    source = VECTOR.sub(r"sim::make_vector<\1, \2>(", source)
+    source = re.sub(r"\breinterpret_cast\b", "sim::checked_cast", source)
+    source = re.sub(r"\b(\d+\.\d*)h\b", r"\1f16", source)
+    for kernel in reversed(list(KERNEL.finditer(source))):
+        attributes, name, parameters = kernel.groups()
+        end = end_of_body(source, kernel.end())
+        # One section holds a kernel's threadgroup variables, which measures them.
+        variable = (
+            rf'\1__attribute__((section("sim_shared_{name}"))) static \2 sim_\3\4; '
+            r"auto& \3 = *sim::shared<\2\4>(nullptr, &sim_\3);"
+        )
+        body = THREADGROUP_VARIABLE.sub(variable, source[kernel.end() - 1 : end])
+        head = re.sub(r"^\s*kernel\b", "", ATTRIBUTE.sub("", kernel[0][:-1]))
+        head = "\n" * (kernel[0].count("\n") - head.count("\n")) + head
+        entry = f"static {head}{body} {registration(name, attributes, parameters)}"
+        source = source[: kernel.start()] + entry + source[end:]
+    return (
+        f'#line 1 "program_source"\n{source}\n'
+        'extern "C" __attribute__((weak, visibility("hidden"))) '
+        "const sim::Kernel *const __start_sim_kernels[], *const __stop_sim_kernels[];\n"
+        "sim::Library metal_sim_library{__start_sim_kernels, __stop_sim_kernels};\n"
+    )
+
+
+def prepare(clang: str, directory: str) -> None:
+    os.makedirs(directory, exist_ok=True)
+    for name in os.listdir(directory):
+        os.remove(f"{directory}/{name}")
+    # Through an include, so that it counts as a system header.
+    with open(f"{directory}/stdlib.h", "w") as header:
+        header.write("#include <metal_stdlib>\n")
+    command = [clang, *FLAGS, "-x", "c++-header", header.name, "-o", f"{directory}/stdlib.pch"]
+    subprocess.run(command, check=True)
+    # Only compiler-rt can round to bfloat.
+    builtins = subprocess.check_output([clang, "--rtlib=compiler-rt", "-print-libgcc-file-name"])
+    os.symlink(builtins.strip(), f"{directory}/builtins.a")
+
+
+def build(clang: str, directory: str, source: bytes) -> None:
+    path = f"{directory}/{hashlib.sha256(source).hexdigest()}.so"
+    if not os.path.exists(path):
+        partial = f"{path}.{os.getpid()}"
+        command = [clang, *FLAGS, "-include-pch", f"{directory}/stdlib.pch", "-x", "c++", "-c", "-"]
+        text = to_cpp(source.decode()).encode()
+        if subprocess.run([*command, "-o", f"{partial}.o"], input=text, stderr=sys.stdout).returncode:
+            sys.exit(1)
+        # Clang would start a second copy of itself to link. The process has libm already.
+        objects = [f"{partial}.o", f"{directory}/builtins.a"]
+        subprocess.run(["ld", "-shared", *objects, "-o", partial], stderr=sys.stdout, check=True)
+        os.remove(f"{partial}.o")
+        os.replace(partial, path)
+    # Warnings may have come first.
+    sys.stdout.write("\n" + path)
+
+
+if __name__ == "__main__":
+    if sys.argv[3:] == ["--prepare"]:
+        prepare(*sys.argv[1:3])
+    else:
+        build(*sys.argv[1:3], sys.stdin.buffer.read())

@@ -1,0 +1,265 @@
+#include "commands.h"
+
+#include <cstring>
+
+#include "counters.h"
+#include "indirect.h"
+
+namespace sim {
+namespace {
+
+constexpr MTLStages kComputeStages = MTLStageDispatch | MTLStageBlit;
+constexpr uint64_t kBytesPerCommand = 128;
+
+}  // namespace
+}  // namespace sim
+
+@implementation MTL4ArgumentTableDescriptor
+@synthesize maxBufferBindCount, initializeBindings;
+@end
+
+@implementation SimArgumentTable
+
+- (void)setAddress:(MTLGPUAddress)address atIndex:(NSUInteger)index {
+  sim::require(index < addresses.size(), "slot ", index, " is outside a table of ",
+               addresses.size());
+  sim::require(address != 0, "slot ", index, " was given address 0");
+  addresses[index] = address;
+  ++sim::controls.address_binds;
+}
+
+- (void)setResource:(MTLResourceID)resourceID atBufferIndex:(NSUInteger)index {
+  [self setAddress:resourceID._impl | sim::Dispatch::kResource atIndex:index];
+}
+
+@end
+
+@implementation SimAllocator
+
+- (uint64_t)allocatedSize {
+  return static_cast<sim::Allocator&>(*resource).nbytes;
+}
+
+- (void)reset {
+  auto& allocator = static_cast<sim::Allocator&>(*resource);
+  allocator.require_idle("reset");
+  sim::require(!allocator.recording, "a command allocator was reset while it records");
+  ++allocator.resets;
+  allocator.nbytes = 0;
+}
+
+@end
+
+@interface SimEncoder : NSObject <MTL4ComputeCommandEncoder> {
+ @public
+  std::shared_ptr<sim::Recording> recording;  // null once it has ended
+ @private
+  sim::Dispatch next;
+  SimArgumentTable* table;  // not retained; the record tells whether it is alive
+  sim::ResourceRef table_record;
+  bool had_table;
+  bool worked;  // since the last timestamp
+}
+@end
+
+@implementation SimEncoder
+
+- (sim::Recording&)open {
+  sim::require(recording != nullptr, "an encoder was used after endEncoding");
+  return *recording;
+}
+
+- (void)add:(const sim::Command&)command {
+  [self open].passes.back().emplace_back(command);
+  worked = true;
+}
+
+- (void)addBarrier:(sim::Barrier)barrier visibility:(MTL4VisibilityOptions)visibility {
+  sim::Pass& pass = [self open].passes.back();
+  // With no cache to leave stale, the worst that the stand-in can do is to order nothing.
+  if (visibility & MTL4VisibilityOptionDevice) pass.emplace_back(barrier);
+}
+
+- (void)barrierAfterQueueStages:(MTLStages)after
+                   beforeStages:(MTLStages)before
+              visibilityOptions:(MTL4VisibilityOptions)visibility {
+  [self addBarrier:{sim::Barrier::Scope::Queue, after, before} visibility:visibility];
+}
+
+- (void)barrierAfterEncoderStages:(MTLStages)after
+              beforeEncoderStages:(MTLStages)before
+                visibilityOptions:(MTL4VisibilityOptions)visibility {
+  sim::require(((after | before) & ~sim::kComputeStages) == 0,
+               "an encoder barrier names a stage that a compute encoder lacks");
+  [self addBarrier:{sim::Barrier::Scope::Encoder, after, before} visibility:visibility];
+  ++sim::controls.encoder_barriers;
+}
+
+- (void)setComputePipelineState:(id<MTLComputePipelineState>)state {
+  next.pipeline = record_of<sim::Pipeline>(state);
+  [self open].resources.insert(next.pipeline);
+}
+
+- (void)setArgumentTable:(id<MTL4ArgumentTable>)argumentTable {
+  table = static_cast<SimArgumentTable*>(argumentTable);
+  table_record = table ? table->resource : nullptr;
+  had_table = true;
+  if (table) [self open].resources.insert(table_record);
+}
+
+- (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index {
+  next.set_threadgroup_memory(length, index);
+}
+
+- (void)dispatch {
+  sim::require(!table || !table_record->released, "a dispatch has a released argument table");
+  const auto none = std::vector<uint64_t>();
+  [self add:next.command(table ? table->addresses : none, [self open])];
+  ++sim::controls.dispatches;
+}
+
+- (void)dispatchThreads:(MTLSize)threads threadsPerThreadgroup:(MTLSize)group {
+  next.set_threads(threads, group);
+  [self dispatch];
+}
+
+- (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)group {
+  next.set_groups(groups, group);
+  [self dispatch];
+}
+
+- (void)executeCommandsInBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range {
+  sim::require(next.pipeline != nullptr, "an ICB runs nothing on an encoder that has no pipeline");
+  sim::require(!had_table, "an encoder's argument table overrides the buffers of an ICB");
+  sim::execute_icb(buffer, range, [self open]);
+}
+
+- (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range {
+  [self add:sim::optimize_icb(buffer, range, [self open])];
+}
+
+// A precise stamp waits for all work before it, and holds back all after it.
+- (void)writeTimestampWithGranularity:(MTL4TimestampGranularity)granularity
+                             intoHeap:(id<MTL4CounterHeap>)heap
+                              atIndex:(NSUInteger)index {
+  const sim::Barrier drain{sim::Barrier::Scope::Encoder, sim::kComputeStages, sim::kComputeStages};
+  const sim::Command stamp = sim::write_timestamp(heap, index, worked, [self open]);
+  sim::Pass& pass = [self open].passes.back();
+  pass.insert(pass.end(), {drain, stamp, drain});
+  worked = false;
+}
+
+- (void)updateFence:(id<MTLFence>)fence afterEncoderStages:(MTLStages)after {
+  const sim::ResourceRef record = record_of<sim::Resource>(fence);
+  [self open].resources.insert(record);
+  [self open].passes.back().emplace_back(
+      sim::Barrier{sim::Barrier::Scope::UpdateFence, after, 0, record.get()});
+}
+
+- (std::byte*)blitRange:(NSRange)range of:(id<MTLBuffer>)buffer {
+  const auto storage = record_of<sim::Storage>(buffer);
+  sim::require(range.length < uint64_t{1} << 32, "a blit of 4 GiB has been seen to do nothing");
+  sim::require(range.length > 0 && range.length <= storage->length &&
+                   range.location <= storage->length - range.length,
+               "a blit of ", range.length, " bytes at ", range.location,
+               " is empty or outside a buffer of ", storage->length);
+  sim::require(sim::controls.odd_blits || (range.location | range.length) % 4 == 0, "a blit of ",
+               range.length, " bytes at ", range.location, " is not in multiples of 4");
+  [self open].resources.insert(storage);
+  return storage->gpu + range.location;
+}
+
+- (void)copyFromBuffer:(id<MTLBuffer>)source
+          sourceOffset:(NSUInteger)sourceOffset
+              toBuffer:(id<MTLBuffer>)destination
+     destinationOffset:(NSUInteger)destinationOffset
+                  size:(NSUInteger)size {
+  const std::byte* from = [self blitRange:NSMakeRange(sourceOffset, size) of:source];
+  std::byte* to = [self blitRange:NSMakeRange(destinationOffset, size) of:destination];
+  sim::require(from + size <= to || to + size <= from, "the ranges of a copy overlap");
+  const auto run = [=](sim::Random&) { std::memcpy(to, from, size); };
+  [self add:{MTLStageBlit, run}];
+  ++sim::controls.blits;
+}
+
+- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value {
+  std::byte* to = [self blitRange:range of:buffer];
+  const auto run = [=](sim::Random&) { std::memset(to, value, range.length); };
+  [self add:{MTLStageBlit, run}];
+  ++sim::controls.blits;
+}
+
+- (void)endEncoding {
+  [self open].encoding = false;
+  recording.reset();
+}
+
+- (void)dealloc {
+  sim::require(!recording, "an encoder was released before endEncoding");
+  [super dealloc];
+}
+
+@end
+
+@implementation SimCommandBuffer
+
+- (void)beginCommandBufferWithAllocator:(id<MTL4CommandAllocator>)commandAllocator {
+  sim::require(!open, "a command buffer was begun twice");
+  sim::require(commandAllocator, "the command allocator is nil");
+  allocator = std::static_pointer_cast<sim::Allocator>(
+      static_cast<SimAllocator*>(commandAllocator)->resource);
+  sim::require(!allocator->recording, "a command allocator serves two open command buffers");
+  allocator->recording = open = true;
+  resets_at_begin = allocator->resets;
+  recording = std::make_shared<sim::Recording>();
+  recording->resources.insert(allocator);
+}
+
+- (id<MTL4ComputeCommandEncoder>)computeCommandEncoder {
+  sim::require(open && !recording->encoding,
+               "a new encoder needs an open command buffer with no other encoder");
+  if (sim::refused()) return nil;
+  recording->encoding = true;
+  recording->passes.emplace_back();
+  SimEncoder* encoder = [SimEncoder new];
+  encoder->recording = recording;
+  return [encoder autorelease];
+}
+
+- (void)resolveCounterHeap:(id<MTL4CounterHeap>)heap
+                 withRange:(NSRange)range
+                intoBuffer:(MTL4BufferRange)destination
+                 waitFence:(id<MTLFence>)fenceToWait
+               updateFence:(id<MTLFence>)fenceToUpdate {
+  sim::require(open && !recording->encoding, "counters are resolved between encoders");
+  sim::require(!fenceToUpdate, "the stand-in updates fences only in encoders");
+  sim::Pass& pass = recording->passes.emplace_back();
+  if (fenceToWait) {
+    pass.emplace_back(sim::Barrier{sim::Barrier::Scope::WaitFence, 0, MTLStageBlit,
+                                   record_of<sim::Resource>(fenceToWait).get()});
+  }
+  pass.emplace_back(sim::resolve_timestamps(heap, range, destination, *recording));
+}
+
+- (void)endCommandBuffer {
+  sim::require(open && !recording->encoding,
+               "a command buffer was ended before its encoder, or without being begun");
+  allocator->recording = open = false;
+  for (const sim::Pass& pass : recording->passes) {
+    allocator->nbytes += pass.size() * sim::kBytesPerCommand;
+  }
+}
+
+- (std::shared_ptr<const sim::Recording>)takeRecording {
+  sim::require(recording && !open, "a command buffer was committed twice, or before it was ended");
+  sim::require(allocator->resets == resets_at_begin,
+               "a command allocator was reset before its work was committed");
+  return std::move(recording);
+}
+
+- (void)dealloc {
+  sim::require(!open, "a command buffer was released before it was ended");
+  [super dealloc];
+}
+
+@end

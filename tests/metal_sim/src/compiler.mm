@@ -1,0 +1,267 @@
+#include "compiler.h"
+
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <map>
+
+#include "threads.h"
+
+namespace sim {
+namespace {
+
+constexpr NSInteger kUnset = -1;
+
+struct Compiled {
+  const Library* library;  // null if it was refused
+  std::string output;      // the path of the shared object, or the diagnostics
+};
+
+Compiled run_compiler(const std::string& source) {
+  const int in = memfd_create("source", MFD_CLOEXEC), out = memfd_create("output", MFD_CLOEXEC);
+  require(pwrite(in, source.data(), source.size(), 0) == std::ssize(source), "no room for source");
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, in, STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&files, out, STDOUT_FILENO);
+  const char* command[] = {METAL_SIM_PYTHON, "-IS",           METAL_SIM_COMPILE_SCRIPT,
+                           METAL_SIM_CLANG,  METAL_SIM_CACHE, nullptr};
+  // A test may have changed the environment, which Metal's compiler would not notice.
+  const char* environment[] = {"PATH=/usr/bin:/bin", nullptr};
+  pid_t child;
+  int status = -1;
+  if (posix_spawn(&child, command[0], &files, nullptr, const_cast<char**>(command),
+                  const_cast<char**>(environment)) == 0) {
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  }
+  posix_spawn_file_actions_destroy(&files);
+  std::string output(static_cast<size_t>(lseek(out, 0, SEEK_END)), '\0');
+  require(pread(out, output.data(), output.size(), 0) > 0, METAL_SIM_COMPILE_SCRIPT " did not run");
+  close(in);
+  close(out);
+  if (status != 0) return {nullptr, output};
+
+  output.erase(0, output.rfind('\n') + 1);  // any warnings
+  void* object = dlopen(output.c_str(), RTLD_NOW);
+  if (!object) return {nullptr, dlerror()};
+  auto* library = static_cast<Library*>(dlsym(object, "metal_sim_library"));
+  library->scheduler = kScheduler;
+  return {library, output};
+}
+
+Compiled compile(const std::string& source) {
+  static auto& mutex = *new std::mutex;
+  static auto& known = *new std::map<std::string, Compiled>;
+  std::unique_lock lock(mutex);
+  if (const auto found = known.find(source); found != known.end()) return found->second;
+  lock.unlock();
+  const Compiled compiled = run_compiler(source);
+  lock.lock();
+  return known[source] = compiled;
+}
+
+}  // namespace
+}  // namespace sim
+
+@interface SimLibrary : NSObject <MTLLibrary> {
+ @public
+  sim::Compiled compiled;
+  bool cooperates;
+}
+@end
+
+@implementation SimLibrary
+@end
+
+namespace sim {
+namespace {
+
+MTL4LibraryFunctionDescriptor* function_of(MTL4ComputePipelineDescriptor* descriptor) {
+  auto* function = static_cast<MTL4LibraryFunctionDescriptor*>(descriptor.computeFunctionDescriptor);
+  require(function.library && function.name, "a pipeline needs a library and a function's name");
+  return function;
+}
+
+std::string archive_key(MTL4ComputePipelineDescriptor* descriptor) {
+  MTL4LibraryFunctionDescriptor* function = function_of(descriptor);
+  return static_cast<SimLibrary*>(function.library)->compiled.output + function.name.UTF8String;
+}
+
+SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** error) {
+  MTL4LibraryFunctionDescriptor* function = function_of(descriptor);
+  const std::string name = function.name.UTF8String;
+  const Library& library = *static_cast<SimLibrary*>(function.library)->compiled.library;
+  const auto found = std::find_if(library.begin, library.end, [&](auto* k) { return k->name == name; });
+  if (found == library.end) {
+    return refuse(error, MTLLibraryErrorFunctionNotFound, "the library has no kernel " + name);
+  }
+  const auto record = std::make_shared<Pipeline>();
+  const Kernel* kernel = record->kernel = *found;
+  if (record->static_bytes() > kThreadgroupBytes) {
+    return refuse(error, MTLLibraryErrorCompileFailure,
+                  text("threadgroup memory of ", record->static_bytes(), " exceeds ", kThreadgroupBytes));
+  }
+  const NSUInteger asked = descriptor.maxTotalThreadsPerThreadgroup;
+  require(asked <= kMaxThreads, "a pipeline cannot allow groups of ", asked, " threads");
+  require(!asked || !kernel->max_threads || asked == kernel->max_threads, "the descriptor of ",
+          name, " and its max_total_threads_per_threadgroup attribute disagree");
+
+  record->required_group = descriptor.requiredThreadsPerThreadgroup;
+  require(record->required_group.width || !static_cast<SimLibrary*>(function.library)->cooperates,
+          name, " has cooperative tensors, so its pipeline needs requiredThreadsPerThreadgroup");
+  record->supports_icbs = record->needs_residency = descriptor.supportIndirectCommandBuffers;
+  const auto most = record->supports_icbs ? static_cast<size_t>(controls.icb_max_threads) : kMaxThreads;
+  record->max_threads = asked ?: kernel->max_threads ?: most;
+  SimPipeline* pipeline = [SimPipeline new];
+  pipeline->resource = record;
+  return pipeline;
+}
+
+}  // namespace
+}  // namespace sim
+
+@implementation SimPipeline
+
+- (NSUInteger)maxTotalThreadsPerThreadgroup {
+  return record_of<sim::Pipeline>(self)->max_threads;
+}
+
+- (NSUInteger)staticThreadgroupMemoryLength {
+  return (record_of<sim::Pipeline>(self)->static_bytes() + 15) / 16 * 16;
+}
+
+- (BOOL)supportIndirectCommandBuffers {
+  return record_of<sim::Pipeline>(self)->supports_icbs;
+}
+
+- (NSUInteger)threadExecutionWidth {
+  return static_cast<NSUInteger>(sim::controls.simd_width);
+}
+
+@end
+
+@implementation SimCompiler
+
+- (id<MTLLibrary>)newLibraryWithDescriptor:(MTL4LibraryDescriptor*)descriptor
+                                     error:(NSError**)error {
+  MTLCompileOptions* options = descriptor.options;
+  sim::require(descriptor.source, "a library needs source");
+  sim::require(options.languageVersion == MTLLanguageVersion4_0,
+               "the language version was left to its default");
+  sim::require(options.mathMode != sim::kUnset && options.mathFloatingPointFunctions != sim::kUnset,
+               "a math option was left to its default, which is fast");
+  std::string source = descriptor.source.UTF8String;
+  const bool cooperates = source.find("cooperative_tensor") != std::string::npos;
+  if (cooperates && sim::controls.tensor_ops != 1) {
+    source = sim::text("#define SIM_TENSOR_OPS ", sim::controls.tensor_ops.load(), "\n", source);
+  }
+  const sim::Compiled compiled = sim::compile(source);
+  if (!compiled.library) return sim::refuse(error, MTLLibraryErrorCompileFailure, compiled.output);
+  SimLibrary* library = [SimLibrary new];
+  library->compiled = compiled;
+  library->cooperates = cooperates;
+  return library;
+}
+
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithDescriptor:(MTL4ComputePipelineDescriptor*)descriptor
+                      compilerTaskOptions:(MTL4CompilerTaskOptions*)options
+                                    error:(NSError**)error {
+  if (serializer.get()) serializer.get()->keys.insert(sim::archive_key(descriptor));
+  return sim::new_pipeline(descriptor, error);
+}
+
+@end
+
+@implementation SimSerializer
+
+- (BOOL)serializeAsArchiveAndFlushToURL:(NSURL*)url error:(NSError**)error {
+  std::ofstream file(url.path.UTF8String);
+  for (const std::string& key : std::exchange(keys, {})) file << key << '\n';
+  if (!file.flush()) sim::refuse(error, 0, "the archive cannot be written");
+  return file.good();
+}
+
+@end
+
+@implementation SimArchive
+
+- (id<MTLComputePipelineState>)newComputePipelineStateWithDescriptor:
+                                   (MTL4ComputePipelineDescriptor*)descriptor
+                                                               error:(NSError**)error {
+  if (!keys.contains(sim::archive_key(descriptor))) return sim::refuse(error, 0, "not archived");
+  return sim::new_pipeline(descriptor, error);
+}
+
+@end
+
+// Descriptors
+
+@implementation MTLCompileOptions
+@synthesize languageVersion, mathMode, mathFloatingPointFunctions;
+
+- (instancetype)init {
+  mathMode = static_cast<MTLMathMode>(sim::kUnset);
+  mathFloatingPointFunctions = static_cast<MTLMathFloatingPointFunctions>(sim::kUnset);
+  return self;
+}
+
+@end
+
+@implementation MTL4LibraryDescriptor
+@synthesize source, options;
+
+- (void)dealloc {
+  [source release];
+  [options release];
+  [super dealloc];
+}
+
+@end
+
+@implementation MTL4FunctionDescriptor
+@end
+
+@implementation MTL4LibraryFunctionDescriptor
+@synthesize name, library;
+
+- (void)dealloc {
+  [name release];
+  [library release];
+  [super dealloc];
+}
+
+@end
+
+@implementation MTL4PipelineDescriptor
+@end
+
+@implementation MTL4ComputePipelineDescriptor
+@synthesize computeFunctionDescriptor, maxTotalThreadsPerThreadgroup, requiredThreadsPerThreadgroup,
+ supportIndirectCommandBuffers;
+
+- (void)dealloc {
+  [computeFunctionDescriptor release];
+  [super dealloc];
+}
+
+@end
+
+@implementation MTL4PipelineDataSetSerializerDescriptor
+@synthesize configuration;
+@end
+
+@implementation MTL4CompilerDescriptor
+@synthesize pipelineDataSetSerializer;
+
+- (void)dealloc {
+  [pipelineDataSetSerializer release];
+  [super dealloc];
+}
+
+@end

@@ -1,0 +1,65 @@
+// The values behind metal_sim.h, and what happens when a rule of Metal is broken.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+namespace sim {
+
+#define METAL_SIM_CONTROLS(X) \
+  X(seed, 1)                  \
+  X(hold, 0)                  \
+  X(feedback_delay_us, 0)     \
+  X(fail_commit, 0)           \
+  X(failure_code, 1)          \
+  X(signal_after_failure, 0)  \
+  X(refuse_object, 0)         \
+  X(odd_blits, 0)             \
+  X(broken_icbs, 0) \
+  X(icb_max_threads, 1024) \
+  X(tensor_ops, 1) \
+  X(macos, 2700) \
+  X(has_gpu, 1)               \
+  X(has_metal4, 1)            \
+  X(simd_width, 32)           \
+  X(memory_mib, 16384)         \
+  X(live_objects, 0)          \
+  X(commits, 0)               \
+  X(residency_commits, 0)     \
+  X(address_binds, 0)         \
+  X(encoder_barriers, 0)      \
+  X(blits, 0)                 \
+  X(dispatches, 0) \
+ X(icb_commands, 0) \
+ X(icb_optimizes, 0)
+
+struct Controls {
+#define X(name, initial) std::atomic<long> name{initial};
+  METAL_SIM_CONTROLS(X)
+#undef X
+};
+
+extern Controls controls;
+
+// True the n-th time that it is asked after `countdown` was set to n.
+inline bool strikes(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+// Real Metal would corrupt memory or carry on. The stand-in says what was done, and aborts.
+[[noreturn]] void violation(const std::string& message);
+
+template <class... Parts>
+void require(bool rule_is_kept, const Parts&... otherwise) {
+  if (!rule_is_kept) [[unlikely]]
+    violation(text(otherwise...));
+}
+
+}  // namespace sim

@@ -1,0 +1,12 @@
+// Indirect command buffers that the host encodes, with their own pipelines and buffers.
+#pragma once
+
+#include "commands.h"
+
+namespace sim {
+
+id<MTLIndirectCommandBuffer> new_icb(MTLIndirectCommandBufferDescriptor* descriptor, size_t count);
+void execute_icb(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& recording);
+Command optimize_icb(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& recording);
+
+}  // namespace sim
