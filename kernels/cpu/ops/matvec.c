@@ -1,0 +1,99 @@
+// One row of activations times a weight matrix, at the speed of memory.
+//
+// A group reads `share` consecutive rows of the weights, one after another: the hardware prefetches
+// one stream better than several. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED
+// (with SiLU) and ADDS; and MAX_DEPTH.
+
+#define RUN 4       // blocks that are summed independently
+#define AHEAD 4096  // bytes of weights asked for before they are needed
+#define MAX_BLOCKS (MAX_DEPTH / BLOCK)
+
+// Writes x times the norm's weights in load_block's order, and gives the sum of x's squares.
+INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm, long depth) {
+  Floats squares = {0};
+  for (long k = 0; k < (depth + BLOCK - 1) / BLOCK * BLOCK; k += 2 * LANES) {
+    Floats pair[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const long at = k + i * LANES;
+      pair[i] = load_some(x, first + at, X, depth - at);
+      if (NORMED) {
+        squares = multiply_add(pair[i], pair[i], squares);
+        pair[i] *= load_some(norm, at, NORM, depth - at);
+      }
+    }
+    *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], EVENS) : pair[0];
+    *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], ODDS) : pair[1];
+  }
+  return sum_lanes(squares);
+}
+
+INLINE Floats add_block(Floats sum, const Floats* x, const void* data, long index, long count,
+                        const float* scale) {
+  Floats parts[PARTS];
+  load_block(parts, data, index, count);
+  Floats dot = QUANTIZED ? parts[0] * x[0] : multiply_add(parts[0], x[0], sum);
+  UNROLL for (int i = 1; i < PARTS; ++i) dot = multiply_add(parts[i], x[i], dot);
+  return QUANTIZED ? multiply_add(dot, splat(*scale), sum) : dot;
+}
+
+// Lane i is the product with row `first + i`, for `count` rows.
+static Floats dot_rows(const Floats* x, const void* data, const void* scales, long first,
+                       long count, long depth) {
+  const long blocks = depth / BLOCK;
+  float row_scales[QUANTIZED ? LANES * MAX_BLOCKS + LANES : 1];
+  if (QUANTIZED) {
+    load_scales(row_scales, scales, first * blocks, count * blocks);
+    const long bytes = LANES * blocks * (W == FP8 ? 1 : 2);
+    const char* next = (const char*)scales + (first / LANES + 1) * bytes;
+    for (long i = 0; i < bytes; i += 64) __builtin_prefetch(next + i);
+  }
+  Floats sums[LANES] = {0};
+  for (long r = 0; r < count; ++r) {
+    const char* w = weight_address(data, (first + r) * depth);
+    const float* scale = row_scales + QUANTIZED * r * blocks;
+    const Floats* xs = x;
+    Floats chains[RUN] = {0};
+    for (; xs + RUN * PARTS <= x + blocks * PARTS; xs += RUN * PARTS, scale += RUN * QUANTIZED) {
+      const char* next = weight_address(w, RUN * BLOCK);
+      UNROLL for (long line = 0; line < next - w; line += 64) __builtin_prefetch(w + AHEAD + line);
+      UNROLL for (int i = 0; i < RUN; ++i) {
+        chains[i] = add_block(chains[i], xs + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
+      }
+      w = next;
+    }
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      const long left = depth % (RUN * BLOCK) - i * BLOCK;
+      if (left > 0) {
+        __builtin_prefetch(weight_address(w, i * BLOCK) + AHEAD);
+        chains[i] = add_block(chains[i], xs + i * PARTS, w, i * BLOCK, QUANTIZED ? BLOCK : left,
+                              scale + i * QUANTIZED);
+      }
+      if (i) chains[0] += chains[i];
+    }
+    sums[r] = chains[0];
+  }
+  return sum_each(sums);
+}
+
+INLINE Floats silu(Floats x) {
+  const Floats e = exp_of_negative((Floats)((Words)x | 0x80000000));
+  return x * (Floats)pick(x < 0, (Words)e, (Words)splat(1)) / (1 + e);
+}
+
+void matvec(const void* x, const void* data, const void* scales, const void* up_data,
+            const void* up_scales, const void* norm, const void* residual, void* out, int columns,
+            int depth, float eps, int share, const FrGroup* group) {
+  const long row = group->id[1], begin = (long)group->id[0] * share;
+  Floats staged[MAX_DEPTH / LANES];
+  const float squares = stage(staged, x, row * depth, norm, depth)[0];
+  const float scale = NORMED ? 1 / __builtin_sqrtf(squares / depth + eps) : 1;
+  for (long first = begin; first < least(begin + share, columns); first += LANES) {
+    const long count = least(columns - first, LANES), at = row * columns + first;
+    Floats value = dot_rows(staged, data, scales, first, count, depth) * scale;
+    if (GATED) {
+      value = silu(value) * (dot_rows(staged, up_data, up_scales, first, count, depth) * scale);
+    }
+    if (ADDS) value += load_some(residual, at, RESIDUAL, count);
+    store_some(out, at, OUT, value, count);
+  }
+}

@@ -1,0 +1,211 @@
+// Native-width vectors for the tuned kernels, in the vector extensions of gcc and clang.
+//
+// An instruction that compilers do not find is written in assembly, since including immintrin.h
+// would take longer than compiling a kernel. ops/_cpu.py joins this file to each kernel's source,
+// after a #define for each of its types and options.
+
+#define F32 0
+#define F16 1
+#define BF16 2
+#define INT8 3
+#define INT4 4
+#define FP8 5
+
+#if defined(__AVX512F__) && defined(__AVX512BW__)
+#define LANES 16
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODDS 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#elif defined(__AVX2__) && defined(__F16C__)
+#define LANES 8
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14
+#define ODDS 1, 3, 5, 7, 9, 11, 13, 15
+#else
+#define LANES 4
+#define EVENS 0, 2, 4, 6
+#define ODDS 1, 3, 5, 7
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
+#define VECTOR(type) type __attribute__((vector_size(LANES * sizeof(type))))
+
+// Reads or writes a vector at any address, whatever type the memory has.
+#define AT(type, address) \
+  (((struct __attribute__((packed, may_alias)) { type value; }*)(address))->value)
+
+typedef VECTOR(float) Floats;
+typedef VECTOR(int) Ints;
+typedef VECTOR(unsigned) Words;
+typedef VECTOR(unsigned short) Halves;
+typedef VECTOR(signed char) Bytes;
+
+#ifdef __clang__
+#define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
+#else
+#define SHUFFLE(a, b, order) __builtin_shuffle(a, b, (Ints){order})
+#endif
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE int size_of(int type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
+INLINE Floats splat(float x) { return x - (Floats){0}; }  // adding would lose the sign of -0
+INLINE Words pick(Ints mask, Words a, Words b) { return (a & (Words)mask) | (b & ~(Words)mask); }
+INLINE Floats larger(Floats a, Floats b) { return (Floats)pick(a > b, (Words)a, (Words)b); }
+
+// Contraction is asked for here alone, so it does not depend on the compiler's flags.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if !defined(__FMA__) && !defined(__aarch64__)
+  return a * b + c;
+#elif __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#elif LANES == 16
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif LANES == 8
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#elif defined(__aarch64__)
+  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Ints widen_bytes(const void* p) {
+#if LANES > 4
+  Ints wide;
+  __asm__("vpmovsxbd %1, %0" : "=v"(wide) : "m"(AT(Bytes, p)));
+  return wide;
+#elif defined(__aarch64__)
+  Ints wide;
+  __asm__("sxtl %0.8h, %1.8b\nsxtl %0.4s, %0.4h" : "=w"(wide) : "w"(AT(float, p)));
+  return wide;
+#else
+  return __builtin_convertvector(AT(Bytes, p), Ints);
+#endif
+}
+
+INLINE Words widen_halves(const void* p) {
+#if LANES > 4
+  Words wide;
+  __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "m"(AT(Halves, p)));
+  return wide;
+#else
+  return __builtin_convertvector(AT(Halves, p), Words);
+#endif
+}
+
+INLINE Floats load_f16(const void* p) {
+  Floats wide;
+#if LANES > 4
+  __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "m"(AT(Halves, p)));
+#elif defined(__aarch64__)
+  __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(AT(Halves, p)));
+#else
+  const Words bits = widen_halves(p), size = bits & 0x7fff;
+  const Words finite = (Words)((Floats)(size << 13) * 0x1p112f);
+  wide = (Floats)(pick(size >= 0x7c00, finite | 0x7f800000, finite) | (bits & 0x8000) << 16);
+#endif
+  return wide;
+}
+
+INLINE Words round_to_f16(Floats x) {
+  const Words size = (Words)x & 0x7fffffff;
+  const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;
+  const Words special = 0x7c00 | ((Words)(size > 0x7f800000) & 0x200);
+  const Words finite = pick(size < 113u << 23, subnormal, normal);
+  return pick(size >= 143u << 23, special, finite) | ((Words)x >> 16 & 0x8000);
+}
+
+INLINE Words round_to_bf16(Floats x) {
+  const Words bits = (Words)x;
+  return pick(x != x, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// LANES elements from `index` on. INT8 and FP8 give their values before scaling.
+INLINE Floats load(const void* array, long index, int type) {
+  const char* p = (const char*)array + index * size_of(type);
+  switch (type) {
+    case F16: return load_f16(p);
+    case BF16: return (Floats)(widen_halves(p) << 16);
+    case INT8: return __builtin_convertvector(widen_bytes(p), Floats);
+    case FP8: return (Floats)((Words)widen_bytes(p) << 20 & 0x87f00000) * 0x1p120f;
+    default: return AT(Floats, p);
+  }
+}
+
+INLINE void store(void* array, long index, int type, Floats x) {
+  char* p = (char*)array + index * size_of(type);
+  if (type == F32) {
+    AT(Floats, p) = x;
+  } else {
+    const Words bits = type == F16 ? round_to_f16(x) : round_to_bf16(x);
+    AT(Halves, p) = __builtin_convertvector(bits, Halves);
+  }
+}
+
+// A vector's worth of bytes, of which only the first `size` are read. The rest are zero.
+static __attribute__((noinline, unused)) Words padded(const void* p, long size) {
+  Words copy = {0};
+  if (size > 0) __builtin_memcpy(&copy, p, size);
+  return copy;
+}
+
+// Like `load` and `store`, but they touch no more than `count` elements.
+INLINE Floats load_some(const void* array, long index, int type, long count) {
+  if (__builtin_expect(count >= LANES, 1)) return load(array, index, type);
+  const Words copy = padded((const char*)array + index * size_of(type), count * size_of(type));
+  return load(&copy, 0, type);
+}
+
+INLINE void store_some(void* array, long index, int type, Floats x, long count) {
+  if (__builtin_expect(count >= LANES, 1)) {
+    store(array, index, type, x);
+  } else if (count > 0) {
+    Words copy;
+    store(&copy, 0, type, x);
+    __builtin_memcpy((char*)array + index * size_of(type), &copy, count * size_of(type));
+  }
+}
+
+// Lane i of the result is the sum of v[i]. It uses up `v`.
+INLINE Floats sum_each(Floats v[LANES]) {
+  UNROLL for (int count = LANES / 2; count; count /= 2) {
+    UNROLL for (int i = 0; i < count; ++i) {
+      v[i] = SHUFFLE(v[2 * i], v[2 * i + 1], EVENS) + SHUFFLE(v[2 * i], v[2 * i + 1], ODDS);
+    }
+  }
+  return v[0];
+}
+
+INLINE Floats sum_lanes(Floats v) {
+  UNROLL for (int count = LANES / 2; count; count /= 2) {
+    v = SHUFFLE(v, v, EVENS) + SHUFFLE(v, v, ODDS);
+  }
+  return v;
+}
+
+INLINE void transpose(Words v[LANES]) {
+  UNROLL for (int round = 1; round < LANES; round *= 2) {
+    Words next[LANES];
+    UNROLL for (int i = 0; i < LANES / 2; ++i) {
+      next[i] = SHUFFLE(v[2 * i], v[2 * i + 1], EVENS);
+      next[i + LANES / 2] = SHUFFLE(v[2 * i], v[2 * i + 1], ODDS);
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) v[i] = next[i];
+  }
+}
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. It is 0 below -87, and NaN stays NaN.
+INLINE Floats exp_of_negative(Floats x) {
+  const float rounder = 0x1.8p23f;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
+  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  Floats series = splat(1.f / 5040);
+  UNROLL for (int i = 0; i < LENGTH(taylor); ++i) {
+    series = multiply_add(series, r, splat(taylor[i]));
+  }
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return (Floats)((Words)(series * power) & ~(Words)(x < -87.f));
+}

@@ -1,0 +1,50 @@
+// Reads weights of format W in blocks of 32.
+
+#define BLOCK 32
+#define PARTS (BLOCK / LANES)  // vectors in a block
+#define QUANTIZED (W >= INT8)
+
+INLINE const char* weight_address(const void* data, long index) {
+  return (const char*)data + (W == INT4 ? index >> 1 : index * size_of(W));
+}
+
+// The signed low nibble of each lane.
+INLINE Floats low_nibbles(Ints bytes) {
+#if LANES == 16
+  const Floats table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  Floats values;
+  __asm__("vpermps %2, %1, %0" : "=v"(values) : "v"(bytes), "v"(table));
+  return values;
+#else
+  return __builtin_convertvector((Ints)((Words)bytes << 28) >> 28, Floats);
+#endif
+}
+
+// The block at `index`, before scaling, of which `count` elements exist. For INT4, each pair of
+// parts holds the even and then the odd elements of its span.
+INLINE void load_block(Floats parts[PARTS], const void* data, long index, long count) {
+  UNROLL for (int i = 0; i < PARTS; i += 2) {
+    const long first = index + i * LANES, left = count - i * LANES;
+    if (W == INT4) {
+      const Ints bytes = widen_bytes(weight_address(data, first));
+      parts[i] = low_nibbles(bytes);
+      parts[i + 1] = low_nibbles(bytes >> 4);
+    } else {
+      parts[i] = load_some(data, first, W, left);
+      parts[i + 1] = load_some(data, first + LANES, W, left - LANES);
+    }
+  }
+}
+
+// Converts `count` scales, and writes up to a vector more.
+INLINE void load_scales(float* out, const void* scales, long first, long count) {
+  for (long i = 0; i < count; i += LANES) {
+    if (W == FP8) {
+      const Words bytes = padded((const char*)scales + first + i, least(count - i, LANES));
+      const Words bits = ((Words)widen_bytes(&bytes) & 0xff) << 23;
+      AT(Words, out + i) = bits | ((Words)(bits == 0) & 1 << 22);  // 2^-127 is subnormal
+    } else {
+      AT(Floats, out + i) = load_some(scales, first + i, F16, count - i);
+    }
+  }
+}

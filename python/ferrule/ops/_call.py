@@ -1,0 +1,144 @@
+"""What every op does with its arguments: check them all, and only then record."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
+from ferrule._kernel import Kernel, NativeKernel
+from ferrule.errors import BindError
+
+FLOATS = (f32, f16, bf16)
+IDS = (i32, u32, i64, u64)
+MAX_ELEMENTS = 2**31 - 2**20  # ops index with i32, and a strided loop may step past the end
+
+Position: TypeAlias = int | Param
+Shape: TypeAlias = tuple[int, ...]
+
+_scratch: weakref.WeakKeyDictionary[CommandBuffer, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+
+
+class Launch(NamedTuple):
+    kernel: Kernel | NativeKernel
+    args: list[Any]
+    groups: int | Shape
+    threadgroup_memory: Sequence[int] = ()
+
+    def record(self, cb: CommandBuffer) -> None:
+        memory = list(self.threadgroup_memory)
+        cb.dispatch_groups(self.kernel, self.args, self.groups, threadgroup_memory=memory)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def as_rows(t: Tensor) -> Tensor:
+    """Merges all axes but the last."""
+    return t.reshape((math.prod(t.shape[:-1]), t.shape[-1]))
+
+
+def scratch(cb: CommandBuffer, role: str, shape: Shape, dtype: DType = f32) -> Tensor:
+    """Memory between two dispatches of one op. Ops in one command buffer take turns with it."""
+    held, size = _scratch.setdefault(cb, {}), math.prod(shape)
+    role = f"{role} {dtype}"
+    if role not in held or held[role].shape[0] < size:
+        held[role] = cb.device.empty(size, dtype)
+    return held[role][:size].reshape(shape)
+
+
+class Call:
+    """The checks of one call to an op, which name the op and the argument when they refuse."""
+
+    def __init__(self, op: str, cb: CommandBuffer) -> None:
+        if not isinstance(cb, CommandBuffer):
+            raise TypeError(f"ops.{op} takes a CommandBuffer first, not {type(cb).__name__}")
+        self._op = op
+        self._seen: dict[str, Tensor] = {}
+        self.device = cb.device
+        self.on_cpu = self.device.backend == "cpu"
+
+    def error(self, message: str) -> BindError:
+        return BindError(f"ops.{self._op}: {message}")
+
+    def input(
+        self,
+        name: str,
+        t: Tensor,
+        shape: Shape | str | None = None,
+        dtypes: Sequence[DType] = FLOATS,
+    ) -> Shape:
+        """`shape` is exact, or names the axes, as in "rows, width" or "..., width"."""
+        if not isinstance(t, Tensor):
+            raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {type(t).__name__}")
+        if t.device is not self.device:
+            raise self.error(f"{name} belongs to another device than the command buffer")
+        if t.dtype not in dtypes:
+            allowed = " or ".join(map(str, dtypes))
+            raise self.error(f"{name} is {t.dtype}; it must be {allowed}, so cast it first")
+        if isinstance(shape, str):
+            rank = shape.count(",")
+            if not (len(t.shape) >= rank if shape.startswith("...") else len(t.shape) == rank + 1):
+                raise self.error(f"{name} has shape {t.shape}; it must be ({shape})")
+        elif shape is not None and t.shape != shape:
+            raise self.error(f"{name} has shape {t.shape}; it must be {shape}")
+        self.limit(name, t.shape)
+        self._seen[name] = t
+        return t.shape
+
+    def output(
+        self,
+        name: str,
+        t: Tensor,
+        shape: Shape | str | None = None,
+        dtypes: Sequence[DType] = FLOATS,
+        in_place: Sequence[str] = (),
+    ) -> Shape:
+        """It overlaps nothing checked so far, unless it is exactly one of `in_place`."""
+        others = dict(self._seen)
+        self.input(name, t, shape, dtypes)
+        for other, u in others.items():
+            if not t.overlaps(u):
+                continue
+            if other not in in_place:
+                raise self.error(f"{name} overlaps {other}; give it memory of its own")
+            if (t.gpu_address, t.nbytes, t.shape) != (u.gpu_address, u.nbytes, u.shape):
+                raise self.error(f"{name} partly overlaps {other}; it must be the same or apart")
+        return t.shape
+
+    def limit(self, name: str, shape: Shape) -> None:
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise self.error(
+                f"{name} has {math.prod(shape)} elements, and the limit is {MAX_ELEMENTS}; "
+                "work on slices of it"
+            )
+
+    def span(self, name: str, first: Position, count: int, of: str, length: int) -> None:
+        """`count` places from `first` lie inside `of`. A Param is left to the kernel's own check."""
+        if count > length:
+            raise self.error(f"{count} positions do not fit in {of}, which has {length}")
+        if not isinstance(first, Param) and not 0 <= self.integer(name, first) <= length - count:
+            raise self.error(
+                f"{name} is {first}; it must be 0 to {length - count}, "
+                f"so that {count} positions fit in {of}, which has {length}"
+            )
+
+    def integer(self, name: str, value: Any) -> int:
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"ops.{self._op}: {name} must be an int or a Param, not {value!r}")
+        return operator.index(value)
+
+    def number(self, name: str, value: float | Param, least: float = -math.inf) -> None:
+        if isinstance(value, Param):
+            return
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
+        if not (least <= value and abs(value) < 3.4e38):
+            bound = f" of at least {least}" if math.isfinite(least) else ""
+            raise self.error(f"{name} is {value}; it must be a finite f32{bound}")

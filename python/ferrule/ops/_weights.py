@@ -1,0 +1,66 @@
+"""A weight matrix, dense or quantized, as the ops check it and as their kernels read it."""
+
+from typing import Any, NamedTuple
+
+from ferrule._core import Tensor
+from ferrule._dtypes import ALL, f16, f32, i32, u16
+from ferrule._kernel import func
+from ferrule._lang import intrinsics as fr
+from ferrule._quant import BLOCK, QuantTensor
+from ferrule.ops._call import Call
+from ferrule.ops._helpers import load_f32
+
+
+class Weights(NamedTuple):
+    format: str  # "f32", "f16", "bf16", "int8", "int4" or "fp8"
+    shape: tuple[int, ...]
+    data: Tensor
+    scales: Tensor  # for a dense matrix, `data` again: a kernel's slot cannot stay empty
+
+
+def check_weights(call: Call, name: str, w: Tensor | QuantTensor, axes: str) -> Weights:
+    if not isinstance(w, QuantTensor):
+        shape = call.input(name, w, axes)
+        return Weights(w.dtype.name, shape, w, w)
+    call.input(name, w.data, axes, ALL)
+    call.input(f"{name}.scales", w.scales, axes, ALL)
+    call.limit(name, w.shape)
+    return Weights(w.qdtype.value, w.shape, w.data, w.scales)
+
+
+@func
+def _nibble(byte: i32, half: Any) -> Any:
+    return f32((byte << (28 - 4 * half)) >> 28)
+
+
+@func
+def _e4m3(byte: Any) -> Any:
+    # Moved into an f16, subnormals included, the fields stand for a number 256 times too small.
+    return f32(fr.bitcast(f16, u16((byte & 0x80) << 8 | (byte & 0x7F) << 7))) * 256.0
+
+
+@func
+def load_codes(data: Any, index: Any, format: str, width: int) -> Any:
+    """1 or 8 elements from the flat `index` on, before scaling."""
+    if format == "int4":
+        if width == 1:
+            return (_nibble(data[index >> 1], index & 1),)
+        pairs = i32(fr.load(data, index >> 1, 4))
+        even, odd = _nibble(pairs, 0), _nibble(pairs, 1)
+        return even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]
+    if format == "fp8":
+        return (_e4m3(data[index]),) if width == 1 else _e4m3(fr.load(data, index, width))
+    return load_f32(data, index, width)
+
+
+@func
+def load_scale(scales: Any, index: Any, format: str) -> Any:
+    """The scale of the element at the flat `index`."""
+    if format == "fp8":
+        return fr.bitcast(f32, max(i32(scales[index // BLOCK]) << 23, 1 << 22))  # 2^-127 at least
+    return f32(scales[index // BLOCK]) if format in ("int8", "int4") else 1.0
+
+
+@func
+def load_weight(data: Any, scales: Any, index: Any, format: str) -> Any:
+    return load_codes(data, index, format, 1)[0] * load_scale(scales, index, format)
