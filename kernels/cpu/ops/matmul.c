@@ -5,7 +5,7 @@
 // is whatever one lane multiplies at once: an f32, two bf16, or up to four i8.
 //
 // Options: the types X, W, RESIDUAL and OUT; ADDS; MAX_ROWS and COLUMNS. When X is INT8 this is
-// gemm_i8, which sums in integers.
+// gemm_i8, which sums in integers and takes A_STEP and B_STEP.
 
 #define INTEGER (X == INT8)
 #if INTEGER && LANES == 16 && defined(__AVX512VNNI__)
@@ -17,11 +17,11 @@
 #define PER_WORD 4
 #define X_BIAS 0x80808080u
 #elif INTEGER && LANES > 4
-#define DOT(sum, x, w)                                              \
-  {                                                                 \
-    Words pairs;                                                    \
+#define DOT(sum, x, w)                                             \
+  {                                                                \
+    Words pairs;                                                   \
     __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(x), "v"(w)); \
-    sum += pairs;                                                   \
+    sum += pairs;                                                  \
   }
 #define PER_WORD 2
 #elif INTEGER && defined(__ARM_FEATURE_DOTPROD)
@@ -96,7 +96,8 @@ INLINE void pack_columns(Words panel[][ACROSS], int v, const void* data, const v
       UNROLL for (int i = 0; i < LANES; ++i) square[i] = parts[p][i];
       transpose(square);
       UNROLL for (int i = 0; i < LANES; ++i) {
-        panel[word + (W == INT4 ? p / 2 * 2 * LANES + 2 * i + p % 2 : p * LANES + i)][v] = square[i];
+        panel[word + (W == INT4 ? p / 2 * 2 * LANES + 2 * i + p % 2 : p * LANES + i)][v] =
+            square[i];
       }
     }
   }
@@ -178,24 +179,23 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
 }
 
 #if INTEGER
-void gemm_i8(const void* a, const void* b, const float* a_scales, const float* b_scales, void* out,
-             float a_scale, float b_scale, int rows, int columns, int depth, int share,
-             const FrGroup* group) {
+void ENTRY(const void* a, const void* b, const float* a_scales, const float* b_scales, void* out,
+           int rows, int columns, int depth, int share, const FrGroup* group) {
   Patch patch;
   multiply(&patch, a, b, b, rows, columns, depth, share, group);
   for (long r = 0; r < patch.rows; ++r) {
     for (long c = 0; c < patch.columns; c += LANES) {
       const long row = patch.top + r, column = patch.left + c, count = patch.columns - c;
-      Floats value = __builtin_convertvector((Ints)patch.sums[r][c / LANES], Floats);
-      value *= A_SCALES ? a_scales[row] : a_scale;
-      value *= B_SCALES ? load_some(b_scales, column, F32, count) : splat(b_scale);
+      const Floats sums = __builtin_convertvector((Ints)patch.sums[r][c / LANES], Floats);
+      const Floats b_scale = B_STEP ? load_some(b_scales, column, F32, count) : splat(*b_scales);
+      const Floats value = sums * (a_scales[row * A_STEP] * b_scale);
       store_some(out, row * columns + column, OUT, value, count);
     }
   }
 }
 #else
-void matmul(const void* x, const void* data, const void* scales, const void* residual, void* out,
-            int rows, int columns, int depth, int share, const FrGroup* group) {
+void ENTRY(const void* x, const void* data, const void* scales, const void* residual, void* out,
+           int rows, int columns, int depth, int share, const FrGroup* group) {
   Patch patch;
   multiply(&patch, x, data, scales, rows, columns, depth, share, group);
   for (long r = 0; r < patch.rows; ++r) {

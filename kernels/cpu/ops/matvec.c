@@ -57,7 +57,8 @@ static Floats dot_rows(const Floats* x, const void* data, const void* scales, lo
       const char* next = weight_address(w, RUN * BLOCK);
       UNROLL for (long line = 0; line < next - w; line += 64) __builtin_prefetch(w + AHEAD + line);
       UNROLL for (int i = 0; i < RUN; ++i) {
-        chains[i] = add_block(chains[i], xs + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
+        chains[i] =
+            add_block(chains[i], xs + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
       }
       w = next;
     }
@@ -80,9 +81,9 @@ INLINE Floats silu(Floats x) {
   return x * (Floats)pick(x < 0, (Words)e, (Words)splat(1)) / (1 + e);
 }
 
-void matvec(const void* x, const void* data, const void* scales, const void* up_data,
-            const void* up_scales, const void* norm, const void* residual, void* out, int columns,
-            int depth, float eps, int share, const FrGroup* group) {
+void ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
+           const void* up_scales, const void* norm, const void* residual, void* out, int columns,
+           int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
   Floats staged[MAX_DEPTH / LANES];
   const float squares = stage(staged, x, row * depth, norm, depth)[0];

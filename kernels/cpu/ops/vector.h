@@ -1,15 +1,8 @@
 // Native-width vectors for the tuned kernels, in the vector extensions of gcc and clang.
 //
 // An instruction that compilers do not find is written in assembly, since including immintrin.h
-// would take longer than compiling a kernel. ops/_cpu.py joins this file to each kernel's source,
-// after a #define for each of its types and options.
-
-#define F32 0
-#define F16 1
-#define BF16 2
-#define INT8 3
-#define INT4 4
-#define FP8 5
+// would take longer than compiling a kernel. ops/_native.py joins this file to each kernel's
+// source, after a #define for each of its types and options.
 
 #if defined(__AVX512F__) && defined(__AVX512BW__)
 #define LANES 16

@@ -4,17 +4,19 @@ import math
 from typing import Any, Literal
 
 from ferrule._core import CommandBuffer, Param, Tensor
-from ferrule._dtypes import f32, i32
-from ferrule._kernel import func, template
+from ferrule._dtypes import DType, f32, i32
+from ferrule._kernel import NativeKernel, func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule.ops._call import Call, Position, ceil_div, scratch
+from ferrule.ops._call import Call, Launch, Position, ceil_div, scratch
+from ferrule.ops._choice import choose
 from ferrule.ops._helpers import LOWEST, load_f32
 from ferrule.ops._positions import CACHE_AXES, HEAD_AXES
+from ferrule.ops._product import Lookup
 
 MAX_HEAD_DIM = 256
 _KEYS_AT_ONCE = 4  # by one team of lanes, so that their loads are in flight together
-_UNSPLIT_CAPACITY = 512  # up to here, a second dispatch costs a GPU more than splitting gains
+_UNSPLIT_CAPACITY = 512  # up to here, a second dispatch costs more than splitting gains
 _MAX_SPLITS = 32
 
 
@@ -41,49 +43,106 @@ def attention(
     call.output("out", out, q.shape)
     call.span("position", position, rows, "the cache", capacity)
     if not kv_heads or heads % kv_heads:
-        raise call.error(f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}")
+        raise call.error(
+            f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}"
+        )
     if not 1 <= dim <= MAX_HEAD_DIM:
         raise call.error(f"head_dim is {dim}; it must be 1 to {MAX_HEAD_DIM}")
     scale = dim**-0.5 if scale is None else scale
     call.number("scale", scale)
-
-    # Kernels index this view with the position, so that a fault gives it and the capacity.
-    slots = k_cache.reshape(-1)[:capacity]
-    args = [q, k_cache, v_cache, out, slots, position, scale, heads // kv_heads]
-    types = {"q": q.dtype, "keys": k_cache.dtype, "values": v_cache.dtype, "cache": slots.dtype}
-    width = 1 if call.on_cpu or dim % 4 else 4
-
-    if rows != 1:
-        size, tile = (32, 8) if call.on_cpu else (64, 16)
-        kernel = _prefill(
-            **types, out=out.dtype, dim=dim, width=width, tile=tile, workgroup_size=size
-        )
-        cb.dispatch_groups(kernel, args, (ceil_div(rows, size), heads))
-        if isinstance(position, Param) and rows:
-            cb.dispatch(_check_position(cache=slots.dtype), [slots, position], rows)
+    if not out.size:
         return
 
-    team = 32 if call.on_cpu else min(32, 1 << (dim // width - 1).bit_length())
-    size = 32 if call.on_cpu else min(32 * team, 512)
-    splits = 1
-    if not call.on_cpu and capacity > _UNSPLIT_CAPACITY and heads:
-        enough = ceil_div(capacity, size // team * _KEYS_AT_ONCE)
-        splits = max(1, min(enough, 2 * call.device.limits.compute_units // heads, _MAX_SPLITS))
-    result = scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
-    args[3] = result
+    if rows > 1:
+        launch = _prefill_launch(q, k_cache, v_cache, out, position, scale)
+        result = out
+    else:
+        splits = _splits(q, k_cache)
+        result = (
+            scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
+        )
+        problem = Lookup(q, k_cache, v_cache, result, position, scale, splits)
+        launch = choose(call.device.backend, attend, problem)
+    launch.record(cb)
+    if result is not out:
+        cb.dispatch_groups(
+            _merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32))
+        )
+    # An unchecked kernel clamps the position to stay inside the cache, and this reports it.
+    if isinstance(position, Param) and (
+        rows > 1 or isinstance(launch.kernel, NativeKernel)
+    ):
+        cb.dispatch(
+            _check_position(cache=k_cache.dtype), [_slots(k_cache), position], rows
+        )
+
+
+def attend(p: Lookup) -> Launch:
+    _, heads, dim = p.q.shape
+    width, team, size = _layout(p.q)
     kernel = _decode(
-        **types,
-        out=result.dtype,
+        **_types(p.q, p.keys, p.out),
         dim=dim,
         width=width,
         team=team,
-        split=splits > 1,
-        prefetch=not call.on_cpu,
+        split=p.splits > 1,
+        prefetch=p.q.device.backend != "cpu",
         workgroup_size=size,
     )
-    cb.dispatch_groups(kernel, args, (heads, splits))
-    if splits > 1:
-        cb.dispatch_groups(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32)))
+    arrays = [p.q, p.keys, p.values, p.out, _slots(p.keys)]
+    args = [*arrays, p.position, p.scale, heads // p.keys.shape[0]]
+    return Launch(kernel, args, (heads, p.splits))
+
+
+def _prefill_launch(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    position: Position,
+    scale: float | Param,
+) -> Launch:
+    rows, heads, dim = q.shape
+    size, tile = (32, 8) if q.device.backend == "cpu" else (64, 16)
+    width, _, _ = _layout(q)
+    kernel = _prefill(
+        **_types(q, keys, out), dim=dim, width=width, tile=tile, workgroup_size=size
+    )
+    args = [q, keys, values, out, _slots(keys), position, scale, heads // keys.shape[0]]
+    return Launch(kernel, args, (ceil_div(rows, size), heads))
+
+
+def _slots(cache: Tensor) -> Tensor:
+    """Kernels index this view with the position, so that a fault gives it and the capacity."""
+    return cache.reshape(-1)[: cache.shape[1]]
+
+
+def _types(q: Tensor, cache: Tensor, out: Tensor) -> dict[str, DType]:
+    return dict.fromkeys(("keys", "values", "cache"), cache.dtype) | {
+        "q": q.dtype,
+        "out": out.dtype,
+    }
+
+
+def _layout(q: Tensor) -> tuple[int, int, int]:
+    """The elements that a lane loads at once, the lanes that hold a head, and a group's size."""
+    if q.device.backend == "cpu":
+        return 1, 32, 32
+    width = 1 if q.shape[2] % 4 else 4
+    team = min(32, 1 << (q.shape[2] // width - 1).bit_length())
+    return width, team, min(32 * team, 512)
+
+
+def _splits(q: Tensor, cache: Tensor) -> int:
+    """Into how many shares the keys are cut, so that one row of queries occupies the device."""
+    (kv_heads, capacity, _), units = cache.shape, q.device.limits.compute_units
+    if capacity <= _UNSPLIT_CAPACITY:
+        return 1
+    if q.device.backend == "cpu":
+        return min(units // math.gcd(units, kv_heads), _MAX_SPLITS)
+    _, team, size = _layout(q)
+    enough = ceil_div(capacity, size // team * _KEYS_AT_ONCE)
+    return max(1, min(enough, 2 * units // q.shape[1], _MAX_SPLITS))
 
 
 @template()
@@ -125,10 +184,17 @@ def _decode(
     mine, member = thread // team, thread % team
     base = head // sharing * len(cache) * dim
     last = min(max(position, 0), len(cache) - 1)
-    begin, stride = fr.group_id(1) * teams * _KEYS_AT_ONCE, fr.group_count(1) * teams * _KEYS_AT_ONCE
+    begin, stride = (
+        fr.group_id(1) * teams * _KEYS_AT_ONCE,
+        fr.group_count(1) * teams * _KEYS_AT_ONCE,
+    )
     if prefetch:
         for ahead in range(begin, min(last + 1, begin + 4 * stride), stride):
-            for i in range(thread * 32, min(teams * _KEYS_AT_ONCE, last + 1 - ahead) * dim, 32 * workgroup_size):
+            for i in range(
+                thread * 32,
+                min(teams * _KEYS_AT_ONCE, last + 1 - ahead) * dim,
+                32 * workgroup_size,
+            ):
                 fr.prefetch(keys, base + ahead * dim + i)
                 fr.prefetch(values, base + ahead * dim + i)
     cache[position]
@@ -144,7 +210,10 @@ def _decode(
             sums[p * width + e] = 0.0
 
     top, total = LOWEST, 0.0
-    scores, held = fr.local(f32, _KEYS_AT_ONCE), fr.local(f32, _KEYS_AT_ONCE * pieces * width)
+    scores, held = (
+        fr.local(f32, _KEYS_AT_ONCE),
+        fr.local(f32, _KEYS_AT_ONCE * pieces * width),
+    )
     for first in range(begin, last + 1, stride):
         for u in range(_KEYS_AT_ONCE):
             at = base + min(first + u * teams + mine, last) * dim
@@ -171,7 +240,11 @@ def _decode(
                 sums[i] = fr.fma(weight, held[u * pieces * width + i], sums[i])
 
     # Each team has a softmax of its own. Bring them to one maximum, and add them up.
-    tops, totals, parts = fr.shared(f32, teams), fr.shared(f32, teams), fr.shared(f32, teams * dim)
+    tops, totals, parts = (
+        fr.shared(f32, teams),
+        fr.shared(f32, teams),
+        fr.shared(f32, teams * dim),
+    )
     if member == 0:
         tops[mine] = top
     fr.barrier()
@@ -201,12 +274,20 @@ def _decode(
 @template(checked=False, workgroup_size=32)
 def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
     """Each share of a head holds its weighted values, then its maximum and its sum of weights."""
-    head, lane, count, dim = fr.group_id(0), fr.lane_id(), shares.shape[1], shares.shape[2] - 2
+    head, lane, count, dim = (
+        fr.group_id(0),
+        fr.lane_id(),
+        shares.shape[1],
+        shares.shape[2] - 2,
+    )
     d = min(fr.group_id(1) * 32 + lane, dim - 1)
     values = fr.local(f32, _MAX_SPLITS)
     for s in range(_MAX_SPLITS):
         values[s] = shares[head, min(s, count - 1), d]
-    top, total = shares[head, min(lane, count - 1), dim], shares[head, min(lane, count - 1), dim + 1]
+    top, total = (
+        shares[head, min(lane, count - 1), dim],
+        shares[head, min(lane, count - 1), dim + 1],
+    )
     highest = fr.simd_max(top)
     weight = fr.exp(top - highest) if lane < count else 0.0
     value = 0.0
@@ -235,12 +316,16 @@ def _prefill(
 ) -> None:
     """Each thread takes one query, so a softmax needs no reduction, and a key serves all lanes."""
     rows, head, thread = q.shape[0], fr.group_id(1), fr.local_id()
-    first_row = (fr.group_count(0) - 1 - fr.group_id(0)) * workgroup_size  # the longest go first
+    first_row = (
+        fr.group_count(0) - 1 - fr.group_id(0)
+    ) * workgroup_size  # the longest go first
     row = min(first_row + thread, rows - 1)
     start = min(max(position, 0), len(cache) - rows)
     last = start + min(first_row + workgroup_size, rows) - 1
     base = head // sharing * len(cache) * dim
-    depth = q.shape[2]  # `dim` again, but not a constant, so that loops over it stay loops
+    depth = q.shape[
+        2
+    ]  # `dim` again, but not a constant, so that loops over it stay loops
 
     query, sums, scores = fr.local(f32, dim), fr.local(f32, dim), fr.local(f32, tile)
     k_tile, v_tile = fr.shared(f32, tile * dim), fr.shared(f32, tile * dim)

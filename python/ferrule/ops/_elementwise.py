@@ -36,7 +36,12 @@ def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
 
 
 def gelu_mul(
-    cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, *, approximate: bool = False
+    cb: CommandBuffer,
+    gate: Tensor,
+    up: Tensor,
+    out: Tensor,
+    *,
+    approximate: bool = False,
 ) -> None:
     """`out = gelu(gate) * up`. `approximate` selects the tanh form."""
     _gating("gelu_mul", cb, gate, up, out, "gelu_tanh" if approximate else "gelu")
@@ -48,9 +53,13 @@ def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -
     dtypes = FLOATS if is_float(a.dtype) else [a.dtype]
     tail = call.input("b", b, dtypes=dtypes)
     if tail != shape[len(shape) - len(tail) :]:
-        raise call.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
+        raise call.error(
+            f"b has shape {tail}; it must be a's, {shape}, or its last axes"
+        )
     call.output("out", out, shape, dtypes, in_place=["a", "b"])
-    kernel = _binary(a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size)
+    kernel = _binary(
+        a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size
+    )
     cb.dispatch(kernel, [a, b, out], out.size)
 
 
@@ -64,7 +73,9 @@ def _gating(
     record_gating(cb, gate, up, out, activation)
 
 
-def record_gating(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, activation: str) -> None:
+def record_gating(
+    cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, activation: str
+) -> None:
     kernel = _gate(gate=gate.dtype, up=up.dtype, out=out.dtype, activation=activation)
     cb.dispatch(kernel, [gate, up, out], out.size)
 

@@ -35,7 +35,9 @@ def matvec(p: Product) -> Launch:
         width=1 if on_cpu or depth % 8 else 8,
         each=each,
     )
-    return Launch(kernel, [*planes, columns, depth, p.eps], (ceil_div(columns, 4 * each), rows))
+    return Launch(
+        kernel, [*planes, columns, depth, p.eps], (ceil_div(columns, 4 * each), rows)
+    )
 
 
 def matmul(p: Product) -> Launch:
@@ -49,7 +51,9 @@ def matmul(p: Product) -> Launch:
         format=p.w.format,
         adds=p.residual is not None,
     )
-    return Launch(kernel, [p.x, p.w.data, p.w.scales, residual, p.out], _tiles(*p.out.shape))
+    return Launch(
+        kernel, [p.x, p.w.data, p.w.scales, residual, p.out], _tiles(*p.out.shape)
+    )
 
 
 def gemm_i8(p: IntProduct) -> Launch:
@@ -58,7 +62,9 @@ def gemm_i8(p: IntProduct) -> Launch:
 
 def transpose(source: Any, out: Any) -> Launch:
     rows, columns = source.shape
-    return Launch(_transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
+    return Launch(
+        _transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32)
+    )
 
 
 def _tiles(rows: int, columns: int) -> int:
@@ -66,7 +72,9 @@ def _tiles(rows: int, columns: int) -> int:
 
 
 @func
-def _accumulate(total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str) -> Any:
+def _accumulate(
+    total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str
+) -> Any:
     codes, dot = load_codes(data, index, format, len(xs)), 0.0
     for e in range(len(xs)):
         dot = fr.fma(codes[e], xs[e], dot)
@@ -133,12 +141,17 @@ def _tile_origin(rows: Any) -> Any:
 
 
 @func
-def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, format: str) -> None:
+def _tiled_product(
+    sums: Any, x: Any, data: Any, scales: Any, columns: Any, format: str
+) -> None:
     """Leaves in `sums` this thread's strip of one column. `format` "i8" sums in integers."""
     rows, depth = x.shape
     top, left = _tile_origin(rows)
     lane, strip = fr.lane_id(), fr.local_id() // 32 * _STRIP
-    x_tile, w_tile = fr.shared(sums.dtype, _ROWS * _DEPTH), fr.shared(sums.dtype, _DEPTH * _PITCH)
+    x_tile, w_tile = (
+        fr.shared(sums.dtype, _ROWS * _DEPTH),
+        fr.shared(sums.dtype, _DEPTH * _PITCH),
+    )
     for r in range(_STRIP):
         sums[r] = 0
     for first in range(0, depth, _DEPTH):
@@ -150,14 +163,18 @@ def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, form
                 index = min(left + line, columns - 1) * depth + k
                 x_tile[line * _DEPTH + lane] = x[min(top + line, rows - 1), k]
                 w_tile[lane * _PITCH + line] = (
-                    data[index] if format == "i8" else load_weight(data, scales, index, format)
+                    data[index]
+                    if format == "i8"
+                    else load_weight(data, scales, index, format)
                 )
         fr.barrier()
         for step in range(_DEPTH):
             w = w_tile[step * _PITCH + lane]
             for r in range(_STRIP):
                 value = x_tile[(strip + r) * _DEPTH + step]
-                sums[r] = value * w + sums[r] if format == "i8" else fr.fma(value, w, sums[r])
+                sums[r] = (
+                    value * w + sums[r] if format == "i8" else fr.fma(value, w, sums[r])
+                )
 
 
 @template(checked=False, workgroup_size=_THREADS)
@@ -183,7 +200,11 @@ def _matmul(
 
 @template(checked=False, workgroup_size=_THREADS)
 def _gemm_i8(
-    a: In[i8, Literal[2]], b: In[i8], a_scale: In[f32], b_scale: In[f32], out: Out[Any, Literal[2]]
+    a: In[i8, Literal[2]],
+    b: In[i8],
+    a_scale: In[f32],
+    b_scale: In[f32],
+    out: Out[Any, Literal[2]],
 ) -> None:
     rows, columns = out.shape
     sums = fr.local(i32, _STRIP)
@@ -192,7 +213,10 @@ def _gemm_i8(
     for r in range(_STRIP):
         row, column = top + fr.local_id() // 32 * _STRIP + r, left + fr.lane_id()
         if row < rows and column < columns:
-            scale = a_scale[min(row, len(a_scale) - 1)] * b_scale[min(column, len(b_scale) - 1)]
+            scale = (
+                a_scale[min(row, len(a_scale) - 1)]
+                * b_scale[min(column, len(b_scale) - 1)]
+            )
             out[row, column] = f32(sums[r]) * scale
 
 

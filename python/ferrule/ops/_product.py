@@ -1,4 +1,4 @@
-"""A checked matrix product, as it is handed to a backend's choice of kernels."""
+"""Checked problems, as they are handed to a backend's choice of kernels."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,9 @@ class Product(NamedTuple):
     def planes(self) -> list[Tensor]:
         """The arrays of a `matvec`: x, w's two, up's two, norm, residual and out."""
         w, up = self.w, self.w if self.up is None else self.up
-        norm, residual = (self.x if t is None else t for t in (self.norm, self.residual))
+        norm, residual = (
+            self.x if t is None else t for t in (self.norm, self.residual)
+        )
         return [self.x, w.data, w.scales, up.data, up.scales, norm, residual, self.out]
 
 
@@ -39,3 +41,19 @@ class IntProduct(NamedTuple):
     a_scale: Tensor
     b_scale: Tensor
     out: Tensor
+
+
+class Lookup(NamedTuple):
+    """Attention of one row of queries, as `ops.attention` takes them, over `splits` shares of keys.
+
+    With one share `out` is the result. With more it is f32 (heads, splits, head_dim + 2): a share's
+    weighted values, its largest score and its sum of weights.
+    """
+
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    out: Tensor
+    position: int | Param
+    scale: float | Param
+    splits: int

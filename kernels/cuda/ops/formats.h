@@ -1,0 +1,76 @@
+// Reads and writes the elements of each format. ops/_native.py joins this file to each kernel's
+// source, after a #define for each of its types and options.
+
+#include "ferrule/abi.h"
+// clang-format off
+#include "ferrule/prelude.h"
+// clang-format on
+
+#define UNROLL _Pragma("unroll")
+
+constexpr int kBlock = 32;  // elements that share a scale
+constexpr bool kScaled = W >= INT8 && X != INT8;
+
+__device__ constexpr int bits_of(int format) {
+  return format == F32 ? 32 : format == INT4 ? 4 : format >= INT8 ? 8 : 16;
+}
+
+template <int Format>
+FR_INLINE const u8* address_of(const void* array, i64 index) {
+  return static_cast<const u8*>(array) + (index * bits_of(Format) >> 3);
+}
+
+// Element `e` of packed words, before scaling. An integer is set into the mantissa of a power of
+// two, which is then subtracted: the instruction that converts runs at an eighth of the speed.
+template <int Format>
+FR_INLINE f32 element(const u32* words, int e) {
+  constexpr int kPerWord = 32 / bits_of(Format);
+  const u32 word = words[e / kPerWord];
+  const int at = e % kPerWord;
+  if (Format == F16) return fr_half_to_float(word >> 16 * at);
+  if (Format == BF16) return fr_from_bits(at ? word & 0xffff0000 : word << 16);
+  if (Format == FP8) return fr_from_bits(i32(word << (24 - 8 * at)) >> 4 & 0x87f00000) * 0x1p120f;
+  if (Format == INT8) {
+    return fr_from_bits(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + at)) - (0x1p23f + 128);
+  }
+  if (Format == INT4) {
+    const int shift = at % 4 * 4;
+    const u32 zero = (150 - shift) << 23 | 8 << shift;
+    u32 bits;  // (a & b) ^ c, which the compiler would split when b and c are constants
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
+        : "=r"(bits)
+        : "r"(word >> at / 4 * 16), "r"(15 << shift), "r"(zero));
+    return fr_from_bits(bits) - fr_from_bits(zero);
+  }
+  return fr_from_bits(word);
+}
+
+// A scale is loaded and decoded in two steps, so that the load can stay in flight.
+FR_INLINE u32 load_scale(const void* scales, i64 block) {
+  return W == FP8 ? static_cast<const u8*>(scales)[block] : static_cast<const u16*>(scales)[block];
+}
+
+FR_INLINE f32 decode_scale(u32 bits) {
+  return W == FP8 ? fr_from_bits(max(bits << 23, 1u << 22)) : fr_half_to_float(bits);
+}
+
+template <int Format>
+FR_INLINE f32 load(const void* array, i64 index) {
+  const u32 word =
+      Format == F32 ? static_cast<const u32*>(array)[index] : static_cast<const u16*>(array)[index];
+  return element<Format>(&word, 0);
+}
+
+template <int Format>
+FR_INLINE u32 pack_pair(f32 low, f32 high) {
+  u32 pair;
+  if (Format == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if (Format != F16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <int Format>
+FR_INLINE void store(void* array, i64 index, f32 value) {
+  if (Format == F32) static_cast<f32*>(array)[index] = value;
+  if (Format != F32) static_cast<u16*>(array)[index] = pack_pair<Format>(value, 0);
+}

@@ -1,0 +1,117 @@
+// A tile of any product on the tensor cores of sm_80 and later, as accurate as f32.
+//
+// Each operand is cut into bf16 terms that add up to it exactly: three for an f32, two for an f16,
+// and one for a bf16 or a quantized code. The tensor cores sum only one block of 32, which is then
+// scaled and added in f32; for two i8 operands that sum is exact, and is added as an integer.
+
+constexpr int kThreads = 128, kTileRows = 64, kTileColumns = 64;
+constexpr int kPitch = kBlock / 2 + 4;  // words in a row of a tile, padded against bank conflicts
+
+__device__ constexpr int terms_of(int format) { return format == F32 ? 3 : format == F16 ? 2 : 1; }
+
+// Sixteen elements of one row, on their way from global to shared memory.
+template <int Format>
+struct Piece {
+  static constexpr int kWords = bits_of(Format) / 2, kTerms = terms_of(Format);
+  FrVector<u32, kWords> words;
+
+  // Only `count` elements exist, and the rest are zero.
+  __device__ __forceinline__ void fetch(const void* array, i64 index, int count) {
+    const u8* p = address_of<Format>(array, index);
+    if (count >= 16 && reinterpret_cast<u64>(p) % alignof(decltype(words)) == 0) {
+      words = *reinterpret_cast<const decltype(words)*>(p);
+      return;
+    }
+    words = {};
+    const int size = min(count, 16) * bits_of(Format) / 8;
+    UNROLL for (int i = 0; i < 4 * kWords; ++i) {
+      if (i < size) words.at[i / 4] |= u32(p[i]) << i % 4 * 8;
+    }
+  }
+
+  __device__ __forceinline__ void cut(u32 (&tile)[kTerms][64][kPitch]) const {
+    UNROLL for (int e = 0; e < 16; e += 2) {
+      f32 rest[] = {element<Format>(words.at, e), element<Format>(words.at, e + 1)};
+      UNROLL for (int term = 0; term < kTerms; ++term) {
+        tile[term][threadIdx.x / 2][threadIdx.x % 2 * 8 + e / 2] =
+            __byte_perm(fr_to_bits(rest[0]), fr_to_bits(rest[1]), 0x7632);
+        UNROLL for (f32& value : rest) {
+          const f32 taken = fr_from_bits(fr_to_bits(value) & 0xffff0000);
+          value = value == taken ? 0 : value - taken;  // an infinity leaves nothing, not NaN
+        }
+      }
+    }
+  }
+};
+
+// Adds to `sums` the product of 16 rows and 8 columns over 16 elements. `a` and `b` point at this
+// lane's first word.
+FR_INLINE void mma(f32 (&sums)[4], const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[8 * kPitch]), "r"(a[4]), "r"(a[8 * kPitch + 4]), "r"(b[0]), "r"(b[4]));
+}
+
+// Calls `finish(row, column, sum, next_sum)` for each pair of columns in the tile.
+template <class Finish>
+FR_INLINE void multiply(const void* x, const void* data, const void* scales, int rows, int columns,
+                        int depth, int top, int left, Finish finish) {
+  __shared__ u32 x_tile[terms_of(X)][kTileRows][kPitch], w_tile[terms_of(W)][kTileColumns][kPitch];
+  __shared__ f32 tile_scales[kTileColumns];
+  const int line = threadIdx.x / 2, offset = threadIdx.x % 2 * 16, pair = threadIdx.x % 4;
+  const int row = threadIdx.x / 64 * 32 + threadIdx.x % 32 / 4, column = threadIdx.x & 32;
+  const i64 x_start = i64(min(top + line, rows - 1)) * depth + offset;
+  const i64 w_start = i64(min(left + line, columns - 1)) * depth + offset;
+
+  Piece<X> x_piece;
+  Piece<W> w_piece;
+  u32 scale = 0;
+  const auto fetch = [&](int k) {
+    x_piece.fetch(x, x_start + k, depth - k - offset);
+    w_piece.fetch(data, w_start + k, depth - k - offset);
+    if (kScaled && k < depth) scale = load_scale(scales, (w_start + k) / kBlock);
+  };
+
+  f32 sums[2][4][4] = {};
+  i32 integers[2][4][4] = {};
+  fetch(0);
+  for (int k = 0; k < depth; k += kBlock) {
+    __syncthreads();
+    x_piece.cut(x_tile);
+    w_piece.cut(w_tile);
+    if (kScaled && !offset) tile_scales[line] = decode_scale(scale);
+    __syncthreads();
+    fetch(k + kBlock);
+
+    UNROLL for (int i = 0; i < 2; ++i) {
+      UNROLL for (int j = 0; j < 4; ++j) {
+        f32 block[4] = {};
+        // Smallest first. Products of terms beyond order 2 are lost in an f32 anyway.
+        UNROLL for (int order = 2; order >= 0; --order) {
+          UNROLL for (int term = 0; term <= order; ++term) {
+            if (term >= terms_of(X) || order - term >= terms_of(W)) continue;
+            const u32* a = &x_tile[term][row + 16 * i][pair];
+            const u32* b = &w_tile[order - term][column + 8 * j + row % 8][pair];
+            mma(block, a, b);
+            mma(block, a + 8, b + 8);
+          }
+        }
+        UNROLL for (int e = 0; e < 4; ++e) {
+          const f32 factor = kScaled ? tile_scales[column + 8 * j + 2 * pair + e % 2] : 1;
+          if (X == INT8) integers[i][j][e] += i32(block[e]);
+          if (X != INT8) sums[i][j][e] = fmaf(block[e], factor, sums[i][j][e]);
+        }
+      }
+    }
+  }
+
+  UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const auto sum = [&](int e) { return X == INT8 ? f32(integers[i][j][e]) : sums[i][j][e]; };
+      UNROLL for (int e = 0; e < 4; e += 2) {
+        finish(top + row + 16 * i + 4 * e, left + column + 8 * j + 2 * pair, sum(e), sum(e + 1));
+      }
+    }
+  }
+}

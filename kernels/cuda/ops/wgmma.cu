@@ -1,0 +1,105 @@
+// A tile of a product of two bf16, two f16 or two i8 matrices, on the tensor cores of sm_90a.
+//
+// Two warpgroups each sum 64 x 256 of the tile, straight from shared memory. A stage there holds
+// 128 bytes of every row of both operands; two stages load while two are multiplied. Rows start on
+// 16 bytes.
+
+constexpr int kThreads = 256, kTileRows = 128, kTileColumns = 256;
+constexpr int kStages = 4, kRowBytes = 128, kStageBytes = (kTileRows + kTileColumns) * kRowBytes;
+
+#if X == INT8
+typedef i32 Sum;
+#define SUM(i) "+r"(sums[i])
+#define SHAPE "k32.s32.s8.s8 "
+#define MODIFIERS
+#else
+typedef f32 Sum;
+#define SUM(i) "+f"(sums[i])
+#define MODIFIERS ", 1, 1, 0, 0"  // neither operand is negated or transposed
+#if X == BF16
+#define SHAPE "k16.f32.bf16.bf16 "
+#else
+#define SHAPE "k16.f32.f16.f16 "
+#endif
+#endif
+
+#define SUMS_4(i) SUM(i), SUM(i + 1), SUM(i + 2), SUM(i + 3)
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
+#define REGISTERS                                                                               \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "  \
+  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "  \
+  "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, "  \
+  "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, "  \
+  "%92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "    \
+  "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "  \
+  "%123, %124, %125, %126, %127} "
+
+// Describes rows in shared memory: groups of 8 are 1,024 bytes apart, with the 128-byte swizzle.
+FR_INLINE u64 describe(u32 address) {
+  return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+// Starts adding to `sums` the product over 32 bytes of each row.
+FR_INLINE void wgmma(Sum (&sums)[128], u32 a, u32 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256" SHAPE REGISTERS ", %128, %129, 1" MODIFIERS
+               ";"
+               : SUMS_64(0), SUMS_64(64)
+               : "l"(describe(a)), "l"(describe(b)));
+}
+
+// Starts copying 128 bytes, from `offset` on, of each row of a tile. Past a row's end it writes
+// zeros.
+template <int Rows>
+FR_INLINE void copy_rows(u32 tile, const void* matrix, int first, int count, u32 pitch,
+                         u32 offset) {
+  const u32 chunk = threadIdx.x % 8, line = threadIdx.x / 8, at = offset + 16 * chunk;
+  const u8* const source = static_cast<const u8*>(matrix) + (at < pitch ? at : 0);
+  const u32 target = tile + line * kRowBytes + 16 * (chunk ^ line % 8);
+  UNROLL for (int r = 0; r < Rows; r += kThreads / 8) {
+    const u32 row = min(first + r + int(line), count - 1);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + r * kRowBytes),
+                 "l"(source + u64(row) * pitch), "r"(at < pitch ? 16 : 0)
+                 : "memory");
+  }
+}
+
+// Calls `finish(row, column, sum, next_sum)` for each pair of columns in the tile.
+template <class Finish>
+FR_INLINE void multiply(const void* x, const void* data, const void*, int rows, int columns,
+                        int depth, int top, int left, Finish finish) {
+  const u32 base = __cvta_generic_to_shared(fr_dynamic_shared) + 1023 & ~1023u;
+  const u32 pitch = u32(depth) * (bits_of(X) / 8), steps = (pitch + kRowBytes - 1) / kRowBytes;
+  const auto stage = [&](u32 step) { return base + step % kStages * kStageBytes; };
+  const auto copy = [&](u32 step) {
+    if (step < steps) {
+      copy_rows<kTileRows>(stage(step), x, top, rows, pitch, step * kRowBytes);
+      copy_rows<kTileColumns>(stage(step) + kTileRows * kRowBytes, data, left, columns, pitch,
+                              step * kRowBytes);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+
+  Sum sums[128] = {};
+  copy(0);
+  copy(1);
+  for (u32 step = 0; step < steps; ++step) {
+    // Past the barrier this stage has arrived, and both warpgroups have ended step - 2.
+    asm volatile("cp.async.wait_group 1; fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+    const u32 a = stage(step) + threadIdx.x / 128 * 64 * kRowBytes;
+    const u32 b = stage(step) + kTileRows * kRowBytes;
+    asm volatile("wgmma.fence.sync.aligned;" : SUMS_64(0), SUMS_64(64)::"memory");
+    UNROLL for (int k = 0; k < kRowBytes; k += 32) wgmma(sums, a + k, b + k);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    copy(step + 2);
+    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  }
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64(0), SUMS_64(64)::"memory");
+
+  const int row = top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  UNROLL for (int i = 0; i < 128; i += 2) {
+    finish(row + i % 4 * 4, left + i / 4 * 8 + threadIdx.x % 4 * 2, sums[i], sums[i + 1]);
+  }
+}
