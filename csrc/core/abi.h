@@ -4,8 +4,8 @@
 //
 //   Launch                       kLaunchWords words
 //   for each parameter, in slot order
-//     an array                   address, length in elements, then its extents if its rank is above 1
-//     a scalar                   its bits, in the low bytes of one word
+//     an array                   address, length in elements, then its extents if its rank is above
+//     1 a scalar                   its bits, in the low bytes of one word
 //   for each dynamic shared array   its size in bytes
 #pragma once
 

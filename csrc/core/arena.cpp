@@ -12,6 +12,12 @@ constexpr size_t kAlignment = 16;
 
 }  // namespace
 
+void check_constant(size_t nbytes, size_t limit) {
+  if (nbytes != 0 && nbytes <= limit) return;
+  fail(Errc::Bind, "constant data has ", nbytes, " bytes, and must have 1 to ", limit,
+       "; put it in a tensor instead");
+}
+
 Span Arena::reserve(size_t nbytes) {
   if (nbytes > kChunkBytes / 4) {
     return {pool_->allocate(padded_constant(nbytes), Placement::HostVisible), 0, nbytes};
@@ -27,10 +33,7 @@ Span Arena::reserve(size_t nbytes) {
 }
 
 Span Arena::write(std::span<const std::byte> bytes, size_t limit) {
-  if (bytes.empty() || bytes.size() > limit) {
-    fail(Errc::Bind, "constant data has ", bytes.size(), " bytes, and must have 1 to ", limit,
-         "; put it in a tensor instead");
-  }
+  check_constant(bytes.size(), limit);
   Span span = reserve(bytes.size());
   std::byte* const start = span.buffer->memory.host + span.offset;
   std::memcpy(start, bytes.data(), bytes.size());

@@ -14,6 +14,9 @@ inline constexpr size_t kMaxInlineBytes = 4096;
 // A constant is followed by zeros up to this size.
 constexpr size_t padded_constant(size_t nbytes) { return (nbytes + 3) & ~size_t{3}; }
 
+// Refuses no bytes, and more than `limit`.
+void check_constant(size_t nbytes, size_t limit);
+
 // Thread-safe.
 class Arena {
  public:
@@ -21,7 +24,7 @@ class Arena {
 
   // Uninitialised, 16-byte aligned room that the host can write.
   Span reserve(size_t nbytes);
-  // A copy of `bytes`. Refuses none, and more than `limit`.
+  // A copy of `bytes`.
   Span write(std::span<const std::byte> bytes, size_t limit);
   // Lets go of the open chunk.
   void close();

@@ -23,8 +23,9 @@ struct Argument {
 
   Kind kind = Kind::Unbound;
   Intent intent = Intent::Any;
-  std::optional<DType> bound_as = {};  // of a Scalar or Param that came through bind_u32 and its kin
-  uint32_t same = 0;                   // the slot whose memory a Same names
+  std::optional<DType> bound_as =
+      {};             // of a Scalar or Param that came through bind_u32 and its kin
+  uint32_t same = 0;  // the slot whose memory a Same names
   const View* view = nullptr;
   uint64_t offset = 0;  // bytes into the view
   const Expression* param = nullptr;
@@ -40,11 +41,12 @@ struct Argument {
 // table, or one indirect command's.
 class ArgumentTable {
  public:
-  ArgumentTable() = default;
-  explicit ArgumentTable(std::span<const Argument> arguments);
+  // Slots past the last of `arguments` are unbound, up to `size`.
+  explicit ArgumentTable(std::span<const Argument> arguments, size_t size = 0);
 
   void set(size_t slot, const Argument& argument);
   std::span<const Argument> arguments() const { return arguments_; }
+  std::span<const Argument> first(size_t count) const { return arguments().first(count); }
 
  private:
   struct Held {

@@ -1,6 +1,7 @@
 // Recorded work, checked and scheduled: what a backend translates.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
@@ -96,6 +97,10 @@ struct Batch {
   uint32_t dispatches = 0;  // these two count inside Indirect commands too
   uint32_t barriers = 0;
   bool fenced = false;  // the user placed barriers, so the ranges do not tell the whole order
+
+  bool uses(const Span& span) const {
+    return std::ranges::any_of(ranges, [&](const Range& range) { return range.overlaps(span); });
+  }
 
   // A dispatch has one per array parameter, in slot order; a copy its source and then its
   // destination; a fill its destination; an Indirect command one for each range of its batch.

@@ -20,7 +20,8 @@ const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
 Error describe_fault(const Fault& fault, const Batch& batch) {
   const Pipeline* pipeline = find_pipeline(batch, fault.pipeline);
   if (!pipeline || fault.site - 1 >= pipeline->sites.size()) {
-    return {Errc::Kernel, "a kernel overwrote the fault record; check the unchecked and native ones"};
+    return {Errc::Kernel,
+            "a kernel overwrote the fault record; check the unchecked and native ones"};
   }
   const Site& site = pipeline->sites[fault.site - 1];
   const bool narrow = site.index_bits == 32;
@@ -31,11 +32,10 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
                                  ? concat("under ", site.width)
                                  : concat(fault.limit + site.width - 1);
   const std::string width = site.width > 1 ? concat(" (", site.width, " elements from there)") : "";
-  return {Errc::Kernel,
-          concat("kernel '", pipeline->name, "': index ", Number::of(index), width,
-                 " is out of bounds for ", site.array, ", whose length is ", length,
-                 "; guard the access or shrink the grid", site.location.empty() ? "" : "\n  ",
-                 site.location)};
+  return {Errc::Kernel, concat("kernel '", pipeline->name, "': index ", Number::of(index), width,
+                               " is out of bounds for ", site.array, ", whose length is ", length,
+                               "; guard the access or shrink the grid",
+                               site.location.empty() ? "" : "\n  ", site.location)};
 }
 
 }  // namespace ferrule

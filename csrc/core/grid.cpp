@@ -5,7 +5,9 @@
 namespace ferrule {
 namespace {
 
-std::string text(const Dim3& size) { return concat("(", size[0], ", ", size[1], ", ", size[2], ")"); }
+std::string text(const Dim3& size) {
+  return concat("(", size[0], ", ", size[1], ", ", size[2], ")");
+}
 
 template <class... Parts>
 [[noreturn, gnu::cold]] void refuse(const Pipeline& pipeline, const Parts&... parts) {
@@ -40,6 +42,12 @@ uint64_t to_extent(const Number& number) {
   return uint64_t(number.integer);
 }
 
+void Grid::set(size_t axis, const Expression& extent) {
+  const Number* known = extent.constant();
+  extents[axis] = known ? to_extent(*known) : 0;
+  params[axis] = known ? Expression() : extent;
+}
+
 Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& grid,
                    const Dim3& extents) {
   const Signature& kernel = pipeline.signature;
@@ -51,14 +59,16 @@ Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& g
   const Wide group_threads = volume(group);
   if (group_threads > pipeline.max_threads) {
     refuse(pipeline, "a group of ", text(group), " has ", Number::of(group_threads),
-           " threads, and this pipeline's limit is ", pipeline.max_threads, "; use a smaller group");
+           " threads, and this pipeline's limit is ", pipeline.max_threads,
+           "; use a smaller group");
   }
   if (group_threads == 0) {
     if (in_groups) return {};
     refuse(pipeline, "the group is ", text(group), "; each of its extents must be at least 1");
   }
   if (kernel.cooperative && group != kernel.workgroup_size) {
-    refuse(pipeline, "it uses shared memory, barriers or SIMD operations, so it runs only in groups ",
+    refuse(pipeline,
+           "it uses shared memory, barriers or SIMD operations, so it runs only in groups ",
            "of its workgroup_size ", text(kernel.workgroup_size), ", not ", text(group));
   }
 
@@ -78,7 +88,8 @@ Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& g
              limits.max_groups[axis], "; put the longest extent on axis 0, or use larger groups");
     }
     if (threads != whole && kernel.cooperative) {
-      refuse(pipeline, "it uses shared memory, barriers or SIMD operations, so it runs only in whole ",
+      refuse(pipeline,
+             "it uses shared memory, barriers or SIMD operations, so it runs only in whole ",
              "groups of ", text(group), ", but the grid is ", text(extents), "; round axis ", axis,
              " up to ", whole, " threads");
     }
@@ -108,8 +119,9 @@ void check_threadgroup_memory(const Pipeline& pipeline, const Limits& limits,
     total += (Wide(sizes[index]) + 15) / 16 * 16;
   }
   if (total > limits.max_threadgroup_memory) {
-    refuse(pipeline, "its shared arrays take ", Number::of(total), " bytes, and this device's limit is ",
-           limits.max_threadgroup_memory, "; use smaller tiles");
+    refuse(pipeline, "its shared arrays take ", Number::of(total),
+           " bytes, and this device's limit is ", limits.max_threadgroup_memory,
+           "; use smaller tiles");
   }
 }
 

@@ -16,15 +16,23 @@ struct Grid {
 
   Unit unit = Unit::Threads;
   Dim3 extents{1, 1, 1};
-  std::optional<Dim3> group = {};  // by default, the kernel's workgroup size
+  std::optional<Dim3> group = {};         // by default, the kernel's workgroup size
   std::array<Expression, 3> params = {};  // each that is set stands for its extent
 
   static Grid threads(uint64_t count) { return {.extents = {count, 1, 1}}; }
+  // An extent that is not known yet counts as 0 in `extents`.
+  void set(size_t axis, const Expression& extent);
   bool varies() const { return params[0] || params[1] || params[2]; }
 };
 
 // Refuses anything but a whole number from 0 to kMaxExtent.
 uint64_t to_extent(const Number& number);
+
+inline void check_pipeline(const Pipeline& pipeline, uint64_t device) {
+  if (pipeline.device == device) return;
+  fail(Errc::Dispatch, "pipeline '", pipeline.name,
+       "' belongs to another device; pass the kernel itself, or this device's pipeline of it");
+}
 
 // Checks `extents`, in the grid's unit and with its group, against the kernel and the device.
 Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& grid,

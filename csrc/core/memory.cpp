@@ -48,8 +48,8 @@ BufferRef Pool::reuse(size_t nbytes, Placement placement) {
 BufferRef Pool::allocate(size_t nbytes, Placement placement) {
   const uint64_t limit = backend_->info().limits.max_buffer_bytes;
   if (nbytes > limit) {
-    fail(Errc::OutOfMemory, "a buffer of ", nbytes, " bytes is above this device's limit of ", limit,
-         "; use a smaller one");
+    fail(Errc::OutOfMemory, "a buffer of ", nbytes, " bytes is above this device's limit of ",
+         limit, "; use a smaller one");
   }
   if (BufferRef cached = reuse(nbytes, placement)) return cached;
   const size_t size = std::min<size_t>(size_class(nbytes), limit);
@@ -108,6 +108,7 @@ void Pool::recycle(Owned& buffer) noexcept {
     lock.unlock();
     return backend_->release(buffer.memory);
   }
+  buffer.memory.zeroed = false;
   free_[size_t(buffer.placement)].emplace(size, buffer.memory);
   cached_bytes_ += size;
   const bool overfull = cached_bytes_ > room;

@@ -23,6 +23,7 @@ struct Memory {
   std::byte* host = nullptr;  // the same byte for the host, or null
   size_t size = 0;
   void* handle = nullptr;  // the backend's own
+  bool zeroed = false;     // it was known to hold zeros when it was handed out
 };
 
 // Raw bytes. The last owner to let go, a tensor or a batch in flight, returns them to the pool.

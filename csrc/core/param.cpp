@@ -73,7 +73,7 @@ Expression Expression::substitute(const Lookup& lookup) const {
   return {node_->op, node_->left.substitute(lookup), node_->right.substitute(lookup)};
 }
 
-Number Expression::evaluate(const std::function<Number(const std::string&)>& lookup) const {
+Number Expression::evaluate(const Values& lookup) const {
   if (node_->op == Op::Constant) return node_->constant;
   if (node_->op == Op::Name) return lookup(node_->name);
   return apply(node_->op, node_->left.evaluate(lookup), node_->right.evaluate(lookup));

@@ -14,6 +14,7 @@ class Expression {
  public:
   enum class Op : uint8_t { Constant, Name, Add, Subtract, Multiply, FloorDivide };
   using Lookup = std::function<Expression(const std::string& name)>;
+  using Values = std::function<Number(const std::string& name)>;
 
   Expression() = default;
   explicit Expression(Number constant);
@@ -25,7 +26,7 @@ class Expression {
   // Null unless no name is left in it.
   const Number* constant() const;
   Expression substitute(const Lookup& lookup) const;
-  Number evaluate(const std::function<Number(const std::string& name)>& lookup) const;
+  Number evaluate(const Values& lookup) const;
   void for_each_name(const std::function<void(const std::string& name)>& visit) const;
   std::string text() const;
 

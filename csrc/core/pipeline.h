@@ -8,22 +8,24 @@
 
 #include "core/abi.h"
 #include "core/dtype.h"
+#include "core/predicate.h"
 
 namespace ferrule {
 
 using Dim3 = std::array<uint64_t, 3>;
 
 struct Parameter {
-  enum class Kind : uint8_t { Scalar, In, Out, InOut };
+  enum class Kind : uint8_t { Scalar, In, Out, InOut, Tensor };
 
   std::string name;
   Kind kind = Kind::Scalar;
   DType dtype = DType::F32;
   uint8_t rank = 1;   // of an array; 1 takes a tensor of any shape as flat
   uint16_t word = 0;  // where it starts in the argument block
+  Predicate predicate = {};
 
   bool is_array() const { return kind != Kind::Scalar; }
-  bool is_written() const { return kind == Kind::Out || kind == Kind::InOut; }
+  bool is_written() const { return kind >= Kind::Out; }
 };
 
 struct Signature {
@@ -35,8 +37,9 @@ struct Signature {
   // It uses shared memory, barriers or SIMD operations, so it runs only in whole groups of
   // `workgroup_size`.
   bool cooperative = false;
-  bool wide_index = false;      // ids and lengths are 64-bit
-  uint32_t shared_bytes = 0;    // static threadgroup memory
+  bool awaits = false;        // on CUDA it waits for earlier kernels itself, so it may start early
+  bool wide_index = false;    // ids and lengths are 64-bit
+  uint32_t shared_bytes = 0;  // static threadgroup memory
   uint32_t dynamic_shared = 0;  // how many arrays are sized at dispatch
   uint32_t cost = 1;            // a rough count of operations per thread
   uint16_t shared_word = 0;     // where the dynamic sizes start in the argument block

@@ -21,7 +21,8 @@ class Profile {
     std::lock_guard lock(mutex_);
     for (uint32_t index : batch.order) {
       const Command& command = batch.commands[index];
-      samples_.push_back({command.pipeline, command.kind, submissions_, command.level, timings[index]});
+      samples_.push_back(
+          {command.pipeline, command.kind, submissions_, command.level, timings[index]});
     }
     ++submissions_;
   }

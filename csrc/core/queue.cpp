@@ -84,9 +84,11 @@ void Queue::pump() {
 
 bool Queue::may_start_work(const Entry& entry, uint64_t position) const {
   return submitted_serial_ - ended_serial_ < kMaxInFlight &&
-         std::ranges::none_of(guards_, [&](const Guard& guard) {
-           return position >= guard.from && conflicts(entry.work, guard.span, guard.writes);
-         });
+         std::ranges::none_of(
+             guards_,
+             [&](const Guard& guard) {
+               return position >= guard.from && conflicts(entry.work, guard.span, guard.writes);
+             });
 }
 
 bool Queue::start_next() {
@@ -100,8 +102,8 @@ bool Queue::start_next() {
     Event::Status status = entry.event->poll(entry.value, bell_);
     if (!status.settled() && closed_ && started_ == ended_) {
       status.failure = std::make_shared<Error>(
-          Errc::State, concat("the device was closed while this work waited for ", *obstacle_locked(),
-                              "; signal the event before closing"));
+          Errc::State, concat("the device was closed while this work waited for ",
+                              *obstacle_locked(), "; signal the event before closing"));
     }
     if (!status.settled()) return false;
     if (status.failure) fail_job(job, *status.failure);
@@ -217,7 +219,8 @@ void Queue::monitor() {
     std::shared_ptr<void> owner = busy_owner_;
     pump();
     const uint64_t serial = urgent_serial();
-    // It stays up for one more round after a submission, so that a busy caller never has to wake it.
+    // It stays up for one more round after a submission, so that a busy caller never has to wake
+    // it.
     const bool asleep = started_ == ended_ && std::exchange(seen, started_) == started_;
     monitor_asleep_ = asleep;
     lock.unlock();
@@ -233,7 +236,8 @@ std::optional<std::string> Queue::obstacle_locked() const {
   const Entry& head = entries_[started_ - ended_];
   if (head.kind == Step::Kind::Gate) return concat(head.event->name(), " to be committed");
   if (head.kind != Step::Kind::Wait) return std::nullopt;
-  return concat(head.event->name(), " to reach ", head.value, " (it is at ", head.event->value(), ")");
+  return concat(head.event->name(), " to reach ", head.value, " (it is at ", head.event->value(),
+                ")");
 }
 
 std::optional<std::string> Queue::obstacle() {
@@ -259,7 +263,8 @@ bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
       held_since = Waiter::Clock::now();
     } else if (Waiter::Clock::now() - *held_since >= kWarnAfter) {
       warned = true;
-      waiter.warn(concat("this wait has been stuck for ten seconds behind work that waits for ", *obstacle));
+      waiter.warn(concat("this wait has been stuck for ten seconds behind work that waits for ",
+                         *obstacle));
     }
     if (!waiter.sleep([&](auto longest) { nap(serial, rings, longest); })) return false;
   }
@@ -303,6 +308,10 @@ void Queue::wait_for_writers_to_start(const Span& span, Waiter& waiter) {
   Lock lock(mutex_);
   const uint64_t position = after_last_writer(span);
   lock.unlock();
+  wait_for_start(position, waiter);
+}
+
+void Queue::wait_for_start(uint64_t position, Waiter& waiter) {
   wait_until(
       waiter, [&] { return started_ >= position; },
       [&] { return waiter.check_may_wait(), started_ > ended_ ? entries_.front().serial : 0; });
@@ -316,6 +325,11 @@ void Queue::make_room(Waiter& waiter) {
   };
   if (Lock lock(mutex_); has_room()) return;
   wait_until(waiter, has_room, [&] { return entries_.front().serial; });
+}
+
+void Queue::poll() {
+  Lock lock(mutex_);
+  pump();
 }
 
 bool Queue::has_ended(const Job& job) {
@@ -377,9 +391,9 @@ Failure Queue::take_unreported() {
     if (first != lost_) unreported_.assign(jobs.begin() + 1, jobs.end());
     return first;
   }
-  return std::make_shared<Error>(
-      first->code(), concat(first->what(), "\n", others, " later submissions failed too; the last: ",
-                            jobs.back()->failure->what()));
+  return std::make_shared<Error>(first->code(), concat(first->what(), "\n", others,
+                                                       " later submissions failed too; the last: ",
+                                                       jobs.back()->failure->what()));
 }
 
 // Host access

@@ -17,8 +17,8 @@
 
 namespace ferrule {
 
-// One commit, replay or staged write. Its fields are the queue's, and `failure` is fixed by the time
-// that Queue::has_ended is true.
+// One commit, replay or staged write. Its fields are the queue's, and `failure` is fixed by the
+// time that Queue::has_ended is true.
 struct Job {
   uint64_t end = 0;  // the position after its last step
   Failure failure;
@@ -67,6 +67,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Never blocks. There is at least one step.
   JobRef submit(std::span<Step> steps);
 
+  // Ends whatever the backend has finished.
+  void poll();
   bool has_ended(const Job& job);
   // `watcher` is called once the job has ended, with the queue locked: it may only pass word on.
   void watch(Job& job, std::function<void()> watcher);
@@ -77,7 +79,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool wait_for_all(Waiter& waiter);
   // Waits for the work that the backend has, and not for what is held.
   void wait_for_running(Waiter& waiter);
-  // Waits until the backend has all the work that writes `span`.
+  // These wait until the backend has all of a job, or all the work that writes `span`.
+  void wait_for_start(const Job& job, Waiter& waiter) { wait_for_start(job.end, waiter); }
   void wait_for_writers_to_start(const Span& span, Waiter& waiter);
   // What holds the queue up, or nothing.
   std::optional<std::string> obstacle();
@@ -124,6 +127,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longest);
   template <class Done, class Serial>
   bool wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on);
+  void wait_for_start(uint64_t position, Waiter& waiter);
   bool wait_for_position(uint64_t position, Waiter& waiter);
 
   const std::shared_ptr<Backend> backend_;

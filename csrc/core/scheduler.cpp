@@ -13,7 +13,8 @@ void Scheduler::track(const Range& range) {
 
   bool overlaps = map_.highest(begin, end).covered;
   auto next = isolated_.upper_bound(begin);
-  for (; next != isolated_.end() && tracked_[next->second].begin < end; next = isolated_.erase(next)) {
+  for (; next != isolated_.end() && tracked_[next->second].begin < end;
+       next = isolated_.erase(next)) {
     Tracked& other = tracked_[next->second];
     map_.add(other.begin, other.end);
     map_.raise(other.begin, other.end, {other.to_read, other.to_write});

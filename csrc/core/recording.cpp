@@ -1,0 +1,88 @@
+#include "core/recording.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/marshal.h"
+#include "core/process.h"
+
+namespace ferrule {
+namespace {
+
+constexpr size_t kMaxSpares = 4;
+
+std::string quoted(std::span<const std::string> names) {
+  std::string text;
+  for (const std::string& name : names) text += concat(text.empty() ? "'" : ", '", name, "'");
+  return text.empty() ? "none" : text;
+}
+
+}  // namespace
+
+std::span<const Word> Recording::block(const Command& command) const {
+  const size_t size = command.kind == Command::Kind::Dispatch ? command.pipeline->signature.words
+                      : command.kind == Command::Kind::Copy   ? sizeof(CopyArgs) / sizeof(Word)
+                                                              : sizeof(FillArgs) / sizeof(Word);
+  return {(command.varies ? values : words).data() + command.first_word, size};
+}
+
+void Recording::check_names(std::span<const std::string_view> given) const {
+  for (std::string_view name : given) {
+    if (std::ranges::find(names, name) != names.end()) continue;
+    fail(Errc::Bind, "the tape has no Param '", name, "'; its Params are: ", quoted(names));
+  }
+  for (const std::string& name : names) {
+    if (std::ranges::find(given, name) != given.end()) continue;
+    fail(Errc::Bind, "Param '", name, "' has no value; pass each of ", quoted(names),
+         " by keyword");
+  }
+}
+
+std::vector<Word> Recording::evaluate(const Expression::Values& lookup,
+                                      const Limits& limits) const {
+  std::vector<Word> filled = values;
+  for (const auto& [index, slot, value] : scalars) {
+    const Command& command = commands[index];
+    const Parameter& parameter = command.pipeline->signature.parameters[slot];
+    filled[command.first_word + parameter.word] =
+        encode_scalar(*command.pipeline, slot, value.evaluate(lookup), &value);
+  }
+  for (const auto& [index, grid] : grids) {
+    Dim3 extents = grid.extents;
+    for (size_t axis = 0; axis < 3; ++axis) {
+      if (grid.params[axis]) extents[axis] = to_extent(grid.params[axis].evaluate(lookup));
+    }
+    const Launch launch = plan_launch(*commands[index].pipeline, limits, grid, extents);
+    std::memcpy(&filled[commands[index].first_word], &launch, sizeof launch);
+  }
+  return filled;
+}
+
+std::shared_ptr<Recording> RecordingPool::take() {
+  std::unique_ptr<Recording> recording;
+  if (std::lock_guard lock(mutex_); !spare_.empty()) {
+    recording = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  return {recording ? recording.release() : new Recording,
+          [pool = shared_from_this()](Recording* ended) {
+            if (!forked) pool->give_back(std::unique_ptr<Recording>(ended));
+          }};
+}
+
+void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
+  // Storage that a much smaller batch was last to use is not worth keeping.
+  if (ended->words.capacity() > std::max<size_t>(8 * ended->words.size(), 1 << 15)) return;
+  const auto emptied = [](auto& list) { return list.clear(), std::move(list); };
+  Recording fresh;
+  fresh.commands = emptied(ended->commands);
+  fresh.order = emptied(ended->order);
+  fresh.words = emptied(ended->words);
+  fresh.bindings = emptied(ended->bindings);
+  fresh.ranges = emptied(ended->ranges);
+  *ended = std::move(fresh);
+  std::lock_guard lock(mutex_);
+  if (spare_.size() < kMaxSpares) spare_.push_back(std::move(ended));
+}
+
+}  // namespace ferrule
