@@ -1,0 +1,204 @@
+"""Reads a Llama checkpoint in Hugging Face's layout, from a folder or from the Hub."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from llama import Config
+
+# Settings that llama.py does not implement, each with the value that leaves it off.
+_PLAIN = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "quantization_config": None,
+    "partial_rotary_factor": 1,
+}
+
+
+class CheckpointError(Exception):
+    """The checkpoint is missing, damaged, or not a model that llama.py can run."""
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    """The libraries here raise many types, `Exception` itself among them."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"cannot read {what}: {reason}") from error
+
+
+def parse_config(settings: dict[str, Any]) -> Config:
+    if (kind := settings.get("model_type")) != "llama":
+        raise CheckpointError(
+            f"the model's type is {kind!r}, and only 'llama' is supported"
+        )
+    # transformers 5 has rope_parameters, where earlier versions have rope_theta and rope_scaling.
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    settings = {
+        name: value for name, value in (settings | rope).items() if value is not None
+    }
+    for name, plain in _PLAIN.items():
+        if settings.get(name, plain) != plain:
+            raise CheckpointError(
+                f"{name} is {settings[name]!r}, and only {plain!r} is supported"
+            )
+    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    head_dim = settings.get("head_dim", width // heads)
+    return Config(
+        vocabulary=settings["vocab_size"],
+        width=width,
+        hidden=settings["intermediate_size"],
+        layers=settings["num_hidden_layers"],
+        heads=heads,
+        kv_heads=settings.get("num_key_value_heads", heads),
+        head_dim=head_dim,
+        eps=settings.get("rms_norm_eps", 1e-6),
+        tied=settings.get("tie_word_embeddings", False),
+        frequencies=_frequencies(settings, head_dim).astype(np.float32),
+    )
+
+
+def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
+    plain: NDArray[Any] = rope.get("rope_theta", 10_000.0) ** -(
+        np.arange(0, head_dim, 2) / head_dim
+    )
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return plain
+    if kind == "linear":
+        return plain / float(rope["factor"])
+    if kind != "llama3":
+        raise CheckpointError(
+            f"RoPE scaling is {kind!r}, and only linear and llama3 are supported"
+        )
+    # Pairs that turn often within the original context keep their speed, and slow ones are slowed.
+    turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
+    band = rope["low_freq_factor"], rope["high_freq_factor"]
+    scaled: NDArray[Any] = plain * np.interp(turns, band, (1 / rope["factor"], 1))
+    return scaled
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._folder = self._fetch("*.json", "*.jinja")
+        settings = self._json("config.json")
+        with _reading(self._folder / "config.json"):
+            self.config = parse_config(settings)
+            self.max_positions = int(settings.get("max_position_embeddings", 2048))
+        ends = self._json("generation_config.json", {}).get("eos_token_id")
+        ends = settings.get("eos_token_id") if ends is None else ends
+        self.end_tokens = set(ends if isinstance(ends, list) else [ends])
+
+        with _reading(path := self._path("tokenizer.json")):
+            self.tokenizer = Tokenizer.from_file(str(path))
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+
+        self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
+        self._shards = self._json("model.safetensors.index.json", {}).get(
+            "weight_map", {}
+        )
+
+    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if self._shards and name not in self._shards:
+            raise CheckpointError(
+                f"model.safetensors.index.json of {self._model} lacks {name}"
+            )
+        path = self._path(self._shards.get(name, "model.safetensors"))
+        # The file is mapped for one weight at a time, so its pages never pile up in this process.
+        with _reading(f"{name} from {path}"), safe_open(path, "numpy") as file:
+            array: NDArray[Any] = file.get_tensor(name)
+        if array.shape != shape or array.dtype not in (
+            np.float32,
+            np.float16,
+            ml_dtypes.bfloat16,
+        ):
+            raise CheckpointError(
+                f"{name} is {array.dtype} {array.shape}; config.json implies floats of shape {shape}"
+            )
+        return array
+
+    def encode(self, prompt: str, *, chat: bool) -> list[int]:
+        """With `chat`, the prompt is a user's turn in the model's template, if it has one."""
+        turn = self._render(prompt) if chat else None
+        text = prompt if turn is None else turn
+        ids: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=turn is None
+        ).ids
+        return ids
+
+    def _render(self, prompt: str) -> str | None:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(message: str) -> NoReturn:
+            raise ValueError(message)
+
+        with _reading(f"the chat template of {self._model} (--raw skips it)"):
+            settings = self._json("tokenizer_config.json", {})
+            path = self._folder / "chat_template.jinja"
+            template = (
+                path.read_text("utf-8")
+                if path.exists()
+                else settings.get("chat_template")
+            )
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}[
+                    "default"
+                ]
+            if template is None:
+                return None
+            tokens = {
+                name: token["content"] if isinstance(token, dict) else token
+                for name, token in (
+                    self._json("special_tokens_map.json", {}) | settings
+                ).items()
+                if name.endswith("_token") and token
+            }
+            jinja = ImmutableSandboxedEnvironment(
+                trim_blocks=True,
+                lstrip_blocks=True,
+                extensions=["jinja2.ext.loopcontrols"],
+            )
+            return jinja.from_string(template).render(
+                messages=[{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                tools=None,
+                raise_exception=refuse,
+                strftime_now=datetime.now().strftime,
+                **tokens,
+            )
+
+    def _fetch(self, *patterns: str) -> Path:
+        if Path(self._model).is_dir():
+            return Path(self._model)
+        from huggingface_hub import snapshot_download
+
+        with _reading(f"{self._model}, which is not a folder, from the Hub"):
+            return Path(snapshot_download(self._model, allow_patterns=list(patterns)))
+
+    def _path(self, name: str) -> Path:
+        if not (self._folder / name).is_file():
+            raise CheckpointError(f"{self._model} has no {name}")
+        return self._folder / name
+
+    def _json(self, name: str, default: dict[str, Any] | None = None) -> dict[str, Any]:
+        if default is not None and not (self._folder / name).exists():
+            return default
+        with _reading(self._folder / name):
+            return dict(json.loads(self._path(name).read_bytes()))
