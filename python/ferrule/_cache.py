@@ -27,9 +27,11 @@ _next_trim: dict[Path, float] = {}
 
 @dataclass(frozen=True)
 class Usage:
-    directory: Path
     entries: int
     nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.entries} {'kernel' if self.entries == 1 else 'kernels'} ({self.nbytes / 2**20:.1f} MiB)"
 
 
 def directory() -> Path:
@@ -79,18 +81,26 @@ def store(key: bytes, image: bytes) -> None:
 def trim(nbytes: int) -> None:
     """Keeps the most recently used entries that fit in `nbytes`."""
     for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
-        nbytes -= status.st_size
+        nbytes -= max(status.st_size, 1)
         if nbytes < 0:
             _remove(path)
 
 
-def clear() -> None:
-    trim(-1)
-
-
 def usage() -> Usage:
     entries = _entries()
-    return Usage(directory(), len(entries), sum(status.st_size for _, status in entries))
+    return Usage(len(entries), sum(status.st_size for _, status in entries))
+
+
+def command(*, clear: bool = False) -> str:
+    """Does the work of `python -m ferrule cache [--clear]`, and gives the text to print."""
+    before = usage()
+    if not clear:
+        return f"{directory()}: {before}, of at most {MAX_BYTES >> 30} GiB"
+    trim(0)
+    left = usage()
+    return f"{directory()}: removed {Usage(before.entries - left.entries, before.nbytes - left.nbytes)}" + (
+        f"; {left} remain" if left.entries else ""
+    )
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:

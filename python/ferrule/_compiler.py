@@ -15,10 +15,10 @@ from ferrule._kernel import NativeKernel
 from ferrule._resources import KERNELS
 from ferrule._toolchain import Toolchain
 from ferrule.errors import UnavailableError
-from ferrule.ir import Access, Program, lower_for_emit
+from ferrule.ir import Access, Program, ShapePredicate, lower_for_emit
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
-from ferrule.ir._wire import encode
+from ferrule.ir._predicates import Test, flatten
 
 Subject = Program | NativeKernel
 
@@ -33,6 +33,8 @@ class Parameter:
     kind: int
     dtype: int
     rank: int
+    predicate: tuple[Test, ...] = ()  # on the length of the array that is bound
+    predicate_text: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ class Compiler:
                 cost=subject._cost,
                 awaits=subject._cuda_awaits,
             )
-        subject.validate()
         kernel = lower_for_emit(subject)
+        predicates = {decl.name: decl.shape_predicate for decl in subject.buffers}
         shared = [array for array in kernel.arrays if array.space is d.Space.SHARED]
         return Description(
             key=self._key(subject),
             entry=d.ENTRY,
             fast_math=kernel.fast_math,
-            parameters=tuple(map(_parameter, kernel.parameters)),
+            parameters=tuple(_parameter(p, predicates[p.name]) for p in kernel.parameters),
             workgroup_size=kernel.workgroup_size,
             native=False,
             dynamic_shared=sum(array.is_dynamic for array in shared),
@@ -111,8 +113,7 @@ class Compiler:
             wide_index=kernel.index is i64,
             shared_bytes=sum(-(-a.count * a.storage.itemsize // 16) * 16 for a in shared),
             sites=tuple(
-                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width)
-                for s in kernel.sites
+                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width) for s in kernel.sites
             ),
         )
 
@@ -154,15 +155,16 @@ class Compiler:
     @cached_property
     def _environment(self) -> bytes:
         """Everything that shapes a binary, other than the kernel."""
-        named = encode(self._backend, self._target, self._toolchain.identity())
+        named = _encode(self._backend, self._target, self._toolchain.identity())
         return blake3(named, key=_own_sources(self._backend)).digest()
 
     def _key(self, subject: Subject) -> bytes:
         if isinstance(subject, Program):
+            subject.validate()  # an invalid program may share its digest with a valid one
             return blake3(subject.cache_digest(), key=self._environment).digest()
         shape = tuple((p.kind, p.dtype, p.rank) for p in map(_parameter, subject._parameters))
         options = subject._workgroup_size, subject._fast_math, subject._dynamic_shared
-        fields = encode(subject.__name__, self._native_text(subject), shape, options)
+        fields = _encode(subject.__name__, self._native_text(subject), shape, options)
         return blake3(b"native" + blake3(fields).digest(), key=self._environment).digest()
 
     def _entry(self, kernel: NativeKernel) -> str:
@@ -172,17 +174,23 @@ class Compiler:
         name, backend = kernel.__name__, self._backend
         if backend not in kernel._sources:
             raise UnavailableError(
-                f"{name} has source for {' and '.join(kernel._sources)} only; "
-                f"pass {backend}= to run it on this device"
+                f"{name} has source for {' and '.join(kernel._sources)} only; pass {backend}= to run it on this device"
             )
         if backend != "metal" and any(parameter.is_tensor for parameter in kernel._parameters):
             raise UnavailableError(f"{name} takes an fr.TensorArg, which only Metal has; use fr.In")
         return kernel._sources[backend]
 
 
-def _parameter(parameter: d.Parameter) -> Parameter:
+def _parameter(parameter: d.Parameter, predicate: ShapePredicate | None = None) -> Parameter:
     kind = _TENSOR_KIND if parameter.is_tensor else _KINDS[parameter.access]
-    return Parameter(_text(parameter.name), kind, parameter.dtype._tag, parameter.rank)
+    return Parameter(
+        _text(parameter.name), kind, parameter.dtype._tag, parameter.rank, flatten(predicate), str(predicate or "")
+    )
+
+
+def _encode(*fields: object) -> bytes:
+    """Of strings, numbers and tuples, whose literals say where each one ends."""
+    return ascii(fields).encode()
 
 
 def _text(value: object) -> str:
@@ -194,9 +202,7 @@ def _text(value: object) -> str:
 def _own_sources(backend: str) -> bytes:
     """A hash of all that stands between a digest and a binary, so no label needs raising by hand."""
     package = Path(__file__).parent
-    code = [
-        path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
-    ]
+    code = [path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")]
     hasher = blake3()
     for path in sorted(code) + sorted((KERNELS / backend).glob("*.h")):
         hasher.update(blake3(path.read_bytes()).digest())

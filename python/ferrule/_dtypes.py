@@ -71,6 +71,8 @@ BY_NUMPY = {dtype.dtype: dtype for dtype in ALL}
 def as_dtype(value: DTypeLike) -> DType:
     """Accepts ferrule's, NumPy's and ml_dtypes' types, and their names."""
     if isinstance(value, DType):
+        if value not in ALL:
+            raise BindError(f"{value} is an element of the IR only; use fr.u8")
         return value
     # Our names come first: to NumPy, "i8" is eight bytes.
     if isinstance(value, str) and value in _BY_NAME:
@@ -80,9 +82,7 @@ def as_dtype(value: DTypeLike) -> DType:
     try:
         return BY_NUMPY[np.dtype(value).newbyteorder("=")]
     except (KeyError, TypeError):
-        raise BindError(
-            f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}"
-        ) from None
+        raise BindError(f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}") from None
 
 
 def is_float(dtype: DType) -> bool:

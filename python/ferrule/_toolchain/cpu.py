@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ def _output(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
 
+@cache
 def _processor() -> list[str]:
     """Words that tell apart any two processors for which a compiler would tune differently."""
     if sys.platform == "darwin":
@@ -51,9 +52,11 @@ def _processor() -> list[str]:
     else:
         with open("/proc/cpuinfo") as lines:
             fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
-        return " ".join(
-            text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS
-        ).split()
+        return " ".join(text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS).split()
+
+
+def usable_isas() -> dict[str, _Isa]:
+    return {name: isa for name, isa in ISAS.items() if set(isa.needs) <= set(_processor())}
 
 
 class CpuToolchain(Toolchain):
@@ -63,8 +66,7 @@ class CpuToolchain(Toolchain):
         if target != "native":
             self._isa = ISAS[target]
             return
-        processor = _processor()
-        usable = {name: isa for name, isa in ISAS.items() if set(isa.needs) <= set(processor)}
+        usable = usable_isas()
         if lowered := os.environ.get("FERRULE_CPU_ISA"):
             if lowered not in usable:
                 raise UnavailableError(
@@ -73,7 +75,7 @@ class CpuToolchain(Toolchain):
                 )
             self._isa = usable[lowered]
             return
-        self._processor = processor
+        self._processor = _processor()
         option = "-march" if os.uname().machine == "x86_64" else "-mcpu"
         self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), f"{option}=native")
 
@@ -120,9 +122,7 @@ class CpuToolchain(Toolchain):
         with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
             library = Path(scratch, "kernel.so")
             flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
-            done = subprocess.run(
-                [*self._command, *flags], input=source.encode(), capture_output=True, check=False
-            )
+            done = subprocess.run([*self._command, *flags], input=source.encode(), capture_output=True, check=False)
             if done.returncode or not library.exists():
                 log = done.stderr.decode(errors="replace")
                 raise CompileError(f"{self._command[0]} could not compile {entry}:\n{log}")

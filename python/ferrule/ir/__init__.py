@@ -1,6 +1,6 @@
 """The kernel IR: immutable values that `@fr.kernel` builds and that can be built by hand."""
 
-from ferrule.ir._buffers import Access, BufferDecl, MemoryKind
+from ferrule.ir._buffers import BYTES, Access, BufferDecl, LinearType, MemoryKind
 from ferrule.ir._nodes import (
     Apply,
     Assign,
@@ -33,12 +33,37 @@ from ferrule.ir._nodes import (
     StoreVector,
     Var,
 )
+from ferrule.ir._predicates import (
+    AffineRange,
+    And,
+    AtLeast,
+    AtMost,
+    Exactly,
+    ModEquals,
+    MultipleOf,
+    Not,
+    Or,
+    ShapePredicate,
+)
 from ferrule.ir._program import Program, lower_for_emit
-from ferrule.ir._wire import CACHE_DIGEST_VERSION
+from ferrule.ir._wire import CACHE_DIGEST_VERSION, WIRE_VERSION
 
 __all__ = [
     "CACHE_DIGEST_VERSION",
     "Access",
+    "BYTES",
+    "LinearType",
+    "WIRE_VERSION",
+    "AffineRange",
+    "And",
+    "AtLeast",
+    "AtMost",
+    "Exactly",
+    "ModEquals",
+    "MultipleOf",
+    "Not",
+    "Or",
+    "ShapePredicate",
     "Apply",
     "Assign",
     "Atomic",

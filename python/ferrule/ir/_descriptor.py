@@ -186,19 +186,7 @@ class Sync:
 
 
 Step: TypeAlias = (
-    Compute
-    | Declare
-    | Set
-    | Check
-    | Read
-    | Write
-    | Update
-    | Touch
-    | Branch
-    | Repeat
-    | Forever
-    | Jump
-    | Sync
+    Compute | Declare | Set | Check | Read | Write | Update | Touch | Branch | Repeat | Forever | Jump | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
 

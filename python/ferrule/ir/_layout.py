@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ferrule._dtypes import DType, f32, integer_type, is_signed
+from ferrule._dtypes import DType, f32, integer_type, is_signed, u8
 from ferrule.errors import ProgramError
 from ferrule.ir import _descriptor as d
-from ferrule.ir._buffers import Access, BufferDecl, MemoryKind
+from ferrule.ir._buffers import BYTES, Access, BufferDecl, MemoryKind
 
 MAX_PARAMETERS = 30
+MAX_DYNAMIC_SHARED = 31
 MAX_RANK = 8
 MAX_WORKGROUP = 1024
 MAX_LOCAL_BYTES = 16 << 10
@@ -43,6 +45,7 @@ def storage_of(element: DType) -> DType:
 
 
 def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
+    buffers = [dataclasses.replace(b, element=u8) if b.element is BYTES else b for b in buffers]
     bound = sorted((b for b in buffers if not b.has_static_element_count), key=lambda b: b.binding)
     scratch = [b for b in buffers if b.has_static_element_count]
     _check(buffers, bound, ranks)
@@ -69,9 +72,7 @@ def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
     return Layout(memories, tuple(parameters), word)
 
 
-def _check(
-    buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]
-) -> None:
+def _check(buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]) -> None:
     names: set[str] = set()
     for decl in buffers:
         if decl.name in names:
@@ -85,25 +86,30 @@ def _check(
         constant = decl.kind in (MemoryKind.READONLY, MemoryKind.UNIFORM, MemoryKind.PUSH)
         if constant and decl.access is not Access.READ_ONLY:
             raise ProgramError(
-                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_ONLY, "
-                f"not {decl.access.name}"
+                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_ONLY, not {decl.access.name}"
             )
-        if decl.count < (least := int(decl.kind is MemoryKind.LOCAL)):
-            raise ProgramError(f"buffer {decl.name!r} has count {decl.count}; the least is {least}")
+        if decl.has_static_element_count and decl.access is not Access.READ_WRITE:
+            raise ProgramError(
+                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_WRITE, not {decl.access.name}"
+            )
+        if decl.kind is MemoryKind.LOCAL and not decl.count:
+            raise ProgramError(f"local array {decl.name!r} has no length; give it a count of at least 1")
 
     if len(bound) > MAX_PARAMETERS:
         raise ProgramError(
-            f"the kernel has {len(bound)} parameters, and the limit is {MAX_PARAMETERS}; "
-            "pack some into one array"
+            f"the kernel has {len(bound)} parameters, and the limit is {MAX_PARAMETERS}; pack some into one array"
         )
     if (slots := [decl.binding for decl in bound]) != list(range(len(bound))):
         raise ProgramError(f"bindings are {slots}, but must be 0 to {len(bound) - 1}, each once")
+    if (dynamic := sum(b.kind is MemoryKind.SHARED and not b.count for b in buffers)) > MAX_DYNAMIC_SHARED:
+        raise ProgramError(
+            f"the kernel has {dynamic} dynamic shared arrays, and the limit is {MAX_DYNAMIC_SHARED}; merge some"
+        )
     for kind, limit in (MemoryKind.LOCAL, MAX_LOCAL_BYTES), (MemoryKind.SHARED, MAX_SHARED_BYTES):
         total = sum(b.count * b.element.itemsize for b in buffers if b.kind is kind)
         if total > limit:
             raise ProgramError(
-                f"{kind.name.lower()} arrays take {total} bytes, and the limit is {limit}; "
-                "use smaller tiles"
+                f"{kind.name.lower()} arrays take {total} bytes, and the limit is {limit}; use smaller tiles"
             )
     arrays = {decl.name for decl in bound if decl.kind is not MemoryKind.PUSH}
     for name, rank in ranks.items():

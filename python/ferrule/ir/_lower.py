@@ -50,15 +50,9 @@ def lower(
     except ProgramError as error:
         raise n.error_at(builder.location, str(error)) from None
 
-    uniformity = Uniformity(
-        (*builder.prologue, *body), workgroup_size if lowering.cooperative else None
-    )
+    uniformity = Uniformity((*builder.prologue, *body), workgroup_size if lowering.cooperative else None)
     if (step := uniformity.divergent) is not None:
-        what, who = (
-            ("a barrier", "the workgroup")
-            if isinstance(step, d.Sync)
-            else ("a SIMD operation", "a SIMD group")
-        )
+        what, who = ("a barrier", "the workgroup") if isinstance(step, d.Sync) else ("a SIMD operation", "a SIMD group")
         raise n.error_at(
             builder.collectives[step],
             f"{what} must be reached by every thread of {who}, but here some may skip it; "
@@ -93,9 +87,7 @@ def lower(
 
 
 class _Lowering:
-    def __init__(
-        self, buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt], checked: bool, index: DType
-    ) -> None:
+    def __init__(self, buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt], checked: bool, index: DType) -> None:
         ranks = {s.buffer: s.rank for s in entry if isinstance(s, n.DeclareRank)}
         self.layout = lay_out(buffers, ranks)
         self.builder = Builder()
@@ -107,20 +99,19 @@ class _Lowering:
         every = list(nodes(entry))
         self._assigned = {node.name for node in every if isinstance(node, n.Assign)}
         self.cooperative = any(b.kind is MemoryKind.SHARED for b in buffers) or any(
-            isinstance(node, n.Barrier)
-            or (isinstance(node, n.Apply) and node.op.name.startswith("SIMD_"))
+            isinstance(node, n.Barrier) or (isinstance(node, n.Apply) and node.op.name.startswith("SIMD_"))
             for node in every
         )
         # A small local array that is only ever indexed by constants becomes plain variables.
         small = {
             b.name: b
-            for b in buffers
+            for b in (memory.decl for memory in self.layout.memories.values())
             if b.kind is MemoryKind.LOCAL and b.count <= _MAX_REGISTER_ARRAY
         }
         for node in every:
             match node:
                 case n.Load(name, (n.Const() as i,)) | n.Store(name, (n.Const() as i,)) if (
-                    name in small and is_integer(i.dtype) and 0 <= i.value < small[name].count
+                    name in small and is_integer(i.dtype) and i.is_well_formed and 0 <= i.value < small[name].count
                 ):
                     pass
                 case n.Load() | n.Store() | n.LoadVector() | n.StoreVector() | n.Atomic():
@@ -140,9 +131,7 @@ class _Lowering:
 
     # Statements
 
-    def _block(
-        self, body: Sequence[n.Stmt], loop: tuple[str, d.Operand, d.Operand, d.Value] | None = None
-    ) -> d.Block:
+    def _block(self, body: Sequence[n.Stmt], loop: tuple[str, d.Operand, d.Operand, d.Value] | None = None) -> d.Block:
         names = len(self._scope)
         self._depth += 1
         with self.builder.block() as steps:
@@ -177,13 +166,13 @@ class _Lowering:
             case n.StoreVector(buffer, indices, values):
                 self._store(buffer, indices, _vector(values))
             case n.LoadVector(names, buffer, indices):
-                loaded = self._load(buffer, indices, len(_vector(names)))
+                loaded = self._load(buffer, self._each(indices), len(_vector(names)))
                 for name, element in zip(names, loaded, strict=True):
                     self._declare(name, element)
             case n.Atomic():
                 self._atomic(statement)
             case n.Prefetch(buffer, indices):
-                place = self._place(self._memory(buffer), indices, checked=False)
+                place = self._place(self._memory(buffer), self._each(indices), checked=False)
                 if place.array.space is d.Space.GLOBAL:
                     add(d.Touch(place))
             case n.If(condition, then, otherwise):
@@ -205,8 +194,6 @@ class _Lowering:
                 add(d.Jump(keyword))
             case n.Barrier():
                 add(d.Sync())
-            case _:
-                raise ProgramError(f"{statement!r} is not a statement")
 
     def _declare(self, name: str, value: _Typed) -> None:
         if name in self._scope:
@@ -266,16 +253,13 @@ class _Lowering:
             return self._length(memory)
         return self._word(memory.word + 2 + axis, self._index)
 
-    def _place(
-        self, memory: Memory, indices: Sequence[n.Expr], width: int = 1, *, checked: bool = True
-    ) -> d.Place:
+    def _place(self, memory: Memory, indices: Sequence[_Typed], width: int = 1, *, checked: bool = True) -> d.Place:
         name, length = memory.decl.name, self._length(memory)
         if len(indices) != memory.rank:
             raise ProgramError(f"{name!r} takes {memory.rank} indices, not {len(indices)}")
         flat: d.Operand = n.Const(self._index, 0)
         checks: tuple[d.Check, ...] = ()
-        for axis, expression in enumerate(indices):
-            index, dtype = self._expression(expression)
+        for axis, (index, dtype) in enumerate(indices):
             if not is_integer(dtype):
                 raise ProgramError(f"an index must be an integer, not {dtype}; cast it with fr.i32")
             extent = self._extent(memory, axis)
@@ -301,7 +285,7 @@ class _Lowering:
         convert = self._math.convert
         return self.builder.check(convert(index, wide), convert(limit, wide), site)
 
-    def _load(self, buffer: str, indices: Sequence[n.Expr], width: int) -> list[_Typed]:
+    def _load(self, buffer: str, indices: Sequence[_Typed], width: int) -> list[_Typed]:
         memory = self._memory(buffer)
         element = memory.decl.element
         raw = u32 if element is bool_ else carrier(element)
@@ -318,16 +302,17 @@ class _Lowering:
     def _store(self, buffer: str, indices: Sequence[n.Expr], values: Sequence[n.Expr]) -> None:
         memory = self._memory(buffer, writing=True)
         operands = tuple(self._converted(value, memory.decl.element) for value in values)
+        at = self._each(indices)
         if buffer in self.registers:
-            self.builder.add(d.Set(self._register(buffer, indices), operands[0]))
+            self.builder.add(d.Set(self._register(buffer, at), operands[0]))
             return
         if memory.decl.element is bool_:
             operands = tuple(self._math.cast(operand, bool_, u32) for operand in operands)
-        self.builder.add(d.Write(self._place(memory, indices, len(values)), operands))
+        self.builder.add(d.Write(self._place(memory, at, len(values)), operands))
 
-    def _register(self, buffer: str, indices: Sequence[n.Expr]) -> d.Value:
-        assert isinstance(indices[0], n.Const)
-        return self.registers[buffer][indices[0].bits]
+    def _register(self, buffer: str, indices: Sequence[_Typed]) -> d.Value:
+        assert isinstance(index := indices[0].operand, n.Const)
+        return self.registers[buffer][index.bits]
 
     def _atomic(self, atomic: n.Atomic) -> None:
         memory = self._memory(atomic.buffer, writing=True)
@@ -342,7 +327,7 @@ class _Lowering:
             raise ProgramError(f"atomic {atomic.op.name.lower()} takes {count} operands")
         operands = tuple(self._converted(operand, element) for operand in atomic.operands)
         old = self.builder.value(element)
-        self.builder.add(d.Update(old, atomic.op, self._place(memory, atomic.indices), operands))
+        self.builder.add(d.Update(old, atomic.op, self._place(memory, self._each(atomic.indices)), operands))
         self._declare(atomic.name, _Typed(old, element))
 
     # Expressions
@@ -351,9 +336,25 @@ class _Lowering:
         return self._math.cast(*self._expression(expression), dtype)
 
     def _expression(self, expression: n.Expr) -> _Typed:
+        return self._each([expression])[0]
+
+    def _each(self, expressions: Sequence[n.Expr]) -> list[_Typed]:
+        """Left to right and parts first. It does not recurse, so an expression may have any depth."""
+        order, stack = [], list(expressions)
+        while stack:
+            parts = _parts(node := stack.pop())
+            order.append((node, len(parts)))
+            stack += parts
+        values: list[_Typed] = []
+        for node, count in reversed(order):
+            first = len(values) - count
+            values[first:] = [self._node(node, values[first:])]
+        return values
+
+    def _node(self, expression: n.Expr, parts: list[_Typed]) -> _Typed:
         match expression:
             case n.Const(dtype, bits):
-                if not 0 <= bits < (2 if dtype is bool_ else 1 << 8 * dtype.itemsize):
+                if not expression.is_well_formed:
                     raise ProgramError(f"{bits:#x} is not the bits of a {dtype}; use Const.of")
                 if is_signed(dtype):
                     return _Typed(n.Const.of(expression.value, carrier(dtype)), dtype)
@@ -366,22 +367,18 @@ class _Lowering:
                 return _Typed(self._length(self._memory(buffer)), self._index)
             case n.Extent(buffer, axis):
                 return _Typed(self._extent(self._memory(buffer), axis), self._index)
-            case n.Load(buffer, indices):
-                return self._load(buffer, indices, 1)[0]
-            case n.Apply(op, operands):
-                typed = [self._expression(operand) for operand in operands]
-                dtype = result_type(op, [t.dtype for t in typed])
-                return _Typed(self._math.apply(op, [t.operand for t in typed]), dtype)
-            case n.Cast(dtype, value):
-                return _Typed(self._converted(value, dtype), dtype)
-            case n.Bitcast(dtype, value):
-                operand, source = self._expression(value)
+            case n.Load(buffer):
+                return self._load(buffer, parts, 1)[0]
+            case n.Apply(op):
+                dtype = result_type(op, [part.dtype for part in parts])
+                return _Typed(self._math.apply(op, [part.operand for part in parts]), dtype)
+            case n.Cast(dtype):
+                return _Typed(self._math.cast(*parts[0], dtype), dtype)
+            case n.Bitcast(dtype):
+                operand, source = parts[0]
                 if source.itemsize != dtype.itemsize or bool_ in (source, dtype):
-                    raise ProgramError(
-                        f"bitcast needs two numeric types of one size, not {source} and {dtype}"
-                    )
+                    raise ProgramError(f"bitcast needs two numeric types of one size, not {source} and {dtype}")
                 return _Typed(self._math.bitcast(operand, source, dtype), dtype)
-        raise ProgramError(f"{expression!r} is not an expression")
 
     def _id(self, kind: n.IdKind, axis: int) -> d.Operand:
         def read(op: str, axis: int) -> d.Operand:
@@ -398,6 +395,15 @@ class _Lowering:
             row = self._math("mul", thread, read("group_size", inner))
             thread = self._math("add", row, read("local_id", inner))
         return self._math("and", thread, d.SIMD_WIDTH - 1)
+
+
+def _parts(expression: n.Expr) -> tuple[n.Expr, ...]:
+    match expression:
+        case n.Apply(_, parts) | n.Load(_, parts):
+            return parts
+        case n.Cast(_, value) | n.Bitcast(_, value):
+            return (value,)
+    return ()
 
 
 def _vector(items: tuple[_Item, ...]) -> tuple[_Item, ...]:

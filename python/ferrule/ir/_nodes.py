@@ -6,17 +6,18 @@ stores convert, as `Cast` does. A name is visible from its `Let` to the end of t
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import TypeAlias
 
 import numpy as np
 
-from ferrule._dtypes import DType, integer_range, is_float, is_integer
+from ferrule._dtypes import DType, bool_, integer_range, is_float, is_integer, is_signed
 from ferrule.errors import ProgramError
+from ferrule.ir._frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Location:
     """Where a statement came from. It appears in messages and in no identity."""
 
@@ -92,7 +93,7 @@ class AtomicOp(Enum):
     CAS = 3
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Const:
     """A constant, held as its bits so that -0.0 and each NaN keep their identity."""
 
@@ -109,42 +110,47 @@ class Const:
         limits = integer_range(dtype)
         if not (isinstance(value, int) and limits.start <= value < limits.stop):
             raise ProgramError(
-                f"{value} does not fit {dtype} ({limits.start} to {limits.stop - 1}); "
-                "cast to a type that holds it"
+                f"{value} does not fit {dtype} ({limits.start} to {limits.stop - 1}); cast to a type that holds it"
             )
         return Const(dtype, value % (1 << 8 * dtype.itemsize))
 
     @property
+    def is_well_formed(self) -> bool:
+        return 0 <= self.bits < (2 if self.dtype is bool_ else 1 << 8 * self.dtype.itemsize)
+
+    @property
     def value(self) -> int | float:
-        raw = np.frombuffer(self.bits.to_bytes(self.dtype.itemsize, "little"), self.dtype)[0]
-        return float(raw) if is_float(self.dtype) else int(raw)
+        raw = self.bits.to_bytes(self.dtype.itemsize, "little")
+        if is_float(self.dtype):
+            return float(np.frombuffer(raw, self.dtype)[0])
+        return int.from_bytes(raw, "little", signed=is_signed(self.dtype))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Var:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Id:
     kind: IdKind
     axis: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Length:
     """How many elements an array has in all."""
 
     buffer: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Extent:
     buffer: str
     axis: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Load:
     """One index per axis; none for a `PUSH` scalar."""
 
@@ -152,13 +158,13 @@ class Load:
     indices: tuple[Expr, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Apply:
     op: Op
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cast:
     """Floats round to nearest; float to integer truncates and saturates; integers wrap."""
 
@@ -166,7 +172,7 @@ class Cast:
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bitcast:
     dtype: DType
     value: Expr
@@ -175,12 +181,12 @@ class Bitcast:
 Expr: TypeAlias = Const | Var | Id | Length | Extent | Load | Apply | Cast | Bitcast
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stmt:
     location: Location | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeclareRank(Stmt):
     """Gives an array parameter more than one axis. It stands in the entry block."""
 
@@ -188,26 +194,26 @@ class DeclareRank(Stmt):
     rank: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Let(Stmt):
     name: str
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assign(Stmt):
     name: str
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Store(Stmt):
     buffer: str
     indices: tuple[Expr, ...]
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LoadVector(Stmt):
     """Declares `names` with consecutive elements along the last axis."""
 
@@ -216,14 +222,14 @@ class LoadVector(Stmt):
     indices: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StoreVector(Stmt):
     buffer: str
     indices: tuple[Expr, ...]
     values: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Atomic(Stmt):
     """Declares `name` with the element's old value. `CAS` takes (expected, desired)."""
 
@@ -234,7 +240,7 @@ class Atomic(Stmt):
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Prefetch(Stmt):
     """A hint that an element will be read soon. It never faults."""
 
@@ -242,14 +248,14 @@ class Prefetch(Stmt):
     indices: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class If(Stmt):
     condition: Expr
     then: tuple[Stmt, ...]
     otherwise: tuple[Stmt, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class For(Stmt):
     """Python's `range`, evaluated once. A step of 0 runs no iteration."""
 
@@ -260,28 +266,28 @@ class For(Stmt):
     body: tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop(Stmt):
     """Repeats until `Break` or `Return`."""
 
     body: tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Break(Stmt):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Continue(Stmt):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Return(Stmt):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Barrier(Stmt):
     """The workgroup meets here, and then sees its own earlier writes."""

@@ -164,8 +164,7 @@ class Uniformity:
                 return Spread.CONTIGUOUS
             # Widening would hide a wrap between two lanes, which an aligned value cannot have.
             if op == "convert" and (
-                spreads[0] is Spread.ALIGNED
-                or step.result.dtype.itemsize <= operands[0].dtype.itemsize
+                spreads[0] is Spread.ALIGNED or step.result.dtype.itemsize <= operands[0].dtype.itemsize
             ):
                 return spreads[0]
             if spreads[0] is Spread.ALIGNED and last is not None:

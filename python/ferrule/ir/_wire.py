@@ -1,89 +1,99 @@
-"""The byte encoding of the IR, and the cache digest that is built on it."""
+"""The IR's schema: every tag and field of the wire format, in order.
+
+Tags are written out, so that adding or moving a class renumbers nothing. To change what is here,
+raise `WIRE_VERSION` and `CACHE_DIGEST_VERSION`, and keep reading the old form.
+"""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
 from enum import Enum
 
-from blake3 import blake3
-
-from ferrule._dtypes import DType
-from ferrule.errors import ProgramError
+from ferrule._dtypes import ALL
 from ferrule.ir import _nodes as n
-from ferrule.ir._buffers import BufferDecl
+from ferrule.ir import _predicates as p
+from ferrule.ir._buffers import BYTES, Access, BufferDecl, LinearType, MemoryKind
+from ferrule.ir._codec import Choice, Integer, Kind, Many, Text
 
 CACHE_DIGEST_VERSION = "ferrule-cache-digest-v1"
+WIRE_MAGIC = b"ferrule\0"
+WIRE_VERSION = 1
 
-# Written out, so that adding or moving a class renumbers nothing.
-_NODE_TAGS: dict[type, int] = {
-    n.Const: 1,
-    n.Var: 2,
-    n.Id: 3,
-    n.Length: 4,
-    n.Extent: 5,
-    n.Load: 6,
-    n.Apply: 7,
-    n.Cast: 8,
-    n.Bitcast: 9,
-    n.DeclareRank: 32,
-    n.Let: 33,
-    n.Assign: 34,
-    n.Store: 35,
-    n.LoadVector: 36,
-    n.StoreVector: 37,
-    n.Atomic: 38,
-    n.Prefetch: 39,
-    n.If: 40,
-    n.For: 41,
-    n.Loop: 42,
-    n.Break: 43,
-    n.Continue: 44,
-    n.Return: 45,
-    n.Barrier: 46,
+
+def _member(enum: type[Enum]) -> Choice:
+    return Choice(f"a member of ir.{enum.__name__}", {member.value: member for member in enum})
+
+
+_UNSIGNED, _SIGNED, _NAME = Integer(), Integer(signed=True), Text()
+_BOOL = Choice("True or False", {0: False, 1: True})
+_DTYPE = Choice("a dtype such as fr.f32", {dtype._tag: dtype for dtype in ALL})
+_ELEMENT = Choice("a dtype such as fr.f32, or ir.BYTES", {dtype._tag: dtype for dtype in (*ALL, BYTES)})
+
+EXPRESSION = Choice("an expression")
+_EXPRESSIONS = Many(EXPRESSION)
+EXPRESSION.add(1, n.Const, dtype=_DTYPE, bits=_UNSIGNED)
+EXPRESSION.add(2, n.Var, name=_NAME)
+EXPRESSION.add(3, n.Id, kind=_member(n.IdKind), axis=_UNSIGNED)
+EXPRESSION.add(4, n.Length, buffer=_NAME)
+EXPRESSION.add(5, n.Extent, buffer=_NAME, axis=_UNSIGNED)
+EXPRESSION.add(6, n.Load, buffer=_NAME, indices=_EXPRESSIONS)
+EXPRESSION.add(7, n.Apply, op=_member(n.Op), operands=_EXPRESSIONS)
+EXPRESSION.add(8, n.Cast, dtype=_DTYPE, value=EXPRESSION)
+EXPRESSION.add(9, n.Bitcast, dtype=_DTYPE, value=EXPRESSION)
+
+STATEMENT = Choice("a statement", nests=True)
+_BLOCK = Many(STATEMENT)
+STATEMENT.add(32, n.DeclareRank, buffer=_NAME, rank=_UNSIGNED)
+STATEMENT.add(33, n.Let, name=_NAME, value=EXPRESSION)
+STATEMENT.add(34, n.Assign, name=_NAME, value=EXPRESSION)
+STATEMENT.add(35, n.Store, buffer=_NAME, indices=_EXPRESSIONS, value=EXPRESSION)
+STATEMENT.add(36, n.LoadVector, names=Many(_NAME), buffer=_NAME, indices=_EXPRESSIONS)
+STATEMENT.add(37, n.StoreVector, buffer=_NAME, indices=_EXPRESSIONS, values=_EXPRESSIONS)
+STATEMENT.add(
+    38, n.Atomic, name=_NAME, op=_member(n.AtomicOp), buffer=_NAME, indices=_EXPRESSIONS, operands=_EXPRESSIONS
+)
+STATEMENT.add(39, n.Prefetch, buffer=_NAME, indices=_EXPRESSIONS)
+STATEMENT.add(40, n.If, condition=EXPRESSION, then=_BLOCK, otherwise=_BLOCK)
+STATEMENT.add(41, n.For, name=_NAME, start=EXPRESSION, stop=EXPRESSION, step=EXPRESSION, body=_BLOCK)
+STATEMENT.add(42, n.Loop, body=_BLOCK)
+STATEMENT.add(43, n.Break)
+STATEMENT.add(44, n.Continue)
+STATEMENT.add(45, n.Return)
+STATEMENT.add(46, n.Barrier)
+
+_PREDICATE = Choice("a shape predicate such as ir.AtLeast(1)", nests=True)
+PREDICATE_OR_NONE = Choice(f"None or {_PREDICATE.what}", {0: None}, nests=True)
+for _choice in _PREDICATE, PREDICATE_OR_NONE:
+    _choice.add(1, p.AtLeast, count=_UNSIGNED)
+    _choice.add(2, p.AtMost, count=_UNSIGNED)
+    _choice.add(3, p.Exactly, count=_UNSIGNED)
+    _choice.add(4, p.MultipleOf, divisor=_UNSIGNED)
+    _choice.add(5, p.ModEquals, divisor=_UNSIGNED, remainder=_UNSIGNED)
+    _choice.add(6, p.AffineRange, scale=_SIGNED, offset=_SIGNED, low=_SIGNED, high=_SIGNED)
+    _choice.add(7, p.And, left=_PREDICATE, right=_PREDICATE)
+    _choice.add(8, p.Or, left=_PREDICATE, right=_PREDICATE)
+    _choice.add(9, p.Not, operand=_PREDICATE)
+
+BUFFER = Choice("an ir.BufferDecl")
+BUFFER.add(
+    1,
+    BufferDecl,
+    name=_NAME,
+    binding=_UNSIGNED,
+    access=_member(Access),
+    kind=_member(MemoryKind),
+    element=_ELEMENT,
+    count=_UNSIGNED,
+    bytes_extraction=_BOOL,
+    linear_type=_member(LinearType),
+    shape_predicate=PREDICATE_OR_NONE,
+)
+
+PROGRAM: dict[str, Kind] = {
+    "buffers": Many(BUFFER),
+    "workgroup_size": Many(_UNSIGNED, 3),
+    "entry": _BLOCK,
+    "entry_op_id": Text(optional=True),
+    "checked": _BOOL,
+    "fast_math": _BOOL,
+    "index": _DTYPE,
 }
-
-
-def encode(*items: object) -> bytes:
-    """Strings and tuples are length-prefixed, so no field can pass for its neighbour."""
-    out = bytearray()
-    stack = list(reversed(items))
-    while stack:
-        item = stack.pop()
-        if isinstance(item, bool):
-            out.append(item)
-        elif isinstance(item, int):
-            out += struct.pack("<Q", item)
-        elif isinstance(item, str):
-            text = item.encode("utf-8", "surrogatepass")
-            out += struct.pack("<I", len(text)) + text
-        elif isinstance(item, Enum):
-            out.append(item.value)
-        elif isinstance(item, DType):
-            out.append(item._tag)
-        elif isinstance(item, tuple):
-            out += struct.pack("<I", len(item))
-            stack.extend(reversed(item))
-        elif isinstance(item, n.Stmt | n.Expr) and type(item) in _NODE_TAGS:
-            out.append(_NODE_TAGS[type(item)])
-            stack.extend(getattr(item, name) for name in reversed(item.__match_args__))
-        else:
-            raise ProgramError(f"{item!r} cannot be part of a Program")
-    return bytes(out)
-
-
-def cache_digest(
-    buffers: Sequence[BufferDecl],
-    workgroup_size: tuple[int, int, int],
-    entry: tuple[n.Stmt, ...],
-    op_id: str | None,
-    options: tuple[bool, bool, DType],
-) -> bytes:
-    declared = tuple(
-        (b.name, b.kind, b.access, b.binding, b.element, b.count * b.has_static_element_count)
-        for b in buffers
-    )
-    named = () if op_id is None else (op_id,)
-    return blake3(
-        encode(CACHE_DIGEST_VERSION, workgroup_size, named, options, declared, entry)
-    ).digest()

@@ -104,9 +104,7 @@ class ControlPrinter(MemoryPrinter):
         return f"({' & '.join(['m', *(f'ok{check.site}' for check in place.checks)])})"
 
     def _below(self, dtype: DType, a: d.Operand, b: d.Operand) -> str:
-        return self.bits_of(
-            lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part))
-        )
+        return self.bits_of(lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part)))
 
     def _check(self, check: d.Check) -> None:
         index, ok = check.index, f"ok{check.site}"
@@ -231,9 +229,7 @@ class ControlPrinter(MemoryPrinter):
             if self._masked and loop.ends_on_fault:
                 self.line(f"if (m & faulted) goto {end};")
         elif self.is_uniform(loop.count):
-            self.line(
-                f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};"
-            )
+            self.line(f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};")
         else:
             with self.braces(f"if ({self.operand(loop.counter)} >= fewest{number})"):
                 self._leave_full(f"FR_UNLIKELY({self._staying(loop)})", "loop", number)

@@ -21,9 +21,7 @@ def emit(kernel: d.KernelDescriptor, width: int) -> str:
     return _Entry(kernel, width).source()
 
 
-def emit_native(
-    entry: str, source: str, parameters: Sequence[d.Parameter], dynamic_shared: int
-) -> str:
+def emit_native(entry: str, source: str, parameters: Sequence[d.Parameter], dynamic_shared: int) -> str:
     """The user's text under its own line numbers, and an `fr_main` that calls it."""
     values, word = [], d.LAUNCH_WORDS
     for parameter in parameters:

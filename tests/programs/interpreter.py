@@ -1,0 +1,249 @@
+"""Runs a program one thread at a time, with NumPy's scalar arithmetic.
+
+It shares nothing with lowering. Each thread is a generator that stops at a barrier or a SIMD
+operation; the latter must be the whole value of a `Let`.
+"""
+
+import functools
+import itertools
+import math
+import operator
+
+import numpy as np
+
+from ferrule import ir
+from ferrule.ir import Op
+from programs.case import Outcome
+
+
+def _is_float(dtype):
+    return dtype.kind not in "iub"
+
+
+def cast(value, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.bool_(value != 0)
+    if _is_float(dtype):
+        return value.astype(np.float32).astype(dtype)
+    if not _is_float(value.dtype):
+        return value.astype(dtype)
+    number, limits = float(value), np.iinfo(dtype)
+    return dtype.type(0 if math.isnan(number) else int(min(max(number, limits.min), limits.max)))
+
+
+def fma(a, b, c):
+    """The product is exact in a double. An inexact sum is made odd, so that rounding twice does no harm."""
+    product, addend = float(a) * float(b), float(c)
+    total = product + addend
+    if math.isfinite(total) and (lost := math.fsum([product, addend, -total])):
+        if not np.float64(total).view(np.uint64) & 1:
+            total = math.nextafter(total, math.copysign(math.inf, lost))
+    return np.float32(total)
+
+
+def random(seed, counter):
+    def scramble(z):
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    state = (scramble(int(seed)) + (int(counter) + 1) * 0x9E3779B97F4A7C15) % 2**64
+    return np.float32((scramble(state) >> 40) / 2**24)
+
+
+_OPERATORS = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.truediv,
+    Op.FLOOR_DIV: np.floor_divide,
+    Op.MOD: np.remainder,
+    Op.MIN: lambda a, b: b if b < a or b != b else a,
+    Op.MAX: lambda a, b: b if b > a or b != b else a,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.GT: operator.gt,
+    Op.GE: operator.ge,
+    Op.NEG: operator.neg,
+    Op.NOT: operator.invert,
+    Op.ABS: abs,
+    Op.SQRT: np.sqrt,
+    Op.RSQRT: lambda x: np.float32(1) / np.sqrt(x),
+    Op.FLOOR: np.floor,
+    Op.ISNAN: np.isnan,
+    Op.FMA: fma,
+    Op.SELECT: lambda condition, a, b: a if condition else b,
+    Op.RANDOM: random,
+}
+_REDUCTIONS = {Op.SIMD_SUM: Op.ADD, Op.SIMD_MAX: Op.MAX, Op.SIMD_MIN: Op.MIN}
+_ATOMICS = {
+    ir.AtomicOp.ADD: operator.add,
+    ir.AtomicOp.MIN: min,
+    ir.AtomicOp.MAX: max,
+    ir.AtomicOp.CAS: lambda old, expected, desired: desired if old == expected else old,
+}
+_BARRIER = object()
+
+
+@functools.cache
+def _constant(dtype, bits):
+    return np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)[0]
+
+
+class _Thread:
+    def __init__(self, index, ids, memory):
+        self.index, self.ids, self.memory = index, ids, memory
+        self.variables, self.faulted = {}, False
+
+    def value(self, node):
+        match node:
+            case ir.Var(name):
+                return self.variables[name]
+            case ir.Apply(op, operands):
+                return _OPERATORS[op](*map(self.value, operands))
+            case ir.Const(dtype, bits):
+                return _constant(dtype, bits)
+            case ir.Cast(dtype, value):
+                return cast(self.value(value), dtype)
+            case ir.Bitcast(dtype, value):
+                return self.value(value).view(dtype)
+            case ir.Id(kind, axis):
+                return self.index(self.ids[kind][axis])
+            case ir.Length(buffer):
+                return self.index(self.memory[buffer].size)
+            case ir.Extent(buffer, axis):
+                return self.index(self.memory[buffer].shape[axis])
+            case ir.Load(buffer, ()):
+                return self.memory[buffer]
+            case ir.Load(buffer, indices):
+                return self.elements(buffer, indices)[0]
+        raise NotImplementedError(node)
+
+    def elements(self, buffer, indices, width=1):
+        """A view of the array or, out of bounds, some zeros that belong to nothing."""
+        array, (*rows, start) = self.memory[buffer], [int(self.value(index)) for index in indices]
+        if all(0 <= row < n for row, n in zip(rows, array.shape, strict=False)):
+            if 0 <= start <= array.shape[-1] - width:
+                return array[*rows, start : start + width]
+        self.faulted = True
+        return np.zeros(width, array.dtype)
+
+    def store(self, buffer, indices, values):
+        converted = [cast(self.value(value), self.memory[buffer].dtype) for value in values]
+        self.elements(buffer, indices, len(values))[:] = converted
+
+    def run(self, block):
+        """Returns the jump that ended the block, if one did."""
+        for statement in block:
+            match statement:
+                case ir.Let(name, ir.Apply(op, operands)) if op.name.startswith("SIMD_"):
+                    self.variables[name] = yield op, *map(self.value, operands)
+                case ir.Let(name, value):
+                    self.variables[name] = self.value(value)
+                case ir.Assign(name, value):
+                    self.variables[name] = cast(self.value(value), self.variables[name].dtype)
+                case ir.Store(buffer, indices, value):
+                    self.store(buffer, indices, [value])
+                case ir.StoreVector(buffer, indices, values):
+                    self.store(buffer, indices, values)
+                case ir.LoadVector(names, buffer, indices):
+                    self.variables.update(zip(names, self.elements(buffer, indices, len(names)), strict=True))
+                case ir.Atomic(name, op, buffer, indices, operands):
+                    element = self.elements(buffer, indices)
+                    values = [cast(self.value(operand), element.dtype) for operand in operands]
+                    self.variables[name] = element[0]
+                    element[0] = _ATOMICS[op](element[0], *values)
+                case ir.Prefetch(_, indices):
+                    list(map(self.value, indices))
+                case ir.If(condition, then, otherwise):
+                    if jump := (yield from self.run(then if self.value(condition) else otherwise)):
+                        return jump
+                case ir.For() | ir.Loop():
+                    for _ in self.rounds(statement):
+                        jump = yield from self.run(statement.body)
+                        if jump is ir.Return:
+                            return jump
+                        if jump is ir.Break:
+                            break
+                case ir.Break() | ir.Continue() | ir.Return():
+                    return type(statement)
+                case ir.Barrier():
+                    yield _BARRIER
+                case ir.DeclareRank():
+                    pass
+                case _:
+                    raise NotImplementedError(statement)
+        return None
+
+    def rounds(self, loop):
+        if isinstance(loop, ir.Loop):
+            yield from itertools.count()
+        start, stop, step = map(self.value, (loop.start, loop.stop, loop.step))
+        for number in range(int(start), int(stop), int(step)) if step else ():
+            self.variables[loop.name] = start.dtype.type(number)
+            yield number
+
+
+def _run_simd_group(lanes):
+    """To the next barrier, or to the end. True at a barrier."""
+
+    def resume(lane, answer):
+        try:
+            return lane.send(answer)
+        except StopIteration:
+            return None
+
+    answers = [None] * len(lanes)
+    while True:
+        requests = list(map(resume, lanes, answers))
+        if not isinstance(requests[0], tuple):
+            assert all(request is requests[0] for request in requests)
+            return requests[0] is _BARRIER
+        (op,), values = {request[0] for request in requests}, [request[1] for request in requests]
+        if op is Op.SIMD_SHUFFLE:
+            answers = [values[request[2] % 32] for request in requests]
+        else:
+            answers = [functools.reduce(_OPERATORS[_REDUCTIONS[op]], values)] * len(lanes)
+
+
+def _x_fastest(extents):
+    return (position[::-1] for position in np.ndindex(*extents[::-1]))
+
+
+def interpret(case):
+    program, faulted = case.program, False
+    args = [arg.copy() for arg in case.args]
+    bound = {b.name: args[b.binding] for b in program.buffers if not b.has_static_element_count}
+
+    def scratch(kind):
+        sizes = iter(case.threadgroup_memory)
+        declared = (b for b in program.buffers if b.kind is kind)
+        return {b.name: np.zeros(b.count or next(sizes) // b.element.itemsize, b.element) for b in declared}
+
+    for group in _x_fastest(case.groups):
+        shared, threads = scratch(ir.MemoryKind.SHARED), []
+        for number, local in enumerate(_x_fastest(case.group)):
+            place = [g * size + at for g, size, at in zip(group, case.group, local, strict=True)]
+            ids = {
+                ir.IdKind.GLOBAL_ID: place,
+                ir.IdKind.LOCAL_ID: local,
+                ir.IdKind.GROUP_ID: group,
+                ir.IdKind.GROUP_COUNT: case.groups,
+                ir.IdKind.LANE_ID: [number % 32],
+            }
+            if all(map(operator.lt, place, case.grid)):
+                threads.append(_Thread(program.index, ids, bound | shared | scratch(ir.MemoryKind.LOCAL)))
+        running = [thread.run(program.entry) for thread in threads]
+        with np.errstate(all="ignore"):
+            while any([_run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]):  # noqa: C419
+                pass
+        faulted |= any(thread.faulted for thread in threads)
+    return Outcome(args, faulted)

@@ -1,0 +1,79 @@
+"""Runs cases on every instruction set and C compiler, including those that this machine only emulates."""
+
+import math
+import os
+import platform
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from ferrule._compiler import Compiler
+from ferrule._resources import KERNELS
+from ferrule._toolchain.cpu import usable_isas
+from programs.case import Outcome
+
+_ARM = "aarch64-linux-gnu"
+
+
+class Missing(Exception):
+    """This machine cannot build or run for the target."""
+
+
+class Target:
+    def __init__(self, isa, family, folder):
+        """`family` is "gcc" or "clang"."""
+        self._folder, self._emulator = folder, []
+        command = [next(filter(shutil.which, [family, f"{family}-19"]), family)]
+        if isa == "neon" and platform.machine() == "x86_64":
+            command = [f"{_ARM}-gcc"] if family == "gcc" else [*command, f"--target={_ARM}"]
+            self._emulator = ["qemu-aarch64", "-L", f"/usr/{_ARM}"]
+        elif isa not in usable_isas():
+            raise Missing(f"this processor has no {isa}")
+        for tool in command[:1] + ["qemu-aarch64", f"{_ARM}-gcc"] * bool(self._emulator):
+            if not shutil.which(tool):
+                raise Missing(f"{tool} is not installed")
+        self._runner = folder / "runner"
+        source = Path(__file__).with_name("runner.c")
+        subprocess.run([*command, f"-I{KERNELS}", source, "-o", self._runner, "-ldl"], check=True)
+        with mock.patch.dict(os.environ, CC=" ".join(command)):
+            self.compiler = Compiler("cpu", isa)
+            self.compiler.check()
+
+    def run(self, case):
+        library = self._folder / f"{case.program.cache_digest().hex()}.so"
+        library.write_bytes(self.compiler.build(case.program).image)
+        done = subprocess.run(
+            [*self._emulator, self._runner, library], input=_request(case), capture_output=True, timeout=60, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        args, at = [], struct.calcsize("IIQQ")
+        for arg in case.args:
+            if isinstance(arg, np.ndarray):
+                args.append(np.frombuffer(done.stdout, arg.dtype, arg.size, at).reshape(arg.shape))
+                at += arg.nbytes
+            else:
+                args.append(arg)
+        return Outcome(args, any(done.stdout[:4]))
+
+
+def argument_block(case):
+    """The words of csrc/core/abi.h, and the word at which each array's address belongs."""
+    words = list(struct.unpack("8Q", struct.pack("4Q8I", 0, *case.grid, *case.groups, *case.group, 0, 0)))
+    places = []
+    for arg in case.args:
+        if isinstance(arg, np.ndarray):
+            places.append((len(words), arg))
+            words += [0, arg.size, *(arg.shape if arg.ndim > 1 else ())]
+        else:
+            words.append(int(arg) % 2**64 if arg.dtype.kind == "i" else int.from_bytes(arg.tobytes(), "little"))
+    return [*words, *case.threadgroup_memory], places
+
+
+def _request(case):
+    words, places = argument_block(case)
+    numbers = np.array([math.prod(case.groups), len(words), len(places), *words], np.uint64)
+    return numbers.tobytes() + b"".join(struct.pack("2Q", word, a.nbytes) + a.tobytes() for word, a in places)
