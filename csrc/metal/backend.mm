@@ -20,6 +20,7 @@ namespace {
 DeviceInfo describe_device(id<MTLDevice> device) {
   const MTLSize group = device.maxThreadsPerThreadgroup;
   DeviceInfo info{.name = device.name.UTF8String, .target = "metal4.0", .limits = {}};
+  info.dlpack_type = 8;  // kDLMetal
   info.limits.max_buffer_bytes = device.maxBufferLength;
   info.limits.max_threads_per_group = static_cast<uint32_t>(group.width);
   info.limits.max_group_size = {group.width, group.height, group.depth};
@@ -54,6 +55,16 @@ class MetalBackend final : public Backend {
 
   Memory import(std::byte* host, size_t nbytes, bool /*read_only*/) override {
     return pooled([&] { return heap_.import(host, nbytes); });
+  }
+
+  // DLPack names Metal memory by the buffer object, never by a pointer.
+  Memory adopt(Shared shared, size_t nbytes) override {
+    return pooled(
+        [&] { return heap_.import((__bridge id<MTLBuffer>)shared.data, shared.offset, nbytes); });
+  }
+
+  Shared share(const Memory& memory) const override {
+    return pooled([&] { return Shared{memory.handle, Heap::offset_of(memory, memory.address)}; });
   }
 
   void release(const Memory& memory) noexcept override { heap_.release(memory); }

@@ -36,6 +36,10 @@ class Heap {
   static id<MTLBuffer> buffer_of(const Memory& memory) {
     return (__bridge id<MTLBuffer>)memory.handle;
   }
+  // Where `address`, which lies in `memory`, is in that buffer.
+  static uint64_t offset_of(const Memory& memory, uint64_t address) {
+    return address - buffer_of(memory).gpuAddress;
+  }
 
  private:
   Memory adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes);

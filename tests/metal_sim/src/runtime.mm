@@ -96,12 +96,12 @@ IMP objc_msg_lookup_stret(id object, SEL selector) { return objc_msg_lookup(obje
 
 // The linker sends the registration of each ARC file here. Such a file defines no class, so only
 // its version and size differ from what libobjc accepts.
-void __objc_exec_class(void* module);
+void libobjc_register_module(void* module) asm("__real___objc_exec_class");
 void metal_sim_register_module(long* module) asm("__wrap___objc_exec_class");
 void metal_sim_register_module(long* module) {
   module[0] = 8;
   module[1] = 4 * sizeof(long);
-  __objc_exec_class(module);
+  libobjc_register_module(module);
 }
 
 // libobjc's personality never matches a C++ handler, so `catch` in a .mm file would not catch.
