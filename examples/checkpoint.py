@@ -93,6 +93,17 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
     return scaled
 
 
+def _load_tokenizer(path: Path) -> Any:
+    """A truncation saved in the file would silently shorten prompts, so it is turned off."""
+    tokenizer: Any = Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0; transformers still installs 0.x
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Checkpoint:
     def __init__(self, model: str) -> None:
         self._model = model
@@ -106,9 +117,7 @@ class Checkpoint:
         self.end_tokens = set(ends if isinstance(ends, list) else [ends])
 
         with _reading(path := self._path("tokenizer.json")):
-            self.tokenizer = Tokenizer.from_file(str(path))
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+            self.tokenizer = _load_tokenizer(path)
 
         self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
         self._shards = self._json("model.safetensors.index.json", {}).get(

@@ -1,0 +1,95 @@
+"""On the CPU, with SmolLM2-135M: a warm start to the first token, and memory while decoding.
+
+A start is a whole process, from a folder, with kernels and files cached. If transformers is
+installed it is timed in turn with us. Memory is read from /proc, so that part needs Linux.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+import ferrule as fr
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+sys.path.insert(0, str(EXAMPLES))
+from checkpoint import Checkpoint  # noqa: E402
+from generate import DEFAULT_MODEL  # noqa: E402
+from llama import Llama  # noqa: E402
+
+PROMPT = "Explain why the sky is blue."
+TRANSFORMERS = """
+import json, os, sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+folder, prompt = sys.argv[1:]
+turn = [{"role": "user", "content": prompt}]
+inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+    turn, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+ids = AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, max_new_tokens=1, do_sample=False)
+print(json.dumps({"ids": ids[0, -1:].tolist()}), flush=True)
+os._exit(0)  # torch takes a while to shut down, and the token is out by then
+"""
+
+
+def resident():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(
+        int(line.split()[1]) * 1024 for line in lines if line.startswith("VmRSS")
+    )
+
+
+def memory(folder):
+    bare, source, sizes = resident(), Checkpoint(folder), []
+
+    def read(name, shape):
+        array = source.read(name, shape)
+        sizes.append(array.nbytes)
+        return array
+
+    prompt = source.encode(PROMPT, chat=True)
+    with fr.Device("cpu") as dev:
+        model = Llama(dev, source.config, read, len(prompt) + 256)
+        used = max(resident() for _ in model.generate(prompt, 256)) - bare
+        needed = sum(sizes) + sum(w.keys.nbytes + w.values.nbytes for w in model.layers)
+    print(
+        f"resident while decoding {used / 1e6:.0f} MB   weights and KV cache {needed / 1e6:.0f} MB   ratio {used / needed:.2f}"
+    )
+
+
+def start(*command):
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *command], capture_output=True, check=True)
+    assert json.loads(done.stdout)["ids"] == [504]  # "The"
+    return time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    folder = snapshot_download(
+        DEFAULT_MODEL, allow_patterns=["*.json", "model*.safetensors"]
+    )
+    if sys.platform == "linux":
+        memory(folder)
+
+    options = "--model", folder, "--device", "cpu", "--max-tokens", "1", "--json"
+    commands = [(EXAMPLES / "generate.py", PROMPT, *options)]
+    if importlib.util.find_spec("transformers"):
+        commands.append(("-c", TRANSFORMERS, folder, PROMPT))
+    table = [[start(*command) for command in commands] for _ in range(1 + rounds)][1:]
+    ours, *peer = map(statistics.median, zip(*table, strict=True))
+    versus = (
+        f"   transformers {peer[0]:.2f} s   ratio {ours / peer[0]:.2f}" if peer else ""
+    )
+    print(f"warm start to the first token {ours:.2f} s{versus}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""What the tests of ferrule.ops share: float64 references, and outputs that show stray writes."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import ferrule as fr
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+sys.path.insert(0, str(EXAMPLES))
+
+DENSE = {"f32": fr.f32, "f16": fr.f16, "bf16": fr.bf16}
+QUANTIZED = {qdtype.value: qdtype for qdtype in fr.QuantDType}
+FORMATS = [*DENSE, *QUANTIZED]
+ROUNDING = {fr.f32: 2.0**-24, fr.f16: 2.0**-11, fr.bf16: 2.0**-8}
+SENTINEL = -12288.0  # exact in every float type
+
+
+def is_slow(dev):
+    return "stand-in" in dev.name
+
+
+def exact(t):
+    """The float64 values of a Tensor or a QuantTensor."""
+    return (t.dequantize() if isinstance(t, fr.QuantTensor) else t.numpy()).astype(
+        np.float64
+    )
+
+
+def normal(dev, shape, format="f32", seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    if format in QUANTIZED:
+        return dev.quantize(values, QUANTIZED[format])
+    return dev.tensor(values.astype(DENSE[format].dtype))
+
+
+def first_rows(w, count):
+    if isinstance(w, fr.QuantTensor):
+        return fr.QuantTensor(w.qdtype, w.data[:count], w.scales[:count])
+    return w[:count]
+
+
+def result(dev, op, shape, dtype=fr.f32):
+    """Runs `op(cb, out)` on an output full of sentinels, with more of them on both sides."""
+    size, margin = int(np.prod(shape)), 64
+    whole = dev.tensor(np.full(size + 2 * margin, SENTINEL, dtype.dtype))
+    cb = dev.command_buffer()
+    op(cb, whole[margin : margin + size].reshape(shape))
+    cb.commit().wait()
+    values = whole.numpy()
+    assert (values[:margin] == SENTINEL).all(), "it wrote before the output"
+    assert (values[-margin:] == SENTINEL).all(), "it wrote past the output"
+    return values[margin:-margin].reshape(shape).astype(np.float64)
+
+
+def assert_close(got, want, dtype=fr.f32, tolerance=4e-6):
+    """Within `tolerance` of the largest value, and the output's own rounding."""
+    slack = tolerance * np.abs(want).max(initial=0)
+    np.testing.assert_allclose(
+        got, want, rtol=ROUNDING[dtype], atol=slack, equal_nan=False
+    )
+
+
+def rms_norm(x, weight, eps):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def activate(x, name):
+    from math import erf
+
+    if name == "silu":
+        return x * (1 + np.tanh(x / 2)) / 2
+    if name == "gelu":
+        return x * (1 + np.vectorize(erf)(x / np.sqrt(2))) / 2
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def rope(x, cos, sin):
+    """`x` is (rows, heads, head_dim), and the others (rows, head_dim / 2)."""
+    (a, b), cos, sin = np.split(x, 2, axis=-1), cos[:, None], sin[:, None]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def attention(q, keys, values, position):
+    rows, heads, dim = q.shape
+    end = position + rows
+    keys, values = (
+        np.repeat(t[:, :end], heads // len(t), axis=0) for t in (keys, values)
+    )
+    scores = q.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / np.sqrt(dim)
+    visible = np.arange(end) <= np.arange(position, end)[:, None]
+    return (softmax(np.where(visible, scores, -np.inf)) @ values).transpose(1, 0, 2)
+
+
+def llama_logits(c, weight, ids):
+    """The logits after each of `ids`. `weight(name)` gives a float64 array."""
+    angles = np.outer(np.arange(len(ids)), c.frequencies.astype(np.float64))
+    turn = np.cos(angles), np.sin(angles)
+    x = weight("model.embed_tokens")[ids]
+    for n in range(c.layers):
+        layer = f"model.layers.{n}"
+        h = rms_norm(x, weight(f"{layer}.input_layernorm"), c.eps)
+        q, k, v = (
+            (h @ weight(f"{layer}.self_attn.{p}_proj").T).reshape(
+                len(ids), -1, c.head_dim
+            )
+            for p in "qkv"
+        )
+        mixed = attention(
+            rope(q, *turn), rope(k, *turn).swapaxes(0, 1), v.swapaxes(0, 1), 0
+        )
+        x = x + mixed.reshape(len(ids), -1) @ weight(f"{layer}.self_attn.o_proj").T
+        h = rms_norm(x, weight(f"{layer}.post_attention_layernorm"), c.eps)
+        gate, up = (h @ weight(f"{layer}.mlp.{p}_proj").T for p in ("gate", "up"))
+        x = x + (activate(gate, "silu") * up) @ weight(f"{layer}.mlp.down_proj").T
+    head = weight("model.embed_tokens" if c.tied else "lm_head")
+    return rms_norm(x, weight("model.norm"), c.eps) @ head.T
