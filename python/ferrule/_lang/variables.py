@@ -60,7 +60,7 @@ class Variables:
         outer = next((b[name] for b in self._blocks[:-1] if name in b), None)
         if outer is None:
             outer = self._function_wide.get(name)
-        if outer is not None:
+        if outer is not None and not self.is_fixed(name):  # else an unrolled loop left it behind
             self._update(name, outer, value)
         elif not v.is_numeric(value):
             self._blocks[-1][name] = self._body.hold(value)
