@@ -3,7 +3,8 @@
 import math
 from typing import Any, Literal
 
-from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, f32, i32
 from ferrule._kernel import NativeKernel, func, template
 from ferrule._lang import intrinsics as fr

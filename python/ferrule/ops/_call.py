@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
 from ferrule._kernel import Kernel, NativeKernel
 from ferrule.errors import BindError

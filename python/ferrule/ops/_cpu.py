@@ -1,6 +1,6 @@
 """Shares work among the CPU's tuned kernels. A group is one call of a C function."""
 
-from ferrule._core import Tensor
+from ferrule._arrays import Tensor
 from ferrule._dtypes import f32, i32
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._native import int_product_defines, product_defines, specialise

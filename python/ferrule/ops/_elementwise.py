@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ferrule._core import CommandBuffer, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer
 from ferrule._dtypes import ALL, bool_, f32, is_float
 from ferrule._kernel import template
 from ferrule._lang import intrinsics as fr

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
 from ferrule._kernel import kernel
 from ferrule._lang.annotations import Out

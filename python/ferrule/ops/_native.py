@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ferrule._core import Tensor
+from ferrule._arrays import Tensor
 from ferrule._dtypes import DType
 from ferrule._kernel import NativeKernel
 from ferrule._lang.annotations import In, Out

@@ -3,7 +3,8 @@ a Param: one SIMD group takes one head of one row."""
 
 from typing import Any, Literal
 
-from ferrule._core import CommandBuffer, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer
 from ferrule._dtypes import f32, i32
 from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ferrule._core import Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import Param
 from ferrule.ops._weights import Weights
 
 

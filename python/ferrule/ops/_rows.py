@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._kernel import template
 from ferrule._lang import intrinsics as fr

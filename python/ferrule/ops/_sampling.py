@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ferrule._core import CommandBuffer, Param, Tensor
+from ferrule._arrays import Tensor
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32, i64, u64
 from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ferrule._core import Tensor
+from ferrule._arrays import Tensor
 from ferrule._dtypes import ALL, f16, f32, i32, u16
 from ferrule._kernel import func
 from ferrule._lang import intrinsics as fr
