@@ -95,6 +95,7 @@ class Compiler:
                 dynamic_shared=subject._dynamic_shared,
                 cost=subject._cost,
                 awaits=subject._cuda_awaits,
+                cooperative=subject._cooperative,
             )
         kernel = lower_for_emit(subject)
         predicates = {decl.name: decl.shape_predicate for decl in subject.buffers}
@@ -163,7 +164,7 @@ class Compiler:
             subject.validate()  # an invalid program may share its digest with a valid one
             return blake3(subject.cache_digest(), key=self._environment).digest()
         shape = tuple((p.kind, p.dtype, p.rank) for p in map(_parameter, subject._parameters))
-        options = subject._workgroup_size, subject._fast_math, subject._dynamic_shared
+        options = subject._workgroup_size, subject._fast_math, subject._dynamic_shared, subject._cooperative
         fields = _encode(subject.__name__, self._native_text(subject), shape, options)
         return blake3(b"native" + blake3(fields).digest(), key=self._environment).digest()
 
@@ -176,8 +177,6 @@ class Compiler:
             raise UnavailableError(
                 f"{name} has source for {' and '.join(kernel._sources)} only; pass {backend}= to run it on this device"
             )
-        if backend != "metal" and any(parameter.is_tensor for parameter in kernel._parameters):
-            raise UnavailableError(f"{name} takes an fr.TensorArg, which only Metal has; use fr.In")
         return kernel._sources[backend]
 
 

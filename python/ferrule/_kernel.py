@@ -141,6 +141,7 @@ class NativeKernel(_Dispatchable):
     `dynamic_shared` counts the threadgroup arrays that a dispatch sizes. `cost` is a rough count of
     operations per thread, by which the CPU decides whether to wake its workers. `cuda_awaits`
     promises that every CUDA thread calls `fr_await_predecessors()`, so that it may start early.
+    A `cooperative` kernel is refused any group but `workgroup_size`; Metal's `matmul2d` needs that.
     docs/kernels.md gives each backend's entry convention.
     """
 
@@ -158,6 +159,7 @@ class NativeKernel(_Dispatchable):
         fast_math: bool = False,
         dynamic_shared: int = 0,
         cost: int = 64,
+        cooperative: bool = False,
         cuda_awaits: bool = False,
     ) -> None:
         super().__init__(entry)
@@ -180,6 +182,7 @@ class NativeKernel(_Dispatchable):
         self._parameters = tuple(itertools.starmap(_native_parameter, enumerate(signature)))
         self._workgroup_size = _three(workgroup_size)
         self._fast_math, self._cuda_awaits = bool(fast_math), bool(cuda_awaits)
+        self._cooperative = bool(cooperative)
         self._dynamic_shared, self._cost = int(dynamic_shared), max(math.ceil(cost), 1)
 
 
