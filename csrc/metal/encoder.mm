@@ -188,12 +188,11 @@ void Encoder::copy(const CopyArgs& args, const Span& source, const Span& destina
   const bool aligned = (args.source | args.destination) % kBlitUnit == 0;
   const uint64_t blitted = aligned ? args.nbytes - args.nbytes % kBlitUnit : 0;
   for (uint64_t done = 0; done < blitted; done += kLongestBlit) {
-    id<MTLBuffer> from = Heap::buffer_of(source.buffer->memory);
-    id<MTLBuffer> to = Heap::buffer_of(destination.buffer->memory);
-    [encoder_ copyFromBuffer:from
-                sourceOffset:args.source + done - from.gpuAddress
-                    toBuffer:to
-           destinationOffset:args.destination + done - to.gpuAddress
+    const Memory &from = source.buffer->memory, &to = destination.buffer->memory;
+    [encoder_ copyFromBuffer:Heap::buffer_of(from)
+                sourceOffset:Heap::offset_of(from, args.source + done)
+                    toBuffer:Heap::buffer_of(to)
+           destinationOffset:Heap::offset_of(to, args.destination + done)
                         size:std::min(blitted - done, kLongestBlit)];
   }
   if (blitted < args.nbytes) {

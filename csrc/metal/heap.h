@@ -16,6 +16,7 @@ API_AVAILABLE_BEGIN(macos(26.0))
 class Heap {
  public:
   Heap(id<MTLDevice> device, id<MTL4CommandQueue> queue);
+  ~Heap();
 
   Memory allocate(size_t nbytes);
   Memory import(std::byte* host, size_t nbytes);
@@ -24,8 +25,10 @@ class Heap {
   void release(const Memory& memory) noexcept;
 
   // Counted, since one buffer may be imported twice and a set holds it once.
-  void add(id<MTLAllocation> allocation);
-  void remove(id<MTLAllocation> allocation) noexcept;
+  void add(id<MTLAllocation> allocation, bool borrowed = false);
+  // The set lets go at its next commit. That is now if the allocation is borrowed, or if enough
+  // `nbytes` are waiting for one.
+  void remove(id<MTLAllocation> allocation, uint64_t nbytes = 0) noexcept;
 
   // Makes everything allocated or imported so far resident. Call it before each queue commit.
   void commit();
@@ -42,13 +45,20 @@ class Heap {
   }
 
  private:
-  Memory adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
+  struct Member {
+    size_t count = 0;
+    bool borrowed = false;
+  };
+
+  Memory adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed);
+  void commit_locked();
 
   id<MTLDevice> device_;
   std::mutex mutex_;  // a residency set is not thread-safe
   id<MTLResidencySet> resident_;
-  std::unordered_map<const void*, size_t> counts_;
+  std::unordered_map<const void*, Member> members_;
   bool uncommitted_ = false;
+  uint64_t leaving_bytes_ = 0;  // removed, but not yet committed
   std::atomic<bool> imported_{false};
 };
 

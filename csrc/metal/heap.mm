@@ -8,12 +8,16 @@ API_AVAILABLE_BEGIN(macos(26.0))
 constexpr MTLResourceOptions kShared =
     MTLResourceStorageModeShared | MTLResourceHazardTrackingModeUntracked;
 
+constexpr uint64_t kMaxLeavingBytes = 16 << 20;
+
 Heap::Heap(id<MTLDevice> device, id<MTL4CommandQueue> queue) : device_(device) {
   NSError* error = nil;
   resident_ = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new] error:&error];
   require(resident_, Errc::Unavailable, "a residency set", error);
   [queue addResidencySet:resident_];
 }
+
+Heap::~Heap() { commit(); }
 
 Memory Heap::allocate(size_t nbytes) {
   // Metal's validation layer aborts on such a length instead of returning nil.
@@ -22,17 +26,21 @@ Memory Heap::allocate(size_t nbytes) {
          device_.maxBufferLength, "; split the tensor");
   }
   // Metal would grant more, then page until command buffers time out.
+  const uint64_t most = device_.recommendedMaxWorkingSetSize;
+  if (device_.currentAllocatedSize + nbytes > most) commit();
   const uint64_t in_use = device_.currentAllocatedSize;
-  if (in_use + nbytes > device_.recommendedMaxWorkingSetSize) {
+  if (in_use + nbytes > most) {
     fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", in_use, " of the GPU's ",
-         device_.recommendedMaxWorkingSetSize, " are in use; free some tensors");
+         most, " are in use; free some tensors");
   }
   id<MTLBuffer> buffer = [device_ newBufferWithLength:nbytes options:kShared];
   if (!buffer) {
     fail(Errc::OutOfMemory, "Metal refused to allocate ", nbytes, " bytes with ", in_use,
          " in use; free some tensors");
   }
-  return adopt(buffer, 0, nbytes);
+  Memory memory = adopt(buffer, 0, nbytes, false);
+  memory.zeroed = true;  // Metal clears a new buffer
+  return memory;
 }
 
 Memory Heap::import(std::byte* host, size_t nbytes) {
@@ -53,7 +61,7 @@ Memory Heap::import(std::byte* host, size_t nbytes) {
          " bytes; copy them with Device.tensor");
   }
   imported_.store(true, std::memory_order_relaxed);
-  return adopt(buffer, offset, nbytes);
+  return adopt(buffer, offset, nbytes, true);
 }
 
 Memory Heap::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
@@ -64,11 +72,11 @@ Memory Heap::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
     fail(Errc::Unavailable, nbytes, " bytes at offset ", offset, " do not fit a Metal buffer of ",
          buffer.length, "; its producer described it wrongly");
   }
-  return adopt(buffer, offset, nbytes);
+  return adopt(buffer, offset, nbytes, true);
 }
 
-Memory Heap::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
-  add(buffer);
+Memory Heap::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed) {
+  add(buffer, borrowed);
   return {.address = buffer.gpuAddress + offset,
           .host = static_cast<std::byte*>(buffer.contents) + offset,
           .size = nbytes,
@@ -77,32 +85,42 @@ Memory Heap::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
 
 void Heap::release(const Memory& memory) noexcept {
   @autoreleasepool {
-    remove((__bridge_transfer id<MTLBuffer>)memory.handle);
+    id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)memory.handle;
+    remove(buffer, buffer.length);
   }
 }
 
-void Heap::add(id<MTLAllocation> allocation) {
+void Heap::add(id<MTLAllocation> allocation, bool borrowed) {
   const std::lock_guard lock(mutex_);
-  if (counts_[(__bridge const void*)allocation]++ > 0) return;
+  Member& member = members_[(__bridge const void*)allocation];
+  if (member.count++ > 0) return;
+  member.borrowed = borrowed;
   [resident_ addAllocation:allocation];
   uncommitted_ = true;
 }
 
-void Heap::remove(id<MTLAllocation> allocation) noexcept {
+void Heap::remove(id<MTLAllocation> allocation, uint64_t nbytes) noexcept {
   const std::lock_guard lock(mutex_);
-  const auto count = counts_.find((__bridge const void*)allocation);
-  if (--count->second > 0) return;
-  counts_.erase(count);
-  // The set holds it until the set is committed, and the caller wants the pages back now.
+  const auto member = members_.find((__bridge const void*)allocation);
+  if (--member->second.count > 0) return;
+  // The owner of borrowed pages may unmap them as soon as this returns.
+  const bool borrowed = member->second.borrowed;
+  members_.erase(member);
   [resident_ removeAllocation:allocation];
-  [resident_ commit];
-  uncommitted_ = false;
+  uncommitted_ = true;
+  leaving_bytes_ += nbytes;
+  if (borrowed || leaving_bytes_ >= kMaxLeavingBytes) commit_locked();
 }
 
 void Heap::commit() {
   const std::lock_guard lock(mutex_);
-  if (uncommitted_) [resident_ commit];
+  if (uncommitted_) commit_locked();
+}
+
+void Heap::commit_locked() {
+  [resident_ commit];
   uncommitted_ = false;
+  leaving_bytes_ = 0;
 }
 
 API_AVAILABLE_END

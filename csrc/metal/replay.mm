@@ -27,7 +27,7 @@ bool fits_icb(Heap& heap, const Batch& batch, const Command& command) {
   bool fits = state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
   for_each_slot(batch, command, block, 0, [&](size_t, uint64_t address, const Range* array) {
     // An ICB keeps 32 bits of an offset.
-    if (array) fits &= address - Heap::buffer_of(array->buffer->memory).gpuAddress <= UINT32_MAX;
+    if (array) fits &= Heap::offset_of(array->buffer->memory, address) <= UINT32_MAX;
   });
   return fits;
 }

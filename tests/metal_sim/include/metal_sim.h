@@ -16,8 +16,9 @@
 //   tensor_ops (1)         0: matmul2d does not compile; 2: it gives wrong sums
 //
 // Counters
-//   live_objects, commits, residency_commits, address_binds, encoder_barriers, blits, dispatches,
-//   icb_commands, icb_optimizes
+//   live_objects, commits, residency_commits, address_binds, table_sets, pipeline_sets,
+//   queue_barriers, encoder_barriers, blits, dispatches, icb_commands, icb_optimizes
+//   repeated_calls: those that set an address, table, pipeline or length to what it already was
 #pragma once
 
 #pragma GCC visibility push(default)

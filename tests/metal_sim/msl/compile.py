@@ -51,7 +51,7 @@ def registration(name: str, attributes: str, parameters: str) -> str:
         f'extern "C" __attribute__((weak, visibility("hidden"))) char {begin}[], {end}[]; '
         f"static void sim_run_{name}(const sim::Bindings& bound, const sim::Thread& ids) "
         f"{{ {name}({', '.join(arguments)}); }} "
-        f'static constexpr sim::Kernel sim_{name} = [] {{ sim::Kernel made{{"{name}", '
+        f'static constexpr sim::Kernel sim_{name} = [] {{ sim::Kernel made{{SIM_NAME({name}), '
         f"sim_run_{name}, {{}}, {' | '.join(threadgroup_slots)}, {limit}, {begin}, {end}}}; "
         f"{' '.join(slots)} return made; }}(); "
         f'__attribute__((used, section("sim_kernels"))) static auto* sim_at_{name} = &sim_{name};'

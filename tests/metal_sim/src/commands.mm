@@ -24,7 +24,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::require(index < addresses.size(), "slot ", index, " is outside a table of ",
                addresses.size());
   sim::require(address != 0, "slot ", index, " was given address 0");
-  addresses[index] = address;
+  sim::controls.repeated_calls += std::exchange(addresses[index], address) == address;
   ++sim::controls.address_binds;
 }
 
@@ -58,6 +58,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   SimArgumentTable* table;  // not retained; the record tells whether it is alive
   sim::ResourceRef table_record;
   bool had_table;
+  bool executed;  // an ICB, since the pipeline was set
   bool worked;  // since the last timestamp
 }
 @end
@@ -84,6 +85,7 @@ constexpr uint64_t kBytesPerCommand = 128;
                    beforeStages:(MTLStages)before
               visibilityOptions:(MTL4VisibilityOptions)visibility {
   [self addBarrier:{sim::Barrier::Scope::Queue, after, before} visibility:visibility];
+  ++sim::controls.queue_barriers;
 }
 
 - (void)barrierAfterEncoderStages:(MTLStages)after
@@ -96,11 +98,16 @@ constexpr uint64_t kBytesPerCommand = 128;
 }
 
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state {
-  next.pipeline = record_of<sim::Pipeline>(state);
+  const auto pipeline = record_of<sim::Pipeline>(state);
+  sim::controls.repeated_calls += std::exchange(next.pipeline, pipeline) == pipeline && !executed;
+  ++sim::controls.pipeline_sets;
+  executed = false;
   [self open].resources.insert(next.pipeline);
 }
 
 - (void)setArgumentTable:(id<MTL4ArgumentTable>)argumentTable {
+  sim::controls.repeated_calls += table == argumentTable;
+  ++sim::controls.table_sets;
   table = static_cast<SimArgumentTable*>(argumentTable);
   table_record = table ? table->resource : nullptr;
   had_table = true;
@@ -108,11 +115,14 @@ constexpr uint64_t kBytesPerCommand = 128;
 }
 
 - (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index {
+  const auto before = next.threadgroup_bytes;
   next.set_threadgroup_memory(length, index);
+  sim::controls.repeated_calls += next.threadgroup_bytes == before;
 }
 
 - (void)dispatch {
   sim::require(!table || !table_record->released, "a dispatch has a released argument table");
+  sim::require(!executed, "a dispatch relies on the pipeline that an ICB left behind");
   const auto none = std::vector<uint64_t>();
   [self add:next.command(table ? table->addresses : none, [self open])];
   ++sim::controls.dispatches;
@@ -132,6 +142,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::require(next.pipeline != nullptr, "an ICB runs nothing on an encoder that has no pipeline");
   sim::require(!had_table, "an encoder's argument table overrides the buffers of an ICB");
   sim::execute_icb(buffer, range, [self open]);
+  executed = true;
 }
 
 - (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range {

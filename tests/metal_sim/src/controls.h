@@ -28,7 +28,11 @@ namespace sim {
   X(live_objects, 0)          \
   X(commits, 0)               \
   X(residency_commits, 0)     \
-  X(address_binds, 0)         \
+  X(address_binds, 0) \
+  X(table_sets, 0) \
+  X(pipeline_sets, 0) \
+  X(repeated_calls, 0) \
+  X(queue_barriers, 0)         \
   X(encoder_barriers, 0)      \
   X(blits, 0)                 \
   X(dispatches, 0) \

@@ -82,9 +82,9 @@ struct matmul2d<Shape, metal::execution_simdgroups<Groups>> {
                       !__is_const(__remove_pointer(decltype(right.sim_data))),
                   "matmul2d takes no tensor of const elements");
     static_assert(__is_same(T, int) ? __is_same(A, char) && __is_same(B, char)
-                                    : __is_same(T, float) && sim::OneOf<A, float, half> &&
-                                          sim::OneOf<B, float, half, char>,
-                  "macOS 26.0 has no matmul2d for these types");
+                                    : __is_same(T, float) && sim::OneOf<A, float, half, bfloat> &&
+                                          sim::OneOf<B, float, half, bfloat, char>,
+                  "macOS 26.1 has no matmul2d for these types");
     const auto& size = metal_sim_library.scheduler.current().threads_per_threadgroup;
     if (Groups > 1 && size[0] * size[1] * size[2] != kThreads) __builtin_trap();
     sim::exchange(0, site);  // every lane must come, and nothing else is ordered

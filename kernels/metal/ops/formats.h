@@ -1,0 +1,48 @@
+// Reads the elements of each format. ops/_metal.py joins this file to each kernel's source, after
+// the prelude and a #define for each of its types and options.
+
+enum : int { kF32, kF16, kBf16, kInt8, kInt4, kFp8 };
+enum : int { kBlock = 32 };  // elements that share a scale
+
+constexpr int bits_of(int format) {
+  return format == kF32 ? 32 : format == kInt4 ? 4 : format >= kInt8 ? 8 : 16;
+}
+
+// Element `e` of packed words, before scaling.
+template <int Format>
+FR_INLINE f32 element(thread const u32* words, int e) {
+  constexpr int kBits = bits_of(Format), kPerWord = 32 / kBits;
+  const u32 top = words[e / kPerWord] << (32 - kBits * (e % kPerWord + 1));
+  if (Format == kF16) return fr_half_to_float(top >> 16);
+  if (Format == kBf16) return fr_from_bits(top & 0xffff0000u);
+  if (Format == kInt8 || Format == kInt4) return f32(as_type<i32>(top) >> (32 - kBits));
+  // Moved into an f16, subnormals included, the fields stand for a number 256 times too small.
+  if (Format == kFp8) return fr_half_to_float(u32(as_type<i32>(top) >> 17) & 0xbf80u) * 256.0f;
+  return fr_from_bits(top);
+}
+
+// `Count` elements from `index` on, which is a multiple of `Count`, in the widest loads there are.
+template <int Format, int Count>
+FR_INLINE FrVector<f32, Count> load_run(device const uchar* array, i32 index) {
+  constexpr int kWords = Count * bits_of(Format) / 32, kPerLoad = kWords < 4 ? kWords : 4;
+  typedef metal::vec<u32, kPerLoad> Load;
+  device const Load* loads =
+      reinterpret_cast<device const Load*>(array) + u32(index) / Count * u64(kWords / kPerLoad);
+  u32 words[kWords];
+  FR_UNROLL for (int n = 0; n < kWords / kPerLoad; ++n) {
+    const Load loaded = loads[n];
+    FR_UNROLL for (int j = 0; j < kPerLoad; ++j) words[n * kPerLoad + j] = loaded[j];
+  }
+  FrVector<f32, Count> run;
+  FR_UNROLL for (int e = 0; e < Count; ++e) run.at[e] = element<Format>(words, e);
+  return run;
+}
+
+// The scale of the element at `index`.
+template <int Format>
+FR_INLINE f32 load_scale(device const uchar* scales, i32 index) {
+  const u32 block = u32(index) / kBlock;
+  if (Format == kFp8) return fr_from_bits(u32(scales[block]) << 23);
+  if (Format < kInt8) return 1.0f;
+  return f32(reinterpret_cast<device const half*>(scales)[block]);
+}

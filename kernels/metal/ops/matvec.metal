@@ -1,0 +1,65 @@
+// One row of x times the weights. A SIMD group streams EACH rows of the weights side by side, so a
+// lane loads and normalises its part of x once for all of them. Nothing is shared and nothing waits.
+
+enum : int { kRun = W_FORMAT >= kInt8 ? 16 : 8 };  // elements that a lane takes at a time
+typedef FrVector<f32, kRun> Run;
+
+FR_INLINE f32 accumulate(f32 total, Run xs, device const uchar* data, device const uchar* scales,
+                         i32 index) {
+  const Run codes = load_run<W_FORMAT, kRun>(data, index);
+  f32 dot = 0.0f;
+  FR_UNROLL for (int e = 0; e < kRun; ++e) dot = fr_fma(codes.at[e], xs.at[e], dot);
+  return fr_fma(dot, load_scale<W_FORMAT>(scales, index), total);
+}
+
+FR_INLINE f32 silu(f32 x) { return x / (1.0f + fr_exp(-x)); }
+FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1.0f + fr_erf(x * 0.70710678f)); }
+FR_INLINE f32 gelu_tanh(f32 x) {
+  return 0.5f * x * (1.0f + fr_tanh(0.79788456f * (x + 0.044715f * x * x * x)));
+}
+
+kernel void ENTRY(device const uchar* x [[buffer(0)]],
+                  device const uchar* data [[buffer(1)]],
+                  device const uchar* scales [[buffer(2)]],
+                  device const uchar* up_data [[buffer(3)]],
+                  device const uchar* up_scales [[buffer(4)]],
+                  device const uchar* norm [[buffer(5)]],
+                  device const RESIDUAL_TYPE* residual [[buffer(6)]],
+                  device OUT_TYPE* out [[buffer(7)]],
+                  constant i32& columns [[buffer(8)]],
+                  constant i32& depth [[buffer(9)]],
+                  constant f32& eps [[buffer(10)]],
+                  uint2 group [[threadgroup_position_in_grid]],
+                  uint simd_group [[simdgroup_index_in_threadgroup]],
+                  uint lane [[thread_index_in_simdgroup]]) {
+  const i32 row = i32(group.y), first = i32(group.x * SIMD_GROUPS + simd_group) * EACH;
+  if (first >= columns) return;
+
+  f32 gates[EACH] = {}, ups[EACH] = {}, squares = 0.0f;
+  for (i32 k = i32(lane) * kRun; k < depth; k += 32 * kRun) {
+    Run xs = load_run<X_FORMAT, kRun>(x, row * depth + k);
+    if (NORMED) {
+      const Run weights = load_run<NORM_FORMAT, kRun>(norm, k);
+      FR_UNROLL for (int e = 0; e < kRun; ++e) {
+        squares = fr_fma(xs.at[e], xs.at[e], squares);
+        xs.at[e] *= weights.at[e];
+      }
+    }
+    FR_UNROLL for (int r = 0; r < EACH; ++r) {
+      const i32 index = metal::min(first + r, columns - 1) * depth + k;
+      gates[r] = accumulate(gates[r], xs, data, scales, index);
+      if (GATED) ups[r] = accumulate(ups[r], xs, up_data, up_scales, index);
+    }
+  }
+
+  // The norm's divisor is applied last.
+  const f32 scale = NORMED ? metal::rsqrt(metal::simd_sum(squares) / f32(depth) + eps) : 1.0f;
+  FR_UNROLL for (int r = 0; r < EACH; ++r) {
+    f32 value = metal::simd_sum(gates[r]) * scale;
+    if (GATED) value = ACTIVATION(value) * (metal::simd_sum(ups[r]) * scale);
+    if (lane == 0 && first + r < columns) {
+      const i32 at = row * columns + first + r;
+      out[at] = OUT_TYPE(ADDS ? value + f32(residual[at]) : value);
+    }
+  }
+}
