@@ -1,4 +1,4 @@
-"""Block-quantized tensors. docs/ops.md gives the layout of their planes."""
+"""Block-quantized tensors. docs/quantization.md gives the layout of their planes."""
 
 from __future__ import annotations
 

@@ -11,6 +11,12 @@
 constexpr int kBlock = 32;  // elements that share a scale
 constexpr bool kScaled = W >= INT8 && X != INT8;
 
+#if X == INT8
+typedef i32 Sum;
+#else
+typedef f32 Sum;
+#endif
+
 __device__ constexpr int bits_of(int format) {
   return format == F32 ? 32 : format == INT4 ? 4 : format >= INT8 ? 8 : 16;
 }

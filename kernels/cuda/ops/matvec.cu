@@ -28,6 +28,7 @@ FR_INLINE void prefetch(const u8* begin, int size) {
   constexpr int kPiece = 4096;
   const u64 first = __cvta_generic_to_global(begin) & ~15ull;
   if (threadIdx.x % 32) return;
+#pragma unroll 1
   for (int at = threadIdx.x / 32 * kPiece; at < size - 15; at += kWarps * kPiece) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + at),
                  "r"(min(kPiece, size - at & ~15)));

@@ -4,7 +4,7 @@
 // and one for a bf16 or a quantized code. The tensor cores sum only one block of 32, which is then
 // scaled and added in f32; for two i8 operands that sum is exact, and is added as an integer.
 
-constexpr int kThreads = 128, kTileRows = 64, kTileColumns = 64;
+constexpr int kThreads = 128, kTileRows = 64, kTileColumns = 64, kSums = 32;
 constexpr int kPitch = kBlock / 2 + 4;  // words in a row of a tile, padded against bank conflicts
 
 __device__ constexpr int terms_of(int format) { return format == F32 ? 3 : format == F16 ? 2 : 1; }
@@ -53,14 +53,19 @@ FR_INLINE void mma(f32 (&sums)[4], const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[8 * kPitch]), "r"(a[4]), "r"(a[8 * kPitch + 4]), "r"(b[0]), "r"(b[4]));
 }
 
-// Calls `finish(row, column, sum, next_sum)` for each pair of columns in the tile.
-template <class Finish>
-FR_INLINE void multiply(const void* x, const void* data, const void* scales, int rows, int columns,
-                        int depth, int top, int left, Finish finish) {
+// Where in the tile a thread's sum `i` belongs. A warp has 2 x 4 products of 16 x 8.
+FR_INLINE int row_of(int i) {
+  return threadIdx.x / 64 * 32 + (i & 16) + threadIdx.x % 32 / 4 + (i & 2) * 4;
+}
+FR_INLINE int column_of(int i) {
+  return (threadIdx.x & 32) + i % 16 / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+}
+
+FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, const void* scales,
+                        int rows, int columns, int depth, int top, int left) {
   __shared__ u32 x_tile[terms_of(X)][kTileRows][kPitch], w_tile[terms_of(W)][kTileColumns][kPitch];
   __shared__ f32 tile_scales[kTileColumns];
   const int line = threadIdx.x / 2, offset = threadIdx.x % 2 * 16, pair = threadIdx.x % 4;
-  const int row = threadIdx.x / 64 * 32 + threadIdx.x % 32 / 4, column = threadIdx.x & 32;
   const i64 x_start = i64(min(top + line, rows - 1)) * depth + offset;
   const i64 w_start = i64(min(left + line, columns - 1)) * depth + offset;
 
@@ -73,8 +78,6 @@ FR_INLINE void multiply(const void* x, const void* data, const void* scales, int
     if (kScaled && k < depth) scale = load_scale(scales, (w_start + k) / kBlock);
   };
 
-  f32 sums[2][4][4] = {};
-  i32 integers[2][4][4] = {};
   fetch(0);
   for (int k = 0; k < depth; k += kBlock) {
     __syncthreads();
@@ -84,33 +87,20 @@ FR_INLINE void multiply(const void* x, const void* data, const void* scales, int
     __syncthreads();
     fetch(k + kBlock);
 
-    UNROLL for (int i = 0; i < 2; ++i) {
-      UNROLL for (int j = 0; j < 4; ++j) {
-        f32 block[4] = {};
-        // Smallest first. Products of terms beyond order 2 are lost in an f32 anyway.
-        UNROLL for (int order = 2; order >= 0; --order) {
-          UNROLL for (int term = 0; term <= order; ++term) {
-            if (term >= terms_of(X) || order - term >= terms_of(W)) continue;
-            const u32* a = &x_tile[term][row + 16 * i][pair];
-            const u32* b = &w_tile[order - term][column + 8 * j + row % 8][pair];
-            mma(block, a, b);
-            mma(block, a + 8, b + 8);
-          }
-        }
-        UNROLL for (int e = 0; e < 4; ++e) {
-          const f32 factor = kScaled ? tile_scales[column + 8 * j + 2 * pair + e % 2] : 1;
-          if (X == INT8) integers[i][j][e] += i32(block[e]);
-          if (X != INT8) sums[i][j][e] = fmaf(block[e], factor, sums[i][j][e]);
+    UNROLL for (int i = 0; i < kSums; i += 4) {
+      const int column = column_of(i) - 2 * pair + threadIdx.x % 32 / 4;  // that this lane supplies
+      f32 block[4] = {};
+      // Smallest first. Products of terms beyond order 2 are lost in an f32 anyway.
+      UNROLL for (int order = 2; order >= 0; --order) {
+        UNROLL for (int term = 0; term <= order; ++term) {
+          if (term >= terms_of(X) || order - term >= terms_of(W)) continue;
+          const u32 *a = &x_tile[term][row_of(i)][pair], *b = &w_tile[order - term][column][pair];
+          mma(block, a, b);
+          mma(block, a + 8, b + 8);
         }
       }
-    }
-  }
-
-  UNROLL for (int i = 0; i < 2; ++i) {
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const auto sum = [&](int e) { return X == INT8 ? f32(integers[i][j][e]) : sums[i][j][e]; };
-      UNROLL for (int e = 0; e < 4; e += 2) {
-        finish(top + row + 16 * i + 4 * e, left + column + 8 * j + 2 * pair, sum(e), sum(e + 1));
+      UNROLL for (int e = 0; e < 4; ++e) {
+        sums[i + e] += Sum(kScaled ? block[e] * tile_scales[column_of(i + e)] : block[e]);
       }
     }
   }

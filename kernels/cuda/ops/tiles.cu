@@ -17,30 +17,38 @@ FR_INLINE void make_tile(const void* x, const void* data, const void* scales, vo
   const bool paired = columns % 2 == 0 && reinterpret_cast<u64>(out) % 8 == 0;
 
   fr_await_predecessors();
-  multiply(x, data, scales, rows, columns, depth, top, left,
-           [&](int row, int column, f32 sum, f32 next) {
-             if (row >= rows || column >= columns) return;
-             const int at = row * columns + column;
-             const f32 first = value(row, column, sum);
-             const f32 second = value(row, min(column + 1, columns - 1), next);
-             if (!paired) {
-               store<OUT>(out, at, first);
-               if (column + 1 < columns) store<OUT>(out, at + 1, second);
-             } else if (OUT == F32) {
-               static_cast<float2*>(out)[at / 2] = {first, second};
-             } else {
-               static_cast<u32*>(out)[at / 2] = pack_pair<OUT>(first, second);
-             }
-           });
+  Sum sums[kSums] = {};
+  multiply(sums, x, data, scales, rows, columns, depth, top, left);
+
+  // No store comes before a load of `value`, so those loads are in flight together.
+  f32 values[kSums];
+  UNROLL for (int i = 0; i < kSums; ++i) {
+    values[i] =
+        value(min(top + row_of(i), rows - 1), min(left + column_of(i), columns - 1), sums[i]);
+  }
+  const auto inside = [&](int i) {
+    return top + row_of(i) < rows && left + column_of(i) < columns;
+  };
+  const auto place = [&](int i) { return u32(top + row_of(i)) * columns + left + column_of(i); };
+  if (!paired) {
+    UNROLL for (int i = 0; i < kSums; ++i) {
+      if (inside(i)) store<OUT>(out, place(i), values[i]);
+    }
+    return;
+  }
+  UNROLL for (int i = 0; i < kSums; i += 2) {
+    if (!inside(i)) continue;
+    if (OUT == F32) static_cast<float2*>(out)[place(i) / 2] = {values[i], values[i + 1]};
+    if (OUT != F32) static_cast<u32*>(out)[place(i) / 2] = pack_pair<OUT>(values[i], values[i + 1]);
+  }
 }
 
 #if X == INT8
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     ENTRY(const void* a, const void* b, const f32* a_scales, const f32* b_scales, void* out,
           int rows, int columns, int depth) {
-  // No output overlaps a scale, and __ldg says so, which lets loads pass the stores before them.
   make_tile(a, b, b, out, rows, columns, depth, [&](int row, int column, f32 sum) {
-    return sum * (__ldg(a_scales + row * A_STEP) * __ldg(b_scales + column * B_STEP));
+    return sum * (a_scales[row * A_STEP] * b_scales[column * B_STEP]);
   });
 }
 #else

@@ -4,16 +4,14 @@
 // 128 bytes of every row of both operands; two stages load while two are multiplied. Rows start on
 // 16 bytes.
 
-constexpr int kThreads = 256, kTileRows = 128, kTileColumns = 256;
+constexpr int kThreads = 256, kTileRows = 128, kTileColumns = 256, kSums = 128;
 constexpr int kStages = 4, kRowBytes = 128, kStageBytes = (kTileRows + kTileColumns) * kRowBytes;
 
 #if X == INT8
-typedef i32 Sum;
 #define SUM(i) "+r"(sums[i])
 #define SHAPE "k32.s32.s8.s8 "
 #define MODIFIERS
 #else
-typedef f32 Sum;
 #define SUM(i) "+f"(sums[i])
 #define MODIFIERS ", 1, 1, 0, 0"  // neither operand is negated or transposed
 #if X == BF16
@@ -42,7 +40,7 @@ FR_INLINE u64 describe(u32 address) {
 }
 
 // Starts adding to `sums` the product over 32 bytes of each row.
-FR_INLINE void wgmma(Sum (&sums)[128], u32 a, u32 b) {
+FR_INLINE void wgmma(Sum (&sums)[kSums], u32 a, u32 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n256" SHAPE REGISTERS ", %128, %129, 1" MODIFIERS
                ";"
                : SUMS_64(0), SUMS_64(64)
@@ -65,10 +63,12 @@ FR_INLINE void copy_rows(u32 tile, const void* matrix, int first, int count, u32
   }
 }
 
-// Calls `finish(row, column, sum, next_sum)` for each pair of columns in the tile.
-template <class Finish>
-FR_INLINE void multiply(const void* x, const void* data, const void*, int rows, int columns,
-                        int depth, int top, int left, Finish finish) {
+// Where in the tile a thread's sum `i` belongs.
+FR_INLINE int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + (i & 2) * 4; }
+FR_INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, const void*, int rows,
+                        int columns, int depth, int top, int left) {
   const u32 base = __cvta_generic_to_shared(fr_dynamic_shared) + 1023 & ~1023u;
   const u32 pitch = u32(depth) * (bits_of(X) / 8), steps = (pitch + kRowBytes - 1) / kRowBytes;
   const auto stage = [&](u32 step) { return base + step % kStages * kStageBytes; };
@@ -81,7 +81,7 @@ FR_INLINE void multiply(const void* x, const void* data, const void*, int rows, 
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  Sum sums[128] = {};
+  __builtin_assume(steps > 0);  // a path around the loop makes ptxas serialise its wgmmas
   copy(0);
   copy(1);
   for (u32 step = 0; step < steps; ++step) {
@@ -90,16 +90,11 @@ FR_INLINE void multiply(const void* x, const void* data, const void*, int rows, 
     __syncthreads();
     const u32 a = stage(step) + threadIdx.x / 128 * 64 * kRowBytes;
     const u32 b = stage(step) + kTileRows * kRowBytes;
-    asm volatile("wgmma.fence.sync.aligned;" : SUMS_64(0), SUMS_64(64)::"memory");
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     UNROLL for (int k = 0; k < kRowBytes; k += 32) wgmma(sums, a + k, b + k);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     copy(step + 2);
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
   }
   asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64(0), SUMS_64(64)::"memory");
-
-  const int row = top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  UNROLL for (int i = 0; i < 128; i += 2) {
-    finish(row + i % 4 * 4, left + i / 4 * 8 + threadIdx.x % 4 * 2, sums[i], sums[i + 1]);
-  }
 }
