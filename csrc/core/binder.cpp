@@ -42,7 +42,11 @@ Binder::Binder(CommandBuffer& commands, std::optional<Barriers> mode)
     : commands_(commands), device_(commands.device()), recorder_(commands.open_scope(mode)) {}
 
 void Binder::end(bool keep) {
-  if (!std::exchange(ended_, true)) commands_.close_scope(keep);
+  if (std::exchange(ended_, true)) return;
+  commands_.close_scope(keep);
+  own_ = ArgumentTable({}, kMaxSlots);
+  adopted_.reset();
+  constants_.clear();
 }
 
 void Binder::set_pipeline(const Pipeline& pipeline) {
@@ -136,6 +140,7 @@ bool Binder::adopt(std::shared_ptr<const PrebuiltTable> table) {
 }
 
 void Binder::dispatch(const Grid& grid, bool may_be_empty) {
+  check();
   if (!pipeline_) fail(Errc::Dispatch, "no pipeline is set; call set_pipeline before dispatching");
   for (size_t axis = 0; axis < 3 && !may_be_empty; ++axis) {
     if ((grid.extents[axis] || grid.params[axis]) && (!grid.group || (*grid.group)[axis])) continue;
@@ -155,6 +160,7 @@ void Binder::check_owner(const IndirectCommandBuffer& icb) const {
 
 void Binder::execute(IndirectCommandBuffer& icb, const Number& start, const Number& count,
                      bool inherit) {
+  check();
   check_owner(icb);
   const Inherited inherited{slots(), shared_};
   icb.execute(start, count, inherit ? &inherited : nullptr, recorder_);

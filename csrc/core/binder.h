@@ -23,9 +23,11 @@ class Binder {
   Binder(const Binder&) = delete;
 
   void end(bool keep);
-  // Throws unless the scope can take another call. The other methods rely on it.
-  void check() const { commands_.check_scope(); }
-  bool needs_explicit_barriers() const { return recorder_.mode() == Barriers::Explicit; }
+  // Throws unless the scope can take another call.
+  void check() const {
+    if (ended_) fail(Errc::State, "this Binder's scope has ended; open another");
+    commands_.check_scope();
+  }
 
   void set_pipeline(const Pipeline& pipeline);
   void bind(const View& view, const Number& slot, const Number& offset);
@@ -41,7 +43,7 @@ class Binder {
 
   // `may_be_empty` is false where an extent of zero is a mistake.
   void dispatch(const Grid& grid, bool may_be_empty);
-  void barrier() { recorder_.fence(); }
+  void barrier() { check(), recorder_.fence(); }
   void execute(IndirectCommandBuffer& icb, const Number& start, const Number& count, bool inherit);
   void optimize(IndirectCommandBuffer& icb, const Number& start, const Number& count);
 

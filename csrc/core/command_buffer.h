@@ -13,6 +13,7 @@ class CommandBuffer final : OpenWork {
   CommandBuffer(const CommandBuffer&) = delete;
 
   Device& device() const { return *device_; }
+  Barriers mode() const { return mode_; }
   bool is_closed() const { return state_ > State::InScope; }
   size_t size() const;
   uint32_t barriers();

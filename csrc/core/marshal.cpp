@@ -8,7 +8,6 @@
 namespace ferrule {
 namespace {
 
-using Kind = Argument::Kind;
 using Intent = Argument::Intent;
 
 template <class... Parts>
@@ -63,17 +62,17 @@ inline void Marshalled::add_scalar(const Pipeline& pipeline, size_t slot,
            info(*argument.bound_as).name, "; use the bind call of its own type");
   }
   Word& word = block[parameter.word];
-  if (argument.kind == Kind::Scalar) [[likely]] {
+  if (argument.kind == Argument::Kind::Scalar) [[likely]] {
     word = encode_scalar(pipeline, slot, argument.scalar);
-  } else if (argument.kind == Kind::Param) {
+  } else if (argument.kind == Argument::Kind::Param) {
     word = 0;
     has_params = true;
-  } else if (argument.kind == Kind::Bytes) {
+  } else if (argument.kind == Argument::Kind::Bytes) {
     word = scalar_from_bytes(pipeline, slot, argument.bytes);
-  } else if (argument.kind == Kind::Memory && argument.view->buffer->constants) {
+  } else if (argument.kind == Argument::Kind::Memory && argument.view->buffer->constants) {
     const View& view = *argument.view;
     word = scalar_from_bytes(pipeline, slot, {view.buffer->memory.host + view.offset, view.nbytes});
-  } else if (argument.kind == Kind::Unbound) {
+  } else if (argument.kind == Argument::Kind::Unbound) {
     refuse_unbound(pipeline, slot);
   } else {
     refuse(pipeline, slot, "it is a scalar ", info(parameter.dtype).name,
@@ -125,8 +124,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
            "; declare the kernel with index=fr.i64");
   };
   check_length(count);
-  if (!parameter.predicate.postfix.empty() && !parameter.predicate.accepts(count)) {
-    refuse(pipeline, slot, "it has ", count, " elements, but its shape predicate is ",
+  if (!parameter.predicate.accepts(count)) {
+    refuse(pipeline, slot, "it has ", count, " elements, but its shape_predicate needs ",
            parameter.predicate.text, "; pass a tensor whose size meets it");
   }
   Word* words = block + parameter.word;
@@ -154,20 +153,20 @@ void Marshalled::add_other_array(const Pipeline& pipeline, size_t slot,
     constants_.push_back({arena.write(bytes, kMaxInlineBytes), argument.bound_as, {}});
     add_array(pipeline, slot, constants_.back(), 0, Intent::Any);
   };
-  if (argument.kind == Kind::Same) {
+  if (argument.kind == Argument::Kind::Same) {
     const size_t other = argument.same;
-    if (other >= arguments.size() || arguments[other].kind != Kind::Memory ||
+    if (other >= arguments.size() || arguments[other].kind != Argument::Kind::Memory ||
         !(parameters[other].is_written() || arguments[other].intent == Intent::Write)) {
       refuse(pipeline, slot, "fr.Same(", other, ") must name a tensor or buffer that is written, ",
              "among slots 0 to ", arguments.size() - 1);
     }
     add_array(pipeline, slot, *arguments[other].view, argument.offset, Intent::Any);
-  } else if (argument.kind == Kind::Bytes) {
+  } else if (argument.kind == Argument::Kind::Bytes) {
     add_constant(argument.bytes);
-  } else if (argument.kind == Kind::Scalar && argument.bound_as) {
+  } else if (argument.kind == Argument::Kind::Scalar && argument.bound_as) {
     const Word bits = argument.scalar.encode(*argument.bound_as).value();
     add_constant(std::as_bytes(std::span(&bits, 1)).first(info(*argument.bound_as).size));
-  } else if (argument.kind == Kind::Unbound) {
+  } else if (argument.kind == Argument::Kind::Unbound) {
     refuse_unbound(pipeline, slot);
   } else {
     refuse(pipeline, slot, "it is an array of ", info(parameters[slot].dtype).name,
@@ -183,7 +182,7 @@ Marshalled::Marshalled(const Pipeline& pipeline, std::span<const Argument> argum
     const Argument& argument = arguments[slot];
     if (!parameters[slot].is_array()) {
       add_scalar(pipeline, slot, argument);
-    } else if (argument.kind == Kind::Memory) [[likely]] {
+    } else if (argument.kind == Argument::Kind::Memory) [[likely]] {
       add_array(pipeline, slot, *argument.view, argument.offset, argument.intent);
     } else {
       add_other_array(pipeline, slot, arguments, arena);

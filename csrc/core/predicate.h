@@ -8,32 +8,23 @@
 namespace ferrule {
 
 struct Predicate {
-  enum class Op : uint8_t { Between, Remainder, And, Or, Not };
-  struct Term {
-    Op op;
-    uint64_t a, b;
+  // Whether the count, or its remainder if `modulus` is not 0, is from `low` to `high`. The answer
+  // picks a later test. Arriving just past the last one accepts; any further refuses.
+  struct Test {
+    uint64_t modulus, low, high, if_true, if_false;
   };
 
-  std::vector<Term> postfix;  // empty if any count will do
+  std::vector<Test> tests;
   std::string text;
 
   bool accepts(uint64_t count) const {
-    std::vector<bool> stack;
-    const auto pop = [&] {
-      const bool top = stack.back();
-      stack.pop_back();
-      return top;
-    };
-    for (const auto [op, a, b] : postfix) {
-      switch (op) {
-        case Op::Between: stack.push_back(a <= count && count <= b); break;
-        case Op::Remainder: stack.push_back(a != 0 && count % a == b); break;
-        case Op::And: stack.push_back(int(pop()) + int(pop()) == 2); break;
-        case Op::Or: stack.push_back(int(pop()) + int(pop()) != 0); break;
-        case Op::Not: stack.push_back(!pop()); break;
-      }
+    uint64_t at = 0;
+    while (at < tests.size()) {
+      const Test& test = tests[at];
+      const uint64_t value = test.modulus ? count % test.modulus : count;
+      at = test.low <= value && value <= test.high ? test.if_true : test.if_false;
     }
-    return stack.empty() || stack.back();
+    return at == tests.size();
   }
 };
 

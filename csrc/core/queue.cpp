@@ -3,7 +3,6 @@
 #include <cstdio>
 
 #include "core/fault.h"
-#include "core/thread.h"
 
 namespace ferrule {
 namespace {
@@ -35,17 +34,15 @@ Queue::~Queue() {
 
 void Queue::start(std::weak_ptr<void> owner) {
   owner_ = std::move(owner);
-  monitor_ = start_thread("ferrule-queue", [self = shared_from_this()] { self->monitor(); });
+  monitor_ = Thread("ferrule-queue", [self = shared_from_this()] { self->monitor(); });
 }
 
 void Queue::stop() {
   Lock lock(mutex_);
   stopped_ = true;
-  std::thread monitor = std::move(monitor_);
+  const Thread joined_on_return = std::move(monitor_);
   lock.unlock();
   bell_->ring();
-  if (!monitor.joinable()) return;
-  monitor.get_id() == std::this_thread::get_id() ? monitor.detach() : monitor.join();
 }
 
 void Queue::refuse() const {

@@ -8,11 +8,11 @@
 #include <atomic>
 #include <deque>
 #include <list>
-#include <thread>
 
 #include "core/backend.h"
 #include "core/event.h"
 #include "core/profile.h"
+#include "core/thread.h"
 #include "core/waiter.h"
 
 namespace ferrule {
@@ -133,7 +133,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   const std::shared_ptr<Backend> backend_;
   const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
   std::atomic<bool> unusable_ = false, closed_ = false;
-  std::thread monitor_;
+  Thread monitor_;
 
   mutable std::mutex mutex_;
   // Steps are numbered by position. Those below `ended_` are gone; those below `started_` are with

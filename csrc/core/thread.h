@@ -2,57 +2,26 @@
 #pragma once
 
 #include <pthread.h>
-#include <signal.h>
 
-#include <system_error>
-#include <thread>
-
-#include "core/error.h"
+#include <functional>
+#include <optional>
 
 namespace ferrule {
 
-inline void name_this_thread(const char* name) {
-#ifdef __APPLE__
-  pthread_setname_np(name);
-#else
-  pthread_setname_np(pthread_self(), name);
-#endif
-}
-
-// A thread that starts while this lives leaves Ctrl-C and timers to the program's own threads.
-class SignalsBlocked {
+// Unlike std::thread, it has a name, a stack that a kernel's arrays fit in, the default rounding
+// mode, and it leaves Ctrl-C and timers to the program's own threads.
+class Thread {
  public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_BLOCK, &all, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+  Thread() = default;
+  // Throws OutOfMemory if the system has no thread to give.
+  Thread(const char* name, std::function<void()> body);
+  Thread(Thread&& other) noexcept { handle_.swap(other.handle_); }
+  Thread& operator=(Thread other) noexcept { return handle_.swap(other.handle_), *this; }
+  // Waits for the body to return, unless it is the body that is destroying this.
+  ~Thread();
 
  private:
-  sigset_t before_;
+  std::optional<pthread_t> handle_;
 };
-
-template <class Body>
-std::thread start_thread(const char* name, Body body) try {
-  const SignalsBlocked blocked;
-  return std::thread([name, body = std::move(body)] {
-    name_this_thread(name);
-    body();
-  });
-} catch (const std::system_error& error) {
-  fail(Errc::OutOfMemory, "could not start thread ", name, ": ", error.what(),
-       "; close unused devices or raise the process's limits");
-}
-
-// One turn of a spin loop.
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
 
 }  // namespace ferrule

@@ -1,0 +1,155 @@
+#include "bindings/completion.h"
+
+#include <nanobind/stl/string.h>
+
+#include "bindings/arguments.h"
+
+namespace ferrule::python {
+namespace {
+
+// Has the callback thread run `errand()` once the job has ended.
+template <class Function>
+void when_ended(const Submitted& work, Function errand) {
+  Function* const posted = new Function(std::move(errand));
+  const auto run = [](void* argument) {
+    (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
+  };
+  work.device->queue().watch(*work.job, [run, posted] { post({run, posted}); });
+}
+
+void call_unraisable(nb::handle function, const std::function<nb::object()>& argument) {
+  try {
+    call(function, argument());
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(function);
+  }
+}
+
+bool is_done(const Submitted& work) {
+  return work.device->queue().has_ended(*work.job) &&
+         (!work.called_back || work.called_back->value());
+}
+
+void wait(const Submitted& work, nb::handle timeout) {
+  Queue& queue = work.device->queue();
+  PythonWaiter waiter(timeout);
+  // Callbacks run in turn, so one of them cannot wait for another.
+  const bool awaits_callback = work.called_back && !on_callback_thread();
+  if (!queue.wait(*work.job, waiter) ||
+      (awaits_callback && !queue.wait(*work.called_back, 1, waiter))) {
+    raise(call_hook("timeout", timeout, nb::str(queue.obstacle().value_or("").c_str())));
+  }
+  queue.report(*work.job);
+}
+
+void bind_event(nb::module_& module) {
+  remembered(nb::class_<PyEvent>(module, "Event", "A timeline that starts at 0 and only rises."))
+      .def_prop_ro("value",
+                   [](const PyEvent& self) { return refuse_if_forked(), self.core->value(); })
+      .def(
+          "signal",
+          [](PyEvent& self, nb::handle value) {
+            refuse_if_forked();
+            self.core->signal(to_unsigned(value, "an event's value"));
+          },
+          "value"_a, nb::sig("def signal(self, value: int) -> None"),
+          "Raises the event to `value`, unless it is there already.")
+      .def(
+          "wait",
+          [](PyEvent& self, nb::handle value, nb::handle timeout) {
+            Queue& queue = self.device->queue();
+            PythonWaiter waiter(timeout);
+            const bool reached =
+                queue.wait(*self.core, to_unsigned(value, "an event's value"), waiter);
+            queue.throw_unreported();
+            return reached;
+          },
+          "value"_a, "timeout"_a = nb::none(),
+          nb::sig("def wait(self, value: int, timeout: float | None = None) -> bool"),
+          "Waits for the event to reach `value`, and says whether it did in time.")
+      .def(
+          "fail",
+          [](PyEvent& self, nb::handle error) {
+            refuse_if_forked();
+            if (!PyExceptionInstance_Check(error.ptr()))
+              refuse_type("error", "an exception", error);
+            expect_errands();
+            const nb::bytes text(call_hook("describe", error));
+            self.core->fail(std::make_shared<Error>(Errc::State, text.c_str(),
+                                                    released_later(nb::borrow(error))));
+          },
+          "error"_a, nb::sig("def fail(self, error: BaseException) -> None"),
+          "Gives `error` to every wait for a value that was not reached, now and later.")
+      .def("__repr__", [](const PyEvent& self) {
+        return concat("<ferrule.Event '", self.core->name(), "' at ",
+                      (refuse_if_forked(), self.core->value()), ">");
+      });
+}
+
+}  // namespace
+
+Submitted commit(PyCommandBuffer& commands) {
+  PythonWaiter waiter;
+  return {nb::inst_ptr<PyDevice>(commands.device)->core, commands.core.commit(waiter)};
+}
+
+Pending commit_then(PyCommandBuffer& commands, nb::handle on_complete, EventRef gate) {
+  if (!PyCallable_Check(on_complete.ptr())) refuse_type("on_complete", "callable", on_complete);
+  refuse_if_forked();
+  expect_errands();
+  PythonWaiter waiter;
+  const Pending work{{nb::inst_ptr<PyDevice>(commands.device)->core,
+                      commands.core.commit(waiter, std::move(gate)),
+                      std::make_shared<Event>("a callback")}};
+  when_ended(work, [work, callback = nb::borrow(on_complete)] {
+    const Failure& failure = work.job->failure;
+    if (failure) work.device->queue().mark_reported(*work.job);
+    call_unraisable(callback, [&] { return failure ? to_exception(*failure) : nb::none(); });
+    work.called_back->signal(1);
+  });
+  return work;
+}
+
+void bind_completion(nb::module_& module) {
+  nb::class_<Submitted>(module, "Submitted", "Work in the queue. Dropping this never blocks.")
+      .def("wait", wait, "timeout"_a = nb::none(),
+           nb::sig("def wait(self, timeout: float | None = None) -> None"),
+           "Waits for the work to end. Raises its error, or TimeoutError.")
+      .def_prop_ro("done", is_done)
+      .def(
+          "__enter__", [](nb::object self) { return self; },
+          nb::sig("def __enter__(self) -> typing.Self"))
+      .def(
+          "__exit__",
+          [](const Submitted& self, nb::args failure) {
+            if (failure[0].is_none()) wait(self, nb::none());
+          },
+          nb::sig("def __exit__(self, *args: object) -> None"))
+      .def(
+          "__await__", [](nb::handle self) { return call_hook("awaiting", self); },
+          nb::sig("def __await__(self) -> collections.abc.Generator[typing.Any, None, None]"))
+      .def(
+          "_notify",
+          [](const Submitted& self, nb::object wake) {
+            refuse_if_forked();
+            expect_errands();
+            when_ended(self, [wake] { call_unraisable(wake, [] { return nb::object(); }); });
+          },
+          "wake"_a)
+      .def("__repr__", [](const Submitted& self) {
+        const char* state = !is_done(self) ? "unfinished" : self.job->failure ? "failed" : "done";
+        return concat("<ferrule.", self.called_back ? "Pending " : "Submitted ", state, ">");
+      });
+  nb::class_<Pending, Submitted>(
+      module, "Pending", "Work with a callback, which has returned by the time `wait` does.");
+  nb::class_<Deferred>(module, "Deferred",
+                       "Holds work in the queue until it is committed or dropped.")
+      .def(
+          "commit", [](Deferred& self) { refuse_if_forked(), self.gate->signal(1); },
+          "Lets the work start.")
+      .def("__repr__",
+           [](const Deferred& self) { return concat("<ferrule.", self.gate->name(), ">"); });
+  bind_event(module);
+}
+
+}  // namespace ferrule::python

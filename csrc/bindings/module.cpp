@@ -1,0 +1,238 @@
+// The module ferrule._core, with its devices and pipelines.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arguments.h"
+
+#ifdef FERRULE_WITH_METAL
+#include "metal/probe.h"
+#endif
+
+namespace ferrule::python {
+namespace {
+
+std::shared_ptr<Backend> open_backend(const std::string& name, int ordinal) {
+  if (name == "cpu") return open_cpu(ordinal);
+  if (name == "cuda") return open_cuda(ordinal);
+#ifdef FERRULE_WITH_METAL
+  return open_metal(ordinal);
+#else
+  fail(Errc::Unavailable, "Metal needs macOS 26 on Apple silicon, and this is not a Mac");
+#endif
+}
+
+void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::handle barriers,
+                 uint64_t shuffle_seed) {
+  refuse_if_forked();
+  const DeviceOptions options{to_barriers(barriers).value_or(Barriers::Auto), shuffle_seed};
+  if (options.barriers == Barriers::Explicit) {
+    fail(Errc::Dispatch,
+         "barriers='explicit' is for a Binder scope only; use 'auto' or 'always' here");
+  }
+  std::shared_ptr<Device> device;
+  PythonWaiter().unlocked([&] { device = Device::open(open_backend(backend, ordinal), options); });
+  new (self) PyDevice{{}, std::move(device)};
+}
+
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
+// From a ferrule._compiler.Description.
+Signature to_signature(nb::handle description) {
+  Signature signature{.parameters = {},
+                      .workgroup_size = field<Dim3>(description, "workgroup_size"),
+                      .native = field<bool>(description, "native"),
+                      .cooperative = field<bool>(description, "cooperative"),
+                      .awaits = field<bool>(description, "awaits"),
+                      .wide_index = field<bool>(description, "wide_index"),
+                      .shared_bytes = field<uint32_t>(description, "shared_bytes"),
+                      .dynamic_shared = field<uint32_t>(description, "dynamic_shared"),
+                      .cost = uint32_t(std::min(field<double>(description, "cost"), 4e9))};
+  for (nb::handle given : description.attr("parameters")) {
+    Parameter& parameter = signature.parameters.emplace_back(
+        Parameter{field<std::string>(given, "name"), Parameter::Kind(field<uint8_t>(given, "kind")),
+                  DType(field<uint8_t>(given, "dtype")), field<uint8_t>(given, "rank")});
+    parameter.predicate.text = field<std::string>(given, "predicate_text");
+    for (const auto& test : field<std::vector<std::array<uint64_t, 5>>>(given, "predicate")) {
+      parameter.predicate.tests.push_back(std::bit_cast<Predicate::Test>(test));
+    }
+  }
+  if (signature.dynamic_shared > kMaxSlots) {
+    fail(Errc::Dispatch, "the kernel has ", signature.dynamic_shared,
+         " dynamic shared arrays, and the limit is ", kMaxSlots, "; merge some");
+  }
+  return signature;
+}
+
+std::string key_of(nb::handle description) {
+  const nb::bytes key(description.attr("key"));
+  return {key.c_str(), key.size()};
+}
+
+uint32_t add_pipeline(PyDevice& self, const std::string& name, nb::handle description) {
+  std::vector<Site> sites;
+  for (nb::handle site : description.attr("sites")) {
+    sites.push_back({field<std::string>(site, "array"), field<std::string>(site, "location"),
+                     field<bool>(site, "is_signed"), field<uint32_t>(site, "index_bits"),
+                     field<uint32_t>(site, "width")});
+  }
+  return self.core->add_pipeline(key_of(description), name, to_signature(description), sites).id;
+}
+
+void load(PyDevice& self, nb::handle description, const nb::bytes& image) {
+  PythonWaiter waiter;
+  self.core->load(key_of(description), {image.c_str(), image.size()},
+                  field<std::string>(description, "entry"), to_signature(description),
+                  field<bool>(description, "fast_math"), waiter);
+}
+
+struct Samples {
+  std::shared_ptr<Profile> profile = std::make_shared<Profile>();
+};
+
+nb::list samples(const Samples& self) {
+  nb::list list;
+  for (const auto& [pipeline, kind, submission, level, interval] : self.profile->samples()) {
+    const char* name = pipeline                      ? pipeline->name.c_str()
+                       : kind == Command::Kind::Copy ? "copy"
+                                                     : "fill";
+    list.append(nb::make_tuple(name, submission, level, interval.begin, interval.end));
+  }
+  return list;
+}
+
+void bind_facts(nb::module_& module) {
+  nb::class_<DeviceInfo>(module, "DeviceInfo")
+      .def_ro("name", &DeviceInfo::name)
+      .def_ro("target", &DeviceInfo::target)
+      .def_ro("dlpack_type", &DeviceInfo::dlpack_type)
+      .def_ro("ordinal", &DeviceInfo::ordinal)
+      .def_ro("stream", &DeviceInfo::stream)
+      .def_prop_ro("limits", [](const DeviceInfo& info) {
+        const Limits& l = info.limits;
+        const auto three = [](const Dim3& d) { return std::tuple(d[0], d[1], d[2]); };
+        return std::tuple(l.max_buffer_bytes, l.max_threads_per_group, three(l.max_group_size),
+                          three(l.max_groups), l.max_threadgroup_memory, l.compute_units, kMaxSlots,
+                          kMaxConstantBytes, kMaxInlineBytes, kMaxCommands);
+      });
+  nb::class_<Samples>(module, "Samples")
+      .def(nb::init<>())
+      .def("all", samples, nb::sig("def all(self) -> list[tuple[str, int, int, int, int]]"));
+  remembered(nb::class_<PyPipeline>(module, "Pipeline"))
+      .def(
+          "__init__",
+          [](PyPipeline* self, PyDevice& device, uint32_t id) {
+            new (self) PyPipeline{device.core, &device.core->pipeline(id)};
+          },
+          "device"_a, "id"_a)
+      .def_prop_ro("name", [](const PyPipeline& self) { return self.core->name; })
+      .def_prop_ro(
+          "max_threads", [](const PyPipeline& self) { return self.core->max_threads; },
+          "The most threads that one of its groups may have.")
+      .def_prop_ro("simd_width", [](const PyPipeline& self) { return self.core->simd_width; });
+}
+
+void bind_device(nb::class_<PyDevice>& device) {
+  device
+      .def("__init__", init_device, "backend"_a, "ordinal"_a, "barriers"_a.none(), "shuffle_seed"_a)
+      .def(
+          "command_buffer",
+          [](nb::handle self, nb::handle barriers) {
+            return new PyCommandBuffer(self, to_barriers(barriers));
+          },
+          "barriers"_a = nb::none(),
+          nb::sig("def command_buffer(self, barriers: ferrule._hints.Barriers = None) -> "
+                  "CommandBuffer"))
+      .def("event", [](PyDevice& self) { return PyEvent{self.core, self.core->event()}; })
+      .def(
+          "synchronize",
+          [](PyDevice& self, nb::handle timeout) {
+            PythonWaiter waiter(timeout);
+            if (self.core->synchronize(waiter)) return;
+            raise(call_hook("timeout", timeout,
+                            nb::str(self.core->queue().obstacle().value_or("").c_str())));
+          },
+          "timeout"_a = nb::none(),
+          nb::sig("def synchronize(self, timeout: float | None = None) -> None"),
+          "Waits for all submitted work, and raises any error that nobody has seen.")
+      .def(
+          "close",
+          [](PyDevice& self) {
+            PythonWaiter waiter;
+            self.core->close(waiter);
+          },
+          "Commits Deferreds, fails waits that are not met, and drains the queue.")
+      .def_prop_ro("_id", [](const PyDevice& self) { return self.core->id(); })
+      .def_prop_ro("_info", [](const PyDevice& self) { return self.core->info(); })
+      .def_prop_ro("_closed",
+                   [](const PyDevice& self) { return forked || self.core->queue().is_closed(); })
+      .def("_check", [](const PyDevice& self) { self.core->check_usable(); })
+      .def("_counts",
+           [](const PyDevice& self) {
+             const Device::Stats stats = self.core->stats();
+             return std::tuple(stats.dispatches, stats.barriers, stats.submissions,
+                               stats.bytes_in_use);
+           })
+      .def("_is_loaded",
+           [](const PyDevice& self, nb::handle description) {
+             return self.core->has_executable(key_of(description));
+           })
+      .def("_load", load)
+      .def("_add_pipeline", add_pipeline)
+      .def(
+          "_order_with",
+          [](PyDevice& self, std::optional<uintptr_t> stream) {
+            return self.core->order_with(stream);
+          },
+          "stream"_a.none())
+      .def(
+          "_set_profile",
+          [](PyDevice& self, const Samples* into) {
+            self.core->set_profile(into ? into->profile : nullptr);
+          },
+          "samples"_a.none())
+      .def("_drain", [](PyDevice& self) {
+        PythonWaiter waiter;
+        self.core->queue().wait_for_running(waiter);
+      });
+}
+
+}  // namespace
+
+const Pipeline& find_pipeline(nb::handle device, nb::handle subject) {
+  if (const PyPipeline* pipeline = as<PyPipeline>(subject)) return *pipeline->core;
+  static PyObject* const known_name = PyUnicode_InternFromString("_pipelines");
+  const Device& core = *nb::inst_ptr<PyDevice>(device)->core;
+  const nb::object known = nb::getattr(subject, known_name, nb::none());
+  nb::object id = nb::borrow(PyDict_CheckExact(known.ptr())
+                                 ? PyDict_GetItem(known.ptr(), nb::int_(core.id()).ptr())
+                                 : nullptr);
+  if (!id.is_valid()) id = call(device.attr("_pipeline_id"), subject);
+  return core.pipeline(nb::cast<uint32_t>(id));
+}
+
+}  // namespace ferrule::python
+
+NB_MODULE(_core, module) {
+  using namespace ferrule::python;
+  // Daemon threads and exported tensors may rightly outlive the interpreter.
+  nb::set_leak_warnings(false);
+  nb::class_<PyDevice> device(module, "Device");
+  bind_interpreter(module);
+  bind_facts(module);
+  bind_memory(module);
+  bind_dlpack(module);
+  bind_arguments(module);
+  bind_completion(module);
+  nb::class_<PyCommandBuffer> commands = bind_commands(module);
+  bind_device(device);
+  bind_binder(module, device, commands);
+#ifdef FERRULE_WITH_METAL
+  module.def("_metal_probe", ferrule::metal::probe, nb::call_guard<nb::gil_scoped_release>());
+#endif
+}

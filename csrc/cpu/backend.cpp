@@ -1,0 +1,184 @@
+// The CPU backend. A leader thread takes submissions in order, so `submit` returns at once and a
+// waiting thread stays free to notice Ctrl-C.
+#include "core/backend.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/spin.h"
+#include "cpu/library.h"
+#include "cpu/runner.h"
+
+namespace ferrule::cpu {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr unsigned kMaxThreads = 1024;
+constexpr auto kExpectMoreWork = 400us, kExpectEnd = 200us;
+
+unsigned usable_cores() {
+#ifdef __linux__
+  if (cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(std::thread::hardware_concurrency(), 1u);
+}
+
+unsigned thread_count() {
+  const char* text = std::getenv("FERRULE_THREADS");
+  if (!text || !*text) return std::min(usable_cores(), kMaxThreads);
+  unsigned count = 0;
+  if (*std::from_chars(text, text + std::strlen(text), count).ptr || count < 1 ||
+      count > kMaxThreads) {
+    fail(Errc::Unavailable, "FERRULE_THREADS is '", text, "'; set it to a whole number from 1 to ",
+         kMaxThreads, ", or unset it");
+  }
+  return count;
+}
+
+// A count that only rises, and threads that sleep until it reaches theirs.
+class Counter {
+ public:
+  uint64_t value() const { return value_.load(); }
+
+  void raise(uint64_t value) {
+    value_.store(value);
+    if (value < wanted_.load()) return;
+    std::lock_guard lock(mutex_);
+    wanted_ = UINT64_MAX;
+    reached_.notify_all();
+  }
+
+  void sleep_until(uint64_t value, std::chrono::nanoseconds longest) {
+    std::unique_lock lock(mutex_);
+    reached_.wait_for(lock, longest, [&] {
+      wanted_ = std::min(wanted_.load(), value);
+      return value_.load() >= value;
+    });
+  }
+
+ private:
+  alignas(128) std::atomic<uint64_t> value_ = 0;
+  std::atomic<uint64_t> wanted_ = UINT64_MAX;
+  std::mutex mutex_;
+  std::condition_variable reached_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend() : team_(thread_count()) {
+    info_.name = concat("CPU, ", team_.size(), team_.size() == 1 ? " thread" : " threads");
+    info_.target = "native";
+    info_.limits.max_buffer_bytes = uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+    info_.limits.max_threadgroup_memory = 256 << 10;
+    info_.limits.compute_units = team_.size();
+    leader_ = Thread("ferrule-leader", [this] { run_submissions(); });
+  }
+
+  ~CpuBackend() override { submitted_.raise(UINT64_MAX); }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Memory allocate(size_t nbytes, Placement) override {
+    const bool mapped = nbytes >= kHugePage;
+    std::byte* const host =
+        mapped ? map(nbytes)
+               : static_cast<std::byte*>(std::aligned_alloc(256, (nbytes + 255) & ~255));
+    if (!host) {
+      fail(Errc::OutOfMemory, "the system refused ", nbytes,
+           " bytes of memory; free other tensors");
+    }
+    return {reinterpret_cast<uintptr_t>(host), host, nbytes, host, mapped};
+  }
+
+  Memory import(std::byte* host, size_t nbytes, bool) override {
+    return {reinterpret_cast<uintptr_t>(host), host, nbytes};
+  }
+
+  void release(const Memory& memory) noexcept override {
+    if (!memory.handle) return;
+    memory.size >= kHugePage ? void(munmap(memory.handle, memory.size)) : std::free(memory.handle);
+  }
+
+  std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
+                                   const Signature&, bool) override {
+    return std::make_unique<Library>(image, entry);
+  }
+
+  // A batch is a flat list of calls already.
+  std::shared_ptr<Prepared> prepare(const Batch&, Reuse) override { return nullptr; }
+
+  void submit(const Submission& submission, uint64_t serial) override {
+    slots_[serial % kMaxInFlight] = {&submission, {}};
+    submitted_.raise(serial);
+  }
+
+  uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
+    if (timeout <= 0ns) return ended_.value();
+    // Spinning beside a busy team would take a core from it.
+    const auto stop = [&] { return ended_.value() >= serial || !team_.is_resting(); };
+    spin_until(stop, std::min<std::chrono::nanoseconds>(timeout, kExpectEnd));
+    if (ended_.value() < serial) ended_.sleep_until(serial, timeout);
+    return ended_.value();
+  }
+
+  std::optional<Fault> finish(uint64_t serial) override {
+    const Fault& fault = slots_[serial % kMaxInFlight].fault;
+    return fault.site ? std::optional(fault) : std::nullopt;
+  }
+
+ private:
+  struct Slot {
+    const Submission* submission;
+    Fault fault;
+  };
+
+  // Aligned to a huge page, so that the system can back all of it with them.
+  static std::byte* map(size_t nbytes) {
+    const size_t page = sysconf(_SC_PAGESIZE), size = (nbytes + page - 1) / page * page;
+    void* const area =
+        mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (area == MAP_FAILED) return nullptr;
+    const size_t skipped = -reinterpret_cast<uintptr_t>(area) % kHugePage;
+    std::byte* const start = static_cast<std::byte*>(area) + skipped;
+    if (skipped) munmap(area, skipped);
+    munmap(start + size, kHugePage - skipped);
+#ifdef MADV_HUGEPAGE
+    madvise(start, size, MADV_HUGEPAGE);
+#endif
+    return start;
+  }
+
+  void run_submissions() {
+    Runner runner(team_);
+    for (uint64_t serial = 1;; ++serial) {
+      const auto arrived = [&] { return submitted_.value() >= serial; };
+      spin_until(arrived, kExpectMoreWork);
+      while (!arrived()) submitted_.sleep_until(serial, 24h);
+      if (submitted_.value() == UINT64_MAX) return;
+      Slot& slot = slots_[serial % kMaxInFlight];
+      runner.run(*slot.submission, slot.fault);
+      ended_.raise(serial);
+    }
+  }
+
+  DeviceInfo info_;
+  Team team_;
+  Counter submitted_, ended_;
+  std::array<Slot, kMaxInFlight> slots_ = {};
+  Thread leader_;
+};
+
+}  // namespace
+}  // namespace ferrule::cpu
+
+std::shared_ptr<ferrule::Backend> ferrule::open_cpu(int ordinal) {
+  if (ordinal != 0) fail(Errc::Unavailable, "there is no cpu:", ordinal, "; use \"cpu\"");
+  return std::make_shared<cpu::CpuBackend>();
+}

@@ -1,0 +1,36 @@
+// Runs a submission level by level: small levels on this thread, and the rest across the team.
+#pragma once
+
+#include "core/batch.h"
+#include "cpu/team.h"
+
+namespace ferrule::cpu {
+
+class Runner final : Team::Work {
+ public:
+  explicit Runner(Team& team) : team_(team) {}
+
+  void run(const Submission& submission, Fault& fault);
+
+ private:
+  // A command, in units that any thread can run: workgroups, or blocks of bytes.
+  struct Task {
+    const Command* command;
+    const Word* block;
+    uint64_t units;
+    double cost;         // in operations of one kernel thread
+    uint64_t start = 0;  // of its units among the level's
+  };
+
+  static Task plan(const Submission& submission, const Command& command);
+  void run_level(const Submission& submission, std::span<const uint32_t> level);
+  void run_tasks();
+  void run(uint64_t first, uint64_t end) const override;
+  void run(const Task& task, uint64_t first, uint64_t end) const;
+
+  Team& team_;
+  Fault* fault_ = nullptr;
+  std::vector<Task> tasks_;
+};
+
+}  // namespace ferrule::cpu

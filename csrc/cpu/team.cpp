@@ -1,0 +1,83 @@
+#include "cpu/team.h"
+
+#include <algorithm>
+
+#include "core/spin.h"
+
+namespace ferrule::cpu {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Several times what waking a thread takes, so helpers stay up through a tape and between tokens.
+constexpr auto kStayAwake = 400us;
+
+}  // namespace
+
+Team::Team(unsigned size) : size_(size) {
+  try {
+    while (helpers_.size() + 1 < size) helpers_.emplace_back("ferrule-worker", [this] { help(); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void Team::stop() {
+  std::lock_guard lock(mutex_);
+  stopped_ = true;
+  wake_.notify_all();
+}
+
+void Team::run(const Work& work, uint64_t units, uint64_t grain) {
+  work_ = &work;
+  units_ = units;
+  grain_.store(grain, std::memory_order_relaxed);
+  unfinished_.store(units, std::memory_order_relaxed);
+  unclaimed_.store(units);
+  if (sleepers_.load()) {
+    std::lock_guard lock(mutex_);
+    sleepers_ = 0;
+    ++wakes_;
+    wake_.notify_all();
+  }
+  take_pieces();
+  const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
+  if (spin_until(finished, 5ms)) return;
+  while (!finished()) std::this_thread::sleep_for(100us);
+}
+
+// Pieces shrink as the work runs out, so that all threads end together.
+void Team::take_pieces() {
+  uint64_t left = unclaimed_.load(std::memory_order_relaxed), done = 0;
+  while (left) {
+    const uint64_t share = left / (size_ + size_ / 2);
+    const uint64_t piece = std::min(left, std::max(share, grain_.load(std::memory_order_relaxed)));
+    if (!unclaimed_.compare_exchange_weak(left, left - piece, std::memory_order_acquire,
+                                          std::memory_order_relaxed)) {
+      continue;
+    }
+    work_->run(units_ - left, units_ - left + piece);
+    done += piece;
+    left = unclaimed_.load(std::memory_order_relaxed);
+  }
+  if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+}
+
+void Team::help() {
+  const auto has_work = [&] { return unclaimed_.load() != 0; };
+  for (;;) {
+    if (std::unique_lock lock(mutex_); true) {
+      ++sleepers_;
+      if (has_work()) {
+        --sleepers_;
+      } else {
+        wake_.wait(lock, [&, seen = wakes_] { return stopped_ || wakes_ != seen; });
+      }
+      if (stopped_) return;
+    }
+    while (spin_until(has_work, kStayAwake)) take_pieces();
+  }
+}
+
+}  // namespace ferrule::cpu
