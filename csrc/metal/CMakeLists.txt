@@ -12,6 +12,7 @@ if(APPLE)
   target_link_libraries(ferrule_metal PRIVATE
     "-framework Metal" "-framework Foundation" "-framework CoreGraphics")
 else()
+  enable_testing()
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/metal_sim metal_sim)
   target_compile_options(ferrule_metal PRIVATE -fobjc-runtime=objfw)
   target_link_libraries(ferrule_metal PRIVATE metal_sim)

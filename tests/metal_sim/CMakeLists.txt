@@ -32,3 +32,18 @@ target_compile_definitions(metal_sim PRIVATE
   METAL_SIM_CLANG="${CMAKE_CXX_COMPILER}" METAL_SIM_CACHE="${kernels}")
 target_link_libraries(metal_sim PUBLIC objc BlocksRuntime ${CMAKE_DL_LIBS})
 target_link_options(metal_sim PUBLIC LINKER:--wrap=__objc_exec_class)
+
+option(METAL_SIM_COVERAGE "Count the lines of the backend that run" OFF)
+if(METAL_SIM_COVERAGE)
+  target_compile_options(ferrule_metal PRIVATE -fprofile-instr-generate -fcoverage-mapping -O1)
+  target_link_options(ferrule_metal INTERFACE -fprofile-instr-generate)
+endif()
+
+add_executable(metal_workload native/workload.cpp)
+target_compile_options(metal_workload PRIVATE -O0)
+target_link_libraries(metal_workload PRIVATE ferrule_metal ferrule_core metal_sim)
+add_test(NAME metal_workload COMMAND metal_workload)
+
+add_executable(metal_violations EXCLUDE_FROM_ALL native/violations.mm)
+target_compile_options(metal_violations PRIVATE -xobjective-c++ -fobjc-arc -fobjc-runtime=objfw)
+target_link_libraries(metal_violations PRIVATE metal_sim)

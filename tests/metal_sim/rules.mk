@@ -1,0 +1,33 @@
+# `make test-metal`: the Metal backend over its stand-in. docs/metal.md says what that shows.
+METAL_SIM_BUILD := $(abspath build/metal-sim)
+METAL_SIM_PACKAGES := clang-19 llvm-19 libclang-rt-19-dev libblocksruntime-dev
+# Not empty if the toolchain is here.
+HAVE_METAL_SIM := $(shell test "$$(uname -sm)" = "Linux x86_64" && command -v llvm-cov-19 >/dev/null \
+  && test -e "$$(clang++-19 --rtlib=compiler-rt -print-libgcc-file-name 2>/dev/null)" \
+  && test -e /usr/include/Block.h && echo yes)
+
+# Anything that starts with this uses the stand-in as its default device.
+ON_STAND_IN := METAL_SIM_BUILD=$(METAL_SIM_BUILD) FERRULE_DEVICE=metal \
+  PYTHONPATH=$(abspath tests/metal_sim/site) LLVM_PROFILE_FILE=$(METAL_SIM_BUILD)/counts/%m.profraw
+
+.PHONY: metal-sim test-metal
+
+metal-sim: build
+	@test -n "$(HAVE_METAL_SIM)" || \
+	  { echo "The Metal stand-in needs x86-64 Linux and: apt install $(METAL_SIM_PACKAGES)"; exit 1; }
+	PATH="$(abspath $(VENV))/bin:$$PATH" cmake -B $(METAL_SIM_BUILD) -G Ninja --log-level=WARNING \
+	  -DCMAKE_CXX_COMPILER=clang++-19 -DPython_EXECUTABLE=$(abspath $(PY)) -DFERRULE_WERROR=ON \
+	  -DFERRULE_METAL_SIM=ON -DMETAL_SIM_COVERAGE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
+	$(VENV)/bin/cmake --build $(METAL_SIM_BUILD) --target _core metal_workload metal_violations
+
+# Two wheels for macOS, which are only read: one carries Apple's metal-cpp, and the other is PyObjC.
+$(METAL_SIM_BUILD)/apple: | build
+	$(PY) -m pip download --quiet --no-deps --only-binary=:all: --platform macosx_26_0_arm64 \
+	  --python-version 3.12 --dest $@.partial mlx-metal==0.32.5 pyobjc-framework-Metal==13.1
+	mv $@.partial $@
+
+# A broken rule aborts with its message on stderr, which pytest must not capture.
+test-metal: metal-sim $(METAL_SIM_BUILD)/apple
+	rm -rf $(METAL_SIM_BUILD)/counts
+	$(ON_STAND_IN) $(PY) -m pytest -p stand_in --capture=sys -n 2 tests/conformance tests/metal_sim
+	$(PY) tests/metal_sim/line_coverage.py $(METAL_SIM_BUILD) 90

@@ -1,0 +1,73 @@
+"""A pytest plugin that holds a whole run over the stand-in to two rules, and lets tests steer it.
+
+No Objective-C object may outlive the run, and no call may repeat what Metal has been told already.
+"""
+
+import ctypes
+import gc
+import time
+
+import pytest
+
+from ferrule import _core
+
+_library = ctypes.CDLL(_core.__file__)
+_library.metal_sim_get.restype = ctypes.c_long
+
+
+class StandIn:
+    """The settings and counters of include/metal_sim.h. Counters start from 0 at `restart`."""
+
+    def __init__(self):
+        self._before, self._zeros = {}, {}
+
+    def __getitem__(self, name):
+        return _get(name) - self._zeros.get(name, 0)
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            self._before.setdefault(name, _get(name))
+            _library.metal_sim_set(name.encode(), ctypes.c_long(value))
+
+    def restart(self, *counters):
+        self._zeros |= {name: _get(name) for name in counters}
+
+    def restore(self):
+        self.set(**self._before)
+
+    def settle(self, live_objects):
+        """A device's own thread may be the last to let go of it."""
+        deadline = time.monotonic() + 10
+        while self["live_objects"] > live_objects and time.monotonic() < deadline:
+            gc.collect()
+            time.sleep(0.01)
+        return self["live_objects"]
+
+
+def _get(name):
+    return _library.metal_sim_get(name.encode())
+
+
+@pytest.fixture
+def sim():
+    stand_in = StandIn()
+    yield stand_in
+    stand_in.restore()
+
+
+@pytest.fixture(autouse=True)
+def _no_repeated_call():
+    before = _get("repeated_calls")
+    yield
+    assert _get("repeated_calls") == before, "Metal was told what it already knew"
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """After the last test, once pytest has let go of its fixtures."""
+    result = yield
+    if nextitem is None and (live := StandIn().settle(0)):
+        failure = f"{live} Objective-C objects are alive after the last test"
+        report = pytest.TestReport(item.nodeid, item.location, {}, "failed", failure, "teardown")
+        item.ihook.pytest_runtest_logreport(report=report)
+    return result

@@ -1,0 +1,98 @@
+"""The stand-in is worth something only if it fails when a step is missing. These take steps out."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+# The file, the text to take out, what stands in its place, and how the workload must then fail.
+MUTATIONS = {
+    "encoder_barrier": (
+        "encoder.mm",
+        "if (previous && previous->level != batch.commands[index].level) barrier();",
+        "",
+        "wrong result",
+    ),
+    "queue_barrier": (
+        "encoder.mm",
+        "[encoder_ barrierAfterQueueStages:kStages beforeStages:kStages visibilityOptions:visibility_];",
+        "",
+        "wrong result",
+    ),
+    "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result"),
+    "residency_commit": ("backend.mm", "heap_.commit();", "", "is not resident"),
+    "keep_alive": (
+        "backend.mm",
+        "in_flight_.push_back(std::move(frame));",
+        "in_flight_.push_back(frames_.take(0));",
+        "while committed work uses it",
+    ),
+}
+
+VIOLATIONS = {
+    "no_pool": "no autorelease pool",
+    "default_language": "language version was left to its default",
+    "not_resident": "is not resident",
+    "slot_31": "slot 31 is outside",
+    "unbound_slot": "slot 1 of store is unbound",
+    "oversized_group": "1056 threads is too large",
+    "reset_in_flight": "was reset while committed work uses it",
+    "released_in_flight": "was released while committed work uses it",
+    "evicted_in_flight": "was evicted while committed work uses it",
+    "reused_options": "options are nil or reused",
+    "left_resident": "still holds 1 allocations",
+}
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def built(build, name):
+    return next(build.rglob(name))
+
+
+def test_the_whole_backend_passes(build):
+    result = run(built(build, "metal_workload"))
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("step", MUTATIONS)
+def test_a_backend_without_one_step_fails(step, build, tmp_path):
+    name, text, replacement, complaint = MUTATIONS[step]
+    backend = Path(shutil.copytree(ROOT / "csrc/metal", tmp_path / "metal"))
+    source = (backend / name).read_text()
+    assert source.count(text) == 1
+    (backend / name).write_text(source.replace(text, replacement))
+
+    unit = tmp_path / "unit.mm"
+    sources = [path for path in backend.iterdir() if path.suffix in (".mm", ".cpp")]
+    unit.write_text("".join(f'#include "{path}"\n' for path in sources if path.stem != "probe"))
+    library = built(build, "libmetal_sim.a")
+    headers = [tmp_path, ROOT / "csrc", ROOT / "tests/metal_sim/include", library.parent / "include"]
+    subprocess.run(
+        [
+            *("clang++-19", "-std=c++20", "-w", "-fblocks", "-fobjc-runtime=objfw"),
+            *("-fobjc-arc", "-fobjc-arc-exceptions", *(f"-I{path}" for path in headers), unit),
+            *(built(build, "workload.cpp.o"), build / "libferrule_core.a", library),
+            *("-lobjc", "-lBlocksRuntime", "-Wl,--wrap=__objc_exec_class", "-o", tmp_path / "mutant"),
+        ],
+        check=True,
+    )
+    result = run(tmp_path / "mutant")
+    assert result.returncode != 0 and complaint in result.stderr
+
+
+@pytest.mark.parametrize("mistake", VIOLATIONS)
+def test_a_broken_rule_aborts(mistake, build):
+    result = run(built(build, "metal_violations"), mistake)
+    assert result.returncode < 0 and VIOLATIONS[mistake] in result.stderr
+
+
+def test_constants_are_read_only_when_the_work_runs(build):
+    program = built(build, "metal_violations")
+    assert run(program, "none").returncode == 0
+    assert run(program, "constant_overwritten").returncode == 1
