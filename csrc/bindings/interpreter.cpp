@@ -84,7 +84,7 @@ nb::list shut_down(nb::handle grace) {
 
 std::optional<Waiter::Clock::duration> to_duration(nb::handle timeout) {
   if (timeout.is_none()) return std::nullopt;
-  double seconds;
+  double seconds = 0;
   if (!nb::try_cast(timeout, seconds)) refuse_type("timeout", "seconds or None", timeout);
   if (std::isnan(seconds))
     throw nb::value_error("timeout is nan; give seconds, or None for no limit");

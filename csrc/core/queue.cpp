@@ -245,7 +245,8 @@ std::optional<std::string> Queue::obstacle() {
 
 template <class Done, class Serial>
 bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
-  std::optional<Waiter::Clock::time_point> held_since;
+  constexpr auto kNever = Waiter::Clock::time_point::max();
+  auto held_since = kNever;
   for (bool warned = false;;) {
     const uint64_t rings = bell_->rings();
     Lock lock(mutex_);
@@ -255,10 +256,10 @@ bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
     const auto obstacle = serial || warned ? std::nullopt : obstacle_locked();
     lock.unlock();
     if (!obstacle) {
-      held_since.reset();
-    } else if (!held_since) {
+      held_since = kNever;
+    } else if (held_since == kNever) {
       held_since = Waiter::Clock::now();
-    } else if (Waiter::Clock::now() - *held_since >= kWarnAfter) {
+    } else if (Waiter::Clock::now() - held_since >= kWarnAfter) {
       warned = true;
       waiter.warn(concat("this wait has been stuck for ten seconds behind work that waits for ",
                          *obstacle));

@@ -1,7 +1,26 @@
 """A compute runtime for Python model code, on Metal 4, CUDA and the CPU."""
 
-from ferrule import ir
+from ferrule import _hooks as _hooks  # registers the exit handler before any of the user's
+from ferrule import ir, ops
+from ferrule._arrays import Buffer, Tensor
+from ferrule._core import (
+    ArgumentTable,
+    Binder,
+    CommandBuffer,
+    Deferred,
+    Event,
+    IndirectCommandBuffer,
+    Param,
+    Pending,
+    Read,
+    Same,
+    Submitted,
+    Tape,
+    Write,
+)
+from ferrule._device import Availability, Device, Limits, Stats, devices
 from ferrule._dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
+from ferrule._explain import Barrier, Explanation
 from ferrule._kernel import Kernel, NativeKernel, func, kernel
 from ferrule._lang.annotations import In, InOut, Out, TensorArg
 from ferrule._lang.intrinsics import (
@@ -38,6 +57,9 @@ from ferrule._lang.intrinsics import (
     store,
     tanh,
 )
+from ferrule._pipelines import Pipeline
+from ferrule._profile import Profile, Timing
+from ferrule._quant import QuantDType, QuantTensor
 from ferrule.errors import (
     BindError,
     CompileError,
@@ -52,23 +74,49 @@ from ferrule.errors import (
 )
 
 __all__ = [
+    "ArgumentTable",
+    "Availability",
+    "Barrier",
     "BindError",
+    "Binder",
+    "Buffer",
+    "CommandBuffer",
     "CompileError",
     "DType",
+    "Deferred",
+    "Device",
     "DeviceLostError",
     "DispatchError",
     "Error",
+    "Event",
+    "Explanation",
     "In",
     "InOut",
+    "IndirectCommandBuffer",
     "Kernel",
     "KernelError",
+    "Limits",
     "NativeKernel",
     "Out",
     "OutOfMemoryError",
+    "Param",
+    "Pending",
+    "Pipeline",
+    "Profile",
     "ProgramError",
+    "QuantDType",
+    "QuantTensor",
+    "Read",
+    "Same",
     "StateError",
+    "Stats",
+    "Submitted",
+    "Tape",
+    "Tensor",
     "TensorArg",
+    "Timing",
     "UnavailableError",
+    "Write",
     "atomic_add",
     "atomic_cas",
     "atomic_max",
@@ -78,6 +126,7 @@ __all__ = [
     "bitcast",
     "bool_",
     "cos",
+    "devices",
     "erf",
     "exp",
     "f16",
@@ -88,10 +137,10 @@ __all__ = [
     "global_id",
     "group_count",
     "group_id",
+    "i8",
     "i16",
     "i32",
     "i64",
-    "i8",
     "ir",
     "isnan",
     "kernel",
@@ -100,6 +149,7 @@ __all__ = [
     "local",
     "local_id",
     "log",
+    "ops",
     "prefetch",
     "random",
     "rsqrt",
@@ -112,8 +162,8 @@ __all__ = [
     "sqrt",
     "store",
     "tanh",
+    "u8",
     "u16",
     "u32",
     "u64",
-    "u8",
 ]

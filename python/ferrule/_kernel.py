@@ -25,8 +25,8 @@ _Size = int | Sequence[int]
 class _Dispatchable:
     def __init__(self, name: str) -> None:
         self.__name__ = name
-        # By device id. Dispatch reads it natively, and each device fills and clears its own entry.
-        self._pipelines: dict[int, object] = {}
+        # From a device's id to its number for the pipeline. Dispatch reads it natively.
+        self._pipelines: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}

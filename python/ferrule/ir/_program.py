@@ -122,7 +122,7 @@ class Program:
         return descriptor
 
     @cached_property
-    def _pipelines(self) -> dict[int, object]:
+    def _pipelines(self) -> dict[int, int]:
         """By device id, as a `Kernel` has, since a program can be dispatched as it is."""
         return {}
 

@@ -1,0 +1,141 @@
+"""Why each barrier is there, as text and as a drawing of the levels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_HAZARDS = {
+    (True, False): "read after write",
+    (False, True): "write after read",
+    (True, True): "write after write",
+}
+_ASKED_FOR = "asked for by the barrier mode or by barrier()"
+_MAX_ROWS, _MAX_COLUMNS, _MAX_LABEL = 100, 6, 20
+_BOX_WIDTH, _BOX_HEIGHT, _GAP, _ROW_HEIGHT, _MARGIN = 160, 26, 8, 54, 64
+_COLOURS = ("#dbeafe", "#dcfce7", "#fef3c7", "#fce7f3", "#ede9fe", "#cffafe")
+
+
+class Command(NamedTuple):
+    name: str
+    level: int
+    ordered_by_hand: bool
+    uses: list[tuple[str, int, int, bool]]  # parameter, first address, end address, written
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The barrier before `level`, and one pair of commands, by recorded order, that needs it.
+
+    `span` is the bytes that they share, counted from the start of the later one's `parameter`.
+    Where no hazard calls for the barrier, only `level` and `reason` are set.
+    """
+
+    __module__ = "ferrule"
+
+    level: int
+    reason: str
+    hazard: str | None = None
+    earlier: int | None = None
+    later: int | None = None
+    parameter: str | None = None
+    span: range | None = None
+
+
+class Explanation:
+    """What `explain()` gives. Jupyter draws it, and printing it lists the barriers."""
+
+    __module__ = "ferrule"
+
+    def __init__(self, batches: list[list[Command]]) -> None:
+        self._commands = list(itertools.chain.from_iterable(batches))
+        self.levels: list[list[int]] = []  # the commands of each, by recorded order
+        self.barriers: list[Barrier] = []
+        numbers = itertools.count()
+        for batch in batches:  # an event separates two batches, not a barrier
+            first = len(self.levels)
+            self.levels += [[] for _ in range(1 + max((c.level for c in batch), default=-1))]
+            for command in batch:
+                self.levels[first + command.level].append(next(numbers))
+            self.barriers += map(self._barrier, range(first + 1, len(self.levels)))
+
+    def _barrier(self, level: int) -> Barrier:
+        # Unless it was asked for, any one command of a level shows why that level exists.
+        later = self.levels[level][0]
+        second = self._commands[later]
+        for earlier in reversed(self.levels[level - 1]):
+            pairs = itertools.product(self._commands[earlier].uses, second.uses)
+            for (old, begin, end, wrote), (new, start, stop, writes) in pairs:
+                span = range(max(begin, start) - start, min(end, stop) - start)
+                if span and (wrote or writes):
+                    hazard = _HAZARDS[wrote, writes]
+                    reason = (
+                        f"{hazard}: {self._label(later)} {'writes' if writes else 'reads'} bytes "
+                        f"{span.start} to {span.stop} of {new}, which {self._label(earlier)} "
+                        f"{'writes' if wrote else 'reads'} as {old}"
+                    )
+                    return Barrier(level, reason, hazard, earlier, later, new, span)
+        return Barrier(level, _ASKED_FOR)
+
+    def _label(self, index: int) -> str:
+        return f"#{index} {self._commands[index].name}"
+
+    def __repr__(self) -> str:
+        counts = len(self._commands), len(self.levels), len(self.barriers)
+        lines = ["{} commands in {} levels, with {} barriers".format(*counts)]
+        lines += [f"before level {barrier.level}, {barrier.reason}" for barrier in self.barriers]
+        return "\n".join(lines)
+
+    def svg(self) -> str:
+        """One row for each of the first 100 levels, with the reasons on the lines between."""
+        rows = self.levels[:_MAX_ROWS]
+        width = 2 * _MARGIN + _MAX_COLUMNS * (_BOX_WIDTH + _GAP)
+        height = _ROW_HEIGHT * max(len(rows) + (len(self.levels) > _MAX_ROWS), 1)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" font-family="monospace" font-size="12">\n'
+            '<rect width="100%" height="100%" fill="white"/>\n'
+            + "\n".join(self._shapes(rows, width))
+            + "\n</svg>"
+        )
+
+    _repr_svg_ = svg
+
+    def _shapes(self, rows: list[list[int]], width: int) -> Iterator[str]:
+        reasons = {barrier.level: barrier.reason for barrier in self.barriers}
+        colours: dict[str, str] = {}
+        for level, members in enumerate(rows):
+            top = level * _ROW_HEIGHT + _GAP
+            if level:
+                y = top - _GAP + 2
+                yield f'<path d="M{_MARGIN} {y}H{width - _GAP}" stroke="#b91c1c"/>'
+                yield _text(_MARGIN, y - 4, reasons.get(level, "an event"), "#b91c1c")
+            yield _text(_GAP, top + 17, f"{level:>5}", "#6b7280")
+            for column, index in enumerate(members[:_MAX_COLUMNS]):
+                name, left = self._commands[index].name, _MARGIN + column * (_BOX_WIDTH + _GAP)
+                fill = colours.setdefault(name, _COLOURS[len(colours) % len(_COLOURS)])
+                label = self._label(index)
+                yield (
+                    f'<rect x="{left}" y="{top}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" '
+                    f'rx="4" fill="{fill}" stroke="#6b7280"><title>{_escape(label)}</title></rect>'
+                )
+                short = label if len(label) <= _MAX_LABEL else label[: _MAX_LABEL - 1] + "…"
+                yield _text(left + _GAP, top + 17, short)
+            if len(members) > _MAX_COLUMNS:
+                yield _text(width - _MARGIN, top + 17, f"+{len(members) - _MAX_COLUMNS}")
+        if len(self.levels) > len(rows):
+            more = f"and {len(self.levels) - len(rows)} more levels"
+            yield _text(_MARGIN, len(rows) * _ROW_HEIGHT + 17, more)
+
+
+def _text(x: int, y: int, text: str, colour: str = "#111827") -> str:
+    return f'<text x="{x}" y="{y}" fill="{colour}">{_escape(text)}</text>'
+
+
+def _escape(text: str) -> str:
+    import html
+
+    # XML has no way at all to write most control characters.
+    return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))

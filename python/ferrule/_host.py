@@ -1,0 +1,81 @@
+"""Shapes and host data as users give them, checked and made plain."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule._dtypes import DType, as_dtype, bool_, f32, integer_range, is_float
+from ferrule.errors import BindError
+
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_RANK = 32
+_MAX_EXTENT = 2**63 - 1
+
+
+def extents(shape: ShapeLike) -> Shape:
+    many = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
+    try:
+        return tuple(map(operator.index, shape if many else (shape,)))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"a shape must be an integer or a tuple of them, not {shape!r}") from None
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    sizes = extents(shape)
+    if len(sizes) > MAX_RANK:
+        raise BindError(f"the shape has {len(sizes)} axes, and the limit is {MAX_RANK}; merge some")
+    if not all(0 <= size <= _MAX_EXTENT for size in sizes):
+        raise BindError(f"the shape is {sizes}; each extent must be 0 to {_MAX_EXTENT}")
+    return sizes
+
+
+def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
+    """The values of `data`, contiguous and in `dtype` or their own. It may share their memory."""
+    array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)
+    if dtype and not is_float(dtype) and isinstance(data, Sequence) and array.dtype.kind in "fO":
+        array = np.array(data, object)  # to NumPy, a list of large integers is floats
+    if array.dtype == object:
+        numbers = all(isinstance(v, int | float | np.number | np.bool_) for v in array.flat)
+    else:
+        numbers = np.can_cast(array.dtype, np.longdouble)
+    if not numbers or (dtype is None and array.dtype == object):
+        raise TypeError(
+            f"a tensor holds real numbers of up to 64 bits, but this {type(data).__name__} "
+            f"is {array.dtype} to NumPy; convert it first"
+        )
+    if dtype is None:
+        dtype = f32 if array.dtype.kind == "f" and array.itemsize > 4 else as_dtype(array.dtype)
+    if not is_float(dtype) and not np.can_cast(array.dtype, dtype.dtype):
+        _check_whole(array, dtype)
+    return np.asarray(array, dtype.dtype, order="C"), dtype
+
+
+def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """bfloat16 has no buffer format, so memory always crosses as bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def _check_whole(array: NDArray[Any], dtype: DType) -> None:
+    if array.size == 0:
+        return
+    allowed = range(2) if dtype is bool_ else integer_range(dtype)
+    with np.errstate(invalid="ignore"):
+        suspects = [array.argmin(), array.argmax()]
+        if array.dtype.kind not in "iu":
+            suspects.append((array % 1 != 0).argmax())
+    for flat in suspects:
+        value = array.item(flat)
+        if abs(value) == math.inf or value != value or value % 1 or int(value) not in allowed:
+            where = tuple(map(int, np.unravel_index(flat, array.shape)))
+            raise BindError(
+                f"the value {value} at {where} does not fit {dtype} (whole numbers from "
+                f"{allowed[0]} to {allowed[-1]}); round or clip the data, or use a wider dtype"
+            )
