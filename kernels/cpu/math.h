@@ -159,7 +159,7 @@ FR_INLINE vf32 fr_exp_fraction(vf32 x, vi32* k) {
                  FR_POLYNOMIAL(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f), r);
 }
 
-FR_INLINE vf32 fr_vexp(vf32 x) {
+FR_SERIES vf32 fr_vexp(vf32 x) {
   // Masked scores are -inf. They skip the underflow, which is slow on some processors.
   const vbool vanishes = x < -104.0f;
   x = fr_select_f32(vanishes, fr_splat_f32(0), fr_select_f32(x > 89.0f, fr_splat_f32(89), x));
@@ -169,7 +169,7 @@ FR_INLINE vf32 fr_vexp(vf32 x) {
   return fr_select_f32(vanishes, fr_splat_f32(0), y * fr_two_to(k >> 1) * fr_two_to(k - (k >> 1)));
 }
 
-FR_INLINE vf32 fr_vtanh(vf32 x) {
+FR_SERIES vf32 fr_vtanh(vf32 x) {
   const vf32 size = fr_vabs(x);
   vi32 k;
   const vf32 fraction =
@@ -178,7 +178,7 @@ FR_INLINE vf32 fr_vtanh(vf32 x) {
   return fr_flip_by(exp_less_1 / (exp_less_1 + 2.0f), (vu32)x);
 }
 
-FR_INLINE vf32 fr_vlog(vf32 x) {
+FR_SERIES vf32 fr_vlog(vf32 x) {
   // x = 2^k (1 + f) with 1 + f within a factor of sqrt(2) from 1, and log(1 + f) = 2 atanh(s).
   const vbool tiny = x < 0x1p-126f;
   const vi32 bits = (vi32)fr_select_f32(tiny, x * 0x1p24f, x), k = (bits - 0x3f3504f3) >> 23;
@@ -217,12 +217,12 @@ FR_INLINE vf32 fr_sine(vf32 x, int quarters) {
   return FR_RARELY(far) ? fr_far_sine(y, x, far, quarters) : y;
 }
 
-FR_INLINE vf32 fr_vsin(vf32 x) { return fr_sine(x, 0); }
-FR_INLINE vf32 fr_vcos(vf32 x) { return fr_sine(x, 1); }
+FR_SERIES vf32 fr_vsin(vf32 x) { return fr_sine(x, 0); }
+FR_SERIES vf32 fr_vcos(vf32 x) { return fr_sine(x, 1); }
 
 // Chebyshev fits: of erf(x) / x - 1 in x^2 up to 1, and of log(1 - erf(x)) in x - 1 from there
 // to 4.
-FR_INLINE vf32 fr_verf(vf32 x) {
+FR_SERIES vf32 fr_verf(vf32 x) {
   const vf32 size = fr_vabs(x), t = fr_select_f32(size > 4.0f, fr_splat_f32(4), size) - 1.0f;
   const vf32 near =
       FR_POLYNOMIAL(x * x, 1.28379166e-01f, -3.76126260e-01f, 1.12835944e-01f, -2.68542115e-02f,

@@ -120,23 +120,27 @@ FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
     return x;                                                                               \
   }                                                                                         \
   FR_OUTLINE void fr_place_##T(T* p, vindex at, v##C x, u32 lanes) {                        \
+    if (lanes == FR_FULL) {                                                                 \
+      FR_UNROLL for (int l = 0; l < FR_V; ++l) p[at[l]] = x[l];                             \
+      return;                                                                               \
+    }                                                                                       \
     FR_FOR_LANES(l, lanes) p[at[l]] = x[l];                                                 \
   }                                                                                         \
                                                                                             \
-  FR_INLINE v##C fr_load_some_##T(const T* p, u32 lanes) {                                  \
+  FR_MASKED v##C fr_load_some_##T(const T* p, u32 lanes) {                                  \
     v##T x;                                                                                 \
     FR_LOAD_SOME(T, BITS, p, lanes, x) return fr_pick_##T(p, FR_IOTA, lanes);               \
     return fr_widen_##T(x);                                                                 \
   }                                                                                         \
-  FR_INLINE void fr_store_some_##T(T* p, v##C x, u32 lanes) {                               \
+  FR_MASKED void fr_store_some_##T(T* p, v##C x, u32 lanes) {                               \
     FR_STORE_SOME(T, BITS, p, lanes, fr_narrow_##T(x)) fr_place_##T(p, FR_IOTA, x, lanes);  \
   }                                                                                         \
                                                                                             \
-  FR_INLINE v##C fr_gather_##T(const T* p, vindex at, u32 lanes) {                          \
+  FR_GATHER v##C fr_gather_##T(const T* p, vindex at, u32 lanes) {                          \
     if (fr_steps_by(at, lanes, 1)) return fr_load_##T(p + at[0]);                           \
     return fr_steps_by(at, lanes, 0) ? fr_splat_##C(p[at[0]]) : fr_pick_##T(p, at, lanes);  \
   }                                                                                         \
-  FR_INLINE void fr_scatter_##T(T* p, vindex at, v##C x, u32 lanes) {                       \
+  FR_GATHER void fr_scatter_##T(T* p, vindex at, v##C x, u32 lanes) {                       \
     fr_steps_by(at, lanes, 1) ? fr_store_##T(p + at[0], x) : fr_place_##T(p, at, x, lanes); \
   }                                                                                         \
                                                                                             \
@@ -183,24 +187,28 @@ FR_ELEMENT(f32, f32, 32, zx)
 FR_ELEMENT(i64, i64, 64, sx)
 FR_ELEMENT(u64, u64, 64, zx)
 
-// Atomics go lane by lane. One worker runs a whole workgroup, so shared memory needs no locked
-// instruction.
+// Atomics go lane by lane, and neighbours with one index share one exchange. One worker runs a
+// whole workgroup, so shared memory needs no locked instruction.
 
 #define FR_ATOMIC(NAME, T, UPDATED)                                                           \
   FR_OUTLINE v##T fr_atomic_##NAME##_##T(T* p, vindex at, u32 lanes, bool global, v##T first, \
                                          v##T last) {                                         \
     v##T olds = {0};                                                                          \
-    FR_FOR_LANES(l, lanes) {                                                                  \
-      T *const element = p + at[l], old, next;                                                \
-      const T x = first[l], y = last[l];                                                      \
-      __atomic_load(element, &old, __ATOMIC_RELAXED);                                         \
+    for (u32 rest; lanes; lanes = rest) {                                                     \
+      const FrIndex index = at[fr_first_lane(lanes)];                                         \
+      T seen, old;                                                                            \
+      __atomic_load(p + index, &seen, __ATOMIC_RELAXED);                                      \
       do {                                                                                    \
-        next = UPDATED;                                                                       \
-      } while (global && __builtin_memcmp(&next, &old, sizeof old) &&                         \
-               !__atomic_compare_exchange(element, &old, &next, true, __ATOMIC_RELAXED,       \
+        old = seen, rest = lanes;                                                             \
+        for (int l; rest && at[l = fr_first_lane(rest)] == index; rest &= rest - 1) {         \
+          const T x = first[l], y = last[l];                                                  \
+          olds[l] = old;                                                                      \
+          old = UPDATED;                                                                      \
+        }                                                                                     \
+      } while (global && __builtin_memcmp(&old, &seen, sizeof old) &&                         \
+               !__atomic_compare_exchange(p + index, &seen, &old, true, __ATOMIC_RELAXED,     \
                                           __ATOMIC_RELAXED));                                 \
-      if (!global) *element = next;                                                           \
-      olds[l] = old;                                                                          \
+      if (!global) p[index] = old;                                                            \
     }                                                                                         \
     return olds;                                                                              \
   }

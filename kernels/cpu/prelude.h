@@ -2,9 +2,9 @@
 // than most kernels.
 //
 // A gang is FR_GANG threads that run in lockstep, as FR_PARTS native vectors of FR_V lanes. The
-// emitter defines both, and FrIndex's width. A per-thread bool is a vi32 of 0 and -1, and a set of
-// lanes is a bit mask. Each primitive has a plain form; those for one instruction set only add
-// speed.
+// emitter defines both, FrIndex's width, and whether FR_MASKED, FR_GATHER and FR_SERIES functions
+// are inlined. A per-thread bool is a vi32 of 0 and -1, and a set of lanes is a bit mask. Each
+// primitive has a plain form; those for one instruction set only add speed.
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -107,14 +107,13 @@ FR_INLINE vbool fr_lanes(u32 bits) {
 FR_INLINE u32 fr_first_lanes(u64 n) { return n >= FR_GANG ? FR_ALL : (1u << n) - 1; }
 FR_INLINE int fr_first_lane(u32 lanes) { return __builtin_ctz(lanes); }
 
-// Which lanes of `base + lane`, which wraps, equal `n` or are below it.
+// Which lanes of `base + lane`, which wraps, equal `n` or are below it. All are, if `base` is below
+// `fr_room(n)`.
 #define FR_COUNTING(S, U, SIGN)                                                                 \
   FR_INLINE u32 fr_equal_##U(U base, U n) { return n - base < FR_GANG ? 1u << (n - base) : 0; } \
-  FR_INLINE bool fr_all_below_##U(U base, U n) {                                                \
-    return base < n - (n < FR_GANG - 1 ? n : FR_GANG - 1);                                      \
-  }                                                                                             \
+  FR_INLINE U fr_room_##U(U n) { return n - (n < FR_GANG - 1 ? n : FR_GANG - 1); }              \
   FR_INLINE u32 fr_below_##U(U base, U n) {                                                     \
-    if (FR_LIKELY(fr_all_below_##U(base, n))) return FR_ALL;                                    \
+    if (FR_LIKELY(base < fr_room_##U(n))) return FR_ALL;                                        \
     const u32 wrapped = ~base < FR_GANG - 1 ? fr_first_lanes(n) << -base & FR_ALL : 0;          \
     return wrapped | (base < n ? fr_first_lanes(n - base) : 0);                                 \
   }                                                                                             \
@@ -219,3 +218,19 @@ FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* blo
   fault->index = index;
   fault->limit = limit;
 }
+
+#define FR_CHECKS(S, U)                                                                        \
+  /* The lanes in which `base + lane` is in bounds. It reports an active one that is not. */   \
+  FR_OUTLINE u32 fr_check_lanes_##U(FrFault* fault, const FrWord* block, u32 site, U base,     \
+                                    U limit, u32 active) {                                     \
+    const u32 ok = fr_below_##U(base, limit);                                                  \
+    if (active & ~ok) fr_fault(fault, block, site, base + fr_first_lane(active & ~ok), limit); \
+    return ok;                                                                                 \
+  }                                                                                            \
+  /* Whether the first `trips` terms of first, second, ... are all in bounds. */               \
+  FR_INLINE bool fr_stays_below_##U(U first, U second, u64 trips, U limit) {                   \
+    const unsigned __int128 last = first + (__int128)(S)(second - first) * (trips - 1);        \
+    return trips == 0 || (first < limit && last < limit);                                      \
+  }
+FR_CHECKS(i32, u32)
+FR_CHECKS(i64, u64)

@@ -98,8 +98,9 @@ def command(*, clear: bool = False) -> str:
         return f"{directory()}: {before}, of at most {MAX_BYTES >> 30} GiB"
     trim(0)
     left = usage()
-    return f"{directory()}: removed {Usage(before.entries - left.entries, before.nbytes - left.nbytes)}" + (
-        f"; {left} remain" if left.entries else ""
+    return (
+        f"{directory()}: removed {Usage(before.entries - left.entries, before.nbytes - left.nbytes)}"
+        + (f"; {left} remain" if left.entries else "")
     )
 
 

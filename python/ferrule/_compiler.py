@@ -114,7 +114,8 @@ class Compiler:
             wide_index=kernel.index is i64,
             shared_bytes=sum(-(-a.count * a.storage.itemsize // 16) * 16 for a in shared),
             sites=tuple(
-                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width) for s in kernel.sites
+                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width)
+                for s in kernel.sites
             ),
         )
 
@@ -164,7 +165,12 @@ class Compiler:
             subject.validate()  # an invalid program may share its digest with a valid one
             return blake3(subject.cache_digest(), key=self._environment).digest()
         shape = tuple((p.kind, p.dtype, p.rank) for p in map(_parameter, subject._parameters))
-        options = subject._workgroup_size, subject._fast_math, subject._dynamic_shared, subject._cooperative
+        options = (
+            subject._workgroup_size,
+            subject._fast_math,
+            subject._dynamic_shared,
+            subject._cooperative,
+        )
         fields = _encode(subject.__name__, self._native_text(subject), shape, options)
         return blake3(b"native" + blake3(fields).digest(), key=self._environment).digest()
 
@@ -183,7 +189,12 @@ class Compiler:
 def _parameter(parameter: d.Parameter, predicate: ShapePredicate | None = None) -> Parameter:
     kind = _TENSOR_KIND if parameter.is_tensor else _KINDS[parameter.access]
     return Parameter(
-        _text(parameter.name), kind, parameter.dtype._tag, parameter.rank, flatten(predicate), str(predicate or "")
+        _text(parameter.name),
+        kind,
+        parameter.dtype._tag,
+        parameter.rank,
+        flatten(predicate),
+        str(predicate or ""),
     )
 
 
@@ -201,7 +212,9 @@ def _text(value: object) -> str:
 def _own_sources(backend: str) -> bytes:
     """A hash of all that stands between a digest and a binary, so no label needs raising by hand."""
     package = Path(__file__).parent
-    code = [path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")]
+    code = [
+        path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
+    ]
     hasher = blake3()
     for path in sorted(code) + sorted((KERNELS / backend).glob("*.h")):
         hasher.update(blake3(path.read_bytes()).digest())

@@ -82,7 +82,9 @@ def as_dtype(value: DTypeLike) -> DType:
     try:
         return BY_NUMPY[np.dtype(value).newbyteorder("=")]
     except (KeyError, TypeError):
-        raise BindError(f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}") from None
+        raise BindError(
+            f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}"
+        ) from None
 
 
 def is_float(dtype: DType) -> bool:

@@ -33,7 +33,9 @@ class _Dispatchable:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self.__name__
-        raise TypeError(f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, threads)")
+        raise TypeError(
+            f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, threads)"
+        )
 
     def __repr__(self) -> str:
         return f"<ferrule.{type(self).__name__} {self.__name__}>"
@@ -178,7 +180,9 @@ class NativeKernel(_Dispatchable):
                 "pack some into one array"
             )
         if not 0 <= dynamic_shared <= MAX_PARAMETERS + 1:
-            raise ProgramError(f"dynamic_shared is {dynamic_shared}; it must be 0 to {MAX_PARAMETERS + 1}")
+            raise ProgramError(
+                f"dynamic_shared is {dynamic_shared}; it must be 0 to {MAX_PARAMETERS + 1}"
+            )
         self._parameters = tuple(itertools.starmap(_native_parameter, enumerate(signature)))
         self._workgroup_size = _three(workgroup_size)
         self._fast_math, self._cuda_awaits = bool(fast_math), bool(cuda_awaits)

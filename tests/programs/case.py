@@ -17,7 +17,9 @@ class Case:
 
     @property
     def groups(self):
-        return tuple(-(-threads // size) for threads, size in zip(self.grid, self.group, strict=True))
+        return tuple(
+            -(-threads // size) for threads, size in zip(self.grid, self.group, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -38,5 +40,9 @@ def assert_same_bits(got, want, what=""):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     bits = f"u{want.itemsize}"
     with np.errstate(invalid="ignore"):
-        wrong = np.flatnonzero((got.view(bits) != want.view(bits)) & ~((got != got) & (want != want)))[:8]
-    assert not len(wrong), f"{what} at {wrong}: got {got.ravel()[wrong]}, want {want.ravel()[wrong]}"
+        wrong = np.flatnonzero(
+            (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
+        )[:8]
+    assert not len(wrong), (
+        f"{what} at {wrong}: got {got.ravel()[wrong]}, want {want.ravel()[wrong]}"
+    )

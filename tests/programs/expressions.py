@@ -72,7 +72,9 @@ class Expressions:
             source = pick([t for t in DTYPES if t.itemsize == dtype.itemsize and t is not fr.bool_])
             (value,) = operands(source)
             if source in FLOATS:  # a NaN's bits are not defined
-                value = apply(Op.SELECT, apply(Op.ISNAN, ir.Cast(fr.f32, value)), ir.Const(source, 1), value)
+                value = apply(
+                    Op.SELECT, apply(Op.ISNAN, ir.Cast(fr.f32, value)), ir.Const(source, 1), value
+                )
             return ir.Bitcast(dtype, value)
         if dtype not in NUMBERS or self.chance(0.12):
             return ir.Cast(dtype, self.any(level, depth - 1))
@@ -108,7 +110,11 @@ class Expressions:
             counting = ir.Cast(dtype, self.counting(level))
             return apply(Op.ADD, counting, self.constant(dtype)) if self.chance(0.4) else counting
         variable = self.random.choice([v for v in visible if v.dtype is dtype] or visible)
-        return ir.Var(variable.name) if variable.dtype is dtype else ir.Cast(dtype, ir.Var(variable.name))
+        return (
+            ir.Var(variable.name)
+            if variable.dtype is dtype
+            else ir.Cast(dtype, ir.Var(variable.name))
+        )
 
     def counting(self, level):
         """An id or a length, perhaps moved or masked: what the CPU's analysis reasons about."""
@@ -117,7 +123,13 @@ class Expressions:
             array = pick(self.readable)
             ids = [ir.Id(ir.IdKind.GROUP_ID, axis), ir.Id(ir.IdKind.GROUP_COUNT, axis)]
             return pick([*ids, ir.Length(array.name), ir.Extent(array.name, len(array.shape) - 1)])
-        value = pick([ir.Id(ir.IdKind.GLOBAL_ID, axis), ir.Id(ir.IdKind.LOCAL_ID, axis), ir.Id(ir.IdKind.LANE_ID)])
+        value = pick(
+            [
+                ir.Id(ir.IdKind.GLOBAL_ID, axis),
+                ir.Id(ir.IdKind.LOCAL_ID, axis),
+                ir.Id(ir.IdKind.LANE_ID),
+            ]
+        )
         while self.chance(0.3):
             op = pick([Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.MOD, Op.FLOOR_DIV])
             value = apply(op, value, self.number(pick([1, 2, 3, 16, 31, 32, 63, 64, -1, -32])))
@@ -129,16 +141,27 @@ class Expressions:
 
     def indices(self, array, level, width=1):
         *rows, columns = array.shape
-        return (*(self._index(n, level, 1) for n in rows), self._index(columns - width + 1, level, width))
+        return (
+            *(self._index(n, level, 1) for n in rows),
+            self._index(columns - width + 1, level, width),
+        )
 
     def _index(self, limit, level, width):
         if self.faults and self.chance(0.1):
             wild = self.of(self.random.choice([*INTEGERS, fr.i8, fr.u16]), level, 1)
-            edge = apply(Op.ADD, self.counting(level), self.number(self.random.choice([-3, limit - 40, limit - 1])))
+            edge = apply(
+                Op.ADD,
+                self.counting(level),
+                self.number(self.random.choice([-3, limit - 40, limit - 1])),
+            )
             return self.random.choice([wild, edge, edge])
         if level == THREAD and limit > 40 * width and self.chance(0.6):
             ids = [ir.Var("thread")] if limit > 200 * width else []
             start = self.random.choice([*ids, ir.Id(ir.IdKind.LANE_ID)])
             offset = ir.Cast(self.index_type, self.below(8, GROUP))
             return apply(Op.ADD, apply(Op.MUL, start, self.number(width)), offset)
-        return self.number(self.random.randrange(limit)) if self.chance(0.2) else self.below(limit, level)
+        return (
+            self.number(self.random.randrange(limit))
+            if self.chance(0.2)
+            else self.below(limit, level)
+        )

@@ -19,9 +19,27 @@ from programs.case import Case
 from programs.expressions import GROUP, SIMD, THREAD, Array, Expressions, Variable, apply
 from programs.values import DTYPES, INTEGERS, NUMBERS, sample
 
-_ANY_GROUPS = [(1, 1, 1), (7, 1, 1), (32, 1, 1), (48, 1, 1), (256, 1, 1), (8, 4, 1), (5, 3, 2), (40, 2, 1)]
+_ANY_GROUPS = [
+    (1, 1, 1),
+    (7, 1, 1),
+    (32, 1, 1),
+    (48, 1, 1),
+    (256, 1, 1),
+    (8, 4, 1),
+    (5, 3, 2),
+    (40, 2, 1),
+]
 _ANY_GRIDS = [(1, 1, 1), (31, 1, 1), (33, 1, 1), (64, 1, 1), (101, 1, 1), (37, 3, 1), (9, 5, 3)]
-_WHOLE_GROUPS = [(32, 1, 1), (64, 1, 1), (96, 1, 1), (32, 2, 1), (8, 4, 2), (16, 2, 1), (40, 1, 1), (5, 3, 1)]
+_WHOLE_GROUPS = [
+    (32, 1, 1),
+    (64, 1, 1),
+    (96, 1, 1),
+    (32, 2, 1),
+    (8, 4, 2),
+    (16, 2, 1),
+    (40, 1, 1),
+    (5, 3, 1),
+]
 _MOST_THREADS = 192
 
 
@@ -33,11 +51,15 @@ class _Generator(Expressions):
     def __init__(self, seed):
         chooser = random.Random(seed)
         index = chooser.choice([fr.i32, fr.i32, fr.i64])
-        super().__init__(chooser, np.random.default_rng(seed), index, cooperative=seed % 2, faults=seed % 5 == 4)
+        super().__init__(
+            chooser, np.random.default_rng(seed), index, cooperative=seed % 2, faults=seed % 5 == 4
+        )
         self.group = chooser.choice(_WHOLE_GROUPS if self.cooperative else _ANY_GROUPS)
         self.grid = chooser.choice(_ANY_GRIDS)
         if self.cooperative:
-            self.grid = tuple(map(int, np.multiply(self.group, chooser.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1)]))))
+            self.grid = tuple(
+                map(int, np.multiply(self.group, chooser.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1)])))
+            )
         self.threads, self.size = math.prod(self.grid), math.prod(self.group)
         assert self.threads <= _MOST_THREADS
         self.has_simd = self.cooperative and self.size % 32 == 0
@@ -54,7 +76,9 @@ class _Generator(Expressions):
             self._statement(depth=0)
         self._record_all(self.variables[-10:])
         checked = self.faults or self.chance(0.6)
-        program = ir.Program(self.buffers, self.group, self.body, checked=checked, index=self.index_type)
+        program = ir.Program(
+            self.buffers, self.group, self.body, checked=checked, index=self.index_type
+        )
         return Case(program, self.args, self.grid, self.group, tuple(self.dynamic))
 
     # Declarations
@@ -68,43 +92,59 @@ class _Generator(Expressions):
         return Array(name, dtype, value.shape)
 
     def _writable(self, dtype, shape):
-        return self._parameter(sample(self.rng, dtype, shape), dtype, MemoryKind.GLOBAL, Access.READ_WRITE)
+        return self._parameter(
+            sample(self.rng, dtype, shape), dtype, MemoryKind.GLOBAL, Access.READ_WRITE
+        )
 
     def _scratch(self, kind, count):
         name, dtype = f"s{len(self.buffers)}", self.random.choice(DTYPES)
         dynamic = kind is MemoryKind.SHARED and self.chance(0.4)
         self.dynamic += [-(-count * dtype.itemsize // 16) * 16] * dynamic
-        self.buffers.append(ir.BufferDecl(name, 0, Access.READ_WRITE, kind, dtype, 0 if dynamic else count))
+        self.buffers.append(
+            ir.BufferDecl(name, 0, Access.READ_WRITE, kind, dtype, 0 if dynamic else count)
+        )
         return Array(name, dtype, (count,), THREAD if kind is MemoryKind.LOCAL else GROUP)
 
     def _linear(self, kind, extents):
         x, y, z = (ir.Id(kind, axis) for axis in range(3))
         row = apply(Op.ADD, y, apply(Op.MUL, z, self.number(extents[1])))
-        return apply(Op.ADD, x, apply(Op.MUL, row, self.number(extents[0]))) if extents[1] > 1 else x
+        return (
+            apply(Op.ADD, x, apply(Op.MUL, row, self.number(extents[0]))) if extents[1] > 1 else x
+        )
 
     def _declare(self):
         pick = self.random.choice
         self.body.append(ir.Let("thread", self._linear(ir.IdKind.GLOBAL_ID, self.grid)))
         for shape in (3300,), pick([(17,), (230,)]), pick([(3, 50), (2, 3, 19)]):
-            dtype, kind = pick(DTYPES), pick([MemoryKind.READONLY, MemoryKind.READONLY, MemoryKind.UNIFORM])
+            dtype, kind = (
+                pick(DTYPES),
+                pick([MemoryKind.READONLY, MemoryKind.READONLY, MemoryKind.UNIFORM]),
+            )
             self.readable.append(self._parameter(sample(self.rng, dtype, shape), dtype, kind))
         for dtype in self.random.sample(DTYPES, 3):
             scalar = self._parameter(sample(self.rng, dtype, (1,))[0], dtype, MemoryKind.PUSH)
             self._let(ir.Load(scalar.name), dtype, GROUP)
         for dtype in self.random.sample(DTYPES, 3):
             width = pick([1, 1, 2, 4, 8, 16])
-            self.outputs.append((self._writable(dtype, (self.threads * width,)), width, self.chance(0.2)))
+            self.outputs.append(
+                (self._writable(dtype, (self.threads * width,)), width, self.chance(0.2))
+            )
         self.trace = self._writable(fr.u64, (self.threads,))
         self.owned = self._writable(pick([fr.i32, fr.u32]), (self.threads,))
         for op in self.random.sample([ir.AtomicOp.ADD, ir.AtomicOp.MIN, ir.AtomicOp.MAX], 2):
             self.counters.append((self._writable(pick([fr.i32, fr.u32]), (5,)), op))
         if self.chance(0.5):
             self.locals.append(local := self._scratch(MemoryKind.LOCAL, pick([2, 5, 9])))
-            self.body += (ir.Store(local.name, [self.number(j)], self.any(THREAD, 0)) for j in range(*local.shape))
+            self.body += (
+                ir.Store(local.name, [self.number(j)], self.any(THREAD, 0))
+                for j in range(*local.shape)
+            )
             self.readable += [local] * self.chance(0.7)
         if self.cooperative:
             self.body.append(ir.Let("member", self._linear(ir.IdKind.LOCAL_ID, self.group)))
-            self.shareds += (self._scratch(MemoryKind.SHARED, self.size) for _ in range(pick([1, 2])))
+            self.shareds += (
+                self._scratch(MemoryKind.SHARED, self.size) for _ in range(pick([1, 2]))
+            )
 
     # Statements
 
@@ -127,7 +167,9 @@ class _Generator(Expressions):
         self._record_all(self.variables[known:][-2:])
 
     def _level(self):
-        return self.random.choice([GROUP, GROUP, SIMD, THREAD] if self.cooperative else [GROUP, THREAD, THREAD])
+        return self.random.choice(
+            [GROUP, GROUP, SIMD, THREAD] if self.cooperative else [GROUP, THREAD, THREAD]
+        )
 
     def _statement(self, depth):
         self.budget -= 1
@@ -154,10 +196,14 @@ class _Generator(Expressions):
             value = ir.Var(variable.name)
             if variable.dtype in (fr.f32, fr.f16, fr.bf16):
                 value = ir.Cast(fr.f32, value)
-                value = ir.Bitcast(fr.u32, apply(Op.SELECT, apply(Op.ISNAN, value), ir.Const(fr.f32, 1), value))
+                value = ir.Bitcast(
+                    fr.u32, apply(Op.SELECT, apply(Op.ISNAN, value), ir.Const(fr.f32, 1), value)
+                )
             at = [ir.Var("thread")]
             mixed = apply(Op.MUL, ir.Load(self.trace.name, at), ir.Const(fr.u64, 33))
-            self.body.append(ir.Store(self.trace.name, at, apply(Op.ADD, mixed, ir.Cast(fr.u64, value))))
+            self.body.append(
+                ir.Store(self.trace.name, at, apply(Op.ADD, mixed, ir.Cast(fr.u64, value)))
+            )
 
     def _new_variable(self, depth):
         dtype, level = self.random.choice([*NUMBERS, *DTYPES]), self._level()
@@ -168,11 +214,21 @@ class _Generator(Expressions):
         assignable = [v for v in self.variables if v.control is not None]
         assignable = [v for v in assignable if self.control <= v.level]
         if not assignable:
-            return self._let(self.of(self.index_type, THREAD, 1), self.index_type, THREAD, mutable=True)
+            return self._let(
+                self.of(self.index_type, THREAD, 1), self.index_type, THREAD, mutable=True
+            )
         variable = self.random.choice(assignable)
-        value = self.of(variable.dtype, variable.level) if self.chance(0.8) else self.any(variable.level)
+        value = (
+            self.of(variable.dtype, variable.level)
+            if self.chance(0.8)
+            else self.any(variable.level)
+        )
         if variable.dtype in NUMBERS and self.chance(0.5):
-            value = apply(Op.ADD, ir.Var(variable.name), self.of(variable.dtype, self._below(variable.level), 1))
+            value = apply(
+                Op.ADD,
+                ir.Var(variable.name),
+                self.of(variable.dtype, self._below(variable.level), 1),
+            )
         return self.body.append(ir.Assign(variable.name, value))
 
     def _below(self, level):
@@ -180,14 +236,20 @@ class _Generator(Expressions):
 
     def _store(self, depth):
         output, width, mirrored = self.random.choice(self.outputs)
-        thread = apply(Op.SUB, self.number(self.threads - 1), ir.Var("thread")) if mirrored else ir.Var("thread")
+        thread = (
+            apply(Op.SUB, self.number(self.threads - 1), ir.Var("thread"))
+            if mirrored
+            else ir.Var("thread")
+        )
         start = apply(Op.MUL, thread, self.number(width))
         if self.faults and self.chance(0.3):
             stray = self.number(self.random.choice([-1, 1]) * self.threads * width)
             start = apply(Op.SELECT, self.condition(THREAD), apply(Op.ADD, start, stray), start)
         if width > 1 and self.chance(0.6):
             values = [self.any(THREAD, 0) for _ in range(min(width, 3))]
-            self.body.append(ir.StoreVector(output.name, [start], self.random.choices(values, k=width)))
+            self.body.append(
+                ir.StoreVector(output.name, [start], self.random.choices(values, k=width))
+            )
             return
         at = [apply(Op.ADD, start, self.number(self.random.randrange(width)))]
         if self.chance(0.3):
@@ -197,7 +259,9 @@ class _Generator(Expressions):
     def _store_local(self, depth):
         (local,) = self.locals
         if local in self.readable:
-            self.body.append(ir.Store(local.name, self.indices(local, self._level()), self.any(THREAD)))
+            self.body.append(
+                ir.Store(local.name, self.indices(local, self._level()), self.any(THREAD))
+            )
             return
         first, second = (self.number(self.random.randrange(*local.shape)) for _ in range(2))
         self.body.append(ir.Store(local.name, [first], self.any(THREAD)))
@@ -208,16 +272,24 @@ class _Generator(Expressions):
         width = self.random.choice([n for n in (2, 4, 8, 16) if n <= array.shape[-1]])
         names, level = list(itertools.islice(self.names, width)), max(array.level, self._level())
         self.body.append(ir.LoadVector(names, array.name, self.indices(array, level, width)))
-        self.variables += (Variable(name, array.dtype, level) for name in self.random.sample(names, 2))
+        self.variables += (
+            Variable(name, array.dtype, level) for name in self.random.sample(names, 2)
+        )
 
     def _prefetch(self, depth):
-        self.body.append(ir.Prefetch(self.readable[0].name, [self.of(self.index_type, self._level(), 1)]))
+        self.body.append(
+            ir.Prefetch(self.readable[0].name, [self.of(self.index_type, self._level(), 1)])
+        )
 
     def _atomic(self, depth):
         name = next(self.names)
         if self.chance(0.5):  # the old value of a common element would depend on the order
             array, op = self.random.choice(self.counters)
-            self.body.append(ir.Atomic(name, op, array.name, self.indices(array, self._level()), [self.any(THREAD)]))
+            self.body.append(
+                ir.Atomic(
+                    name, op, array.name, self.indices(array, self._level()), [self.any(THREAD)]
+                )
+            )
             return
         op, at = self.random.choice(list(ir.AtomicOp)), [ir.Var("thread")]
         operands = [self.any(THREAD, 1)]
@@ -229,7 +301,9 @@ class _Generator(Expressions):
 
     def _condition(self, level):
         if level == SIMD and self.group[0] % 32 == 0 and self.chance(0.5):
-            return apply(self.random.choice([Op.LT, Op.GE]), ir.Id(ir.IdKind.LOCAL_ID), self.number(32))
+            return apply(
+                self.random.choice([Op.LT, Op.GE]), ir.Id(ir.IdKind.LOCAL_ID), self.number(32)
+            )
         return self.condition(level)
 
     def _branch(self, depth):
@@ -244,7 +318,9 @@ class _Generator(Expressions):
     def _jump(self, depth):
         """A jump may part threads only as far as the loops around it were told to expect."""
         kind = (
-            self.random.choice([ir.Break, ir.Break, ir.Continue, ir.Continue, ir.Return]) if self.loops else ir.Return
+            self.random.choice([ir.Break, ir.Break, ir.Continue, ir.Continue, ir.Return])
+            if self.loops
+            else ir.Return
         )
         allowed = min(self.loops, default=THREAD) if kind is ir.Return else self.loops[-1]
         if self.control > allowed or (kind is ir.Return and self.cooperative and self.budget > 8):
@@ -266,7 +342,11 @@ class _Generator(Expressions):
             self.loops.pop()
 
     def _for(self, depth):
-        level, dtype, name = self._level(), self.random.choice([self.index_type, *INTEGERS]), next(self.names)
+        level, dtype, name = (
+            self._level(),
+            self.random.choice([self.index_type, *INTEGERS]),
+            next(self.names),
+        )
         start = self._let(self.of(dtype, self._below(level), 0), dtype, level)
         signed, size = dtype.dtype.kind == "i", self.random.choice([1, 1, 2, 32])
         size *= self.random.choice([1, 1, -1]) if signed else 1
@@ -281,7 +361,9 @@ class _Generator(Expressions):
 
     def _while(self, depth):
         level = self._level()
-        fuel = self._let(ir.Cast(fr.i32, self.below(4, self._below(level))), fr.i32, max(level, self.control))
+        fuel = self._let(
+            ir.Cast(fr.i32, self.below(4, self._below(level))), fr.i32, max(level, self.control)
+        )
         with self._loop(level) as block:
             self.body.append(ir.If(apply(Op.LE, fuel, ir.Const(fr.i32, 0)), [ir.Break()]))
             self.body.append(ir.Assign(fuel.name, apply(Op.SUB, fuel, ir.Const(fr.i32, 1))))
@@ -306,6 +388,9 @@ class _Generator(Expressions):
         if shared.dtype in (fr.i32, fr.u32):
             op = self.random.choice([ir.AtomicOp.ADD, ir.AtomicOp.MIN, ir.AtomicOp.MAX])
             at = [self.below(3, THREAD)]
-            self.body += ir.Atomic(next(self.names), op, shared.name, at, [self.any(THREAD, 1)]), ir.Barrier()
+            self.body += (
+                ir.Atomic(next(self.names), op, shared.name, at, [self.any(THREAD, 1)]),
+                ir.Barrier(),
+            )
         self._let(ir.Load(shared.name, [self.below(self.size, level)]), shared.dtype, level)
         self.body.append(ir.Barrier())

@@ -155,7 +155,9 @@ class _Thread:
                 case ir.StoreVector(buffer, indices, values):
                     self.store(buffer, indices, values)
                 case ir.LoadVector(names, buffer, indices):
-                    self.variables.update(zip(names, self.elements(buffer, indices, len(names)), strict=True))
+                    self.variables.update(
+                        zip(names, self.elements(buffer, indices, len(names)), strict=True)
+                    )
                 case ir.Atomic(name, op, buffer, indices, operands):
                     element = self.elements(buffer, indices)
                     values = [cast(self.value(operand), element.dtype) for operand in operands]
@@ -226,7 +228,10 @@ def interpret(case):
     def scratch(kind):
         sizes = iter(case.threadgroup_memory)
         declared = (b for b in program.buffers if b.kind is kind)
-        return {b.name: np.zeros(b.count or next(sizes) // b.element.itemsize, b.element) for b in declared}
+        return {
+            b.name: np.zeros(b.count or next(sizes) // b.element.itemsize, b.element)
+            for b in declared
+        }
 
     for group in _x_fastest(case.groups):
         shared, threads = scratch(ir.MemoryKind.SHARED), []
@@ -240,10 +245,14 @@ def interpret(case):
                 ir.IdKind.LANE_ID: [number % 32],
             }
             if all(map(operator.lt, place, case.grid)):
-                threads.append(_Thread(program.index, ids, bound | shared | scratch(ir.MemoryKind.LOCAL)))
+                threads.append(
+                    _Thread(program.index, ids, bound | shared | scratch(ir.MemoryKind.LOCAL))
+                )
         running = [thread.run(program.entry) for thread in threads]
         with np.errstate(all="ignore"):
-            while any([_run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]):  # noqa: C419
+            while any(
+                [_run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]
+            ):  # noqa: C419
                 pass
         faulted |= any(thread.faulted for thread in threads)
     return Outcome(args, faulted)

@@ -47,7 +47,11 @@ class Target:
         library = self._folder / f"{case.program.cache_digest().hex()}.so"
         library.write_bytes(self.compiler.build(case.program).image)
         done = subprocess.run(
-            [*self._emulator, self._runner, library], input=_request(case), capture_output=True, timeout=60, check=False
+            [*self._emulator, self._runner, library],
+            input=_request(case),
+            capture_output=True,
+            timeout=60,
+            check=False,
         )
         assert done.returncode == 0, done.stderr
         args, at = [], struct.calcsize("IIQQ")
@@ -62,18 +66,26 @@ class Target:
 
 def argument_block(case):
     """The words of csrc/core/abi.h, and the word at which each array's address belongs."""
-    words = list(struct.unpack("8Q", struct.pack("4Q8I", 0, *case.grid, *case.groups, *case.group, 0, 0)))
+    words = list(
+        struct.unpack("8Q", struct.pack("4Q8I", 0, *case.grid, *case.groups, *case.group, 0, 0))
+    )
     places = []
     for arg in case.args:
         if isinstance(arg, np.ndarray):
             places.append((len(words), arg))
             words += [0, arg.size, *(arg.shape if arg.ndim > 1 else ())]
         else:
-            words.append(int(arg) % 2**64 if arg.dtype.kind == "i" else int.from_bytes(arg.tobytes(), "little"))
+            words.append(
+                int(arg) % 2**64
+                if arg.dtype.kind == "i"
+                else int.from_bytes(arg.tobytes(), "little")
+            )
     return [*words, *case.threadgroup_memory], places
 
 
 def _request(case):
     words, places = argument_block(case)
     numbers = np.array([math.prod(case.groups), len(words), len(places), *words], np.uint64)
-    return numbers.tobytes() + b"".join(struct.pack("2Q", word, a.nbytes) + a.tobytes() for word, a in places)
+    return numbers.tobytes() + b"".join(
+        struct.pack("2Q", word, a.nbytes) + a.tobytes() for word, a in places
+    )

@@ -14,19 +14,65 @@ def edges(dtype):
     if dtype is fr.bool_:
         return np.array([False, True])
     if dtype in FLOATS:
-        sizes = [0.0, 0.5, 1.0, 1.5, 2.5, 3.0, 127.5, 255.9, 65504.0, 65520.0, 2.0**31, 2.0**32, 2.0**63, 2.0**64]
+        sizes = [
+            0.0,
+            0.5,
+            1.0,
+            1.5,
+            2.5,
+            3.0,
+            127.5,
+            255.9,
+            65504.0,
+            65520.0,
+            2.0**31,
+            2.0**32,
+            2.0**63,
+            2.0**64,
+        ]
         with np.errstate(over="ignore"):
-            return np.array([*sizes, *np.negative(sizes), np.inf, -np.inf, np.nan], np.float32).astype(dtype)
+            return np.array(
+                [*sizes, *np.negative(sizes), np.inf, -np.inf, np.nan], np.float32
+            ).astype(dtype)
     low, high = np.iinfo(dtype.dtype).min, np.iinfo(dtype.dtype).max
-    numbers = {low, low + 1, high - 20, high - 1, high, high // 2 + 1, -33, -7, -2, -1, 0, 1, 2, 3, 7, 31, 32, 33, 64}
+    numbers = {
+        low,
+        low + 1,
+        high - 20,
+        high - 1,
+        high,
+        high // 2 + 1,
+        -33,
+        -7,
+        -2,
+        -1,
+        0,
+        1,
+        2,
+        3,
+        7,
+        31,
+        32,
+        33,
+        64,
+    }
     return np.array(sorted(n for n in numbers if low <= n <= high), dtype)
 
 
 def sample(rng, dtype, shape):
     """A quarter edges, a quarter spread widely, and the rest small."""
     if dtype in FLOATS:
-        small, wide = rng.normal(0, 4, shape).astype(dtype), rng.normal(0, 9000, shape).astype(dtype)
+        small, wide = (
+            rng.normal(0, 4, shape).astype(dtype),
+            rng.normal(0, 9000, shape).astype(dtype),
+        )
     else:
-        small = rng.integers(-4 * (dtype.dtype.kind == "i"), 2 if dtype is fr.bool_ else 40, shape).astype(dtype)
-        wide = small if dtype is fr.bool_ else rng.integers(0, 2**64, shape, np.uint64).astype(dtype)
-    return np.choose(rng.integers(0, 4, shape), [rng.choice(edges(dtype), shape), wide, small, small]).astype(dtype)
+        small = rng.integers(
+            -4 * (dtype.dtype.kind == "i"), 2 if dtype is fr.bool_ else 40, shape
+        ).astype(dtype)
+        wide = (
+            small if dtype is fr.bool_ else rng.integers(0, 2**64, shape, np.uint64).astype(dtype)
+        )
+    return np.choose(
+        rng.integers(0, 4, shape), [rng.choice(edges(dtype), shape), wide, small, small]
+    ).astype(dtype)

@@ -41,7 +41,9 @@ class _Cuda(ThreadPrinter):
             name, storage = array_name(array), array.storage.name
             if array.space is d.Space.GLOBAL:
                 pointer = f"{'' if array.writable else 'const '}{storage}*"
-                self.line(f"{pointer} const {name} = fr_global<{storage}>({self.word(array.word)});")
+                self.line(
+                    f"{pointer} const {name} = fr_global<{storage}>({self.word(array.word)});"
+                )
             elif array.is_dynamic:
                 start = " + ".join(offset)
                 self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")

@@ -27,7 +27,9 @@ class Body:
     def add(self, kind: type[ir.Stmt], *fields: Any) -> None:
         self._count += 1
         if self._count > MAX_STATEMENTS:
-            raise ProgramError(f"the kernel passes {MAX_STATEMENTS} statements once helpers are inlined; split it")
+            raise ProgramError(
+                f"the kernel passes {MAX_STATEMENTS} statements once helpers are inlined; split it"
+            )
         self.statements.append(kind(*fields, location=self.location))
 
     @contextmanager

@@ -26,7 +26,9 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
     name = getattr(function, "__name__", None) or v.describe(function)
     from_math = getattr(math, name, None) is function
     try:
-        if (from_math or any(function is f for f in _EVALUATED_ON_CONSTANTS)) and (v.is_constant(tuple(args))):
+        if (from_math or any(function is f for f in _EVALUATED_ON_CONSTANTS)) and (
+            v.is_constant(tuple(args))
+        ):
             return function(*args, **kwargs)
         handler = partial(_cast, function) if isinstance(function, DType) else _find(function)
         if handler is None:
@@ -102,7 +104,9 @@ def _integer(value: Any, what: str) -> Any:
 
 
 def _random(body: Body, seed: Any, counter: Any) -> Any:
-    return v.apply(Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter)))
+    return v.apply(
+        Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter))
+    )
 
 
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
@@ -153,7 +157,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(fr, kind.name.lower()): partial(_id, kind) for kind in ir.IdKind},
     **{getattr(fr, f"atomic_{op.name.lower()}"): partial(_atomic, op) for op in ir.AtomicOp},
     **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
-    **{getattr(fr, op.name.lower()): partial(_apply, op) for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)},
+    **{
+        getattr(fr, op.name.lower()): partial(_apply, op)
+        for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)
+    },
     fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
     fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
     fr.barrier: lambda body: body.add(ir.Barrier),

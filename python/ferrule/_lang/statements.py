@@ -48,7 +48,9 @@ class Call:
     def _inline(self, helper: Helper, args: list[Any], kwargs: dict[str, Any]) -> Any:
         source, callers = helper._source, (*self._callers, self._source)
         if source in callers:
-            raise ProgramError(f"{source.name} calls itself, and kernels cannot recurse; use a loop")
+            raise ProgramError(
+                f"{source.name} calls itself, and kernels cannot recurse; use a loop"
+            )
         try:
             signature = inspect.signature(source.function)
             arguments = signature.bind(*args, **kwargs).arguments
@@ -131,7 +133,9 @@ class Call:
             case ast.Tuple(targets) | ast.List(targets):
                 items = self._body.hold(value).items if isinstance(value, v.Vector) else value
                 if not isinstance(items, tuple) or len(items) != len(targets):
-                    raise ProgramError(f"{v.describe(value)} does not unpack to {len(targets)} names")
+                    raise ProgramError(
+                        f"{v.describe(value)} does not unpack to {len(targets)} names"
+                    )
                 for one, item in zip(targets, items, strict=True):
                     self._assign(one, item)
             case _:

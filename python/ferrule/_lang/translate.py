@@ -42,7 +42,9 @@ def parameter_type(annotation: object) -> ArrayType | DType:
     )
 
 
-def translate(source: Source, options: Options, given: Mapping[str, Any] | None = None) -> ir.Program:
+def translate(
+    source: Source, options: Options, given: Mapping[str, Any] | None = None
+) -> ir.Program:
     """`given` makes a template concrete: it has the element type of each `In[Any]` parameter, and
     the value of each keyword-only one."""
     body, tree = Body(options.index), source.tree
@@ -68,9 +70,16 @@ def translate(source: Source, options: Options, given: Mapping[str, Any] | None 
     return program
 
 
-def _parameters(body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]) -> dict[str, Any]:
+def _parameters(
+    body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]
+) -> dict[str, Any]:
     arguments = {a.arg: v.from_python(given[a.arg]) for a in declared.kwonlyargs if a.arg in given}
-    if declared.vararg or declared.kwarg or declared.defaults or declared.kwonlyargs[len(arguments) :]:
+    if (
+        declared.vararg
+        or declared.kwarg
+        or declared.defaults
+        or declared.kwonlyargs[len(arguments) :]
+    ):
         raise ProgramError("a kernel's parameters must be positional, with no defaults")
     for slot, parameter in enumerate(declared.posonlyargs + declared.args):
         name = parameter.arg

@@ -160,13 +160,17 @@ def common_type(values: Sequence[Any]) -> DType:
     # Narrow unsigned values fit every wider type, so they side with the other operand.
     wide = [widened(t) for t in types if t.itemsize >= 4 or is_signed(t)] or [i32]
     if len(set(map(is_signed, wide))) > 1:
-        raise ProgramError(f"{' and '.join(map(str, types))} mix signed with unsigned; cast one, as in fr.i64(x)")
+        raise ProgramError(
+            f"{' and '.join(map(str, types))} mix signed with unsigned; cast one, as in fr.i64(x)"
+        )
     return max(wide, key=lambda dtype: dtype.itemsize)
 
 
 def unified_type(values: Sequence[Any]) -> DType:
     """The type of something that may be any of these: theirs, if they agree."""
-    types = {v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values}
+    types = {
+        v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values
+    }
     return (len(types) == 1 and types.pop()) or common_type(values)
 
 
@@ -177,7 +181,10 @@ def elementwise(function: Callable[..., Scalar], *values: Any) -> Scalar | Vecto
     if len(widths) > 1:
         raise ProgramError(f"vectors of {sorted(widths)} elements do not combine; use one width")
     return Vector(
-        tuple(function(*(v.items[j] if isinstance(v, Vector) else v for v in values)) for j in range(widths.pop()))
+        tuple(
+            function(*(v.items[j] if isinstance(v, Vector) else v for v in values))
+            for j in range(widths.pop())
+        )
     )
 
 

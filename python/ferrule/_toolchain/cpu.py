@@ -52,7 +52,9 @@ def _processor() -> list[str]:
     else:
         with open("/proc/cpuinfo") as lines:
             fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
-        return " ".join(text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS).split()
+        return " ".join(
+            text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS
+        ).split()
 
 
 def usable_isas() -> dict[str, _Isa]:
@@ -122,7 +124,9 @@ class CpuToolchain(Toolchain):
         with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
             library = Path(scratch, "kernel.so")
             flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
-            done = subprocess.run([*self._command, *flags], input=source.encode(), capture_output=True, check=False)
+            done = subprocess.run(
+                [*self._command, *flags], input=source.encode(), capture_output=True, check=False
+            )
             if done.returncode or not library.exists():
                 log = done.stderr.decode(errors="replace")
                 raise CompileError(f"{self._command[0]} could not compile {entry}:\n{log}")

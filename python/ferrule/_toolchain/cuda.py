@@ -24,7 +24,9 @@ def _candidates() -> Iterator[Path]:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64")
     for major in _MAJORS:
         name = f"libnvrtc.so.{major}"
-        folders = [wheel / part / "lib" for wheel in wheels for part in (f"cu{major}", "cuda_nvrtc")]
+        folders = [
+            wheel / part / "lib" for wheel in wheels for part in (f"cu{major}", "cuda_nvrtc")
+        ]
         yield from (folder / name for folder in (*folders, toolkit) if (folder / name).exists())
     yield from (Path(f"libnvrtc.so.{major}") for major in _MAJORS)
 
@@ -96,5 +98,7 @@ class CudaToolchain(Toolchain):
         finally:
             nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
         if f".text.{entry}\0".encode() not in image:
-            raise CompileError(f'the source has no kernel {entry}; declare it extern "C" __global__')
+            raise CompileError(
+                f'the source has no kernel {entry}; declare it extern "C" __global__'
+            )
         return image

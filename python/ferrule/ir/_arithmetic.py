@@ -143,7 +143,9 @@ class Arithmetic:
 
         if isinstance(step, Const):
             ends = (start, stop) if step.value > 0 else (stop, start)
-            return trips(*ends, Const(count, abs(int(step.value)))) if step.bits else Const(count, 0)
+            return (
+                trips(*ends, Const(count, abs(int(step.value)))) if step.bits else Const(count, 0)
+            )
         up = trips(start, stop, self.convert(step, count))
         down = trips(stop, start, self.convert(self("neg", step), count))
         down = self("select", self("lt", step, 0), down, 0)
@@ -208,7 +210,9 @@ class Arithmetic:
         ratio, near = self("div", a, b), self("div", self("sub", a, remainder), b)
         near = self("select", overshot, self("sub", near, 1.0), near)
         below = self("floor", near)
-        whole = self("select", self("gt", self("sub", near, below), 0.5), self("add", below, 1.0), below)
+        whole = self(
+            "select", self("gt", self("sub", near, below), 0.5), self("add", below, 1.0), below
+        )
         whole = self("select", self("eq", near, 0.0), zero_signed_like(ratio), whole)
         return self("select", self("eq", b, 0.0), ratio, whole)
 

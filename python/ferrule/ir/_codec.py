@@ -35,7 +35,9 @@ class Text:
 class Choice:
     """One of a few constants, or a record. Records may be added later, so that kinds can be recursive."""
 
-    def __init__(self, what: str, constants: Mapping[int, object] | None = None, *, nests: bool = False) -> None:
+    def __init__(
+        self, what: str, constants: Mapping[int, object] | None = None, *, nests: bool = False
+    ) -> None:
         self.what, self.nests = what, nests
         self.constants = constants or {}
         self.records: dict[int, Record] = {}
@@ -70,14 +72,20 @@ class _Budget:
     def spend(self, nodes: int, depth: int = 0) -> None:
         self._nodes += nodes
         if self._nodes > MAX_NODES:
-            raise ProgramError(f"the program has more than {MAX_NODES} nodes, which is the limit; split it")
+            raise ProgramError(
+                f"the program has more than {MAX_NODES} nodes, which is the limit; split it"
+            )
         if depth > MAX_DEPTH + 1:  # the outermost one is inside nothing
-            raise ProgramError(f"the program nests more than {MAX_DEPTH} deep, which is the limit; flatten it")
+            raise ProgramError(
+                f"the program nests more than {MAX_DEPTH} deep, which is the limit; flatten it"
+            )
 
 
 def check_size(nbytes: int) -> None:
     if nbytes > MAX_BYTES:
-        raise ProgramError(f"the program takes {nbytes} bytes or more on the wire; the limit is {MAX_BYTES}")
+        raise ProgramError(
+            f"the program takes {nbytes} bytes or more on the wire; the limit is {MAX_BYTES}"
+        )
 
 
 def write(fields: Mapping[str, Kind], owner: object) -> bytes:
@@ -103,15 +111,25 @@ def write(fields: Mapping[str, Kind], owner: object) -> bytes:
             out += len(text).to_bytes(4, "little") + text
         elif isinstance(kind, Text) and kind.optional and value is None:
             out += _NO_TEXT
-        elif isinstance(kind, Integer) and type(value) is int and 0 <= value + (kind.signed << 63) < 1 << 64:
+        elif (
+            isinstance(kind, Integer)
+            and type(value) is int
+            and 0 <= value + (kind.signed << 63) < 1 << 64
+        ):
             out += value.to_bytes(8, "little", signed=kind.signed)
-        elif isinstance(kind, Many) and isinstance(value, tuple) and kind.length in (None, len(value)):
+        elif (
+            isinstance(kind, Many)
+            and isinstance(value, tuple)
+            and kind.length in (None, len(value))
+        ):
             budget.spend(len(value) if isinstance(kind.item, Text) else 0)
             out += len(value).to_bytes(4, "little")
             stack += [(kind.item, item, depth, owner, name) for item in reversed(value)]
         else:
             field = f"{type(owner).__name__}.{name}"
-            raise ProgramError(f"{field} holds {reprlib.repr(value)} where it needs {_describe(kind)}")
+            raise ProgramError(
+                f"{field} holds {reprlib.repr(value)} where it needs {_describe(kind)}"
+            )
     return bytes(out)
 
 
@@ -141,7 +159,9 @@ def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
     def take(count: int) -> bytes:
         nonlocal at
         if (at := at + count) > len(data):
-            raise ProgramError(f"the wire data ends early, after {len(data)} bytes; it is cut short or damaged")
+            raise ProgramError(
+                f"the wire data ends early, after {len(data)} bytes; it is cut short or damaged"
+            )
         return data[at - count : at]
 
     def damaged(problem: str) -> ProgramError:
@@ -159,7 +179,9 @@ def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
             case Choice():
                 if record := kind.records.get(tag := take(1)[0]):
                     budget.spend(1, depth + kind.nests)
-                    stack.append(_Open(record.cls, iter(record.fields.values()), [], depth + kind.nests))
+                    stack.append(
+                        _Open(record.cls, iter(record.fields.values()), [], depth + kind.nests)
+                    )
                 elif tag in kind.constants:
                     parts.append(kind.constants[tag])
                 else:
@@ -176,7 +198,9 @@ def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
                     parts.append(None)
                     continue
                 try:
-                    parts.append(take(int.from_bytes(prefix, "little")).decode("utf-8", "surrogatepass"))
+                    parts.append(
+                        take(int.from_bytes(prefix, "little")).decode("utf-8", "surrogatepass")
+                    )
                 except UnicodeDecodeError:
                     raise damaged("a name is not UTF-8") from None
     if at < len(data):

@@ -186,7 +186,19 @@ class Sync:
 
 
 Step: TypeAlias = (
-    Compute | Declare | Set | Check | Read | Write | Update | Touch | Branch | Repeat | Forever | Jump | Sync
+    Compute
+    | Declare
+    | Set
+    | Check
+    | Read
+    | Write
+    | Update
+    | Touch
+    | Branch
+    | Repeat
+    | Forever
+    | Jump
+    | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
 
@@ -218,7 +230,11 @@ class KernelDescriptor:
     sites: tuple[Site, ...]
     has_barriers: bool
     has_simd: bool
+    # How many threads `Spread` takes for a SIMD group. Without SIMD operations it may be fewer than
+    # SIMD_WIDTH, so that they lie in one row of the workgroup.
+    lockstep: int
     spreads: Mapping[Value, Spread]
+    partial_sets: frozenset[Set]  # those that some of the threads that see the variable may skip
     # How far threads can disagree on whether to run another iteration.
     loop_spreads: Mapping[Forever, Spread]
     # Those that the threads of a SIMD group may enter together and yet leave, or continue, apart.

@@ -58,11 +58,15 @@ class _Uses(NamedTuple):
         if _NO_PATH in (self, other):
             return _NO_PATH
         once = self.never & other.once | self.once & other.never
-        return _Uses(self.never & other.never, once, self.more | other.more | self.once & other.once)
+        return _Uses(
+            self.never & other.never, once, self.more | other.more | self.once & other.once
+        )
 
 
 _NO_PATH, _UNUSED = _Uses(0, 0, 0), _Uses(-1, 0, 0)
-_Exits = dict[type[n.Stmt] | None, _Uses]  # by the jump that ends the paths, or None for falling through
+_Exits = dict[
+    type[n.Stmt] | None, _Uses
+]  # by the jump that ends the paths, or None for falling through
 
 
 def _check_linearity(restricted: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None:

@@ -9,7 +9,9 @@ _Class = TypeVar("_Class", bound=type)
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: _Class) -> _Class:
     """A frozen dataclass with slots, which keeps a list given for a tuple as a tuple."""
-    sequences = [name for name, kind in cls.__annotations__.items() if str(kind).startswith("tuple")]
+    sequences = [
+        name for name, kind in cls.__annotations__.items() if str(kind).startswith("tuple")
+    ]
 
     def freeze(self: Any) -> None:
         freeze_lists(self, *sequences)

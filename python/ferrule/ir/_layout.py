@@ -72,7 +72,9 @@ def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
     return Layout(memories, tuple(parameters), word)
 
 
-def _check(buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]) -> None:
+def _check(
+    buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]
+) -> None:
     names: set[str] = set()
     for decl in buffers:
         if decl.name in names:
@@ -93,7 +95,9 @@ def _check(buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Ma
                 f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_WRITE, not {decl.access.name}"
             )
         if decl.kind is MemoryKind.LOCAL and not decl.count:
-            raise ProgramError(f"local array {decl.name!r} has no length; give it a count of at least 1")
+            raise ProgramError(
+                f"local array {decl.name!r} has no length; give it a count of at least 1"
+            )
 
     if len(bound) > MAX_PARAMETERS:
         raise ProgramError(
@@ -101,7 +105,9 @@ def _check(buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Ma
         )
     if (slots := [decl.binding for decl in bound]) != list(range(len(bound))):
         raise ProgramError(f"bindings are {slots}, but must be 0 to {len(bound) - 1}, each once")
-    if (dynamic := sum(b.kind is MemoryKind.SHARED and not b.count for b in buffers)) > MAX_DYNAMIC_SHARED:
+    if (
+        dynamic := sum(b.kind is MemoryKind.SHARED and not b.count for b in buffers)
+    ) > MAX_DYNAMIC_SHARED:
         raise ProgramError(
             f"the kernel has {dynamic} dynamic shared arrays, and the limit is {MAX_DYNAMIC_SHARED}; merge some"
         )

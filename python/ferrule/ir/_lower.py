@@ -20,6 +20,7 @@ from ferrule.ir._walk import nodes
 
 VECTOR_WIDTHS = (2, 4, 8, 16)
 _MAX_REGISTER_ARRAY = 256
+_MIN_LOCKSTEP = 8
 _Item = TypeVar("_Item")
 
 
@@ -43,16 +44,24 @@ def lower(
     if index not in (i32, i64):
         raise ProgramError(f"index is {index}; it must be fr.i32 or fr.i64")
 
-    lowering = _Lowering(buffers, entry, checked, index)
+    lowering = _Lowering(buffers, workgroup_size, entry, checked, index)
     builder = lowering.builder
     try:
         body = lowering.entry(entry)
     except ProgramError as error:
         raise n.error_at(builder.location, str(error)) from None
 
-    uniformity = Uniformity((*builder.prologue, *body), workgroup_size if lowering.cooperative else None)
+    uniformity = Uniformity(
+        (*builder.prologue, *body),
+        workgroup_size if lowering.cooperative else None,
+        lowering.lockstep,
+    )
     if (step := uniformity.divergent) is not None:
-        what, who = ("a barrier", "the workgroup") if isinstance(step, d.Sync) else ("a SIMD operation", "a SIMD group")
+        what, who = (
+            ("a barrier", "the workgroup")
+            if isinstance(step, d.Sync)
+            else ("a SIMD operation", "a SIMD group")
+        )
         raise n.error_at(
             builder.collectives[step],
             f"{what} must be reached by every thread of {who}, but here some may skip it; "
@@ -80,14 +89,23 @@ def lower(
         sites=tuple(builder.sites),
         has_barriers=any(isinstance(step, d.Sync) for step in builder.collectives),
         has_simd=has_simd,
+        lockstep=lowering.lockstep,
         spreads=uniformity.spreads,
+        partial_sets=frozenset(uniformity.partial_sets),
         loop_spreads=uniformity.loop_spreads,
         divergent_loops=frozenset(uniformity.divergent_loops),
     )
 
 
 class _Lowering:
-    def __init__(self, buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt], checked: bool, index: DType) -> None:
+    def __init__(
+        self,
+        buffers: Sequence[BufferDecl],
+        group: tuple[int, int, int],
+        entry: Sequence[n.Stmt],
+        checked: bool,
+        index: DType,
+    ) -> None:
         ranks = {s.buffer: s.rank for s in entry if isinstance(s, n.DeclareRank)}
         self.layout = lay_out(buffers, ranks)
         self.builder = Builder()
@@ -98,10 +116,16 @@ class _Lowering:
 
         every = list(nodes(entry))
         self._assigned = {node.name for node in every if isinstance(node, n.Assign)}
-        self.cooperative = any(b.kind is MemoryKind.SHARED for b in buffers) or any(
-            isinstance(node, n.Barrier) or (isinstance(node, n.Apply) and node.op.name.startswith("SIMD_"))
-            for node in every
+        simd = any(isinstance(node, n.Apply) and node.op.name.startswith("SIMD_") for node in every)
+        shares = any(b.kind is MemoryKind.SHARED for b in buffers)
+        self.cooperative = simd or shares or any(isinstance(node, n.Barrier) for node in every)
+        by_rows = (
+            self.cooperative
+            and not simd
+            and group[0] < math.prod(group)
+            and group[0] % _MIN_LOCKSTEP == 0
         )
+        self.lockstep = math.gcd(group[0], d.SIMD_WIDTH) if by_rows else d.SIMD_WIDTH
         # A small local array that is only ever indexed by constants becomes plain variables.
         small = {
             b.name: b
@@ -111,7 +135,10 @@ class _Lowering:
         for node in every:
             match node:
                 case n.Load(name, (n.Const() as i,)) | n.Store(name, (n.Const() as i,)) if (
-                    name in small and is_integer(i.dtype) and i.is_well_formed and 0 <= i.value < small[name].count
+                    name in small
+                    and is_integer(i.dtype)
+                    and i.is_well_formed
+                    and 0 <= i.value < small[name].count
                 ):
                     pass
                 case n.Load() | n.Store() | n.LoadVector() | n.StoreVector() | n.Atomic():
@@ -131,7 +158,9 @@ class _Lowering:
 
     # Statements
 
-    def _block(self, body: Sequence[n.Stmt], loop: tuple[str, d.Operand, d.Operand, d.Value] | None = None) -> d.Block:
+    def _block(
+        self, body: Sequence[n.Stmt], loop: tuple[str, d.Operand, d.Operand, d.Value] | None = None
+    ) -> d.Block:
         names = len(self._scope)
         self._depth += 1
         with self.builder.block() as steps:
@@ -253,7 +282,9 @@ class _Lowering:
             return self._length(memory)
         return self._word(memory.word + 2 + axis, self._index)
 
-    def _place(self, memory: Memory, indices: Sequence[_Typed], width: int = 1, *, checked: bool = True) -> d.Place:
+    def _place(
+        self, memory: Memory, indices: Sequence[_Typed], width: int = 1, *, checked: bool = True
+    ) -> d.Place:
         name, length = memory.decl.name, self._length(memory)
         if len(indices) != memory.rank:
             raise ProgramError(f"{name!r} takes {memory.rank} indices, not {len(indices)}")
@@ -327,7 +358,9 @@ class _Lowering:
             raise ProgramError(f"atomic {atomic.op.name.lower()} takes {count} operands")
         operands = tuple(self._converted(operand, element) for operand in atomic.operands)
         old = self.builder.value(element)
-        self.builder.add(d.Update(old, atomic.op, self._place(memory, self._each(atomic.indices)), operands))
+        self.builder.add(
+            d.Update(old, atomic.op, self._place(memory, self._each(atomic.indices)), operands)
+        )
         self._declare(atomic.name, _Typed(old, element))
 
     # Expressions
@@ -377,7 +410,9 @@ class _Lowering:
             case n.Bitcast(dtype):
                 operand, source = parts[0]
                 if source.itemsize != dtype.itemsize or bool_ in (source, dtype):
-                    raise ProgramError(f"bitcast needs two numeric types of one size, not {source} and {dtype}")
+                    raise ProgramError(
+                        f"bitcast needs two numeric types of one size, not {source} and {dtype}"
+                    )
                 return _Typed(self._math.bitcast(operand, source, dtype), dtype)
 
     def _id(self, kind: n.IdKind, axis: int) -> d.Operand:
@@ -388,7 +423,7 @@ class _Lowering:
             raise ProgramError(f"axis is {axis}; it must be 0, 1 or 2")
         if kind is not n.IdKind.LANE_ID:
             return read(kind.name.lower(), axis)
-        if self.cooperative:
+        if self.cooperative and self.lockstep == d.SIMD_WIDTH:
             return self.builder.input("lane_id", self._index)
         thread = read("local_id", 2)
         for inner in 1, 0:

@@ -67,7 +67,9 @@ class Not:
     operand: ShapePredicate
 
 
-ShapePredicate: TypeAlias = AtLeast | AtMost | Exactly | MultipleOf | ModEquals | AffineRange | And | Or | Not
+ShapePredicate: TypeAlias = (
+    AtLeast | AtMost | Exactly | MultipleOf | ModEquals | AffineRange | And | Or | Not
+)
 
 
 class Test(NamedTuple):
@@ -104,7 +106,9 @@ def flatten(predicate: ShapePredicate | None) -> tuple[Test, ...]:
     if predicate is not None:
         place(predicate, 0, -1)
     end = len(backwards)
-    return tuple(t._replace(if_true=end - t.if_true, if_false=end - t.if_false) for t in reversed(backwards))
+    return tuple(
+        t._replace(if_true=end - t.if_true, if_false=end - t.if_false) for t in reversed(backwards)
+    )
 
 
 def accepts(tests: Sequence[Test], count: int) -> bool:

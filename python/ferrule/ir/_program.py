@@ -62,14 +62,22 @@ class Program:
         _codec.check_size(view.nbytes)
         data = view.tobytes()
         if len(data) < len(_HEADER) or not data.startswith(WIRE_MAGIC):
-            raise ProgramError(f"the data starts with {data[: len(_HEADER)]!r}, so it is not from Program.to_wire")
+            raise ProgramError(
+                f"the data starts with {data[: len(_HEADER)]!r}, so it is not from Program.to_wire"
+            )
         if not data.startswith(_HEADER):
             version = int.from_bytes(data[len(WIRE_MAGIC) : len(_HEADER)], "little")
-            raise ProgramError(f"the wire format is version {version}, and this ferrule reads {WIRE_VERSION}; upgrade")
+            raise ProgramError(
+                f"the wire format is version {version}, and this ferrule reads {WIRE_VERSION}; upgrade"
+            )
         return cls(*_codec.read(PROGRAM, data, len(_HEADER)))
 
     def __eq__(self, other: object) -> bool:
-        return self is other or self._wire == other._wire if isinstance(other, Program) else NotImplemented
+        return (
+            self is other or self._wire == other._wire
+            if isinstance(other, Program)
+            else NotImplemented
+        )
 
     def __hash__(self) -> int:
         return hash(self._wire)
@@ -105,7 +113,9 @@ class Program:
         buffers = tuple(map(digested, self.buffers))
         reduced = self if buffers == self.buffers else dataclasses.replace(self, buffers=buffers)
         label = CACHE_DIGEST_VERSION.encode()
-        return blake3(len(label).to_bytes(4, "little") + label + reduced._wire[len(_HEADER) :]).digest()
+        return blake3(
+            len(label).to_bytes(4, "little") + label + reduced._wire[len(_HEADER) :]
+        ).digest()
 
     @cached_property
     def _descriptor(self) -> KernelDescriptor:

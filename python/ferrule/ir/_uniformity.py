@@ -36,8 +36,10 @@ class _Control:
 
 
 class Uniformity:
-    def __init__(self, block: d.Block, group: tuple[int, int, int] | None) -> None:
+    def __init__(self, block: d.Block, group: tuple[int, int, int] | None, lockstep: int) -> None:
         """`group` is the workgroup size if the kernel is cooperative, since it is then fixed."""
+        self.partial_sets: set[d.Set] = set()
+        self._lockstep = lockstep
         self.spreads: dict[d.Value, Spread] = {}
         self.loop_spreads: dict[d.Forever, Spread] = {}
         self.divergent_loops: set[d.Repeat | d.Forever] = set()
@@ -79,6 +81,8 @@ class Uniformity:
                     control, spread = self._divergence(self._depths[variable]), self._of(value)
                     agreed = max(spread, control) if control.is_uniform else Spread.VARYING
                     self._widen(variable, agreed)
+                    if not control.is_uniform:
+                        self.partial_sets.add(step)
                 case d.Read(results, place):
                     inputs = (place.index, *(check.index for check in place.checks))
                     private = place.array.space is d.Space.LOCAL
@@ -164,7 +168,8 @@ class Uniformity:
                 return Spread.CONTIGUOUS
             # Widening would hide a wrap between two lanes, which an aligned value cannot have.
             if op == "convert" and (
-                spreads[0] is Spread.ALIGNED or step.result.dtype.itemsize <= operands[0].dtype.itemsize
+                spreads[0] is Spread.ALIGNED
+                or step.result.dtype.itemsize <= operands[0].dtype.itemsize
             ):
                 return spreads[0]
             if spreads[0] is Spread.ALIGNED and last is not None:
@@ -182,6 +187,8 @@ class Uniformity:
             return Spread.GROUP
         if x % SIMD_WIDTH == 0:
             return Spread.SIMD if axis else Spread.ALIGNED
+        if self._lockstep < SIMD_WIDTH:
+            return Spread.SIMD if axis else Spread.CONTIGUOUS
         if y == z == 1:
             return Spread.ALIGNED if op == "local_id" else Spread.CONTIGUOUS
         return Spread.VARYING

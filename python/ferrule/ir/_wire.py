@@ -26,7 +26,9 @@ def _member(enum: type[Enum]) -> Choice:
 _UNSIGNED, _SIGNED, _NAME = Integer(), Integer(signed=True), Text()
 _BOOL = Choice("True or False", {0: False, 1: True})
 _DTYPE = Choice("a dtype such as fr.f32", {dtype._tag: dtype for dtype in ALL})
-_ELEMENT = Choice("a dtype such as fr.f32, or ir.BYTES", {dtype._tag: dtype for dtype in (*ALL, BYTES)})
+_ELEMENT = Choice(
+    "a dtype such as fr.f32, or ir.BYTES", {dtype._tag: dtype for dtype in (*ALL, BYTES)}
+)
 
 EXPRESSION = Choice("an expression")
 _EXPRESSIONS = Many(EXPRESSION)
@@ -49,11 +51,19 @@ STATEMENT.add(35, n.Store, buffer=_NAME, indices=_EXPRESSIONS, value=EXPRESSION)
 STATEMENT.add(36, n.LoadVector, names=Many(_NAME), buffer=_NAME, indices=_EXPRESSIONS)
 STATEMENT.add(37, n.StoreVector, buffer=_NAME, indices=_EXPRESSIONS, values=_EXPRESSIONS)
 STATEMENT.add(
-    38, n.Atomic, name=_NAME, op=_member(n.AtomicOp), buffer=_NAME, indices=_EXPRESSIONS, operands=_EXPRESSIONS
+    38,
+    n.Atomic,
+    name=_NAME,
+    op=_member(n.AtomicOp),
+    buffer=_NAME,
+    indices=_EXPRESSIONS,
+    operands=_EXPRESSIONS,
 )
 STATEMENT.add(39, n.Prefetch, buffer=_NAME, indices=_EXPRESSIONS)
 STATEMENT.add(40, n.If, condition=EXPRESSION, then=_BLOCK, otherwise=_BLOCK)
-STATEMENT.add(41, n.For, name=_NAME, start=EXPRESSION, stop=EXPRESSION, step=EXPRESSION, body=_BLOCK)
+STATEMENT.add(
+    41, n.For, name=_NAME, start=EXPRESSION, stop=EXPRESSION, step=EXPRESSION, body=_BLOCK
+)
 STATEMENT.add(42, n.Loop, body=_BLOCK)
 STATEMENT.add(43, n.Break)
 STATEMENT.add(44, n.Continue)

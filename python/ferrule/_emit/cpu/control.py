@@ -4,6 +4,8 @@ The body is printed twice, over the same variables. The *full* copy runs while e
 and none has faulted, so it has no masks and no guards. Where lanes would part, or a check would
 fail, it jumps to the same place in the *masked* copy, which keeps the active lanes in `m` and is
 always right. That copy jumps back wherever the lanes have all met again.
+
+A very large kernel has only the masked copy, cut into pieces.
 """
 
 from __future__ import annotations
@@ -11,19 +13,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule._dtypes import DType
+from ferrule._emit.cpu import pieces
+from ferrule._emit.cpu.hoisting import Hoisted, hoist
 from ferrule._emit.cpu.lanes import compare
 from ferrule._emit.cpu.liveness import live_at_barriers
 from ferrule._emit.cpu.memory import MemoryPrinter
 from ferrule.ir import _descriptor as d
 
-# Above this many vector statements, a second copy costs more to compile than it is likely to save.
-_MAX_DOUBLED = 4000
+_PIECE_EXITS = {"break": 1, "continue": 2}  # what a piece returns to steer a loop outside it
 
 
 @dataclass(frozen=True)
 class _Loop:
     number: int
     diverges: bool
+    in_piece: bool
 
 
 class ControlPrinter(MemoryPrinter):
@@ -31,17 +35,24 @@ class ControlPrinter(MemoryPrinter):
         """`gangs` is how many take turns between barriers."""
         super().__init__(kernel, width, gang)
         self._numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
-        self._doubled = len(self._numbers) * len(self.parts) <= _MAX_DOUBLED
+        self.doubled = pieces.weight(kernel.body) * len(self.parts) <= pieces.MAX_WHOLE
         self._live = live_at_barriers(kernel.body) if gangs > 1 else {}
         self.saved: dict[int, list[str]] = {}  # by barrier, the variables that outlast it
-        self._masked = False
+        self.pieces: list[list[str]] = []
+        self.proofs: list[
+            str
+        ] = []  # flags of the open loops; the full copy runs only if all are set
+        self._proven: set[d.Check] = set()
+        self._masked = self._in_piece = False
         self._loops: list[_Loop] = []
         self._meeting = "done"  # where the masked copy goes on once `m` is empty
 
     def body(self) -> None:
         """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier."""
-        if self._doubled:
-            self.line("if (FR_UNLIKELY(m != FR_ALL)) goto masked;")
+        if self.doubled:
+            self.line(
+                f"if (FR_UNLIKELY(!({' && '.join(['m == FR_ALL', *self.proofs])}))) goto masked;"
+            )
             self._block(self.kernel.body)
             self.line("goto done;")
             self.label("masked")
@@ -62,10 +73,32 @@ class ControlPrinter(MemoryPrinter):
     def _met(self, number: int) -> None:
         if not self._masked:
             self.label(f"full_met{number}")
-        elif self._doubled:
-            self.line(f"if (m == FR_ALL && !faulted) goto full_met{number};")
+        elif self.doubled:
+            self.line(
+                f"if ({' && '.join(['m == FR_ALL', '!faulted', *self.proofs])}) goto full_met{number};"
+            )
 
     def _block(self, block: d.Block) -> None:
+        whole = self.doubled or self._in_piece
+        for run, is_piece in [(block, False)] if whole else pieces.cut(block, len(self.parts)):
+            (self._piece if is_piece else self._steps)(run)
+
+    def _piece(self, run: d.Block) -> None:
+        outer = self._lines, self._depth, self._meeting
+        self._lines, self._depth, self._meeting, self._in_piece = [], 1, "done", True
+        self._steps(run)
+        self.line("done: return 0;")
+        self.pieces.append(self._lines)
+        (self._lines, self._depth, self._meeting), self._in_piece = outer, False
+
+        self.line(f"taken = fr_piece{len(self.pieces)}(frame, fr_block, fr_faults);")
+        if any(isinstance(step, d.Jump) for step in d.walk(run)):
+            self.line(f"if (!m) goto {self._meeting};")
+            for keyword, code in _PIECE_EXITS.items() if self._loops else ():
+                with self.braces(f"if (taken == {code})"):
+                    self._jump(keyword)
+
+    def _steps(self, block: d.Block) -> None:
         for step in block:
             number = self._numbers[step]
             match step:
@@ -74,7 +107,11 @@ class ControlPrinter(MemoryPrinter):
                 case d.Declare(variable, value):
                     self.assign(variable, value)
                 case d.Set(variable, value):
-                    self.assign(variable, value, "m" if self._masked else None)
+                    self.assign(
+                        variable,
+                        value,
+                        "m" if self._masked and step in self.kernel.partial_sets else None,
+                    )
                 case d.Check():
                     self._check(step)
                 case d.Read(_, place):
@@ -104,29 +141,61 @@ class ControlPrinter(MemoryPrinter):
         return f"({' & '.join(['m', *(f'ok{check.site}' for check in place.checks)])})"
 
     def _below(self, dtype: DType, a: d.Operand, b: d.Operand) -> str:
-        return self.bits_of(lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part)))
+        return self.bits_of(
+            lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part))
+        )
 
     def _check(self, check: d.Check) -> None:
-        index, ok = check.index, f"ok{check.site}"
+        index, ok, kind = check.index, f"ok{check.site}", check.index.dtype.name
         base, limit = self.operand(index), self.operand(check.limit)
         if self.varies(index):
             inside = self._below(index.dtype, index, check.limit)
-            all_inside = f"{inside} == FR_ALL"
-        elif self.counts(index):
-            inside = f"fr_below_{index.dtype}({base}, {limit})"
-            all_inside = f"fr_all_below_{index.dtype}({base}, {limit})"
+            passes = f"{inside} == FR_ALL"
         else:
-            inside, all_inside = f"{base} < {limit} ? FR_ALL : 0", f"{base} < {limit}"
+            passes = f"{base} < {self._limit(check)}"
         if not self._masked:
-            self._leave_full(f"FR_RARELY(!({all_inside}))", "check", check.site)
+            if check not in self._proven:
+                self._leave_full(f"FR_RARELY(!({passes}))", "check", check.site)
             self.let(ok, "u32", "FR_ALL")
             return
         self.label(f"masked_check{check.site}")
-        self.let(ok, "u32", inside)
-        with self.braces(f"if (FR_RARELY(m & ~{ok}))"):
+        self.let(ok, "u32", inside if self.varies(index) else "FR_ALL")
+        fault = f"fr_faults, fr_block, {check.site}"
+        with self.braces(
+            f"if (FR_RARELY(m & ~{ok}))" if self.varies(index) else f"if (FR_RARELY(!({passes})))"
+        ):
+            if self.varies(index):
+                self.line(
+                    f"fr_fault({fault}, {self.lane(index, f'fr_first_lane(m & ~{ok})')}, {limit});"
+                )
+            elif self.counts(index):
+                self.line(f"{ok} = fr_check_lanes_{kind}({fault}, {base}, {limit}, m);")
+            else:
+                self.line(f"fr_fault({fault}, {base}, {limit}), {ok} = 0;")
             self.line(f"faulted |= m & ~{ok};")
-            culprit = self.lane(index, f"fr_first_lane(m & ~{ok})")
-            self.line(f"fr_fault(fr_faults, fr_block, {check.site}, {culprit}, {limit});")
+
+    def _limit(self, check: d.Check) -> str:
+        """What lane 0's index must be below, for every lane's to pass."""
+        limit = self.operand(check.limit)
+        return f"fr_room_{check.limit.dtype}({limit})" if self.counts(check.index) else limit
+
+    def prove(
+        self, flag: str, hoisted: Hoisted, counter: str, values: tuple[str, str], trips: str
+    ) -> None:
+        """Sets `flag` if the checks pass for `trips` iterations, in the first two of which `counter` has `values`."""
+        for value in reversed(values):
+            self.line(f"{counter} = {value};")
+            for step in hoisted.steps:
+                self.compute(step)
+            for check in hoisted.checks if value is values[1] else ():
+                self.let(f"second{check.site}", check.index.dtype.name, self.operand(check.index))
+        tests = (
+            f"fr_stays_below_{c.index.dtype}({self.operand(c.index)}, second{c.site}, {trips}, {self._limit(c)})"
+            for c in hoisted.checks
+        )
+        self.let(flag, "bool", " & ".join(tests))
+        self._proven.update(hoisted.checks)
+        self.proofs.append(flag)
 
     # Branches
 
@@ -185,15 +254,14 @@ class ControlPrinter(MemoryPrinter):
         top, next_, end = (self._here(name, number) for name in ("loop", "next", "end"))
         diverges = loop in self.kernel.divergent_loops
         left, skipping = f"left{number}", f"skipping{number}"
+        proofs = len(self.proofs)
         if diverges:
             self.let(left, "u32", "0")
             self.let(skipping, "u32", "0")
         if isinstance(loop, d.Repeat):
-            self.define(loop.counter, "0")
-            if self._doubled and not self.is_uniform(loop.count):
-                self.let(f"fewest{number}", loop.count.dtype.name, self.fold("min", loop.count))
+            self._start_counting(loop, number)
         self.label(top)
-        self._loops.append(_Loop(number, diverges))
+        self._loops.append(_Loop(number, diverges, self._in_piece))
         if self._masked and diverges:
             if staying := self._staying(loop):
                 self.line(f"taken = {staying}, {left} |= m & ~taken, m &= taken;")
@@ -206,6 +274,7 @@ class ControlPrinter(MemoryPrinter):
                 self._block(loop.body)
             self.label(next_)
         self._loops.pop()
+        del self.proofs[proofs:]
         if isinstance(loop, d.Repeat):
             self.line(f"++{self.operand(loop.counter)};")
         self.line(f"goto {top};")
@@ -213,8 +282,24 @@ class ControlPrinter(MemoryPrinter):
         if self._masked and diverges:
             self.line(f"m = {left};")
             self._go_on(loop, number)
-        elif diverges:
+        else:
             self._met(number)
+
+    def _start_counting(self, loop: d.Repeat, number: int) -> None:
+        self.define(loop.counter, "0")
+        if not self.doubled:
+            return
+        trips = self.operand(loop.count)
+        if not self.is_uniform(loop.count):
+            self.let(
+                trips := f"fewest{number}", loop.count.dtype.name, self.fold("min", loop.count)
+            )
+        if (hoisted := hoist(self.kernel, loop.body, [loop.counter])).checks:
+            self.prove(
+                flag := f"proven{number}", hoisted, self.operand(loop.counter), ("0", "1"), trips
+            )
+            if not self._masked:
+                self._leave_full(f"FR_RARELY(!{flag})", "loop", number)
 
     def _staying(self, loop: d.Repeat | d.Forever) -> str | None:
         if isinstance(loop, d.Forever):
@@ -229,7 +314,9 @@ class ControlPrinter(MemoryPrinter):
             if self._masked and loop.ends_on_fault:
                 self.line(f"if (m & faulted) goto {end};")
         elif self.is_uniform(loop.count):
-            self.line(f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};")
+            self.line(
+                f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};"
+            )
         else:
             with self.braces(f"if ({self.operand(loop.counter)} >= fewest{number})"):
                 self._leave_full(f"FR_UNLIKELY({self._staying(loop)})", "loop", number)
@@ -243,6 +330,8 @@ class ControlPrinter(MemoryPrinter):
         if self._masked and loop.diverges:
             lanes = f"{'left' if keyword == 'break' else 'skipping'}{loop.number}"
             self.line(f"{lanes} |= m, m = 0; goto {self._meeting};")
+        elif self._in_piece and not loop.in_piece:
+            self.line(f"return {_PIECE_EXITS[keyword]};")
         else:
             self.line(f"goto {self._here('end' if keyword == 'break' else 'next', loop.number)};")
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from ferrule._dtypes import f32, i64
+from ferrule._dtypes import f32, i64, u32
+from ferrule._emit.cpu import pieces
 from ferrule._emit.cpu.control import ControlPrinter
+from ferrule._emit.cpu.hoisting import hoist
 from ferrule._emit.printer import array_name
 from ferrule._resources import kernel_source
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
 PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
+_SERIES = ("exp", "log", "tanh", "sin", "cos", "erf")
+_MAX_INLINED = 32  # calls to one family of bulky primitives
 
 
 def emit(kernel: d.KernelDescriptor, width: int) -> str:
@@ -21,7 +25,9 @@ def emit(kernel: d.KernelDescriptor, width: int) -> str:
     return _Entry(kernel, width).source()
 
 
-def emit_native(entry: str, source: str, parameters: Sequence[d.Parameter], dynamic_shared: int) -> str:
+def emit_native(
+    entry: str, source: str, parameters: Sequence[d.Parameter], dynamic_shared: int
+) -> str:
     """The user's text under its own line numbers, and an `fr_main` that calls it."""
     values, word = [], d.LAUNCH_WORDS
     for parameter in parameters:
@@ -47,21 +53,29 @@ def emit_native(entry: str, source: str, parameters: Sequence[d.Parameter], dyna
     )
 
 
+def _is_per_gang(step: d.Step) -> bool:
+    return isinstance(step, d.Compute) and step.op.endswith(("_id", "_count", "_size"))
+
+
+def _ids_along_x(kernel: d.KernelDescriptor, *ops: str) -> list[d.Value]:
+    return [
+        step.result
+        for step in kernel.prologue
+        if isinstance(step, d.Compute) and step.op in ops and step.operands[0] == Const(u32, 0)
+    ]
+
+
 def _sees_group_edges(kernel: d.KernelDescriptor) -> bool:
     """If not, the groups of a row run as one."""
-    return any(
-        isinstance(step, d.Compute)
-        and step.op in ("local_id", "group_id")
-        and isinstance(axis := step.operands[0], Const)
-        and axis.bits == 0
-        for step in kernel.prologue
-    )
+    return bool(_ids_along_x(kernel, "local_id", "group_id"))
 
 
 def _gang(kernel: d.KernelDescriptor, width: int) -> int:
     if kernel.cooperative:
-        return d.SIMD_WIDTH
+        return kernel.lockstep
     widest = max(2 * width, 16)  # enough parts to hide latency, and few enough to stay in registers
+    while widest > width and pieces.weight(kernel.body) * widest > pieces.MAX_WHOLE * width:
+        widest //= 2
     if not _sees_group_edges(kernel):
         return widest
     return min(max(1 << (kernel.workgroup_size[0] - 1).bit_length(), width), widest)
@@ -69,9 +83,9 @@ def _gang(kernel: d.KernelDescriptor, width: int) -> int:
 
 class _Entry(ControlPrinter):
     def __init__(self, kernel: d.KernelDescriptor, width: int) -> None:
-        self._threads = math.prod(kernel.workgroup_size)
-        self._gangs = -(-self._threads // d.SIMD_WIDTH) if kernel.has_barriers else 1
-        super().__init__(kernel, width, _gang(kernel, width), self._gangs)
+        gang, self._threads = _gang(kernel, width), math.prod(kernel.workgroup_size)
+        self._gangs = -(-self._threads // gang) if kernel.has_barriers else 1
+        super().__init__(kernel, min(width, gang), gang, self._gangs)
 
     def source(self) -> str:
         # Declarations come first in the text, but are known only once the body is printed.
@@ -83,45 +97,80 @@ class _Entry(ControlPrinter):
         body, self._lines, self._depth = self._lines, [], 0
 
         self.line(f"#define FR_V {self.width}\n#define FR_GANG {self.gang}")
-        self.line(f"#define FR_WIDE_INDEX {int(self.kernel.index is i64)}\n")
+        self.line(f"#define FR_WIDE_INDEX {int(self.kernel.index is i64)}")
+        for family, calls in self._bulky_calls().items():
+            inlined = self.doubled and calls * len(self.parts) <= _MAX_INLINED
+            self.line(f"#define FR_{family} {'FR_INLINE' if inlined else 'FR_OUTLINE'}")
         self._lines += [*map(kernel_source, PRELUDES), *self.instances, ""]
-        with self.braces("FR_ENTRY"):
-            self._declarations()
-            self._lines += body
+        self._functions(body)
         return self.text()
 
-    def _declarations(self) -> None:
+    def _bulky_calls(self) -> dict[str, int]:
+        steps = list(d.walk(self.kernel.body))
+        return {
+            "MASKED": 0,  # small enough, unless the whole kernel is cut into pieces
+            "GATHER": sum(
+                isinstance(s, d.Read | d.Write) and self.varies(s.place.index) for s in steps
+            ),
+            "SERIES": sum(isinstance(s, d.Compute) and s.op in _SERIES for s in steps),
+        }
+
+    def _functions(self, body: list[str]) -> None:
+        frame = pieces.Frame(
+            [body, *self.pieces], {"m": "u32", "taken": "u32", "faulted": "u32", **self.variables}
+        )
+        if self.pieces:
+            with self.braces("struct FrFrame", ";"):
+                self._declare(frame.shared)
+        for number, lines in enumerate(self.pieces, 1):
+            parameters = (
+                "struct FrFrame* restrict frame, const FrWord* fr_block, FrFault* fr_faults"
+            )
+            with self.braces(f"FR_OUTLINE int fr_piece{number}({parameters})"):
+                self._declare(frame.locals_of(lines))
+                self._lines += frame.rewrite(lines)
+        with self.braces("FR_ENTRY"):
+            if self.pieces:
+                self.line("struct FrFrame frame[1];")
+            self._declare(frame.locals_of(body))
+            if self._gangs > 1:
+                self._declare_gangs()
+            self._lines += frame.rewrite(body)
+
+    def _declare(self, variables: Mapping[str, str]) -> None:
         by_type: dict[str, list[str]] = {}
-        for name, kind in {"m": "u32", "taken": "u32", "faulted": "u32", **self.variables}.items():
-            by_type.setdefault(kind, []).append(name)
+        for name, kind in variables.items():
+            by_type.setdefault(kind.rstrip("*"), []).append("*" * kind.count("*") + name)
         for kind, names in by_type.items():
             for start in range(0, len(names), 10):
                 self.line(f"{kind} {', '.join(names[start : start + 10])};")
-        if self._gangs > 1:
-            with self.braces("struct", f" gangs[{self._gangs}], *saved;"):
-                with self.braces("union", ";"):
-                    for number, names in self.saved.items():
-                        fields = "".join(f"{self.variables[name]} {name}; " for name in names)
-                        self.line(f"struct {{ {fields}}} at{number};")
-                self.line("int resume;")
+
+    def _declare_gangs(self) -> None:
+        with self.braces("struct", f" gangs[{self._gangs}], *saved;"):
+            with self.braces("union", ";"):
+                for number, names in self.saved.items():
+                    fields = "".join(f"{self.variables[name]} {name}; " for name in names)
+                    self.line(f"struct {{ {fields}}} at{number};")
+            self.line("int resume;")
 
     def _arrays(self) -> None:
         for array in self.kernel.arrays:
             name, storage, word = array_name(array), array.storage.name, self.word(array.word)
             if array.space is d.Space.GLOBAL:
-                self.line(f"{storage}* const {name} = ({storage}*){word};")
+                self.let(name, f"{storage}*", f"({storage}*){word}")
             elif array.is_dynamic:
-                self.line(f"{storage}* {name} = FR_DYNAMIC_SHARED({word});")
+                self.let(name, f"{storage}*", f"FR_DYNAMIC_SHARED({word})")
                 self.line(f'__asm__("" : "+r"({name}));')
             else:
                 count = array.count * (self.gang if array.space is d.Space.LOCAL else 1)
-                self.line(f"{storage} {name}[{count}] __attribute__((aligned(64)));")
-                self.line(f"FR_UNSPECIFIED({name});")
+                self.line(f"{storage} {name}_elements[{count}] __attribute__((aligned(64)));")
+                self.line(f"FR_UNSPECIFIED({name}_elements);")
+                self.let(name, f"{storage}*", f"{name}_elements")
 
     def _prologue(self, *, per_gang: bool) -> None:
         for step in self.kernel.prologue:
             assert isinstance(step, d.Compute)
-            if step.op.endswith(("_id", "_count", "_size")) == per_gang:
+            if _is_per_gang(step) == per_gang:
                 self.compute(step)
 
     def _run_gang(self, active: str) -> None:
@@ -139,16 +188,34 @@ class _Entry(ControlPrinter):
             step = "fr_first += n, fr_advance(&group, n)"
             loops.enter_context(self.braces(f"for (u64 n; fr_first < fr_end; {step})"))
             self.line(f"n = {'1' if _sees_group_edges(self.kernel) else rest_of_row};")
-            for axis, at in (2, "z"), (1, "y"), (0, "x"):
-                start = f"(u64)group.id[{axis}] * group.size[{axis}]"
-                stop = f"fr_stop(fr_block, &group, {axis}, {1 if axis else 'n'})"
-                head = f"for (u64 {at} = {start}, {at}_stop = {stop}; {at} < {at}_stop; "
-                loops.enter_context(self.braces(f"{head}{at} += {1 if axis else 'FR_GANG'})"))
-            self._run_gang("FR_LIKELY(x + FR_GANG <= x_stop) ? FR_ALL : fr_first_lanes(x_stop - x)")
+            for axis, at in (2, "z"), (1, "y"):
+                bounds = f"{at} = (u64)group.id[{axis}] * group.size[{axis}], {at}_stop = fr_stop(fr_block, &group, {axis}, 1)"
+                loops.enter_context(self.braces(f"for (u64 {bounds}; {at} < {at}_stop; ++{at})"))
+            self.line(
+                "const u64 x_start = (u64)group.id[0] * group.size[0], x_stop = fr_stop(fr_block, &group, 0, n);"
+            )
+            self.let("x", "u64", "x_start")
+            counters = _ids_along_x(self.kernel, "global_id", "local_id")
+            per_gang = tuple(step for step in self.kernel.prologue if _is_per_gang(step))
+            if (
+                self.doubled
+                and (hoisted := hoist(self.kernel, per_gang + self.kernel.body, counters)).checks
+            ):
+                self.prove(
+                    "proven",
+                    hoisted,
+                    "x",
+                    ("x_start", "x_start + FR_GANG"),
+                    "(x_stop - x_start) / FR_GANG",
+                )
+            with self.braces("for (; x < x_stop; x += FR_GANG)"):
+                self._run_gang(
+                    "FR_LIKELY(x + FR_GANG <= x_stop) ? FR_ALL : fr_first_lanes(x_stop - x)"
+                )
 
     def _cooperative(self) -> None:
         """Whole groups of a fixed size. Each gang is a SIMD group."""
-        ragged = self._threads % d.SIMD_WIDTH
+        ragged = self._threads % self.gang
         active = f"fr_first_lanes({self._threads} - thread)" if ragged else "FR_ALL"
         each_gang = f"for (u32 thread = 0; thread < {self._threads}; thread += FR_GANG)"
         with self.braces("for (; fr_first < fr_end; ++fr_first, fr_advance(&group, 1))"):

@@ -211,7 +211,9 @@ class LanePrinter(Printer):
         if self.kernel.cooperative:
             return self._cooperative_id(op, axis, "thread")
         place = "xyz"[axis]
-        return place if op == "global_id" else f"{place} - (u64)group.id[{axis}] * group.size[{axis}]"
+        return (
+            place if op == "global_id" else f"{place} - (u64)group.id[{axis}] * group.size[{axis}]"
+        )
 
     def vector_thread_id(self, op: str, axis: int, part: int) -> str:
         return self._cooperative_id(op, axis, f"FR_COUNT(u64, thread, {part})")

@@ -34,7 +34,9 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
     def visit(block: d.Block) -> None:
         for step in block:
             now = next(clock)
-            born.update(dict.fromkeys([step] if isinstance(step, d.Check) else d.results_of(step), now))
+            born.update(
+                dict.fromkeys([step] if isinstance(step, d.Check) else d.results_of(step), now)
+            )
             if is_loop := isinstance(step, d.Repeat | d.Forever):
                 loops.append(_Loop(now, list(d.results_of(step))))
             checks = step.place.checks if isinstance(step, d.Read | d.Write | d.Update) else ()

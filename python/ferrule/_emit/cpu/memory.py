@@ -29,7 +29,9 @@ class MemoryPrinter(LanePrinter):
         # f16 that is only ever converted is converted as it is loaded, without being widened first.
         steps = list(d.walk(kernel.body))
         uses = Counter(x for step in steps for x in d.inputs_of(step))
-        halves = {s.operands[0] for s in steps if isinstance(s, d.Compute) and s.op == "half_to_float"}
+        halves = {
+            s.operands[0] for s in steps if isinstance(s, d.Compute) and s.op == "half_to_float"
+        }
         self._converted = {
             step.results[0]
             for step in steps
@@ -102,7 +104,9 @@ class MemoryPrinter(LanePrinter):
 
         def load(part: int) -> str:
             if not run:
-                return f"fr_gather_{kind}({self._scattered(place, part, j)}, {_of_part(lanes, part)})"
+                return (
+                    f"fr_gather_{kind}({self._scattered(place, part, j)}, {_of_part(lanes, part)})"
+                )
             if lanes:
                 return f"fr_load_some_{kind}({run(part)}, {_of_part(lanes, part)})"
             return f"fr_load_{kind}({run(part)})"
@@ -146,12 +150,16 @@ class MemoryPrinter(LanePrinter):
                 name, index = array_name(place.array), self.part(place.index, part)
                 run = f"(const v{step.values[0].dtype}[]){{{', '.join(values)}}}"
                 if adjoin := self._if_runs_adjoin(place, n, part, lanes):
-                    self.line(f"{adjoin} fr_store_runs_{kind}({name} + {index}[0], {run}, {n}); else")
+                    self.line(
+                        f"{adjoin} fr_store_runs_{kind}({name} + {index}[0], {run}, {n}); else"
+                    )
                 self.line(f"fr_place_runs_{kind}({name}, {index}, {run}, {some}, {n});")
                 continue
             for j, value in enumerate(values):
                 if not (address := self._run(place, lanes, j)):
-                    self.line(f"fr_scatter_{kind}({self._scattered(place, part, j)}, {value}, {some});")
+                    self.line(
+                        f"fr_scatter_{kind}({self._scattered(place, part, j)}, {value}, {some});"
+                    )
                 elif lanes:
                     self.line(f"fr_store_some_{kind}({address(part)}, {value}, {some});")
                 else:
