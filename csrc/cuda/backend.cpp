@@ -1,2 +1,179 @@
+// The CUDA backend. It uses the device's primary context, so its memory and streams mix with those
+// of PyTorch and CuPy.
 #include "core/backend.h"
-std::shared_ptr<ferrule::Backend> ferrule::open_cuda(int) { fail(Errc::Unavailable, "not written yet"); }
+
+#include "cuda/timeline.h"
+
+namespace ferrule::cuda {
+namespace {
+
+constexpr int kDLCUDA = 2;
+
+// What opening a device finds out. The context is retained for good: making one takes long.
+struct Card {
+  explicit Card(int ordinal) {
+    load_driver();
+    int count;
+    check(cu.DeviceGetCount(&count), "counting devices", Errc::Unavailable);
+    if (ordinal >= count) {
+      fail(Errc::Unavailable, "there is no cuda:", ordinal, "; this process sees ", count, " GPUs");
+    }
+    check(cu.DeviceGet(&device, ordinal), "opening the device", Errc::Unavailable);
+    check(cu.DevicePrimaryCtxRetain(&context, device), "opening the device", Errc::Unavailable);
+  }
+
+  uint32_t attribute(DeviceAttribute which) const {
+    int value;
+    check(cu.DeviceGetAttribute(&value, which, device), "reading its limits", Errc::Unavailable);
+    return uint32_t(value);
+  }
+
+  DeviceInfo describe(int ordinal) const {
+    char name[256];
+    size_t memory;
+    check(cu.DeviceGetName(name, sizeof name, device), "reading its name", Errc::Unavailable);
+    check(cu.DeviceTotalMem(&memory, device), "reading its limits", Errc::Unavailable);
+    const uint32_t capability = 10 * attribute(kMajor) + attribute(kMinor);
+    if (capability < 70) {
+      fail(Errc::Unavailable, name, " is sm_", capability, ", and ferrule needs sm_70 or later");
+    }
+    const Limits limits{.max_buffer_bytes = memory,
+                        .max_group_size = {1024, 1024, 64},
+                        .max_groups = {INT32_MAX, UINT16_MAX, UINT16_MAX},
+                        .max_threadgroup_memory = attribute(kMaxSharedOptIn),
+                        .compute_units = attribute(kMultiprocessors)};
+    return {name, concat("sm_", capability, capability == 90 ? "a" : ""), limits, kDLCUDA, ordinal};
+  }
+
+  int device;
+  Context context;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Card& card, int ordinal)
+      : context_(card.context), info_(card.describe(ordinal)) {
+    timeline_.emplace(context_, card.attribute(kMajor) >= 9, info_.limits.compute_units);
+    info_.stream = reinterpret_cast<uintptr_t>(transfers_.get());
+  }
+
+  ~CudaBackend() override {
+    janitor_.drain();
+    const Current current(context_);
+    timeline_.reset();
+    marker_.reset();
+    transfers_.reset();
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Memory allocate(size_t nbytes, Placement placement) override {
+    const Current current(context_);
+    Memory memory{.size = nbytes, .handle = this};
+    void* host = nullptr;
+    const auto attempt = [&] {
+      return placement == Placement::Device ? cu.MemAlloc(&memory.address, nbytes)
+                                            : cu.MemHostAlloc(&host, nbytes, kPortableAndMapped);
+    };
+    Status status = attempt();
+    if (status == Status::OutOfMemory) status = (janitor_.drain(), attempt());
+    if (status == Status::OutOfMemory) {
+      fail(Errc::OutOfMemory, info_.name, " has no room for ", nbytes, " more bytes, of its ",
+           info_.limits.max_buffer_bytes, "; free other tensors");
+    }
+    check(status, "allocating memory");
+    if (host)
+      memory.address = reinterpret_cast<uintptr_t>(memory.host = static_cast<std::byte*>(host));
+    return memory;
+  }
+
+  Memory import(std::byte*, size_t, bool) override {
+    fail(Errc::Unavailable, "a CUDA device cannot share the host's memory");
+  }
+
+  Memory adopt(Shared shared, size_t nbytes) override {
+    return {.address = reinterpret_cast<uintptr_t>(shared.data) + shared.offset, .size = nbytes};
+  }
+
+  // Freeing waits for the whole GPU, which also covers another library's use of shared memory.
+  void release(const Memory& memory) noexcept override {
+    if (!memory.handle) return;
+    janitor_.post([this, memory] {
+      const Current current(context_);
+      memory.host ? cu.MemFreeHost(memory.host) : cu.MemFree(memory.address);
+    });
+  }
+
+  void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes,
+                bool to_device) override {
+    const Current current(context_);
+    const uint64_t address = memory.address + offset;
+    const Stream stream = transfers_.get();
+    check(!host       ? cu.MemsetD8Async(address, 0, nbytes, stream)
+          : to_device ? cu.MemcpyHtoDAsync(address, host, nbytes, stream)
+                      : cu.MemcpyDtoHAsync(host, address, nbytes, stream),
+          "copying memory");
+    check(cu.StreamSynchronize(stream), "copying memory");
+  }
+
+  std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
+                                   const Signature& signature, bool) override {
+    const Current current(context_);
+    auto kernel = std::make_unique<Kernel>(context_, std::string(image), entry);
+    if (signature.native) kernel->check_parameters(entry, signature);
+    if (signature.dynamic_shared) kernel->allow_shared_bytes(info_.limits.max_threadgroup_memory);
+    return kernel;
+  }
+
+  std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse) override {
+    return prepare_graph(context_, batch);
+  }
+
+  void submit(const Submission& submission, uint64_t serial) override {
+    timeline_->submit(submission, serial);
+  }
+
+  uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
+    return timeline_->wait(serial, timeout);
+  }
+
+  std::optional<Fault> finish(uint64_t serial) override { return timeline_->finish(serial); }
+
+  void follow(uintptr_t stream) override {
+    order(reinterpret_cast<Stream>(stream), {timeline_->stream(), transfers_.get()});
+  }
+
+  bool lead(uintptr_t stream, std::chrono::nanoseconds timeout) override {
+    if (!timeline_->flush(timeout)) return false;
+    order(timeline_->stream(), {reinterpret_cast<Stream>(stream)});
+    return true;
+  }
+
+ private:
+  void order(Stream first, std::initializer_list<Stream> later) {
+    const Current current(context_);
+    std::lock_guard lock(marker_mutex_);
+    check(cu.EventRecord(marker_.get(), first), "ordering with another stream", Errc::Bind);
+    for (Stream stream : later) {
+      check(cu.StreamWaitEvent(stream, marker_.get(), 0), "ordering with another stream",
+            Errc::Bind);
+    }
+  }
+
+  const Context context_;
+  DeviceInfo info_;
+  OwnedStream transfers_ = make_stream();
+  std::mutex marker_mutex_;
+  OwnedMarker marker_ = make_marker(kNoTiming);
+  std::optional<Timeline> timeline_;
+  Worker janitor_{"ferrule-free"};
+};
+
+}  // namespace
+}  // namespace ferrule::cuda
+
+std::shared_ptr<ferrule::Backend> ferrule::open_cuda(int ordinal) {
+  const cuda::Card card(ordinal);
+  const cuda::Current current(card.context);
+  return std::make_shared<cuda::CudaBackend>(card, ordinal);
+}

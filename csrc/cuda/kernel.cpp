@@ -1,0 +1,182 @@
+#include "cuda/kernel.h"
+
+#include <cstring>
+
+namespace ferrule::cuda {
+namespace {
+
+constexpr unsigned kMoverThreads = 256, kMoverGroupsPerMultiprocessor = 32;
+
+// PTX, which the driver compiles itself. It moves `width` bytes a thread while whole units remain,
+// and then single bytes. A source of 0 means a fill with `pattern`, which repeats every 8 bytes.
+constexpr char kMoverOpening[] = R"(
+.address_size 64
+.visible .entry mover(.param .u64 p_to, .param .u64 p_from, .param .u64 p_nbytes,
+                      .param .u64 p_pattern, .param .u64 p_width) {
+  .reg .pred copies, done, wide, words;
+  .reg .u32 group, size, thread, groups, shift, value;
+  .reg .u64 to, from, nbytes, pattern, width, id, at, step, whole, source, target, low, high;
+  ld.param.u64 to, [p_to];
+  ld.param.u64 from, [p_from];
+  ld.param.u64 nbytes, [p_nbytes];
+  ld.param.u64 pattern, [p_pattern];
+  ld.param.u64 width, [p_width];
+  mov.u32 group, %ctaid.x;
+  mov.u32 groups, %nctaid.x;
+  mov.u32 thread, %tid.x;
+  mov.u32 size, %ntid.x;
+  mad.lo.u32 thread, group, size, thread;
+  cvt.u64.u32 id, thread;
+  mul.wide.u32 step, groups, size;
+  mul.lo.u64 step, step, width;
+  mul.lo.u64 at, id, width;
+  neg.s64 whole, width;
+  and.b64 whole, whole, nbytes;
+  setp.ne.u64 copies, from, 0;
+  setp.eq.u64 wide, width, 16;
+  setp.eq.u64 words, width, 4;
+)";
+
+constexpr char kMoverAwait[] = R"(
+  griddepcontrol.wait;
+  griddepcontrol.launch_dependents;
+)";
+
+constexpr char kMoverBody[] = R"(
+  @!wide bra NARROW;
+  mov.u64 low, pattern;
+  mov.u64 high, pattern;
+WIDE:
+  setp.ge.u64 done, at, whole;
+  @done bra TAIL;
+  add.u64 source, from, at;
+  add.u64 target, to, at;
+  @copies ld.global.v2.u64 {low, high}, [source];
+  st.global.v2.u64 [target], {low, high};
+  add.u64 at, at, step;
+  bra WIDE;
+TAIL:
+  add.u64 at, whole, id;
+  mov.u64 whole, nbytes;
+  setp.ne.u64 words, whole, whole;
+NARROW:
+  setp.ge.u64 done, at, whole;
+  @done bra AFTER;
+  add.u64 source, from, at;
+  add.u64 target, to, at;
+  cvt.u32.u64 shift, at;
+  and.b32 shift, shift, 7;
+  shl.b32 shift, shift, 3;
+  shr.u64 low, pattern, shift;
+  cvt.u32.u64 value, low;
+  @words bra WORD;
+  @copies ld.global.u8 value, [source];
+  st.global.u8 [target], value;
+  bra NEXT;
+WORD:
+  @copies ld.global.u32 value, [source];
+  st.global.u32 [target], value;
+NEXT:
+  add.u64 at, at, step;
+  bra NARROW;
+AFTER:
+  @words bra TAIL;
+  ret;
+}
+)";
+
+}  // namespace
+
+Kernel::Kernel(Context owner, const std::string& image, const std::string& entry) : context(owner) {
+  Module loaded;
+  check(cu.ModuleLoadData(&loaded, image.c_str()), "loading a kernel", Errc::Compile);
+  module.reset(loaded);
+  check(cu.ModuleGetFunction(&function, loaded, entry.c_str()), "finding a kernel", Errc::Compile);
+  int threads;
+  check(cu.FuncGetAttribute(&threads, kMaxThreads, function), "loading a kernel", Errc::Compile);
+  max_threads = uint32_t(threads);
+}
+
+Kernel::~Kernel() {
+  const Current current(context);
+  module.reset();
+}
+
+void Kernel::check_parameters(const std::string& entry, const Signature& signature) const {
+  std::string declared, expected;
+  for (size_t index = 0, offset, size;
+       cu.FuncGetParamInfo(function, index, &offset, &size) == Status::Success; ++index) {
+    declared += concat(index ? ", " : "", size);
+  }
+  for (const Parameter& parameter : signature.parameters) {
+    expected +=
+        concat(expected.empty() ? "" : ", ", parameter.is_array() ? 8 : info(parameter.dtype).size);
+  }
+  if (declared == expected) return;
+  fail(Errc::Compile, "the parameters of ", entry, " have sizes (", declared,
+       ") in its CUDA source, ", "but (", expected,
+       ") in its signature; declare a pointer for each array, and each scalar by value");
+}
+
+void Kernel::allow_shared_bytes(uint32_t total) {
+  int fixed;
+  check(cu.FuncGetAttribute(&fixed, kStaticShared, function), "loading a kernel", Errc::Compile);
+  check(cu.FuncSetAttribute(function, kMaxDynamicShared, int(total) - fixed),
+        "allowing a kernel its shared memory", Errc::Compile);
+}
+
+std::unique_ptr<Kernel> load_mover(Context context, bool programmatic) {
+  const std::string source = concat(".version 7.8\n.target sm_", programmatic ? 90 : 70,
+                                    kMoverOpening, programmatic ? kMoverAwait : "", kMoverBody);
+  return std::make_unique<Kernel>(context, source, "mover");
+}
+
+void Call::move(const Target& target, uint64_t to, uint64_t from, uint64_t nbytes,
+                uint64_t pattern) {
+  const uint64_t width = (to | from) % 16 == 0 ? 16 : (to | from) % 4 == 0 ? 4 : 1;
+  const uint64_t groups = std::min<uint64_t>(
+      nbytes / width / kMoverThreads + 1, target.multiprocessors * kMoverGroupsPerMultiprocessor);
+  word_count = 0;
+  for (Word word : {to, from, nbytes, pattern, width}) {
+    arguments_[word_count] = words + word_count;
+    words[word_count++] = word;
+  }
+  params = {target.mover, {{unsigned(groups), 1, 1}, {kMoverThreads, 1, 1}, 0}, arguments_};
+}
+
+Call::Call(const Target& target, const Submission& submission, const Command& command) {
+  if (command.kind == Command::Kind::Copy) {
+    const auto [source, destination, nbytes] = submission.args<CopyArgs>(command);
+    move(target, destination, source, nbytes, 0);
+    return;
+  }
+  if (command.kind == Command::Kind::Fill) {
+    auto [destination, nbytes, pattern, width] = submission.args<FillArgs>(command);
+    for (; width < 8; width *= 2) pattern |= pattern << 8 * width;
+    move(target, destination, 0, nbytes, pattern);
+    return;
+  }
+  const Launch& launch = submission.args<Launch>(command);
+  if (launch.empty()) {
+    move(target, 0, 0, 0, 0);
+    return;
+  }
+  const Signature& signature = command.pipeline->signature;
+  word_count = signature.words;
+  std::copy_n(submission.block(command), word_count, words);
+  words[offsetof(Launch, fault) / sizeof(Word)] = target.fault_log;
+  arguments_[0] = words;
+  if (signature.native) {
+    for (size_t slot = 0; slot < signature.parameters.size(); ++slot) {
+      arguments_[slot] = words + signature.parameters[slot].word;
+    }
+  }
+  params = {static_cast<const Kernel*>(command.pipeline->executable)->function, {}, arguments_};
+  std::ranges::copy(launch.groups, params.geometry.groups);
+  std::ranges::copy(launch.group, params.geometry.group);
+  for (size_t index = 0; index < signature.dynamic_shared; ++index) {
+    params.geometry.shared_bytes += unsigned(words[signature.shared_word + index] + 15) & ~15u;
+  }
+}
+
+}  // namespace ferrule::cuda

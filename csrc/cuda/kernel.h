@@ -1,0 +1,56 @@
+// Loaded kernels, and a command as the call of one.
+#pragma once
+
+#include "core/batch.h"
+#include "core/marshal.h"
+#include "cuda/driver.h"
+
+namespace ferrule::cuda {
+
+struct Kernel final : Executable {
+  Kernel(Context owner, const std::string& image, const std::string& entry);
+  ~Kernel() override;
+
+  // Refuses a native kernel whose parameters are not those of its signature.
+  void check_parameters(const std::string& entry, const Signature& signature) const;
+  void allow_shared_bytes(uint32_t total);
+
+  const Context context;
+  Owned<Module, &Driver::ModuleUnload> module;
+  Function function;
+};
+
+// What every call on one device needs.
+struct Target {
+  Context context;
+  bool programmatic;  // sm_90 or later
+  uint32_t multiprocessors;
+  uint64_t fault_log;
+  Function mover;
+};
+
+// Copies and fills are a kernel too, so that every command is one kind of graph node and may start
+// early. With no bytes to move, it stands in for a dispatch whose grid turned out empty.
+std::unique_ptr<Kernel> load_mover(Context context, bool programmatic);
+
+// One kernel launch. It points into itself, so it stays where it is made.
+struct Call {
+  Call(const Target& target, const Submission& submission, const Command& command);
+  Call(const Call&) = delete;
+
+  static bool may_start_early(const Target& target, const Command& command) {
+    return target.programmatic && (!command.pipeline || command.pipeline->signature.awaits);
+  }
+
+  NodeParams params;
+  // Together with the function, these determine all of `params`.
+  Word words[kMaxBlockWords];
+  size_t word_count;
+
+ private:
+  void move(const Target& target, uint64_t to, uint64_t from, uint64_t nbytes, uint64_t pattern);
+
+  void* arguments_[kMaxSlots];
+};
+
+}  // namespace ferrule::cuda

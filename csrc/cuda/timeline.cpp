@@ -1,0 +1,158 @@
+#include "cuda/timeline.h"
+
+#include <utility>
+
+#include "core/spin.h"
+
+namespace ferrule::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The caller launches for itself only what is short and surely finds room in the driver's queue.
+constexpr size_t kMostWeightInline = 64, kMostWeightInFlight = 256;
+constexpr auto kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
+
+uint64_t nanoseconds_between(const OwnedMarker& from, const OwnedMarker& to) {
+  float milliseconds;
+  check(cu.EventElapsedTime(&milliseconds, from.get(), to.get()), "reading a timestamp");
+  return uint64_t(std::max(milliseconds, 0.f) * 1e6);
+}
+
+}  // namespace
+
+OwnedStream make_stream() {
+  Stream stream;
+  check(cu.StreamCreate(&stream, kNonBlocking), "creating a stream");
+  return OwnedStream(stream);
+}
+
+Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors)
+    : mover_(load_mover(context, programmatic)),
+      target_{context, programmatic, multiprocessors, 0, mover_->function} {
+  void* pinned;
+  check(cu.MemHostAlloc(&pinned, sizeof(Pinned), kPortableAndMapped), "pinning host memory");
+  pinned_.reset(new (pinned) Pinned{});
+  const void* const log[] = {nullptr, &pinned_->ended, pinned_->faults};
+  check(cu.MemAlloc(&target_.fault_log, sizeof log), "allocating the fault log");
+  check(cu.MemcpyHtoDAsync(target_.fault_log, log, sizeof log, stream()), "writing the fault log");
+  check(cu.StreamSynchronize(stream()), "writing the fault log");
+}
+
+Timeline::~Timeline() {
+  launcher_.drain();
+  cu.MemFree(target_.fault_log);
+}
+
+void Timeline::submit(const Submission& submission, uint64_t serial) {
+  const size_t weight = 1 + Encoder::weight(submission);
+  std::unique_lock lock(mutex_);
+  const bool at_once = launched_ == serial - 1 && weight <= kMostWeightInline &&
+                       weight_in_flight_ <= kMostWeightInFlight;
+  if (!at_once) launcher_.post([this, serial] { launch(serial); });
+  slots_[serial % kMaxInFlight] = {&submission, weight};
+  weight_in_flight_ += weight;
+  submitted_ = serial;
+  lock.unlock();
+  if (at_once) launch(serial);
+}
+
+void Timeline::launch(uint64_t serial) {
+  const Current current(target_.context);
+  std::lock_guard reading(encoding_);
+  std::unique_lock lock(mutex_);
+  Slot& slot = slots_[serial % kMaxInFlight];
+  lock.unlock();
+
+  std::vector<OwnedMarker> markers;
+  std::optional<Error> refusal;
+  try {
+    if (fatal_ != Status::Success) {
+      // The submission may be gone.
+    } else if (slot.submission->timings) {
+      markers = encoder_.encode_timed(*slot.submission);
+    } else {
+      encoder_.encode(*slot.submission);
+    }
+  } catch (const Error& error) {
+    // If the fault was the context's, the next call fails too, and the submission never ends.
+    refusal.emplace(error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch,
+                    error.what());
+  } catch (const std::bad_alloc&) {
+    refusal.emplace(Errc::OutOfMemory, "the host ran out of memory while it launched the work");
+  }
+  if (refusal || !markers.empty()) {
+    std::lock_guard relock(mutex_);
+    slot.markers = std::move(markers);
+    slot.refusal = std::move(refusal);
+  }
+  const Status status =
+      cu.StreamWriteValue64(stream(), reinterpret_cast<uintptr_t>(&pinned_->ended), serial, 0);
+  if (status != Status::Success) fatal_ = status;
+  lock.lock();
+  launched_ = serial;
+  launched_one_.notify_all();
+}
+
+bool Timeline::flush(std::chrono::nanoseconds timeout) {
+  std::unique_lock lock(mutex_);
+  const auto launched = [&, serial = submitted_] { return launched_ >= serial; };
+  return launched() || (timeout > 0ns && launched_one_.wait_for(lock, timeout, launched));
+}
+
+// A stream that has faulted writes nothing more, so only asking the driver shows it.
+void Timeline::check_health() {
+  const Clock::time_point now = Clock::now();
+  if (fatal_ != Status::Success || now < next_health_check_.load()) return;
+  next_health_check_ = now + kBetweenHealthChecks;
+  const Current current(target_.context);
+  const Status status = cu.StreamQuery(stream());
+  if (status != Status::Success && status != Status::NotReady) fatal_ = status;
+}
+
+uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
+  const auto has_ended = [&] { return ended() >= serial; };
+  if (has_ended()) return ended();
+  const Clock::time_point deadline = Clock::now() + timeout;
+  if (timeout > 0ns && spun_for_.exchange(serial) != serial) {
+    spin_until(has_ended, std::min<std::chrono::nanoseconds>(timeout, kLongestSpin));
+  }
+  while (!has_ended()) {
+    check_health();
+    if (fatal_ != Status::Success && !has_ended()) {
+      std::lock_guard no_longer_reading(encoding_);
+      fail(Errc::DeviceLost, "the GPU faulted: ", describe(fatal_),
+           "; look at unchecked and native kernels, and restart the process to use CUDA again");
+    }
+    if (Clock::now() >= deadline) break;
+    std::this_thread::sleep_for(kNap);
+  }
+  return ended();
+}
+
+void Timeline::read_timings(Slot& slot) {
+  const Current current(target_.context);
+  std::vector<OwnedMarker> markers = std::move(slot.markers);
+  const auto time_of = [&](OwnedMarker& marker) {
+    if (last_marker_) clock_ += nanoseconds_between(last_marker_, marker);
+    last_marker_ = std::move(marker);
+    return clock_;
+  };
+  auto next = markers.begin();
+  for (uint32_t index : slot.submission->batch->order) {
+    slot.submission->timings[index] = {time_of(*next++), time_of(*next++)};
+  }
+}
+
+std::optional<Fault> Timeline::finish(uint64_t serial) {
+  const Fault fault = std::exchange(pinned_->faults[serial % kMaxInFlight], {});
+  std::unique_lock lock(mutex_);
+  Slot& slot = slots_[serial % kMaxInFlight];
+  weight_in_flight_ -= slot.weight;
+  lock.unlock();
+  if (slot.refusal) throw *slot.refusal;
+  if (!slot.markers.empty()) read_timings(slot);
+  return fault.site ? std::optional(fault) : std::nullopt;
+}
+
+}  // namespace ferrule::cuda

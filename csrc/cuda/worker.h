@@ -1,0 +1,49 @@
+// A thread for driver calls that may block.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "core/thread.h"
+
+namespace ferrule::cuda {
+
+// Runs tasks in order, and all of them before it is destroyed.
+class Worker {
+ public:
+  explicit Worker(const char* name) : thread_(name, [this] { serve(); }) {}
+  ~Worker() { post(nullptr); }
+
+  void post(std::function<void()> task) {
+    std::lock_guard lock(mutex_);
+    tasks_.push_back(std::move(task));
+    changed_.notify_all();
+  }
+
+  void drain() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&, posted = done_ + tasks_.size()] { return done_ >= posted; });
+  }
+
+ private:
+  void serve() {
+    for (std::unique_lock lock(mutex_);; ++done_, changed_.notify_all()) {
+      changed_.wait(lock, [&] { return !tasks_.empty(); });
+      const std::function<void()>& task = tasks_.front();
+      if (!task) return;
+      lock.unlock();
+      task();
+      lock.lock();
+      tasks_.pop_front();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> tasks_;
+  uint64_t done_ = 0;
+  Thread thread_;
+};
+
+}  // namespace ferrule::cuda
