@@ -146,6 +146,12 @@ void bind_slots(nb::class_<PyBinder>& binder) {
            any("address"), any("slot"),
            nb::sig("def bind_addr(self, address: int, slot: int) -> None"),
            "Binds from `address` to the end of the live buffer or constant that holds it.")
+      .def("bind_resource_id", sticking(+[](PyBinder&, Binder& b, handle id, handle slot) {
+             b.bind_resource_id(to_integer(id, "id"), to_slot(slot));
+           }),
+           any("id"), any("slot"),
+           nb::sig("def bind_resource_id(self, id: int, slot: int) -> None"),
+           "Binds the live native tensor that has this `resource_id`.")
       .def("set_threadgroup_memory",
            sticking(+[](PyBinder&, Binder& b, handle index, handle nbytes) {
              b.set_threadgroup_memory(to_integer(index, "index"), to_integer(nbytes, "nbytes"));

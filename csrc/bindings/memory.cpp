@@ -1,5 +1,6 @@
 // Views, and moving bytes between them and the host.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
@@ -40,6 +41,17 @@ void bind_memory(nb::module_& module) {
     PythonWaiter waiter;
     return PyView({device.core->allocate(nbytes, zeroed, waiter), {}, {}});
   });
+  module.def("tensor_support", [](PyDevice& device, uint8_t dtype, int packing,
+                                  std::vector<uint64_t> shape) {
+    const auto [size, align] = device.core->tensor_support({DType(dtype), Packing(packing), shape});
+    return std::pair(size, align);
+  });
+  module.def("native_tensor",
+             [](PyDevice& device, const PyView& plain, int packing, std::vector<uint64_t> shape) {
+               const View native = device.core->native_tensor(
+                   plain, {plain.dtype.value(), Packing(packing), shape});
+               return std::pair(PyView(native), native.buffer->tensor->resource_id);
+             });
   module.def("read", [](PyDevice& device, const PyView& view, nb::handle to, bool ordered) {
     const Bytes host(to, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     PythonWaiter waiter;

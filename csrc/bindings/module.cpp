@@ -57,6 +57,7 @@ Signature to_signature(nb::handle description) {
     Parameter& parameter = signature.parameters.emplace_back(
         Parameter{field<std::string>(given, "name"), Parameter::Kind(field<uint8_t>(given, "kind")),
                   DType(field<uint8_t>(given, "dtype")), field<uint8_t>(given, "rank")});
+    parameter.packing = Packing(field<uint8_t>(given, "packing"));
     parameter.predicate.text = field<std::string>(given, "predicate_text");
     for (const auto& test : field<std::vector<std::array<uint64_t, 5>>>(given, "predicate")) {
       parameter.predicate.tests.push_back(std::bit_cast<Predicate::Test>(test));

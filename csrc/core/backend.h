@@ -16,6 +16,7 @@
 
 #include "core/batch.h"
 #include "core/error.h"
+#include "core/tensor.h"
 
 namespace ferrule {
 
@@ -78,6 +79,18 @@ class Backend {
   virtual void transfer(const Memory&, size_t /*offset*/, std::byte* /*host*/, size_t /*nbytes*/,
                         bool /*to_device*/) {
     fail(Errc::Unavailable, "this backend's memory is always visible to the host");
+  }
+
+  // Both throw Unavailable for a type that this system lacks. A backend with no tensor objects
+  // gives null, and its kernels get the address. The object is destroyed before `memory` is
+  // released.
+  virtual TensorSupport tensor_support(const TensorLayout& layout) {
+    return {layout.nbytes(),
+            layout.packing == Packing::None ? ferrule::info(layout.dtype).size : 128u};
+  }
+  virtual std::unique_ptr<NativeTensor> make_tensor(const Memory&, size_t /*offset*/,
+                                                    const TensorLayout&) {
+    return nullptr;
   }
 
   // `image` is what the backend's toolchain in Python made: a shared object, a cubin, or MSL text.

@@ -120,6 +120,16 @@ void Binder::bind_address(const Number& number, const Number& slot_number) {
   set(slot, Argument::of(view));
 }
 
+void Binder::bind_resource_id(const Number& id, const Number& slot_number) {
+  const size_t slot = to_slot(slot_number);
+  const View view = device_.native_tensors().find(id.encode(DType::U64).value_or(0));
+  if (!view.buffer) {
+    fail(Errc::Bind, "resource id ", id, " for slot ", slot,
+         " is no live native tensor of this device; keep the tensor alive, or use bind_tensor");
+  }
+  set(slot, Argument::of(view));
+}
+
 void Binder::set_threadgroup_memory(const Number& index, const Number& nbytes) {
   const size_t slot = to_slot(index, "threadgroup memory index");
   const uint32_t limit = device_.info().limits.max_threadgroup_memory;

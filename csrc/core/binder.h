@@ -36,6 +36,7 @@ class Binder {
   uint64_t bind_bytes(std::span<const std::byte> bytes, const Number& slot);
   uint64_t materialize(std::span<const std::byte> bytes);
   void bind_address(const Number& address, const Number& slot);
+  void bind_resource_id(const Number& id, const Number& slot);
   void set_threadgroup_memory(const Number& index, const Number& nbytes);
 
   // Makes `table` the one that dispatches read. False if it is already.

@@ -17,7 +17,7 @@ struct Registry {
 
   std::mutex mutex;
   std::vector<std::weak_ptr<Device>> devices;
-  std::atomic<uint64_t> last_device = 0, last_event = 0;
+  std::atomic<uint64_t> last_device = 0, last_event = 0, last_tensor = 0;
 };
 
 // Never destroyed: our threads may outlive the program's statics.
@@ -176,6 +176,20 @@ void Device::stage(const Span& span, const std::byte* from, Waiter& waiter) {
   Step step{.work = {.batch = recorder.take(), .prepared = {}, .values = {}},
             .staged_bytes = span.nbytes};
   enqueue({&step, 1}, waiter);
+}
+
+TensorSupport Device::tensor_support(const TensorLayout& layout) {
+  check_usable();
+  return backend_->tensor_support(layout);
+}
+
+View Device::native_tensor(const View& plain, const TensorLayout& layout) {
+  check_usable();
+  auto tensor = backend_->make_tensor(plain.buffer->memory, plain.offset, layout);
+  if (!tensor) (tensor = std::make_unique<NativeTensor>())->resource_id = ++registry().last_tensor;
+  tensor->layout = layout;
+  tensor->offset = plain.offset;
+  return tensors_->add(plain, std::move(tensor));
 }
 
 // Kernels

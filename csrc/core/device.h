@@ -7,6 +7,7 @@
 #include "core/process.h"
 #include "core/queue.h"
 #include "core/recorder.h"
+#include "core/tensor_table.h"
 
 namespace ferrule {
 
@@ -58,6 +59,11 @@ class Device {
   void read(const Span& span, std::byte* to, bool ordered, Waiter& waiter);
   void write(const Span& span, const std::byte* from, bool ordered, Waiter& waiter);
 
+  TensorSupport tensor_support(const TensorLayout& layout);
+  // `plain` has exactly the layout's bytes, aligned and with room as `tensor_support` asks.
+  View native_tensor(const View& plain, const TensorLayout& layout);
+  const TensorTable& native_tensors() const { return *tensors_; }
+
   // Kernels
 
   bool has_executable(const std::string& key) const;
@@ -99,6 +105,7 @@ class Device {
   const std::shared_ptr<Backend> backend_;
   const Barriers barriers_;
   Workspace workspace_;
+  const std::shared_ptr<TensorTable> tensors_ = std::make_shared<TensorTable>();
   mutable std::mutex mutex_;
   std::unordered_map<std::string, std::unique_ptr<Executable>> executables_;
   std::deque<Pipeline> pipelines_;

@@ -8,6 +8,9 @@ namespace ferrule {
 
 enum class DType : uint8_t { F32, F16, BF16, I8, U8, I16, U16, I32, U32, I64, U64, Bool };
 
+// What the bytes of a u8 native tensor hold. The numbers are those of ferrule._quant.Packing.
+enum class Packing : uint8_t { None, Int4, Fp8 };
+
 struct DTypeInfo {
   const char* name;
   uint8_t size;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/tensor_table.h"
 
 namespace ferrule {
 namespace {
@@ -28,6 +29,21 @@ template <class... Parts>
 
 [[noreturn, gnu::cold]] void refuse_unbound(const Pipeline& pipeline, size_t slot) {
   refuse(pipeline, slot, "nothing is bound there; bind it before the dispatch");
+}
+
+[[gnu::noinline]] void check_native(const Pipeline& pipeline, size_t slot, const View& view,
+                                    uint64_t offset) {
+  const NativeTensor* tensor = offset ? nullptr : native_tensor_of(view);
+  if (!tensor) {
+    refuse(pipeline, slot,
+           "it takes a whole native tensor, with no offset; make one with dev.native_tensor");
+  }
+  const char* const kNames[] = {"u8", "INT4", "FP8_E8M0"};  // by Packing
+  const Packing wanted = pipeline.signature.parameters[slot].packing;
+  if (tensor->layout.packing != wanted) {
+    refuse(pipeline, slot, "it takes a native ", kNames[size_t(wanted)], " tensor, but was given ",
+           kNames[size_t(tensor->layout.packing)], "; make one of that type over the same bytes");
+  }
 }
 
 Word scalar_from_bytes(const Pipeline& pipeline, size_t slot, std::span<const std::byte> bytes) {
@@ -85,7 +101,10 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
   const Parameter& parameter = pipeline.signature.parameters[slot];
   const DTypeInfo& element = info(parameter.dtype);
   const Buffer& buffer = *view.buffer;
-  const bool writes = parameter.is_written() || intent == Intent::Write;
+  // A signature does not say whether a native tensor is written, so fr.Read may.
+  const bool native = parameter.kind == Parameter::Kind::Tensor;
+  const bool writes =
+      native ? intent != Intent::Read : parameter.is_written() || intent == Intent::Write;
   if (buffer.device != pipeline.device) {
     refuse(pipeline, slot, "the tensor belongs to another device; copy it to this one first");
   }
@@ -93,6 +112,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
     refuse(pipeline, slot, "it takes ", element.name, ", but the tensor is ",
            info(*view.dtype).name, "; cast it, or reinterpret it with view(fr.", element.name, ")");
   }
+  if (native) [[unlikely]]
+    check_native(pipeline, slot, view, offset);
   if (writes && (buffer.read_only || buffer.constants || intent == Intent::Read)) {
     refuse(pipeline, slot, "it is written, but was given ",
            buffer.constants   ? "constant bytes"

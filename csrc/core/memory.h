@@ -11,6 +11,7 @@
 namespace ferrule {
 
 class Backend;
+struct NativeTensor;
 
 enum class Placement : uint8_t {
   Device,       // fastest for kernels; the host may have no pointer to it
@@ -34,6 +35,7 @@ struct Buffer {
   bool read_only = false;
   bool constants = false;                    // a chunk of the arena
   mutable std::atomic<bool> shared = false;  // another library has had it, so it is never pooled
+  const NativeTensor* tensor = nullptr;      // see tensor_table.h
 
   // Where hazard tracking sees it: the host's address if there is one, so that two imports of one
   // memory conflict.

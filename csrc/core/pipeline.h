@@ -23,6 +23,7 @@ struct Parameter {
   uint8_t rank = 1;   // of an array; 1 takes a tensor of any shape as flat
   uint16_t word = 0;  // where it starts in the argument block
   Predicate predicate = {};
+  Packing packing = Packing::None;  // of a Tensor
 
   bool is_array() const { return kind != Kind::Scalar; }
   bool is_written() const { return kind >= Kind::Out; }

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/tensor_table.h"
+
 namespace ferrule {
 namespace {
 
@@ -27,6 +29,13 @@ void check_moved(const Span& span, size_t alignment, bool writes) {
          " bytes, and byte offset ", span.offset,
          " of the new tensor's buffer is not aligned for that");
   }
+}
+
+void check_moved_tensor(const Span& from, const Span& to) {
+  const NativeTensor* tensor = native_tensor_of(to);
+  if (tensor && tensor->layout == from.buffer->tensor->layout) return;
+  fail(Errc::Bind, "the tape gives that memory to an fr.TensorArg, so it can move only to a ",
+       "native tensor of the same shape and type; rebind the native tensor itself");
 }
 
 }  // namespace
@@ -207,6 +216,9 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
     size_t next = 0;
     for (const Parameter& parameter : command.pipeline->signature.parameters) {
       if (!parameter.is_array()) continue;
+      if (parameter.kind == Parameter::Kind::Tensor) {
+        check_moved_tensor(source.ranges[source.bindings_of(command)[next].range], moved[next]);
+      }
       check_moved(moved[next], info(parameter.dtype).size, uses[next].writes);
       block[parameter.word] = moved[next++].address();
     }

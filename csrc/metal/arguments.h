@@ -37,7 +37,9 @@ class Arena {
   }
 
   // Leaves room for the GPU to write in.
-  uint64_t skip(size_t nbytes) { return address_ + std::exchange(used_, used_ + footprint(nbytes)); }
+  uint64_t skip(size_t nbytes) {
+    return address_ + std::exchange(used_, used_ + footprint(nbytes));
+  }
 
  private:
   std::byte* const host_;
@@ -89,6 +91,11 @@ class Table {
     if (slots_[slot] == address) return;
     slots_[slot] = address;
     [table_ setAddress:address atIndex:slot];
+  }
+  void bind(size_t slot, MTLResourceID tensor) {
+    if (slots_[slot] == ~tensor._impl) return;
+    slots_[slot] = ~tensor._impl;  // which no address is
+    [table_ setResource:tensor atBufferIndex:slot];
   }
   // `copy` is where the GPU finds the command's argument block.
   void bind(const Batch& batch, const Command& command, const Word* block, uint64_t copy);

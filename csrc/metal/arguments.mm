@@ -1,5 +1,7 @@
 #include "metal/arguments.h"
 
+#include "core/tensor.h"
+
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
@@ -13,8 +15,15 @@ Table::Table(id<MTLDevice> device) {
 }
 
 void Table::bind(const Batch& batch, const Command& command, const Word* block, uint64_t copy) {
+  const std::vector<Parameter>& parameters = command.pipeline->signature.parameters;
   for_each_slot(batch, command, block, copy,
-                [&](size_t slot, uint64_t address, const Range*) { bind(slot, address); });
+                [&](size_t slot, uint64_t address, const Range* array) {
+                  if (array && parameters[slot].kind == Parameter::Kind::Tensor) {
+                    bind(slot, MTLResourceID{array->buffer->tensor->resource_id});
+                  } else {
+                    bind(slot, address);
+                  }
+                });
 }
 
 Geometry::Geometry(const Signature& signature, const Word* block)
@@ -24,7 +33,9 @@ Geometry::Geometry(const Signature& signature, const Word* block)
   for (int axis = 0; axis < 3 && !signature.native; ++axis) {
     counts_threads |= launch.threads[axis] != uint64_t{launch.groups[axis]} * launch.group[axis];
   }
-  const auto size = [](const auto& extents) { return MTLSizeMake(extents[0], extents[1], extents[2]); };
+  const auto size = [](const auto& extents) {
+    return MTLSizeMake(extents[0], extents[1], extents[2]);
+  };
   grid = counts_threads ? size(launch.threads) : size(launch.groups);
   group = size(launch.group);
 }

@@ -9,6 +9,7 @@
 #include "metal/encoder.h"
 #include "metal/frame.h"
 #include "metal/kernel.h"
+#include "metal/tensor.h"
 #include "metal/timeline.h"
 #include "metal/trial.h"
 
@@ -42,7 +43,8 @@ class MetalBackend final : public Backend {
         heap_(device, queue_),
         standing_fault_(heap_, sizeof(Fault)),
         frames_(device, heap_),
-        timeline_(device, queue_), icbs_work_(icbs_work) {
+        timeline_(device, queue_),
+        icbs_work_(icbs_work) {
     std::memset(standing_fault_->host, 0, sizeof(Fault));
   }
 
@@ -68,6 +70,16 @@ class MetalBackend final : public Backend {
   }
 
   void release(const Memory& memory) noexcept override { heap_.release(memory); }
+
+  TensorSupport tensor_support(const TensorLayout& layout) override {
+    return pooled([&] { return support_for(device_, layout); });
+  }
+
+  std::unique_ptr<NativeTensor> make_tensor(const Memory& memory, size_t offset,
+                                            const TensorLayout& layout) override {
+    return pooled(
+        [&] { return std::make_unique<Tensor>(heap_, new_tensor(memory, offset, layout)); });
+  }
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
                                    const Signature& signature, bool fast_math) override {
@@ -122,7 +134,8 @@ class MetalBackend final : public Backend {
   void encode(const Submission& submission, Frame& frame) {
     frame.timed = submission.timings ? &submission : nullptr;
     if (frame.timed && !stopwatch_) stopwatch_.emplace(device_);
-    Encoder encoder({commands_, builtins_, table_, standing_fault_->address, heap_.may_alias()}, frame);
+    Encoder encoder({commands_, builtins_, table_, standing_fault_->address, heap_.may_alias()},
+                    frame);
     frame.timed ? encoder.encode_timed(submission, *stopwatch_) : encoder.encode(submission);
   }
 

@@ -17,7 +17,7 @@ struct Builtins {
 
   id<MTLComputePipelineState> copy;        // from slot 0 to slot 1, a byte to a thread
   id<MTLComputePipelineState> fill;        // slot 0, which is 8-byte aligned, a word to a thread
-  id<MTLComputePipelineState> idle;  // does nothing
+  id<MTLComputePipelineState> idle;        // does nothing
   id<MTLComputePipelineState> move_fault;  // from slot 0, which it clears, to slot 1
 };
 

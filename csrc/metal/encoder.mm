@@ -207,9 +207,9 @@ void Encoder::fill(const FillArgs& args, const Span& destination) {
     id<MTLBuffer> buffer = Heap::buffer_of(destination.buffer->memory);
     const uint64_t offset = args.destination - buffer.gpuAddress;
     for (uint64_t done = 0; done < args.nbytes; done += kLongestBlit) {
-    [encoder_ fillBuffer:buffer
-                   range:NSMakeRange(offset + done, std::min(args.nbytes - done, kLongestBlit))
-                   value:static_cast<uint8_t>(args.pattern)];
+      [encoder_ fillBuffer:buffer
+                     range:NSMakeRange(offset + done, std::min(args.nbytes - done, kLongestBlit))
+                     value:static_cast<uint8_t>(args.pattern)];
     }
     return;
   }

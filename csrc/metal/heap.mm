@@ -30,8 +30,8 @@ Memory Heap::allocate(size_t nbytes) {
   if (device_.currentAllocatedSize + nbytes > most) commit();
   const uint64_t in_use = device_.currentAllocatedSize;
   if (in_use + nbytes > most) {
-    fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", in_use, " of the GPU's ",
-         most, " are in use; free some tensors");
+    fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", in_use, " of the GPU's ", most,
+         " are in use; free some tensors");
   }
   id<MTLBuffer> buffer = [device_ newBufferWithLength:nbytes options:kShared];
   if (!buffer) {

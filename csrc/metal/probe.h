@@ -15,6 +15,10 @@ namespace ferrule::metal {
 //   watchdog        How long may one dispatch run?
 //   odd_blits       Do copies and fills work at any offset and size?
 //   icbs            Do indirect command buffers with their own buffers match direct dispatch?
+//   icb_table       Does an argument table override those buffers?
+//   icb_offset      Does an ICB keep an offset above 4 GiB?
+//   icb_residency   Must a pipeline that only an ICB names be resident?
+//   tensor_residency  Must a tensor over a resident buffer be resident too?
 //   archive         How much compile time does a pipeline archive save?
 std::string probe(const std::string& question, double seconds);
 

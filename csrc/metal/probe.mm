@@ -7,12 +7,14 @@
 #include <filesystem>
 #include <future>
 #include <numeric>
+#include <optional>
 #include <thread>
 
 #include "metal/arguments.h"
 #include "metal/compiler.h"
 #include "metal/device.h"
 #include "metal/heap.h"
+#include "metal/tensor.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -25,10 +27,17 @@ using Commands = id<MTL4ComputeCommandEncoder>;
 
 constexpr const char* kProbeSource = R"msl(
 #include <metal_stdlib>
+#include <metal_tensor>
 
 struct Pointer { device uint* target; };
 
 kernel void store_through(constant Pointer& pointer [[buffer(0)]]) { *pointer.target = 1; }
+
+kernel void mark(device uchar* byte [[buffer(0)]]) { *byte = 1; }
+
+kernel void mark_tensor(metal::tensor<device uchar, metal::dextents<int, 1>> bytes [[buffer(0)]]) {
+  bytes[metal::array<int, 1>{8}] = 1;
+}
 
 kernel void spin(device ulong* words [[buffer(0)]]) {
   ulong x = 1;
@@ -88,8 +97,8 @@ class Rig {
     [queue commit:&commands count:1 options:options];
     [queue signalEvent:event_ value:++serial_];
     const bool reported = error.wait_for(patience) == std::future_status::ready;
-    return {reported ? error.get() : "no feedback",
-            [event_ waitUntilSignaledValue:serial_ timeoutMS:1000] != NO};
+    return {reported ? error.get() : "no feedback", [event_ waitUntilSignaledValue:serial_
+                                                                         timeoutMS:1000] != NO};
   }
 
   // Runs one thread of a kernel on `memory`, whose first word is `argument`.
@@ -113,9 +122,15 @@ class Rig {
     return error.empty() && memory->host[0] != std::byte{7} ? "nothing written" : error;
   }
 
-  id<MTLComputePipelineState> kernel(const char* entry) {
-    return pipelines_.emplace_back(compiler_.pipeline(compiler_.library(kProbeSource), entry));
+  id<MTLComputePipelineState> kernel(const char* entry, bool for_icbs = false) {
+    auto* descriptor = Compiler::descriptor(compiler_.library(kProbeSource), entry);
+    if (for_icbs)
+      descriptor.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
+    return pipelines_.emplace_back(compiler_.pipeline(descriptor));
   }
+
+  // Slot 0 starts out as `memory`.
+  Table& table() { return table_; }
 
   id<MTL4CommandQueue> queue;
   Heap heap;
@@ -206,11 +221,66 @@ std::string icbs(id<MTLDevice> device) {
                          : trouble + ", so their commands are dispatched directly";
 }
 
+// The backend's own way with an ICB, unless one of these is changed.
+struct IcbUse {
+  bool sets_table = false, pipeline_resident = true;
+  size_t offset = 0;
+};
+
+// Has an ICB mark one byte of its own buffer, and says where the mark went.
+std::string mark_by_icb(id<MTLDevice> device, const IcbUse& use) {
+  Rig rig(device);
+  const Scratch own(rig.heap, use.offset + Rig::kBytes);
+  auto* descriptor = [MTLIndirectCommandBufferDescriptor new];
+  descriptor.commandTypes = MTLIndirectCommandTypeConcurrentDispatch;
+  descriptor.inheritPipelineState = NO;
+  descriptor.inheritBuffers = NO;
+  descriptor.maxKernelBufferBindCount = 1;
+  id<MTLIndirectCommandBuffer> icb =
+      [device newIndirectCommandBufferWithDescriptor:descriptor
+                                     maxCommandCount:1
+                                             options:MTLResourceStorageModeShared];
+  const Resident resident(rig.heap, require(icb, Errc::OutOfMemory, "an indirect command buffer"));
+  id<MTLComputePipelineState> mark = rig.kernel("mark", true), unused = rig.kernel("spin");
+  std::optional<Resident<id<MTLComputePipelineState>>> resident_mark;
+  if (use.pipeline_resident) resident_mark.emplace(rig.heap, mark);
+  rig.heap.commit();
+
+  const MTLSize one = MTLSizeMake(1, 1, 1);
+  id<MTLIndirectComputeCommand> command = [icb indirectComputeCommandAtIndex:0];
+  [command setComputePipelineState:mark];
+  [command setKernelBuffer:Heap::buffer_of(*own) offset:use.offset atIndex:0];
+  [command concurrentDispatchThreadgroups:one threadsPerThreadgroup:one];
+  const Rig::Outcome outcome = rig.run([&](Commands encoder) {
+    [encoder setComputePipelineState:unused];
+    if (use.sets_table) [encoder setArgumentTable:rig.table().native()];
+    [encoder executeCommandsInBuffer:icb withRange:NSMakeRange(0, 1)];
+  });
+  if (!outcome.error.empty()) return "the commit failed with " + outcome.error;
+  const auto marked = [](const std::byte& byte) { return byte != std::byte{0}; };
+  if (marked(own->host[use.offset])) return "the ICB wrote where it was told to";
+  if (marked(own->host[use.offset & UINT32_MAX])) return "the ICB's offset was cut to 32 bits";
+  return marked(rig.memory->host[0]) ? "the ICB wrote to the table's buffer"
+                                     : "the ICB wrote nothing";
+}
+
+std::string tensor_residency(id<MTLDevice> device) {
+  Rig rig(device);
+  __attribute__((objc_precise_lifetime)) id<MTLTensor> tensor =
+      new_tensor(*rig.memory, 0, {DType::U8, Packing::None, {Rig::kBytes}});
+  rig.table().bind(0, tensor.gpuResourceID);
+  const Rig::Outcome outcome = rig.run_kernel(rig.kernel("mark_tensor"), 0);
+  if (!outcome.error.empty()) return "the commit failed with " + outcome.error;
+  return concat("with only its buffer resident, the tensor was ",
+                rig.memory->host[8] == std::byte{1} ? "written" : "not written");
+}
+
 std::string archive(id<MTLDevice> device) {
   auto* capture = [MTL4PipelineDataSetSerializerDescriptor new];
   capture.configuration = MTL4PipelineDataSetSerializerConfigurationCaptureBinaries;
   auto* descriptor = [MTL4CompilerDescriptor new];
-  descriptor.pipelineDataSetSerializer = [device newPipelineDataSetSerializerWithDescriptor:capture];
+  descriptor.pipelineDataSetSerializer =
+      [device newPipelineDataSetSerializerWithDescriptor:capture];
   const Compiler compiler(device, descriptor);
 
   // Code that macOS cannot have in its own cache.
@@ -251,6 +321,12 @@ std::string probe(const std::string& question, double seconds) {
       if (question == "watchdog") return watchdog(system_device(), seconds);
       if (question == "odd_blits") return odd_blits(system_device());
       if (question == "icbs") return icbs(system_device());
+      if (question == "icb_table") return mark_by_icb(system_device(), {.sets_table = true});
+      if (question == "icb_offset")
+        return mark_by_icb(system_device(), {.offset = (1ul << 32) + 64});
+      if (question == "icb_residency")
+        return mark_by_icb(system_device(), {.pipeline_resident = false});
+      if (question == "tensor_residency") return tensor_residency(system_device());
       if (question == "archive") return archive(system_device());
       fail(Errc::Unavailable, "there is no Metal probe called ", question);
     }

@@ -21,10 +21,14 @@ const Word* block_of(const Batch& batch, const Command& command) {
 }
 
 bool fits_icb(Heap& heap, const Batch& batch, const Command& command) {
+  for (const Parameter& parameter : command.pipeline->signature.parameters) {
+    if (parameter.kind == Parameter::Kind::Tensor) return false;  // an ICB binds only buffers
+  }
   const Word* block = block_of(batch, command);
   const MTLSize group = Geometry(command.pipeline->signature, block).group;
   id<MTLComputePipelineState> state = Kernel::of(*command.pipeline).indirect_state(heap);
-  bool fits = state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
+  bool fits =
+      state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
   for_each_slot(batch, command, block, 0, [&](size_t, uint64_t address, const Range* array) {
     // An ICB keeps 32 bits of an offset.
     if (array) fits &= Heap::offset_of(array->buffer->memory, address) <= UINT32_MAX;
@@ -94,7 +98,8 @@ bool Replay::build_icbs(id<MTLDevice> device, Heap& heap, const Batch& batch) {
   }
   for (size_t first = 0; first < batch.order.size(); first += kMaxIcbCommands) {
     const size_t count = std::min(batch.order.size() - first, kMaxIcbCommands);
-    id<MTLIndirectCommandBuffer> icb = icbs_.emplace_back(heap, new_icb(device, batch, count)).get();
+    id<MTLIndirectCommandBuffer> icb =
+        icbs_.emplace_back(heap, new_icb(device, batch, count)).get();
     const uint32_t lowest = batch.commands[batch.order[first]].level;
     for (size_t n = 0; n < count; ++n) {
       const uint32_t index = batch.order[first + n];

@@ -1,7 +1,7 @@
 // Times commands with a counter heap.
 //
-// A heap is small and a process gets few, so one is used in rounds: a stamp, then a stamp after each
-// command, and the GPU copies them out to the submission's Frame before the next round begins.
+// A heap is small and a process gets few, so one is used in rounds: a stamp, then a stamp after
+// each command, and the GPU copies them out to the submission's Frame before the next round begins.
 #pragma once
 
 #include "core/batch.h"

@@ -100,7 +100,8 @@ std::string compare_indirect_with_direct(Backend& backend) {
     Trial trial(backend);
     const std::vector<uint32_t> expected = trial.run(std::nullopt);
     if (trial.run(Reuse::Indirect) != expected) return "an ICB gave a wrong result";
-    if (trial.run(Reuse::OptimizedIndirect) != expected) return "an optimized ICB gave a wrong result";
+    if (trial.run(Reuse::OptimizedIndirect) != expected)
+      return "an optimized ICB gave a wrong result";
     return "";
   } catch (const Error& error) {
     if (error.code() == Errc::OutOfMemory) throw;

@@ -101,20 +101,20 @@ FR_INLINE bool fr_group_any(threadgroup metal::atomic_uint* flag, bool condition
 template <class Pointer>
 FR_INLINE void fr_prefetch(Pointer) {}  // MSL has none
 
-#define FR_ATOMIC(space, op)                                                                     \
-  template <class T>                                                                             \
-  FR_INLINE T fr_atomic_##op(space T* p, T x) {                                                  \
-    return metal::atomic_fetch_##op##_explicit(reinterpret_cast<space metal::atomic<T>*>(p), x,  \
-                                               metal::memory_order_relaxed);                     \
+#define FR_ATOMIC(space, op)                                                                    \
+  template <class T>                                                                            \
+  FR_INLINE T fr_atomic_##op(space T* p, T x) {                                                 \
+    return metal::atomic_fetch_##op##_explicit(reinterpret_cast<space metal::atomic<T>*>(p), x, \
+                                               metal::memory_order_relaxed);                    \
   }
 
-#define FR_ATOMICS(space)                                                                    \
-  FR_ATOMIC(space, add)                                                                      \
-  FR_ATOMIC(space, min)                                                                      \
-  FR_ATOMIC(space, max)                                                                      \
-  template <class T>                                                                         \
-  FR_INLINE T fr_atomic_cas(space T* p, T expected, T desired) {                             \
-    return fr_exchange_if(reinterpret_cast<space metal::atomic<T>*>(p), expected, desired);  \
+#define FR_ATOMICS(space)                                                                   \
+  FR_ATOMIC(space, add)                                                                     \
+  FR_ATOMIC(space, min)                                                                     \
+  FR_ATOMIC(space, max)                                                                     \
+  template <class T>                                                                        \
+  FR_INLINE T fr_atomic_cas(space T* p, T expected, T desired) {                            \
+    return fr_exchange_if(reinterpret_cast<space metal::atomic<T>*>(p), expected, desired); \
   }
 
 FR_ATOMICS(device)
@@ -128,18 +128,18 @@ struct FrVector {
 #define FR_UNROLL _Pragma("clang loop unroll(full)")
 
 // Metal's compiler merges neighbouring accesses, four elements at most.
-#define FR_VECTOR_ACCESS(space)                                 \
-  template <int N, class T>                                     \
+#define FR_VECTOR_ACCESS(space)                                   \
+  template <int N, class T>                                       \
   FR_INLINE FrVector<T, N> fr_gather(space const T* p, bool ok) { \
-    FrVector<T, N> vector = {};                                 \
-    if (ok) {                                                   \
+    FrVector<T, N> vector = {};                                   \
+    if (ok) {                                                     \
       FR_UNROLL for (int j = 0; j < N; ++j) vector.at[j] = p[j];  \
-    }                                                           \
-    return vector;                                              \
-  }                                                             \
-  template <class T, int N>                                     \
-  FR_INLINE void fr_store(space T* p, FrVector<T, N> vector) {  \
-    FR_UNROLL for (int j = 0; j < N; ++j) p[j] = vector.at[j];  \
+    }                                                             \
+    return vector;                                                \
+  }                                                               \
+  template <class T, int N>                                       \
+  FR_INLINE void fr_store(space T* p, FrVector<T, N> vector) {    \
+    FR_UNROLL for (int j = 0; j < N; ++j) p[j] = vector.at[j];    \
   }
 
 FR_VECTOR_ACCESS(device)
@@ -151,7 +151,8 @@ FR_INLINE auto fr_load(Pointer p, bool ok) -> decltype(fr_gather<N>(p, ok)) {
   return fr_gather<N>(p, ok);
 }
 
-// So the narrow elements of an input are read as words where the address allows: 16 bytes are then one access.
+// So the narrow elements of an input are read as words where the address allows: 16 bytes are then
+// one access.
 template <int N, class T>
 FR_INLINE FrVector<T, N> fr_load(device const T* p, bool ok) {
   constexpr int kPerWord = sizeof(T) < 4 ? 4 / sizeof(T) : 1;

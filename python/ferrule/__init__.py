@@ -57,6 +57,7 @@ from ferrule._lang.intrinsics import (
     store,
     tanh,
 )
+from ferrule._native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._pipelines import Pipeline
 from ferrule._profile import Profile, Timing
 from ferrule._quant import QuantDType, QuantTensor
@@ -97,6 +98,7 @@ __all__ = [
     "KernelError",
     "Limits",
     "NativeKernel",
+    "NativeTensor",
     "Out",
     "OutOfMemoryError",
     "Param",
@@ -105,6 +107,7 @@ __all__ = [
     "Profile",
     "ProgramError",
     "QuantDType",
+    "QuantReadiness",
     "QuantTensor",
     "Read",
     "Same",
@@ -114,6 +117,7 @@ __all__ = [
     "Tape",
     "Tensor",
     "TensorArg",
+    "TensorSupport",
     "Timing",
     "UnavailableError",
     "Write",

@@ -35,6 +35,7 @@ class Parameter:
     rank: int
     predicate: tuple[Test, ...] = ()  # on the length of the array that is bound
     predicate_text: str = ""
+    packing: int = 0  # of a native tensor
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,7 @@ def _parameter(parameter: d.Parameter, predicate: ShapePredicate | None = None) 
         parameter.rank,
         flatten(predicate),
         str(predicate or ""),
+        parameter.packing,
     )
 
 

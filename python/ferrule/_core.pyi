@@ -110,6 +110,10 @@ class View:
 
 def allocate(arg0: Device, arg1: int, arg2: bool, /) -> View: ...
 
+def tensor_support(arg0: Device, arg1: int, arg2: int, arg3: Sequence[int], /) -> tuple[int, int]: ...
+
+def native_tensor(arg0: Device, arg1: View, arg2: int, arg3: Sequence[int], /) -> tuple[View, int]: ...
+
 def read(arg0: Device, arg1: View, arg2: object, arg3: bool, /) -> None: ...
 
 def write(arg0: Device, arg1: View, arg2: object, arg3: bool, /) -> None: ...
@@ -385,6 +389,9 @@ class Binder:
         """
         Binds from `address` to the end of the live buffer or constant that holds it.
         """
+
+    def bind_resource_id(self, id: int, slot: int) -> None:
+        """Binds the live native tensor that has this `resource_id`."""
 
     def set_threadgroup_memory(self, index: int, nbytes: int) -> None: ...
 

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ferrule import _core, _dlpack, _quant
+from ferrule import _core, _dlpack, _native_tensor, _quant
 from ferrule._arrays import Buffer, Tensor
 from ferrule._compiler import Compiler
 from ferrule._dtypes import DType, DTypeLike, as_dtype, f32
 from ferrule._host import Shape, ShapeLike, as_array, as_shape, raw
+from ferrule._native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._pipelines import Compilable, Pipeline, Pipelines
 from ferrule._profile import Profile
 from ferrule._quant import QuantDType, QuantTensor
@@ -168,6 +169,24 @@ class Device(_core.Device):
     def from_gguf(self, blocks: Any, qdtype: QuantDType, shape: Sequence[int]) -> QuantTensor:
         """From the bytes of GGUF's Q8_0 or Q4_0 blocks."""
         return _quant.from_gguf(self, blocks, qdtype, shape)
+
+    def tensor_support(self, shape: ShapeLike, dtype: DTypeLike | QuantDType) -> TensorSupport:
+        """The room that `native_tensor` needs in a buffer."""
+        return _native_tensor.support(self, shape, dtype)
+
+    def native_tensor(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike | QuantDType,
+        buffer: Buffer | Tensor | None = None,
+        offset: int = 0,
+    ) -> NativeTensor:
+        """On Metal, an MTLTensor: over `buffer` from `offset` bytes in, or over new zeros."""
+        return _native_tensor.create(self, shape, dtype, buffer, offset)
+
+    def quant_readiness(self) -> dict[QuantDType, QuantReadiness]:
+        """Tries each type on this device."""
+        return _native_tensor.readiness(self)
 
     def _tensor(self, shape: Shape, dtype: DType, *, zeroed: bool) -> Tensor:
         buffer = self._allocate(math.prod(shape) * dtype.itemsize, zeroed=zeroed)

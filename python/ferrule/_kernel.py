@@ -193,7 +193,9 @@ class NativeKernel(_Dispatchable):
 def _native_parameter(slot: int, annotation: object) -> Parameter:
     name = f"argument {slot}"
     if isinstance(annotation, TensorType):
-        return Parameter(name, annotation.element, Access.READ_WRITE, is_tensor=True)
+        return Parameter(
+            name, annotation.element, Access.READ_WRITE, is_tensor=True, packing=annotation.packing
+        )
     kind = parameter_type(annotation)
     if isinstance(kind, DType):
         return Parameter(name, kind, None)

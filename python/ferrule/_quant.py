@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ferrule._dtypes import DType, f16, i8, u8
+from ferrule._dtypes import DType, DTypeLike, as_dtype, f16, i8, u8
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
@@ -50,6 +50,19 @@ _PLANE_TYPES: dict[QuantDType, tuple[DType, DType]] = {
     QuantDType.INT4: (u8, f16),
     QuantDType.FP8_E8M0: (u8, u8),
 }
+
+
+class Packing(enum.IntEnum):
+    """What the bytes of a u8 native tensor hold, as in csrc/core/dtype.h."""
+
+    NONE, INT4, FP8_E8M0 = range(3)
+
+
+def tensor_element(dtype: DTypeLike | QuantDType) -> tuple[DType, Packing]:
+    """How a native tensor of this type is stored. Scales are never part of it."""
+    if not isinstance(dtype, QuantDType):
+        return as_dtype(dtype), Packing.NONE
+    return _PLANE_TYPES[dtype][0], Packing.NONE if dtype is QuantDType.INT8 else Packing[dtype.name]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,9 +120,7 @@ class QuantTensor:
 def quantize(dev: Device, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
     values = np.asarray(array)
     if not np.can_cast(values.dtype, np.float64):
-        raise TypeError(
-            f"quantize takes an array of real numbers, not of {values.dtype}"
-        )
+        raise TypeError(f"quantize takes an array of real numbers, not of {values.dtype}")
     shapes = _plane_shapes(_checked(qdtype), values.shape)
     blocks = values.reshape(-1, BLOCK)
     data = np.empty((len(blocks), _block_bytes(qdtype)), _PLANE_TYPES[qdtype][0])
@@ -122,9 +133,7 @@ def quantize(dev: Device, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
             data[part], scales[part] = _ENCODERS[qdtype](chunk)
         if not np.isfinite(chunk).all():
             reason = "only finite f32 values can be quantized, so replace NaN and infinity first"
-            raise _refusal(
-                values, first * BLOCK + int(np.isfinite(chunk).argmin()), reason
-            )
+            raise _refusal(values, first * BLOCK + int(np.isfinite(chunk).argmin()), reason)
         if not np.isfinite(scales[part]).all():
             reason = f"that is too large for {qdtype.name}'s f16 scale; use FP8_E8M0"
             raise _refusal(values, first * BLOCK + int(np.abs(chunk).argmax()), reason)
@@ -134,18 +143,12 @@ def quantize(dev: Device, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
     return _upload(dev, qdtype, (data, scales), shapes)
 
 
-def from_gguf(
-    dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]
-) -> QuantTensor:
+def from_gguf(dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]) -> QuantTensor:
     if _checked(qdtype) is QuantDType.FP8_E8M0:
-        raise BindError(
-            "GGUF has no FP8_E8M0 type; its Q8_0 is INT8 and its Q4_0 is INT4"
-        )
+        raise BindError("GGUF has no FP8_E8M0 type; its Q8_0 is INT8 and its Q4_0 is INT4")
     shape = tuple(map(operator.index, shape))
     shapes, size = _plane_shapes(qdtype, shape), 2 + _block_bytes(qdtype)
-    raw = np.frombuffer(
-        blocks.tobytes() if isinstance(blocks, np.ndarray) else blocks, np.uint8
-    )
+    raw = np.frombuffer(blocks.tobytes() if isinstance(blocks, np.ndarray) else blocks, np.uint8)
     if raw.size != (needed := math.prod(shapes[1]) * size):
         raise BindError(
             f"blocks has {raw.size} bytes, and {qdtype.name} of shape {shape} takes {needed}; "
@@ -167,9 +170,7 @@ def from_gguf(
 
 def _checked(qdtype: QuantDType) -> QuantDType:
     if not isinstance(qdtype, QuantDType):
-        raise TypeError(
-            f"a QuantDType such as fr.QuantDType.INT8 is needed, not {qdtype!r}"
-        )
+        raise TypeError(f"a QuantDType such as fr.QuantDType.INT8 is needed, not {qdtype!r}")
     return qdtype
 
 
@@ -182,17 +183,13 @@ def _plane_shapes(qdtype: QuantDType, shape: tuple[int, ...]) -> list[tuple[int,
         raise BindError(
             f"the shape is {shape}; its last axis must be a multiple of {BLOCK}, so pad it with zeros"
         )
-    return [
-        (*shape[:-1], shape[-1] // BLOCK * size) for size in (_block_bytes(qdtype), 1)
-    ]
+    return [(*shape[:-1], shape[-1] // BLOCK * size) for size in (_block_bytes(qdtype), 1)]
 
 
 def _upload(
     dev: Device, qdtype: QuantDType, planes: _Planes, shapes: list[tuple[int, ...]]
 ) -> QuantTensor:
-    data, scales = (
-        dev.tensor(p.reshape(shape)) for p, shape in zip(planes, shapes, strict=True)
-    )
+    data, scales = (dev.tensor(p.reshape(shape)) for p, shape in zip(planes, shapes, strict=True))
     return QuantTensor(qdtype, data, scales)
 
 
@@ -220,13 +217,8 @@ def _encode_int8(blocks: _Floats) -> _Planes:
 
 
 def _encode_int4(blocks: _Floats) -> _Planes:
-    scales = (
-        np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1)
-        / -8
-    )
-    return _pack_nibbles(
-        np.minimum(_divide(blocks, scales) + 8.5, 15).astype(np.uint8)
-    ), scales
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1) / -8
+    return _pack_nibbles(np.minimum(_divide(blocks, scales) + 8.5, 15).astype(np.uint8)), scales
 
 
 def _encode_fp8(blocks: _Floats) -> _Planes:

@@ -79,7 +79,9 @@ def metal_cpp(wheel):
         text = "\n".join(archive.read(name).decode() for name in names)
     api = Api()
     selectors = dict(re.findall(r'DEF_SEL\(\s*(\w+),\s*"(.*?)"', text))
-    definition = r"^_MTL_INLINE (.*?) (MTL4?::\w+)::\w+\((.*)\)(?: const)?\n\{\n.*?PRIVATE_SEL\((\w+)\)"
+    definition = (
+        r"^_MTL_INLINE (.*?) (MTL4?::\w+)::\w+\((.*)\)(?: const)?\n\{\n.*?PRIVATE_SEL\((\w+)\)"
+    )
     for result, owner, parameters, selector in re.findall(definition, text, re.M):
         # Drops each parameter's name, and keeps the brackets of an array.
         kinds = [
@@ -89,7 +91,9 @@ def metal_cpp(wheel):
         api.methods[_type(owner), selectors[selector]] = tuple(map(_type, (result, *kinds)))
 
     # Each declaration belongs to the namespace that was opened last.
-    for prefix, part in re.findall(r"^namespace (MTL4?)\b(.*?)(?=^namespace|\Z)", text, re.S | re.M):
+    for prefix, part in re.findall(
+        r"^namespace (MTL4?)\b(.*?)(?=^namespace|\Z)", text, re.S | re.M
+    ):
         for name, parent in re.findall(r"class (\w+) : public NS::\w+<\w+(?:, ([\w:]+))?>", part):
             qualified = _type(parent) if "::" in parent else prefix + parent
             api.parents[prefix + name] = qualified if parent else "NSObject"

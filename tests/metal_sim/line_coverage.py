@@ -7,10 +7,14 @@ from pathlib import Path
 
 build, least = Path(sys.argv[1]), float(sys.argv[2])
 merged = build / "counts/merged.profdata"
-subprocess.run(["llvm-profdata-19", "merge", "-o", merged, *build.glob("counts/*.profraw")], check=True)
+subprocess.run(
+    ["llvm-profdata-19", "merge", "-o", merged, *build.glob("counts/*.profraw")], check=True
+)
 backend = Path(__file__).resolve().parents[2] / "csrc/metal"
 export = ["llvm-cov-19", "export", "--summary-only", f"--instr-profile={merged}"]
-(report,) = json.loads(subprocess.check_output([*export, *build.glob("_core.*so"), backend]))["data"]
+(report,) = json.loads(subprocess.check_output([*export, *build.glob("_core.*so"), backend]))[
+    "data"
+]
 
 rows = [(Path(file["filename"]).name, file["summary"]["lines"]) for file in report["files"]]
 for name, lines in [*rows, ("csrc/metal", report["totals"]["lines"])]:

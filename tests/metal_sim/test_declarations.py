@@ -41,7 +41,9 @@ def test_planted_mistakes_are_found(build):
 @pytest.mark.parametrize("directory", ["metal", "core", "cpu", "cuda", "bindings"])
 def test_compiles_for_apple_silicon(directory, tmp_path):
     """For macOS 14, so that any use of Metal 4 outside a version check is an error."""
-    sources = sorted(path for path in (CSRC / directory).iterdir() if path.suffix in (".cpp", ".mm"))
+    sources = sorted(
+        path for path in (CSRC / directory).iterdir() if path.suffix in (".cpp", ".mm")
+    )
     unit = tmp_path / ("unit.mm" if directory == "metal" else "unit.cpp")
     unit.write_text("".join(f'#include "{path}"\n' for path in sources))
     flags = ["-target", "aarch64-macos.14.0", "-std=c++20", "-O0", "-g0", "-fno-sanitize=all"]
@@ -51,6 +53,18 @@ def test_compiles_for_apple_silicon(directory, tmp_path):
         flags += ["-fobjc-arc", "-Wno-missing-field-initializers"]
     for headers in HERE / "include", nanobind.include_dir(), sysconfig.get_path("include"):
         flags += ["-isystem", str(headers)]
-    command = [sys.executable, "-m", "ziglang", "c++", *flags, "-c", unit, "-o", tmp_path / "unit.o"]
+    command = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "c++",
+        *flags,
+        "-c",
+        unit,
+        "-o",
+        tmp_path / "unit.o",
+    ]
     subprocess.run(command, check=True)
-    assert (tmp_path / "unit.o").read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")  # Mach-O, arm64
+    assert (tmp_path / "unit.o").read_bytes()[:8] == bytes.fromhex(
+        "cffaedfe0c000001"
+    )  # Mach-O, arm64

@@ -72,13 +72,24 @@ def test_a_backend_without_one_step_fails(step, build, tmp_path):
     sources = [path for path in backend.iterdir() if path.suffix in (".mm", ".cpp")]
     unit.write_text("".join(f'#include "{path}"\n' for path in sources if path.stem != "probe"))
     library = built(build, "libmetal_sim.a")
-    headers = [tmp_path, ROOT / "csrc", ROOT / "tests/metal_sim/include", library.parent / "include"]
+    headers = [
+        tmp_path,
+        ROOT / "csrc",
+        ROOT / "tests/metal_sim/include",
+        library.parent / "include",
+    ]
     subprocess.run(
         [
             *("clang++-19", "-std=c++20", "-w", "-fblocks", "-fobjc-runtime=objfw"),
             *("-fobjc-arc", "-fobjc-arc-exceptions", *(f"-I{path}" for path in headers), unit),
             *(built(build, "workload.cpp.o"), build / "libferrule_core.a", library),
-            *("-lobjc", "-lBlocksRuntime", "-Wl,--wrap=__objc_exec_class", "-o", tmp_path / "mutant"),
+            *(
+                "-lobjc",
+                "-lBlocksRuntime",
+                "-Wl,--wrap=__objc_exec_class",
+                "-o",
+                tmp_path / "mutant",
+            ),
         ],
         check=True,
     )

@@ -20,6 +20,5 @@ constexpr matmul2d_descriptor tile_product(int depth) {
 }
 
 // Which elements a thread holds differs between GPUs, and some of its places may be unused.
-#define FOR_EACH_HELD(sums, i)                             \
-  FR_UNROLL for (u16 i = 0; i < sums.get_capacity(); ++i) \
-    if (sums.is_valid_element(i))
+#define FOR_EACH_HELD(sums, i) \
+  FR_UNROLL for (u16 i = 0; i < sums.get_capacity(); ++i) if (sums.is_valid_element(i))

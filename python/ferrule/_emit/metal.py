@@ -30,7 +30,9 @@ class _Metal(ThreadPrinter):
                     self.line(f"{space}{array.storage.name} {array_name(array)}[{array.count}];")
             if self._shares_faults():
                 self.line("threadgroup metal::atomic_uint faulted;")
-                self.line("metal::atomic_store_explicit(&faulted, 0u, metal::memory_order_relaxed);")
+                self.line(
+                    "metal::atomic_store_explicit(&faulted, 0u, metal::memory_order_relaxed);"
+                )
                 self.line("fr_barrier();")
             self.body()
         return self.text()

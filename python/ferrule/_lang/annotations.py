@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from ferrule._dtypes import DType, as_dtype
+from ferrule._quant import tensor_element
 from ferrule.errors import ProgramError
 from ferrule.ir import Access
 
@@ -21,6 +22,7 @@ class ArrayType:
 @dataclass(frozen=True)
 class TensorType:
     element: DType
+    packing: int
 
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ else:
         """In a `NativeKernel`'s signature, a native tensor: on Metal, an MTLTensor."""
 
         def __class_getitem__(cls, element):
-            return TensorType(as_dtype(element))
+            return TensorType(*tensor_element(element))
 
     class _Array:
         _access: Access

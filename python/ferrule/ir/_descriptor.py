@@ -58,6 +58,7 @@ class Parameter:
     access: Access | None  # None for a scalar
     rank: int = 1
     is_tensor: bool = False  # a native kernel's MTLTensor
+    packing: int = 0  # of that tensor
 
     @property
     def words(self) -> int:

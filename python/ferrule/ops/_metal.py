@@ -120,4 +120,6 @@ def _kernel(
     reads: Any = In
     writes: Any = Out
     signature = [*(reads[dtype] for dtype in arrays[:-1]), writes[arrays[-1]], *scalars]
-    return NativeKernel(entry, signature, metal="\n".join(lines), workgroup_size=32 * simd_groups, cooperative=True)
+    return NativeKernel(
+        entry, signature, metal="\n".join(lines), workgroup_size=32 * simd_groups, cooperative=True
+    )

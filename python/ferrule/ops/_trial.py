@@ -81,9 +81,7 @@ def _compare(
     # Sums in another order may round to the next 16-bit float.
     allowed = (1e-4 if problem.out.dtype is f32 else 1e-2) * np.abs(expected).max()
     error = np.abs(got - expected).max()
-    return (
-        "" if error <= allowed else f"it is {error:.3g} away from the portable kernel"
-    )
+    return "" if error <= allowed else f"it is {error:.3g} away from the portable kernel"
 
 
 class _Sampler:
@@ -98,12 +96,8 @@ class _Sampler:
         out = self._tensor(p.out, rows, columns)
         if isinstance(p, IntProduct):
             a, b = self._tensor(p.a, rows, depth), self._tensor(p.b, columns, depth)
-            a_scale = self._tensor(
-                p.a_scale, rows if p.a_scale.size > 1 else 1, spread=0.1
-            )
-            b_scale = self._tensor(
-                p.b_scale, columns if p.b_scale.size > 1 else 1, spread=0.1
-            )
+            a_scale = self._tensor(p.a_scale, rows if p.a_scale.size > 1 else 1, spread=0.1)
+            b_scale = self._tensor(p.b_scale, columns if p.b_scale.size > 1 else 1, spread=0.1)
             return IntProduct(a, b, a_scale, b_scale, out)
         if p.w.scales is not p.w.data:
             depth = ceil_div(depth, BLOCK) * BLOCK
@@ -128,7 +122,5 @@ class _Sampler:
         if like.scales is like.data:
             dense = self._tensor(like.data, *shape, spread=spread)
             return Weights(like.format, shape, dense, dense)
-        q = self._dev.quantize(
-            self._random.normal(0, spread, shape), QuantDType(like.format)
-        )
+        q = self._dev.quantize(self._random.normal(0, spread, shape), QuantDType(like.format))
         return Weights(like.format, shape, q.data, q.scales)

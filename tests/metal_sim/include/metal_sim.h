@@ -8,7 +8,9 @@
 //   failure_code (1)
 //   signal_after_failure (0)  whether a queue still signals events once a commit has failed
 //   refuse_object (0)      the n-th object that a device or command buffer is asked for is nil
-//   odd_blits (0)          allows copies and fills that are not in multiples of 4 bytes
+//   lenient (0)            gives each open question the kind answer: blits of any size, ICBs that
+//   keep
+//                          their buffers and 64-bit offsets, no residency for pipelines and tensors
 //   broken_icbs (0)        what an ICB silently gets wrong: 1 runs nothing, 2 ignores barriers
 //   icb_max_threads (1024) the largest group of a pipeline that supports ICBs
 //   macos (2700)           100 times the major version, plus the minor

@@ -51,7 +51,7 @@ def registration(name: str, attributes: str, parameters: str) -> str:
         f'extern "C" __attribute__((weak, visibility("hidden"))) char {begin}[], {end}[]; '
         f"static void sim_run_{name}(const sim::Bindings& bound, const sim::Thread& ids) "
         f"{{ {name}({', '.join(arguments)}); }} "
-        f'static constexpr sim::Kernel sim_{name} = [] {{ sim::Kernel made{{SIM_NAME({name}), '
+        f"static constexpr sim::Kernel sim_{name} = [] {{ sim::Kernel made{{SIM_NAME({name}), "
         f"sim_run_{name}, {{}}, {' | '.join(threadgroup_slots)}, {limit}, {begin}, {end}}}; "
         f"{' '.join(slots)} return made; }}(); "
         f'__attribute__((used, section("sim_kernels"))) static auto* sim_at_{name} = &sim_{name};'
@@ -114,7 +114,9 @@ def build(clang: str, directory: str, source: bytes) -> None:
         partial = f"{path}.{os.getpid()}"
         command = [clang, *FLAGS, "-include-pch", f"{directory}/stdlib.pch", "-x", "c++", "-c", "-"]
         text = to_cpp(source.decode()).encode()
-        if subprocess.run([*command, "-o", f"{partial}.o"], input=text, stderr=sys.stdout).returncode:
+        if subprocess.run(
+            [*command, "-o", f"{partial}.o"], input=text, stderr=sys.stdout
+        ).returncode:
             sys.exit(1)
         # Clang would start a second copy of itself to link. The process has libm already.
         objects = [f"{partial}.o", f"{directory}/builtins.a"]

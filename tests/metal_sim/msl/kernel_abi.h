@@ -38,7 +38,7 @@ struct Bindings {
 
 // What a kernel declares at [[buffer(n)]].
 struct Slot {
-  unsigned alignment;  // 0 if nothing
+  unsigned alignment;            // 0 if nothing
   int tensor_type, tensor_rank;  // 0 unless it is a tensor
 };
 
@@ -46,9 +46,9 @@ struct Kernel {
   const char* name;
   void (*run)(const Bindings&, const Thread&);
   Slot slots[kSlots];
-  unsigned threadgroup_slots;              // a bit for each that it declares
-  unsigned max_threads;                    // from its attribute, or 0
-  char *static_begin, *static_end;         // the threadgroup memory declared in its body
+  unsigned threadgroup_slots;       // a bit for each that it declares
+  unsigned max_threads;             // from its attribute, or 0
+  char *static_begin, *static_end;  // the threadgroup memory declared in its body
 };
 
 // What the lanes of a SIMD group brought to one call.
@@ -69,7 +69,7 @@ struct Scheduler {
 // A library exports this as `metal_sim_library`.
 struct Library {
   const Kernel *const *begin, *const *end;
-  Scheduler scheduler;    // filled in by the stand-in
+  Scheduler scheduler;  // filled in by the stand-in
 };
 
 }  // namespace sim

@@ -24,7 +24,9 @@ id<MTLComputePipelineState> compile(id<MTLDevice> device, bool sets_language) {
   function.name = [NSString stringWithUTF8String:"store"];
   MTL4ComputePipelineDescriptor* pipeline = [MTL4ComputePipelineDescriptor new];
   pipeline.computeFunctionDescriptor = function;
-  return [compiler newComputePipelineStateWithDescriptor:pipeline compilerTaskOptions:nil error:nullptr];
+  return [compiler newComputePipelineStateWithDescriptor:pipeline
+                                     compilerTaskOptions:nil
+                                                   error:nullptr];
 }
 
 // Returns whether the kernel stored what the host gave it.

@@ -139,7 +139,8 @@ class Client {
 const Pipeline& load_mix(Device& device) {
   using enum Parameter::Kind;
   Signature signature;
-  signature.parameters = {{"x", In, DType::U32}, {"y", InOut, DType::U32}, {"salt", Scalar, DType::U32}};
+  signature.parameters = {
+      {"x", In, DType::U32}, {"y", InOut, DType::U32}, {"salt", Scalar, DType::U32}};
   signature.native = true;
   Waiter waiter;
   device.load("mix", kSource, "mix", signature, false, waiter);

@@ -59,7 +59,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::ResourceRef table_record;
   bool had_table;
   bool executed;  // an ICB, since the pipeline was set
-  bool worked;  // since the last timestamp
+  bool worked;    // since the last timestamp
 }
 @end
 
@@ -140,12 +140,14 @@ constexpr uint64_t kBytesPerCommand = 128;
 
 - (void)executeCommandsInBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range {
   sim::require(next.pipeline != nullptr, "an ICB runs nothing on an encoder that has no pipeline");
-  sim::require(!had_table, "an encoder's argument table overrides the buffers of an ICB");
+  sim::require(!had_table || sim::controls.lenient,
+               "an encoder's argument table overrides the buffers of an ICB");
   sim::execute_icb(buffer, range, [self open]);
   executed = true;
 }
 
-- (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range {
+- (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer
+                            withRange:(NSRange)range {
   [self add:sim::optimize_icb(buffer, range, [self open])];
 }
 
@@ -174,7 +176,7 @@ constexpr uint64_t kBytesPerCommand = 128;
                    range.location <= storage->length - range.length,
                "a blit of ", range.length, " bytes at ", range.location,
                " is empty or outside a buffer of ", storage->length);
-  sim::require(sim::controls.odd_blits || (range.location | range.length) % 4 == 0, "a blit of ",
+  sim::require(sim::controls.lenient || (range.location | range.length) % 4 == 0, "a blit of ",
                range.length, " bytes at ", range.location, " is not in multiples of 4");
   [self open].resources.insert(storage);
   return storage->gpu + range.location;

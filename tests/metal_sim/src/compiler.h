@@ -11,7 +11,9 @@ namespace sim {
 struct Pipeline : Resource {
   Pipeline() : Resource("a pipeline") {}
 
-  size_t static_bytes() const { return static_cast<size_t>(kernel->static_end - kernel->static_begin); }
+  size_t static_bytes() const {
+    return static_cast<size_t>(kernel->static_end - kernel->static_begin);
+  }
 
   const Kernel* kernel = nullptr;
   NSUInteger max_threads = 0;

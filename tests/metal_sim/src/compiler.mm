@@ -82,7 +82,8 @@ namespace sim {
 namespace {
 
 MTL4LibraryFunctionDescriptor* function_of(MTL4ComputePipelineDescriptor* descriptor) {
-  auto* function = static_cast<MTL4LibraryFunctionDescriptor*>(descriptor.computeFunctionDescriptor);
+  auto* function =
+      static_cast<MTL4LibraryFunctionDescriptor*>(descriptor.computeFunctionDescriptor);
   require(function.library && function.name, "a pipeline needs a library and a function's name");
   return function;
 }
@@ -96,15 +97,17 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
   MTL4LibraryFunctionDescriptor* function = function_of(descriptor);
   const std::string name = function.name.UTF8String;
   const Library& library = *static_cast<SimLibrary*>(function.library)->compiled.library;
-  const auto found = std::find_if(library.begin, library.end, [&](auto* k) { return k->name == name; });
+  const auto found =
+      std::find_if(library.begin, library.end, [&](auto* k) { return k->name == name; });
   if (found == library.end) {
     return refuse(error, MTLLibraryErrorFunctionNotFound, "the library has no kernel " + name);
   }
   const auto record = std::make_shared<Pipeline>();
   const Kernel* kernel = record->kernel = *found;
   if (record->static_bytes() > kThreadgroupBytes) {
-    return refuse(error, MTLLibraryErrorCompileFailure,
-                  text("threadgroup memory of ", record->static_bytes(), " exceeds ", kThreadgroupBytes));
+    return refuse(
+        error, MTLLibraryErrorCompileFailure,
+        text("threadgroup memory of ", record->static_bytes(), " exceeds ", kThreadgroupBytes));
   }
   const NSUInteger asked = descriptor.maxTotalThreadsPerThreadgroup;
   require(asked <= kMaxThreads, "a pipeline cannot allow groups of ", asked, " threads");
@@ -114,8 +117,10 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
   record->required_group = descriptor.requiredThreadsPerThreadgroup;
   require(record->required_group.width || !static_cast<SimLibrary*>(function.library)->cooperates,
           name, " has cooperative tensors, so its pipeline needs requiredThreadsPerThreadgroup");
-  record->supports_icbs = record->needs_residency = descriptor.supportIndirectCommandBuffers;
-  const auto most = record->supports_icbs ? static_cast<size_t>(controls.icb_max_threads) : kMaxThreads;
+  record->supports_icbs = descriptor.supportIndirectCommandBuffers;
+  record->needs_residency = record->supports_icbs && !controls.lenient;
+  const auto most =
+      record->supports_icbs ? static_cast<size_t>(controls.icb_max_threads) : kMaxThreads;
   record->max_threads = asked ?: kernel->max_threads ?: most;
   SimPipeline* pipeline = [SimPipeline new];
   pipeline->resource = record;
@@ -243,7 +248,7 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
 
 @implementation MTL4ComputePipelineDescriptor
 @synthesize computeFunctionDescriptor, maxTotalThreadsPerThreadgroup, requiredThreadsPerThreadgroup,
- supportIndirectCommandBuffers;
+    supportIndirectCommandBuffers;
 
 - (void)dealloc {
   [computeFunctionDescriptor release];

@@ -41,6 +41,7 @@ void metal_sim_set(const char* name, long value) { sim::control(name) = value; }
 
 bool metal_sim_available(const char* condition) {
   int major = 0, minor = 0;
-  sim::require(std::sscanf(condition, "macOS %d.%d", &major, &minor) == 2, "cannot read ", condition);
+  sim::require(std::sscanf(condition, "macOS %d.%d", &major, &minor) == 2, "cannot read ",
+               condition);
   return sim::controls.macos >= 100 * major + minor;
 }

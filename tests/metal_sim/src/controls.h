@@ -16,28 +16,28 @@ namespace sim {
   X(failure_code, 1)          \
   X(signal_after_failure, 0)  \
   X(refuse_object, 0)         \
-  X(odd_blits, 0)             \
-  X(broken_icbs, 0) \
-  X(icb_max_threads, 1024) \
-  X(tensor_ops, 1) \
-  X(macos, 2700) \
+  X(lenient, 0)               \
+  X(broken_icbs, 0)           \
+  X(icb_max_threads, 1024)    \
+  X(tensor_ops, 1)            \
+  X(macos, 2700)              \
   X(has_gpu, 1)               \
   X(has_metal4, 1)            \
   X(simd_width, 32)           \
-  X(memory_mib, 16384)         \
+  X(memory_mib, 16384)        \
   X(live_objects, 0)          \
   X(commits, 0)               \
   X(residency_commits, 0)     \
-  X(address_binds, 0) \
-  X(table_sets, 0) \
-  X(pipeline_sets, 0) \
-  X(repeated_calls, 0) \
-  X(queue_barriers, 0)         \
+  X(address_binds, 0)         \
+  X(table_sets, 0)            \
+  X(pipeline_sets, 0)         \
+  X(repeated_calls, 0)        \
+  X(queue_barriers, 0)        \
   X(encoder_barriers, 0)      \
   X(blits, 0)                 \
-  X(dispatches, 0) \
- X(icb_commands, 0) \
- X(icb_optimizes, 0)
+  X(dispatches, 0)            \
+  X(icb_commands, 0)          \
+  X(icb_optimizes, 0)
 
 struct Controls {
 #define X(name, initial) std::atomic<long> name{initial};

@@ -45,8 +45,9 @@ using sim::refused;
 - (void)checkLength:(NSUInteger)length options:(MTLResourceOptions)options {
   sim::require(length > 0 && length <= self.maxBufferLength, "a buffer of ", length,
                " bytes is empty or above maxBufferLength");
-  sim::require(!(options & ~(MTLResourceHazardTrackingModeUntracked | MTLResourceStorageModePrivate)),
-               "Metal 4 has only shared and private storage");
+  sim::require(
+      !(options & ~(MTLResourceHazardTrackingModeUntracked | MTLResourceStorageModePrivate)),
+      "Metal 4 has only shared and private storage");
 }
 
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options {
@@ -76,10 +77,10 @@ using sim::refused;
   return sim::size_and_align(descriptor);
 }
 
-- (id<MTLIndirectCommandBuffer>)
-    newIndirectCommandBufferWithDescriptor:(MTLIndirectCommandBufferDescriptor*)descriptor
-                           maxCommandCount:(NSUInteger)count
-                                   options:(MTLResourceOptions)options {
+- (id<MTLIndirectCommandBuffer>)newIndirectCommandBufferWithDescriptor:
+                                    (MTLIndirectCommandBufferDescriptor*)descriptor
+                                                       maxCommandCount:(NSUInteger)count
+                                                               options:(MTLResourceOptions)options {
   sim::require(options == MTLResourceStorageModeShared, "the host can encode only a shared ICB");
   return refused() ? nil : sim::new_icb(descriptor, count);
 }

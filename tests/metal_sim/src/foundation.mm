@@ -78,7 +78,8 @@ bool is_utf8(std::string text) {
 }
 
 - (NSString*)operatingSystemVersionString {
-  return sim::to_ns(sim::text("Version ", sim::controls.macos / 100, ".", sim::controls.macos % 100));
+  return sim::to_ns(
+      sim::text("Version ", sim::controls.macos / 100, ".", sim::controls.macos % 100));
 }
 
 @end

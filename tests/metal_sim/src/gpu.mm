@@ -42,9 +42,11 @@ class Schedule {
     for (const auto& item : pass) {
       if (const auto* barrier = std::get_if<Barrier>(&item)) {
         using enum Barrier::Scope;
-        const double behind = (barrier->scope == Queue ? earlier_passes : this_pass).latest(barrier->after);
+        const double behind =
+            (barrier->scope == Queue ? earlier_passes : this_pass).latest(barrier->after);
         if (barrier->scope == UpdateFence) fences_[barrier->fence] = behind;
-        gates.raise(barrier->before, barrier->scope == WaitFence ? fences_[barrier->fence] : behind);
+        gates.raise(barrier->before,
+                    barrier->scope == WaitFence ? fences_[barrier->fence] : behind);
         continue;
       }
       const Command& command = std::get<Command>(item);

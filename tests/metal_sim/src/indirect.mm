@@ -84,7 +84,8 @@ std::shared_ptr<Icb> use(id<MTLIndirectCommandBuffer> buffer, NSRange range, Rec
 - (void)setKernelBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index {
   sim::require(index < [self edit].slots.size(), "slot ", index, " is outside an ICB's");
   sim::require(offset < buffer.length, "an ICB's offset is outside its buffer");
-  [self edit].slots[index] = buffer.gpuAddress + static_cast<uint32_t>(offset);  // as Metal does
+  if (!sim::controls.lenient) offset = static_cast<uint32_t>(offset);  // as Metal 3 does
+  [self edit].slots[index] = buffer.gpuAddress + offset;
 }
 
 - (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index {
@@ -124,7 +125,8 @@ std::shared_ptr<Icb> use(id<MTLIndirectCommandBuffer> buffer, NSRange range, Rec
 namespace sim {
 
 id<MTLIndirectCommandBuffer> new_icb(MTLIndirectCommandBufferDescriptor* descriptor, size_t count) {
-  require(count > 0 && count <= kMaxCommands, "an ICB of ", count, " commands is empty or too long");
+  require(count > 0 && count <= kMaxCommands, "an ICB of ", count,
+          " commands is empty or too long");
   require(!descriptor.inheritBuffers && !descriptor.inheritPipelineState,
           "the stand-in's ICBs inherit nothing");
   require(descriptor.maxKernelBufferBindCount <= kSlots, "an ICB has at most 31 slots");

@@ -1,4 +1,5 @@
-// What ARC code needs and GCC's libobjc lacks: reference counts, autorelease pools and a root class.
+// What ARC code needs and GCC's libobjc lacks: reference counts, autorelease pools and a root
+// class.
 //
 // The backend is compiled for the ObjFW ABI, the only one that both allows ARC and sends messages
 // as libobjc expects. That is a private arrangement between compilers, so the version is pinned.
@@ -41,7 +42,8 @@ void call_for_each_class(id object, SEL selector) {
   IMP called = nullptr;
   for (Class type = object_getClass(object); type; type = class_getSuperclass(type)) {
     const IMP found = method_getImplementation(class_getInstanceMethod(type, selector));
-    if (found && found != called) reinterpret_cast<void (*)(id, SEL)>((void*)found)(object, selector);
+    if (found && found != called)
+      reinterpret_cast<void (*)(id, SEL)>((void*)found)(object, selector);
     called = found;
   }
 }

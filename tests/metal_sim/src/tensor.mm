@@ -74,7 +74,8 @@ long bits_of(MTLTensorDataType type) {
 }
 
 TensorView view_of(MTLTensorDescriptor* descriptor) {
-  require(descriptor.strides, "a tensor's size cannot be asked, nor a buffer viewed, with no strides");
+  require(descriptor.strides,
+          "a tensor's size cannot be asked, nor a buffer viewed, with no strides");
   require(descriptor.strides.rank == descriptor.dimensions.rank, "a tensor has a stride too few");
   require(descriptor.usage == MTLTensorUsageCompute, "the stand-in's tensors are for compute");
   TensorView view{};

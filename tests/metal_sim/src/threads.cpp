@@ -218,7 +218,7 @@ void on_trap(int number, siginfo_t* info, void*) {
 }
 
 void catch_traps() {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_sigaction = on_trap;
   action.sa_flags = SA_SIGINFO | SA_NODEFER;
   for (const int number : kTraps) sigaction(number, &action, &earlier_handlers[number]);

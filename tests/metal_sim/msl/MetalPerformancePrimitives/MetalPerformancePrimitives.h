@@ -1,7 +1,8 @@
 // matmul2d into a cooperative tensor, which is enough to execute a kernel's tiling and its edges.
 //
-// Which thread holds which element is Apple's secret and differs between GPUs. Here it is scattered,
-// some places are invalid, and all start as rubbish, so a kernel that assumes anything goes wrong.
+// Which thread holds which element is Apple's secret and differs between GPUs. Here it is
+// scattered, some places are invalid, and all start as rubbish, so a kernel that assumes anything
+// goes wrong.
 #pragma once
 
 #include <metal_tensor>
@@ -81,10 +82,11 @@ struct matmul2d<Shape, metal::execution_simdgroups<Groups>> {
     static_assert(!__is_const(__remove_pointer(decltype(left.sim_data))) &&
                       !__is_const(__remove_pointer(decltype(right.sim_data))),
                   "matmul2d takes no tensor of const elements");
-    static_assert(__is_same(T, int) ? __is_same(A, char) && __is_same(B, char)
-                                    : __is_same(T, float) && sim::OneOf<A, float, half, bfloat> &&
-                                          sim::OneOf<B, float, half, bfloat, char>,
-                  "macOS 26.1 has no matmul2d for these types");
+    static_assert(__is_same(T, int)
+                      ? __is_same(A, char) && __is_same(B, char)
+                      : __is_same(T, float) && sim::OneOf<A, float, half, bfloat> &&
+                            sim::OneOf<B, float, half, bfloat, char, metal::int4b_format>,
+                  "Metal has no matmul2d for these types");
     const auto& size = metal_sim_library.scheduler.current().threads_per_threadgroup;
     if (Groups > 1 && size[0] * size[1] * size[2] != kThreads) __builtin_trap();
     sim::exchange(0, site);  // every lane must come, and nothing else is ordered
@@ -97,11 +99,11 @@ struct matmul2d<Shape, metal::execution_simdgroups<Groups>> {
       T sum = Shape.matmul_mode == matmul2d_descriptor::mode::multiply ? 0 : result[i];
       if (at[1] < left.get_extent(!Shape.transpose_left) &&
           at[0] < right.get_extent(Shape.transpose_right)) {
-        const auto* a = left.sim_data + at[1] * left.sim_strides[!Shape.transpose_left];
-        const auto* b = right.sim_data + at[0] * right.sim_strides[Shape.transpose_right];
+        const long a = at[1] * left.sim_strides[!Shape.transpose_left];
+        const long b = at[0] * right.sim_strides[Shape.transpose_right];
         for (int k = 0; k < (Shape.k < 0 ? depth : Shape.k); ++k) {
-          sum += T(a[k * left.sim_strides[Shape.transpose_left]]) *
-                 T(b[k * right.sim_strides[!Shape.transpose_right]]);
+          sum += T(left.sim_read(a + k * left.sim_strides[Shape.transpose_left])) *
+                 T(right.sim_read(b + k * right.sim_strides[!Shape.transpose_right]));
         }
       }
       result[i] = sum * SIM_TENSOR_OPS;

@@ -1,0 +1,60 @@
+"""`python -m ferrule selftest`: tries each feature against NumPy, and prints a bug report's worth."""
+
+import platform
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+import ferrule as fr
+from ferrule._selftest import figures, language, model, probes, runtime
+from ferrule._selftest.check import Check
+
+CHECKS = [*runtime.CHECKS, *language.CHECKS, *model.CHECKS]
+
+
+def run(device: str | None, probe_seconds: float) -> bool:
+    """Whether every check passed. A probe's answer is information, and never a failure."""
+    with fr.Device(device) as dev:
+        backend, name = dev.backend, dev.name
+    print(f"ferrule {fr.__version__} on {backend}: {name}")
+    print(f"{platform.platform()}, Python {platform.python_version()}, NumPy {np.__version__}")
+
+    print("\nChecks")
+    failures = sum(not _passes(check, device) for check in CHECKS)
+    if backend == "metal":
+        print(f"  {model.trials()}")
+    if "stand-in" in name:
+        print("\nSpeed of the stand-in, which says nothing about any GPU")
+    else:
+        print("\nSpeed")
+    failures += sum(not _passes(figure, device) for figure in figures.CHECKS)
+    # Last, since one may leave the GPU unwell.
+    if backend == "metal" and probe_seconds:
+        print("\nOpen questions about Metal 4; ferrule relies on none of the answers")
+        for question, answer in probes.answers(probe_seconds):
+            print(f"  {question}\n{textwrap.indent(answer, '      ')}", flush=True)
+
+    total = len(CHECKS) + len(figures.CHECKS)
+    print(f"\n{failures} of {total} checks FAILED" if failures else f"\nAll {total} checks passed")
+    return not failures
+
+
+def _passes(check: Check, device: str | None) -> bool:
+    # The name comes first, so that a crash or a hang shows where it was.
+    print(f"  {check.__name__.replace('_', ' '):28}", end="", flush=True)
+    start = time.perf_counter()
+    try:
+        with fr.Device(device) as dev:  # its own, so that one fault does not fail the rest
+            note = check(dev)
+            dev.synchronize()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next((f for f in frames if f.name == check.__name__), frames[-1])
+        print(f"FAILED at {Path(place.filename).name}:{place.lineno}")
+        print(textwrap.indent(f"{type(error).__name__}: {error}", "      "))
+        return False
+    print(f"ok {time.perf_counter() - start:5.1f} s  {note or ''}".rstrip())
+    return True

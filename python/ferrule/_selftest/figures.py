@@ -1,0 +1,97 @@
+"""Rough speeds, by the host's clock. Each result is checked, so a figure is of work that was done."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import ferrule as fr
+from ferrule import ops
+from ferrule._selftest.check import Check, expect
+
+_CHAIN = 1000
+_ENOUGH_SECONDS = 0.02  # a problem grows until it takes this long, or reaches its limit
+
+
+@fr.kernel
+def _add_one(x: fr.In[fr.u32], y: fr.Out[fr.u32]) -> None:
+    i = fr.global_id()
+    y[i] = x[i] + 1
+
+
+def _best(work: Callable[[], object], rounds: int = 5) -> float:
+    """The first round compiles, so the least is the warm time."""
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _timed(dev: fr.Device, record: Callable[[fr.CommandBuffer], object]) -> float:
+    cb = dev.command_buffer()
+    record(cb)
+    tape = cb.capture()
+    return _best(lambda: tape.replay().wait())
+
+
+def _grown(measure: Callable[[int], float], size: int, limit: int) -> tuple[int, float]:
+    while (seconds := measure(size)) < _ENOUGH_SECONDS and size < limit:
+        size *= 2
+    return size, seconds
+
+
+def dispatch(dev: fr.Device) -> str:
+    x = dev.zeros(32, fr.u32)
+
+    def chain(cb: fr.CommandBuffer, count: int) -> fr.CommandBuffer:
+        for _ in range(count):
+            cb.dispatch(_add_one, [x, x], 32)
+        return cb
+
+    alone = _best(lambda: chain(dev.command_buffer(), 1).commit().wait(), 50)
+    fresh = _best(lambda: chain(dev.command_buffer(), _CHAIN).commit().wait()) / _CHAIN
+    replayed = _timed(dev, lambda cb: chain(cb, _CHAIN)) / _CHAIN
+    expect(x, 50 + 10 * _CHAIN)
+    return (
+        f"{alone * 1e6:.3g} us with its own wait; in a chain of {_CHAIN}, "
+        f"{fresh * 1e6:.3g} us recorded afresh and {replayed * 1e6:.3g} us from a tape"
+    )
+
+
+def bandwidth(dev: fr.Device) -> str:
+    def measure(count: int) -> float:
+        x, y = dev.zeros(count, fr.u32), dev.zeros(count, fr.u32)
+        seconds = _timed(dev, lambda cb: cb.dispatch(_add_one, [x, y], count))
+        expect(y, 1)
+        return seconds
+
+    count, seconds = _grown(measure, 1 << 18, 1 << 26)
+    return f"{8 * count / seconds / 1e9:.3g} GB/s read and written, over {count >> 17} MiB"
+
+
+def _product(dev: fr.Device, rows: int, size: int) -> float:
+    """Of ones with int8 weights that are all 1."""
+    codes, scales = dev.empty((size, size), fr.i8), dev.empty((size, size // 32), fr.f16)
+    x, out = dev.tensor(np.ones((rows, size), np.float32)), dev.zeros((rows, size), fr.f32)
+    with dev.command_buffer() as cb:
+        cb.fill(codes, 1)
+        cb.fill(scales, 1)
+    w = fr.QuantTensor(fr.QuantDType.INT8, codes, scales)
+    seconds = _timed(dev, lambda cb: ops.matmul(cb, x, w, out))
+    expect(out, size)
+    return seconds
+
+
+def int8_decode(dev: fr.Device) -> str:
+    size, seconds = _grown(lambda size: _product(dev, 1, size), 512, 16384)
+    return f"{size * size * 34 / 32 / seconds / 1e9:.3g} GB/s of weights, {size} x {size}"
+
+
+def int8_prefill(dev: fr.Device) -> str:
+    size, seconds = _grown(lambda size: _product(dev, size, size), 128, 4096)
+    return f"{2 * size**3 / seconds / 1e9:,.1f} GFLOP/s, {size} x {size} x {size}"
+
+
+CHECKS: list[Check] = [dispatch, bandwidth, int8_decode, int8_prefill]
