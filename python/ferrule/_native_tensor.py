@@ -36,7 +36,7 @@ class TensorSupport:
 
 @dataclass(frozen=True)
 class QuantReadiness:
-    """Whether `native_tensor` takes a type, and the kernels that multiply one row and many by it."""
+    """Whether `native_tensor` takes a type, and the kernels that multiply one row and many."""
 
     __module__ = "ferrule"
 

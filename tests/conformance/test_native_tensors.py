@@ -35,8 +35,8 @@ TAKES_INT4 = fr.NativeKernel(
     workgroup_size=1,
     metal="""
         #include <metal_tensor>
-        kernel void takes_int4(
-            metal::tensor<device metal::int4b_format, metal::dextents<int, 2>> t [[buffer(0)]]) {}""",
+        using namespace metal;
+        kernel void takes_int4(tensor<device int4b_format, dextents<int, 2>> t [[buffer(0)]]) {}""",
     cuda='extern "C" __global__ void takes_int4(unsigned char* t) {}',
     cpu="void takes_int4(unsigned char* t, const FrGroup* group) {}",
 )

@@ -1,4 +1,4 @@
-"""Prints the line coverage of csrc/metal, and fails below a mark: `line_coverage.py BUILD PERCENT`."""
+"""`line_coverage.py BUILD PERCENT` prints the line coverage of csrc/metal, and fails below that."""
 
 import json
 import subprocess

@@ -18,7 +18,8 @@ MUTATIONS = {
     ),
     "queue_barrier": (
         "encoder.mm",
-        "[encoder_ barrierAfterQueueStages:kStages beforeStages:kStages visibilityOptions:visibility_];",
+        "[encoder_ barrierAfterQueueStages:kStages beforeStages:kStages "
+        "visibilityOptions:visibility_];",
         "",
         "wrong result",
     ),

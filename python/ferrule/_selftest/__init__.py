@@ -1,4 +1,4 @@
-"""`python -m ferrule selftest`: tries each feature against NumPy, and prints a bug report's worth."""
+"""`python -m ferrule selftest`: tries each feature against NumPy, and prints a report."""
 
 import platform
 import textwrap

@@ -1,4 +1,4 @@
-"""Rough speeds, by the host's clock. Each result is checked, so a figure is of work that was done."""
+"""Rough speeds, by the host's clock. Each result is checked, so the work was really done."""
 
 import time
 from collections.abc import Callable

@@ -25,7 +25,7 @@ from ferrule.ops._weights import Weights
 _Problem = TypeVar("_Problem", Product, IntProduct)
 _Tuned = Callable[[_Problem], Launch | None]
 
-# What went wrong with each kernel tried so far, or "". A Mac has one GPU, so all devices share this.
+# What went wrong with each kernel tried so far, or "". A Mac has one GPU, so devices share this.
 verdicts: dict[object, str] = {}
 
 

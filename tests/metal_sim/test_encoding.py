@@ -1,0 +1,193 @@
+"""What the backend tells Metal, counted call by call."""
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+
+CALLS = ("commits", "residency_commits", "queue_barriers", "encoder_barriers", "dispatches")
+CALLS += ("pipeline_sets", "table_sets", "address_binds")
+
+
+@fr.kernel
+def mix(x: fr.In[fr.u32], y: fr.InOut[fr.u32], salt: fr.u32):
+    i = fr.global_id()
+    y[i] = y[i] * 31 + x[i] + salt
+
+
+@fr.kernel(workgroup_size=32)
+def reverse(y: fr.InOut[fr.u32]):
+    staged = fr.shared(fr.u32)
+    staged[fr.local_id()] = y[fr.local_id()]
+    fr.barrier()
+    y[fr.local_id()] = staged[31 - fr.local_id()]
+
+
+def mixed(salts, x=0):
+    y = 0
+    for salt in salts:
+        y = (y * 31 + x + salt) % 2**32
+    return y
+
+
+@pytest.fixture
+def x(dev):
+    return dev.zeros(32, fr.u32)
+
+
+@pytest.fixture
+def y(dev):
+    return dev.zeros(32, fr.u32)
+
+
+def chain(dev, x, y, salts):
+    cb = dev.command_buffer()
+    for salt in salts:
+        cb.dispatch(mix, [x, y, salt], 32)
+    return cb
+
+
+def icb_of(dev, x, y, count, threads=32):
+    icb = dev.indirect_command_buffer(count)
+    for salt in range(count):
+        icb.set(salt, mix, [x, y, salt], 1, threads)
+    return icb
+
+
+def execute(dev, icb, count):
+    with dev.binder() as b:
+        b.execute_icb(icb, 0, count)
+    dev.synchronize()
+
+
+def test_a_dispatch_costs_one_address_and_one_call(dev, sim, x, y):
+    cb = chain(dev, x, y, range(100))
+    sim.restart(*CALLS)
+    cb.commit().wait()
+    assert {name: sim[name] for name in CALLS} == {
+        "commits": 1,
+        "residency_commits": 1,
+        "queue_barriers": 1,
+        "encoder_barriers": 99,
+        "dispatches": 100,
+        "pipeline_sets": 1,
+        "table_sets": 1,
+        "address_binds": 2 + 100,  # each array once, and each dispatch's constants
+    }
+    assert (y.numpy() == mixed(range(100))).all()
+
+
+def test_a_replay_binds_only_what_varies(dev, sim, x, y):
+    tape = chain(dev, x, y, [*range(99), fr.Param("salt")]).capture()
+    tape.replay(salt=0).wait()
+    sim.restart(*CALLS)
+    tape.replay(salt=1).wait()
+    # The last dispatch and barrier hand over the record of a failed bounds check.
+    assert sim["dispatches"] == sim["encoder_barriers"] + 1 == 100 + 1
+    assert (sim["table_sets"], sim["pipeline_sets"], sim["residency_commits"]) == (100, 2, 0)
+    assert sim["address_binds"] <= 3 + 2
+    assert (y.numpy() == mixed([*range(99), 0, *range(99), 1])).all()
+
+
+def test_residency_is_committed_once_however_much_changed(dev, sim, x):
+    sim.restart(*CALLS)
+    for _ in range(3):
+        with dev.command_buffer() as cb:
+            for _ in range(50):
+                y = dev.zeros(32, fr.u32)
+                cb.dispatch(mix, [x, y, 0], 32)
+                y.__dlpack__()  # so that it goes back to Metal, and not to the pool
+        del cb, y
+        dev.synchronize()
+    assert (sim["commits"], sim["residency_commits"], sim["encoder_barriers"]) == (3, 3, 0)
+
+
+def test_work_that_piles_up_keeps_its_order_and_its_constants(dev, sim, x, y):
+    dev.pipeline(mix)
+    sim.set(hold=1)
+    for salt in range(200):
+        chain(dev, x, y, [salt]).commit()
+    sim.set(hold=0)
+    assert (y.numpy() == mixed(range(200))).all()
+
+
+def test_an_icb_is_a_real_one_and_is_built_once(dev, sim, x, y):
+    icb = icb_of(dev, x, y, 8)
+    execute(dev, icb, 8)
+    sim.restart(*CALLS, "icb_commands", "icb_optimizes")
+    execute(dev, icb, 8)
+    assert (sim["icb_commands"], sim["residency_commits"], sim["icb_optimizes"]) == (8, 0, 0)
+    assert sim["dispatches"] == 1  # which hands over the record of a failed bounds check
+
+    with dev.binder() as b:
+        b.optimize_icb(icb, 0, 8)
+        b.execute_icb(icb, 0, 8)
+        b.execute_icb(icb, 0, 8)
+        b.execute_icb(icb, 0, 3)  # part of the optimized range
+    assert (y.numpy() == mixed([*range(8)] * 4 + [0, 1, 2])).all()
+    assert (sim["icb_commands"], sim["icb_optimizes"]) == (27, 1)
+
+
+def test_an_icb_sizes_threadgroup_memory_and_follows_a_table(dev, sim, x):
+    y, icb = dev.tensor(np.arange(32, dtype=np.uint32)), dev.indirect_command_buffer(1)
+    icb.set(0, reverse, [y], 1, 32, threadgroup_memory=[128])
+    execute(dev, icb, 1)
+    cb = chain(dev, x, y, [5])
+    with cb.binder() as b:
+        b.execute_icb(icb, 0, 1)
+    sim.restart("icb_commands", "queue_barriers")
+    cb.commit().wait()
+    np.testing.assert_array_equal(y, np.arange(32) * 31 + 5)
+    assert (sim["icb_commands"], sim["queue_barriers"]) == (1, 2)  # it needs a fresh encoder
+
+
+def test_a_long_icb_is_split(dev, sim, x, y):
+    execute(dev, icb_of(dev, x, x, 1), 1)
+    sim.restart("icb_commands")
+    execute(dev, icb_of(dev, x, y, 16385, threads=1), 16385)
+    assert (y.numpy()[0], sim["icb_commands"]) == (mixed(range(16385)), 16385)
+
+
+@pytest.mark.parametrize(
+    "trouble", [{"broken_icbs": 1}, {"broken_icbs": 2}, {"icb_max_threads": 16}]
+)
+def test_commands_are_dispatched_directly_where_icbs_will_not_do(dev, sim, x, y, trouble):
+    sim.set(**trouble)
+    icb = icb_of(dev, x, y, 8)
+    execute(dev, icb, 8)
+    sim.restart("icb_commands")
+    execute(dev, icb, 8)
+    assert (y.numpy() == mixed([*range(8)] * 2)).all() and sim["icb_commands"] == 0
+
+
+def test_an_offset_of_4_gib_stays_out_of_an_icb(dev, sim, x, y):
+    execute(dev, icb_of(dev, x, x, 1), 1)
+    buffer = dev.buffer(2**32 + 4096)
+    near, far = (buffer.view(fr.u32, 32, offset) for offset in (256, 2**32 + 256))
+    near.write(1)
+    far.write(2)
+    sim.restart("icb_commands")
+    execute(dev, icb_of(dev, far, y, 1), 1)
+    assert (y.numpy() == 2).all() and sim["icb_commands"] == 0
+
+
+def test_timings_span_several_rounds_of_the_counter_heap(dev, x, y):
+    with dev.profile() as profile:
+        chain(dev, x, y, range(4200)).commit()
+    starts = [timing.start for timing in profile.timings]
+    assert len(starts) == 4200 and (np.diff(starts) > 0).all()
+    assert (y.numpy() == mixed(range(4200))).all()
+
+
+def test_only_whole_words_are_blitted(dev, sim):
+    wanted = np.arange(256).astype(np.uint8)
+    t = dev.tensor(wanted)
+    sim.restart("blits", "dispatches")
+    with dev.command_buffer() as cb:
+        cb.copy(t[0:18], t[64:82])  # a blit and a kernel
+        cb.copy(t[1:9], t[96:104])  # a kernel
+        cb.fill(t[128:136], 7)  # a blit
+        cb.fill(t[141:170], 9)  # a kernel
+    wanted[64:82], wanted[96:104], wanted[128:136], wanted[141:170] = range(18), range(1, 9), 7, 9
+    np.testing.assert_array_equal(t, wanted)
+    assert (sim["blits"], sim["dispatches"]) == (2, 3)
