@@ -74,6 +74,8 @@ from ferrule.errors import (
     UnavailableError,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentTable",
     "Availability",
