@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +43,11 @@ def test_a_tolerance_hides_nothing(got):
     expect([1.0001, 2, np.inf], [1, 2, np.inf], 1e-3)
     with pytest.raises(Mismatch):
         expect(got, [1, 2, np.inf], 1e-3)
+
+
+def test_the_version_in_a_report_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert fr.__version__ == project["version"]
 
 
 def test_info_lists_limits_and_reasons(dev):
