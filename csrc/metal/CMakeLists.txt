@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.mm *.cpp)
 add_library(ferrule_metal STATIC ${sources})
 set_target_properties(ferrule_metal PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(ferrule_metal PRIVATE -xobjective-c++ -fobjc-arc -fobjc-arc-exceptions
-  -Wunguarded-availability -Wno-missing-field-initializers)
+  -Wunguarded-availability)
 target_link_libraries(ferrule_metal PRIVATE ferrule_core)
 
 if(APPLE)

@@ -46,7 +46,7 @@ class Trial {
     // Between direct dispatches, so that an argument table has been in use.
     add_step(*outer, kSteps + 1);
     outer->indirect.push_back({inner, reuse ? backend_.prepare(*inner, *reuse) : nullptr, {}});
-    add(*outer, {.first_word = 0, .kind = Command::Kind::Indirect});
+    add(*outer, Command::Kind::Indirect);
     add_step(*outer, kSteps);
 
     auto* words = reinterpret_cast<uint32_t*>(buffer_->memory.host);
@@ -59,22 +59,22 @@ class Trial {
   }
 
  private:
-  static void add(Batch& batch, Command command) {
-    command.level = batch.levels++;
-    batch.order.push_back(command.level);
-    batch.commands.push_back(command);
+  // Each command has a level of its own.
+  static Command& add(Batch& batch, Command::Kind kind) {
+    Command& command = batch.commands.emplace_back();
+    command.kind = kind;
+    batch.order.push_back(command.level = batch.levels++);
+    return command;
   }
 
   // Steps take turns between the halves of the buffer, and between the two kinds of grid.
   void add_step(Batch& batch, uint32_t step) const {
-    add(batch, {.pipeline = &pipeline_,
-                .first_word = static_cast<uint32_t>(batch.words.size()),
-                .first_binding = static_cast<uint32_t>(batch.bindings.size()),
-                .binding_count = 2,
-                .kind = Command::Kind::Dispatch});
-    const Launch launch{.threads = {kElements - step % 3, 1, 1},
-                        .groups = {kGroups, 1, 1},
-                        .group = {kGroup, 1, 1}};
+    Command& command = add(batch, Command::Kind::Dispatch);
+    command.pipeline = &pipeline_;
+    command.first_word = static_cast<uint32_t>(batch.words.size());
+    command.first_binding = static_cast<uint32_t>(batch.bindings.size());
+    command.binding_count = 2;
+    const Launch launch{0, {kElements - step % 3, 1, 1}, {kGroups, 1, 1}, {kGroup, 1, 1}, 0, 0};
     batch.words.resize(batch.words.size() + kLaunchWords);
     std::memcpy(&batch.words[batch.words.size() - kLaunchWords], &launch, sizeof launch);
     for (const uint32_t written : {0u, 1u}) {

@@ -26,7 +26,7 @@ set_source_files_properties(src/threads.cpp PROPERTIES COMPILE_OPTIONS "-fno-san
 target_include_directories(metal_sim SYSTEM PUBLIC include ${CMAKE_CURRENT_BINARY_DIR}/include)
 target_include_directories(metal_sim PRIVATE msl)
 target_compile_options(metal_sim PUBLIC -fblocks PRIVATE -xobjective-c++ -fobjc-runtime=gcc -O1
-  -Wno-unused-parameter  -Wno-missing-field-initializers -Werror=protocol -Werror=incomplete-implementation)
+  -Werror=protocol -Werror=incomplete-implementation)
 target_compile_definitions(metal_sim PRIVATE
   METAL_SIM_PYTHON="${Python_EXECUTABLE}" METAL_SIM_COMPILE_SCRIPT="${compile_msl}"
   METAL_SIM_CLANG="${CMAKE_CXX_COMPILER}" METAL_SIM_CACHE="${kernels}")

@@ -50,7 +50,7 @@ def test_compiles_for_apple_silicon(directory, tmp_path):
     flags += ["-Wall", "-Wextra", "-Wunguarded-availability", "-Werror", "-DFERRULE_WITH_METAL"]
     flags += ["-Wno-nullability-completeness", f"-I{CSRC}"]
     if directory == "metal":
-        flags += ["-fobjc-arc", "-Wno-missing-field-initializers"]
+        flags += ["-fobjc-arc"]
     for headers in HERE / "include", nanobind.include_dir(), sysconfig.get_path("include"):
         flags += ["-isystem", str(headers)]
     command = [

@@ -1,4 +1,4 @@
-"""The self-test's experiments, against a Metal that gives the kind answers and one that does not."""
+"""The probes of the self-test, against a Metal that gives kind answers and one that does not."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A tuned kernel is used if it passes its trial, and only then. tests/conformance has the shapes."""
+"""A tuned kernel is used if it passes its trial, and only then."""
 
 import numpy as np
 import pytest
