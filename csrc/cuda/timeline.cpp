@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 // The caller launches for itself only what is short and surely finds room in the driver's queue.
 constexpr size_t kMostWeightInline = 64, kMostWeightInFlight = 256;
-constexpr auto kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
+constexpr std::chrono::microseconds kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
 
 uint64_t nanoseconds_between(const OwnedMarker& from, const OwnedMarker& to) {
   float milliseconds;
@@ -115,7 +115,7 @@ uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
   if (has_ended()) return ended();
   const Clock::time_point deadline = Clock::now() + timeout;
   if (timeout > 0ns && spun_for_.exchange(serial) != serial) {
-    spin_until(has_ended, std::min<std::chrono::nanoseconds>(timeout, kLongestSpin));
+    spin_until(has_ended, std::min(timeout, kLongestSpin));
   }
   while (!has_ended()) {
     check_health();

@@ -137,7 +137,8 @@ class Tensor(_Memory):
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) > len(self._shape):
             raise IndexError(f"{len(keys)} indices were given for a tensor of shape {self._shape}")
-        first, kept = 0, []
+        first = 0
+        kept: list[int] = []
         for axis, (part, extent) in enumerate(zip(keys, self._shape, strict=False)):
             start, count = _select(part, axis, extent)
             if count != extent and math.prod(kept) > 1 and (count is not None or extent > 1):

@@ -21,7 +21,7 @@ _MAX_EXTENT = 2**63 - 1
 
 
 def extents(shape: ShapeLike) -> Shape:
-    many = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
+    many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
     try:
         return tuple(map(operator.index, shape if many else (shape,)))  # type: ignore[arg-type]
     except TypeError:
