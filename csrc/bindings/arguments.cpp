@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
-#include <cfloat>
+#include <limits>
 
 namespace ferrule::python {
 namespace {
@@ -21,7 +21,7 @@ Number from_long(PyObject* value) {
   const double rounded = PyLong_AsDouble(value);
   if (!PyErr_Occurred()) return Number::of(rounded);
   PyErr_Clear();
-  return Number::of(overflow * DBL_MAX);
+  return Number::of(overflow * std::numeric_limits<double>::max());
 }
 
 // False for anything whose conversion would run Python code.

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 // The caller launches for itself only what is short and surely finds room in the driver's queue.
 constexpr size_t kMostWeightInline = 64, kMostWeightInFlight = 256;
-constexpr std::chrono::microseconds kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
+constexpr std::chrono::nanoseconds kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
 
 uint64_t nanoseconds_between(const OwnedMarker& from, const OwnedMarker& to) {
   float milliseconds;
