@@ -17,8 +17,6 @@ constexpr uint64_t kLongestBlit = uint64_t{1} << 31;
 constexpr uint64_t kBuiltinGroup = 256;
 constexpr uint64_t kMaxBuiltinThreads = 1 << 20;
 
-static_assert(Arena::footprint(sizeof(Fault)) == Frame::kStampsOffset);
-
 size_t argument_bytes(const Submission& submission) {
   const Replay* replay = Replay::of(submission);
   if (replay && !replay->icbs().empty()) return 0;
@@ -46,6 +44,7 @@ bool has_standing_checks(const Submission& submission) {
 }  // namespace
 
 size_t Encoder::constant_bytes(const Submission& submission) {
+  static_assert(Arena::footprint(sizeof(Fault)) == Frame::kStampsOffset);
   const size_t stamps = submission.timings ? Stopwatch::bytes_for(*submission.batch) : 0;
   return Frame::kStampsOffset + Arena::footprint(stamps) + argument_bytes(submission);
 }

@@ -23,7 +23,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-using Commands = id<MTL4ComputeCommandEncoder>;
+typedef id<MTL4ComputeCommandEncoder> Commands;  // clang checks a `using` before it is annotated
 
 constexpr const char* kProbeSource = R"msl(
 #include <metal_stdlib>

@@ -5,8 +5,6 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-static_assert(sizeof(MTL4TimestampHeapEntry) == sizeof(uint64_t));
-
 Stopwatch::Stopwatch(id<MTLDevice> device)
     : stamped_(require([device newFence], Errc::OutOfMemory, "a fence")),
       ticks_per_second_([device queryTimestampFrequency]) {
@@ -30,6 +28,7 @@ void Stopwatch::stop(id<MTL4ComputeCommandEncoder> encoder) const {
 }
 
 void Stopwatch::copy_out(id<MTL4CommandBuffer> commands, size_t stamps, uint64_t address) const {
+  static_assert(sizeof(MTL4TimestampHeapEntry) == sizeof(uint64_t));
   [commands resolveCounterHeap:counters_
                      withRange:NSMakeRange(0, stamps)
                     intoBuffer:MTL4BufferRange{address, stamps * sizeof(uint64_t)}

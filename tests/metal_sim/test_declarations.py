@@ -5,9 +5,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import apple_api
 import nanobind
 import pytest
+
+from metal_sim import apple_api
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
