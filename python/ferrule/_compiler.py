@@ -131,12 +131,12 @@ class Compiler:
             image = self._images.get(key) or _cache.load(key)
             compiled = image is None
             if image is None:
-                native = isinstance(subject, NativeKernel)
-                image = self._toolchain.compile(
-                    self.source(subject),
-                    subject.__name__ if native else d.ENTRY,
-                    fast_math=subject._fast_math if native else subject.fast_math,
+                entry, fast_math = (
+                    (subject.__name__, subject._fast_math)
+                    if isinstance(subject, NativeKernel)
+                    else (d.ENTRY, subject.fast_math)
                 )
+                image = self._toolchain.compile(self.source(subject), entry, fast_math=fast_math)
                 _cache.store(key, image)
             self._images[key] = image
         return Binary(image, compiled)
@@ -218,6 +218,6 @@ def _own_sources(backend: str) -> bytes:
         path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
     ]
     hasher = blake3()
-    for path in sorted(code) + sorted((KERNELS / backend).glob("*.h")):
+    for path in [package / "_dtypes.py", *sorted(code)] + sorted((KERNELS / backend).glob("*.h")):
         hasher.update(blake3(path.read_bytes()).digest())
     return hasher.digest()

@@ -1,7 +1,14 @@
 """Random well-typed programs, and the plain interpreter that says what they must give."""
 
-from programs.case import Case
+import os
+
+from programs.case import Case, assert_same_bits
 from programs.generator import generate
 from programs.interpreter import interpret
 
-__all__ = ["Case", "generate", "interpret"]
+__all__ = ["Case", "assert_same_bits", "generate", "interpret", "seeds"]
+
+
+def seeds(count, first=0):
+    """FERRULE_TEST_PROGRAMS=N asks each test for N programs, for a long run."""
+    return range(first, first + int(os.environ.get("FERRULE_TEST_PROGRAMS", count)))

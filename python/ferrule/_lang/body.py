@@ -11,6 +11,7 @@ from ferrule import ir
 from ferrule._dtypes import DType
 from ferrule._lang.values import Array, Scalar, Vector, describe, scalar
 from ferrule.errors import ProgramError
+from ferrule.ir._layout import check_scratch
 
 MAX_STATEMENTS = 1 << 20
 
@@ -62,6 +63,7 @@ class Body:
         numbered = (f"{name}#{n}" for n in itertools.count(len(self.buffers)))
         name = next(n for n in itertools.chain([name], numbered) if n not in self.buffers)
         self.buffers[name] = ir.BufferDecl(name, 0, ir.Access.READ_WRITE, kind, element, count)
+        check_scratch([self.buffers[name]])  # here, so that the error quotes this line
         return Array(self.buffers[name], 1)
 
     def element(self, array: Any, index: Any) -> tuple[str, tuple[ir.Expr, ...]]:

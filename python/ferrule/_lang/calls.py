@@ -67,7 +67,9 @@ def _bitcast(body: Body, dtype: Any, value: Any) -> Any:
 
 
 def _id(kind: ir.IdKind, body: Body, axis: Any = 0) -> v.Scalar:
-    return v.Scalar(ir.Id(kind, v.constant_int(axis, "an axis")), body.index)
+    if (number := v.constant_int(axis, "an axis")) not in range(3):
+        raise ProgramError(f"axis is {number}; it must be 0, 1 or 2")
+    return v.Scalar(ir.Id(kind, number), body.index)
 
 
 def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -> v.Array:

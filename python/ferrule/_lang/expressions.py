@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import bool_
+from ferrule._dtypes import bool_, is_float
 from ferrule._lang import calls
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
@@ -43,6 +43,19 @@ _MISSING = object()
 Inliner = Callable[[Helper, list[Any], dict[str, Any]], Any]
 
 
+@Helper
+def _integer_power(base: Any, exponent: Any) -> Any:
+    """With a negative exponent the result is truncated, so it is 0 unless the base is 1 or -1."""
+    result = base.dtype(exponent >= 0 or abs(base) == 1)
+    rest = exponent if exponent >= 0 else exponent & 1
+    while rest:
+        if rest & 1:
+            result *= base
+        base *= base
+        rest >>= 1
+    return result
+
+
 def unsupported(node: ast.AST) -> ProgramError:
     text = ast.unparse(node).partition("\n")[0] or type(node).__name__
     return ProgramError(f"`{text}` is not supported in a kernel")
@@ -53,12 +66,17 @@ class Expressions:
         self._body, self._source, self._variables, self._inline = body, source, variables, inline
         self._outer = source.outer_names()
 
-    def __call__(self, node: ast.expr, target: str = "") -> Any:
+    def __call__(self, node: ast.expr, target: ast.expr | None = None) -> Any:
+        """`target` is what the value will be assigned to, after which a new array is named."""
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
                 return self._name(name)
+            case ast.Tuple(items) if isinstance(target, ast.Tuple) and len(target.elts) == len(
+                items
+            ):
+                return tuple(map(self, items, target.elts))
             case ast.Tuple(items):
                 return tuple(map(self, items))
             case ast.Attribute(owner, name):
@@ -84,34 +102,44 @@ class Expressions:
                 kwargs = {str(keyword.arg): self(keyword.value) for keyword in keywords}
                 if isinstance(function, Helper):
                     return self._inline(function, args, kwargs)
-                return calls.call(self._body, function, args, kwargs, target)
+                return calls.call(self._body, function, args, kwargs, getattr(target, "id", ""))
         raise unsupported(node)
 
     def operate(self, operator: ast.AST, *operands: Any) -> Any:
         if isinstance(operator, ast.Is | ast.IsNot) and any(map(v.is_constant, operands)):
             return (operands[0] is operands[1]) == isinstance(operator, ast.Is)
         if isinstance(operator, ast.In | ast.NotIn) and v.is_constant(operands):
-            return (operands[0] in operands[1]) == isinstance(operator, ast.In)
+            try:
+                return (operands[0] in operands[1]) == isinstance(operator, ast.In)
+            except TypeError as error:
+                raise ProgramError(str(error)) from None
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
         if isinstance(operator, ast.Pow) or any(isinstance(x, v.Vector) for x in operands):
             # These use an operand several times.
             operands = tuple(self._body.hold(x) if isinstance(x, v.Scalar) else x for x in operands)
+        if isinstance(operator, ast.Pow) and not v.is_constant(operands):
+            return v.elementwise(self._power, *operands)
         return v.apply(_OPERATORS[type(operator)], *operands)
+
+    def _power(self, base: Any, exponent: Any) -> Any:
+        dtype = v.common_type((base, exponent))
+        if is_float(dtype) or v.known(exponent) in range(v.MAX_UNROLLED_POWER + 1):
+            return v.apply(Op.POW, base, exponent)
+        return self._inline(_integer_power, [v.cast(base, dtype), v.cast(exponent, dtype)], {})
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, v.Array):
             return self._body.load(owner, index)
-        if isinstance(owner, v.Vector) and not isinstance(v.known(index), int):
-            items = owner.items
-            spilled = self._body.scratch("vector", ir.MemoryKind.LOCAL, items[0].dtype, len(items))
-            for j, item in enumerate(items):
-                self._body.add(ir.Store, *self._body.element(spilled, j), item.expr)
-            return self._body.load(spilled, index)
         if not isinstance(owner, v.Vector | tuple):
             raise ProgramError(f"{v.describe(owner)} cannot be indexed in a kernel")
         sequence = owner.items if isinstance(owner, v.Vector) else owner
-        position = v.constant_int(index, "a tuple's index")
+        if not isinstance(position := v.known(index), int):
+            dtype = v.unified_type(sequence)
+            spilled = self._body.scratch("elements", ir.MemoryKind.LOCAL, dtype, len(sequence))
+            for j, item in enumerate(sequence):
+                self._body.add(ir.Store, *self._body.element(spilled, j), v.cast(item, dtype).expr)
+            return self._body.load(spilled, index)
         if not -len(sequence) <= position < len(sequence):
             raise ProgramError(f"index {position} is out of range for {len(sequence)} elements")
         return sequence[position]

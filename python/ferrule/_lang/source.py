@@ -5,15 +5,20 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import linecache
+import re
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from tokenize import TokenError
 from types import FrameType, FunctionType
 from typing import Any
 
 from ferrule.errors import ProgramError
 from ferrule.ir import Location
+
+_NAME_FIELDS: dict[type, str] = {ast.Name: "id", ast.arg: "arg", ast.Attribute: "attr"}
 
 
 class Source:
@@ -23,28 +28,38 @@ class Source:
         self.function = function
         self.name = function.__name__
         self._enclosing = _defining_locals(function)
+        self._file = _lines_of_file(function)  # now, since it may be edited before it is parsed
 
     @cached_property
     def _text(self) -> tuple[list[str], int]:
-        try:
-            return inspect.getsourcelines(self.function.__code__)
-        except OSError:
+        first = self.function.__code__.co_firstlineno
+        if len(self._file) < first:
             raise ProgramError(
                 f"the source of {self.name!r} cannot be read; "
                 "define it in a file or a notebook cell, not on standard input or through exec"
-            ) from None
+            )
+        return list(inspect.getblock(self._file[first - 1 :])), first
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
-        lines = self._text[0]
-        if self.function.__code__.co_name == "<lambda>":
+        code = self.function.__code__
+        if code.co_name == "<lambda>":
             raise ProgramError("a lambda cannot be a kernel or a helper; define it with `def`")
-        # Dedenting would break on a multi-line string, so an indented function gets a parent.
-        indented = lines[0][0].isspace()
-        tree = ast.parse(("if True:\n" if indented else "\n") + "".join(lines)).body[0]
+        try:
+            # Dedenting would break on a multi-line string, so an indented function gets a parent.
+            text = "".join(self._text[0])
+            tree = ast.parse(("if True:\n" if text[0].isspace() else "\n") + text).body[0]
+        except (SyntaxError, TokenError, IndexError):
+            tree = ast.Pass()
         tree = tree.body[0] if isinstance(tree, ast.If) else tree
-        if not isinstance(tree, ast.FunctionDef):
+        if isinstance(tree, ast.AsyncFunctionDef):
             raise ProgramError(f"{self.name!r} must be a plain `def`\n  {self.locate(tree)}")
+        if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+            raise ProgramError(
+                f"{code.co_filename} no longer has {self.name!r} at line {code.co_firstlineno}; "
+                "reload the module, and do not define kernels through exec"
+            )
+        _mangle(tree, code.co_qualname)
         return tree
 
     @cached_property
@@ -76,6 +91,24 @@ class Source:
             except (NameError, AttributeError) as error:
                 raise ProgramError(f"the annotation of {name!r} is unknown: {error}") from None
         return annotation
+
+
+def _mangle(tree: ast.FunctionDef, qualified_name: str) -> None:
+    """Inside a class, Python knows `__name` as `_Class__name`."""
+    scopes = re.sub(r"[^.]+\.<locals>\.", "", qualified_name).split(".")[:-1]
+    for node in ast.walk(tree) if scopes and scopes[-1].lstrip("_") else ():
+        if field := _NAME_FIELDS.get(type(node)):
+            name = getattr(node, field)
+            if name.startswith("__") and not name.endswith("__"):
+                setattr(node, field, f"_{scopes[-1].lstrip('_')}{name}")
+
+
+def _lines_of_file(function: FunctionType) -> list[str]:
+    name = function.__code__.co_filename
+    if name == "<string>" and sys.argv[:1] == ["-c"] and function.__module__ == "__main__":
+        return f"{sys.orig_argv[-len(sys.argv)]}\n".splitlines(keepends=True)
+    linecache.checkcache(name)
+    return linecache.getlines(name, function.__globals__)
 
 
 def _defining_locals(function: FunctionType) -> dict[str, Any]:

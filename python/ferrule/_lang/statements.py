@@ -84,14 +84,13 @@ class Call:
             case ast.Expr(expression):
                 self._evaluate(expression)
             case ast.Assign(targets, expression):
-                label = targets[0].id if isinstance(targets[0], ast.Name) else ""
-                value = self._evaluate(expression, label)
+                value = self._evaluate(expression, targets[0])
                 if len(targets) > 1 or isinstance(value, tuple):
                     value = self._body.hold(value)
                 for target in targets:
                     self._assign(target, value)
             case ast.AnnAssign(target, annotation, expression) if expression:
-                value = self._evaluate(expression)
+                value = self._evaluate(expression, target)
                 self._assign(target, _as_annotated(value, self._evaluate(annotation)))
             case ast.AugAssign(ast.Subscript(owner, position) as target, operator, expression):
                 array, index = self._evaluate(owner), self._body.hold(self._evaluate(position))
@@ -104,7 +103,8 @@ class Call:
             case ast.If(test, then, otherwise):
                 condition = v.truth(self._evaluate(test))
                 if isinstance(condition, bool):
-                    return self._statements(then if condition else otherwise)
+                    with self._variables.dissolved():
+                        return self._statements(then if condition else otherwise)
                 blocks, ends = zip(self._nested(then), self._nested(otherwise), strict=True)
                 self._body.add(ir.If, condition.expr, *blocks)
                 return all(ends)
@@ -170,9 +170,10 @@ class Call:
             trips = range(*numbers)
             if 0 < len(trips[: _MAX_UNROLLED + 1]) <= _MAX_UNROLLED and self._unrolls(name, inner):
                 for number in trips:
-                    self._variables.assign(name, v.scalar(number, dtype))
-                    if self._statements(inner):
-                        return True
+                    with self._variables.dissolved():
+                        self._variables.assign(name, v.scalar(number, dtype))
+                        if self._statements(inner):
+                            return True
                 return False
 
         counter, limits = self._body.name(), [v.cast(bound, dtype).expr for bound in bounds]
@@ -184,18 +185,28 @@ class Call:
         return False
 
     def _unrolls(self, name: str, inner: list[ast.stmt]) -> bool:
-        """Unrolling pays where it makes the index of a vector or a local array a constant."""
+        """Unrolling pays where it makes a constant of an axis, or of an index into registers."""
         nodes = [node for statement in inner for node in ast.walk(statement)]
         if any(isinstance(node, ast.Break | ast.Continue) for node in nodes):
             return False
-        for node in nodes:
-            if isinstance(node, ast.Subscript) and any(
-                isinstance(part, ast.Name) and part.id == name for part in ast.walk(node.slice)
-            ):
-                owner = self._variables.get(getattr(node.value, "id", ""))
-                if not isinstance(owner, v.Array) or owner.decl.kind is ir.MemoryKind.LOCAL:
-                    return True
-        return False
+        return any(
+            isinstance(part, ast.Name) and part.id == name
+            for node in nodes
+            if (wanted := self._wants_constant(node))
+            for part in ast.walk(wanted)
+        )
+
+    def _wants_constant(self, node: ast.AST) -> ast.AST | None:
+        match node:
+            case ast.Subscript(owner, index):
+                array = self._variables.get(getattr(owner, "id", ""))
+                in_memory = (
+                    isinstance(array, v.Array) and array.decl.kind is not ir.MemoryKind.LOCAL
+                )
+                return None if in_memory else index
+            case ast.Call(ast.Name(callee) | ast.Attribute(_, callee)):
+                return node if callee.upper() in ir.IdKind.__members__ else None
+        return None
 
     def _while(self, test: ast.expr, inner: list[ast.stmt]) -> bool:
         with self._variables.block() as block:

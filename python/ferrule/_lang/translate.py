@@ -15,6 +15,7 @@ from ferrule._lang.body import Body
 from ferrule._lang.source import Source
 from ferrule._lang.statements import Call
 from ferrule.errors import ProgramError
+from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
 
 _PYTHON_TYPES: dict[object, DType] = {int: i32, float: f32, bool: bool_}
@@ -100,6 +101,7 @@ def _parameters(
             decl = ir.BufferDecl(name, slot, kind.access, memory, element)
             arguments[name] = v.Array(decl, kind.rank)
             if kind.rank != 1:
+                check_rank(name, kind.rank)
                 body.add(ir.DeclareRank, name, kind.rank)
         body.buffers[name] = decl
     return arguments

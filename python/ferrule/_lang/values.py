@@ -73,6 +73,7 @@ PYTHON_OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.NOT: operator.invert,
     Op.ABS: abs,
 }
+MAX_UNROLLED_POWER = 8
 _ON_FLOATS = (Op.DIV, Op.POW, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)
 _ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT)
 _FOLDED = (Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.AND, Op.NEG)
@@ -120,7 +121,7 @@ def constant_int(value: Any, what: str) -> int:
     number = known(value)
     if not isinstance(number, int):
         raise ProgramError(f"{what} must be a constant integer, not {describe(value)}")
-    return number
+    return int(number)
 
 
 def scalar(value: Any, dtype: DType | None = None) -> Scalar:
@@ -225,8 +226,8 @@ def _apply(op: Op, values: Sequence[Any]) -> Scalar:
 
 
 def _power(base: Scalar, exponent: int) -> Scalar:
-    if exponent not in range(65):
-        raise ProgramError(f"an integer's exponent is {exponent}; use 0 to 64, or a float base")
+    if exponent not in range(MAX_UNROLLED_POWER + 1):
+        raise ProgramError(f"a constant to the power {exponent} fits no type; use a float base")
     result = base if exponent else scalar(1, base.dtype)
     for _ in range(exponent - 1):
         result = _apply(Op.MUL, (result, base))

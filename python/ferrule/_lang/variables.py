@@ -42,6 +42,14 @@ class Variables:
             yield statements
         self._blocks.pop()
 
+    @contextmanager
+    def dissolved(self) -> Iterator[None]:
+        """A Python block that makes no IR block: a constant branch, or an unrolled loop."""
+        block, before = self._blocks[-1], set(self._blocks[-1])
+        yield
+        for name in block.keys() - before - self._scopes.function_wide:
+            del block[name]
+
     def get(self, name: str, default: Any = None) -> Any:
         holders = (*reversed(self._blocks), self._function_wide)
         return next((holder[name] for holder in holders if name in holder), default)
@@ -60,7 +68,7 @@ class Variables:
         outer = next((b[name] for b in self._blocks[:-1] if name in b), None)
         if outer is None:
             outer = self._function_wide.get(name)
-        if outer is not None and not self.is_fixed(name):  # else an unrolled loop left it behind
+        if outer is not None:
             self._update(name, outer, value)
         elif not v.is_numeric(value):
             self._blocks[-1][name] = self._body.hold(value)

@@ -38,8 +38,8 @@ def _nvrtc() -> ctypes.CDLL:
             # NVRTC opens its builtins by name, and a wheel's folder is on no search path.
             if path.parent.name:
                 for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-                    ctypes.CDLL(builtins)
-            return ctypes.CDLL(path)
+                    ctypes.CDLL(str(builtins))
+            return ctypes.CDLL(str(path))
         except OSError:
             continue
     raise UnavailableError(
@@ -67,7 +67,11 @@ class CudaToolchain(Toolchain):
     def identity(self) -> tuple[str, ...]:
         major, minor = ctypes.c_int(), ctypes.c_int()
         _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        return self._target, f"nvrtc {major.value}.{minor.value}"
+        library = Path(
+            _nvrtc()._name
+        )  # its size tells apart patch releases, which report one version
+        size = library.stat().st_size if library.is_absolute() else 0
+        return self._target, f"nvrtc {major.value}.{minor.value}", str(size)
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._emit import cuda

@@ -72,6 +72,43 @@ def lay_out(buffers: Sequence[BufferDecl], ranks: Mapping[str, int]) -> Layout:
     return Layout(memories, tuple(parameters), word)
 
 
+def check_rank(name: str, rank: int) -> None:
+    if not 1 <= rank <= MAX_RANK:
+        raise ProgramError(f"{name!r} has rank {rank}; it must be 1 to {MAX_RANK}")
+
+
+def check_scratch(buffers: Sequence[BufferDecl]) -> None:
+    for kind, limit in (MemoryKind.LOCAL, MAX_LOCAL_BYTES), (MemoryKind.SHARED, MAX_SHARED_BYTES):
+        total = sum(b.count * b.element.itemsize for b in buffers if b.kind is kind)
+        if total > limit:
+            raise ProgramError(
+                f"{kind.name.lower()} arrays take {total} bytes, and the limit is {limit}; "
+                "use smaller tiles"
+            )
+    dynamic = sum(b.kind is MemoryKind.SHARED and not b.count for b in buffers)
+    if dynamic > MAX_DYNAMIC_SHARED:
+        raise ProgramError(
+            f"the kernel has {dynamic} dynamic shared arrays, and the limit is "
+            f"{MAX_DYNAMIC_SHARED}; merge some"
+        )
+
+
+def _check_declaration(decl: BufferDecl) -> None:
+    if decl.kind is MemoryKind.PERSISTENT:
+        raise ProgramError(
+            f"buffer {decl.name!r} is PERSISTENT, which no backend can address; "
+            "load it into a tensor and declare it READONLY or GLOBAL"
+        )
+    needed = Access.READ_WRITE if decl.has_static_element_count else Access.READ_ONLY
+    if decl.kind is not MemoryKind.GLOBAL and decl.access is not needed:
+        raise ProgramError(
+            f"buffer {decl.name!r} is {decl.kind.name}, so its access must be {needed.name}, "
+            f"not {decl.access.name}"
+        )
+    if decl.kind is MemoryKind.LOCAL and not decl.count:
+        raise ProgramError(f"local array {decl.name!r} has no length; give it a count")
+
+
 def _check(
     buffers: Sequence[BufferDecl], bound: Sequence[BufferDecl], ranks: Mapping[str, int]
 ) -> None:
@@ -80,46 +117,17 @@ def _check(
         if decl.name in names:
             raise ProgramError(f"two buffers are named {decl.name!r}; rename one")
         names.add(decl.name)
-        if decl.kind is MemoryKind.PERSISTENT:
-            raise ProgramError(
-                f"buffer {decl.name!r} is PERSISTENT, which no backend can address; "
-                "load it into a tensor and declare it READONLY or GLOBAL"
-            )
-        constant = decl.kind in (MemoryKind.READONLY, MemoryKind.UNIFORM, MemoryKind.PUSH)
-        if constant and decl.access is not Access.READ_ONLY:
-            raise ProgramError(
-                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_ONLY, not {decl.access.name}"
-            )
-        if decl.has_static_element_count and decl.access is not Access.READ_WRITE:
-            raise ProgramError(
-                f"buffer {decl.name!r} is {decl.kind.name}, so its access must be READ_WRITE, not {decl.access.name}"
-            )
-        if decl.kind is MemoryKind.LOCAL and not decl.count:
-            raise ProgramError(
-                f"local array {decl.name!r} has no length; give it a count of at least 1"
-            )
-
+        _check_declaration(decl)
     if len(bound) > MAX_PARAMETERS:
         raise ProgramError(
-            f"the kernel has {len(bound)} parameters, and the limit is {MAX_PARAMETERS}; pack some into one array"
+            f"the kernel has {len(bound)} parameters, and the limit is {MAX_PARAMETERS}; "
+            "pack some into one array"
         )
     if (slots := [decl.binding for decl in bound]) != list(range(len(bound))):
         raise ProgramError(f"bindings are {slots}, but must be 0 to {len(bound) - 1}, each once")
-    if (
-        dynamic := sum(b.kind is MemoryKind.SHARED and not b.count for b in buffers)
-    ) > MAX_DYNAMIC_SHARED:
-        raise ProgramError(
-            f"the kernel has {dynamic} dynamic shared arrays, and the limit is {MAX_DYNAMIC_SHARED}; merge some"
-        )
-    for kind, limit in (MemoryKind.LOCAL, MAX_LOCAL_BYTES), (MemoryKind.SHARED, MAX_SHARED_BYTES):
-        total = sum(b.count * b.element.itemsize for b in buffers if b.kind is kind)
-        if total > limit:
-            raise ProgramError(
-                f"{kind.name.lower()} arrays take {total} bytes, and the limit is {limit}; use smaller tiles"
-            )
+    check_scratch(buffers)
     arrays = {decl.name for decl in bound if decl.kind is not MemoryKind.PUSH}
     for name, rank in ranks.items():
         if name not in arrays:
             raise ProgramError(f"{name!r} is given a rank, but is not an array parameter")
-        if not 1 <= rank <= MAX_RANK:
-            raise ProgramError(f"{name!r} has rank {rank}; it must be 1 to {MAX_RANK}")
+        check_rank(name, rank)

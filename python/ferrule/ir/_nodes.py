@@ -16,6 +16,8 @@ from ferrule._dtypes import DType, bool_, integer_range, is_float, is_integer, i
 from ferrule.errors import ProgramError
 from ferrule.ir._frozen import frozen
 
+_WIDEST_LITERAL = 128  # bits; f32 ends there
+
 
 @frozen
 class Location:
@@ -102,15 +104,21 @@ class Const:
 
     @staticmethod
     def of(value: float, dtype: DType) -> Const:
+        if isinstance(value, np.integer):
+            value = int(value)
+        if isinstance(value, int) and value.bit_length() > _WIDEST_LITERAL:
+            raise ProgramError(f"an integer of {value.bit_length()} bits does not fit {dtype}")
         if is_float(dtype):
             with np.errstate(over="ignore"):
-                return Const(dtype, int.from_bytes(np.array(value, dtype).tobytes(), "little"))
+                rounded = np.array(float(value), dtype)
+            return Const(dtype, int.from_bytes(rounded.tobytes(), "little"))
         if not is_integer(dtype):
             return Const(dtype, int(bool(value)))
         limits = integer_range(dtype)
         if not (isinstance(value, int) and limits.start <= value < limits.stop):
             raise ProgramError(
-                f"{value} does not fit {dtype} ({limits.start} to {limits.stop - 1}); cast to a type that holds it"
+                f"{value} does not fit {dtype} ({limits.start} to {limits.stop - 1}); "
+                "cast to a type that holds it"
             )
         return Const(dtype, value % (1 << 8 * dtype.itemsize))
 

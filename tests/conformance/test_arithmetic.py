@@ -1,0 +1,288 @@
+"""The arithmetic that docs/kernels.md states, against NumPy."""
+
+import math
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+from programs import assert_same_bits, interpreter
+from programs.running import run
+from programs.values import DTYPES, INTEGERS, edges, sample
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def every_pair(values):
+    return np.repeat(values, len(values)), np.tile(values, len(values))
+
+
+@pytest.mark.parametrize("T", INTEGERS)
+def test_integer_operators_give_what_numpy_gives(dev, T):
+    @fr.func
+    def all_of(a, b, out, i):
+        fr.store(out, (i, 0), (a + b, a - b, a * b, a // b, a % b, a << b, a >> b, -a))
+        fr.store(out, (i, 8), (a & b, a | b, a ^ b, ~a, abs(a), min(a, b), max(a, b), a < b))
+
+    @fr.kernel
+    def operators(a: fr.In[T], b: fr.In[T], out: fr.Out[T, 2]):
+        i, n = fr.global_id(), len(a)
+        all_of(a[i], b[i], out, i)
+        if i == 0:  # again, with operands that all threads share
+            for j in range(n):
+                all_of(a[j], b[j], out, n + j)
+
+    a, b = every_pair(edges(T))
+    columns = [a + b, a - b, a * b, a // b, a % b, a << b, a >> b, -a]
+    columns += [a & b, a | b, a ^ b, ~a, abs(a), np.minimum(a, b), np.maximum(a, b), a < b]
+    want = np.tile(np.stack(columns, axis=1).astype(T), (2, 1))
+    assert_same_bits(run(dev, operators, a, b, np.zeros_like(want), threads=len(a)), want)
+
+
+@pytest.mark.parametrize("T", [fr.i32, fr.i64])
+def test_division_and_shifts_by_constants(dev, T):
+    constants = (-8, -7, -1, 0, 1, 2, 7, 64)
+
+    @fr.kernel
+    def by_constants(x: fr.In[T], out: fr.Out[T, 3]):
+        i = fr.global_id()
+        a = x[i]
+        for j in range(8):
+            c = constants[j]
+            fr.store(out, (i, j, 0), (a // c, a % c, a << c, a >> c))
+
+    a, c = edges(T)[:, None], np.array(constants, T)
+    want = np.stack([a // c, a % c, a << c, a >> c], axis=2)
+    assert_same_bits(run(dev, by_constants, a.ravel(), np.zeros_like(want), threads=len(a)), want)
+
+
+def test_operators_on_two_constants(dev):
+    @fr.kernel
+    def constant(out: fr.Out[fr.i32]):
+        fr.store(out, 0, (-7 // 2, -7 % 2, 7 // -2, 7 % -2, 7 // 0, 7 % 0, 1 << -1, -5 >> 40))
+        least = fr.i32(-(2**31))
+        fr.store(out, 8, (least // -1, least % -1, least - 1, fr.i32(1) << 32))
+
+    want = [-4, 1, -4, -1, 0, 0, 0, -1, -(2**31), 0, 2**31 - 1, 0]
+    assert run(dev, constant, np.ones(12, np.int32)).tolist() == want
+
+
+def test_float_operators_give_what_numpy_gives(dev):
+    @fr.kernel
+    def operators(x: fr.In[fr.f32], y: fr.In[fr.f32], out: fr.Out[fr.f32, 2]):
+        i = fr.global_id()
+        a, b = x[i], y[i]
+        fr.store(out, (i, 0), (a + b, a - b, a * b, a / b, a // b, a % b, -a, abs(a)))
+        fr.store(out, (i, 8), (a < b, a <= b, a == b, a != b, a > b, a >= b, fr.isnan(a), a**2))
+        fr.store(out, (i, 16), (fr.floor(a), fr.sqrt(a), min(a, b) + 0.0, max(a, b) + 0.0))
+
+    a, b = every_pair(edges(fr.f32))
+    columns = [a + b, a - b, a * b, a / b, a // b, a % b, -a, abs(a)]
+    columns += [a < b, a <= b, a == b, a != b, a > b, a >= b, np.isnan(a), a * a]
+    columns += [np.floor(a), np.sqrt(a), np.minimum(a, b) + 0, np.maximum(a, b) + 0]
+    want = np.stack(columns, axis=1).astype(np.float32)
+    assert_same_bits(run(dev, operators, a, b, np.zeros_like(want), threads=len(a)), want)
+
+
+def test_only_fma_fuses(dev):
+    @fr.kernel
+    def product(x: fr.In[fr.f32], out: fr.Out[fr.f32]):
+        out[0] = x[0] * x[0] + x[1]
+        out[1] = fr.fma(x[0], x[0], x[1])
+
+    x = np.array([1 + 2**-13, -1 - 2**-12], np.float32)
+    assert run(dev, product, x, np.ones(2, np.float32)).tolist() == [0.0, 2**-26]
+
+
+@pytest.mark.parametrize("T", DTYPES)
+def test_stores_convert_between_all_types(dev, T):
+    @fr.kernel
+    def convert(
+        x: fr.In[T],
+        a: fr.Out[fr.f32],
+        b: fr.Out[fr.i32],
+        c: fr.Out[fr.u32],
+        d: fr.Out[fr.i64],
+        e: fr.Out[fr.u64],
+        f: fr.Out[fr.f16],
+        g: fr.Out[fr.bf16],
+        h: fr.Out[fr.i8],
+        j: fr.Out[fr.u8],
+        k: fr.Out[fr.i16],
+        m: fr.Out[fr.u16],
+        n: fr.Out[fr.bool_],
+    ):
+        i = fr.global_id()
+        a[i] = b[i] = c[i] = d[i] = e[i] = f[i] = g[i] = h[i] = j[i] = k[i] = m[i] = n[i] = x[i]
+
+    x = np.concatenate([edges(T), sample(np.random.default_rng(0), T, 200)])
+    outputs = [dev.zeros(len(x), target) for target in DTYPES]
+    run(dev, convert, x, *outputs, threads=len(x))
+    for target, output in zip(DTYPES, outputs, strict=True):
+        want = np.array([interpreter.cast(value, target) for value in x], target)
+        assert_same_bits(output.numpy(), want, f"{T} to {target}")
+
+
+def test_float_to_integer_truncates_and_saturates(dev):
+    @fr.kernel
+    def narrow(x: fr.In[fr.f32], out: fr.Out[fr.i64, 2]):
+        i = fr.global_id()
+        fr.store(out, (i, 0), (fr.i32(x[i]), fr.u8(x[i])))
+
+    x = np.array([-1.9, 1.9, 300, 1e20, -np.inf, np.nan], np.float32)
+    want = [[-1, 0], [1, 1], [300, 255], [2**31 - 1, 255], [-(2**31), 0], [0, 0]]
+    assert run(dev, narrow, x, np.ones((6, 2), np.int64), threads=6).tolist() == want
+
+
+@pytest.mark.parametrize("T", [fr.f16, fr.bf16])
+def test_every_short_float_widens_and_rounds_to_even(dev, T):
+    @fr.kernel
+    def widen(x: fr.In[T], out: fr.Out[fr.f32]):
+        out[fr.global_id()] = x[fr.global_id()]
+
+    @fr.kernel
+    def narrow(x: fr.In[fr.f32], out: fr.Out[T]):
+        out[fr.global_id()] = x[fr.global_id()]
+
+    every = np.arange(2**16, dtype=np.uint16).view(T)
+    wide = every.astype(np.float32)
+    assert_same_bits(run(dev, widen, every, np.zeros_like(wide), threads=len(wide)), wide)
+    ties = ((wide[:-1].astype(np.float64) + wide[1:]) / 2).astype(np.float32)
+    x = np.concatenate([ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, 2 * ties)])
+    assert_same_bits(run(dev, narrow, x, np.zeros(len(x), T), threads=len(x)), x.astype(T))
+
+
+def test_narrow_types_widen_and_literals_adapt(dev):
+    @fr.kernel
+    def mixed(a: fr.u8, b: fr.i8, h: fr.f16, u: fr.u32, w: fr.i64, out: fr.Out[fr.i64]):
+        fr.store(out, 0, (a + a, b * b, -a, h * h, u + 4_000_000_000, w * 2**40, a / 2 * 10, b + w))
+
+    got = run(dev, mixed, 255, -128, 300.0, 300_000_000, 3, np.zeros(8, np.int64))
+    assert got.tolist() == [510, 16384, -255, 90000, 4_300_000_000 % 2**32, 3 << 40, 1275, -125]
+
+
+def test_constants_keep_their_exact_bits(dev):
+    floats = np.array([0x80000000, 1, 0x7FC01234, 0x7F7FFFFF, 0x3DCCCCCD, 0xFF800000], np.uint32)
+    constants = (*floats.view(np.float32), 1 / 3, -math.pi)
+
+    @fr.kernel
+    def exact(wide: fr.Out[fr.u64], out: fr.Out[fr.u32]):
+        fr.store(wide, 0, (2**64 - 1, fr.bitcast(fr.u64, fr.i64(-(2**63)))))
+        for j in range(8):
+            out[j] = fr.bitcast(fr.u32, constants[j])
+
+    wide = dev.zeros(2, fr.u64)
+    got = run(dev, exact, wide, np.zeros(8, np.uint32))
+    assert_same_bits(got, np.array(constants, np.float32).view(np.uint32))
+    assert wide.numpy().tolist() == [2**64 - 1, 2**63]
+
+
+def test_python_and_numpy_scalars_agree(dev):
+    @fr.kernel
+    def take(a: fr.f32, n: fr.i32, u: fr.u32, out: fr.Out[fr.f32]):
+        out[0] = a + n + u
+
+    out = np.zeros(1, np.float32)
+    for value in 2.5, np.float32(2.5), np.float64(2.5):
+        assert run(dev, take, value, np.int64(-1), 2, out)[0] == 3.5
+    for n, u in (2**31, 0), (0, -1), (1.5, 0):
+        with pytest.raises(fr.BindError):
+            run(dev, take, 0.0, n, u, out)
+
+
+def test_random_is_one_function_everywhere(dev):
+    @fr.kernel
+    def draw(seed: fr.u64, out: fr.Out[fr.f32]):
+        out[fr.global_id()] = fr.random(seed, fr.global_id())
+
+    for seed in 0, 1, 2**64 - 1:
+        got = run(dev, draw, seed, np.zeros(4096, np.float32), threads=4096)
+        assert got.tolist() == [interpreter.random(seed, i) for i in range(4096)]
+        counts = np.histogram(got, bins=8, range=(0, 1))[0]
+        assert got.max() < 1 and 430 < counts.min() <= counts.max() < 600
+
+
+# The largest error that docs/kernels.md allows, in units of the result's last place.
+FUNCTIONS = {
+    "exp": (fr.exp, np.exp, 4),
+    "log": (fr.log, np.log, 4),
+    "rsqrt": (fr.rsqrt, lambda x: 1 / np.sqrt(x), 2),
+    "tanh": (fr.tanh, np.tanh, 5),
+    "sin": (fr.sin, np.sin, 4),
+    "cos": (fr.cos, np.cos, 4),
+    "erf": (fr.erf, np.vectorize(math.erf), 4),
+}
+
+
+def assert_within_ulps(got, exact, ulps):
+    want = exact.astype(np.float32)
+    special = ~np.isfinite(want) | (exact == 0)
+    assert_same_bits(got[special], want[special])
+    normal = ~special & (abs(want) >= 2.0**-126)
+    assert np.max(abs(got - exact)[normal] / np.spacing(abs(want[normal]))) <= ulps
+    assert np.all(abs(got[~special & ~normal]) <= 2.0**-126)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_meet_their_tolerances(dev, name):
+    function, reference, ulps = FUNCTIONS[name]
+
+    @fr.kernel
+    def apply(x: fr.In[fr.f32], out: fr.Out[fr.f32]):
+        out[fr.global_id()] = function(x[fr.global_id()])
+
+    rng = np.random.default_rng(0)
+    spread = np.exp2(rng.uniform(-120, 127, 8000)) * rng.choice([-1, 1], 8000)
+    parts = edges(fr.f32), [100, -100, 88.7, -87.3], spread, rng.normal(0, 2, 20000)
+    x = np.concatenate([*parts, rng.uniform(-110, 110, 8000), np.arange(999) * np.pi / 2])
+    x = x.astype(np.float32)
+    got = run(dev, apply, x, np.zeros_like(x), threads=len(x))
+    assert_within_ulps(got, reference(x.astype(np.float64)), ulps)
+
+
+def test_powers(dev):
+    @fr.kernel
+    def power(x: fr.In[fr.f32], y: fr.In[fr.f32], out: fr.Out[fr.f32]):
+        i = fr.global_id()
+        out[i] = x[i] ** y[i]
+
+    @fr.kernel
+    def whole(x: fr.In[fr.i32], y: fr.In[fr.i32], out: fr.Out[fr.i32, 2]):
+        i = fr.global_id()
+        fr.store(out, (i, 0), (x[i] ** y[i], 2 ** y[i], x[i] ** 3, x[i] ** 11))
+
+    a, b = every_pair(np.array([3, -3, -2, -0.5, 0, 0.5, 1, 2, 7.25, 10], np.float32))
+    got = run(dev, power, a, b, np.zeros_like(a), threads=len(a))
+    assert_within_ulps(got, a.astype(np.float64) ** b, 16)
+
+    def exact(base, exponent):
+        return pow(base, abs(exponent), 2**32) if exponent >= 0 or abs(base) == 1 else 0
+
+    a, b = every_pair(edges(fr.i32))
+    pairs = zip(a.tolist(), b.tolist(), strict=True)
+    want = [[exact(x, y), exact(2, y), exact(x, 3), exact(x, 11)] for x, y in pairs]
+    got = run(dev, whole, a, b, np.zeros((len(a), 4), np.int32), threads=len(a))
+    assert got.view(np.uint32).tolist() == want
+
+
+def test_special_values_behave_unless_fast_math_is_asked_for(dev):
+    def special(x: fr.In[fr.f32], out: fr.Out[fr.f32]):
+        fr.store(out, 0, (fr.tanh(x[0]), fr.exp(x[1]), fr.isnan(x[2]), fr.exp(x[3])))
+
+    precise, fast = fr.kernel(special), fr.kernel(fast_math=True)(special)
+    x, out = np.array([100, -np.inf, np.nan, 1], np.float32), np.zeros(4, np.float32)
+    assert run(dev, precise, x, out)[:3].tolist() == [1, 0, 1]
+    assert run(dev, fast, x, out)[3] == pytest.approx(math.e, rel=1e-5)
+    assert precise.program.cache_digest() != fast.program.cache_digest()
+
+
+def test_subnormals(dev):
+    @fr.kernel
+    def halve(x: fr.In[fr.f32], out: fr.Out[fr.f32]):
+        out[0] = x[0] * 0.5
+        out[1] = x[0]
+
+    x = np.array([2.0**-140], np.float32)
+    halved, copied = run(dev, halve, x, np.ones(2, np.float32))
+    assert copied == x[0]
+    assert halved == 2.0**-141 or (dev.backend == "metal" and halved == 0)

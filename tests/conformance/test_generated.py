@@ -1,0 +1,38 @@
+"""Random programs give what the reference interpreter gives, bit for bit."""
+
+import dataclasses
+
+import pytest
+
+from programs import generate, interpret, seeds
+from programs.running import run_case
+
+
+@pytest.fixture(scope="module")
+def count(backend):
+    return 12 if backend == "cpu" else 40  # test_targets.py runs more on the CPU
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_programs_match_the_interpreter(dev, count, part, subtests):
+    for seed in seeds(count)[part::4]:
+        with subtests.test(seed=seed):
+            case = generate(seed)
+            outcome = run_case(dev, case, taped=seed % 3 == 0)
+            outcome.assert_equals(interpret(case), case.program)
+
+
+def test_a_runtime_sized_count_causes_no_recompile(dev):
+    case = generate(0, statements=4)
+    expected = interpret(case)
+    run_case(dev, case).assert_equals(expected, case.program)
+    before = dev.stats().compiles
+    for count in 1, 4096:
+        buffers = [
+            b if b.has_static_element_count else dataclasses.replace(b, count=count)
+            for b in case.program.buffers
+        ]
+        resized = dataclasses.replace(case.program, buffers=buffers)
+        assert resized != case.program
+        run_case(dev, dataclasses.replace(case, program=resized)).assert_equals(expected, resized)
+    assert dev.stats().compiles == before

@@ -1,0 +1,302 @@
+"""From Python to the IR: what is accepted and where, and how the rest is refused."""
+
+import linecache
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+from programs import Case, interpret, python_source, seeds
+
+
+def results(kernel, *args, threads=1):
+    case = Case(kernel.program, list(args), (threads, 1, 1), kernel.program.workgroup_size)
+    return interpret(case).args[-1].tolist()
+
+
+def test_random_functions_give_what_python_gives(tmp_path):
+    compared = 0
+    for seed in seeds(150):
+        module = python_source.load(tmp_path / f"m{seed}.py", python_source.functions(seed))
+        try:
+            want = [module.main(i - 2, 7 - 3 * i) for i in range(6)]
+        except (UnboundLocalError, IndexError):
+            continue
+        module.helper, main = fr.func(module.helper), fr.func(module.main)
+
+        def apply(out: fr.Out[fr.i32]):
+            i = fr.global_id()
+            out[i] = main(i - 2, 7 - 3 * i)  # noqa: B023
+
+        try:
+            kernel = fr.kernel(apply)
+        except fr.ProgramError as error:
+            # Python minds an unset variable only if it gets there.
+            assert "used before it is assigned" in str(error), seed
+            continue
+        assert results(kernel, np.zeros(6, np.int32), threads=6) == want, seed
+        compared += 1
+    assert compared > len(seeds(150)) // 2
+
+
+HEADER = """\
+import math
+import numpy as np
+import ferrule as fr
+
+TABLE = np.arange(4)
+
+def plain(v):
+    return v
+
+@fr.func
+def again(v):
+    return again(v)
+
+@fr.func
+def maybe(v):
+    if v > 0:
+        return v
+
+@fr.kernel
+def k(x: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32, u: fr.u32):
+    i = fr.global_id()
+"""
+
+# The line to blame ends in "# here", unless it is the only one.
+REFUSED = {
+    "print(i)": "cannot call print",
+    "out[i] = plain(x[i])": "mark a helper with @fr.func",
+    "out[i] = math.exp(x[i])": "use fr.exp",
+    "out[i] = [1, 2][i]": "not supported",
+    "out[i] = sum(v for v in x)": "not supported",
+    "out[i] = x[1:2]": "not supported",
+    "out[i] = (m := 3)": "not supported",
+    "out[i] = x[i] @ x[i]": "not supported",
+    "assert i > 0": "not supported",
+    "import os": "not supported",
+    "del i": "not supported",
+    "with x: pass": "not supported",
+    "def inner(): pass": "not supported",
+    "yield i": "not supported",
+    "for v in x: pass": r"range\(...\) only",
+    "for j in range(0, n, 0): pass": "step is 0",
+    "for j in range(x[0]): pass": "range takes 32- or 64-bit integers",
+    "while n: pass  # here\nelse: pass": "loop's `else`",
+    "return i": "returns nothing",
+    "x[i] = 1.0": "'x' is read-only",
+    "n[i] = 1": "an array is needed",
+    "out[i] = n[0]": "cannot be indexed",
+    "out[i] = x": "a number is needed here, not the array 'x'",
+    "out[i] = 'text'": "not a Python str",
+    "out[i] = x[i, 0]": "takes 1 indices, not 2",
+    "out[i] = x[0.5]": "an index must be an integer",
+    "out[i] = TABLE[i]": "pass it to the kernel as a tensor",
+    "out[i] = missing": "'missing' is not defined",
+    "out[i] = later  # here\nlater = 1": "used before it is assigned",
+    "out[i] = n + u": "mix signed with unsigned",
+    "out[i] = u + -1": "-1 does not fit u32",
+    "m = 2**31": "does not fit i32",
+    "out[i] = 10**5000": "fits no type",
+    "out[i] = 10**400": "does not fit f32",
+    "out[i] = x[i] << 1": "shl takes",
+    "out[i] = x.T": "no attribute 'T'",
+    "out[i] = n in (1, 2)": "not supported",
+    "out[i] = 1 in 2": "not iterable",
+    "out[i] = fr.bitcast(fr.i64, n)": "one size",
+    "out[i] = fr.exp()": "missing a required argument",
+    "out[i] = fr.global_id(3)": "must be 0, 1 or 2",
+    "out[i] = fr.global_id(-1)": "must be 0, 1 or 2",
+    "out[i] = fr.global_id(n)": "must be a constant",
+    "out[i] = fr.f64(n)": "no attribute 'f64'",
+    "a, b = 1, 2, 3": "does not unpack to 2",
+    "total = 0\nfor j in range(n):\n    total += x[j]  # here": r"0\.0 rather than 0",
+    "t = fr.shared(fr.f32, n)": "must be a constant",
+    "t = fr.shared(fr.f32, 0)": "at least 1",
+    "t = fr.shared(fr.f32, 2**70)": "limit",
+    "t = fr.local(fr.f32, 5000)": "limit is 16384",
+    "t = fr.local('f64', 4)": "a dtype such as",
+    "v = fr.load(x, i, 3)": "2, 4, 8 or 16",
+    "v = fr.load(x, i, 2) + fr.load(x, i, 4)": "do not combine",
+    "out[i] = fr.load(x, i, 2)[2]": "out of range",
+    "fr.store(out, i, (1, 2, 3))": "2, 4, 8 or 16",
+    "fr.atomic_max(out, i, 1.0)": "atomic max cannot work on global f32",
+    "if i < n:\n    fr.barrier()  # here": "reached by every thread of the workgroup",
+    "if i >= n:\n    return\nfr.barrier()  # here": "do not return before it",
+    "for j in range(i):\n    fr.barrier()  # here": "reached by every thread",
+    "while True:\n    fr.barrier()  # here\n    if x[i] > 0: break": "reached by every thread",
+    "m = 0\nif i > 3: m = 1\nif m: fr.barrier()  # here": "reached by every thread",
+    "if fr.local_id() < 32: fr.barrier()": "reached by every thread",
+    "if fr.lane_id() < 16: out[i] = fr.simd_sum(x[i])": "every thread of a SIMD group",
+    "out[i] = fr.simd_max(x[i]) if x[i] > 0 else 0.0": "every thread of a SIMD group",
+}
+
+
+@pytest.mark.parametrize("body", REFUSED)
+def test_an_error_quotes_the_line(tmp_path, body):
+    source = HEADER + textwrap.indent(body, "    ") + "\n"
+    lines = source.splitlines()
+    number = next((n for n, line in enumerate(lines, 1) if line.endswith("# here")), len(lines))
+    with pytest.raises(fr.ProgramError, match=REFUSED[body]) as caught:
+        python_source.load(path := tmp_path / "model.py", source)
+    assert str(caught.value).endswith(
+        f'File "{path}", line {number}\n    {lines[number - 1].strip()}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("again(i)", r"(?s)calls itself.*return again\(v\)"),
+        ("maybe(i)", "without returning a value"),
+    ],
+)
+def test_an_error_in_a_helper(tmp_path, body, message):
+    with pytest.raises(fr.ProgramError, match=message):
+        python_source.load(tmp_path / "model.py", f"{HEADER}    out[i] = {body}\n")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if n > 0: fr.barrier()",
+        "if fr.group_id() >= n: return\nfr.barrier()",
+        "if x[n] > 0: fr.barrier()",
+        "for j in range(i): out[j] = 0\nfr.barrier()",
+        "if fr.local_id() < 32: out[i] = fr.simd_sum(x[i])",
+        "if i // 32 >= n: return\nout[i] = fr.simd_sum(x[i])",
+        "while fr.simd_max(out[i]) > 0: out[i] -= 1",
+    ],
+)
+def test_collectives_are_allowed_where_threads_provably_agree(tmp_path, body):
+    module = python_source.load(tmp_path / "model.py", HEADER + textwrap.indent(body, "    "))
+    assert module.k.program.to_wire()
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ("x", "needs a type"),
+        ("x: list", "must be fr.In"),
+        ("x: fr.In", "must be fr.In"),
+        ("x: 'fr.In[Nothing]'", "annotation of 'x' is unknown"),
+        ("x: fr.In[fr.f32, 0]", "rank 0"),
+        ("x: fr.In[fr.f32, -1]", "rank -1"),
+        ("x: fr.In[fr.f32, 'a']", "perhaps a rank"),
+        ("x: fr.i32 = 1", "no defaults"),
+        ("*x: fr.i32", "positional"),
+        (", ".join(f"p{n}: fr.i32" for n in range(31)), "31 parameters, and the limit is 30"),
+    ],
+)
+def test_bad_parameters(tmp_path, parameters, message):
+    source = f"import ferrule as fr\n@fr.kernel\ndef k({parameters}):\n    pass\n"
+    with pytest.raises(fr.ProgramError, match=message):
+        python_source.load(tmp_path / "model.py", source)
+
+
+def test_bad_options_and_misuse():
+    def sums(x: fr.InOut[fr.f32]):
+        x[0] = fr.simd_sum(x[0])
+
+    for options, message in [
+        ({"workgroup_size": 0}, "1 to 1024"),
+        ({"workgroup_size": (32, 33)}, "1 to 1024"),
+        ({"workgroup_size": (1, 1, 1, 1)}, "1 to 3 dimensions"),
+        ({"workgroup_size": 48}, "multiple of 32"),
+        ({"index": fr.u32}, "fr.i32 or fr.i64"),
+    ]:
+        with pytest.raises(fr.ProgramError, match=message):
+            fr.kernel(**options)(sums)
+    with pytest.raises(fr.ProgramError, match="lambda"):
+        fr.kernel(lambda: None)
+    with pytest.raises(fr.ProgramError, match="only inside"):
+        sums([0])
+    with pytest.raises(TypeError, match="dispatched, not called"):
+        fr.kernel(sums)([0])
+    with pytest.raises(TypeError, match="def"):
+        fr.kernel(256)
+
+
+def test_globals_are_read_when_the_kernel_is_defined():
+    value = 1
+
+    def put(out: fr.Out[fr.i32]):
+        out[0] = value
+
+    first = fr.kernel(put)
+    value = 2
+    assert [results(k, np.zeros(1, np.int32)) for k in (first, fr.kernel(put))] == [[1], [2]]
+
+
+FACTORY = '''\
+from __future__ import annotations
+import ferrule as fr
+
+class Layer:
+    @staticmethod
+    def make(T, Unused):
+        @fr.kernel(
+            workgroup_size=64,
+        )
+        def fill(
+            scratch: fr.In[Unused], __value: T, out: "fr.Out[T]"
+        ) -> None:
+            """A docstring
+that is not indented."""
+            out[0] = __value * 2
+        return fill
+
+kernel = Layer.make(fr.u8, fr.f16)
+'''
+
+
+def assert_is_the_factory_kernel(kernel):
+    assert [b.element for b in kernel.program.buffers] == [fr.f16, fr.u8, fr.u8]
+    assert results(kernel, np.zeros(1, np.float16), np.uint8(130), np.zeros(1, np.uint8)) == [4]
+
+
+def test_a_factory_with_postponed_annotations(tmp_path):
+    assert_is_the_factory_kernel(python_source.load(tmp_path / "layer.py", FACTORY).kernel)
+
+
+def test_a_notebook_cell(monkeypatch):
+    name, namespace = "<ipython-input-3-0123456789ab>", {"__name__": "__main__"}
+    entry = len(FACTORY), None, FACTORY.splitlines(keepends=True), name  # as IPython files a cell
+    monkeypatch.setitem(linecache.cache, name, entry)
+    exec(compile(FACTORY, name, "exec"), namespace)
+    assert_is_the_factory_kernel(namespace["kernel"])
+
+
+def test_a_command_line_script(tmp_path):
+    command = [sys.executable, "-c", f"{FACTORY}print(kernel.program.fingerprint().hex())", "extra"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    module = python_source.load(tmp_path / "layer.py", FACTORY)
+    assert printed.strip() == module.kernel.program.fingerprint().hex()
+
+
+def test_source_that_is_missing_or_has_moved_is_refused(tmp_path):
+    with pytest.raises(fr.ProgramError, match="cannot be read"):
+        exec(FACTORY, {})
+    module = python_source.load(path := tmp_path / "layer.py", FACTORY)
+    path.write_text("\n" * 3 + FACTORY)
+    with pytest.raises(fr.ProgramError, match="no longer has 'fill'"):
+        module.Layer.make(fr.u8, fr.u8)
+
+
+def test_long_expressions_and_deep_nesting(tmp_path):
+    head = "import ferrule as fr\n@fr.kernel\ndef k(n: fr.i32, out: fr.Out[fr.i32]):\n"
+
+    def chain(length):
+        branches = "".join(f"    elif n == {j}: out[0] = {j}\n" for j in range(1, length))
+        return python_source.load(
+            tmp_path / f"c{length}.py", f"{head}    if n == 0: pass\n{branches}"
+        )
+
+    total = python_source.load(tmp_path / "sum.py", f"{head}    out[0] = {' + '.join(['n'] * 900)}")
+    assert results(total.k, np.int32(2), np.zeros(1, np.int32)) == [1800]
+    assert results(chain(200).k, np.int32(199), np.zeros(1, np.int32)) == [199]
+    with pytest.raises(fr.ProgramError, match="more than 200 deep"):
+        chain(202)
