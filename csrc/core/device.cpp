@@ -216,6 +216,7 @@ const Pipeline& Device::add_pipeline(const std::string& key, std::string name, S
   signature.lay_out();
   std::lock_guard lock(mutex_);
   const Executable& executable = *executables_.at(key);
+  signature.shared_bytes = std::max(signature.shared_bytes, executable.shared_bytes);
   return pipelines_.emplace_back(
       Pipeline{id(), uint32_t(pipelines_.size()), std::move(name), std::move(signature),
                std::move(sites), executable.max_threads, executable.simd_width, &executable});

@@ -63,6 +63,7 @@ struct Executable {
   virtual ~Executable() = default;
   uint32_t max_threads = 0;  // per group, for this kernel
   uint32_t simd_width = 32;
+  uint32_t shared_bytes = 0;  // static threadgroup memory, where only the backend's compiler knows
 };
 
 // A bounds check in a kernel's source.

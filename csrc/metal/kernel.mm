@@ -20,6 +20,7 @@ Kernel::Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::stri
   state_ = compiler.pipeline(descriptor_);
   max_threads = static_cast<uint32_t>(state_.maxTotalThreadsPerThreadgroup);
   simd_width = static_cast<uint32_t>(state_.threadExecutionWidth);
+  shared_bytes = static_cast<uint32_t>(state_.staticThreadgroupMemoryLength);
   if (signature.cooperative && simd_width != kSimdWidth) {
     fail(Errc::Compile, "Metal gave ", entry, " SIMD groups of ", simd_width,
          " threads, and the kernel language needs ", kSimdWidth, "; use another device");
