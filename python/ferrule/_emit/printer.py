@@ -221,6 +221,8 @@ class ThreadPrinter(Printer):
                 or_zero(result, self.cast(result.dtype, f"{name}[{index}]"))
             case d.Read(results):
                 vector = f"w{results[0].id}"
+                if ok and place.array.count:  # even a pointer past a declared array is undefined
+                    index = f"({ok} ? {index} : 0)"
                 load = f"fr_load<{len(results)}>({name} + {index}, {ok or 'true'})"
                 self.line(f"const FrVector<{storage.name}, {len(results)}> {vector} = {load};")
                 for j, result in enumerate(results):
