@@ -160,6 +160,18 @@ def test_what_msl_forbids_does_not_compile(dev, body):
         dev.pipeline(native(body))
 
 
+def test_threadgroup_memory_that_only_metal_can_count(dev):
+    source = """kernel void k(threadgroup int* sized [[threadgroup(0)]]) {
+        threadgroup int fixed[4096];
+        fixed[0] = sized[0] = 1;
+    }"""
+    kernel = fr.NativeKernel("k", [], metal=source, workgroup_size=1, dynamic_shared=1)
+    with dev.command_buffer() as cb:
+        cb.dispatch_groups(kernel, [], 1, threadgroup_memory=[16384])
+        with pytest.raises(fr.DispatchError, match="32768"):
+            cb.dispatch_groups(kernel, [], 1, threadgroup_memory=[16385])
+
+
 def test_a_missing_entry_is_named(dev):
     with pytest.raises(fr.CompileError, match="no kernel absent"):
         dev.pipeline(fr.NativeKernel("absent", [], metal="kernel void present() {}"))

@@ -10,16 +10,15 @@ kernel void ENTRY(device i8* a [[buffer(0)]],
                   constant i32& depth [[buffer(7)]],
                   uint2 group [[threadgroup_position_in_grid]]) {
   const i32 top = i32(group.x) * TILE, left = i32(group.y) * TILE;
-  typedef Matrix<device i8> Operand;
+  Matrix<device i8> as(a, Extents(depth, rows)), bs(b, Extents(depth, columns));
+  auto a_tile = as.slice(0, top);
+  auto b_tile = bs.slice(0, left);
 
-  constexpr auto descriptor = tile_product(kWholeDepth);
+  constexpr auto descriptor = TILE_PRODUCT(kWholeDepth);
   matmul2d<descriptor, Scope> product;
-  auto sums = product.get_destination_cooperative_tensor<Operand, Operand, i32>();
+  auto sums = product.get_destination_cooperative_tensor<decltype(a_tile), decltype(b_tile), i32>();
   FOR_EACH_HELD(sums, i) sums[i] = 0;
-
-  auto a_rows = Operand(a, Extents(depth, rows)).slice(0, top);
-  auto b_rows = Operand(b, Extents(depth, columns)).slice(0, left);
-  product.run(a_rows, b_rows, sums);
+  product.run(a_tile, b_tile, sums);
 
   FOR_EACH_HELD(sums, i) {
     const auto place = sums.get_multidimensional_index(i);

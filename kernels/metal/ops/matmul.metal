@@ -12,23 +12,26 @@ kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
                   uint2 group [[threadgroup_position_in_grid]],
                   uint self [[thread_index_in_threadgroup]]) {
   const i32 top = i32(group.x) * TILE, left = i32(group.y) * TILE;
-  typedef Matrix<device X_TYPE> Left;
 
 #if SCALED
-  typedef Matrix<threadgroup f32> Right;
-  constexpr auto descriptor = tile_product(kBlock);
+  enum : int { kDecoded = TILE * kBlock, kRun = kDecoded / (32 * SIMD_GROUPS) };
+  threadgroup f32 decoded[kDecoded];
+  const metal::array<i32, 2> x_strides{1, depth};
+  Matrix<device X_TYPE> x_tile(x + top * depth, Extents(i32(kBlock), rows - top), x_strides);
+  Matrix<threadgroup f32> w_tile(decoded, Extents(i32(kBlock), TILE));
+  constexpr auto descriptor = TILE_PRODUCT(kBlock);
 #else
-  typedef Matrix<device W_TYPE> Right;
-  constexpr auto descriptor = tile_product(kWholeDepth);
+  Matrix<device X_TYPE> xs(x, Extents(depth, rows));
+  Matrix<device W_TYPE> ws(reinterpret_cast<device W_TYPE*>(data), Extents(depth, columns));
+  auto x_tile = xs.slice(0, top);
+  auto w_tile = ws.slice(0, left);
+  constexpr auto descriptor = TILE_PRODUCT(kWholeDepth);
 #endif
   matmul2d<descriptor, Scope> product;
-  auto sums = product.get_destination_cooperative_tensor<Left, Right, f32>();
+  auto sums = product.get_destination_cooperative_tensor<decltype(x_tile), decltype(w_tile), f32>();
   FOR_EACH_HELD(sums, i) sums[i] = 0.0f;
 
 #if SCALED
-  enum : int { kRun = TILE * kBlock / (32 * SIMD_GROUPS) };
-  threadgroup f32 decoded[TILE * kBlock];
-  Right w_tile(decoded, Extents(i32(kBlock), TILE));
   const i32 mine = i32(self) * kRun;
   const i32 start = metal::min(left + mine / kBlock, columns - 1) * depth + mine % kBlock;
   for (i32 k = 0; k < depth; k += kBlock) {
@@ -38,14 +41,11 @@ kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     FR_UNROLL for (int e = 0; e < kRun; ++e) decoded[mine + e] = codes.at[e] * scale;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    Left x_tile(x + (top * depth + k), Extents(i32(kBlock), rows - top),
-                metal::array<i32, 2>{1, depth});
-    product.run(x_tile, w_tile, sums);
+    decltype(x_tile) x_block(x + (top * depth + k), Extents(i32(kBlock), rows - top), x_strides);
+    product.run(x_block, w_tile, sums);
   }
 #else
-  auto x_rows = Left(x, Extents(depth, rows)).slice(0, top);
-  auto w_rows = Right(reinterpret_cast<device W_TYPE*>(data), Extents(depth, columns)).slice(0, left);
-  product.run(x_rows, w_rows, sums);
+  product.run(x_tile, w_tile, sums);
 #endif
 
   FOR_EACH_HELD(sums, i) {

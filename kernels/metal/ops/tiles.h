@@ -14,10 +14,9 @@ using Matrix = metal::tensor<Element, Extents, metal::tensor_inline>;
 enum : int { kWholeDepth = static_cast<int>(metal::dynamic_extent) };
 
 // Both operands have K innermost.
-constexpr matmul2d_descriptor tile_product(int depth) {
-  return matmul2d_descriptor(TILE, TILE, depth, false, true, false,
-                             matmul2d_descriptor::mode::multiply_accumulate);
-}
+#define TILE_PRODUCT(depth)                                  \
+  matmul2d_descriptor(TILE, TILE, depth, false, true, false, \
+                      matmul2d_descriptor::mode::multiply_accumulate)
 
 // Which elements a thread holds differs between GPUs, and some of its places may be unused.
 #define FOR_EACH_HELD(sums, i) \

@@ -2,6 +2,8 @@
 
 Prints the path of a shared object in DIRECTORY, or the diagnostics, and then fails. With --prepare
 it empties DIRECTORY and precompiles the standard library into it instead.
+
+Each source that compiled stays beside its object, so that CI can give it to Apple's compiler.
 """
 
 import hashlib
@@ -122,6 +124,8 @@ def build(clang: str, directory: str, source: bytes) -> None:
         objects = [f"{partial}.o", f"{directory}/builtins.a"]
         subprocess.run(["ld", "-shared", *objects, "-o", partial], stderr=sys.stdout, check=True)
         os.remove(f"{partial}.o")
+        with open(path.removesuffix(".so") + ".metal", "wb") as kept:
+            kept.write(source)
         os.replace(partial, path)
     # Warnings may have come first.
     sys.stdout.write("\n" + path)

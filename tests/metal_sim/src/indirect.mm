@@ -18,6 +18,7 @@ struct Icb : Resource {
   size_t threadgroup_slots = 0;
   std::vector<Entry> entries;
   std::vector<NSRange> optimized;
+  size_t optimizations_run = 0;
 };
 
 std::shared_ptr<Icb> use(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& recording) {
@@ -142,14 +143,14 @@ id<MTLIndirectCommandBuffer> new_icb(MTLIndirectCommandBufferDescriptor* descrip
 void execute_icb(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& recording) {
   const auto icb = use(buffer, range, recording);
   Pass& pass = recording.passes.back();
-  if (!pass.empty() && std::holds_alternative<Command>(pass.back())) {
-    require(std::get<Command>(pass.back()).stage != MTLStageBlit || icb->optimized.empty(),
-            "an ICB was executed with no barrier after its optimization");
-  }
   for (size_t n = 0; n < range.length && controls.broken_icbs != 1; ++n) {
     const Entry& entry = icb->entries[range.location + n];
     require(entry.encoded, "an ICB's command was executed before it was encoded");
     Command command = entry.dispatch.command(entry.slots, recording);
+    command.run = [icb, due = icb->optimized.size(), run = std::move(command.run)](Random& random) {
+      require(icb->optimizations_run >= due, "an ICB ran with no barrier after its optimization");
+      run(random);
+    };
     const bool waits = entry.barrier && controls.broken_icbs != 2;
     if (n > 0) command.in_execution = waits ? Command::Waits : Command::Concurrent;
     recording.resources.insert(entry.dispatch.pipeline);
@@ -159,9 +160,10 @@ void execute_icb(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& 
 }
 
 Command optimize_icb(id<MTLIndirectCommandBuffer> buffer, NSRange range, Recording& recording) {
-  use(buffer, range, recording)->optimized.push_back(range);
+  const auto icb = use(buffer, range, recording);
+  icb->optimized.push_back(range);
   ++controls.icb_optimizes;
-  return {MTLStageBlit, [](Random&) {}};
+  return {MTLStageBlit, [icb](Random&) { ++icb->optimizations_run; }};
 }
 
 }  // namespace sim
