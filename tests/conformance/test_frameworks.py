@@ -1,0 +1,113 @@
+"""Zero-copy round trips with the real PyTorch, MLX and CuPy."""
+
+import numpy as np
+import pytest
+from common import rounds_for, run, saxpy, slow_sum, u32, values
+
+import ferrule as fr
+
+
+@pytest.fixture
+def torch(dev):
+    torch = pytest.importorskip("torch")
+    if dev.backend == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+@pytest.fixture
+def cuda(dev):
+    if dev.backend != "cuda":
+        with pytest.raises(fr.UnavailableError, match="CUDA"), dev.ordered_with(0):
+            pass
+        pytest.skip("only CUDA has streams")
+    return dev
+
+
+def where(dev):
+    return "cuda" if dev.backend == "cuda" else "cpu"
+
+
+def to_torch(torch, tensor):
+    on_metal = tensor.device.backend == "metal"  # it is host memory too
+    return torch.from_dlpack(tensor.__dlpack__(dl_device=(1, 0)) if on_metal else tensor)
+
+
+def test_torch_shares_both_ways(dev, torch):
+    theirs = torch.arange(12.0, device=where(dev))
+    x = dev.from_dlpack(theirs[5:])
+    run(dev, saxpy, [x, x, 1], 7)
+    back = to_torch(torch, x)
+    assert back.data_ptr() == theirs[5:].data_ptr()
+    assert theirs.tolist() == [*range(5), *range(10, 24, 2)]
+    with pytest.raises(BufferError, match="contiguous"):
+        dev.from_dlpack(theirs.view(3, 4).T)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "int8", "int64", "bool"])
+@pytest.mark.parametrize("shape", [(2, 3), (), (3, 0)])
+def test_torch_types_and_shapes(dev, torch, name, shape):
+    theirs = torch.ones(shape, dtype=getattr(torch, name), device=where(dev))
+    ours = dev.from_dlpack(theirs)
+    np.testing.assert_array_equal(ours.numpy(), np.ones(shape, name), strict=True)
+    torch.testing.assert_close(to_torch(torch, ours), theirs)
+
+
+def test_mlx_shares_both_ways():
+    mx = pytest.importorskip("mlx.core")
+    with fr.Device("cpu") as dev:
+        theirs = mx.arange(8, dtype=mx.float32)
+        x = dev.from_dlpack(theirs)
+        run(dev, saxpy, [x, x, 1], 8).wait()
+        assert theirs.tolist() == list(range(0, 16, 2))
+        assert values(dev.from_dlpack(mx.ones(2, mx.bfloat16))) == [1, 1]
+
+        ours = dev.zeros(1 << 16, fr.f32)
+        back = mx.from_dlpack(ours)
+        ours.write(7)
+        assert back[3].item() == 7
+
+
+def test_the_torch_example(torch, capsys):
+    import torch_layer
+
+    torch_layer.main()
+    assert "matches" in capsys.readouterr().out
+
+
+def test_ordered_with_needs_no_host_wait(cuda, torch):
+    import torch_layer
+
+    layer, stream = torch_layer.SquaredReLU(cuda), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x = layer(torch.ones(1 << 20, device="cuda")) + 0  # loads every kernel
+        shared = cuda.from_dlpack(x)
+        torch.cuda._sleep(1_000_000_000)
+        x.fill_(2)
+        with cuda.ordered_with(stream):
+            run(cuda, saxpy, [shared, shared, 0.5], shared.size)
+        y = layer(x) + 1
+        assert not stream.query()
+        assert y.unique().tolist() == [10]
+    with cuda.ordered_with(stream), pytest.raises(fr.StateError, match="outside the block"):
+        cuda.command_buffer().enqueue_then(print)
+
+
+def test_cupy_sees_final_values_on_any_stream(cuda):
+    cupy = pytest.importorskip("cupy")
+
+    class InterfaceOnly:
+        def __init__(self, tensor):
+            self.__cuda_array_interface__ = tensor.__cuda_array_interface__
+
+    rounds = rounds_for(cuda, 0.1)
+    for convert in cupy.from_dlpack, lambda t: cupy.asarray(InterfaceOnly(t)):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            x = u32(cuda, [0, 41])
+            run(cuda, slow_sum, [x[:1], x[1:], rounds], 1)
+            theirs = convert(x)
+            assert theirs.data.ptr == x.gpu_address and (theirs + 1).tolist() == [42, 42]
+            theirs[1] = 5
+            with cuda.ordered_with(stream):
+                run(cuda, slow_sum, [x[:1], cuda.from_dlpack(theirs[1:]), rounds], 1)
+            assert theirs.tolist() == [5, 5]
