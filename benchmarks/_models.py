@@ -34,9 +34,7 @@ class LlamaCpp:
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
         for name, array in arrays.items():
             format = "int8" if weights == "int4" and "layers" not in name else weights
-            kind = gguf.GGMLQuantizationType[
-                GGUF_TYPES[format] if array.ndim == 2 else "F32"
-            ]
+            kind = gguf.GGMLQuantizationType[GGUF_TYPES[format] if array.ndim == 2 else "F32"]
             blocks = gguf.quantize(array.astype(np.float32), kind)
             file.add_tensor(names.get_name(name, [".weight"]), blocks, raw_dtype=kind)
         file.write_header_to_file()
@@ -46,9 +44,7 @@ class LlamaCpp:
 
     def _run(self, *options):
         command = list(map(str, [*self._command, *options]))
-        (row,) = json.loads(
-            subprocess.run(command, capture_output=True, check=True).stdout
-        )
+        (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         return row["avg_ts"]
 
     def prefill(self, prompt):
@@ -74,9 +70,7 @@ class Transformers:
             self.model = transformers.LlamaForCausalLM(config).eval()
         for weight in self.model.parameters():
             weight.copy_(
-                weight.uniform_(0.5, 1.5).bfloat16()
-                if weight.ndim == 1
-                else weight.bfloat16()
+                weight.uniform_(0.5, 1.5).bfloat16() if weight.ndim == 1 else weight.bfloat16()
             )
         self.settings = config.to_dict()
 
@@ -137,21 +131,13 @@ class TorchCompile:
                 masks[position],
             )
             for norm, qkv, keys, values, out, mlp_norm, gate_up, down in layers:
-                qk, v = (
-                    project(x, norm, qkv)
-                    .view(-1, dim)
-                    .split([heads + kv_heads, kv_heads])
-                )
+                qk, v = project(x, norm, qkv).view(-1, dim).split([heads + kv_heads, kv_heads])
                 low, high = qk.chunk(2, -1)
-                q, k = (qk * cos + torch.cat([-high, low], -1) * sin).split(
-                    [heads, kv_heads]
-                )
+                q, k = (qk * cos + torch.cat([-high, low], -1) * sin).split([heads, kv_heads])
                 keys.index_copy_(2, position, k[None, :, None])
                 values.index_copy_(2, position, v[None, :, None])
                 grouped = q.view(1, kv_heads, -1, dim)
-                mixed = nn.scaled_dot_product_attention(
-                    grouped, keys, values, mask[None, None]
-                )
+                mixed = nn.scaled_dot_product_attention(grouped, keys, values, mask[None, None])
                 x = x + nn.linear(mixed.reshape(1, -1), out)
                 gate, up = project(x, mlp_norm, gate_up).chunk(2, -1)
                 x = x + nn.linear(nn.silu(gate) * up, down)
@@ -162,9 +148,7 @@ class TorchCompile:
 
         inductor.coordinate_descent_tuning = True
         torch._dynamo.reset()
-        self._step = torch.compile(
-            step, mode="reduce-overhead", fullgraph=True, dynamic=False
-        )
+        self._step = torch.compile(step, mode="reduce-overhead", fullgraph=True, dynamic=False)
         self._token, self._position = token, position
 
         ids = list(range(8))
@@ -172,12 +156,8 @@ class TorchCompile:
             token.fill_(id_)
             got = self._step()[0].float().cpu().numpy()
         want = source.logits(ids)[-1]
-        assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want), (
-            "the peer is wrong"
-        )
-        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], (
-            "it has no graph"
-        )
+        assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want), "the peer is wrong"
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], "it has no graph"
 
     def decode(self, prompt, count):
         """A step's work does not depend on what the cache holds, so the prompt is not run."""

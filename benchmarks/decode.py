@@ -68,9 +68,7 @@ def report(work, contestants, rounds, peer, traffic=None):
 def traffic(model, context):
     """The bytes that one token must read."""
     layer = model.layers[0]
-    weights = sum(
-        w.nbytes for w in (layer.qkv, layer.out, layer.gate, layer.up, layer.down)
-    )
+    weights = sum(w.nbytes for w in (layer.qkv, layer.out, layer.gate, layer.up, layer.down))
     return model.head.nbytes + len(model.layers) * (
         weights + 2 * context * layer.keys.nbytes // layer.keys.shape[1]
     )
@@ -89,13 +87,8 @@ def against_llama_cpp(dev, args, folder):
     for weights in args.weights:
         build, peers = partial(Llama, dev, source.config, read, weights=weights), []
         model, case = build(PREFILL + 1), oracle["cases"][0]
-        checked = (
-            48 if weights == "bf16" else 4
-        )  # rounded weights soon take another path
-        assert (
-            list(model.generate(case["prompt_ids"], checked))
-            == case["generated_ids"][:checked]
-        )
+        checked = 48 if weights == "bf16" else 4  # rounded weights soon take another path
+        assert list(model.generate(case["prompt_ids"], checked)) == case["generated_ids"][:checked]
         if program and dev.backend == "cpu" and weights in GGUF_TYPES:
             peers = [
                 LlamaCpp(
@@ -146,9 +139,7 @@ def against_torch(dev, args, shape):
     build = partial(Llama, dev, parse_config(source.settings), source.read)
     model = build(PREFILL + 1)
     error = teacher_forced_error(model, source)
-    print(
-        f"{shape} bf16 logits against transformers in float32: relative error {error:.1e}"
-    )
+    print(f"{shape} bf16 logits against transformers in float32: relative error {error:.1e}")
     assert error < 1e-3
     report(
         f"{shape} bf16 prefill of {PREFILL}",
@@ -162,9 +153,7 @@ def against_torch(dev, args, shape):
         model = build(capacity)
         dense = partial(decode, model, prompt, count)
         peers = (
-            []
-            if args.alone
-            else [partial(TorchCompile(source, capacity).decode, prompt, count)]
+            [] if args.alone else [partial(TorchCompile(source, capacity).decode, prompt, count)]
         )
         work, middle = f"decode from {context}", context + count // 2
         report(
@@ -197,9 +186,7 @@ def main():
     parser.add_argument(
         "--contexts", nargs="*", type=int, default=[16, 2048], help="prompt lengths"
     )
-    parser.add_argument(
-        "--shapes", nargs="+", default=list(SHAPES), choices=SHAPES, help="on CUDA"
-    )
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES, help="on CUDA")
     parser.add_argument(
         "--alone", action="store_true", help="skip torch.compile, which takes minutes"
     )

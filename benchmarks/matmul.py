@@ -74,9 +74,7 @@ def bandwidth(dev):
         target = dev.empty(data.shape, data.dtype)
         return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
-    kernel = fr.NativeKernel(
-        "read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20
-    )
+    kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
     args = [data, dev.zeros(groups, fr.i64), size // 64 // groups]
     return (
         "read",
@@ -120,9 +118,7 @@ def gemm(dev, rounds):
 
     n, repeats = 4096, 20
     operations = 2 * n**3 / 1e12
-    x, w = (
-        dev.tensor(rng.standard_normal((n, n), np.float32), fr.bf16) for _ in range(2)
-    )
+    x, w = (dev.tensor(rng.standard_normal((n, n), np.float32), fr.bf16) for _ in range(2))
     a, b = (dev.tensor(rng.integers(-128, 128, (n, n), np.int8)) for _ in range(2))
     scales = dev.tensor(rng.random(n, np.float32))
     narrow, wide = dev.empty((n, n), fr.bf16), dev.empty((n, n), fr.f32)
@@ -131,9 +127,7 @@ def gemm(dev, rounds):
     ours = timed(dev, lambda cb: ops.matmul(cb, x, w, narrow), repeats)
     peer = timed_in_torch(lambda: tx @ tw.T, repeats)
     compare(f"bf16 {n}^3", "T/s", ours, operations, "torch", peer, operations, rounds)
-    torch.testing.assert_close(
-        torch.from_dlpack(narrow), tx @ tw.T, rtol=2**-7, atol=1e-2
-    )
+    torch.testing.assert_close(torch.from_dlpack(narrow), tx @ tw.T, rtol=2**-7, atol=1e-2)
 
     # torch is given its best layout, a column-major b, both times.
     peer = timed_in_torch(lambda: torch._int_mm(ta, tb.T) * t_scales, repeats)

@@ -39,9 +39,7 @@ os._exit(0)  # torch takes a while to shut down, and the token is out by then
 
 def resident():
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(
-        int(line.split()[1]) * 1024 for line in lines if line.startswith("VmRSS")
-    )
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmRSS"))
 
 
 def memory(folder):
@@ -73,9 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    folder = snapshot_download(
-        DEFAULT_MODEL, allow_patterns=["*.json", "model*.safetensors"]
-    )
+    folder = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model*.safetensors"])
     if sys.platform == "linux":
         memory(folder)
 
@@ -85,9 +81,7 @@ def main():
         commands.append(("-c", TRANSFORMERS, folder, PROMPT))
     table = [[start(*command) for command in commands] for _ in range(1 + rounds)][1:]
     ours, *peer = map(statistics.median, zip(*table, strict=True))
-    versus = (
-        f"   transformers {peer[0]:.2f} s   ratio {ours / peer[0]:.2f}" if peer else ""
-    )
+    versus = f"   transformers {peer[0]:.2f} s   ratio {ours / peer[0]:.2f}" if peer else ""
     print(f"warm start to the first token {ours:.2f} s{versus}")
 
 

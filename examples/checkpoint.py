@@ -44,19 +44,13 @@ def _reading(what: object) -> Iterator[None]:
 
 def parse_config(settings: dict[str, Any]) -> Config:
     if (kind := settings.get("model_type")) != "llama":
-        raise CheckpointError(
-            f"the model's type is {kind!r}, and only 'llama' is supported"
-        )
+        raise CheckpointError(f"the model's type is {kind!r}, and only 'llama' is supported")
     # transformers 5 has rope_parameters, where earlier versions have rope_theta and rope_scaling.
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    settings = {
-        name: value for name, value in (settings | rope).items() if value is not None
-    }
+    settings = {name: value for name, value in (settings | rope).items() if value is not None}
     for name, plain in _PLAIN.items():
         if settings.get(name, plain) != plain:
-            raise CheckpointError(
-                f"{name} is {settings[name]!r}, and only {plain!r} is supported"
-            )
+            raise CheckpointError(f"{name} is {settings[name]!r}, and only {plain!r} is supported")
     width, heads = settings["hidden_size"], settings["num_attention_heads"]
     head_dim = settings.get("head_dim", width // heads)
     return Config(
@@ -83,9 +77,7 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
     if kind == "linear":
         return plain / float(rope["factor"])
     if kind != "llama3":
-        raise CheckpointError(
-            f"RoPE scaling is {kind!r}, and only linear and llama3 are supported"
-        )
+        raise CheckpointError(f"RoPE scaling is {kind!r}, and only linear and llama3 are supported")
     # Pairs that turn often within the original context keep their speed, and slow ones are slowed.
     turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
     band = rope["low_freq_factor"], rope["high_freq_factor"]
@@ -120,15 +112,11 @@ class Checkpoint:
             self.tokenizer = _load_tokenizer(path)
 
         self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
-        self._shards = self._json("model.safetensors.index.json", {}).get(
-            "weight_map", {}
-        )
+        self._shards = self._json("model.safetensors.index.json", {}).get("weight_map", {})
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if self._shards and name not in self._shards:
-            raise CheckpointError(
-                f"model.safetensors.index.json of {self._model} lacks {name}"
-            )
+            raise CheckpointError(f"model.safetensors.index.json of {self._model} lacks {name}")
         path = self._path(self._shards.get(name, "model.safetensors"))
         # The file is mapped for one weight at a time, so its pages never pile up in this process.
         with _reading(f"{name} from {path}"), safe_open(path, "numpy") as file:
@@ -147,9 +135,7 @@ class Checkpoint:
         """With `chat`, the prompt is a user's turn in the model's template, if it has one."""
         turn = self._render(prompt) if chat else None
         text = prompt if turn is None else turn
-        ids: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=turn is None
-        ).ids
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=turn is None).ids
         return ids
 
     def _render(self, prompt: str) -> str | None:
@@ -161,22 +147,14 @@ class Checkpoint:
         with _reading(f"the chat template of {self._model} (--raw skips it)"):
             settings = self._json("tokenizer_config.json", {})
             path = self._folder / "chat_template.jinja"
-            template = (
-                path.read_text("utf-8")
-                if path.exists()
-                else settings.get("chat_template")
-            )
+            template = path.read_text("utf-8") if path.exists() else settings.get("chat_template")
             if isinstance(template, list):
-                template = {entry["name"]: entry["template"] for entry in template}[
-                    "default"
-                ]
+                template = {entry["name"]: entry["template"] for entry in template}["default"]
             if template is None:
                 return None
             tokens = {
                 name: token["content"] if isinstance(token, dict) else token
-                for name, token in (
-                    self._json("special_tokens_map.json", {}) | settings
-                ).items()
+                for name, token in (self._json("special_tokens_map.json", {}) | settings).items()
                 if name.endswith("_token") and token
             }
             jinja = ImmutableSandboxedEnvironment(

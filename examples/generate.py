@@ -47,16 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--seed", type=int, default=secrets.randbits(63), help="for sampling (random)")
     add("--raw", action="store_true", help="skip the model's chat template")
-    add(
-        "--json", action="store_true", help="print one JSON object instead of streaming"
-    )
+    add("--json", action="store_true", help="print one JSON object instead of streaming")
     args = parser.parse_args()
     if args.max_tokens < 1:
         parser.error(f"--max-tokens is {args.max_tokens}; it must be at least 1")
     if not 0 <= args.temperature < 1e30:
-        parser.error(
-            f"--temperature is {args.temperature}; it must be a finite number, 0 or more"
-        )
+        parser.error(f"--temperature is {args.temperature}; it must be a finite number, 0 or more")
     if any(0xD800 <= ord(character) < 0xE000 for character in args.prompt):
         parser.error("the prompt is not valid UTF-8")
     return args
@@ -104,9 +100,7 @@ def run(args: argparse.Namespace) -> None:
     dev = fr.Device(args.device)
     with progress(dev):
         options = args.weights, args.temperature, args.seed
-        model = Llama(
-            dev, checkpoint.config, checkpoint.read, len(prompt) + count, *options
-        )
+        model = Llama(dev, checkpoint.config, checkpoint.read, len(prompt) + count, *options)
         tokens = model.generate(prompt, count)
 
     ids: list[int] = []

@@ -24,9 +24,7 @@ QUANTIZED = {
 }
 
 Matrix = fr.Tensor | fr.QuantTensor
-Reader = Callable[
-    [str, tuple[int, ...]], NDArray[Any]
-]  # a weight, by its name and its shape
+Reader = Callable[[str, tuple[int, ...]], NDArray[Any]]  # a weight, by its name and its shape
 
 
 @dataclass(frozen=True)
@@ -63,14 +61,9 @@ class Layer:
             return read(f"model.layers.{n}.{name}.weight", shape)
 
         heads = {"q": c.heads, "k": c.kv_heads, "v": c.kv_heads}
-        qkv = [
-            part(f"self_attn.{p}_proj", h * c.head_dim, c.width)
-            for p, h in heads.items()
-        ]
+        qkv = [part(f"self_attn.{p}_proj", h * c.head_dim, c.width) for p, h in heads.items()]
         self.qkv = upload(dev, np.concatenate(qkv), weights)
-        self.out = upload(
-            dev, part("self_attn.o_proj", c.width, c.heads * c.head_dim), weights
-        )
+        self.out = upload(dev, part("self_attn.o_proj", c.width, c.heads * c.head_dim), weights)
         self.gate = upload(dev, part("mlp.gate_proj", c.hidden, c.width), weights)
         self.up = upload(dev, part("mlp.up_proj", c.hidden, c.width), weights)
         self.down = upload(dev, part("mlp.down_proj", c.width, c.hidden), weights)
@@ -104,19 +97,13 @@ class Llama:
             seed,
         )
         c, table = config, (config.vocabulary, config.width)
-        precise = (
-            "int8" if weights == "int4" else weights
-        )  # four bits are too few for the logits
+        precise = "int8" if weights == "int4" else weights  # four bits are too few for the logits
         self.embedding = upload(dev, read("model.embed_tokens.weight", table), precise)
         self.head = (
-            self.embedding
-            if c.tied
-            else upload(dev, read("lm_head.weight", table), precise)
+            self.embedding if c.tied else upload(dev, read("lm_head.weight", table), precise)
         )
         self.norm = dev.tensor(read("model.norm.weight", (c.width,)))
-        self.layers = [
-            Layer(dev, c, read, n, capacity, weights) for n in range(c.layers)
-        ]
+        self.layers = [Layer(dev, c, read, n, capacity, weights) for n in range(c.layers)]
 
         angles = np.outer(np.arange(capacity, dtype=np.float32), c.frequencies)
         self.cos, self.sin = dev.tensor(np.cos(angles)), dev.tensor(np.sin(angles))
@@ -127,9 +114,7 @@ class Llama:
         self.predict(cb, self.forward(cb, position, rows=1)[0], position + 1)
         self.step = cb.capture()
 
-    def forward(
-        self, cb: fr.CommandBuffer, position: int | fr.Param, rows: int
-    ) -> fr.Tensor:
+    def forward(self, cb: fr.CommandBuffer, position: int | fr.Param, rows: int) -> fr.Tensor:
         """Records the layers for `rows` tokens from `position` on. ferrule places the barriers."""
         c, dev = self.config, self.dev
         x, hidden = (
@@ -141,28 +126,20 @@ class Llama:
 
         ops.embedding(cb, self.tokens, self.embedding, x, position)
         for w in self.layers:
-            ops.matmul(
-                cb, x, w.qkv, qkv.reshape((rows, -1)), norm=w.attention_norm, eps=c.eps
-            )
-            ops.rope_kv_store(
-                cb, qkv, self.cos, self.sin, q, w.keys, w.values, position
-            )
+            ops.matmul(cb, x, w.qkv, qkv.reshape((rows, -1)), norm=w.attention_norm, eps=c.eps)
+            ops.rope_kv_store(cb, qkv, self.cos, self.sin, q, w.keys, w.values, position)
             ops.attention(cb, q, w.keys, w.values, mixed, position)
             ops.matmul(cb, mixed.reshape((rows, -1)), w.out, x, residual=x)
             ops.gated_matmul(cb, x, w.gate, w.up, hidden, norm=w.mlp_norm, eps=c.eps)
             ops.matmul(cb, hidden, w.down, x, residual=x)
         return x
 
-    def predict(
-        self, cb: fr.CommandBuffer, x: fr.Tensor, position: int | fr.Param
-    ) -> None:
+    def predict(self, cb: fr.CommandBuffer, x: fr.Tensor, position: int | fr.Param) -> None:
         """Records the choice of the token at `position`, from the row before it."""
         ops.matmul(cb, x, self.head, self.logits, norm=self.norm, eps=self.config.eps)
         if self.temperature:
             heat, seed = self.temperature, self.seed
-            ops.sample(
-                cb, self.logits, self.tokens, position, temperature=heat, seed=seed
-            )
+            ops.sample(cb, self.logits, self.tokens, position, temperature=heat, seed=seed)
         else:
             ops.argmax(cb, self.logits, self.tokens, position)
 

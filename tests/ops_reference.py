@@ -1,14 +1,10 @@
 """What the tests of ferrule.ops share: float64 references, and outputs that show stray writes."""
 
-import sys
-from pathlib import Path
+from math import erf
 
 import numpy as np
 
 import ferrule as fr
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-sys.path.insert(0, str(EXAMPLES))
 
 DENSE = {"f32": fr.f32, "f16": fr.f16, "bf16": fr.bf16}
 QUANTIZED = {qdtype.value: qdtype for qdtype in fr.QuantDType}
@@ -23,9 +19,7 @@ def is_slow(dev):
 
 def exact(t):
     """The float64 values of a Tensor or a QuantTensor."""
-    return (t.dequantize() if isinstance(t, fr.QuantTensor) else t.numpy()).astype(
-        np.float64
-    )
+    return (t.dequantize() if isinstance(t, fr.QuantTensor) else t.numpy()).astype(np.float64)
 
 
 def normal(dev, shape, format="f32", seed=0):
@@ -57,9 +51,7 @@ def result(dev, op, shape, dtype=fr.f32):
 def assert_close(got, want, dtype=fr.f32, tolerance=4e-6):
     """Within `tolerance` of the largest value, and the output's own rounding."""
     slack = tolerance * np.abs(want).max(initial=0)
-    np.testing.assert_allclose(
-        got, want, rtol=ROUNDING[dtype], atol=slack, equal_nan=False
-    )
+    np.testing.assert_allclose(got, want, rtol=ROUNDING[dtype], atol=slack, equal_nan=False)
 
 
 def rms_norm(x, weight, eps):
@@ -72,8 +64,6 @@ def softmax(x):
 
 
 def activate(x, name):
-    from math import erf
-
     if name == "silu":
         return x * (1 + np.tanh(x / 2)) / 2
     if name == "gelu":
@@ -90,9 +80,7 @@ def rope(x, cos, sin):
 def attention(q, keys, values, position):
     rows, heads, dim = q.shape
     end = position + rows
-    keys, values = (
-        np.repeat(t[:, :end], heads // len(t), axis=0) for t in (keys, values)
-    )
+    keys, values = (np.repeat(t[:, :end], heads // len(t), axis=0) for t in (keys, values))
     scores = q.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / np.sqrt(dim)
     visible = np.arange(end) <= np.arange(position, end)[:, None]
     return (softmax(np.where(visible, scores, -np.inf)) @ values).transpose(1, 0, 2)
@@ -107,14 +95,10 @@ def llama_logits(c, weight, ids):
         layer = f"model.layers.{n}"
         h = rms_norm(x, weight(f"{layer}.input_layernorm"), c.eps)
         q, k, v = (
-            (h @ weight(f"{layer}.self_attn.{p}_proj").T).reshape(
-                len(ids), -1, c.head_dim
-            )
+            (h @ weight(f"{layer}.self_attn.{p}_proj").T).reshape(len(ids), -1, c.head_dim)
             for p in "qkv"
         )
-        mixed = attention(
-            rope(q, *turn), rope(k, *turn).swapaxes(0, 1), v.swapaxes(0, 1), 0
-        )
+        mixed = attention(rope(q, *turn), rope(k, *turn).swapaxes(0, 1), v.swapaxes(0, 1), 0)
         x = x + mixed.reshape(len(ids), -1) @ weight(f"{layer}.self_attn.o_proj").T
         h = rms_norm(x, weight(f"{layer}.post_attention_layernorm"), c.eps)
         gate, up = (h @ weight(f"{layer}.mlp.{p}_proj").T for p in ("gate", "up"))

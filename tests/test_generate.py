@@ -18,9 +18,7 @@ import generate
 import llama
 from safetensors.numpy import save_file
 
-ORACLE = json.loads(
-    (Path(__file__).parent / "oracle/SmolLM2-135M-Instruct.json").read_bytes()
-)
+ORACLE = json.loads((Path(__file__).parent / "oracle/SmolLM2-135M-Instruct.json").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +48,7 @@ def test_int8_flips_only_close_calls(smol, cpu):
             if position == start:
                 next(model.generate(ids[:start], 1))
             else:
-                model.tokens[position - 1 : position].write(
-                    np.int32([ids[position - 1]])
-                )
+                model.tokens[position - 1 : position].write(np.int32([ids[position - 1]]))
                 model.step.replay(position=position - 1)
             if model.tokens[position].numpy() != ids[position]:
                 flipped.append(margin)
@@ -65,7 +61,7 @@ def test_the_command_streams_text_and_compiles_only_once(tmp_path):
     case = ORACLE["cases"][1]
     command = [
         sys.executable,
-        ref.EXAMPLES / "generate.py",
+        generate.__file__,
         case["user_text"],
         "--device",
         "cpu",
@@ -129,9 +125,7 @@ def save(tmp_path, smol):
         shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
         rng = np.random.default_rng(0)
         weights = {
-            f"{name}.weight": (rng.standard_normal(shape, np.float32) / 2).astype(
-                dtype.dtype
-            )
+            f"{name}.weight": (rng.standard_normal(shape, np.float32) / 2).astype(dtype.dtype)
             for name, shape in shapes.items()
         }
         files = (
@@ -150,9 +144,7 @@ def save(tmp_path, smol):
                 json.dumps({"weight_map": where})
             )
         (tmp_path / "config.json").write_text(json.dumps(SETTINGS | changes))
-        (tmp_path / "tokenizer.json").write_bytes(
-            (smol._folder / "tokenizer.json").read_bytes()
-        )
+        (tmp_path / "tokenizer.json").write_bytes((smol._folder / "tokenizer.json").read_bytes())
         return weights
 
     return write
@@ -187,9 +179,7 @@ def test_checkpoint_forms(save, run, dtype, shards, tied):
     prompt, ids = answer["prompt_ids"], answer["ids"]
     assert len(prompt + ids) == 24
     config = checkpoint.parse_config(SETTINGS | {"tie_word_embeddings": tied})
-    want = ref.llama_logits(
-        config, lambda n: weights[f"{n}.weight"].astype(float), prompt + ids
-    )
+    want = ref.llama_logits(config, lambda n: weights[f"{n}.weight"].astype(float), prompt + ids)
     assert ids == want[len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
@@ -226,9 +216,7 @@ def test_both_spellings_of_llama_3_rope():
         3.222933e-07,
     ]
     for settings in old, new:
-        np.testing.assert_allclose(
-            checkpoint.parse_config(settings).frequencies, want, rtol=1e-6
-        )
+        np.testing.assert_allclose(checkpoint.parse_config(settings).frequencies, want, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -247,9 +235,7 @@ def test_both_spellings_of_llama_3_rope():
         ({}, None, "", "the prompt has 0 tokens"),
     ],
 )
-def test_what_cannot_run_gets_one_line(
-    save, run, tmp_path, changes, lost, prompt, message
-):
+def test_what_cannot_run_gets_one_line(save, run, tmp_path, changes, lost, prompt, message):
     save(**changes)
     if lost:
         (tmp_path / lost).unlink()
@@ -262,7 +248,5 @@ def test_what_cannot_run_gets_one_line(
 def test_a_truncated_file_gets_one_line(save, run, tmp_path):
     save()
     os.truncate(tmp_path / "model.safetensors", 5000)
-    with pytest.raises(
-        SystemExit, match=r"^error: cannot read .*model\.safetensors[^\n]*$"
-    ):
+    with pytest.raises(SystemExit, match=r"^error: cannot read .*model\.safetensors[^\n]*$"):
         run("a")

@@ -12,12 +12,8 @@ from ops_reference import assert_close, exact, normal, result
 def check_attention(dev, rows, heads, kv_heads, dim, capacity, positions, format="f32"):
     q = normal(dev, (rows, heads, dim))
     for position in positions:
-        keys, values = (
-            normal(dev, (kv_heads, capacity, dim), format, s).numpy() for s in (1, 2)
-        )
-        keys[:, position + rows :] = values[:, position + rows :] = (
-            np.nan
-        )  # never to be used
+        keys, values = (normal(dev, (kv_heads, capacity, dim), format, s).numpy() for s in (1, 2))
+        keys[:, position + rows :] = values[:, position + rows :] = np.nan  # never to be used
         caches = dev.tensor(keys), dev.tensor(values)
         got = result(
             dev,
@@ -78,9 +74,7 @@ def test_rope_and_kv_store_agree_with_their_fusion(dev):
         normal(dev, (9, 40)),
         normal(dev, (9, 40), seed=1),
     )
-    turned = ref.rope(
-        exact(qkv), exact(cos)[at : at + rows], exact(sin)[at : at + rows]
-    )
+    turned = ref.rope(exact(qkv), exact(cos)[at : at + rows], exact(sin)[at : at + rows])
     assert_close(
         result(dev, lambda cb, out: ops.rope(cb, qkv, cos, sin, out, at), qkv.shape),
         turned,
@@ -117,9 +111,7 @@ def test_a_bad_position_fails_and_touches_nothing_outside(dev, op, rows):
         "attention": (x, keys, values, out),
     }[op]
     cb = dev.command_buffer()
-    with pytest.raises(
-        fr.BindError, match=f"position is 16; it must be 0 to {16 - rows}"
-    ):
+    with pytest.raises(fr.BindError, match=f"position is 16; it must be 0 to {16 - rows}"):
         getattr(ops, op)(cb, *args, 16)
     getattr(ops, op)(cb, *args, fr.Param("position"))
     tape = cb.capture()

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import ferrule as fr
+import llama
 import ops_reference as ref
-
-import llama  # isort: skip (ops_reference puts examples/ on the path)
 
 CONFIG = llama.Config(
     vocabulary=101,
@@ -28,9 +27,7 @@ class Weights(dict):
     def __call__(self, name, shape):
         values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
         values = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + values / 8
-        return self.setdefault(
-            name.removesuffix(".weight"), values.astype(fr.bf16.dtype)
-        )
+        return self.setdefault(name.removesuffix(".weight"), values.astype(fr.bf16.dtype))
 
 
 @pytest.mark.parametrize("weights", [None, "int8", "int4", "fp8"])

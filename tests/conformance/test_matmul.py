@@ -23,16 +23,12 @@ def sizes(request, dev, monkeypatch):
 
 def product(dev, x, w, dtype=fr.f32, **options):
     shape = (*x.shape[:-1], w.shape[0])
-    return result(
-        dev, lambda cb, out: ops.matmul(cb, x, w, out, **options), shape, dtype
-    )
+    return result(dev, lambda cb, out: ops.matmul(cb, x, w, out, **options), shape, dtype)
 
 
 def assert_within_rounding(got, want, bound):
     """`bound` is |x| |w|, the product of the rows' lengths."""
-    assert (np.abs(got - want) <= 2.0**-20 * bound).all(), np.abs(
-        (got - want) / bound
-    ).max()
+    assert (np.abs(got - want) <= 2.0**-20 * bound).all(), np.abs((got - want) / bound).max()
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -92,9 +88,7 @@ def test_fused_norm_residual_and_gating(dev, sizes, format, rows):
             lambda cb, out, o=options: ops.gated_matmul(cb, x, w, up, out, **o),
             (rows, 45),
         )
-        assert_close(
-            got, ref.activate(normed @ exact(w).T, activation) * (normed @ exact(up).T)
-        )
+        assert_close(got, ref.activate(normed @ exact(w).T, activation) * (normed @ exact(up).T))
 
 
 @pytest.mark.parametrize("depth", [8192, 14336, 40000])
@@ -144,9 +138,7 @@ def test_gemm_i8_is_exact(dev, sizes):
         for m, n in itertools.product(sizes, repeat=2):
             flip = m > n
             operands = dev.tensor(a[:m]), dev.tensor(b[:n] if flip else b[:n].T)
-            assert (
-                int_product(dev, *operands, 1.0, transpose_b=flip) == want[:m, :n]
-            ).all()
+            assert (int_product(dev, *operands, 1.0, transpose_b=flip) == want[:m, :n]).all()
 
 
 @pytest.mark.parametrize("depth", [131_056, 131_071])
@@ -159,18 +151,13 @@ def test_gemm_i8_at_the_longest_sum(dev, sizes, depth):
 
 def test_gemm_i8_scales(dev, sizes):
     rng = np.random.default_rng(1)
-    a, b = (
-        dev.tensor(rng.integers(-128, 128, shape, np.int8))
-        for shape in ((33, 48), (48, 38))
-    )
+    a, b = (dev.tensor(rng.integers(-128, 128, shape, np.int8)) for shape in ((33, 48), (48, 38)))
     sums, per_row, per_column = (
         exact(a) @ exact(b),
         normal(dev, (33,)),
         normal(dev, (38,)),
     )
-    assert_close(
-        int_product(dev, a, b, 0.5, per_column), sums * 0.5 * exact(per_column)
-    )
+    assert_close(int_product(dev, a, b, 0.5, per_column), sums * 0.5 * exact(per_column))
     got = int_product(dev, a, b, per_row, per_column, dtype=fr.bf16)
     assert_close(got, sums * np.outer(exact(per_row), exact(per_column)), fr.bf16)
 
@@ -188,25 +175,15 @@ def test_refusals_record_nothing(dev):
     long = dev.zeros((1, 131_072), fr.i8)
     cb = dev.command_buffer()
     for message, call in {
-        "last axes must be equal": lambda: ops.matmul(
-            cb, x, normal(dev, (32, 31)), out
-        ),
-        r"out has shape \(8, 32\); it must be \(8, 5\)": lambda: ops.matmul(
-            cb, x, w[:5], out
-        ),
+        "last axes must be equal": lambda: ops.matmul(cb, x, normal(dev, (32, 31)), out),
+        r"out has shape \(8, 32\); it must be \(8, 5\)": lambda: ops.matmul(cb, x, w[:5], out),
         "out overlaps x": lambda: ops.matmul(cb, x, w, x),
-        "partly overlaps residual": lambda: ops.matmul(
-            cb, x[:4], w, out[:4], residual=out[1:5]
-        ),
+        "partly overlaps residual": lambda: ops.matmul(cb, x[:4], w, out[:4], residual=out[1:5]),
         "w is i8": lambda: ops.matmul(cb, x, bytes_, out),
         "eps is -1": lambda: ops.matmul(cb, x, w, out, norm=w[0], eps=-1),
         "up is int8": lambda: ops.gated_matmul(cb, x, w, q, out, norm=w[0]),
-        "activation is 'relu'": lambda: ops.gated_matmul(
-            cb, x, w, w, out, activation="relu"
-        ),
-        "limit is 131071": lambda: ops.gemm_i8_dequant(
-            cb, long, long, out, 1.0, transpose_b=True
-        ),
+        "activation is 'relu'": lambda: ops.gated_matmul(cb, x, w, w, out, activation="relu"),
+        "limit is 131071": lambda: ops.gemm_i8_dequant(cb, long, long, out, 1.0, transpose_b=True),
         "b_scale has shape": lambda: ops.gemm_i8_dequant(
             cb, bytes_[:8], bytes_, out, 1.0, w[0][:3]
         ),

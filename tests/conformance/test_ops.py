@@ -48,9 +48,7 @@ def test_gating(dev, activation):
         else:
             ops.gelu_mul(cb, gate, up, out, approximate=activation == "gelu_tanh")
 
-    assert_close(
-        result(dev, op, gate.shape), ref.activate(exact(gate), activation) * exact(up)
-    )
+    assert_close(result(dev, op, gate.shape), ref.activate(exact(gate), activation) * exact(up))
 
 
 @pytest.mark.parametrize("shape", [(1,), (2, 3, 33), (3, 1000), (0, 5)])
@@ -80,9 +78,7 @@ def test_embedding(dev, format):
     assert (got == exact(table)[[10, 0, 10]]).all()
 
 
-@pytest.mark.parametrize(
-    ("token", "dtype"), [(11, fr.i32), (-1, fr.i32), (2**32 + 1, fr.i64)]
-)
+@pytest.mark.parametrize(("token", "dtype"), [(11, fr.i32), (-1, fr.i32), (2**32 + 1, fr.i64)])
 def test_a_bad_token_is_reported_by_its_value(dev, token, dtype):
     cb, out = dev.command_buffer(), dev.zeros((1, 320), fr.f32)
     ops.embedding(cb, dev.tensor([token], dtype), normal(dev, (11, 320), "int4"), out)
@@ -115,15 +111,9 @@ def test_sampling_follows_the_softmax(dev):
     tokens = picked(dev, ops.sample, logits, temperature=2.0, seed=7)
     share = ref.softmax(row / 2)
     spread = np.sqrt(draws * share * (1 - share))
-    assert (
-        np.abs(np.bincount(tokens, minlength=5) - draws * share) <= 4 * spread
-    ).all()
-    assert (
-        tokens[:50] == picked(dev, ops.sample, logits[:50], temperature=2.0, seed=7)
-    ).all()
-    assert (
-        tokens[:50] != picked(dev, ops.sample, logits[:50], temperature=2.0, seed=8)
-    ).any()
+    assert (np.abs(np.bincount(tokens, minlength=5) - draws * share) <= 4 * spread).all()
+    assert (tokens[:50] == picked(dev, ops.sample, logits[:50], temperature=2.0, seed=7)).all()
+    assert (tokens[:50] != picked(dev, ops.sample, logits[:50], temperature=2.0, seed=8)).any()
     assert (picked(dev, ops.sample, logits[:50], temperature=0.0, seed=7) == 4).all()
 
 
@@ -160,9 +150,7 @@ def test_refusals(dev):
             r"weight has shape \(2, 8\)": lambda: ops.rms_norm(cb, x, x, out),
             "ids is f32": lambda: ops.embedding(cb, x[0], x, out),
             "start is 1; it must be 0 to 0": lambda: ops.argmax(cb, x, ids, 1),
-            "temperature is nan": lambda: ops.sample(
-                cb, x, ids, temperature=np.nan, seed=0
-            ),
+            "temperature is nan": lambda: ops.sample(cb, x, ids, temperature=np.nan, seed=0),
             "seed is -1": lambda: ops.sample(cb, x, ids, seed=-1),
         }.items():
             with pytest.raises(fr.BindError, match=message):

@@ -28,18 +28,14 @@ def test_integers_are_ggufs(dev, qdtype, name):
     want = gguf.dequantize(blocks, kind)
     assert (dev.quantize(values, qdtype).dequantize() == want).all()
     assert (dev.from_gguf(blocks, qdtype, values.shape).dequantize() == want).all()
-    assert (
-        dev.from_gguf(blocks.tobytes(), qdtype, values.shape).dequantize() == want
-    ).all()
+    assert (dev.from_gguf(blocks.tobytes(), qdtype, values.shape).dequantize() == want).all()
 
 
 def test_fp8_follows_the_ocp_rule(dev):
     values = awkward_values()[1:]
     values[-1], values[-2] = 3e38, 1e-40
     blocks = values.reshape(-1, 32).astype(np.float64)
-    scales = 2.0 ** np.maximum(
-        np.floor(np.log2(np.abs(blocks).max(1, keepdims=True))) - 8, -127
-    )
+    scales = 2.0 ** np.maximum(np.floor(np.log2(np.abs(blocks).max(1, keepdims=True))) - 8, -127)
     codes = np.clip(blocks / scales, -448, 448).astype(ml_dtypes.float8_e4m3fn)
     q = dev.quantize(values, FP8)
     assert (q.data.numpy().ravel() == codes.view(np.uint8).ravel()).all()
@@ -53,11 +49,7 @@ def test_kernels_decode_every_code(dev, qdtype, rows):
     if qdtype is FP8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN, which `quantize` never makes
     data = np.repeat(codes[:, None], int(64 * qdtype.bytes_per_element), axis=1)
-    scales = (
-        np.full((256, 2), 130, np.uint8)
-        if qdtype is FP8
-        else np.full((256, 2), -0.5, "f2")
-    )
+    scales = np.full((256, 2), 130, np.uint8) if qdtype is FP8 else np.full((256, 2), -0.5, "f2")
     w = fr.QuantTensor(
         qdtype,
         dev.tensor(data.view("i1") if qdtype is INT8 else data),
@@ -88,9 +80,7 @@ def test_values_that_cannot_be_quantized(dev, qdtype):
     for bad in np.nan, -np.inf:
         values = np.ones((2, 32))
         values[1, 5] = bad
-        with pytest.raises(
-            fr.BindError, match=rf"element \(1, 5\) is {bad}.*NaN and infinity"
-        ):
+        with pytest.raises(fr.BindError, match=rf"element \(1, 5\) is {bad}.*NaN and infinity"):
             dev.quantize(values, qdtype)
 
 
@@ -101,9 +91,7 @@ def test_other_refusals(dev):
         "has 33 bytes.*takes 34": lambda: dev.from_gguf(bytes(33), INT8, (32,)),
         "scale of block 0 is NaN": lambda: dev.from_gguf(b"\xff" * 34, INT8, (32,)),
         "GGUF has no FP8": lambda: dev.from_gguf(bytes(33), FP8, (32,)),
-        "one scale for each 32 bytes": lambda: fr.QuantTensor(
-            INT8, q.data, q.scales[:1]
-        ),
+        "one scale for each 32 bytes": lambda: fr.QuantTensor(INT8, q.data, q.scales[:1]),
         "INT4 needs u8 data": lambda: fr.QuantTensor(INT4, q.data, q.scales),
     }.items():
         with pytest.raises(fr.BindError, match=message):

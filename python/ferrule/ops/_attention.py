@@ -44,9 +44,7 @@ def attention(
     call.output("out", out, q.shape)
     call.span("position", position, rows, "the cache", capacity)
     if not kv_heads or heads % kv_heads:
-        raise call.error(
-            f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}"
-        )
+        raise call.error(f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}")
     if not 1 <= dim <= MAX_HEAD_DIM:
         raise call.error(f"head_dim is {dim}; it must be 1 to {MAX_HEAD_DIM}")
     scale = dim**-0.5 if scale is None else scale
@@ -59,23 +57,15 @@ def attention(
         result = out
     else:
         splits = _splits(q, k_cache)
-        result = (
-            scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
-        )
+        result = scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
         problem = Lookup(q, k_cache, v_cache, result, position, scale, splits)
         launch = choose(call.device.backend, attend, problem)
     launch.record(cb)
     if result is not out:
-        cb.dispatch_groups(
-            _merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32))
-        )
+        cb.dispatch_groups(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32)))
     # An unchecked kernel clamps the position to stay inside the cache, and this reports it.
-    if isinstance(position, Param) and (
-        rows > 1 or isinstance(launch.kernel, NativeKernel)
-    ):
-        cb.dispatch(
-            _check_position(cache=k_cache.dtype), [_slots(k_cache), position], rows
-        )
+    if isinstance(position, Param) and (rows > 1 or isinstance(launch.kernel, NativeKernel)):
+        cb.dispatch(_check_position(cache=k_cache.dtype), [_slots(k_cache), position], rows)
 
 
 def attend(p: Lookup) -> Launch:
@@ -106,9 +96,7 @@ def _prefill_launch(
     rows, heads, dim = q.shape
     size, tile = (32, 8) if q.device.backend == "cpu" else (64, 16)
     width, _, _ = _layout(q)
-    kernel = _prefill(
-        **_types(q, keys, out), dim=dim, width=width, tile=tile, workgroup_size=size
-    )
+    kernel = _prefill(**_types(q, keys, out), dim=dim, width=width, tile=tile, workgroup_size=size)
     args = [q, keys, values, out, _slots(keys), position, scale, heads // keys.shape[0]]
     return Launch(kernel, args, (ceil_div(rows, size), heads))
 
@@ -317,16 +305,12 @@ def _prefill(
 ) -> None:
     """Each thread takes one query, so a softmax needs no reduction, and a key serves all lanes."""
     rows, head, thread = q.shape[0], fr.group_id(1), fr.local_id()
-    first_row = (
-        fr.group_count(0) - 1 - fr.group_id(0)
-    ) * workgroup_size  # the longest go first
+    first_row = (fr.group_count(0) - 1 - fr.group_id(0)) * workgroup_size  # the longest go first
     row = min(first_row + thread, rows - 1)
     start = min(max(position, 0), len(cache) - rows)
     last = start + min(first_row + workgroup_size, rows) - 1
     base = head // sharing * len(cache) * dim
-    depth = q.shape[
-        2
-    ]  # `dim` again, but not a constant, so that loops over it stay loops
+    depth = q.shape[2]  # `dim` again, but not a constant, so that loops over it stay loops
 
     query, sums, scores = fr.local(f32, dim), fr.local(f32, dim), fr.local(f32, tile)
     k_tile, v_tile = fr.shared(f32, tile * dim), fr.shared(f32, tile * dim)

@@ -17,16 +17,12 @@ from ferrule.errors import BindError
 
 FLOATS = (f32, f16, bf16)
 IDS = (i32, u32, i64, u64)
-MAX_ELEMENTS = (
-    2**31 - 2**20
-)  # ops index with i32, and a strided loop may step past the end
+MAX_ELEMENTS = 2**31 - 2**20  # ops index with i32, and a strided loop may step past the end
 
 Position: TypeAlias = int | Param
 Shape: TypeAlias = tuple[int, ...]
 
-_scratch: weakref.WeakKeyDictionary[CommandBuffer, dict[str, Tensor]] = (
-    weakref.WeakKeyDictionary()
-)
+_scratch: weakref.WeakKeyDictionary[CommandBuffer, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
 class Launch(NamedTuple):
@@ -37,9 +33,7 @@ class Launch(NamedTuple):
 
     def record(self, cb: CommandBuffer) -> None:
         memory = list(self.threadgroup_memory)
-        cb.dispatch_groups(
-            self.kernel, self.args, self.groups, threadgroup_memory=memory
-        )
+        cb.dispatch_groups(self.kernel, self.args, self.groups, threadgroup_memory=memory)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -65,9 +59,7 @@ class Call:
 
     def __init__(self, op: str, cb: CommandBuffer) -> None:
         if not isinstance(cb, CommandBuffer):
-            raise TypeError(
-                f"ops.{op} takes a CommandBuffer first, not {type(cb).__name__}"
-            )
+            raise TypeError(f"ops.{op} takes a CommandBuffer first, not {type(cb).__name__}")
         self._op = op
         self._seen: dict[str, Tensor] = {}
         self.device = cb.device
@@ -85,25 +77,15 @@ class Call:
     ) -> Shape:
         """`shape` is exact, or names the axes, as in "rows, width" or "..., width"."""
         if not isinstance(t, Tensor):
-            raise TypeError(
-                f"ops.{self._op}: {name} must be a Tensor, not {type(t).__name__}"
-            )
+            raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {type(t).__name__}")
         if t.device is not self.device:
-            raise self.error(
-                f"{name} belongs to another device than the command buffer"
-            )
+            raise self.error(f"{name} belongs to another device than the command buffer")
         if t.dtype not in dtypes:
             allowed = " or ".join(map(str, dtypes))
-            raise self.error(
-                f"{name} is {t.dtype}; it must be {allowed}, so cast it first"
-            )
+            raise self.error(f"{name} is {t.dtype}; it must be {allowed}, so cast it first")
         if isinstance(shape, str):
             rank = shape.count(",")
-            if not (
-                len(t.shape) >= rank
-                if shape.startswith("...")
-                else len(t.shape) == rank + 1
-            ):
+            if not (len(t.shape) >= rank if shape.startswith("...") else len(t.shape) == rank + 1):
                 raise self.error(f"{name} has shape {t.shape}; it must be ({shape})")
         elif shape is not None and t.shape != shape:
             raise self.error(f"{name} has shape {t.shape}; it must be {shape}")
@@ -128,9 +110,7 @@ class Call:
             if other not in in_place:
                 raise self.error(f"{name} overlaps {other}; give it memory of its own")
             if (t.gpu_address, t.nbytes, t.shape) != (u.gpu_address, u.nbytes, u.shape):
-                raise self.error(
-                    f"{name} partly overlaps {other}; it must be the same or apart"
-                )
+                raise self.error(f"{name} partly overlaps {other}; it must be the same or apart")
         return t.shape
 
     def limit(self, name: str, shape: Shape) -> None:
@@ -140,18 +120,11 @@ class Call:
                 "work on slices of it"
             )
 
-    def span(
-        self, name: str, first: Position, count: int, of: str, length: int
-    ) -> None:
+    def span(self, name: str, first: Position, count: int, of: str, length: int) -> None:
         """`count` places from `first` lie inside `of`. A Param is left to the kernel's own check."""
         if count > length:
-            raise self.error(
-                f"{count} positions do not fit in {of}, which has {length}"
-            )
-        if (
-            not isinstance(first, Param)
-            and not 0 <= self.integer(name, first) <= length - count
-        ):
+            raise self.error(f"{count} positions do not fit in {of}, which has {length}")
+        if not isinstance(first, Param) and not 0 <= self.integer(name, first) <= length - count:
             raise self.error(
                 f"{name} is {first}; it must be 0 to {length - count}, "
                 f"so that {count} positions fit in {of}, which has {length}"
@@ -159,18 +132,14 @@ class Call:
 
     def integer(self, name: str, value: Any) -> int:
         if not isinstance(value, numbers.Integral):
-            raise TypeError(
-                f"ops.{self._op}: {name} must be an int or a Param, not {value!r}"
-            )
+            raise TypeError(f"ops.{self._op}: {name} must be an int or a Param, not {value!r}")
         return operator.index(value)
 
     def number(self, name: str, value: float | Param, least: float = -math.inf) -> None:
         if isinstance(value, Param):
             return
         if not isinstance(value, numbers.Real):
-            raise TypeError(
-                f"ops.{self._op}: {name} must be a float or a Param, not {value!r}"
-            )
+            raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
         if not (least <= value and abs(value) < 3.4e38):
             bound = f" of at least {least}" if math.isfinite(least) else ""
             raise self.error(f"{name} is {value}; it must be a finite f32{bound}")

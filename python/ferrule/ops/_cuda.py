@@ -8,18 +8,12 @@ from ferrule.ops._product import IntProduct, Product
 
 _CHUNK = 16  # bytes in the widest load
 _THREADS = 256
-_HELD = (
-    32  # elements of x that a thread of a matvec likes to hold; twice that is its limit
-)
+_HELD = 32  # elements of x that a thread of a matvec likes to hold; twice that is its limit
 _LOADS = 4  # chunks in each of a thread's two batches
 _GROUPS_PER_UNIT = 1
 _RESIDENT = 2
-_EARLY_BYTES = (
-    16 << 20
-)  # of weights asked for ahead; more would push each other out of L2
-_WGMMA_SHARED = (
-    4 * (128 + 256) * 128 + 1024
-)  # wgmma.cu's stages, and room to align them
+_EARLY_BYTES = 16 << 20  # of weights asked for ahead; more would push each other out of L2
+_WGMMA_SHARED = 4 * (128 + 256) * 128 + 1024  # wgmma.cu's stages, and room to align them
 
 
 def matvec(p: Product) -> Launch | None:
@@ -39,9 +33,7 @@ def matvec(p: Product) -> Launch | None:
     units = dev.limits.compute_units * _GROUPS_PER_UNIT
     share = ceil_div(columns, units * ceil_div(columns, units * _THREADS))
     groups = ceil_div(columns, share)
-    batch = _power_of_two(
-        min(ceil_div(_LOADS, each * matrices), ceil_div(share, teams))
-    )
+    batch = _power_of_two(min(ceil_div(_LOADS, each * matrices), ceil_div(share, teams)))
     kernel = specialise(
         "matvec_streamed",
         ("formats.h", "matvec.cu"),
@@ -56,9 +48,7 @@ def matvec(p: Product) -> Launch | None:
     )
     early = _EARLY_BYTES // (groups * matrices * pitch)
     staged = ceil_div(depth, 32) * 9 * _CHUNK
-    return Launch(
-        kernel, [*planes, columns, p.eps, share, early], (groups, rows), [staged]
-    )
+    return Launch(kernel, [*planes, columns, p.eps, share, early], (groups, rows), [staged])
 
 
 def matmul(p: Product) -> Launch | None:
@@ -108,9 +98,7 @@ def _generation(t: Tensor) -> int:
 
 def _aligned(*arrays: Tensor) -> bool:
     """Whether every row of each starts on a whole chunk."""
-    return not any(
-        (t.gpu_address | t.shape[-1] * t.dtype.itemsize) % _CHUNK for t in arrays
-    )
+    return not any((t.gpu_address | t.shape[-1] * t.dtype.itemsize) % _CHUNK for t in arrays)
 
 
 def _power_of_two(least: int) -> int:

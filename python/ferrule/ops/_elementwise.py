@@ -54,13 +54,9 @@ def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -
     dtypes = FLOATS if is_float(a.dtype) else [a.dtype]
     tail = call.input("b", b, dtypes=dtypes)
     if tail != shape[len(shape) - len(tail) :]:
-        raise call.error(
-            f"b has shape {tail}; it must be a's, {shape}, or its last axes"
-        )
+        raise call.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
     call.output("out", out, shape, dtypes, in_place=["a", "b"])
-    kernel = _binary(
-        a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size
-    )
+    kernel = _binary(a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size)
     cb.dispatch(kernel, [a, b, out], out.size)
 
 

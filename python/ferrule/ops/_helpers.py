@@ -17,9 +17,7 @@ def activate(x: f32, activation: str) -> Any:
         return x / (1.0 + fr.exp(-x))
     if activation == "gelu":
         return 0.5 * x * (1.0 + fr.erf(x * math.sqrt(0.5)))
-    return (
-        0.5 * x * (1.0 + fr.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    )
+    return 0.5 * x * (1.0 + fr.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 @func

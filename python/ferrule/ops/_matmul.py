@@ -25,9 +25,7 @@ if TYPE_CHECKING:
     from ferrule import Device
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
-_FEW_ROWS = (
-    4  # up to here, reading the weights once for each row beats a mostly empty tile
-)
+_FEW_ROWS = 4  # up to here, reading the weights once for each row beats a mostly empty tile
 
 
 def matmul(
@@ -77,9 +75,7 @@ def gated_matmul(
             f"up is {ups.format} {ups.shape}; it must be like gate, {gates.format} {gates.shape}"
         )
     if activation not in ACTIVATIONS:
-        raise call.error(
-            f"activation is {activation!r}; it must be one of {ACTIVATIONS}"
-        )
+        raise call.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
     call.output("out", out, shape)
     _record(
         call,
@@ -104,9 +100,7 @@ def gemm_i8_dequant(
     """
     call = Call("gemm_i8_dequant", cb)
     rows, depth = call.input("a", a, "M, K", [i8])
-    columns = call.input("b", b, "N, K" if transpose_b else "K, N", [i8])[
-        0 if transpose_b else 1
-    ]
+    columns = call.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
     call.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
     if depth > MAX_INT_DEPTH:
         raise call.error(
@@ -114,15 +108,11 @@ def gemm_i8_dequant(
             "an i32; split K and add the results"
         )
     scales = [a_scale, 1.0 if b_scale is None else b_scale]
-    for name, scale, count in zip(
-        ("a_scale", "b_scale"), scales, (rows, columns), strict=True
-    ):
+    for name, scale, count in zip(("a_scale", "b_scale"), scales, (rows, columns), strict=True):
         if not isinstance(scale, Tensor):
             call.number(name, scale)
         elif call.input(name, scale, dtypes=[f32]) not in ((), (1,), (count,)):
-            raise call.error(
-                f"{name} has shape {scale.shape}; it must be ({count},) or (1,)"
-            )
+            raise call.error(f"{name} has shape {scale.shape}; it must be ({count},) or (1,)")
     call.output("out", out, (rows, columns))
     if not out.size:
         return

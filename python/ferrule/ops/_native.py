@@ -27,9 +27,7 @@ def specialise(
     The kernel takes `arrays`, of which it writes the last, and then `scalars`.
     """
     backend, types = arrays[0].device.backend, tuple(t.dtype for t in arrays)
-    return _kernel(
-        backend, entry, files, types, scalars, tuple(defines.items()), **options
-    )
+    return _kernel(backend, entry, files, types, scalars, tuple(defines.items()), **options)
 
 
 def product_defines(p: Product) -> dict[str, str | int]:
@@ -63,13 +61,9 @@ def _kernel(
 ) -> NativeKernel:
     lines = [f"#define {name.upper()} {code}" for code, name in enumerate(_FORMATS)]
     for name, value in defines:
-        lines.append(
-            f"#define {name} {value.upper() if isinstance(value, str) else int(value)}"
-        )
+        lines.append(f"#define {name} {value.upper() if isinstance(value, str) else int(value)}")
     lines.append(f"#define ENTRY {entry}")
-    lines += [
-        f'#line 1 "{name}"\n{kernel_source(f"{backend}/ops/{name}")}' for name in files
-    ]
+    lines += [f'#line 1 "{name}"\n{kernel_source(f"{backend}/ops/{name}")}' for name in files]
     reads: Any = In
     writes: Any = Out
     signature = [*(reads[dtype] for dtype in arrays[:-1]), writes[arrays[-1]], *scalars]

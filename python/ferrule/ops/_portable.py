@@ -35,9 +35,7 @@ def matvec(p: Product) -> Launch:
         width=1 if on_cpu or depth % 8 else 8,
         each=each,
     )
-    return Launch(
-        kernel, [*planes, columns, depth, p.eps], (ceil_div(columns, 4 * each), rows)
-    )
+    return Launch(kernel, [*planes, columns, depth, p.eps], (ceil_div(columns, 4 * each), rows))
 
 
 def matmul(p: Product) -> Launch:
@@ -51,9 +49,7 @@ def matmul(p: Product) -> Launch:
         format=p.w.format,
         adds=p.residual is not None,
     )
-    return Launch(
-        kernel, [p.x, p.w.data, p.w.scales, residual, p.out], _tiles(*p.out.shape)
-    )
+    return Launch(kernel, [p.x, p.w.data, p.w.scales, residual, p.out], _tiles(*p.out.shape))
 
 
 def gemm_i8(p: IntProduct) -> Launch:
@@ -62,9 +58,7 @@ def gemm_i8(p: IntProduct) -> Launch:
 
 def transpose(source: Any, out: Any) -> Launch:
     rows, columns = source.shape
-    return Launch(
-        _transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32)
-    )
+    return Launch(_transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
 
 
 def _tiles(rows: int, columns: int) -> int:
@@ -72,9 +66,7 @@ def _tiles(rows: int, columns: int) -> int:
 
 
 @func
-def _accumulate(
-    total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str
-) -> Any:
+def _accumulate(total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str) -> Any:
     codes, dot = load_codes(data, index, format, len(xs)), 0.0
     for e in range(len(xs)):
         dot = fr.fma(codes[e], xs[e], dot)
@@ -141,9 +133,7 @@ def _tile_origin(rows: Any) -> Any:
 
 
 @func
-def _tiled_product(
-    sums: Any, x: Any, data: Any, scales: Any, columns: Any, format: str
-) -> None:
+def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, format: str) -> None:
     """Leaves in `sums` this thread's strip of one column. `format` "i8" sums in integers."""
     rows, depth = x.shape
     top, left = _tile_origin(rows)
@@ -163,18 +153,14 @@ def _tiled_product(
                 index = min(left + line, columns - 1) * depth + k
                 x_tile[line * _DEPTH + lane] = x[min(top + line, rows - 1), k]
                 w_tile[lane * _PITCH + line] = (
-                    data[index]
-                    if format == "i8"
-                    else load_weight(data, scales, index, format)
+                    data[index] if format == "i8" else load_weight(data, scales, index, format)
                 )
         fr.barrier()
         for step in range(_DEPTH):
             w = w_tile[step * _PITCH + lane]
             for r in range(_STRIP):
                 value = x_tile[(strip + r) * _DEPTH + step]
-                sums[r] = (
-                    value * w + sums[r] if format == "i8" else fr.fma(value, w, sums[r])
-                )
+                sums[r] = value * w + sums[r] if format == "i8" else fr.fma(value, w, sums[r])
 
 
 @template(checked=False, workgroup_size=_THREADS)
@@ -213,10 +199,7 @@ def _gemm_i8(
     for r in range(_STRIP):
         row, column = top + fr.local_id() // 32 * _STRIP + r, left + fr.lane_id()
         if row < rows and column < columns:
-            scale = (
-                a_scale[min(row, len(a_scale) - 1)]
-                * b_scale[min(column, len(b_scale) - 1)]
-            )
+            scale = a_scale[min(row, len(a_scale) - 1)] * b_scale[min(column, len(b_scale) - 1)]
             out[row, column] = f32(sums[r]) * scale
 
 

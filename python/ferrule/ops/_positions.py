@@ -32,9 +32,7 @@ def rope(
     rows, heads, dim = call.input("x", x, HEAD_AXES)
     _check_angles(call, cos, sin, position, rows, dim)
     call.output("out", out, x.shape)
-    cb.dispatch_groups(
-        _rope(x=x.dtype, out=out.dtype), [x, cos, sin, out, position], (rows, heads)
-    )
+    cb.dispatch_groups(_rope(x=x.dtype, out=out.dtype), [x, cos, sin, out, position], (rows, heads))
 
 
 def kv_store(
@@ -54,9 +52,7 @@ def kv_store(
     call.input("v", v, k.shape)
     _, capacity, _ = _check_caches(call, k_cache, v_cache, position, rows)
     call.input("k_cache", k_cache, (kv_heads, capacity, dim))
-    kernel = _kv_store(
-        k=k.dtype, v=v.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype
-    )
+    kernel = _kv_store(k=k.dtype, v=v.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
     cb.dispatch_groups(kernel, [k, v, k_cache, v_cache, position], (rows, kv_heads))
 
 
@@ -76,23 +72,15 @@ def rope_kv_store(
     queries go to `q`, and the rotated keys and the values to the caches.
     """
     call = Call("rope_kv_store", cb)
-    rows, all_heads, dim = call.input(
-        "qkv", qkv, "rows, heads + 2 * kv_heads, head_dim"
-    )
+    rows, all_heads, dim = call.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
     _check_angles(call, cos, sin, position, rows, dim)
     kv_heads, capacity, _ = _check_caches(call, k_cache, v_cache, position, rows)
     call.input("k_cache", k_cache, (kv_heads, capacity, dim))
     if all_heads < 2 * kv_heads:
-        raise call.error(
-            f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}"
-        )
+        raise call.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
     call.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
-    kernel = _rope_kv_store(
-        qkv=qkv.dtype, q=q.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype
-    )
-    cb.dispatch_groups(
-        kernel, [qkv, cos, sin, q, k_cache, v_cache, position], (rows, all_heads)
-    )
+    kernel = _rope_kv_store(qkv=qkv.dtype, q=q.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
+    cb.dispatch_groups(kernel, [qkv, cos, sin, q, k_cache, v_cache, position], (rows, all_heads))
 
 
 def _check_angles(
@@ -176,6 +164,4 @@ def _rope_kv_store(
                 qkv, cos, sin, position, i
             )
         else:
-            q[row, head, i], q[row, head, i + half] = _rotated(
-                qkv, cos, sin, position, i
-            )
+            q[row, head, i], q[row, head, i + half] = _rotated(qkv, cos, sin, position, i)

@@ -25,9 +25,7 @@ class Product(NamedTuple):
     def planes(self) -> list[Tensor]:
         """The arrays of a `matvec`: x, w's two, up's two, norm, residual and out."""
         w, up = self.w, self.w if self.up is None else self.up
-        norm, residual = (
-            self.x if t is None else t for t in (self.norm, self.residual)
-        )
+        norm, residual = (self.x if t is None else t for t in (self.norm, self.residual))
         return [self.x, w.data, w.scales, up.data, up.scales, norm, residual, self.out]
 
 

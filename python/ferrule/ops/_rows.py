@@ -52,9 +52,7 @@ def rms_norm(
     call.output("out", out, shape)
     call.number("eps", eps, least=0)
     size = _group_size(cb, shape[-1])
-    kernel = _rms_norm(
-        x=x.dtype, weight=weight.dtype, out=out.dtype, workgroup_size=size
-    )
+    kernel = _rms_norm(x=x.dtype, weight=weight.dtype, out=out.dtype, workgroup_size=size)
     cb.dispatch_groups(kernel, [x, weight, out, eps], as_rows(x).shape[0])
 
 
@@ -85,17 +83,13 @@ def _embedding(
 ) -> None:
     row, width = fr.group_id(), out.shape[1]
     token = ids[start + row]
-    table[
-        token, 0
-    ]  # reports a bad id by its value, which the flat index below would not
+    table[token, 0]  # reports a bad id by its value, which the flat index below would not
     for i in range(fr.local_id(), width, workgroup_size):
         out[row, i] = load_weight(data, scales, i32(token) * width + i, format)
 
 
 @template(checked=False)
-def _rms_norm(
-    x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int
-) -> None:
+def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int) -> None:
     width = len(weight)
     row = fr.group_id() * width
     squares = 0.0

@@ -52,9 +52,7 @@ def _pick(
     call.input("logits", logits, "..., vocabulary")
     rows, width = as_rows(logits).shape
     if not width:
-        raise call.error(
-            f"logits has shape {logits.shape}; a row needs at least one element"
-        )
+        raise call.error(f"logits has shape {logits.shape}; a row needs at least one element")
     (length,) = call.output("out", out, "positions", IDS)
     call.span("start", start, rows, "out", length)
 
@@ -91,9 +89,7 @@ def _lead(
     row, part, parts = fr.group_id(0), fr.group_id(1), fr.group_count(1)
     share = (width + parts - 1) // parts
     best, index = -_LAST, _LAST
-    for i in range(
-        part * share + fr.local_id(), min(width, (part + 1) * share), workgroup_size
-    ):
+    for i in range(part * share + fr.local_id(), min(width, (part + 1) * share), workgroup_size):
         score = f32(logits[row * width + i])
         if noisy:
             uniform = max(fr.random(seed, i64(start + row) * width + i), 2.0**-25)

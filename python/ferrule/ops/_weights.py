@@ -15,9 +15,7 @@ class Weights(NamedTuple):
     format: str  # "f32", "f16", "bf16", "int8", "int4" or "fp8"
     shape: tuple[int, ...]
     data: Tensor
-    scales: (
-        Tensor  # for a dense matrix, `data` again: a kernel's slot cannot stay empty
-    )
+    scales: Tensor  # for a dense matrix, `data` again: a kernel's slot cannot stay empty
 
 
 def check_weights(call: Call, name: str, w: Tensor | QuantTensor, axes: str) -> Weights:
@@ -51,9 +49,7 @@ def load_codes(data: Any, index: Any, format: str, width: int) -> Any:
         even, odd = _nibble(pairs, 0), _nibble(pairs, 1)
         return even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]
     if format == "fp8":
-        return (
-            (_e4m3(data[index]),) if width == 1 else _e4m3(fr.load(data, index, width))
-        )
+        return (_e4m3(data[index]),) if width == 1 else _e4m3(fr.load(data, index, width))
     return load_f32(data, index, width)
 
 
@@ -61,9 +57,7 @@ def load_codes(data: Any, index: Any, format: str, width: int) -> Any:
 def load_scale(scales: Any, index: Any, format: str) -> Any:
     """The scale of the element at the flat `index`."""
     if format == "fp8":
-        return fr.bitcast(
-            f32, max(i32(scales[index // BLOCK]) << 23, 1 << 22)
-        )  # 2^-127 at least
+        return fr.bitcast(f32, max(i32(scales[index // BLOCK]) << 23, 1 << 22))  # 2^-127 at least
     return f32(scales[index // BLOCK]) if format in ("int8", "int4") else 1.0
 
 
