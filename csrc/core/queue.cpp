@@ -346,7 +346,7 @@ void Queue::watch(Job& job, std::function<void()> watcher) {
 bool Queue::close(Waiter& waiter) {
   {
     Lock lock(mutex_);
-    closed_ = unusable_ = true;
+    unusable_ = closed_ = true;  // `closed_` first, since `refuse` takes no lock
   }
   bell_->ring();
   return wait_for_all(waiter);

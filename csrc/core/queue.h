@@ -60,7 +60,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   // Throws if the device is closed or lost.
   void check_usable() const {
-    if (unusable_.load(std::memory_order_relaxed)) refuse();
+    if (unusable_.load(std::memory_order_acquire)) refuse();
   }
   // Blocks while too much is in flight, but never behind held work.
   void make_room(Waiter& waiter);
