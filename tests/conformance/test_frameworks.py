@@ -53,7 +53,7 @@ def test_torch_types_and_shapes(dev, torch, name, shape):
     torch.testing.assert_close(to_torch(torch, ours), theirs)
 
 
-def test_mlx_shares_both_ways():
+def test_an_mlx_array_is_shared_and_goes_back():
     mx = pytest.importorskip("mlx.core")
     with fr.Device("cpu") as dev:
         theirs = mx.arange(8, dtype=mx.float32)
@@ -62,10 +62,8 @@ def test_mlx_shares_both_ways():
         assert theirs.tolist() == list(range(0, 16, 2))
         assert values(dev.from_dlpack(mx.ones(2, mx.bfloat16))) == [1, 1]
 
-        ours = dev.zeros(1 << 16, fr.f32)
-        back = mx.from_dlpack(ours)
-        ours.write(7)
-        assert back[3].item() == 7
+        run(dev, saxpy, [x, x, 1], 8)
+        assert mx.from_dlpack(x[6:]).tolist() == [24, 28]  # MLX copies whatever is on the host
 
 
 def test_the_torch_example(torch, capsys):
