@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +18,10 @@ from blake3 import blake3
 MAX_BYTES = 4 << 30
 MAX_ENTRY_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
-_TRIM_INTERVAL_SECONDS = 60
+_MOST_BETWEEN_SCANS = 16 << 20  # bytes; other processes are writing too
 # The directory may be one that the user keeps other things in; only such files are ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.tmp)?")
-_next_trim: dict[Path, float] = {}
+_room: dict[Path, int] = {}
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Usage:
 
 def directory() -> Path:
     if chosen := os.environ.get("FERRULE_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     import platformdirs
 
     return platformdirs.user_cache_path("ferrule")
@@ -72,18 +71,20 @@ def store(key: bytes, image: bytes) -> None:
         partial.replace(path)
     except OSError:
         _remove(partial)
-    # A scan costs as much as a compile once the cache is large.
-    if (now := time.monotonic()) >= _next_trim.get(root, now):
-        _next_trim[root] = now + _TRIM_INTERVAL_SECONDS
-        trim(MAX_BYTES)
+    # A scan costs as much as a compile once the cache is large, so a process scans only when its own
+    # writes may have filled the room that it last saw.
+    _room[root] = _room.get(root, 0) - _CHECKSUM_BYTES - len(image)
+    if _room[root] < 0:
+        _room[root] = min(trim(MAX_BYTES), _MOST_BETWEEN_SCANS)
 
 
-def trim(nbytes: int) -> None:
-    """Keeps the most recently used entries that fit in `nbytes`."""
+def trim(nbytes: int) -> int:
+    """Keeps the most recently used entries that fit in `nbytes`, and gives the room that is left."""
     for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
         nbytes -= max(status.st_size, 1)
         if nbytes < 0:
             _remove(path)
+    return max(nbytes, 0)
 
 
 def usage() -> Usage:

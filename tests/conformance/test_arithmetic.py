@@ -7,6 +7,7 @@ import pytest
 
 import ferrule as fr
 from programs import assert_same_bits, interpreter
+from programs.functions import FUNCTIONS, assert_within_ulps, points
 from programs.running import run
 from programs.values import DTYPES, INTEGERS, edges, sample
 
@@ -202,27 +203,6 @@ def test_random_is_one_function_everywhere(dev):
         assert got.max() < 1 and 430 < counts.min() <= counts.max() < 600
 
 
-# The largest error that docs/kernels.md allows, in units of the result's last place.
-FUNCTIONS = {
-    "exp": (fr.exp, np.exp, 4),
-    "log": (fr.log, np.log, 4),
-    "rsqrt": (fr.rsqrt, lambda x: 1 / np.sqrt(x), 2),
-    "tanh": (fr.tanh, np.tanh, 5),
-    "sin": (fr.sin, np.sin, 4),
-    "cos": (fr.cos, np.cos, 4),
-    "erf": (fr.erf, np.vectorize(math.erf), 4),
-}
-
-
-def assert_within_ulps(got, exact, ulps):
-    want = exact.astype(np.float32)
-    special = ~np.isfinite(want) | (exact == 0)
-    assert_same_bits(got[special], want[special])
-    normal = ~special & (abs(want) >= 2.0**-126)
-    assert np.max(abs(got - exact)[normal] / np.spacing(abs(want[normal]))) <= ulps
-    assert np.all(abs(got[~special & ~normal]) <= 2.0**-126)
-
-
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_meet_their_tolerances(dev, name):
     function, reference, ulps = FUNCTIONS[name]
@@ -231,11 +211,7 @@ def test_functions_meet_their_tolerances(dev, name):
     def apply(x: fr.In[fr.f32], out: fr.Out[fr.f32]):
         out[fr.global_id()] = function(x[fr.global_id()])
 
-    rng = np.random.default_rng(0)
-    spread = np.exp2(rng.uniform(-120, 127, 8000)) * rng.choice([-1, 1], 8000)
-    parts = edges(fr.f32), [100, -100, 88.7, -87.3], spread, rng.normal(0, 2, 20000)
-    x = np.concatenate([*parts, rng.uniform(-110, 110, 8000), np.arange(999) * np.pi / 2])
-    x = x.astype(np.float32)
+    x = points()
     got = run(dev, apply, x, np.zeros_like(x), threads=len(x))
     assert_within_ulps(got, reference(x.astype(np.float64)), ulps)
 

@@ -26,7 +26,7 @@ class Missing(Exception):
 class Target:
     def __init__(self, isa, family, folder):
         """`family` is "gcc" or "clang"."""
-        self._folder, self._emulator = folder, []
+        self.isa, self._folder, self._emulator = isa, folder, []
         command = [next(filter(shutil.which, [family, f"{family}-19"]), family)]
         if isa == "neon" and platform.machine() == "x86_64":
             command = [f"{_ARM}-gcc"] if family == "gcc" else [*command, f"--target={_ARM}"]
@@ -43,9 +43,17 @@ class Target:
             self.compiler = Compiler("cpu", isa)
             self.compiler.check()
 
+    def _library(self, program):
+        library = self._folder / f"{program.cache_digest().hex()}.so"
+        library.write_bytes(self.compiler.build(program).image)
+        return library
+
+    def disassemble(self, program):
+        objdump = f"{_ARM}-objdump" if self._emulator else "objdump"
+        return subprocess.check_output([objdump, "-d", self._library(program)], text=True)
+
     def run(self, case):
-        library = self._folder / f"{case.program.cache_digest().hex()}.so"
-        library.write_bytes(self.compiler.build(case.program).image)
+        library = self._library(case.program)
         done = subprocess.run(
             [*self._emulator, self._runner, library],
             input=_request(case),

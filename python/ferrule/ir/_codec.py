@@ -69,6 +69,11 @@ class _Budget:
     def __init__(self) -> None:
         self._nodes = 0
 
+    def expect(self, count: int, item: Kind) -> None:
+        """Refuses a long sequence before its items are read. Only records then count themselves."""
+        self.spend(count)
+        self._nodes -= 0 if isinstance(item, Text) else count
+
     def spend(self, nodes: int, depth: int = 0) -> None:
         self._nodes += nodes
         if self._nodes > MAX_NODES:
@@ -122,7 +127,7 @@ def write(fields: Mapping[str, Kind], owner: object) -> bytes:
             and isinstance(value, tuple)
             and kind.length in (None, len(value))
         ):
-            budget.spend(len(value) if isinstance(kind.item, Text) else 0)
+            budget.expect(len(value), kind.item)
             out += len(value).to_bytes(4, "little")
             stack += [(kind.item, item, depth, owner, name) for item in reversed(value)]
         else:
@@ -191,7 +196,7 @@ def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
             case Many(item, fixed):
                 if fixed not in (None, length := int.from_bytes(take(4), "little")):
                     raise damaged(f"{length} items stand where {fixed} belong")
-                budget.spend(length if isinstance(item, Text) else 0)
+                budget.expect(length, item)
                 stack.append(_Open(None, itertools.repeat(item, length), [], depth))
             case Text(optional):
                 if (prefix := take(4)) == _NO_TEXT and optional:

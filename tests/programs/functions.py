@@ -1,0 +1,38 @@
+"""The float functions whose results are not exact, and how close they must come."""
+
+import math
+
+import numpy as np
+
+import ferrule as fr
+from programs.case import assert_same_bits
+from programs.values import edges
+
+# The largest error that docs/kernels.md allows, in units of the result's last place.
+FUNCTIONS = {
+    "exp": (fr.exp, np.exp, 4),
+    "log": (fr.log, np.log, 4),
+    "rsqrt": (fr.rsqrt, lambda x: 1 / np.sqrt(x), 2),
+    "tanh": (fr.tanh, np.tanh, 5),
+    "sin": (fr.sin, np.sin, 4),
+    "cos": (fr.cos, np.cos, 4),
+    "erf": (fr.erf, np.vectorize(math.erf), 4),
+}
+
+
+def assert_within_ulps(got, exact, ulps):
+    want = exact.astype(np.float32)
+    special = ~np.isfinite(want) | (exact == 0)
+    assert_same_bits(got[special], want[special])
+    normal = ~special & (abs(want) >= 2.0**-126)
+    assert np.max(abs(got - exact)[normal] / np.spacing(abs(want[normal]))) <= ulps
+    assert np.all(abs(got[~special & ~normal]) <= 2.0**-126)
+
+
+def points():
+    rng = np.random.default_rng(0)
+    spread = np.exp2(rng.uniform(-120, 127, 8000)) * rng.choice([-1, 1], 8000)
+    near = rng.normal(0, 2, 20000), rng.uniform(-110, 110, 8000), np.arange(999) * np.pi / 2
+    return np.concatenate([edges(fr.f32), [100, -100, 88.7, -87.3], spread, *near]).astype(
+        np.float32
+    )

@@ -1,0 +1,53 @@
+"""Compile time grows about linearly with a kernel's length."""
+
+import os
+
+import pytest
+
+import ferrule as fr
+from ferrule._compiler import Compiler
+from programs import python_source
+
+HEAD = """\
+import ferrule as fr
+@fr.kernel
+def k(x: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32):
+    i = fr.global_id()
+    a = b = x[i]
+"""
+TEN_STATEMENTS = """\
+    a = a * 0.5 + x[i + {k}]
+    b += fr.tanh(a) * {k}.5
+    if a > {k}:
+        b -= a
+    else:
+        a = max(a, b)
+    for j in range(n):
+        b += a
+    a = a * b - {k}
+    out[i] = a + b
+"""
+
+
+def processor_seconds():
+    """Of this process and the compilers that it has run. Other work on the machine adds little."""
+    return sum(os.times()[:4])
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"), [("cpu", "native"), ("cuda", "sm_90"), ("metal", "")]
+)
+def test_ten_times_the_statements(tmp_path, monkeypatch, backend, target):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
+    compiler, seconds = Compiler(backend, target), []
+    try:
+        compiler.check()
+    except fr.UnavailableError as error:
+        pytest.skip(str(error))
+    for statements in 1000, 10_000:
+        body = "".join(TEN_STATEMENTS.format(k=k) for k in range(statements // 10))
+        started = processor_seconds()
+        compiler.build(python_source.load(tmp_path / f"m{statements}.py", HEAD + body).k.program)
+        seconds.append(processor_seconds() - started)
+    print(seconds)
+    assert seconds[1] < 25 * seconds[0]  # it would be 100 times if it were quadratic
