@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,35 @@ def test_a_backend_without_one_step_fails(step, build, tmp_path):
 def test_a_broken_rule_aborts(mistake, build):
     result = run(built(build, "metal_violations"), mistake)
     assert result.returncode < 0 and VIOLATIONS[mistake] in result.stderr
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_leaked_object_fails_the_run(tmp_path, workers):
+    test = tmp_path / "test_leak.py"
+    test.write_text("import ferrule\nKEPT = ferrule.Device()\ndef test_nothing(): pass\n")
+    result = run(sys.executable, "-m", "pytest", "-p", "stand_in", "-n", workers, test)
+    assert result.returncode == 1 and "objects are alive after the last test" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("if (i < 5) metal::threadgroup_barrier(metal::mem_flags::mem_none);", "not every thread"),
+        ("x[0] = 2147483647 + int(i);", "what MSL leaves undefined"),
+    ],
+)
+def test_an_undefined_kernel_aborts(body, complaint):
+    source = (
+        "kernel void k(device int* x [[buffer(0)]], uint i [[thread_position_in_grid]]) "
+        f"{{ {body} }}"
+    )
+    program = (
+        "import sys, ferrule as fr; dev = fr.Device(); cb = dev.command_buffer(); "
+        "kernel = fr.NativeKernel('k', [fr.Out[fr.i32]], metal=sys.argv[1]); "
+        "cb.dispatch_groups(kernel, [dev.zeros(1, fr.i32)], 1); cb.commit().wait()"
+    )
+    result = run(sys.executable, "-c", program, source)
+    assert result.returncode < 0 and complaint in result.stderr
 
 
 def test_constants_are_read_only_when_the_work_runs(build):

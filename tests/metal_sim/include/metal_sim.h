@@ -11,6 +11,7 @@
 //   lenient (0)            gives each open question the kind answer: blits of any size, ICBs that
 //   keep
 //                          their buffers and 64-bit offsets, no residency for pipelines and tensors
+//   subnormals (0)         keeps subnormal f32 values, which Apple's GPUs take for zero
 //   broken_icbs (0)        what an ICB silently gets wrong: 1 runs nothing, 2 ignores barriers
 //   icb_max_threads (1024) the largest group of a pipeline that supports ICBs
 //   macos (2700)           100 times the major version, plus the minor

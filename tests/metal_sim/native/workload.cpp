@@ -92,6 +92,7 @@ class Client {
   void blits(uint32_t salt) {
     CommandBuffer commands(device_, {});
     Array temporary = fresh();
+    temporary.view = device_->native_tensor(temporary.view, {DType::U32, Packing::None, {kCount}});
     commands.recorder().fill(temporary.view, number(0x01010101));
     temporary.expected.assign(kCount, 0x01010101);
     dispatch(commands, x_, temporary, salt);
@@ -182,6 +183,11 @@ bool all_objects_die() {
 
 }  // namespace
 }  // namespace ferrule
+
+// libobjc loses a few bytes of its tables. Objects come from objc_calloc, and are counted besides.
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:^objc_malloc$";
+}
 
 int main() {
   using namespace ferrule;

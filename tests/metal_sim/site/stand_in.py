@@ -37,7 +37,7 @@ class StandIn:
 
     def settle(self, live_objects):
         """A device's own thread may be the last to let go of it."""
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 5
         while self["live_objects"] > live_objects and time.monotonic() < deadline:
             gc.collect()
             time.sleep(0.01)

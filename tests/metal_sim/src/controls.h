@@ -17,6 +17,7 @@ namespace sim {
   X(signal_after_failure, 0)  \
   X(refuse_object, 0)         \
   X(lenient, 0)               \
+  X(subnormals, 0)            \
   X(broken_icbs, 0)           \
   X(icb_max_threads, 1024)    \
   X(tensor_ops, 1)            \

@@ -255,9 +255,8 @@ void run_grid(const Kernel& kernel, Bindings bindings,
     throw PageFault{kernel.name, machine.fault_address};
   }
   in_kernel = true;
-  // Apple's GPUs take a subnormal f32 for zero, going in and coming out.
-  constexpr unsigned kFlushToZero = 0x8040;
-  _mm_setcsr(_mm_getcsr() | kFlushToZero);
+  constexpr unsigned kFlushToZero = 0x8040;  // going in and coming out
+  _mm_setcsr(controls.subnormals ? _mm_getcsr() & ~kFlushToZero : _mm_getcsr() | kFlushToZero);
   run_groups(grid, dynamic_bytes, random);
   in_kernel = false;
 }
