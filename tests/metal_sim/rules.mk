@@ -12,13 +12,13 @@ ON_STAND_IN := METAL_SIM_BUILD=$(METAL_SIM_BUILD) FERRULE_DEVICE=metal \
 
 .PHONY: metal-sim test-metal
 
-metal-sim: build
+metal-sim: dev
 	@test -n "$(HAVE_METAL_SIM)" || \
 	  { echo "The Metal stand-in needs x86-64 Linux and: apt install $(METAL_SIM_PACKAGES)"; exit 1; }
-	PATH="$(abspath $(VENV))/bin:$$PATH" cmake -B $(METAL_SIM_BUILD) -G Ninja --log-level=WARNING \
+	cmake -B $(METAL_SIM_BUILD) -G Ninja --log-level=WARNING \
 	  -DCMAKE_CXX_COMPILER=clang++-19 -DPython_EXECUTABLE=$(abspath $(PY)) -DFERRULE_WERROR=ON \
 	  -DFERRULE_METAL_SIM=ON -DMETAL_SIM_COVERAGE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
-	$(VENV)/bin/cmake --build $(METAL_SIM_BUILD) --target _core metal_workload metal_violations
+	cmake --build $(METAL_SIM_BUILD) --target _core metal_workload metal_violations
 
 # Two wheels for macOS, which are only read: one carries Apple's metal-cpp, and the other is PyObjC.
 $(METAL_SIM_BUILD)/apple: | build

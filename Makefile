@@ -1,0 +1,78 @@
+# Each target does its own set-up, in .venv and build/.
+PYTHON ?= python3
+VENV ?= .venv
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip --disable-pip-version-check --quiet
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+PROMPT ?= Explain in two sentences why the sky is blue.
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+FORMATTED := $(shell find csrc kernels tests benchmarks -type f | grep -E '\.(h|c|cpp|mm|cu)$$')
+
+.PHONY: build demo test lint test-native test-python dev bench stubs format clean
+build: $(VENV)/built
+
+include tests/metal_sim/rules.mk
+
+$(VENV)/tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install 'scikit-build-core>=0.11' 'nanobind>=3.1,<4' cmake ninja
+	touch $@
+
+INSTALL := $(PIP) install --no-build-isolation --config-settings build-dir=build/python
+$(VENV)/built: $(VENV)/tools $(NATIVE_SOURCES)
+	$(INSTALL) --editable '.[examples,cuda]'
+	touch $@
+
+dev: $(VENV)/dev
+$(VENV)/dev: pyproject.toml | build
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+demo: export PROMPT := $(PROMPT)
+demo: build
+	$(PY) examples/generate.py "$$PROMPT"
+
+test: lint test-native test-python $(if $(HAVE_METAL_SIM)$(REQUIRE_METAL_SIM),test-metal)
+	@test -n "$(HAVE_METAL_SIM)" || echo "Skipped the Metal stand-in. See docs/metal.md."
+
+lint: dev
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(FORMATTED)
+	cmake -B build/strict -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \
+	  -DFERRULE_WERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
+	cmake --build build/strict
+
+# With the stand-in's toolchain, the Metal backend is under the sanitizers too.
+SANITIZED := $(if $(HAVE_METAL_SIM),-DCMAKE_CXX_COMPILER=clang++-19 -DFERRULE_METAL_SIM=ON)
+test-native: sanitize-address sanitize-thread
+sanitize-address: SANITIZERS := address,undefined
+sanitize-thread: SANITIZERS := thread
+sanitize-%: dev
+	cmake -B build/$@ -G Ninja --log-level=WARNING $(SANITIZED) -DFERRULE_SANITIZE=$(SANITIZERS) \
+	  -DPython_EXECUTABLE=$(abspath $(PY)) -DFERRULE_PYTHON=OFF -DFERRULE_TESTS=ON \
+	  -DFERRULE_WERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
+	cmake --build build/$@
+	ctest --test-dir build/$@ --output-on-failure --timeout 300 -j 2
+
+test-python: dev
+	$(PY) -m pytest -n 2
+
+bench: dev
+	cmake -B build/bench -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \
+	  -DFERRULE_BENCHMARKS=ON
+	cmake --build build/bench --target encode_benchmarks unwrap
+	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
+	for name in checks matmul decode startup soak; do $(PY) benchmarks/$$name.py || exit; done
+
+stubs: build
+	$(PY) -m nanobind.stubgen -q -P -m ferrule._core -o python/ferrule/_core.pyi
+
+format: dev
+	ruff format
+	clang-format -i $(FORMATTED)
+
+clean:
+	rm -rf build $(VENV)/built
