@@ -1,0 +1,10 @@
+add_library(mix MODULE mix.cpp)
+target_include_directories(mix PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+
+foreach(name runtime scheduling)
+  add_executable(test_${name} ${name}.cpp)
+  target_link_libraries(test_${name} PRIVATE ferrule_cpu)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+add_dependencies(test_runtime mix)
+target_compile_definitions(test_runtime PRIVATE MIX_LIBRARY="$<TARGET_FILE:mix>")

@@ -1,0 +1,13 @@
+// The kernel of client.h for the CPU backend. Built with the sanitizers, it shows them each access.
+#include "core/abi.h"
+
+using namespace ferrule;
+
+extern "C" [[gnu::visibility("default")]] void mix(const Word* block, Word first, Word end,
+                                                   Fault*) {
+  const uint64_t group = reinterpret_cast<const Launch*>(block)->group[0];
+  const auto* x = reinterpret_cast<const uint32_t*>(block[kLaunchWords]);
+  auto* y = reinterpret_cast<uint32_t*>(block[kLaunchWords + 2]);
+  const auto salt = uint32_t(block[kLaunchWords + 4]);
+  for (uint64_t i = first * group; i < end * group; ++i) y[i] = y[i] * 31 + x[i] + salt;
+}

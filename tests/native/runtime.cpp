@@ -1,0 +1,113 @@
+// The core over the CPU backend: from many threads, and with each call to the backend failing.
+#include <fstream>
+
+#include "client.h"
+#include "flaky_backend.h"
+
+namespace ferrule {
+namespace {
+
+const std::string& image() {
+  static const std::string bytes = concat(std::ifstream(MIX_LIBRARY, std::ios::binary).rdbuf());
+  return bytes;
+}
+
+template <class Call>
+std::optional<Errc> error_of(Call call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.code();
+  }
+  return std::nullopt;
+}
+
+void threads_share_a_device(bool profiled) {
+  const auto device = Device::open(open_cpu(0), {.shuffle_seed = 1});
+  if (profiled) device->set_profile(std::make_shared<Profile>());
+  expect(run_clients(device, load_mix(*device, image()), 8, 40) == 0, "the device was lost");
+  expect(soon([&] { return device->stats().bytes_in_use == 0; }), "memory is still in use");
+}
+
+void closing_stops_every_thread() {
+  const auto device = Device::open(open_cpu(0));
+  const Pipeline& mix = load_mix(*device, image());
+  std::vector<std::thread> threads;
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([&] {
+      const auto error = error_of([&] {
+        for (Client client(device, mix);;) client.round(1);
+      });
+      expect(error == Errc::State, "a closed device did not say so");
+    });
+  }
+  expect(soon([&] { return device->stats().submissions > 200; }), "no work was submitted");
+  Waiter waiter;
+  device->close(waiter);
+  for (std::thread& thread : threads) thread.join();
+}
+
+void a_fault_reaches_every_thread(int failing_call) {
+  Script script{Trouble::Fault, failing_call};
+  {
+    const auto device = Device::open(std::make_shared<FlakyBackend>(script));
+    expect(run_clients(device, load_mix(*device, image()), 4, 10) == 4, "a thread missed it");
+  }
+  expect(soon([&] { return script.live == 0; }), "the backend's objects leaked");
+}
+
+// False if the workload ended before that call was made.
+bool survives(Trouble trouble, int failing_call) {
+  Script script{trouble, failing_call};
+  const std::string when = concat(" (trouble ", int(trouble), ", call ", failing_call, ")");
+  {
+    const auto device = Device::open(std::make_shared<FlakyBackend>(script));
+    Waiter waiter;
+    std::optional<Client> client;
+    const auto workload = [&] {
+      client.emplace(device, load_mix(*device, image()));
+      for (uint32_t round = 0; round < 2; ++round) client->round(round);
+      device->synchronize(waiter);
+      client->check();
+    };
+    const std::optional<Errc> error = error_of(workload);
+    if (!script.happened()) return expect(!error, "it failed for no reason" + when), false;
+
+    const Errc due = trouble == Trouble::Fault ? Errc::DeviceLost : Errc::OutOfMemory;
+    // One refused allocation is tried again, and the results were then checked.
+    expect(error == due || (!error && trouble == Trouble::OneRefusal), "wrong error" + when);
+    const std::optional<Errc> late = error_of([&] { device->synchronize(waiter); });
+    expect(!late || late == due, "wrong error from synchronize" + when);
+    if (client) {
+      expect(client->tally->called == client->tally->watched, "a watcher was not called once");
+      for (const EventRef& event : client->events) {
+        const auto heard = error_of([&] { device->queue().wait(*event, 1, waiter); });
+        expect(heard ? heard == due : event->value() == 1, "an event was left hanging" + when);
+      }
+    }
+
+    script.healed = trouble != Trouble::Fault;
+    expect(error_of(workload) == (script.healed ? std::nullopt : std::optional(due)),
+           "wrong outcome of later work" + when);
+  }
+  expect(soon([&] { return script.live == 0; }), "the backend's objects leaked" + when);
+  return true;
+}
+
+}  // namespace
+}  // namespace ferrule
+
+int main() {
+  using namespace ferrule;
+  setenv("FERRULE_THREADS", "3", 1);
+  threads_share_a_device(false);
+  threads_share_a_device(true);
+  for (int turn = 0; turn < 10; ++turn) closing_stops_every_thread();
+  for (int call = 1; call < 60; call += 3) a_fault_reaches_every_thread(call);
+  for (const Trouble trouble : {Trouble::OneRefusal, Trouble::NoMemory, Trouble::Fault}) {
+    int calls = 0;
+    while (survives(trouble, calls)) ++calls;
+    std::printf("trouble %d: each of %d calls failed in turn\n", int(trouble), calls);
+    expect(calls > 30, "the workload is too short");
+  }
+}
