@@ -13,13 +13,6 @@ INLINE Floats load_part(const void* array, long start, int part, int type) {
   return load_some(array, start + part * LANES, type, DIM - part * LANES);
 }
 
-INLINE Floats largest_lane(Floats v) {
-  UNROLL for (int count = LANES / 2; count; count /= 2) {
-    v = larger(SHUFFLE(v, v, EVENS), SHUFFLE(v, v, ODDS));
-  }
-  return v;
-}
-
 INLINE void prefetch_position(const void* array, long start) {
   const char* p = (const char*)array + (start + AHEAD * DIM) * size_of(CACHE);
   UNROLL for (int line = 0; line < DIM * size_of(CACHE); line += 64) __builtin_prefetch(p + line);

@@ -4,9 +4,17 @@
 // one stream better than several. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED
 // (with SiLU) and ADDS; and MAX_DEPTH.
 
-#define RUN 4       // blocks that are summed independently
-#define AHEAD 4096  // bytes of weights asked for before they are needed
+#define RUN 4  // blocks that are summed independently
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
+
+// A row of x, prepared once for all of a group's rows of weights.
+typedef struct {
+  Floats floats[MAX_DEPTH / LANES];
+#ifdef HAS_DIGITS
+  Digits digits[MAX_BLOCKS / SPAN];
+  float unit;  // 0 if `digits` cannot hold x
+#endif
+} Staged;
 
 // Writes x times the norm's weights in load_block's order, and gives the sum of x's squares.
 INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm, long depth) {
@@ -36,8 +44,32 @@ INLINE Floats add_block(Floats sum, const Floats* x, const void* data, long inde
   return QUANTIZED ? multiply_add(dot, splat(*scale), sum) : dot;
 }
 
+// The lanes of the result add up to one row's product with x.
+INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, long depth) {
+  Floats chains[RUN] = {0};
+  for (long run = 0; run < depth / (RUN * BLOCK);
+       ++run, x += RUN * PARTS, scale += RUN * QUANTIZED) {
+    const char* next = weight_address(w, RUN * BLOCK);
+    UNROLL for (long line = 0; line < next - w; line += 64) __builtin_prefetch(w + AHEAD + line);
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
+    }
+    w = next;
+  }
+  UNROLL for (int i = 0; i < RUN; ++i) {
+    const long left = depth % (RUN * BLOCK) - i * BLOCK;
+    if (left > 0) {
+      __builtin_prefetch(weight_address(w, i * BLOCK) + AHEAD);
+      chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, QUANTIZED ? BLOCK : left,
+                            scale + i * QUANTIZED);
+    }
+    if (i) chains[0] += chains[i];
+  }
+  return chains[0];
+}
+
 // Lane i is the product with row `first + i`, for `count` rows.
-static Floats dot_rows(const Floats* x, const void* data, const void* scales, long first,
+static Floats dot_rows(const Staged* x, const void* data, const void* scales, long first,
                        long count, long depth) {
   const long blocks = depth / BLOCK;
   float row_scales[QUANTIZED ? LANES * MAX_BLOCKS + LANES : 1];
@@ -51,27 +83,13 @@ static Floats dot_rows(const Floats* x, const void* data, const void* scales, lo
   for (long r = 0; r < count; ++r) {
     const char* w = weight_address(data, (first + r) * depth);
     const float* scale = row_scales + QUANTIZED * r * blocks;
-    const Floats* xs = x;
-    Floats chains[RUN] = {0};
-    for (; xs + RUN * PARTS <= x + blocks * PARTS; xs += RUN * PARTS, scale += RUN * QUANTIZED) {
-      const char* next = weight_address(w, RUN * BLOCK);
-      UNROLL for (long line = 0; line < next - w; line += 64) __builtin_prefetch(w + AHEAD + line);
-      UNROLL for (int i = 0; i < RUN; ++i) {
-        chains[i] =
-            add_block(chains[i], xs + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
-      }
-      w = next;
+#ifdef HAS_DIGITS
+    if (x->unit) {
+      sums[r] = dot_digits(x->digits, w, scale, blocks) * x->unit;
+      continue;
     }
-    UNROLL for (int i = 0; i < RUN; ++i) {
-      const long left = depth % (RUN * BLOCK) - i * BLOCK;
-      if (left > 0) {
-        __builtin_prefetch(weight_address(w, i * BLOCK) + AHEAD);
-        chains[i] = add_block(chains[i], xs + i * PARTS, w, i * BLOCK, QUANTIZED ? BLOCK : left,
-                              scale + i * QUANTIZED);
-      }
-      if (i) chains[0] += chains[i];
-    }
-    sums[r] = chains[0];
+#endif
+    sums[r] = dot_floats(x->floats, w, scale, depth);
   }
   return sum_each(sums);
 }
@@ -85,14 +103,21 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
            const void* up_scales, const void* norm, const void* residual, void* out, int columns,
            int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
-  Floats staged[MAX_DEPTH / LANES];
-  const float squares = stage(staged, x, row * depth, norm, depth)[0];
+  // The first weights are on their way while x is prepared.
+  for (long line = 0; line < AHEAD; line += 64) {
+    __builtin_prefetch(weight_address(data, begin * depth) + line);
+  }
+  Staged staged;
+  const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];
+#ifdef HAS_DIGITS
+  staged.unit = to_digits(staged.digits, staged.floats, depth / BLOCK);
+#endif
   const float scale = NORMED ? 1 / __builtin_sqrtf(squares / depth + eps) : 1;
   for (long first = begin; first < least(begin + share, columns); first += LANES) {
     const long count = least(columns - first, LANES), at = row * columns + first;
-    Floats value = dot_rows(staged, data, scales, first, count, depth) * scale;
+    Floats value = dot_rows(&staged, data, scales, first, count, depth) * scale;
     if (GATED) {
-      value = silu(value) * (dot_rows(staged, up_data, up_scales, first, count, depth) * scale);
+      value = silu(value) * (dot_rows(&staged, up_data, up_scales, first, count, depth) * scale);
     }
     if (ADDS) value += load_some(residual, at, RESIDUAL, count);
     store_some(out, at, OUT, value, count);

@@ -178,6 +178,13 @@ INLINE Floats sum_lanes(Floats v) {
   return v;
 }
 
+INLINE Floats largest_lane(Floats v) {
+  UNROLL for (int count = LANES / 2; count; count /= 2) {
+    v = larger(SHUFFLE(v, v, EVENS), SHUFFLE(v, v, ODDS));
+  }
+  return v;
+}
+
 INLINE void transpose(Words v[LANES]) {
   UNROLL for (int round = 1; round < LANES; round *= 2) {
     Words next[LANES];

@@ -3,6 +3,7 @@
 #define BLOCK 32
 #define PARTS (BLOCK / LANES)  // vectors in a block
 #define QUANTIZED (W >= INT8)
+#define AHEAD 4096  // bytes of a stream of weights asked for before they are needed
 
 INLINE const char* weight_address(const void* data, long index) {
   return (const char*)data + (W == INT4 ? index >> 1 : index * size_of(W));
