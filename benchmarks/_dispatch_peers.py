@@ -1,4 +1,4 @@
-"""The peers of dispatch.py. Each yields (name, run, read): `run` adds 1 to the data once a kernel."""
+"""The peers of dispatch.py. Each yields (name, run, read): each kernel of `run` adds 1."""
 
 import numpy as np
 
@@ -82,7 +82,8 @@ def with_cuda_core():
 
     device = core.Device()
     device.set_current()
-    source = """extern "C" __global__ void axpy(float* out, const float* a, const float* b, float s) {
+    source = """
+    extern "C" __global__ void axpy(float* out, const float* a, const float* b, float s) {
         const int i = threadIdx.x + blockDim.x * blockIdx.x;
         out[i] = a[i] + s * b[i];
     }"""

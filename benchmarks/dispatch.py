@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from _dispatch_peers import CHAIN, ELEMENTS, PAIRS, PEERS, scalars, start
 
 import ferrule as fr
+from _dispatch_peers import CHAIN, ELEMENTS, PAIRS, PEERS, scalars, start
 
 UNWRAP = "a nanobind call that only unwraps"
 COMPARISONS = [

@@ -31,7 +31,8 @@ folder, prompt = sys.argv[1:]
 turn = [{"role": "user", "content": prompt}]
 inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
     turn, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-ids = AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, max_new_tokens=1, do_sample=False)
+model = AutoModelForCausalLM.from_pretrained(folder)
+ids = model.generate(**inputs, max_new_tokens=1, do_sample=False)
 print(json.dumps({"ids": ids[0, -1:].tolist()}), flush=True)
 os._exit(0)  # torch takes a while to shut down, and the token is out by then
 """
@@ -56,7 +57,8 @@ def memory(folder):
         used = max(resident() for _ in model.generate(prompt, 256)) - bare
         needed = sum(sizes) + sum(w.keys.nbytes + w.values.nbytes for w in model.layers)
     print(
-        f"resident while decoding {used / 1e6:.0f} MB   weights and KV cache {needed / 1e6:.0f} MB   ratio {used / needed:.2f}"
+        f"resident while decoding {used / 1e6:.0f} MB   weights and KV cache {needed / 1e6:.0f} "
+        f"MB   ratio {used / needed:.2f}"
     )
 
 

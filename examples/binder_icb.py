@@ -1,4 +1,4 @@
-"""Encoding in Metal's own style: a Binder's slots, and an indirect command buffer used many times."""
+"""Encoding in Metal's own style: a Binder's slots, and a reused indirect command buffer."""
 
 import numpy as np
 

@@ -127,7 +127,8 @@ class Checkpoint:
             ml_dtypes.bfloat16,
         ):
             raise CheckpointError(
-                f"{name} is {array.dtype} {array.shape}; config.json implies floats of shape {shape}"
+                f"{name} is {array.dtype} {array.shape}; "
+                f"config.json implies floats of shape {shape}"
             )
         return array
 

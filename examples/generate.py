@@ -60,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
 
 @contextmanager
 def progress(dev: fr.Device) -> Iterator[None]:
-    """Keeps a line about loading and compiling up to date on a terminal. A log gets its end state."""
+    """Shows loading and compiling on one line of a terminal. A log gets its end state."""
     began, done = time.perf_counter(), threading.Event()
 
     def show(end: str) -> None:

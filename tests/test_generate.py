@@ -1,4 +1,4 @@
-"""examples/generate.py: SmolLM2 against transformers' output, and checkpoints in their many forms."""
+"""examples/generate.py: SmolLM2 against transformers' output, and checkpoints in many forms."""
 
 import json
 import os
@@ -13,10 +13,11 @@ import ferrule as fr
 import ops_reference as ref
 
 pytest.importorskip("huggingface_hub", reason="the examples extra is not installed")
+from safetensors.numpy import save_file
+
 import checkpoint
 import generate
 import llama
-from safetensors.numpy import save_file
 
 ORACLE = json.loads((Path(__file__).parent / "oracle/SmolLM2-135M-Instruct.json").read_bytes())
 

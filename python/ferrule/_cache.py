@@ -2,7 +2,7 @@
 
 An entry is one file, named by its key, that holds a checksum and then a binary. The checksum covers
 the key too, so a file that was damaged, cut short or copied under another name is a miss. Entries
-are renamed into place, so processes share the directory without a lock. No failure here is an error.
+are renamed into place, so processes share the directory without a lock. No failure is an error.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ class Usage:
     nbytes: int
 
     def __str__(self) -> str:
-        return f"{self.entries} {'kernel' if self.entries == 1 else 'kernels'} ({self.nbytes / 2**20:.1f} MiB)"
+        kernels = "kernel" if self.entries == 1 else "kernels"
+        return f"{self.entries} {kernels} ({self.nbytes / 2**20:.1f} MiB)"
 
 
 def directory() -> Path:
@@ -71,7 +72,7 @@ def store(key: bytes, image: bytes) -> None:
         partial.replace(path)
     except OSError:
         _remove(partial)
-    # A scan costs as much as a compile once the cache is large, so a process scans only when its own
+    # A scan costs as much as a compile in a large cache, so a process scans only when its own
     # writes may have filled the room that it last saw.
     _room[root] = _room.get(root, 0) - _CHECKSUM_BYTES - len(image)
     if _room[root] < 0:
@@ -79,7 +80,7 @@ def store(key: bytes, image: bytes) -> None:
 
 
 def trim(nbytes: int) -> int:
-    """Keeps the most recently used entries that fit in `nbytes`, and gives the room that is left."""
+    """Keeps the most recently used entries that fit in `nbytes`, and gives the room left."""
     for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
         nbytes -= max(status.st_size, 1)
         if nbytes < 0:
@@ -100,7 +101,8 @@ def command(*, clear: bool = False) -> str:
     trim(0)
     left = usage()
     return (
-        f"{directory()}: removed {Usage(before.entries - left.entries, before.nbytes - left.nbytes)}"
+        f"{directory()}: removed "
+        f"{Usage(before.entries - left.entries, before.nbytes - left.nbytes)}"
         + (f"; {left} remain" if left.entries else "")
     )
 

@@ -182,7 +182,8 @@ class Compiler:
         name, backend = kernel.__name__, self._backend
         if backend not in kernel._sources:
             raise UnavailableError(
-                f"{name} has source for {' and '.join(kernel._sources)} only; pass {backend}= to run it on this device"
+                f"{name} has source for {' and '.join(kernel._sources)} only; "
+                f"pass {backend}= to run it on this device"
             )
         return kernel._sources[backend]
 
@@ -212,12 +213,12 @@ def _text(value: object) -> str:
 
 @cache
 def _own_sources(backend: str) -> bytes:
-    """A hash of all that stands between a digest and a binary, so no label needs raising by hand."""
+    """A hash of all that stands between a digest and a binary, so no label is raised by hand."""
     package = Path(__file__).parent
     code = [
         path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
     ]
     hasher = blake3()
-    for path in [package / "_dtypes.py", *sorted(code)] + sorted((KERNELS / backend).glob("*.h")):
+    for path in [package / "_dtypes.py", *sorted(code), *sorted((KERNELS / backend).glob("*.h"))]:
         hasher.update(blake3(path.read_bytes()).digest())
     return hasher.digest()

@@ -34,7 +34,8 @@ class _Dispatchable:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self.__name__
         raise TypeError(
-            f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, threads)"
+            f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, "
+            "threads)"
         )
 
     def __repr__(self) -> str:

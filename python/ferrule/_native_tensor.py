@@ -98,7 +98,7 @@ def create(
     else:
         _check_room(dev, buffer, offset, needs)
     if isinstance(buffer, Tensor):
-        buffer, offset = buffer.buffer, buffer.offset + offset
+        offset, buffer = buffer.offset + offset, buffer.buffer
     plain = buffer.view(layout.dtype, layout.stored_shape, offset)
     return NativeTensor(plain, *_core.native_tensor(dev, plain, layout.packing, layout.shape))
 

@@ -181,7 +181,8 @@ def _block_bytes(qdtype: QuantDType) -> int:
 def _plane_shapes(qdtype: QuantDType, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     if not shape or shape[-1] % BLOCK or min(shape) < 0:
         raise BindError(
-            f"the shape is {shape}; its last axis must be a multiple of {BLOCK}, so pad it with zeros"
+            f"the shape is {shape}; its last axis must be a multiple of {BLOCK}, "
+            "so pad it with zeros"
         )
     return [(*shape[:-1], shape[-1] // BLOCK * size) for size in (_block_bytes(qdtype), 1)]
 
@@ -206,7 +207,7 @@ def _divide(blocks: _Floats, scales: _Floats) -> _Floats:
 
 def _pack_nibbles(biased: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Takes values plus 8, and gives two's complement, with even elements in the low halves."""
-    return (biased[:, 0::2] | biased[:, 1::2] << 4) ^ np.uint8(0x88)
+    return (biased[:, 0::2] | biased[:, 1::2] << np.uint8(4)) ^ np.uint8(0x88)
 
 
 def _encode_int8(blocks: _Floats) -> _Planes:
@@ -217,7 +218,8 @@ def _encode_int8(blocks: _Floats) -> _Planes:
 
 
 def _encode_int4(blocks: _Floats) -> _Planes:
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1) / -8
+    largest = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1)
+    scales = largest / np.float32(-8)
     return _pack_nibbles(np.minimum(_divide(blocks, scales) + 8.5, 15).astype(np.uint8)), scales
 
 

@@ -2,9 +2,9 @@ import itertools
 
 import numpy as np
 import pytest
-from common import affine, bump, slow_sum, store, u32, values
 
 import ferrule as fr
+from common import affine, bump, slow_sum, store, u32, values
 
 
 def test_writes_to_disjoint_slices_need_no_barrier(dev):

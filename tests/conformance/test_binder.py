@@ -2,9 +2,9 @@ import struct
 
 import numpy as np
 import pytest
-from common import affine, bump, reverse_tile, saxpy, slow_sum, store, u32, values, visit
 
 import ferrule as fr
+from common import affine, bump, reverse_tile, saxpy, slow_sum, store, u32, values, visit
 
 
 def test_slots_keep_their_values_between_dispatches_and_pipelines(dev):

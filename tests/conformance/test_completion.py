@@ -6,9 +6,9 @@ import threading
 import time
 
 import pytest
-from common import affine, bump, hold, out_of_bounds, rounds_for, run, slow_sum, u32, values
 
 import ferrule as fr
+from common import affine, bump, hold, out_of_bounds, rounds_for, run, slow_sum, u32, values
 
 
 def recorded(dev, x, k):

@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 import pytest
-from common import affine, bump, reverse_tile, run, saxpy, store, u32, values, visit
 
 import ferrule as fr
+from common import affine, bump, reverse_tile, run, saxpy, store, u32, values, visit
 
 
 @pytest.fixture(params=["direct", "tape"])

@@ -7,9 +7,9 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from common import affine, bump, capture, hold, out_of_bounds, passes, run, u32, values
 
 import ferrule as fr
+from common import affine, bump, capture, hold, out_of_bounds, passes, run, u32, values
 
 
 class Managed(ctypes.Structure):

@@ -1,6 +1,7 @@
-import binder_icb
 import numpy as np
 import pytest
+
+import binder_icb
 import stream_weights
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from common import rounds_for, run, saxpy, slow_sum, u32, values
 
 import ferrule as fr
+from common import rounds_for, run, saxpy, slow_sum, u32, values
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
-from common import affine, bump, hold, reverse_tile, u32, values
 
 import ferrule as fr
+from common import affine, bump, hold, reverse_tile, u32, values
 
 
 def steps(x, *ks):
@@ -109,7 +109,7 @@ def test_bad_ranges_are_refused(dev, backend, method):
 def test_a_refused_set_keeps_the_old_command(dev):
     x = u32(dev, [1])
     icb = chain(dev, x, 1)
-    with pytest.raises(fr.DispatchError, match="command 1 .* 0 to 0"):
+    with pytest.raises(fr.DispatchError, match=r"command 1 .* 0 to 0"):
         icb.set(1, bump, [x], 1, 1)
     with pytest.raises(fr.BindError, match="takes 1 arguments"):
         icb.set(0, bump, [x, x], 1, 1)

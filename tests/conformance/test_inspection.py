@@ -4,9 +4,9 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from common import affine, bump, capture, rounds_for, slow_sum, u32, values
 
 import ferrule as fr
+from common import affine, bump, capture, rounds_for, slow_sum, u32, values
 
 HOSTILE = '</text><script>"&\\\x01\udcff'
 

@@ -86,7 +86,8 @@ def storing(value, entry="put"):
     return fr.NativeKernel(
         entry,
         [fr.Out[fr.i32]],
-        metal=f"#include <metal_stdlib>\nkernel void put(device int* y [[buffer(0)]]) {{\n*y = {value};\n}}",
+        metal="#include <metal_stdlib>\n"
+        f"kernel void put(device int* y [[buffer(0)]]) {{\n*y = {value};\n}}",
         cuda=f'\nextern "C" __global__ void put(int* y) {{\n*y = {value};\n}}',
         cpu=f"\nvoid put(int* y, const FrGroup* group) {{\n*y = {value};\n}}",
         workgroup_size=1,

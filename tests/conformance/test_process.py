@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from common import bump, child, passes, run, u32, values
 
 import ferrule as fr
+from common import bump, child, passes, run, u32, values
 
 
 def test_every_blocking_call_releases_the_gil_and_answers_ctrl_c(backend):
@@ -135,9 +135,9 @@ def test_a_forked_child_raises_and_leaves_the_parent_unharmed(backend):
 
         def misuse():
             for call in (
-                x.numpy, tape.replay, work.wait, pending.wait, deferred.commit, cb.commit, dev.close,
+                x.numpy, tape.replay, work.wait, pending.wait, deferred.commit, cb.commit,
                 dev.synchronize, dev.stats, dev.binder, fr.Device, fr.devices, cb.abandon, release,
-                lambda: dev.zeros(1), lambda: event.wait(1), lambda: work.done,
+                dev.close, lambda: dev.zeros(1), lambda: event.wait(1), lambda: work.done,
                 lambda: cb.dispatch(store, [x, 1], 1), lambda: icb.set(0, bump, [x], 1, 1),
             ):
                 with pytest.raises(fr.StateError, match="spawn"):
@@ -266,8 +266,8 @@ def test_dropped_devices_leave_no_thread(backend):
         """
         def threads():
             import subprocess
-            every_thread = "-M" if sys.platform == "darwin" else "-L"
-            return subprocess.check_output(["ps", every_thread, "-p", str(os.getpid())]).count(b"\\n")
+            command = ["ps", "-M" if sys.platform == "darwin" else "-L", "-p", str(os.getpid())]
+            return subprocess.check_output(command).count(b"\\n")
 
         def use():
             dev = fr.Device()

@@ -19,7 +19,7 @@ def mix(out: fr.InOut[fr.u32], x: fr.In[fr.u32], k: fr.u32):
 
 
 class Program:
-    """A step is (kind, out, source, k); a place is (tensor, start, length); k is None for a Param."""
+    """A step is (kind, out, source, k or None for a Param); a place is (tensor, start, length)."""
 
     def __init__(self, dev, seed):
         self.dev, self.rng = dev, random.Random(seed)

@@ -3,9 +3,9 @@ import threading
 
 import numpy as np
 import pytest
-from common import affine, bump, capture, hold, store, u32, values, visit
 
 import ferrule as fr
+from common import affine, bump, capture, hold, store, u32, values, visit
 
 N = fr.Param("n")
 

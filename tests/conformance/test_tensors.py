@@ -4,11 +4,11 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from common import bump, capture, hold, run, slow_sum, store, u32, values
 
 import ferrule as fr
+from common import bump, capture, hold, run, slow_sum, store, u32, values
 
-DTYPES = "f32 f16 bf16 i8 u8 i16 u16 i32 u32 i64 u64 bool_".split()
+DTYPES = ["f32", "f16", "bf16", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "bool_"]
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 

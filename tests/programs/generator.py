@@ -207,7 +207,7 @@ class _Generator(Expressions):
 
     def _new_variable(self, depth):
         dtype, level = self.random.choice([*NUMBERS, *DTYPES]), self._level()
-        # At or below the block's level it could not be assigned in a loop that some threads have left.
+        # At or below the block's level, a loop that some threads have left could not assign it.
         self._let(self.of(dtype, level), dtype, level, mutable=self.chance(0.6))
 
     def _assign(self, depth):

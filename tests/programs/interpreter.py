@@ -33,12 +33,12 @@ def cast(value, dtype):
 
 
 def fma(a, b, c):
-    """The product is exact in a double. An inexact sum is made odd, so that rounding twice does no harm."""
+    """The product is exact in a double. An inexact sum is made odd, so it may round twice."""
     product, addend = float(a) * float(b), float(c)
     total = product + addend
-    if math.isfinite(total) and (lost := math.fsum([product, addend, -total])):
-        if not np.float64(total).view(np.uint64) & 1:
-            total = math.nextafter(total, math.copysign(math.inf, lost))
+    lost = math.isfinite(total) and math.fsum([product, addend, -total])
+    if lost and not np.float64(total).view(np.uint64) & 1:
+        total = math.nextafter(total, math.copysign(math.inf, lost))
     return np.float32(total)
 
 
@@ -130,9 +130,9 @@ class _Thread:
     def elements(self, buffer, indices, width=1):
         """A view of the array or, out of bounds, some zeros that belong to nothing."""
         array, (*rows, start) = self.memory[buffer], [int(self.value(index)) for index in indices]
-        if all(0 <= row < n for row, n in zip(rows, array.shape, strict=False)):
-            if 0 <= start <= array.shape[-1] - width:
-                return array[*rows, start : start + width]
+        rows_exist = all(0 <= row < n for row, n in zip(rows, array.shape, strict=False))
+        if rows_exist and 0 <= start <= array.shape[-1] - width:
+            return array[*rows, start : start + width]
         self.faulted = True
         return np.zeros(width, array.dtype)
 
@@ -250,9 +250,9 @@ def interpret(case):
                 )
         running = [thread.run(program.entry) for thread in threads]
         with np.errstate(all="ignore"):
-            while any(
+            while sum(
                 [_run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]
-            ):  # noqa: C419
+            ):
                 pass
         faulted |= any(thread.faulted for thread in threads)
     return Outcome(args, faulted)

@@ -1,4 +1,4 @@
-"""Seeded Python functions on small integers, for which Python itself says what a kernel must give."""
+"""Seeded Python functions on small integers, for which Python says what a kernel must give."""
 
 import importlib.util
 import random
@@ -16,7 +16,7 @@ def load(path, source):
 
 
 def functions(seed):
-    """Defines `main(a, b)`, which calls `helper`. Either may read a variable that is not yet set."""
+    """Defines `main(a, b)`, which calls `helper`. Either may read a variable before it is set."""
     writer = _Writer(seed)
     return (
         "TABLE = (3, -1, 4)\nON, OFF = True, False\n"

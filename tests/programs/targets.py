@@ -1,4 +1,4 @@
-"""Runs cases on every instruction set and C compiler, including those that this machine only emulates."""
+"""Runs cases on every instruction set and C compiler, emulated ones included."""
 
 import math
 import os

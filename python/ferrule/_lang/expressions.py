@@ -224,6 +224,6 @@ class Expressions:
 
 
 def _is_pure(value: ir.Expr) -> bool:
-    """Loads and SIMD operations are held as they are made, so only the outermost node can be one."""
+    """Loads and SIMD operations are held as they are made, so only the outer node can be one."""
     collective = isinstance(value, ir.Apply) and value.op.name.startswith("SIMD_")
     return not (collective or isinstance(value, ir.Load))

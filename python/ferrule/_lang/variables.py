@@ -93,7 +93,8 @@ class Variables:
     def _update(self, name: str, variable: Any, value: Any) -> None:
         if not isinstance(variable, v.Scalar | v.Vector):
             raise ProgramError(
-                f"{name!r} is {v.describe(variable)}, which a branch or loop cannot change; use another name"
+                f"{name!r} is {v.describe(variable)}, which a branch or loop cannot change; "
+                "use another name"
             )
         targets = variable.items if isinstance(variable, v.Vector) else (variable,)
         # Held first: the new elements of a vector may be computed from its old ones.

@@ -29,7 +29,7 @@ QUESTIONS = {
 
 _FIRST_COLUMN = fr.NativeKernel(
     "first_column",
-    [fr.In[fr.f16], fr.TensorArg[fr.QuantDType.INT4], fr.Out[fr.f32]],
+    [fr.In[fr.f16], fr.TensorArg[fr.QuantDType.INT4], fr.Out[fr.f32]],  # type: ignore[valid-type]
     workgroup_size=32,
     cooperative=True,
     metal="""
@@ -73,7 +73,7 @@ def answers(seconds: float) -> Iterator[tuple[str, str]]:
 
 def ask(name: str, seconds: float) -> str:
     try:
-        return _int4_order() if name == "int4_order" else _core._metal_probe(name, seconds)
+        return _int4_order() if name == "int4_order" else _core._metal_probe(name, seconds)  # type: ignore[attr-defined]
     except fr.Error as error:
         return f"it could not be tried: {error}"
 

@@ -33,7 +33,7 @@ class Text:
 
 
 class Choice:
-    """One of a few constants, or a record. Records may be added later, so that kinds can be recursive."""
+    """One of a few constants, or a record. Records may be added later, for recursive kinds."""
 
     def __init__(
         self, what: str, constants: Mapping[int, object] | None = None, *, nests: bool = False

@@ -35,17 +35,19 @@ def _check_bytes(buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None
 def _check_shape(decl: BufferDecl) -> None:
     if decl.kind is MemoryKind.PUSH or (decl.has_static_element_count and not decl.count):
         raise ProgramError(
-            f"buffer {decl.name!r} has a shape_predicate, but is a scalar or a dynamic shared array; "
+            f"buffer {decl.name!r} has a shape_predicate, "
+            "but is a scalar or a dynamic shared array; "
             "only tensors and arrays with a count can have one"
         )
     if decl.count and not accepts(flatten(decl.shape_predicate), decl.count):
         raise ProgramError(
-            f"buffer {decl.name!r} has count {decl.count}, but its shape_predicate needs {decl.shape_predicate}"
+            f"buffer {decl.name!r} has count {decl.count}, "
+            f"but its shape_predicate needs {decl.shape_predicate}"
         )
 
 
 class _Uses(NamedTuple):
-    """Over a set of paths, the buffers (one bit each) that some path accesses never, once, and more often."""
+    """The buffers (a bit each) that some path of a set accesses never, once, and more often."""
 
     never: int
     once: int

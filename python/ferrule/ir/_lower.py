@@ -342,7 +342,8 @@ class _Lowering:
         self.builder.add(d.Write(self._place(memory, at, len(values)), operands))
 
     def _register(self, buffer: str, indices: Sequence[_Typed]) -> d.Value:
-        assert isinstance(index := indices[0].operand, n.Const)
+        index = indices[0].operand
+        assert isinstance(index, n.Const)
         return self.registers[buffer][index.bits]
 
     def _atomic(self, atomic: n.Atomic) -> None:
@@ -372,7 +373,7 @@ class _Lowering:
         return self._each([expression])[0]
 
     def _each(self, expressions: Sequence[n.Expr]) -> list[_Typed]:
-        """Left to right and parts first. It does not recurse, so an expression may have any depth."""
+        """Left to right and parts first. It does not recurse, so any depth will do."""
         order, stack = [], list(expressions)
         while stack:
             parts = _parts(node := stack.pop())

@@ -110,8 +110,8 @@ class Const:
             raise ProgramError(f"an integer of {value.bit_length()} bits does not fit {dtype}")
         if is_float(dtype):
             with np.errstate(over="ignore"):
-                rounded = np.array(float(value), dtype)
-            return Const(dtype, int.from_bytes(rounded.tobytes(), "little"))
+                rounded = np.array(float(value), dtype).tobytes()
+            return Const(dtype, int.from_bytes(rounded, "little"))
         if not is_integer(dtype):
             return Const(dtype, int(bool(value)))
         limits = integer_range(dtype)

@@ -73,7 +73,7 @@ ShapePredicate: TypeAlias = (
 
 
 class Test(NamedTuple):
-    """Goes on at test `if_true` if `low <= count % modulus <= high`; a modulus of 0 leaves the count whole.
+    """Goes to test `if_true` if `low <= count % modulus <= high`; modulus 0 leaves `count` whole.
 
     A list of tests accepts by going to its own length, and rejects by going past it. The core runs
     this form at each dispatch.

@@ -41,7 +41,7 @@ class Program:
         freeze_lists(self, "buffers", "workgroup_size", "entry")
 
     def validate(self) -> None:
-        """Raises `ProgramError` unless the program can be compiled and keeps its buffers' disciplines."""
+        """Raises `ProgramError` unless it can be compiled and keeps its buffers' disciplines."""
         lower_for_emit(self)
 
     def cache_digest(self) -> bytes:
@@ -57,7 +57,7 @@ class Program:
 
     @classmethod
     def from_wire(cls, data: bytes | bytearray | memoryview) -> Program:
-        """Any bytes give a well-formed program, which may yet fail `validate`, or a `ProgramError`."""
+        """Any bytes give a `ProgramError` or a program, which may yet fail `validate`."""
         view = memoryview(data)
         _codec.check_size(view.nbytes)
         data = view.tobytes()
@@ -68,7 +68,8 @@ class Program:
         if not data.startswith(_HEADER):
             version = int.from_bytes(data[len(WIRE_MAGIC) : len(_HEADER)], "little")
             raise ProgramError(
-                f"the wire format is version {version}, and this ferrule reads {WIRE_VERSION}; upgrade"
+                f"the wire format is version {version}, "
+                f"and this ferrule reads {WIRE_VERSION}; upgrade"
             )
         return cls(*_codec.read(PROGRAM, data, len(_HEADER)))
 
@@ -83,7 +84,7 @@ class Program:
         return hash(self._wire)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The wire form, and beside it the locations, so that a worker's errors still quote the source."""
+        """The wire form and the locations, so that a worker's errors still quote the source."""
         wire = self._wire
         places = [node.location for node in nodes(self.entry) if isinstance(node, Stmt)]
         rows = {place: place and dataclasses.astuple(place) for place in set(places)}

@@ -172,7 +172,7 @@ def _decode(
     head, thread = fr.group_id(0), fr.local_id()
     mine, member = thread // team, thread % team
     base = head // sharing * len(cache) * dim
-    last = min(max(position, 0), len(cache) - 1)
+    last = min(max(i32(position), 0), len(cache) - 1)
     begin, stride = (
         fr.group_id(1) * teams * _KEYS_AT_ONCE,
         fr.group_count(1) * teams * _KEYS_AT_ONCE,

@@ -121,7 +121,7 @@ class Call:
             )
 
     def span(self, name: str, first: Position, count: int, of: str, length: int) -> None:
-        """`count` places from `first` lie inside `of`. A Param is left to the kernel's own check."""
+        """`count` places from `first` lie inside `of`. A Param is left to the kernel's check."""
         if count > length:
             raise self.error(f"{count} positions do not fit in {of}, which has {length}")
         if not isinstance(first, Param) and not 0 <= self.integer(name, first) <= length - count:

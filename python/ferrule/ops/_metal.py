@@ -31,7 +31,7 @@ def matvec(p: Product) -> Launch | None:
     if depth % 8 or not _aligned(x, data, up_data, norm):
         return None
     each = 4 if p.up is None else 2
-    defines = _product_defines(p) | {
+    defines: dict[str, str | int] = _product_defines(p) | {
         "NORM_FORMAT": _format(norm.dtype.name),
         "NORMED": int(p.norm is not None),
         "GATED": int(p.up is not None),

@@ -75,7 +75,8 @@ class ControlPrinter(MemoryPrinter):
             self.label(f"full_met{number}")
         elif self.doubled:
             self.line(
-                f"if ({' && '.join(['m == FR_ALL', '!faulted', *self.proofs])}) goto full_met{number};"
+                f"if ({' && '.join(['m == FR_ALL', '!faulted', *self.proofs])}) goto "
+                f"full_met{number};"
             )
 
     def _block(self, block: d.Block) -> None:
@@ -182,7 +183,7 @@ class ControlPrinter(MemoryPrinter):
     def prove(
         self, flag: str, hoisted: Hoisted, counter: str, values: tuple[str, str], trips: str
     ) -> None:
-        """Sets `flag` if the checks pass for `trips` iterations, in the first two of which `counter` has `values`."""
+        """Sets `flag` if the checks pass `trips` times. `values` are the first two of `counter`."""
         for value in reversed(values):
             self.line(f"{counter} = {value};")
             for step in hoisted.steps:
@@ -190,7 +191,8 @@ class ControlPrinter(MemoryPrinter):
             for check in hoisted.checks if value is values[1] else ():
                 self.let(f"second{check.site}", check.index.dtype.name, self.operand(check.index))
         tests = (
-            f"fr_stays_below_{c.index.dtype}({self.operand(c.index)}, second{c.site}, {trips}, {self._limit(c)})"
+            f"fr_stays_below_{c.index.dtype}({self.operand(c.index)}, second{c.site}, {trips}, "
+            f"{self._limit(c)})"
             for c in hoisted.checks
         )
         self.let(flag, "bool", " & ".join(tests))

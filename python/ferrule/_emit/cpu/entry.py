@@ -189,10 +189,14 @@ class _Entry(ControlPrinter):
             loops.enter_context(self.braces(f"for (u64 n; fr_first < fr_end; {step})"))
             self.line(f"n = {'1' if _sees_group_edges(self.kernel) else rest_of_row};")
             for axis, at in (2, "z"), (1, "y"):
-                bounds = f"{at} = (u64)group.id[{axis}] * group.size[{axis}], {at}_stop = fr_stop(fr_block, &group, {axis}, 1)"
+                bounds = (
+                    f"{at} = (u64)group.id[{axis}] * group.size[{axis}], "
+                    f"{at}_stop = fr_stop(fr_block, &group, {axis}, 1)"
+                )
                 loops.enter_context(self.braces(f"for (u64 {bounds}; {at} < {at}_stop; ++{at})"))
             self.line(
-                "const u64 x_start = (u64)group.id[0] * group.size[0], x_stop = fr_stop(fr_block, &group, 0, n);"
+                "const u64 x_start = (u64)group.id[0] * group.size[0], "
+                "x_stop = fr_stop(fr_block, &group, 0, n);"
             )
             self.let("x", "u64", "x_start")
             counters = _ids_along_x(self.kernel, "global_id", "local_id")

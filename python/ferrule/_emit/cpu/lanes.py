@@ -148,7 +148,7 @@ class LanePrinter(Printer):
                 self.let(f"{self.operand(result)}_bits", "u32", bits)
 
     def _scalar_bits(self, op: str, operands: tuple[d.Operand, ...]) -> str | None:
-        """A test such as `i < n` needs no vector to steer a branch, and the unused form is dropped."""
+        """A test such as `i < n` needs no vector to steer a branch. The unused form is dropped."""
         if op in _MIRRORED:
             a, b = operands
             if self.is_uniform(a):
@@ -178,9 +178,9 @@ class LanePrinter(Printer):
             return f"FR_CONVERT({self.vector_thread_id(op, last.bits, part)}, v{kind})"
         if op in _MIRRORED:
             return compare(op, last.dtype, *args)
-        if op in ("div", "rem") and dtype is not f32 and dtype.itemsize == u32.itemsize:
-            if not isinstance(last, Const):  # the compiler turns a constant into a multiplication
-                return f"fr_{op}_{kind}({', '.join(args)})"
+        divides = op in ("div", "rem") and dtype is not f32 and dtype.itemsize == u32.itemsize
+        if divides and not isinstance(last, Const):  # a constant becomes a multiplication
+            return f"fr_{op}_{kind}({', '.join(args)})"
         if op in ("shl", "shr") and self.is_uniform(last):
             args[1] = self.operand(last)
         if op in INFIX:

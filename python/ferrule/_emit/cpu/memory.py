@@ -138,8 +138,8 @@ class MemoryPrinter(LanePrinter):
         place = step.place
         if self._is_one_element(place):  # of the threads that race, the first wins
             with self.braces(f"if ({lanes})" if lanes else ""):
-                for j, value in enumerate(step.values):
-                    winner = self.lane(value, f"fr_first_lane({lanes})" if lanes else "0")
+                for j, stored in enumerate(step.values):
+                    winner = self.lane(stored, f"fr_first_lane({lanes})" if lanes else "0")
                     element = f"{array_name(place.array)}[{self._offset(place, lanes)} + {j}ul]"
                     self.line(f"{element} = {winner};")
             return

@@ -1,4 +1,4 @@
-"""Cuts a very large kernel into small functions, since C compilers are not linear in a function's size."""
+"""Cuts a huge kernel into small functions: C compilers are not linear in a function's size."""
 
 from __future__ import annotations
 
