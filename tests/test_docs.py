@@ -16,7 +16,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_as_one_program(page, backend, tmp_path, monkeypatch):
     monkeypatch.setenv("FERRULE_DEVICE", backend)
     monkeypatch.chdir(tmp_path)
