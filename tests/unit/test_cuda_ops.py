@@ -1,0 +1,85 @@
+"""Every op's CUDA kernels compile through NVRTC, which needs no GPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+from ferrule import ops
+from ferrule._compiler import Compiler
+
+NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
+TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
+
+
+class Impostor(fr.Device):
+    """Host memory, for which the ops choose kernels as for CUDA. Each is compiled, and none run."""
+
+    def __init__(self, target):
+        super().__init__("cpu")
+        self._backend, self._target = "cuda", target
+        self.compiler, self.built = Compiler("cuda", target), set()
+        self._nothing = self._compiled.compiler.build(NOTHING).image
+
+    def _pipeline_id(self, kernel):
+        subject = kernel.program if isinstance(kernel, fr.Kernel) else kernel
+        assert self.compiler.build(subject).image.startswith(b"\x7fELF")
+        self.built.add(kernel.__name__)
+        description = self.compiler.describe(subject)
+        if not self._is_loaded(description):
+            self._load(dataclasses.replace(description, entry="fr_main"), self._nothing)
+        return self._add_pipeline(kernel.__name__, description)
+
+
+def record_products(dev, cb):
+    values, norm = np.ones((64, 64)), dev.empty(64)
+    for w in dev.tensor(values, fr.bf16), *(dev.quantize(values, q) for q in fr.QuantDType):
+        for rows in 1, 8:
+            x, out = dev.empty((rows, 64)), dev.empty((rows, 64))
+            ops.matmul(cb, x, w, out, residual=out)
+        ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
+        ops.embedding(cb, dev.empty(8, fr.i32), w, out)
+    halves = dev.tensor(values, fr.f16)
+    ops.matmul(cb, halves[:8], halves, out)
+    for depth in 64, 33:  # wgmma takes only the first
+        a, b = dev.empty((8, depth), fr.i8), dev.empty((depth, 64), fr.i8)
+        ops.gemm_i8_dequant(cb, a, b, out, 0.5, norm)
+
+
+def record_the_rest(dev, cb):
+    x, out, ids = dev.empty((2, 4096)), dev.empty((2, 4096)), dev.empty(2, fr.i32)
+    for op in ops.add, ops.mul, ops.silu_mul, ops.gelu_mul, ops.rms_norm:
+        op(cb, x, x[0] if op is ops.rms_norm else x, out)
+    ops.cast(cb, x, dev.empty(x.shape, fr.bf16))
+    ops.softmax(cb, x, out)
+    ops.argmax(cb, x, ids)
+    ops.sample(cb, x, ids, seed=1)
+
+    position, angles = fr.Param("position"), dev.empty((1024, 32))
+    q, mixed, qkv = (dev.empty((2, heads, 64)) for heads in (2, 2, 6))
+    keys, values = dev.empty((2, 1024, 64)), dev.empty((2, 1024, 64))
+    ops.rope(cb, q, angles, angles, mixed, position)
+    ops.kv_store(cb, q, mixed, keys, values, position)
+    ops.rope_kv_store(cb, qkv, angles, angles, q, keys, values, position)
+    for rows in 1, 2:
+        ops.attention(cb, q[:rows], keys, values, mixed[:rows], position)
+
+
+@pytest.mark.parametrize(
+    ("target", "tuned"),
+    [("sm_75", set()), ("sm_80", TUNED), ("sm_90a", TUNED | {"matmul_wgmma", "gemm_i8_wgmma"})],
+)
+def test_each_generation(target, tuned, monkeypatch):
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    with Impostor(target) as dev:
+        try:
+            dev.compiler.check()
+        except fr.UnavailableError as error:
+            pytest.skip(str(error))
+        cb = dev.command_buffer()
+        record_products(dev, cb)
+        if target == "sm_90a":  # these kernels are the same for all three
+            record_the_rest(dev, cb)
+        cb.abandon()
+    assert {name for name in dev.built if name.endswith(("mma", "streamed"))} == tuned
