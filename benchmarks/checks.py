@@ -18,7 +18,7 @@ def triad(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], s: fr.f32):
 
 def gemv(w: fr.In[fr.f32, 2], x: fr.In[fr.f32], out: fr.Out[fr.f32]):
     """A SIMD group to each row."""
-    row, total = fr.group_id() * 4 + fr.local_id() // 32, 0.0
+    row, total = fr.group_id() * 8 + fr.local_id() // 32, 0.0
     for step in range(len(x) // 32):
         column = step * 32 + fr.lane_id()
         total += w[row, column] * x[column]
@@ -34,7 +34,7 @@ def measure(dev, function, inputs, scalars, want, threads, rounds):
     outs = {checked: dev.zeros(want.shape, fr.f32) for checked in (True, False)}
 
     def variant(checked):
-        kernel = fr.kernel(workgroup_size=128, checked=checked)(function)
+        kernel = fr.kernel(checked=checked)(function)
         args = [*tensors, outs[checked], *scalars]
         return timed(dev, lambda cb: cb.dispatch(kernel, args, threads), repeats)
 

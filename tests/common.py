@@ -133,7 +133,7 @@ def child(backend, source, *, timeout=120, **environment):
 
 def passes(backend, source, **options):
     result = child(backend, source, **options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
 
 

@@ -72,6 +72,14 @@ FR_INLINE bool fr_check(FrFault<T>& fault, u32 site, Index index, Index limit) {
   return ok;
 }
 
+// Whether the first `count` terms of first, second, ... are all below `limit`.
+template <class Index, class Count>
+FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limit) {
+  const Index up = second - first, down = first - second;
+  if (first >= limit || up == 0) return first < limit;
+  return count - 1 <= (up <= down ? (limit - 1 - first) / up : first / down);
+}
+
 template <class T>
 FR_INLINE void fr_report(const FrLaunch& launch, const FrFault<T>& fault) {
   if (fault.site == 0) return;

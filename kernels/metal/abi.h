@@ -49,6 +49,14 @@ FR_INLINE bool fr_check(thread FrFault<T>& fault, u32 site, Index index, Index l
   return ok;
 }
 
+// Whether the first `count` terms of first, second, ... are all below `limit`.
+template <class Index, class Count>
+FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limit) {
+  const Index up = second - first, down = first - second;
+  if (first >= limit || up == 0) return first < limit;
+  return count - 1 <= (up <= down ? (limit - 1 - first) / up : first / down);
+}
+
 // Metal's only compare-exchange may fail for no reason. Returns the old value.
 template <class Pointer, class T>
 FR_INLINE T fr_exchange_if(Pointer p, T expected, T desired) {

@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 
+from ferrule._emit import cuda
+from ferrule._emit.cpu import pieces
 from programs import generate, interpret, seeds
 from programs.running import run_case
 
@@ -20,6 +22,17 @@ def test_programs_match_the_interpreter(dev, count, part, subtests):
             case = generate(seed)
             outcome = run_case(dev, case, taped=seed % 3 == 0)
             outcome.assert_equals(interpret(case), case.program)
+
+
+def test_programs_that_are_cut_as_huge_ones_are(dev, subtests, monkeypatch, tmp_path):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))  # the key does not see these patches
+    monkeypatch.setattr(pieces, "MAX_WHOLE", 0)
+    monkeypatch.setattr(cuda, "MAX_WHOLE", 0)
+    monkeypatch.setattr(cuda, "MAX_PIECE", 100)
+    for seed in seeds(12 if dev.backend == "cuda" else 1, first=300):
+        with subtests.test(seed=seed):
+            case = generate(seed)
+            run_case(dev, case).assert_equals(interpret(case), case.program)
 
 
 def test_a_runtime_sized_count_causes_no_recompile(dev):

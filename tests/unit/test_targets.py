@@ -8,6 +8,7 @@ import pytest
 
 import ferrule as fr
 from ferrule._compiler import Compiler
+from ferrule._emit import cuda
 from ferrule._emit.cpu import pieces
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
@@ -93,12 +94,28 @@ def test_kernels_are_really_vectorised(target):
     assert "fr_gather" not in target.compiler.source(gemv.program).partition("FR_ENTRY {")[2]
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
-def test_programs_compile_through_nvrtc(architecture):
+def nvrtc(architecture):
     compiler = Compiler("cuda", architecture)
     try:
         compiler.check()
     except fr.UnavailableError as error:
         pytest.skip(str(error))
+    return compiler
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_programs_compile_through_nvrtc(architecture):
+    compiler = nvrtc(architecture)
     for seed in seeds(6, first=int(architecture[3:5])):
         assert compiler.build(generate(seed).program).image.startswith(b"\x7fELF")
+
+
+def test_programs_compile_through_nvrtc_in_pieces(monkeypatch, tmp_path):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cuda, "MAX_WHOLE", 0)
+    monkeypatch.setattr(cuda, "MAX_PIECE", 100)
+    compiler = nvrtc("sm_90a")
+    for seed in seeds(4, first=300):
+        program = generate(seed).program
+        assert "noinline" in compiler.source(program)
+        assert compiler.build(program).image.startswith(b"\x7fELF")

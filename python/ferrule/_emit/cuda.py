@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
+from ferrule._emit.cutting import cut, weight
 from ferrule._emit.printer import ENTRY, ThreadPrinter, array_name
 from ferrule._resources import kernel_source
 from ferrule.ir import _descriptor as d
 
+# By `weight`. What passes between pieces leaves the registers, so only a kernel that would take
+# NVRTC several seconds is cut.
+MAX_WHOLE = 10_000
+MAX_PIECE = 1000
+IS_CUT = "// ferrule: cut into pieces\n"  # the first line of such a kernel
+
 
 def emit(kernel: d.KernelDescriptor) -> str:
     prelude = kernel_source("cuda/abi.h") + kernel_source("cuda/prelude.h")
-    return prelude + "\n" + _Cuda(kernel).source()
+    is_cut = weight(kernel.body) > MAX_WHOLE
+    return (IS_CUT if is_cut else "") + prelude + "\n" + _Cuda(kernel, is_cut).source()
 
 
 def _must_follow_wait(step: d.Step) -> bool:
@@ -18,8 +28,28 @@ def _must_follow_wait(step: d.Step) -> bool:
     return isinstance(step, d.Jump) and step.keyword == "return"
 
 
+def _jumps_out(step: d.Step) -> bool:
+    if isinstance(step, d.Repeat | d.Forever):
+        return any(isinstance(s, d.Jump) and s.keyword == "return" for s in d.walk(step.body))
+    inner = (s for block in d.blocks_of(step) for s in block)
+    return isinstance(step, d.Jump) or any(map(_jumps_out, inner))
+
+
+def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
+    uses: Counter[d.Operand | d.Check] = Counter()
+    for step in d.walk(block):
+        uses.update(d.inputs_of(step))
+        if isinstance(step, d.Read | d.Write | d.Update | d.Touch):
+            uses.update((step.place.length, *step.place.checks))
+    return uses
+
+
 class _Cuda(ThreadPrinter):
-    _waited = False
+    def __init__(self, kernel: d.KernelDescriptor, is_cut: bool) -> None:
+        super().__init__(kernel)
+        self._cutting = is_cut
+        self._uses = _uses(kernel.prologue + kernel.body if self._cutting else ())
+        self._declared: set[d.Value | d.Check] = set()  # ahead of the piece that defines them
 
     def source(self) -> str:
         kernel = self.kernel
@@ -66,18 +96,39 @@ class _Cuda(ThreadPrinter):
             "lane_id": "fr_lane()",
         }[op]
 
-    def before_outermost(self, step: d.Step) -> None:
+    def _outermost(self, block: d.Block) -> None:
         # As late as is safe: index arithmetic and prefetches overlap the kernels before this one.
-        if not self._waited and any(map(_must_follow_wait, d.walk([step]))):
-            self._wait()
-
-    def _wait(self) -> None:
+        late = (i for i, step in enumerate(block) if any(map(_must_follow_wait, d.walk([step]))))
+        first = next(late, len(block))
+        self._block(block[:first])
         self.line("fr_await_predecessors();")
-        self._waited = True
+        self._block(block[first:])
+
+    def _block(self, block: d.Block) -> None:
+        if not self._cutting:
+            return super()._block(block)
+        for run, is_piece in cut(block, MAX_PIECE, _jumps_out):
+            (self._piece if is_piece else super()._block)(run)
+
+    def _piece(self, run: d.Block) -> None:
+        inside = _uses(run)
+        for step in run:
+            for subject in (step,) if isinstance(step, d.Check) else d.results_of(step):
+                if self._uses[subject] > inside[subject]:
+                    self.line(f"{self._declaration(subject)};")
+                    self._declared.add(subject)
+        self._cutting = False
+        with self.braces("[&]() __attribute__((noinline))", "();"):
+            self._block(run)
+        self._cutting = True
+        self._declared.clear()
+
+    def _define(self, subject: d.Value | d.Check, text: str) -> None:
+        if subject in self._declared:
+            return self.line(f"{self._name(subject)} = {text};")
+        super()._define(subject, text)
 
     def leave(self) -> None:
-        if not self._waited:
-            self._wait()
         if self.kernel.sites:
             self.line("fr_report(block.launch, fault);")
 

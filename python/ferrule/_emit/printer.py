@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ferrule._dtypes import DType, bool_, f32, i32, integer_range, is_signed, u32, u64
+from ferrule._emit.hoisting import Hoisted, hoist
 from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import unsigned
 from ferrule.ir._nodes import Const
@@ -127,10 +128,15 @@ class ThreadPrinter(Printer):
 
         FrFault<T>                     {u32 site; T index, limit}, zeroed
         fr_check(fault, site, i, n)    i < n; else notes the thread's first fault
+        fr_stays_below(a, b, count, n) whether `count` terms of a, b, ... are all below n
         fr_load<N>(p, ok)              N elements in `.at[]`, or zeros; p may be unaligned
         fr_store(p, FrVector<T, N>)
         fr_atomic_add, _min, _max, _cas(p, ...), fr_prefetch(p), fr_barrier(), fr_simd_any(b)
     """
+
+    def __init__(self, kernel: d.KernelDescriptor) -> None:
+        super().__init__(kernel)
+        self._proven: set[d.Check] = set()
 
     @abstractmethod
     def leave(self) -> None:
@@ -140,26 +146,31 @@ class ThreadPrinter(Printer):
     def any_in_group(self, condition: str) -> str:
         """True in every thread of the workgroup if it is in one. All of them evaluate it."""
 
-    def before_outermost(self, step: d.Step) -> None:
-        """A hook, called before each step that is outside every branch and loop."""
-
     def body(self) -> None:
         if self.kernel.sites:
             checks = (step for step in d.walk(self.kernel.body) if isinstance(step, d.Check))
             wide = any(check.index.dtype is u64 for check in checks)
             self.line(f"FrFault<{'u64' if wide else 'u32'}> fault = {{}};")
-        for step in (*self.kernel.prologue, *self.kernel.body):
-            self.before_outermost(step)
-            self._step(step)
+        self._outermost((*self.kernel.prologue, *self.kernel.body))
         self.leave()
+
+    def _outermost(self, block: d.Block) -> None:
+        self._block(block)
 
     def _block(self, block: d.Block) -> None:
         for step in block:
             self._step(step)
 
-    def _define(self, value: d.Value, text: str) -> None:
-        qualifier = "" if value.mutable else "const "
-        self.line(f"{qualifier}{type_name(value.dtype)} {self.operand(value)} = {text};")
+    def _name(self, subject: d.Value | d.Check) -> str:
+        return f"ok{subject.site}" if isinstance(subject, d.Check) else self.operand(subject)
+
+    def _declaration(self, subject: d.Value | d.Check) -> str:
+        dtype = bool_ if isinstance(subject, d.Check) else subject.dtype
+        return f"{type_name(dtype)} {self._name(subject)}"
+
+    def _define(self, subject: d.Value | d.Check, text: str) -> None:
+        qualifier = "" if isinstance(subject, d.Value) and subject.mutable else "const "
+        self.line(f"{qualifier}{self._declaration(subject)} = {text};")
 
     def _step(self, step: d.Step) -> None:
         match step:
@@ -169,9 +180,11 @@ class ThreadPrinter(Printer):
                 self._define(variable, self.operand(value))
             case d.Set(variable, value):
                 self.line(f"{self.operand(variable)} = {self.operand(value)};")
+            case d.Check() if step in self._proven:
+                self._define(step, "true")
             case d.Check(site, index, limit):
                 bounds = f"{self.operand(index)}, {self.operand(limit)}"
-                self.line(f"const bool ok{site} = fr_check(fault, {site}u, {bounds});")
+                self._define(step, f"fr_check(fault, {site}u, {bounds})")
             case d.Read() | d.Write() | d.Update() | d.Touch():
                 self._access(step)
             case d.Branch(condition, then, otherwise):
@@ -180,10 +193,8 @@ class ThreadPrinter(Printer):
                 if otherwise:
                     with self.braces("else"):
                         self._block(otherwise)
-            case d.Repeat(counter, count, body):
-                i, n = self.operand(counter), self.operand(count)
-                with self.braces(f"for ({type_name(counter.dtype)} {i} = 0; {i} < {n}; ++{i})"):
-                    self._block(body)
+            case d.Repeat():
+                self._repeat(step)
             case d.Forever(body, ends_on_fault):
                 faulted = self._faulted(step) if ends_on_fault and self.kernel.sites else None
                 with self.braces(f"while (!{faulted})" if faulted else "while (true)"):
@@ -194,6 +205,48 @@ class ThreadPrinter(Printer):
                 self.line(f"{keyword};")
             case d.Sync():
                 self.line("fr_barrier();")
+
+    def _repeat(self, loop: d.Repeat) -> None:
+        """An innermost loop gets a second copy, without the checks that one test can settle."""
+        innermost = not any(isinstance(s, d.Repeat | d.Forever) for s in d.walk(loop.body))
+        if not (innermost and (hoisted := hoist(loop.body, [loop.counter])).checks):
+            return self._count(loop)
+        with self.braces(f"if ({self._prove(loop, hoisted)})"):
+            self._proven = set(hoisted.checks)
+            self._count(loop)
+            self._proven = set()
+        with self.braces("else"):
+            self._count(loop)
+
+    def _count(self, loop: d.Repeat) -> None:
+        i, n = self.operand(loop.counter), self.operand(loop.count)
+        with self.braces(f"for ({self._declaration(loop.counter)} = 0; {i} < {n}; ++{i})"):
+            self._block(loop.body)
+
+    def _prove(self, loop: d.Repeat, hoisted: Hoisted) -> str:
+        """Works out the indices of the first two iterations, and gives the condition."""
+        flag = f"proven{loop.counter.id}"
+        self.line(f"bool {flag} = true;")
+        with self.braces():
+            for check in hoisted.checks:
+                self.line(f"{type_name(check.index.dtype)} second{check.site};")
+            with self.braces():
+                self._iteration(loop, hoisted, "1")
+                for check in hoisted.checks:
+                    self.line(f"second{check.site} = {self.operand(check.index)};")
+            self._iteration(loop, hoisted, "0")
+            for check in hoisted.checks:
+                first, count, limit = map(self.operand, (check.index, loop.count, check.limit))
+                test = f"fr_stays_below({first}, second{check.site}, {count}, {limit})"
+                self.line(f"{flag} = {flag} && {test};")
+        steps = (step for step in d.walk(loop.body) if isinstance(step, d.Compute))
+        in_lockstep = any(step.op.startswith("simd_") for step in steps)
+        return f"!fr_simd_any(!{flag})" if in_lockstep else flag
+
+    def _iteration(self, loop: d.Repeat, hoisted: Hoisted, number: str) -> None:
+        self._define(loop.counter, number)
+        for step in hoisted.steps:
+            self._step(step)
 
     def _faulted(self, loop: d.Forever) -> str:
         """Threads that were proven to leave a loop together must do so after a fault too."""
@@ -209,7 +262,7 @@ class ThreadPrinter(Printer):
             self.operand(place.index),
             place.array.storage,
         )
-        ok = " && ".join(f"ok{check.site}" for check in place.checks)
+        ok = " && ".join(map(self._name, place.checks))
         guard = f"if ({ok}) " if ok else ""
 
         def or_zero(result: d.Value, text: str) -> None:

@@ -48,6 +48,12 @@ def _nvrtc() -> ctypes.CDLL:
     )
 
 
+def _version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
 def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
 
@@ -65,13 +71,10 @@ class CudaToolchain(Toolchain):
         self._target = target
 
     def identity(self) -> tuple[str, ...]:
-        major, minor = ctypes.c_int(), ctypes.c_int()
-        _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        library = Path(
-            _nvrtc()._name
-        )  # its size tells apart patch releases, which report one version
+        # Its size tells apart patch releases, which report one version.
+        library = Path(_nvrtc()._name)
         size = library.stat().st_size if library.is_absolute() else 0
-        return self._target, f"nvrtc {major.value}.{minor.value}", str(size)
+        return self._target, f"nvrtc {_version()}", str(size)
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._emit import cuda
@@ -79,6 +82,8 @@ class CudaToolchain(Toolchain):
         return cuda.emit(kernel)
 
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
+        from ferrule._emit.cuda import IS_CUT
+
         nvrtc, program = _nvrtc(), ctypes.c_void_p()
         options = [
             f"--gpu-architecture={self._target}",
@@ -86,6 +91,8 @@ class CudaToolchain(Toolchain):
             "--diag-suppress=177,550",  # unused names, which would bury an error in the log
             "--use_fast_math" if fast_math else "--fmad=false",
         ]
+        if source.startswith(IS_CUT) and _version() >= (13, 0):
+            options.append("--Ofast-compile=min")  # or ptxas works on all the pieces at once
         nvrtc.nvrtcCreateProgram(
             ctypes.byref(program),
             source.encode(),

@@ -10,14 +10,16 @@ A very large kernel has only the masked copy, cut into pieces.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ferrule._dtypes import DType
 from ferrule._emit.cpu import pieces
-from ferrule._emit.cpu.hoisting import Hoisted, hoist
 from ferrule._emit.cpu.lanes import compare
 from ferrule._emit.cpu.liveness import live_at_barriers
 from ferrule._emit.cpu.memory import MemoryPrinter
+from ferrule._emit.cutting import weight
+from ferrule._emit.hoisting import Hoisted, hoist
 from ferrule.ir import _descriptor as d
 
 _PIECE_EXITS = {"break": 1, "continue": 2}  # what a piece returns to steer a loop outside it
@@ -35,7 +37,7 @@ class ControlPrinter(MemoryPrinter):
         """`gangs` is how many take turns between barriers."""
         super().__init__(kernel, width, gang)
         self._numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
-        self.doubled = pieces.weight(kernel.body) * len(self.parts) <= pieces.MAX_WHOLE
+        self.doubled = weight(kernel.body) * len(self.parts) <= pieces.MAX_WHOLE
         self._live = live_at_barriers(kernel.body) if gangs > 1 else {}
         self.saved: dict[int, list[str]] = {}  # by barrier, the variables that outlast it
         self.pieces: list[list[str]] = []
@@ -180,6 +182,10 @@ class ControlPrinter(MemoryPrinter):
         limit = self.operand(check.limit)
         return f"fr_room_{check.limit.dtype}({limit})" if self.counts(check.index) else limit
 
+    def hoist(self, body: d.Block, counters: Sequence[d.Value]) -> Hoisted:
+        """A proof is made from lane 0, so it says nothing of a value that varies."""
+        return hoist(body, counters, lambda x: self.kernel.spread(x) is d.Spread.VARYING)
+
     def prove(
         self, flag: str, hoisted: Hoisted, counter: str, values: tuple[str, str], trips: str
     ) -> None:
@@ -296,7 +302,7 @@ class ControlPrinter(MemoryPrinter):
             self.let(
                 trips := f"fewest{number}", loop.count.dtype.name, self.fold("min", loop.count)
             )
-        if (hoisted := hoist(self.kernel, loop.body, [loop.counter])).checks:
+        if (hoisted := self.hoist(loop.body, [loop.counter])).checks:
             self.prove(
                 flag := f"proven{number}", hoisted, self.operand(loop.counter), ("0", "1"), trips
             )

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from ferrule._dtypes import f32, i64, u32
 from ferrule._emit.cpu import pieces
 from ferrule._emit.cpu.control import ControlPrinter
-from ferrule._emit.cpu.hoisting import hoist
+from ferrule._emit.cutting import weight
 from ferrule._emit.printer import array_name
 from ferrule._resources import kernel_source
 from ferrule.ir import _descriptor as d
@@ -74,7 +74,7 @@ def _gang(kernel: d.KernelDescriptor, width: int) -> int:
     if kernel.cooperative:
         return kernel.lockstep
     widest = max(2 * width, 16)  # enough parts to hide latency, and few enough to stay in registers
-    while widest > width and pieces.weight(kernel.body) * widest > pieces.MAX_WHOLE * width:
+    while widest > width and weight(kernel.body) * widest > pieces.MAX_WHOLE * width:
         widest //= 2
     if not _sees_group_edges(kernel):
         return widest
@@ -203,7 +203,7 @@ class _Entry(ControlPrinter):
             per_gang = tuple(step for step in self.kernel.prologue if _is_per_gang(step))
             if (
                 self.doubled
-                and (hoisted := hoist(self.kernel, per_gang + self.kernel.body, counters)).checks
+                and (hoisted := self.hoist(per_gang + self.kernel.body, counters)).checks
             ):
                 self.prove(
                     "proven",

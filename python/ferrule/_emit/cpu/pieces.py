@@ -1,4 +1,4 @@
-"""Cuts a huge kernel into small functions: C compilers are not linear in a function's size."""
+"""The functions that a huge kernel is cut into, and the variables that they share."""
 
 from __future__ import annotations
 
@@ -6,44 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from ferrule._emit import cutting
 from ferrule.ir import _descriptor as d
 
 # In vector statements, counting each part of the gang.
 MAX_WHOLE = 4000
 _MAX_PIECE = 200
-_MIN_PIECE = 8
-_CONTROL = (d.Check, d.Branch, d.Repeat, d.Forever)
 _VARIABLE = re.compile(r"(?<![.\w])[a-z]\w*")
 
 
-def weight(steps: Sequence[d.Step]) -> int:
-    """Roughly what the steps cost to compile, for one part."""
-    return sum(
-        1
-        if isinstance(step, d.Compute | d.Declare | d.Set)
-        else 6
-        if isinstance(step, _CONTROL)
-        else 3
-        for step in d.walk(steps)
-    )
-
-
 def cut(block: d.Block, parts: int) -> Iterator[tuple[d.Block, bool]]:
-    """Runs of steps, and whether each should be a function. A barrier must stay in the entry."""
-    start = size = 0
-    for end, step in enumerate(block):
-        own = weight([step])
-        stays = own * parts > _MAX_PIECE or any(
-            isinstance(inner, d.Sync) for inner in d.walk([step])
-        )
-        if stays or (size + own) * parts > _MAX_PIECE:
-            yield block[start:end], size >= _MIN_PIECE
-            start, size = end, 0
-        size += own
-        if stays:
-            yield (step,), False
-            start, size = end + 1, 0
-    yield block[start:], size >= _MIN_PIECE
+    """A barrier must stay in the entry."""
+    return cutting.cut(
+        block, _MAX_PIECE // parts, lambda step: any(isinstance(s, d.Sync) for s in d.walk([step]))
+    )
 
 
 class Frame:

@@ -5,12 +5,11 @@ That holds for a check that every iteration makes, on an index that moves by a f
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ferrule._dtypes import is_integer
 from ferrule.ir import _descriptor as d
-from ferrule.ir._descriptor import Spread
 
 
 class Hoisted(NamedTuple):
@@ -18,20 +17,25 @@ class Hoisted(NamedTuple):
     steps: list[d.Compute]  # all that their operands need from inside the loop, in order
 
 
-def hoist(kernel: d.KernelDescriptor, body: d.Block, counters: Iterable[d.Value]) -> Hoisted:
-    """`counters` rise by a fixed amount with each iteration of `body`."""
+def hoist(
+    body: d.Block,
+    counters: Iterable[d.Value],
+    unknown: Callable[[d.Operand], bool] = lambda _: False,
+) -> Hoisted:
+    """`counters` rise by a fixed amount with each iteration of `body`.
+
+    No check that depends on an `unknown` value is hoisted.
+    """
     changing: set[d.Operand] = set()
     for step in d.walk(body):
-        if isinstance(step, d.Sync):  # a gang keeps only its values there
+        if isinstance(step, d.Sync):  # threads that a proof parted could not meet there
             return Hoisted([], [])
         changing.update([step.variable] if isinstance(step, d.Set) else d.results_of(step))
     degrees: dict[d.Operand, int] = dict.fromkeys(counters, 1)
 
     def degree(x: d.Operand) -> int:
         """0 if it is fixed, 1 if it is linear in the iteration, and otherwise more."""
-        return (
-            2 if kernel.spread(x) is Spread.VARYING else degrees.get(x, 2 if x in changing else 0)
-        )
+        return 2 if unknown(x) else degrees.get(x, 2 if x in changing else 0)
 
     checks, computed = [], []
     for step in body:
