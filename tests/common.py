@@ -1,6 +1,7 @@
 """Small kernels and helpers that the runtime's tests share."""
 
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -61,6 +62,19 @@ def reverse_tile(x: fr.InOut[fr.u32]):
     tile[fr.local_id()] = x[fr.global_id()]
     fr.barrier()
     x[fr.global_id()] = tile[31 - fr.local_id()]
+
+
+@fr.kernel(index=fr.i64)
+def mark_thread(count: fr.InOut[fr.u32], thread: fr.i64):
+    if fr.global_id() == thread:
+        count[0] += 1
+
+
+def _last_column(x: fr.In[fr.u8, 2], out: fr.Out[fr.u32]):
+    out[fr.global_id()] = x[fr.global_id(), x.shape[1] - 1]
+
+
+last_column, last_column_wide = fr.kernel(_last_column), fr.kernel(index=fr.i64)(_last_column)
 
 
 def u32(dev, values):
@@ -135,6 +149,10 @@ def passes(backend, source, **options):
     result = child(backend, source, **options)
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 * (sys.platform != "darwin")
 
 
 def resident_bytes():

@@ -58,7 +58,7 @@ Memory Heap::import(std::byte* host, size_t nbytes) {
   if (!buffer) {
     fail(Errc::Unavailable, "Metal cannot share these ", nbytes,
          " bytes: it needs writable pages in one mapping of at most ", device_.maxBufferLength,
-         " bytes; copy them with Device.tensor");
+         " bytes");
   }
   imported_.store(true, std::memory_order_relaxed);
   return adopt(buffer, offset, nbytes, true);

@@ -71,7 +71,8 @@ def test_a_capsule_that_passes_the_end_of_its_buffer_is_refused(dev):
         dev.from_dlpack(capsule)
 
 
-def test_read_only_pages_are_refused_with_the_fix(dev, tmp_path):
+def test_a_refusal_of_read_only_pages_names_the_fix(dev, sim, tmp_path):
+    sim.set(read_only_pages=0)
     (tmp_path / "weights").write_bytes(bytes(4096))
     mapped = np.memmap(tmp_path / "weights", np.int32, "r")
     with pytest.raises(BufferError, match=r"writable pages.*copy"):

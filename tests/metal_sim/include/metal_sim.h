@@ -16,6 +16,7 @@
 //   icb_max_threads (1024) the largest group of a pipeline that supports ICBs
 //   macos (2700)           100 times the major version, plus the minor
 //   has_gpu (1), has_metal4 (1), simd_width (32), memory_mib (16384)
+//   read_only_pages (1)    whether a buffer may wrap them
 //   tensor_ops (1)         0: matmul2d does not compile; 2: it gives wrong sums
 //
 // Counters

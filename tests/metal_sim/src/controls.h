@@ -25,6 +25,7 @@ namespace sim {
   X(has_gpu, 1)               \
   X(has_metal4, 1)            \
   X(simd_width, 32)           \
+  X(read_only_pages, 1)       \
   X(memory_mib, 16384)        \
   X(live_objects, 0)          \
   X(commits, 0)               \

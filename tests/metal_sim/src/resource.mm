@@ -46,13 +46,14 @@ bool map_twice(Storage& storage) {
   return true;
 }
 
-// Metal has been seen to refuse read-only pages.
-bool is_writable(uintptr_t begin, uintptr_t end) {
+// Programs map their weights read-only, but Metal has also been seen to refuse such pages.
+bool may_wrap(uintptr_t begin, uintptr_t end) {
+  const char* const needed = controls.read_only_pages ? " r" : " rw";
   std::ifstream maps("/proc/self/maps");
   uintptr_t low, high;
   char dash;
   for (std::string rest; maps >> std::hex >> low >> dash >> high && std::getline(maps, rest);) {
-    if (low <= begin && begin < high && rest.starts_with(" rw")) begin = high;
+    if (low <= begin && begin < high && rest.starts_with(needed)) begin = high;
   }
   return begin >= end;
 }
@@ -135,7 +136,7 @@ void Storage::change_residency(int change) {
 + (SimBuffer*)newWithBytes:(void*)pointer length:(NSUInteger)length {
   const auto begin = reinterpret_cast<uintptr_t>(pointer);
   sim::require((begin | length) % sim::kPage == 0, "a no-copy buffer must be whole pages");
-  if (!sim::is_writable(begin, begin + length)) return nil;
+  if (!sim::may_wrap(begin, begin + length)) return nil;
   const auto storage = std::make_shared<sim::Storage>();
   storage->length = length;
   storage->host = storage->gpu = static_cast<std::byte*>(pointer);
