@@ -9,7 +9,7 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED := $(shell find csrc kernels tests benchmarks -type f | grep -E '\.(h|c|cpp|mm|cu)$$')
 
-.PHONY: build demo test lint test-native test-python dev bench stubs format clean
+.PHONY: build demo test lint test-native test-python test-package dev bench stubs format clean
 build: $(VENV)/built
 
 include tests/metal_sim/rules.mk
@@ -59,6 +59,9 @@ sanitize-%: dev
 
 test-python: dev
 	$(PY) -m pytest -n 2
+
+test-package: dev
+	tests/package.sh
 
 bench: dev
 	cmake -B build/bench -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \

@@ -244,6 +244,8 @@ def call(w, kind, name):
         args, keywords = plan(w, kind, name)
     except NOT_PLANNED:
         return
+    if w.subject is None:
+        return
     if name in BLOCKING:
         w.release()
     if label(kind, name) == "Event.wait":

@@ -24,8 +24,8 @@ struct FrFaultLog {
   };
   static constexpr u64 kCapacity = 1024;  // kMaxInFlight
 
-  u64 claimed;                  // the last serial that reported a fault
-  const volatile u64* ended;    // in host memory, as are the records
+  u64 claimed;                // the last serial that reported a fault
+  const volatile u64* ended;  // in host memory, as are the records
   volatile Record* records;
 };
 

@@ -70,7 +70,7 @@ def _check_whole(array: NDArray[Any], dtype: DType) -> None:
     with np.errstate(invalid="ignore"):
         suspects = [array.argmin(), array.argmax()]
         if array.dtype.kind not in "iu":
-            suspects.append((array % 1 != 0).argmax())
+            suspects.append(np.argmax(array % 1 != 0))
     for flat in suspects:
         value = array.item(flat)
         if abs(value) == math.inf or value != value or value % 1 or int(value) not in allowed:

@@ -63,6 +63,11 @@ def test_a_value_that_an_integer_type_cannot_hold_is_refused(dev, data, dtype, c
         dev.tensor(data, dtype)
 
 
+def test_a_lone_integer_past_64_bits_is_refused(dev):
+    with pytest.raises(fr.BindError, match=f"value {2**64} .* does not fit u64"):
+        dev.tensor(2**64, fr.u64)
+
+
 def test_large_integers_in_a_list_stay_exact(dev):
     assert values(dev.tensor([2**64 - 1, 1], fr.u64)) == [2**64 - 1, 1]
 
