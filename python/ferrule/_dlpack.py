@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import _core
-from ferrule._dtypes import ALL, DType, bf16, u8
+from ferrule._dtypes import ALL, DType, bf16, from_numpy, u8
 from ferrule._host import Shape, as_shape
 from ferrule.errors import UnavailableError
 
@@ -126,7 +126,11 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 
 def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType, Shape]:
     """The producer's memory, or None if it has no elements, with its type and shape."""
-    if isinstance(source, np.ndarray) and source.dtype == bf16.dtype:
+    if (
+        isinstance(source, np.ndarray)
+        and from_numpy(source.dtype) is bf16
+        and source.dtype.isnative
+    ):
         memory, _, shape = receive(device, source.view(np.uint16))  # NumPy cannot export bf16
         return memory, bf16, shape
     foreign = _core.Foreign(_capsule(device, source))

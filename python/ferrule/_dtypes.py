@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ferrule.errors import BindError
@@ -19,7 +20,8 @@ else:
 class DType(type):
     """The type of `fr.f32`, `fr.i32` and the rest. Inside a kernel, calling one casts."""
 
-    dtype: np.dtype[Any]  # under this name, NumPy accepts a DType wherever it takes its own
+    itemsize: int
+    _numpy: str  # its name there
     _tag: int  # in the wire format, the digest and csrc/core/dtype.h
     _kind: str  # "f", "i", "u" or "b"
 
@@ -28,17 +30,18 @@ class DType(type):
         return cls.__name__
 
     @property
-    def itemsize(cls) -> int:
-        return cls.dtype.itemsize
+    def dtype(cls) -> np.dtype[Any]:
+        """Under this name, NumPy accepts a DType wherever it takes its own."""
+        return numpy_dtype(cls._numpy)
 
     def __repr__(cls) -> str:
         return cls.__name__
 
 
 class _Scalar(_KernelValue, metaclass=DType):  # type: ignore[misc]
-    def __init_subclass__(cls, tag: int, kind: str, numpy: type) -> None:
+    def __init_subclass__(cls, tag: int, kind: str, numpy: str, itemsize: int) -> None:
         cls.__module__ = "ferrule"
-        cls._tag, cls._kind, cls.dtype = tag, kind, np.dtype(numpy)
+        cls._tag, cls._kind, cls._numpy, cls.itemsize = tag, kind, numpy, itemsize
 
     def __new__(cls, value: Any) -> Any:
         """Outside a kernel, a cast gives the NumPy scalar, which a kernel takes as typed."""
@@ -46,18 +49,18 @@ class _Scalar(_KernelValue, metaclass=DType):  # type: ignore[misc]
 
 
 # fmt: off
-class f32(_Scalar, tag=0, kind="f", numpy=np.float32): ...
-class f16(_Scalar, tag=1, kind="f", numpy=np.float16): ...
-class bf16(_Scalar, tag=2, kind="f", numpy=ml_dtypes.bfloat16): ...
-class i8(_Scalar, tag=3, kind="i", numpy=np.int8): ...
-class u8(_Scalar, tag=4, kind="u", numpy=np.uint8): ...
-class i16(_Scalar, tag=5, kind="i", numpy=np.int16): ...
-class u16(_Scalar, tag=6, kind="u", numpy=np.uint16): ...
-class i32(_Scalar, tag=7, kind="i", numpy=np.int32): ...
-class u32(_Scalar, tag=8, kind="u", numpy=np.uint32): ...
-class i64(_Scalar, tag=9, kind="i", numpy=np.int64): ...
-class u64(_Scalar, tag=10, kind="u", numpy=np.uint64): ...
-class bool_(_Scalar, tag=11, kind="b", numpy=np.bool_): ...
+class f32(_Scalar, tag=0, kind="f", numpy="float32", itemsize=4): ...
+class f16(_Scalar, tag=1, kind="f", numpy="float16", itemsize=2): ...
+class bf16(_Scalar, tag=2, kind="f", numpy="bfloat16", itemsize=2): ...
+class i8(_Scalar, tag=3, kind="i", numpy="int8", itemsize=1): ...
+class u8(_Scalar, tag=4, kind="u", numpy="uint8", itemsize=1): ...
+class i16(_Scalar, tag=5, kind="i", numpy="int16", itemsize=2): ...
+class u16(_Scalar, tag=6, kind="u", numpy="uint16", itemsize=2): ...
+class i32(_Scalar, tag=7, kind="i", numpy="int32", itemsize=4): ...
+class u32(_Scalar, tag=8, kind="u", numpy="uint32", itemsize=4): ...
+class i64(_Scalar, tag=9, kind="i", numpy="int64", itemsize=8): ...
+class u64(_Scalar, tag=10, kind="u", numpy="uint64", itemsize=8): ...
+class bool_(_Scalar, tag=11, kind="b", numpy="bool", itemsize=1): ...
 # fmt: on
 
 
@@ -65,7 +68,23 @@ ALL: tuple[DType, ...] = (f32, f16, bf16, i8, u8, i16, u16, i32, u32, i64, u64, 
 DTypeLike: TypeAlias = DType | str | type | np.dtype[Any]
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_NUMPY = {dtype.dtype: dtype for dtype in ALL}
+_BY_NUMPY_NAME = {dtype._numpy: dtype for dtype in ALL}
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # only now, since it takes longer to load than all of ferrule
+
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
+
+
+@cache
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    """In either byte order."""
+    return _BY_NUMPY_NAME.get(dtype.name)
 
 
 def as_dtype(value: DTypeLike) -> DType:
@@ -75,16 +94,14 @@ def as_dtype(value: DTypeLike) -> DType:
             raise BindError(f"{value} is an element of the IR only; use fr.u8")
         return value
     # Our names come first: to NumPy, "i8" is eight bytes.
-    if isinstance(value, str) and value in _BY_NAME:
-        return _BY_NAME[value]
+    if isinstance(value, str) and (named := _BY_NAME.get(value) or _BY_NUMPY_NAME.get(value)):
+        return named
     if not isinstance(value, str | type | np.dtype):
         raise TypeError(f"a dtype such as fr.f32 is needed, not {value!r}")
-    try:
-        return BY_NUMPY[np.dtype(value).newbyteorder("=")]
-    except (KeyError, TypeError):
-        raise BindError(
-            f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}"
-        ) from None
+    with suppress(TypeError):
+        if found := from_numpy(np.dtype(value)):
+            return found
+    raise BindError(f"dtype {value!r} is not supported; use one of {', '.join(_BY_NAME)}")
 
 
 def is_float(dtype: DType) -> bool:

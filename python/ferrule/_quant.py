@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from os import cpu_count
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ferrule._dtypes import DType, DTypeLike, as_dtype, f16, i8, u8
+from ferrule._dtypes import DType, DTypeLike, as_dtype, f16, i8, numpy_dtype, u8
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
@@ -107,8 +106,8 @@ class QuantTensor:
         if self.qdtype is QuantDType.INT4:
             codes = np.stack([codes << 4, codes], axis=-1).view(np.int8) >> 4
         elif self.qdtype is QuantDType.FP8_E8M0:
-            codes = codes.view(ml_dtypes.float8_e4m3fn)
-            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+            codes = codes.view(numpy_dtype("float8_e4m3fn"))
+            scales = scales.view(numpy_dtype("float8_e8m0fnu"))
         values: _Floats = codes.astype(np.float32).reshape(-1, BLOCK)
         values *= scales.astype(np.float32).reshape(-1, 1)
         return values.reshape(self.shape)
@@ -228,7 +227,7 @@ def _encode_fp8(blocks: _Floats) -> _Planes:
     largest = np.abs(blocks).max(axis=1, keepdims=True).view(np.int32) >> 23
     scales = np.maximum(largest - _E4M3_TOP_EXPONENT, 0)
     scaled = np.clip(np.ldexp(blocks, _E8M0_BIAS - scales), -_E4M3_MAX, _E4M3_MAX)
-    return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales
+    return scaled.astype(numpy_dtype("float8_e4m3fn")).view(np.uint8), scales
 
 
 _ENCODERS: dict[QuantDType, Callable[[_Floats], _Planes]] = {

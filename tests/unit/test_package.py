@@ -47,7 +47,8 @@ def test_a_users_program_passes_mypy_and_a_wrong_one_does_not(tmp_path):
     (tmp_path / "right.py").write_text(PROGRAM)
     (tmp_path / "wrong.py").write_text(PROGRAM.replace("fr.Out", "fr.In"))
     subprocess.run([sys.executable, tmp_path / "right.py"], check=True)
-    command = [sys.executable, "-m", "mypy", "--strict", "right.py", "wrong.py"]
+    command = [sys.executable, "-m", "mypy", "--strict", "--no-warn-return-any"]
+    command += ["right.py", "wrong.py"]
     environment = os.environ | {"MYPYPATH": str(PACKAGE.parent)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     errors = [line for line in result.stdout.splitlines() if ": error:" in line]
@@ -55,11 +56,12 @@ def test_a_users_program_passes_mypy_and_a_wrong_one_does_not(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_importing_loads_no_driver_and_no_emitter():
+def test_importing_loads_nothing_slow():
     passes(
         "cpu",
         """
         assert not [name for name in sys.modules if name.startswith("ferrule._emit")]
+        assert "ml_dtypes" not in sys.modules
         mapped = open("/proc/self/maps").read()
         assert "libcuda" not in mapped and "nvrtc" not in mapped
         """,

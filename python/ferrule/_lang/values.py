@@ -15,10 +15,10 @@ import numpy as np
 
 from ferrule import ir
 from ferrule._dtypes import (
-    BY_NUMPY,
     DType,
     bool_,
     f32,
+    from_numpy,
     i32,
     integer_range,
     is_float,
@@ -81,8 +81,7 @@ _FOLDED = (Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.AND,
 
 def from_python(value: Any) -> Any:
     """A global or closed-over value. NumPy scalars keep their type, except float64."""
-    if isinstance(value, np.generic) and value.dtype in BY_NUMPY:
-        dtype = BY_NUMPY[value.dtype]
+    if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
         return Scalar(ir.Const(dtype, int.from_bytes(value.tobytes(), "little")), dtype)
     return tuple(map(from_python, value)) if type(value) in (tuple, list) else value
 

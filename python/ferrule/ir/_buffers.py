@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from enum import Enum
 
-import numpy as np
-
 from ferrule._dtypes import DType, _Scalar
 from ferrule.ir._frozen import frozen
 from ferrule.ir._predicates import ShapePredicate
@@ -36,7 +34,7 @@ class LinearType(Enum):
     RELEVANT = 3  # at least once
 
 
-class BYTES(_Scalar, tag=12, kind="u", numpy=np.uint8):
+class BYTES(_Scalar, tag=12, kind="u", numpy="uint8", itemsize=1):
     """An opaque element. With `bytes_extraction` it is loaded and stored as u8."""
 
 
