@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The caller launches for itself only what is short and surely finds room in the driver's queue.
+// The caller launches for itself only what is short. Nobody launches into a queue that may be full:
+// that call blocks, and holds up other threads' calls, where Ctrl-C cannot reach them.
 constexpr size_t kMostWeightInline = 64, kMostWeightInFlight = 256;
 constexpr std::chrono::nanoseconds kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
 
@@ -47,14 +48,34 @@ Timeline::~Timeline() {
 void Timeline::submit(const Submission& submission, uint64_t serial) {
   const size_t weight = 1 + Encoder::weight(submission);
   std::unique_lock lock(mutex_);
-  const bool at_once = launched_ == serial - 1 && weight <= kMostWeightInline &&
-                       weight_in_flight_ <= kMostWeightInFlight;
-  if (!at_once) launcher_.post([this, serial] { launch(serial); });
-  slots_[serial % kMaxInFlight] = {&submission, weight};
-  weight_in_flight_ += weight;
+  slots_[serial % kMaxInFlight] = {&submission, total_weight_};
+  const bool at_once =
+      launched_ == serial - 1 && weight <= kMostWeightInline && driver_has_room(serial);
+  if (!at_once) {
+    launcher_.post([this, serial] {
+      wait_for_room(serial);
+      launch(serial);
+    });
+  }
+  total_weight_ += weight;
   submitted_ = serial;
   lock.unlock();
   if (at_once) launch(serial);
+}
+
+// The running submission is not counted, so that the next is always ready behind it.
+bool Timeline::driver_has_room(uint64_t serial) const {
+  const uint64_t first_waiting = std::min(ended() + 2, serial);
+  return slots_[serial % kMaxInFlight].weight_before -
+             slots_[first_waiting % kMaxInFlight].weight_before <=
+         kMostWeightInFlight;
+}
+
+void Timeline::wait_for_room(uint64_t serial) {
+  for (; fatal_ == Status::Success; check_health()) {
+    if (std::lock_guard lock(mutex_); driver_has_room(serial)) return;
+    std::this_thread::sleep_for(kNap);
+  }
 }
 
 void Timeline::launch(uint64_t serial) {
@@ -104,6 +125,9 @@ bool Timeline::flush(std::chrono::nanoseconds timeout) {
 void Timeline::check_health() {
   const Clock::time_point now = Clock::now();
   if (fatal_ != Status::Success || now < next_health_check_.load()) return;
+  // A long launch may be blocked in the driver, and will itself see a fault.
+  const std::unique_lock idle(encoding_, std::try_to_lock);
+  if (!idle) return;
   next_health_check_ = now + kBetweenHealthChecks;
   const Current current(target_.context);
   const Status status = cu.StreamQuery(stream());
@@ -148,7 +172,6 @@ std::optional<Fault> Timeline::finish(uint64_t serial) {
   const Fault fault = std::exchange(pinned_->faults[serial % kMaxInFlight], {});
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight];
-  weight_in_flight_ -= slot.weight;
   lock.unlock();
   if (slot.refusal) throw *slot.refusal;
   if (!slot.markers.empty()) read_timings(slot);

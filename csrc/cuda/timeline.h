@@ -36,12 +36,14 @@ class Timeline {
   };
   struct Slot {
     const Submission* submission = nullptr;
-    size_t weight = 0;
+    uint64_t weight_before = 0;  // of all earlier submissions
     std::vector<OwnedMarker> markers = {};
     std::optional<Error> refusal = {};
   };
 
   uint64_t ended() const { return pinned_->ended.load(std::memory_order_acquire); }
+  bool driver_has_room(uint64_t serial) const;
+  void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
   void check_health();
   void read_timings(Slot& slot);
@@ -57,7 +59,7 @@ class Timeline {
   std::condition_variable launched_one_;
   std::array<Slot, kMaxInFlight> slots_;
   uint64_t submitted_ = 0, launched_ = 0;
-  size_t weight_in_flight_ = 0;
+  uint64_t total_weight_ = 0;
   std::atomic<Status> fatal_ = Status::Success;
   std::atomic<Clock::time_point> next_health_check_ = Clock::time_point();
   std::atomic<uint64_t> spun_for_ = 0;

@@ -10,9 +10,9 @@ _CHUNK = 16  # bytes in the widest load
 _THREADS = 256
 _HELD = 32  # elements of x that a thread of a matvec likes to hold; twice that is its limit
 _LOADS = 4  # chunks in each of a thread's two batches
-_GROUPS_PER_UNIT = 1
+_LARGE = 4 << 20  # weights, from which on it pays to fill the multiprocessors
 _RESIDENT = 2
-_EARLY_BYTES = 16 << 20  # of weights asked for ahead; more would push each other out of L2
+_EARLY_BYTES = 8 << 20  # of weights asked for ahead; more would push each other out of L2
 _WGMMA_SHARED = 4 * (128 + 256) * 128 + 1024  # wgmma.cu's stages, and room to align them
 
 
@@ -30,7 +30,7 @@ def matvec(p: Product) -> Launch | None:
     split = min(_power_of_two(ceil_div(depth, 32 * _HELD)), _THREADS // 32)
     teams, each = _THREADS // (32 * split), ceil_div(pitch, 32 * split * _CHUNK)
     # One group on each multiprocessor leaves room there for the next kernel to start prefetching.
-    units = dev.limits.compute_units * _GROUPS_PER_UNIT
+    units = dev.limits.compute_units * (_RESIDENT if matrices * columns * depth >= _LARGE else 1)
     share = ceil_div(columns, units * ceil_div(columns, units * _THREADS))
     groups = ceil_div(columns, share)
     batch = _power_of_two(min(ceil_div(_LOADS, each * matrices), ceil_div(share, teams)))
