@@ -138,12 +138,7 @@ class TorchCompile:
             return nn.linear(nn.rms_norm(x, norm.shape, norm, c.rms_norm_eps), w)
 
         def step():
-            x, cos, sin, mask = (
-                table[token],
-                cosines[position],
-                sines[position],
-                masks[position],
-            )
+            x, cos, sin, mask = (table[token], cosines[position], sines[position], masks[position])
             for norm, qkv, keys, values, out, mlp_norm, gate_up, down in layers:
                 qk, v = project(x, norm, qkv).view(-1, dim).split([heads + kv_heads, kv_heads])
                 low, high = qk.chunk(2, -1)

@@ -39,6 +39,5 @@ def compare(name, unit, ours, amount, peer_name, peer, peer_amount, rounds):
     mine, theirs = map(statistics.median, zip(*rates, strict=True))
     ratio = statistics.median(a / b for a, b in rates)
     print(
-        f"{name:36} {mine:7.1f} {unit}   {peer_name} {theirs:.1f}   ratio {ratio:.2f}",
-        flush=True,
+        f"{name:36} {mine:7.1f} {unit}   {peer_name} {theirs:.1f}   ratio {ratio:.2f}", flush=True
     )

@@ -59,10 +59,7 @@ def report(work, contestants, rounds, peer, traffic=None):
     (ours, *others), ratio = in_turn(contestants, rounds)
     line = f"{work:38} {ours:7.1f} tokens/s"
     line += f" {ours * traffic / 1e9:7.1f} GB/s" if traffic else " " * 13
-    print(
-        line + (f"   {peer} {others[0]:7.1f}   ratio {ratio:.2f}" if others else ""),
-        flush=True,
-    )
+    print(line + (f"   {peer} {others[0]:7.1f}   ratio {ratio:.2f}" if others else ""), flush=True)
 
 
 def traffic(model, context):
@@ -91,34 +88,18 @@ def against_llama_cpp(dev, args, folder):
         assert list(model.generate(case["prompt_ids"], checked)) == case["generated_ids"][:checked]
         if program and dev.backend == "cpu" and weights in GGUF_TYPES:
             peers = [
-                LlamaCpp(
-                    program,
-                    folder / "model.gguf",
-                    source.config,
-                    arrays,
-                    weights,
-                    threads,
-                )
+                LlamaCpp(program, folder / "model.gguf", source.config, arrays, weights, threads)
             ]
 
         prompt = prompt_of(PREFILL)
-        runs = [
-            partial(prefill, model, prompt),
-            *(partial(p.prefill, prompt) for p in peers),
-        ]
+        runs = [partial(prefill, model, prompt), *(partial(p.prefill, prompt) for p in peers)]
         report(f"135m {weights} prefill of {PREFILL}", runs, args.rounds, "llama.cpp")
         for context in args.contexts:
             model, prompt = build(context + count + 1), prompt_of(context)
             runs = [partial(decode, model, prompt, count)]
             runs += [partial(p.decode, prompt, count) for p in peers]
             work = f"135m {weights} decode from {context}"
-            report(
-                work,
-                runs,
-                args.rounds,
-                "llama.cpp",
-                traffic(model, context + count // 2),
-            )
+            report(work, runs, args.rounds, "llama.cpp", traffic(model, context + count // 2))
 
 
 def teacher_forced_error(model, source):

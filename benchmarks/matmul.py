@@ -35,11 +35,7 @@ def bandwidth(dev):
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
     kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
     args = [data, dev.zeros(groups, fr.i64), size // 64 // groups]
-    return (
-        "read",
-        timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4),
-        size / 1e9,
-    )
+    return ("read", timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9)
 
 
 def matvec(dev, rounds):
@@ -101,14 +97,7 @@ def gemm(dev, rounds):
         )
         wide.write(np.zeros((n, n), np.float32))
         compare(
-            name,
-            "T/s",
-            ours,
-            operations,
-            "torch._int_mm and a scale",
-            peer,
-            operations,
-            rounds,
+            name, "T/s", ours, operations, "torch._int_mm and a scale", peer, operations, rounds
         )
         assert torch.equal(torch.from_dlpack(wide), torch._int_mm(ta, tb.T) * t_scales)
 

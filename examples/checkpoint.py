@@ -121,11 +121,7 @@ class Checkpoint:
         # The file is mapped for one weight at a time, so its pages never pile up in this process.
         with _reading(f"{name} from {path}"), safe_open(path, "numpy") as file:
             array: NDArray[Any] = file.get_tensor(name)
-        if array.shape != shape or array.dtype not in (
-            np.float32,
-            np.float16,
-            ml_dtypes.bfloat16,
-        ):
+        if array.shape != shape or array.dtype not in (np.float32, np.float16, ml_dtypes.bfloat16):
             raise CheckpointError(
                 f"{name} is {array.dtype} {array.shape}; "
                 f"config.json implies floats of shape {shape}"
@@ -159,9 +155,7 @@ class Checkpoint:
                 if name.endswith("_token") and token
             }
             jinja = ImmutableSandboxedEnvironment(
-                trim_blocks=True,
-                lstrip_blocks=True,
-                extensions=["jinja2.ext.loopcontrols"],
+                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             )
             return jinja.from_string(template).render(
                 messages=[{"role": "user", "content": prompt}],

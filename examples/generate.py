@@ -20,31 +20,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prompt")
-    add(
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a folder or an id on the Hub (%(default)s)",
-    )
+    add("--model", default=DEFAULT_MODEL, help="a folder or an id on the Hub (%(default)s)")
     add("--device", help="metal, cuda, cuda:N or cpu (the first that works)")
-    add(
-        "--weights",
-        choices=["bf16", *QUANTIZED],
-        help="convert to this format (as stored)",
-    )
-    add(
-        "--max-tokens",
-        type=int,
-        default=256,
-        metavar="N",
-        help="stop after N (%(default)s)",
-    )
-    add(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="T",
-        help="sample, if above 0 (greedy)",
-    )
+    add("--weights", choices=["bf16", *QUANTIZED], help="convert to this format (as stored)")
+    add("--max-tokens", type=int, default=256, metavar="N", help="stop after N (%(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="sample, if above 0 (greedy)")
     add("--seed", type=int, default=secrets.randbits(63), help="for sampling (random)")
     add("--raw", action="store_true", help="skip the model's chat template")
     add("--json", action="store_true", help="print one JSON object instead of streaming")

@@ -17,11 +17,7 @@ from ferrule import ops
 
 BATCH = 512  # rows of the prompt that go through the layers together
 AHEAD = 3  # tokens in the queue while the host looks at an earlier one
-QUANTIZED = {
-    "int8": fr.QuantDType.INT8,
-    "int4": fr.QuantDType.INT4,
-    "fp8": fr.QuantDType.FP8_E8M0,
-}
+QUANTIZED = {"int8": fr.QuantDType.INT8, "int4": fr.QuantDType.INT4, "fp8": fr.QuantDType.FP8_E8M0}
 
 Matrix = fr.Tensor | fr.QuantTensor
 Reader = Callable[[str, tuple[int, ...]], NDArray[Any]]  # a weight, by its name and its shape
@@ -49,13 +45,7 @@ def upload(dev: fr.Device, array: NDArray[Any], weights: str | None) -> Matrix:
 
 class Layer:
     def __init__(
-        self,
-        dev: fr.Device,
-        c: Config,
-        read: Reader,
-        n: int,
-        capacity: int,
-        weights: str | None,
+        self, dev: fr.Device, c: Config, read: Reader, n: int, capacity: int, weights: str | None
     ) -> None:
         def part(name: str, *shape: int) -> NDArray[Any]:
             return read(f"model.layers.{n}.{name}.weight", shape)
@@ -90,12 +80,7 @@ class Llama:
         temperature: float = 0.0,
         seed: int = 0,
     ) -> None:
-        self.dev, self.config, self.temperature, self.seed = (
-            dev,
-            config,
-            temperature,
-            seed,
-        )
+        self.dev, self.config, self.temperature, self.seed = (dev, config, temperature, seed)
         c, table = config, (config.vocabulary, config.width)
         precise = "int8" if weights == "int4" else weights  # four bits are too few for the logits
         self.embedding = upload(dev, read("model.embed_tokens.weight", table), precise)
@@ -117,10 +102,7 @@ class Llama:
     def forward(self, cb: fr.CommandBuffer, position: int | fr.Param, rows: int) -> fr.Tensor:
         """Records the layers for `rows` tokens from `position` on. ferrule places the barriers."""
         c, dev = self.config, self.dev
-        x, hidden = (
-            dev.empty((rows, c.width), fr.f32),
-            dev.empty((rows, c.hidden), fr.f32),
-        )
+        x, hidden = (dev.empty((rows, c.width), fr.f32), dev.empty((rows, c.hidden), fr.f32))
         qkv = dev.empty((rows, c.heads + 2 * c.kv_heads, c.head_dim), fr.f32)
         q, mixed = (dev.empty((rows, c.heads, c.head_dim), fr.f32) for _ in range(2))
 

@@ -60,13 +60,7 @@ def test_int8_flips_only_close_calls(smol, cpu):
 
 def test_the_command_streams_text_and_compiles_only_once(tmp_path):
     case = ORACLE["cases"][1]
-    command = [
-        sys.executable,
-        generate.__file__,
-        case["user_text"],
-        "--device",
-        "cpu",
-    ]
+    command = [sys.executable, generate.__file__, case["user_text"], "--device", "cpu"]
     env = os.environ | {"FERRULE_CACHE_DIR": str(tmp_path)}
 
     def run(*options):
@@ -117,11 +111,7 @@ def save(tmp_path, smol):
         if not changes.get("tie_word_embeddings"):
             shapes["lm_head"] = (49152, 32)
         layer = {f"self_attn.{p}_proj": (32, 32) for p in "qkvo"}
-        layer |= {
-            "mlp.gate_proj": (64, 32),
-            "mlp.up_proj": (64, 32),
-            "mlp.down_proj": (32, 64),
-        }
+        layer |= {"mlp.gate_proj": (64, 32), "mlp.up_proj": (64, 32), "mlp.down_proj": (32, 64)}
         layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
         shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
         rng = np.random.default_rng(0)
@@ -137,8 +127,7 @@ def save(tmp_path, smol):
         where = {name: files[i % shards] for i, name in enumerate(weights)}
         for file in files:
             save_file(
-                {name: w for name, w in weights.items() if where[name] == file},
-                tmp_path / file,
+                {name: w for name, w in weights.items() if where[name] == file}, tmp_path / file
             )
         if shards > 1:
             (tmp_path / "model.safetensors.index.json").write_text(
@@ -154,15 +143,7 @@ def save(tmp_path, smol):
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     def main(prompt, *options):
-        argv = [
-            "generate.py",
-            prompt,
-            "--model",
-            str(tmp_path),
-            "--device",
-            "cpu",
-            "--json",
-        ]
+        argv = ["generate.py", prompt, "--model", str(tmp_path), "--device", "cpu", "--json"]
         monkeypatch.setattr(sys, "argv", [*argv, *options])
         generate.main()
         return json.loads(capsys.readouterr().out)
@@ -171,8 +152,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shards", "tied"),
-    [(fr.f32, 3, False), (fr.f16, 1, True), (fr.bf16, 2, True)],
+    ("dtype", "shards", "tied"), [(fr.f32, 3, False), (fr.f16, 1, True), (fr.bf16, 2, True)]
 )
 def test_checkpoint_forms(save, run, dtype, shards, tied):
     weights = save(dtype, shards, tie_word_embeddings=tied)

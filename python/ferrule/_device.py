@@ -23,13 +23,7 @@ from ferrule._native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._pipelines import Compilable, Pipeline, Pipelines
 from ferrule._profile import Profile
 from ferrule._quant import QuantDType, QuantTensor
-from ferrule.errors import (
-    BindError,
-    DispatchError,
-    OutOfMemoryError,
-    StateError,
-    UnavailableError,
-)
+from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
 
 if TYPE_CHECKING:
     from ferrule._hints import Barriers

@@ -75,11 +75,7 @@ class QuantTensor:
     scales: Tensor
 
     def __post_init__(self) -> None:
-        data, scales, types = (
-            self.data,
-            self.scales,
-            _PLANE_TYPES[_checked(self.qdtype)],
-        )
+        data, scales, types = (self.data, self.scales, _PLANE_TYPES[_checked(self.qdtype)])
         if (data.dtype, scales.dtype) != types:
             raise BindError(
                 f"the planes are {data.dtype} and {scales.dtype}; "

@@ -16,9 +16,7 @@ def check_attention(dev, rows, heads, kv_heads, dim, capacity, positions, format
         keys[:, position + rows :] = values[:, position + rows :] = np.nan  # never to be used
         caches = dev.tensor(keys), dev.tensor(values)
         got = result(
-            dev,
-            lambda cb, out, c=caches, p=position: ops.attention(cb, q, *c, out, p),
-            q.shape,
+            dev, lambda cb, out, c=caches, p=position: ops.attention(cb, q, *c, out, p), q.shape
         )
         assert_close(got, ref.attention(exact(q), *map(exact, caches), position))
 
@@ -56,28 +54,19 @@ def test_large_scores_do_not_overflow(dev, rows):
         normal(dev, (1, 40, 64), seed=1),
     )
     got = result(
-        dev,
-        lambda cb, out: ops.attention(cb, q, keys, values, out, 30, scale=128.0),
-        q.shape,
+        dev, lambda cb, out: ops.attention(cb, q, keys, values, out, 30, scale=128.0), q.shape
     )
     assert_close(
-        got,
-        ref.attention(exact(q) * 1024, exact(keys), exact(values), 30),
-        tolerance=1e-3,
+        got, ref.attention(exact(q) * 1024, exact(keys), exact(values), 30), tolerance=1e-3
     )
 
 
 def test_rope_and_kv_store_agree_with_their_fusion(dev):
     rows, at = 3, 4
-    qkv, cos, sin = (
-        normal(dev, (rows, 8, 80)),
-        normal(dev, (9, 40)),
-        normal(dev, (9, 40), seed=1),
-    )
+    qkv, cos, sin = (normal(dev, (rows, 8, 80)), normal(dev, (9, 40)), normal(dev, (9, 40), seed=1))
     turned = ref.rope(exact(qkv), exact(cos)[at : at + rows], exact(sin)[at : at + rows])
     assert_close(
-        result(dev, lambda cb, out: ops.rope(cb, qkv, cos, sin, out, at), qkv.shape),
-        turned,
+        result(dev, lambda cb, out: ops.rope(cb, qkv, cos, sin, out, at), qkv.shape), turned
     )
 
     want = np.zeros((2, 2, 9, 80))

@@ -35,15 +35,9 @@ def assert_within_rounding(got, want, bound):
 def test_every_shape(dev, sizes, format):
     ragged = (1, 77) if format in ref.DENSE else ()
     for depth in (*ragged, 32, 96, 160 if ref.is_slow(dev) else 4128):
-        x, w = (
-            normal(dev, (sizes[-1], depth)),
-            normal(dev, (sizes[-1], depth), format, seed=1),
-        )
+        x, w = (normal(dev, (sizes[-1], depth)), normal(dev, (sizes[-1], depth), format, seed=1))
         xs, ws = exact(x), exact(w)
-        want, bound = (
-            xs @ ws.T,
-            np.outer(*(np.linalg.norm(t, axis=1) for t in (xs, ws))),
-        )
+        want, bound = (xs @ ws.T, np.outer(*(np.linalg.norm(t, axis=1) for t in (xs, ws))))
         for m, n in itertools.product(sizes, repeat=2):
             got = product(dev, x[:m], ref.first_rows(w, n))
             assert_within_rounding(got, want[:m, :n], bound[:m, :n])
@@ -61,11 +55,7 @@ def test_narrow_activations(dev, sizes, activations, format, out):
         x = normal(dev, (rows, depth), activations)
         for columns in (34, sizes[:4][-1]):
             w = normal(dev, (columns, depth), format, seed=1)
-            assert_close(
-                product(dev, x, w, ref.DENSE[out]),
-                exact(x) @ exact(w).T,
-                ref.DENSE[out],
-            )
+            assert_close(product(dev, x, w, ref.DENSE[out]), exact(x) @ exact(w).T, ref.DENSE[out])
 
 
 @pytest.mark.parametrize("format", ["bf16", "int4"])
@@ -84,19 +74,14 @@ def test_fused_norm_residual_and_gating(dev, sizes, format, rows):
     for activation in ("silu", "gelu") if format == "bf16" else ("silu",):
         options = {"activation": activation, "norm": norm, "eps": 0.25}
         got = result(
-            dev,
-            lambda cb, out, o=options: ops.gated_matmul(cb, x, w, up, out, **o),
-            (rows, 45),
+            dev, lambda cb, out, o=options: ops.gated_matmul(cb, x, w, up, out, **o), (rows, 45)
         )
         assert_close(got, ref.activate(normed @ exact(w).T, activation) * (normed @ exact(up).T))
 
 
 @pytest.mark.parametrize("depth", [8192, 14336, 40000])
 def test_long_rows(dev, depth):
-    x, w = (
-        normal(dev, (1, depth)),
-        normal(dev, (5 if ref.is_slow(dev) else 300, depth), "int8"),
-    )
+    x, w = (normal(dev, (1, depth)), normal(dev, (5 if ref.is_slow(dev) else 300, depth), "int8"))
     assert_close(product(dev, x, w), exact(x) @ exact(w).T)
 
 
@@ -152,11 +137,7 @@ def test_gemm_i8_at_the_longest_sum(dev, sizes, depth):
 def test_gemm_i8_scales(dev, sizes):
     rng = np.random.default_rng(1)
     a, b = (dev.tensor(rng.integers(-128, 128, shape, np.int8)) for shape in ((33, 48), (48, 38)))
-    sums, per_row, per_column = (
-        exact(a) @ exact(b),
-        normal(dev, (33,)),
-        normal(dev, (38,)),
-    )
+    sums, per_row, per_column = (exact(a) @ exact(b), normal(dev, (33,)), normal(dev, (38,)))
     assert_close(int_product(dev, a, b, 0.5, per_column), sums * 0.5 * exact(per_column))
     got = int_product(dev, a, b, per_row, per_column, dtype=fr.bf16)
     assert_close(got, sums * np.outer(exact(per_row), exact(per_column)), fr.bf16)

@@ -10,14 +10,9 @@ from ops_reference import FORMATS, assert_close, exact, normal, result
 
 
 def test_add_and_mul_repeat_their_second_operand(dev):
-    a, b, bias = (
-        normal(dev, (3, 37)),
-        normal(dev, (3, 37), seed=1),
-        normal(dev, (37,), "bf16"),
-    )
+    a, b, bias = (normal(dev, (3, 37)), normal(dev, (3, 37), seed=1), normal(dev, (37,), "bf16"))
     assert_close(
-        result(dev, lambda cb, out: ops.add(cb, a, bias, out), a.shape),
-        exact(a) + exact(bias),
+        result(dev, lambda cb, out: ops.add(cb, a, bias, out), a.shape), exact(a) + exact(bias)
     )
     got = result(dev, lambda cb, out: ops.mul(cb, a, b, out), a.shape, fr.f16)
     assert_close(got, exact(a) * exact(b), fr.f16)
@@ -56,19 +51,12 @@ def test_rms_norm_and_softmax(dev, shape):
     x, weight = normal(dev, shape), normal(dev, shape[-1:], "bf16")
     got = result(dev, lambda cb, out: ops.rms_norm(cb, x, weight, out, 0.5), shape)
     assert_close(got, ref.rms_norm(exact(x), exact(weight), 0.5))
-    assert_close(
-        result(dev, lambda cb, out: ops.softmax(cb, x, out), shape),
-        ref.softmax(exact(x)),
-    )
+    assert_close(result(dev, lambda cb, out: ops.softmax(cb, x, out), shape), ref.softmax(exact(x)))
 
 
 def test_softmax_of_large_and_masked_scores(dev):
     x = dev.tensor(np.array([1000, 1000, -np.inf]))
-    assert result(dev, lambda cb, out: ops.softmax(cb, x, out), (3,)).tolist() == [
-        0.5,
-        0.5,
-        0,
-    ]
+    assert result(dev, lambda cb, out: ops.softmax(cb, x, out), (3,)).tolist() == [0.5, 0.5, 0]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -119,11 +107,7 @@ def test_sampling_follows_the_softmax(dev):
 
 @pytest.mark.parametrize("op", ["embedding", "argmax", "sample"])
 def test_a_bad_start_fails_and_touches_nothing_outside(dev, op):
-    memory, rows, cb = (
-        dev.zeros((3, 4), fr.i32),
-        normal(dev, (2, 32)),
-        dev.command_buffer(),
-    )
+    memory, rows, cb = (dev.zeros((3, 4), fr.i32), normal(dev, (2, 32)), dev.command_buffer())
     if op == "embedding":
         ops.embedding(cb, memory[1], normal(dev, (2, 32)), rows, fr.Param("start"))
     else:

@@ -51,9 +51,7 @@ def test_kernels_decode_every_code(dev, qdtype, rows):
     data = np.repeat(codes[:, None], int(64 * qdtype.bytes_per_element), axis=1)
     scales = np.full((256, 2), 130, np.uint8) if qdtype is FP8 else np.full((256, 2), -0.5, "f2")
     w = fr.QuantTensor(
-        qdtype,
-        dev.tensor(data.view("i1") if qdtype is INT8 else data),
-        dev.tensor(scales),
+        qdtype, dev.tensor(data.view("i1") if qdtype is INT8 else data), dev.tensor(scales)
     )
     x = dev.tensor(np.eye(64)[:rows])
     got = result(dev, lambda cb, out: ops.matmul(cb, x, w, out), (rows, 256))
@@ -62,11 +60,7 @@ def test_kernels_decode_every_code(dev, qdtype, rows):
 
 def test_planes(dev):
     q = dev.quantize(np.tile(np.r_[-8:8, -8:8], (2, 3, 2)), INT4)
-    assert (q.shape, q.data.shape, q.scales.shape) == (
-        (2, 3, 64),
-        (2, 3, 32),
-        (2, 3, 2),
-    )
+    assert (q.shape, q.data.shape, q.scales.shape) == ((2, 3, 64), (2, 3, 32), (2, 3, 2))
     assert q.data.numpy()[0, 0, :5].tolist() == [0x98, 0xBA, 0xDC, 0xFE, 0x10]
     assert q.nbytes == 12 * 18
     assert [qdtype.bytes_per_element for qdtype in fr.QuantDType] == [1, 0.5, 1]

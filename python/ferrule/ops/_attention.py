@@ -86,12 +86,7 @@ def attend(p: Lookup) -> Launch:
 
 
 def _prefill_launch(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    out: Tensor,
-    position: Position,
-    scale: float | Param,
+    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, position: Position, scale: float | Param
 ) -> Launch:
     rows, heads, dim = q.shape
     size, tile = (32, 8) if q.device.backend == "cpu" else (64, 16)
@@ -180,9 +175,7 @@ def _decode(
     if prefetch:
         for ahead in range(begin, min(last + 1, begin + 4 * stride), stride):
             for i in range(
-                thread * 32,
-                min(teams * _KEYS_AT_ONCE, last + 1 - ahead) * dim,
-                32 * workgroup_size,
+                thread * 32, min(teams * _KEYS_AT_ONCE, last + 1 - ahead) * dim, 32 * workgroup_size
             ):
                 fr.prefetch(keys, base + ahead * dim + i)
                 fr.prefetch(values, base + ahead * dim + i)
@@ -199,10 +192,7 @@ def _decode(
             sums[p * width + e] = 0.0
 
     top, total = LOWEST, 0.0
-    scores, held = (
-        fr.local(f32, _KEYS_AT_ONCE),
-        fr.local(f32, _KEYS_AT_ONCE * pieces * width),
-    )
+    scores, held = (fr.local(f32, _KEYS_AT_ONCE), fr.local(f32, _KEYS_AT_ONCE * pieces * width))
     for first in range(begin, last + 1, stride):
         for u in range(_KEYS_AT_ONCE):
             at = base + min(first + u * teams + mine, last) * dim
@@ -263,12 +253,7 @@ def _decode(
 @template(checked=False, workgroup_size=32)
 def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
     """Each share of a head holds its weighted values, then its maximum and its sum of weights."""
-    head, lane, count, dim = (
-        fr.group_id(0),
-        fr.lane_id(),
-        shares.shape[1],
-        shares.shape[2] - 2,
-    )
+    head, lane, count, dim = (fr.group_id(0), fr.lane_id(), shares.shape[1], shares.shape[2] - 2)
     d = min(fr.group_id(1) * 32 + lane, dim - 1)
     values = fr.local(f32, _MAX_SPLITS)
     for s in range(_MAX_SPLITS):

@@ -34,13 +34,7 @@ def matvec(p: Product) -> Launch | None:
 
 
 def matmul(p: Product) -> Launch | None:
-    arrays = [
-        p.x,
-        p.w.data,
-        p.w.scales,
-        p.x if p.residual is None else p.residual,
-        p.out,
-    ]
+    arrays = [p.x, p.w.data, p.w.scales, p.x if p.residual is None else p.residual, p.out]
     return _tiled("matmul_vectors", arrays, product_defines(p))
 
 

@@ -12,7 +12,7 @@ _HELD = 32  # elements of x that a thread of a matvec likes to hold; twice that 
 _LOADS = 4  # chunks in each of a thread's two batches
 _LARGE = 4 << 20  # weights, from which on it pays to fill the multiprocessors
 _RESIDENT = 2
-_EARLY_BYTES = 8 << 20  # of weights asked for ahead; more would push each other out of L2
+_EARLY = 6 << 20  # weights asked for ahead; more would hold up the kernel that is still running
 _WGMMA_SHARED = 4 * (128 + 256) * 128 + 1024  # wgmma.cu's stages, and room to align them
 
 
@@ -46,19 +46,13 @@ def matvec(p: Product) -> Launch | None:
         dynamic_shared=1,
         cuda_awaits=True,
     )
-    early = _EARLY_BYTES // (groups * matrices * pitch)
+    early = _EARLY // (groups * matrices * depth)
     staged = ceil_div(depth, 32) * 9 * _CHUNK
     return Launch(kernel, [*planes, columns, p.eps, share, early], (groups, rows), [staged])
 
 
 def matmul(p: Product) -> Launch | None:
-    arrays = [
-        p.x,
-        p.w.data,
-        p.w.scales,
-        p.x if p.residual is None else p.residual,
-        p.out,
-    ]
+    arrays = [p.x, p.w.data, p.w.scales, p.x if p.residual is None else p.residual, p.out]
     alike = p.x.dtype in (f16, bf16) and p.x.dtype.name == p.w.format
     return _tiled("matmul", arrays, product_defines(p), alike)
 

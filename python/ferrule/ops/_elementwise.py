@@ -37,12 +37,7 @@ def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
 
 
 def gelu_mul(
-    cb: CommandBuffer,
-    gate: Tensor,
-    up: Tensor,
-    out: Tensor,
-    *,
-    approximate: bool = False,
+    cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, *, approximate: bool = False
 ) -> None:
     """`out = gelu(gate) * up`. `approximate` selects the tanh form."""
     _gating("gelu_mul", cb, gate, up, out, "gelu_tanh" if approximate else "gelu")

@@ -77,11 +77,7 @@ def gated_matmul(
     if activation not in ACTIVATIONS:
         raise call.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
     call.output("out", out, shape)
-    _record(
-        call,
-        cb,
-        Product(as_rows(x), gates, as_rows(out), None, norm, eps, ups, activation),
-    )
+    _record(call, cb, Product(as_rows(x), gates, as_rows(out), None, norm, eps, ups, activation))
 
 
 def gemm_i8_dequant(

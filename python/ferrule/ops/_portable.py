@@ -138,10 +138,7 @@ def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, form
     rows, depth = x.shape
     top, left = _tile_origin(rows)
     lane, strip = fr.lane_id(), fr.local_id() // 32 * _STRIP
-    x_tile, w_tile = (
-        fr.shared(sums.dtype, _ROWS * _DEPTH),
-        fr.shared(sums.dtype, _DEPTH * _PITCH),
-    )
+    x_tile, w_tile = (fr.shared(sums.dtype, _ROWS * _DEPTH), fr.shared(sums.dtype, _DEPTH * _PITCH))
     for r in range(_STRIP):
         sums[r] = 0
     for first in range(0, depth, _DEPTH):
@@ -186,11 +183,7 @@ def _matmul(
 
 @template(checked=False, workgroup_size=_THREADS)
 def _gemm_i8(
-    a: In[i8, Literal[2]],
-    b: In[i8],
-    a_scale: In[f32],
-    b_scale: In[f32],
-    out: Out[Any, Literal[2]],
+    a: In[i8, Literal[2]], b: In[i8], a_scale: In[f32], b_scale: In[f32], out: Out[Any, Literal[2]]
 ) -> None:
     rows, columns = out.shape
     sums = fr.local(i32, _STRIP)

@@ -16,12 +16,7 @@ HEAD_AXES = "rows, heads, head_dim"
 
 
 def rope(
-    cb: CommandBuffer,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    out: Tensor,
-    position: Position = 0,
+    cb: CommandBuffer, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: Position = 0
 ) -> None:
     """Rotates row `r` of `x` by the angles of `position + r`.
 

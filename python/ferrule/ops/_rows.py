@@ -15,11 +15,7 @@ from ferrule.ops._weights import check_weights, load_weight
 
 
 def embedding(
-    cb: CommandBuffer,
-    ids: Tensor,
-    table: Tensor | QuantTensor,
-    out: Tensor,
-    start: Position = 0,
+    cb: CommandBuffer, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: Position = 0
 ) -> None:
     """`out[r] = table[ids[start + r]]`, for each row of `out`."""
     call = Call("embedding", cb)

@@ -39,10 +39,7 @@ def after_trial(
             # The user's device may be held behind an event, and must not be lost to a fault.
             with Device(problem.out.device.backend) as dev:
                 return _compare(
-                    dev,
-                    tuned,
-                    portable,
-                    _Sampler(dev, rows, columns, depth).like(problem),
+                    dev, tuned, portable, _Sampler(dev, rows, columns, depth).like(problem)
                 )
 
         @functools.wraps(tuned)
@@ -65,10 +62,7 @@ def after_trial(
 
 
 def _compare(
-    dev: Device,
-    tuned: _Tuned[_Problem],
-    portable: Callable[[_Problem], Launch],
-    problem: _Problem,
+    dev: Device, tuned: _Tuned[_Problem], portable: Callable[[_Problem], Launch], problem: _Problem
 ) -> str:
     results = []
     for launch in tuned(problem), portable(problem):
