@@ -78,7 +78,8 @@ def test_ordered_with_needs_no_host_wait(cuda, torch):
 
     layer, stream = torch_layer.SquaredReLU(cuda), torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        x = layer(torch.ones(1 << 20, device="cuda")) + 0  # loads every kernel
+        x = layer(torch.ones(1 << 20, device="cuda")) + 0  # loads their kernels
+        cuda.pipeline(saxpy)
         shared = cuda.from_dlpack(x)
         torch.cuda._sleep(1_000_000_000)
         x.fill_(2)
