@@ -1,10 +1,12 @@
 // One row of activations times a weight matrix, at the speed of memory.
 //
-// A group reads `share` consecutive rows of the weights, one after another: the hardware prefetches
-// one stream better than several. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED
-// (with SiLU) and ADDS; and MAX_DEPTH.
+// A group takes `share` consecutive rows of the weights, and prefetches them as one stream. Going
+// over more than a page of x for each row would halve the bandwidth, so LANES rows take turns with
+// each STRETCH of it. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with
+// SiLU) and ADDS; and MAX_DEPTH.
 
-#define RUN 4  // blocks that are summed independently
+#define RUN 4         // blocks that are summed independently
+#define STRETCH 1024  // floats in a page
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
 // A row of x, prepared once for all of a group's rows of weights.
@@ -44,13 +46,14 @@ INLINE Floats add_block(Floats sum, const Floats* x, const void* data, long inde
   return QUANTIZED ? multiply_add(dot, splat(*scale), sum) : dot;
 }
 
-// The lanes of the result add up to one row's product with x.
-INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, long depth) {
+// The lanes of the result add up to one row's product with x. It prefetches at `w + ahead`.
+INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, long depth,
+                         long ahead) {
   Floats chains[RUN] = {0};
   for (long run = 0; run < depth / (RUN * BLOCK);
        ++run, x += RUN * PARTS, scale += RUN * QUANTIZED) {
     const char* next = weight_address(w, RUN * BLOCK);
-    UNROLL for (long line = 0; line < next - w; line += 64) __builtin_prefetch(w + AHEAD + line);
+    UNROLL for (long line = 0; line < next - w; line += 64) prefetch(w + ahead + line);
     UNROLL for (int i = 0; i < RUN; ++i) {
       chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
     }
@@ -59,7 +62,7 @@ INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, lon
   UNROLL for (int i = 0; i < RUN; ++i) {
     const long left = depth % (RUN * BLOCK) - i * BLOCK;
     if (left > 0) {
-      __builtin_prefetch(weight_address(w, i * BLOCK) + AHEAD);
+      prefetch(weight_address(w, i * BLOCK) + ahead);
       chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, QUANTIZED ? BLOCK : left,
                             scale + i * QUANTIZED);
     }
@@ -68,28 +71,35 @@ INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, lon
   return chains[0];
 }
 
+INLINE Floats dot_stretch(const Staged* x, long k, const char* w, const float* scale, long length,
+                          long ahead) {
+#ifdef HAS_DIGITS
+  const Digits* digits = x->digits + k / (SPAN * BLOCK);
+  if (x->unit) return dot_digits(digits, w, scale, length / BLOCK, ahead) * x->unit;
+#endif
+  return dot_floats(x->floats + k / LANES, w, scale, length, ahead);
+}
+
 // Lane i is the product with row `first + i`, for `count` rows.
 static Floats dot_rows(const Staged* x, const void* data, const void* scales, long first,
                        long count, long depth) {
   const long blocks = depth / BLOCK;
   float row_scales[QUANTIZED ? LANES * MAX_BLOCKS + LANES : 1];
-  if (QUANTIZED) {
-    load_scales(row_scales, scales, first * blocks, count * blocks);
-    const long bytes = LANES * blocks * (W == FP8 ? 1 : 2);
-    const char* next = (const char*)scales + (first / LANES + 1) * bytes;
-    for (long i = 0; i < bytes; i += 64) __builtin_prefetch(next + i);
-  }
+  if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
+  const char* next_scales = (const char*)scales + (first + LANES) * blocks * SCALE_BYTES;
   Floats sums[LANES] = {0};
-  for (long r = 0; r < count; ++r) {
-    const char* w = weight_address(data, (first + r) * depth);
-    const float* scale = row_scales + QUANTIZED * r * blocks;
-#ifdef HAS_DIGITS
-    if (x->unit) {
-      sums[r] = dot_digits(x->digits, w, scale, blocks) * x->unit;
-      continue;
+  // Rows that take turns are read out of order, so the stream runs past all of them.
+  const char* stream =
+      weight_address(data, (first + (depth > STRETCH ? LANES : 0)) * depth) + AHEAD;
+  for (long k = 0; k < depth; k += STRETCH) {
+    const long length = least(depth - k, STRETCH);
+    for (long r = 0; r < count; ++r) {
+      const char* w = weight_address(data, (first + r) * depth + k);
+      const float* scale = row_scales + QUANTIZED * (r * blocks + k / BLOCK);
+      sums[r] += dot_stretch(x, k, w, scale, length, stream - w);
+      stream = weight_address(stream, length);
+      if (QUANTIZED) prefetch(next_scales += length / BLOCK * SCALE_BYTES);
     }
-#endif
-    sums[r] = dot_floats(x->floats, w, scale, depth);
   }
   return sum_each(sums);
 }
@@ -105,7 +115,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
   const long row = group->id[1], begin = (long)group->id[0] * share;
   // The first weights are on their way while x is prepared.
   for (long line = 0; line < AHEAD; line += 64) {
-    __builtin_prefetch(weight_address(data, begin * depth) + line);
+    prefetch(weight_address(data, begin * depth) + line);
   }
   Staged staged;
   const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];

@@ -55,11 +55,12 @@ INLINE float to_digits(Digits* out, const Floats* x, long blocks) {
 }
 
 // The lanes of the result add up to one row's product with x, in units.
-INLINE Floats dot_digits(const Digits* x, const char* w, const float* scales, long blocks) {
+INLINE Floats dot_digits(const Digits* x, const char* w, const float* scales, long blocks,
+                         long ahead) {
   const Ints owner = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};  // each lane's block
   Floats sum = {0};
   for (; blocks > 0; blocks -= SPAN, ++x, w += sizeof(Words), scales += SPAN) {
-    __builtin_prefetch(w + AHEAD);
+    prefetch(w + ahead);
     Words packed;
     Floats scale;
     __asm__("vmovups %1, %x0\nvpermps %0, %2, %0"

@@ -3,7 +3,11 @@
 #define BLOCK 32
 #define PARTS (BLOCK / LANES)  // vectors in a block
 #define QUANTIZED (W >= INT8)
+#define SCALE_BYTES (W == FP8 ? 1 : 2)
 #define AHEAD 4096  // bytes of a stream of weights asked for before they are needed
+
+// Into the second-level cache, where the stream does not get in the way of x.
+INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE const char* weight_address(const void* data, long index) {
   return (const char*)data + (W == INT4 ? index >> 1 : index * size_of(W));

@@ -8,7 +8,8 @@ from ferrule.ops._product import IntProduct, Lookup, Product
 
 _MAX_DEPTH = 32768  # a matvec keeps a row of x on its stack
 _LANES = 16  # of the widest vectors
-_GROUP_BYTES = 1 << 17  # of weights, enough to repay a matvec's pass over x
+_GROUP_ROWS = 256  # of weights, enough to repay a matvec's pass over x
+_WORTH_A_CORE = 1 << 16  # the cost at which groups are shared among the workers
 _MAX_ROWS, _COLUMNS = 258, 64  # of one group's patch of a matmul
 _MAX_SHARING = 32  # query heads whose sums an attention keeps on its stack
 
@@ -18,7 +19,7 @@ def matvec(p: Product) -> Launch | None:
     if depth > _MAX_DEPTH or p.activation not in (None, "silu"):
         return None
     workers = p.x.device.limits.compute_units
-    groups = workers * ceil_div(p.w.data.nbytes, _GROUP_BYTES * workers)
+    groups = workers * ceil_div(columns, _GROUP_ROWS * workers)
     share = ceil_div(columns, groups * _LANES) * _LANES
     kernel = specialise(
         "matvec_vectors",
@@ -27,7 +28,7 @@ def matvec(p: Product) -> Launch | None:
         (i32, i32, f32, i32),
         product_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
-        cost=_GROUP_BYTES // 2,
+        cost=_WORTH_A_CORE,
     )
     args = [*p.planes(), columns, depth, p.eps, share]
     return Launch(kernel, args, (ceil_div(columns, share), rows))
@@ -55,7 +56,7 @@ def attend(p: Lookup) -> Launch | None:
         {"Q": p.q.dtype.name, "CACHE": p.keys.dtype.name, "OUT": p.out.dtype.name}
         | {"DIM": dim, "MAX_SHARING": _MAX_SHARING},
         workgroup_size=1,
-        cost=_GROUP_BYTES // 2,
+        cost=_WORTH_A_CORE,
     )
     args = [*arrays, p.position, p.scale, capacity, heads // kv_heads]
     return Launch(kernel, args, (kv_heads, p.splits))
