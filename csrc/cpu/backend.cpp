@@ -3,7 +3,6 @@
 #include "core/backend.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -12,6 +11,7 @@
 
 #include "core/spin.h"
 #include "cpu/library.h"
+#include "cpu/pages.h"
 #include "cpu/runner.h"
 
 namespace ferrule::cpu {
@@ -19,7 +19,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kHugePage = 2 << 20;
 constexpr unsigned kMaxThreads = 1024;
 constexpr auto kExpectMoreWork = 400us, kExpectEnd = 200us;
 
@@ -86,9 +85,9 @@ class CpuBackend final : public Backend {
   const DeviceInfo& info() const override { return info_; }
 
   Memory allocate(size_t nbytes, Placement) override {
-    const bool mapped = nbytes >= kHugePage;
+    const bool mapped = nbytes >= Pages::kSmallest;
     std::byte* const host =
-        mapped ? map(nbytes)
+        mapped ? pages_.map(nbytes)
                : static_cast<std::byte*>(std::aligned_alloc(256, (nbytes + 255) & ~255));
     if (!host) {
       fail(Errc::OutOfMemory, "the system refused ", nbytes,
@@ -103,7 +102,8 @@ class CpuBackend final : public Backend {
 
   void release(const Memory& memory) noexcept override {
     if (!memory.handle) return;
-    memory.size >= kHugePage ? void(munmap(memory.handle, memory.size)) : std::free(memory.handle);
+    memory.size >= Pages::kSmallest ? Pages::unmap(memory.handle, memory.size)
+                                    : std::free(memory.handle);
   }
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
@@ -139,22 +139,6 @@ class CpuBackend final : public Backend {
     Fault fault;
   };
 
-  // Aligned to a huge page, so that the system can back all of it with them.
-  static std::byte* map(size_t nbytes) {
-    const size_t page = sysconf(_SC_PAGESIZE), size = (nbytes + page - 1) / page * page;
-    void* const area =
-        mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (area == MAP_FAILED) return nullptr;
-    const size_t skipped = -reinterpret_cast<uintptr_t>(area) % kHugePage;
-    std::byte* const start = static_cast<std::byte*>(area) + skipped;
-    if (skipped) munmap(area, skipped);
-    munmap(start + size, kHugePage - skipped);
-#ifdef MADV_HUGEPAGE
-    madvise(start, size, MADV_HUGEPAGE);
-#endif
-    return start;
-  }
-
   void run_submissions() {
     Runner runner(team_);
     for (uint64_t serial = 1;; ++serial) {
@@ -169,6 +153,7 @@ class CpuBackend final : public Backend {
   }
 
   DeviceInfo info_;
+  Pages pages_;
   Team team_;
   Counter submitted_, ended_;
   std::array<Slot, kMaxInFlight> slots_ = {};

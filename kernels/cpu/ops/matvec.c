@@ -5,7 +5,6 @@
 // each STRETCH of it. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with
 // SiLU) and ADDS; and MAX_DEPTH.
 
-#define RUN 4         // blocks that are summed independently
 #define STRETCH 1024  // floats in a page
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
@@ -37,70 +36,54 @@ INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm,
   return sum_lanes(squares);
 }
 
-INLINE Floats add_block(Floats sum, const Floats* x, const void* data, long index, long count,
-                        const float* scale) {
-  Floats parts[PARTS];
-  load_block(parts, data, index, count);
-  Floats dot = QUANTIZED ? parts[0] * x[0] : multiply_add(parts[0], x[0], sum);
-  UNROLL for (int i = 1; i < PARTS; ++i) dot = multiply_add(parts[i], x[i], dot);
-  return QUANTIZED ? multiply_add(dot, splat(*scale), sum) : dot;
+INLINE void add_block(Rows* rows, const Floats* x, long k, long count) {
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    Floats parts[PARTS];
+    load_block(parts, rows->weights[r], k, count);
+    Floats dot = QUANTIZED ? parts[0] * x[0] : multiply_add(parts[0], x[0], rows->sums[r]);
+    UNROLL for (int i = 1; i < PARTS; ++i) dot = multiply_add(parts[i], x[i], dot);
+    if (QUANTIZED) dot = multiply_add(dot, splat(rows->scales[r][k / BLOCK]), rows->sums[r]);
+    rows->sums[r] = dot;
+  }
+  prefetch_more(rows, ROWS * BLOCK);
 }
 
-// The lanes of the result add up to one row's product with x. It prefetches at `w + ahead`.
-INLINE Floats dot_floats(const Floats* x, const char* w, const float* scale, long depth,
-                         long ahead) {
-  Floats chains[RUN] = {0};
-  for (long run = 0; run < depth / (RUN * BLOCK);
-       ++run, x += RUN * PARTS, scale += RUN * QUANTIZED) {
-    const char* next = weight_address(w, RUN * BLOCK);
-    UNROLL for (long line = 0; line < next - w; line += 64) prefetch(w + ahead + line);
-    UNROLL for (int i = 0; i < RUN; ++i) {
-      chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, BLOCK, scale + i * QUANTIZED);
-    }
-    w = next;
-  }
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    const long left = depth % (RUN * BLOCK) - i * BLOCK;
-    if (left > 0) {
-      prefetch(weight_address(w, i * BLOCK) + ahead);
-      chains[i] = add_block(chains[i], x + i * PARTS, w, i * BLOCK, QUANTIZED ? BLOCK : left,
-                            scale + i * QUANTIZED);
-    }
-    if (i) chains[0] += chains[i];
-  }
-  return chains[0];
-}
-
-INLINE Floats dot_stretch(const Staged* x, long k, const char* w, const float* scale, long length,
-                          long ahead) {
+// Adds the products with x's elements from `k` to `end`.
+INLINE void add_stretch(Rows* rows, const Staged* x, unsigned long k, unsigned long end) {
 #ifdef HAS_DIGITS
-  const Digits* digits = x->digits + k / (SPAN * BLOCK);
-  if (x->unit) return dot_digits(digits, w, scale, length / BLOCK, ahead) * x->unit;
+  if (x->unit) return add_digits(rows, x->digits, k / BLOCK, end / BLOCK);
 #endif
-  return dot_floats(x->floats + k / LANES, w, scale, length, ahead);
+  for (; k + BLOCK <= end; k += BLOCK) add_block(rows, x->floats + k / LANES, k, BLOCK);
+  if (!QUANTIZED && k < end) add_block(rows, x->floats + k / LANES, k, end - k);
 }
 
-// Lane i is the product with row `first + i`, for `count` rows.
+// Lane i is the product with row `first + i`, for `count` rows. It prefetches the next LANES.
 static Floats dot_rows(const Staged* x, const void* data, const void* scales, long first,
                        long count, long depth) {
-  const long blocks = depth / BLOCK;
+  const long blocks = depth / BLOCK, next = first + LANES;
   float row_scales[QUANTIZED ? LANES * MAX_BLOCKS + LANES : 1];
   if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
-  const char* next_scales = (const char*)scales + (first + LANES) * blocks * SCALE_BYTES;
+  const char* next_scales = (const char*)scales + next * blocks * SCALE_BYTES;
   Floats sums[LANES] = {0};
-  // Rows that take turns are read out of order, so the stream runs past all of them.
-  const char* stream =
-      weight_address(data, (first + (depth > STRETCH ? LANES : 0)) * depth) + AHEAD;
+  Rows rows = {.stream = weight_address(data, next * depth)};
   for (long k = 0; k < depth; k += STRETCH) {
-    const long length = least(depth - k, STRETCH);
-    for (long r = 0; r < count; ++r) {
-      const char* w = weight_address(data, (first + r) * depth + k);
-      const float* scale = row_scales + QUANTIZED * (r * blocks + k / BLOCK);
-      sums[r] += dot_stretch(x, k, w, scale, length, stream - w);
-      stream = weight_address(stream, length);
-      if (QUANTIZED) prefetch(next_scales += length / BLOCK * SCALE_BYTES);
+    const long end = least(k + STRETCH, depth);
+    for (long base = 0; base < count; base += ROWS) {
+      UNROLL for (int r = 0; r < ROWS; ++r) {
+        const long row = least(base + r, count - 1);
+        rows.weights[r] = weight_address(data, (first + row) * depth);
+        rows.scales[r] = row_scales + QUANTIZED * row * blocks;
+        rows.sums[r] = sums[base + r];
+        if (QUANTIZED) prefetch(next_scales);
+        next_scales += (end - k) / BLOCK * SCALE_BYTES;
+      }
+      add_stretch(&rows, x, k, end);
+      UNROLL for (int r = 0; r < ROWS; ++r) sums[base + r] = rows.sums[r];
     }
   }
+#ifdef HAS_DIGITS
+  if (x->unit) return sum_each(sums) * x->unit;
+#endif
   return sum_each(sums);
 }
 
@@ -114,9 +97,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
            int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
   // The first weights are on their way while x is prepared.
-  for (long line = 0; line < AHEAD; line += 64) {
-    prefetch(weight_address(data, begin * depth) + line);
-  }
+  for (long line = 0; line < 4096; line += 64) prefetch(weight_address(data, begin * depth) + line);
   Staged staged;
   const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];
 #ifdef HAS_DIGITS

@@ -10,20 +10,19 @@
 // The elements of x that meet one vector of weights.
 typedef struct {
   Words digits[3][2];  // lowest first, for the low and the high nibbles
-  Ints excess;         // what comes of adding 8 to each weight, as the instruction needs
+  Words excess;        // what comes of adding 8 to each weight, as the instruction needs
 } Digits;
 
-INLINE Ints dot_nibbles(Words packed, const Digits* x) {
-  const Words nibbles[] = {(packed & 0x0f0f0f0f) ^ 0x08080808,
-                           (packed >> 4 & 0x0f0f0f0f) ^ 0x08080808};
-  Words sum = {0};
+INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits* x) {
   UNROLL for (int digit = 2; digit >= 0; --digit) {
-    sum <<= 8;
+    UNROLL for (int r = 0; r < rows; ++r) sums[r] = digit == 2 ? (Words){0} : sums[r] << 8;
     UNROLL for (int half = 0; half < 2; ++half) {
-      __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(nibbles[half]), "m"(x->digits[digit][half]));
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const Words nibbles = (packed[r] >> 4 * half & 0x0f0f0f0f) ^ 0x08080808;
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[r]) : "v"(nibbles), "v"(x->digits[digit][half]));
+      }
     }
   }
-  return (Ints)sum;
 }
 
 // Takes x in load_block's order. Gives the value of a unit, or 0 if x is not finite or is tiny.
@@ -49,33 +48,43 @@ INLINE float to_digits(Digits* out, const Floats* x, long blocks) {
         __asm__("vpmovdb %1, %0" : "=m"(*part) : "v"(digits >> 8 * digit));
       }
     }
-    out->excess = dot_nibbles((Words){0}, out);
+    dot_nibbles(&out->excess, &(Words){0}, 1, out);
   }
   return unit[0];
 }
 
-// The lanes of the result add up to one row's product with x, in units.
-INLINE Floats dot_digits(const Digits* x, const char* w, const float* scales, long blocks,
-                         long ahead) {
+// Adds `count` blocks from `block` on, at most SPAN.
+INLINE void add_span(Rows* rows, const Digits* x, long block, long count) {
   const Ints owner = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};  // each lane's block
-  Floats sum = {0};
-  for (; blocks > 0; blocks -= SPAN, ++x, w += sizeof(Words), scales += SPAN) {
-    prefetch(w + ahead);
-    Words packed;
+  const unsigned short lanes = (1 << 4 * count) - 1;
+  Words packed[ROWS], dots[ROWS];
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    const char* w = rows->weights[r] + block * (BLOCK / 2);
+    if (count == SPAN) {
+      packed[r] = AT(Words, w);
+    } else {
+      __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(packed[r]) : "m"(AT(Words, w)), "Yk"(lanes));
+    }
+  }
+  dot_nibbles(dots, packed, ROWS, x);
+  UNROLL for (int r = 0; r < ROWS; ++r) {
     Floats scale;
     __asm__("vmovups %1, %x0\nvpermps %0, %2, %0"
             : "=&v"(scale)
-            : "m"(AT(Bytes, scales)), "v"(owner));
-    if (__builtin_expect(blocks >= SPAN, 1)) {
-      packed = AT(Words, w);
-    } else {
-      const unsigned short lanes = (1 << 4 * blocks) - 1;
-      __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(packed) : "m"(AT(Words, w)), "Yk"(lanes));
-      scale = (Floats)((Words)scale & (Words)(owner < (int)blocks));
-    }
-    const Ints dot = dot_nibbles(packed, x) - x->excess;
-    sum = multiply_add(__builtin_convertvector(dot, Floats), scale, sum);
+            : "m"(AT(Bytes, rows->scales[r] + block)), "v"(owner));
+    if (count != SPAN) scale = (Floats)((Words)scale & (Words)(owner < (int)count));
+    const Floats dot = __builtin_convertvector((Ints)(dots[r] - x->excess), Floats);
+    rows->sums[r] = multiply_add(dot, scale, rows->sums[r]);
   }
-  return sum;
+}
+
+// Adds the products with x's blocks from `block` to `end`, in units.
+INLINE void add_digits(Rows* rows, const Digits* x, long block, long end) {
+  for (x += block / SPAN; block + SPAN <= end; block += SPAN) {
+    add_span(rows, x++, block, SPAN);
+    prefetch_more(rows, ROWS * SPAN * BLOCK);
+  }
+  if (block < end) add_span(rows, x, block, end - block);
+  for (; block < end; ++block) prefetch_more(rows, ROWS * BLOCK);
 }
 #endif

@@ -4,13 +4,27 @@
 #define PARTS (BLOCK / LANES)  // vectors in a block
 #define QUANTIZED (W >= INT8)
 #define SCALE_BYTES (W == FP8 ? 1 : 2)
-#define AHEAD 4096  // bytes of a stream of weights asked for before they are needed
 
 // Into the second-level cache, where the stream does not get in the way of x.
 INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE const char* weight_address(const void* data, long index) {
   return (const char*)data + (W == INT4 ? index >> 1 : index * size_of(W));
+}
+
+// Rows that are summed together, so that they share each load of x and hide each other's latency.
+#define ROWS 4
+typedef struct {
+  const char* weights[ROWS];
+  const float* scales[ROWS];
+  Floats sums[ROWS];   // the lanes of each add up to its product
+  const char* stream;  // the next weights to prefetch
+} Rows;
+
+INLINE void prefetch_more(Rows* rows, long elements) {
+  const char* const end = weight_address(rows->stream, elements);
+  UNROLL for (long line = 0; line < end - rows->stream; line += 64) prefetch(rows->stream + line);
+  rows->stream = end;
 }
 
 // The signed low nibble of each lane.
