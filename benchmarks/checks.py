@@ -47,7 +47,7 @@ def measure(dev, function, inputs, scalars, want, threads, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=101)
     args = parser.parse_args()
     with fr.Device(args.device) as dev:
         print(f"{dev.name}; medians of {args.rounds} rounds")

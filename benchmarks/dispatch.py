@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -118,14 +119,19 @@ def time_in_turn(contestants, rounds):
     return {name: np.array(samples) for name, samples in times.items()}
 
 
-def time_natively(dev, program):
-    compiler = dev._compiled.compiler
+def time_natively(dev, program, rounds=9):
+    """For each C++ benchmark, its median µs per command and its ratio to the nanobind call."""
+    compiler, samples = dev._compiled.compiler, defaultdict(list)
     with tempfile.NamedTemporaryFile() as image:
         Path(image.name).write_bytes(compiler.build(axpy.program).image)
-        entry = compiler.describe(axpy.program).entry
-        command = [program, dev.backend, image.name, entry, "--benchmark_format=json"]
-        rows = json.loads(subprocess.check_output(command))["benchmarks"]
-    return {row["name"].split("/iter")[0]: 1e6 / row["items_per_second"] for row in rows}
+        command = [program, dev.backend, image.name, compiler.describe(axpy.program).entry]
+        command += ["--benchmark_format=json", "--benchmark_min_time=0.05"]
+        for _ in range(rounds):
+            floor = np.median(time_in_turn(list(with_unwrap()), 301)[UNWRAP])
+            for row in json.loads(subprocess.check_output(command))["benchmarks"]:
+                micros = 1e6 / row["items_per_second"]
+                samples[row["name"].split("/iter")[0]].append((micros, micros / floor))
+    return {name: np.median(rows, axis=0) for name, rows in samples.items()}
 
 
 def main():
@@ -153,10 +159,9 @@ def main():
         if peer in times:
             print(f"  {np.median(times[ours] / times[peer]):5.2f}  {ours} / {peer}")
     if args.native:
-        floor = np.median(times[UNWRAP])
         print("C++: host µs per command, and as a share of the nanobind call")
-        for name, micros in time_natively(dev, args.native / "encode_benchmarks").items():
-            print(f"  {name:40}{micros:8.4f}{micros / floor:8.2f}")
+        for name, (micros, share) in time_natively(dev, args.native / "encode_benchmarks").items():
+            print(f"  {name:40}{micros:8.4f}{share:8.2f}")
 
 
 if __name__ == "__main__":

@@ -76,11 +76,13 @@ void arena_write(benchmark::State& state) {
 // With hazard tracking, since `barriers` places every command.
 void record(benchmark::State& state) {
   const Chain chain;
-  for (auto _ : state) {
+  const auto once = [&] {
     CommandBuffer commands(device, {});
     chain.record(commands, int(state.range()));
     if (commands.barriers() != state.range() - 1) state.SkipWithError("wrong barrier count");
-  }
+  };
+  once();  // the first of its size waits for the system to supply pages
+  for (auto _ : state) once();
   per_command(state, state.range());
 }
 
