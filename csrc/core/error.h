@@ -38,7 +38,7 @@ class Error : public std::runtime_error {
 using Failure = std::shared_ptr<const Error>;
 
 template <class... Parts>
-std::string concat(const Parts&... parts) {
+[[gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();

@@ -165,8 +165,9 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
   uses[use_count++] = {&view.buffer, start, nbytes, writes};
 }
 
-void Marshalled::add_other_array(const Pipeline& pipeline, size_t slot,
-                                 std::span<const Argument> arguments, Arena& arena) {
+[[gnu::noinline]] void Marshalled::add_other_array(const Pipeline& pipeline, size_t slot,
+                                                   std::span<const Argument> arguments,
+                                                   Arena& arena) {
   const Argument& argument = arguments[slot];
   const auto& parameters = pipeline.signature.parameters;
   const auto add_constant = [&](std::span<const std::byte> bytes) {

@@ -21,7 +21,7 @@ Bounds bounds_of(DType dtype) {
 }
 
 // Rounds once, straight from the double, to a 16-bit float with this many fraction bits.
-std::optional<Word> encode_short_float(double value, int fraction) {
+[[gnu::noinline]] std::optional<Word> encode_short_float(double value, int fraction) {
   const Word sign = std::signbit(value) ? 0x8000 : 0, infinity = 0x7FFF >> fraction << fraction;
   if (std::isnan(value)) return sign | infinity | Word{1} << (fraction - 1);
   if (std::isinf(value)) return sign | infinity;

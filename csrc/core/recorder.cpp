@@ -55,7 +55,7 @@ void Recorder::set_mode(Barriers mode) {
 
 // Adding one command
 
-uint32_t Recorder::add_range(const Use& use) {
+[[gnu::noinline]] uint32_t Recorder::add_range(const Use& use) {
   std::vector<Range>& ranges = recording_->ranges;
   std::lock_guard lock(ranges_mutex_);
   ranges.push_back({{*use.buffer, use.offset, use.nbytes}});
@@ -92,12 +92,14 @@ void Recorder::add_name(const std::string& name) {
   if (std::ranges::find(names, name) == names.end()) names.push_back(name);
 }
 
-void Recorder::add_names(const Expression& expression) {
+[[gnu::noinline]] void Recorder::add_names(const Expression& expression) {
   if (expression) expression.for_each_name([&](const std::string& name) { add_name(name); });
 }
 
-void Recorder::dispatch(const Pipeline& pipeline, std::span<const Argument> arguments,
-                        const Grid& grid, std::span<const uint64_t> shared) {
+// The hot path is compiled as one function, less the rare steps that are marked noinline.
+[[gnu::flatten]] void Recorder::dispatch(const Pipeline& pipeline,
+                                         std::span<const Argument> arguments, const Grid& grid,
+                                         std::span<const uint64_t> shared) {
   const Signature& signature = pipeline.signature;
   check_pipeline(pipeline, workspace_.device);
   Marshalled call(pipeline, arguments, workspace_.arena);
