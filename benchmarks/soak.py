@@ -1,7 +1,8 @@
-"""A million submissions from eight threads on one device, with every result checked.
+"""Long runs on one device, whose time and memory are printed by tenths and should stay flat.
 
-Each submission folds its number into its thread's running hash and logs the result, so one that is
-lost, repeated or out of order shows. Time and memory are printed by tenths, and should stay flat.
+First come a million submissions from eight threads, and then two million dispatches with constants
+that nothing waits for. Each folds its number into a running hash, which is checked, so one that is
+lost, repeated or out of order shows.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import numpy as np
 
@@ -54,8 +56,39 @@ def submit(dev, count, seed):
         np.testing.assert_equal(outcomes, [None] * (ROUND // 20))
 
 
-def resident_megabytes():
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
+def report(total, count, begin):
+    micros = (time.perf_counter() - begin) / count * 1e6
+    kilobytes = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())]))
+    print(f"{total:11} {micros:9.2f} {kilobytes / 1024:14.1f}")
+
+
+def soak(dev, submissions, threads):
+    each = max(submissions // (10 * threads), 1)
+    print("submissions   µs each   resident MiB")
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(10):
+            before, begin = dev.stats().submissions, time.perf_counter()
+            list(pool.map(lambda seed: submit(dev, each, seed), range(threads)))
+            report(dev.stats().submissions, dev.stats().submissions - before, begin)
+
+
+def flood(dev, dispatches):
+    """Commits a thousand at a time."""
+    state, log, each = (
+        dev.zeros(1, fr.u32),
+        dev.zeros(1, fr.u32),
+        max(dispatches // 10_000, 1) * 1000,
+    )
+    print(" dispatches   µs each   resident MiB")
+    for tenth in range(0, 10 * each, each):
+        begin = time.perf_counter()
+        for first in range(tenth, tenth + each, 1000):
+            with dev.command_buffer() as cb:
+                for value in range(first, first + 1000):
+                    cb.dispatch(fold, [state, log, value.to_bytes(4, "little"), 0], 1)
+        report(tenth + each, each, begin)
+    expected = reduce(lambda total, value: (total * 31 + value) % 2**32, range(10 * each))
+    np.testing.assert_equal(state.numpy(), [expected])
 
 
 def main():
@@ -63,20 +96,14 @@ def main():
     parser.add_argument("--device")
     parser.add_argument("--submissions", type=int, default=1_000_000)
     parser.add_argument("--threads", type=int, default=8)
+    parser.add_argument("--dispatches", type=int, default=2_000_000)
     args = parser.parse_args()
 
     dev = fr.Device(args.device)
     dev.pipeline(fold)
-    each = max(args.submissions // (10 * args.threads), 1)
-    print(f"{dev.name}\nsubmissions   µs each   resident MiB")
-    with ThreadPoolExecutor(args.threads) as pool:
-        for _ in range(10):
-            before, begin = dev.stats().submissions, time.perf_counter()
-            list(pool.map(lambda seed: submit(dev, each, seed), range(args.threads)))
-            seconds, total = time.perf_counter() - begin, dev.stats().submissions
-            print(
-                f"{total:11} {seconds / (total - before) * 1e6:9.2f} {resident_megabytes():14.1f}"
-            )
+    print(dev.name)
+    soak(dev, args.submissions, args.threads)
+    flood(dev, args.dispatches)
 
 
 if __name__ == "__main__":

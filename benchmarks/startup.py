@@ -1,4 +1,4 @@
-"""On the CPU, with SmolLM2-135M: a warm start to the first token, and memory while decoding.
+"""The import, and on the CPU with SmolLM2-135M, a warm start and the memory while decoding.
 
 A start is a whole process, from a folder, with kernels and files cached. If transformers is
 installed it is timed in turn with us. Memory is read from /proc, so that part needs Linux.
@@ -35,6 +35,12 @@ model = AutoModelForCausalLM.from_pretrained(folder)
 ids = model.generate(**inputs, max_new_tokens=1, do_sample=False)
 print(json.dumps({"ids": ids[0, -1:].tolist()}), flush=True)
 os._exit(0)  # torch takes a while to shut down, and the token is out by then
+"""
+IMPORT = """
+import numpy, time
+began = time.perf_counter()
+import ferrule
+print(time.perf_counter() - began)
 """
 
 
@@ -73,6 +79,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
+    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(21)]
+    print(f"import ferrule, after NumPy {1000 * statistics.median(imports):.0f} ms")
     folder = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model*.safetensors"])
     if sys.platform == "linux":
         memory(folder)

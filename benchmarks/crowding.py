@@ -1,0 +1,39 @@
+"""The CPU backend with more workers than cores, timed in turn with one worker to a core."""
+
+import os
+
+import numpy as np
+
+import ferrule as fr
+from _timing import compare, timed
+from ferrule import ops
+
+WIDTH, ROUNDS = 1024, 31
+
+
+def chain(workers):
+    """A vector, and a timer for a chain of short GEMVs that rotate it. Workers meet after each."""
+    os.environ["FERRULE_THREADS"] = str(workers)
+    dev = fr.Device("cpu")
+    w = dev.tensor(np.roll(np.eye(WIDTH), 1, axis=0), fr.bf16)
+    x, y = dev.tensor(np.arange(WIDTH), fr.f32), dev.empty(WIDTH, fr.f32)
+
+    def there_and_back(cb):
+        ops.matmul(cb, x, w, y)
+        ops.matmul(cb, y, w, x)
+
+    return x, timed(dev, there_and_back, WIDTH // 2)
+
+
+def main():
+    cores = fr.Device("cpu").limits.compute_units
+    _, usual = chain(cores)
+    for factor in 2, 4, 16:
+        x, crowded = chain(factor * cores)
+        name = f"{factor * cores} workers on {cores} cores"
+        compare(name, "GEMVs/ms", crowded, 2e-3, f"{cores} workers", usual, 2e-3, ROUNDS)
+        np.testing.assert_array_equal(x.numpy(), np.arange(WIDTH))  # each replay is a full turn
+
+
+if __name__ == "__main__":
+    main()
