@@ -1,7 +1,10 @@
 """A compute runtime for Python model code, on Metal 4, CUDA and the CPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ferrule import _hooks as _hooks  # registers the exit handler before any of the user's
-from ferrule import ir, ops
+from ferrule import ir
 from ferrule._arrays import Buffer, Tensor
 from ferrule._core import (
     ArgumentTable,
@@ -73,6 +76,17 @@ from ferrule.errors import (
     StateError,
     UnavailableError,
 )
+
+if _typing.TYPE_CHECKING:
+    from ferrule import ops
+else:
+
+    def __getattr__(name: str) -> object:
+        """The ops are loaded when they are first used."""
+        if name != "ops":
+            raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+        return _importlib.import_module("ferrule.ops")
+
 
 __version__ = "0.1.0"
 

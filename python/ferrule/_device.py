@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike
 
 from ferrule import _core, _dlpack, _native_tensor, _quant
 from ferrule._arrays import Buffer, Tensor
-from ferrule._compiler import Compiler
 from ferrule._dtypes import DType, DTypeLike, as_dtype, f32
 from ferrule._host import Shape, ShapeLike, as_array, as_shape, raw
 from ferrule._native_tensor import NativeTensor, QuantReadiness, TensorSupport
-from ferrule._pipelines import Compilable, Pipeline, Pipelines
+from ferrule._pipelines import Compilable, Pipeline, Pipelines, compiler_for
 from ferrule._profile import Profile
 from ferrule._quant import QuantDType, QuantTensor
 from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
@@ -91,7 +90,7 @@ class Device(_core.Device):
         super().__init__(self._backend, ordinal, _barrier_mode(barriers), _shuffle_seed())
         self._name, self._target = self._info.name, self._info.target
         self._limits = Limits(*self._info.limits)
-        self._compiled = Pipelines(Compiler(self._backend, self._target))
+        self._compiled = Pipelines(compiler_for(self._backend, self._target))
         self._profiled = False
 
     @property
@@ -256,7 +255,7 @@ def devices() -> list[Availability]:
 def _try(backend: str) -> Availability:
     try:
         info = _core.Device(backend, 0, None, 0)._info
-        Compiler(backend, info.target).check()
+        compiler_for(backend, info.target).check()
     except UnavailableError as error:
         return Availability(backend, None, str(error))
     return Availability(backend, info.name, None)

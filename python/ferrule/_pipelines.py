@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from ferrule import _core
-from ferrule._compiler import Compiler, Description, Subject
 from ferrule._kernel import Kernel, NativeKernel
 from ferrule.ir import Program
+
+if TYPE_CHECKING:
+    from ferrule._compiler import Compiler, Description, Subject
 
 Compilable = Kernel | NativeKernel | Program
 
@@ -73,6 +76,12 @@ class Pipelines:
             if (name, description) not in self._numbers:
                 self._numbers[name, description] = device._add_pipeline(name, description)
             return self._numbers[name, description]
+
+
+def compiler_for(backend: str, target: str) -> Compiler:
+    from ferrule._compiler import Compiler  # with the cache, slow to import
+
+    return Compiler(backend, target)
 
 
 def _subject(kernel: Compilable) -> Subject:

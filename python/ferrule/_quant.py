@@ -6,7 +6,6 @@ import enum
 import math
 import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import cpu_count
 from typing import TYPE_CHECKING, Any
@@ -132,6 +131,8 @@ def quantize(dev: Device, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
         if not np.isfinite(scales[part]).all():
             reason = f"that is too large for {qdtype.name}'s f16 scale; use FP8_E8M0"
             raise _refusal(values, first * BLOCK + int(np.abs(chunk).argmax()), reason)
+
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     with ThreadPoolExecutor(cpu_count()) as pool:  # NumPy releases the GIL
         list(pool.map(encode, range(0, len(blocks), _CHUNK)))

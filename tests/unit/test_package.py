@@ -61,7 +61,7 @@ def test_importing_loads_nothing_slow():
         "cpu",
         """
         assert not [name for name in sys.modules if name.startswith("ferrule._emit")]
-        assert "ml_dtypes" not in sys.modules
+        assert not {"ml_dtypes", "ferrule.ops"} & set(sys.modules)
         mapped = open("/proc/self/maps").read()
         assert "libcuda" not in mapped and "nvrtc" not in mapped
         """,

@@ -5,6 +5,7 @@
 // each STRETCH of it. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with
 // SiLU) and ADDS; and MAX_DEPTH.
 
+#define AHEAD 4096    // bytes of weights asked for before they are needed
 #define STRETCH 1024  // floats in a page
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
@@ -57,7 +58,7 @@ INLINE void add_stretch(Rows* rows, const Staged* x, unsigned long k, unsigned l
   if (!QUANTIZED && k < end) add_block(rows, x->floats + k / LANES, k, end - k);
 }
 
-// Lane i is the product with row `first + i`, for `count` rows. It prefetches the next LANES.
+// Lane i is the product with row `first + i`, for `count` rows.
 static Floats dot_rows(const Staged* x, const void* data, const void* scales, long first,
                        long count, long depth) {
   const long blocks = depth / BLOCK, next = first + LANES;
@@ -65,7 +66,9 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
   const char* next_scales = (const char*)scales + next * blocks * SCALE_BYTES;
   Floats sums[LANES] = {0};
-  Rows rows = {.stream = weight_address(data, next * depth)};
+  // Rows that take turns are read out of order, so the stream keeps ahead of them all.
+  const char* const lead = weight_address(data, (depth > STRETCH ? next : first + ROWS) * depth);
+  Rows rows = {.stream = lead + AHEAD};
   for (long k = 0; k < depth; k += STRETCH) {
     const long end = least(k + STRETCH, depth);
     for (long base = 0; base < count; base += ROWS) {
@@ -97,7 +100,8 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
            int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
   // The first weights are on their way while x is prepared.
-  for (long line = 0; line < 4096; line += 64) prefetch(weight_address(data, begin * depth) + line);
+  for (long line = 0; line < AHEAD; line += 64)
+    prefetch(weight_address(data, begin * depth) + line);
   Staged staged;
   const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];
 #ifdef HAS_DIGITS

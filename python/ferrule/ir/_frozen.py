@@ -1,7 +1,8 @@
 """The decorator that makes the IR's classes deeply immutable."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from operator import attrgetter
+from typing import Any, TypeVar, cast, dataclass_transform
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -18,7 +19,16 @@ def frozen(cls: _Class) -> _Class:
 
     if sequences:
         cls.__post_init__ = freeze  # type: ignore[attr-defined]
-    return dataclasses.dataclass(frozen=True, slots=True)(cls)  # type: ignore[return-value]
+    made: Any = dataclasses.dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
+    # dataclasses would compile these three for each class, which is much of the time to import.
+    names = [field.name for field in dataclasses.fields(made) if field.compare]
+    key = attrgetter("__class__", *names)
+    made.__eq__ = lambda a, b: key(a) == key(b) if type(a) is type(b) else NotImplemented
+    made.__hash__ = lambda self: hash(key(self))
+    made.__repr__ = lambda self: (
+        f"{made.__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+    )
+    return cast(_Class, made)
 
 
 def freeze_lists(owner: object, *names: str) -> None:
