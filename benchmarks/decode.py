@@ -9,7 +9,6 @@ import argparse
 import importlib.util
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ import ferrule as fr
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
 from _models import GGUF_TYPES, SHAPES, LlamaCpp, TorchCompile, Transformers  # noqa: E402
+from _timing import bandwidth  # noqa: E402
 from checkpoint import Checkpoint, parse_config  # noqa: E402
 from llama import Llama  # noqa: E402
 
@@ -46,20 +46,20 @@ def prefill(model, prompt):
     return len(prompt) / (time.perf_counter() - began)
 
 
-def in_turn(contestants, rounds):
-    """The median of each one's rounds, and the median of the first's ratio to the last."""
-    for contestant in contestants:
-        contestant()
-    table = [[contestant() for contestant in contestants] for _ in range(rounds)]
-    medians = [statistics.median(column) for column in zip(*table, strict=True)]
-    return medians, statistics.median(row[0] / row[-1] for row in table)
-
-
-def report(work, contestants, rounds, peer, traffic=None):
-    (ours, *others), ratio = in_turn(contestants, rounds)
-    line = f"{work:38} {ours:7.1f} tokens/s"
-    line += f" {ours * traffic / 1e9:7.1f} GB/s" if traffic else " " * 13
-    print(line + (f"   {peer} {others[0]:7.1f}   ratio {ratio:.2f}" if others else ""), flush=True)
+def report(limit, rounds, work, contestants, peer=None, traffic=None):
+    """Times ferrule, its peer if there is one, and the memory's bandwidth in turn."""
+    name, one_pass, gigabytes = limit
+    table = np.array([[run() for run in (*contestants, one_pass)] for _ in range(1 + rounds)])
+    ours, *others, seconds = table[1:].T
+    line = f"{work:28} {np.median(ours):7.1f} tokens/s"
+    if traffic:
+        rate = ours * traffic / 1e9
+        line += (
+            f" {np.median(rate):7.1f} GB/s, {np.median(rate * seconds / gigabytes):.0%} of {name}"
+        )
+    for theirs in others:
+        line += f"   {peer} {np.median(theirs):7.1f}   ratio {np.median(ours / theirs):.2f}"
+    print(line, flush=True)
 
 
 def traffic(model, context):
@@ -71,7 +71,7 @@ def traffic(model, context):
     )
 
 
-def against_llama_cpp(dev, args, folder):
+def against_llama_cpp(dev, args, show, folder):
     oracle = json.loads((ROOT / "tests/oracle/SmolLM2-135M-Instruct.json").read_bytes())
     source, arrays, count = Checkpoint(oracle["model"]), {}, 64
     program, threads = shutil.which("llama-bench"), dev.limits.compute_units
@@ -93,13 +93,13 @@ def against_llama_cpp(dev, args, folder):
 
         prompt = prompt_of(PREFILL)
         runs = [partial(prefill, model, prompt), *(partial(p.prefill, prompt) for p in peers)]
-        report(f"135m {weights} prefill of {PREFILL}", runs, args.rounds, "llama.cpp")
+        show(f"135m {weights} prefill of {PREFILL}", runs, "llama.cpp")
         for context in args.contexts:
             model, prompt = build(context + count + 1), prompt_of(context)
             runs = [partial(decode, model, prompt, count)]
             runs += [partial(p.decode, prompt, count) for p in peers]
             work = f"135m {weights} decode from {context}"
-            report(work, runs, args.rounds, "llama.cpp", traffic(model, context + count // 2))
+            show(work, runs, "llama.cpp", traffic(model, context + count // 2))
 
 
 def teacher_forced_error(model, source):
@@ -115,19 +115,14 @@ def teacher_forced_error(model, source):
     return (errors / np.linalg.norm(want, axis=1)).max()
 
 
-def against_torch(dev, args, shape):
+def against_torch(dev, args, show, shape):
     source, count = Transformers(shape), 128
     build = partial(Llama, dev, parse_config(source.settings), source.read)
     model = build(PREFILL + 1)
     error = teacher_forced_error(model, source)
     print(f"{shape} bf16 logits against transformers in float32: relative error {error:.1e}")
     assert error < 1e-3
-    report(
-        f"{shape} bf16 prefill of {PREFILL}",
-        [partial(prefill, model, prompt_of(PREFILL))],
-        args.rounds,
-        None,
-    )
+    show(f"{shape} bf16 prefill of {PREFILL}", [partial(prefill, model, prompt_of(PREFILL))])
 
     for context in args.contexts:
         capacity, prompt = context + 240, prompt_of(context)
@@ -137,24 +132,12 @@ def against_torch(dev, args, shape):
             [] if args.alone else [partial(TorchCompile(source, capacity).decode, prompt, count)]
         )
         work, middle = f"decode from {context}", context + count // 2
-        report(
-            f"{shape} bf16 {work}",
-            [dense, *peers],
-            args.rounds,
-            "torch.compile",
-            traffic(model, middle),
-        )
+        show(f"{shape} bf16 {work}", [dense, *peers], "torch.compile", traffic(model, middle))
         for weights in args.weights:
             if weights != "bf16":
                 model = build(capacity, weights)
                 runs = [partial(decode, model, prompt, count), dense]
-                report(
-                    f"{shape} {weights} {work}",
-                    runs,
-                    args.rounds,
-                    "ferrule bf16",
-                    traffic(model, middle),
-                )
+                show(f"{shape} {weights} {work}", runs, "ferrule bf16", traffic(model, middle))
 
 
 def main():
@@ -176,11 +159,12 @@ def main():
         print(
             f"{dev.name}, {dev.limits.compute_units} compute units; medians of {args.rounds} rounds"
         )
+        show = partial(report, bandwidth(dev), args.rounds)
         if dev.backend == "cuda" and importlib.util.find_spec("transformers"):
             for shape in args.shapes:
-                against_torch(dev, args, shape)
+                against_torch(dev, args, show, shape)
         else:
-            against_llama_cpp(dev, args, Path(folder))
+            against_llama_cpp(dev, args, show, Path(folder))
 
 
 if __name__ == "__main__":

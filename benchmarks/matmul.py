@@ -5,37 +5,10 @@ import argparse
 import numpy as np
 
 import ferrule as fr
-from _timing import compare, timed, timed_in_torch
+from _timing import bandwidth, compare, timed, timed_in_torch
 from ferrule import ops
 
-READ = """
-typedef long Line __attribute__((vector_size(64), aligned(8)));
-void read_all(const Line* lines, long* out, long count, const FrGroup* group) {
-  Line sum = {0};
-  for (long i = 0; i < count; ++i) sum += lines[group->id[0] * count + i];
-  for (int lane = 0; lane < 8; ++lane) out[group->id[0]] += sum[lane];
-}
-"""
 rng = np.random.default_rng(0)
-
-
-def bandwidth(dev):
-    """Its name, a function that gives the seconds for one pass, and the gigabytes of a pass."""
-    size = 1 << 28
-    if dev.backend == "cuda":
-        import torch
-
-        source = torch.randint(256, (4 * size,), dtype=torch.uint8, device="cuda")
-        target = torch.empty_like(source)
-        return "copy", timed_in_torch(lambda: target.copy_(source), 8), 8 * size / 1e9
-    data, groups = dev.tensor(np.arange(size // 8)), dev.limits.compute_units
-    if dev.backend == "metal":
-        target = dev.empty(data.shape, data.dtype)
-        return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
-    signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
-    kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
-    args = [data, dev.zeros(groups, fr.i64), size // 64 // groups]
-    return ("read", timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9)
 
 
 def matvec(dev, rounds):

@@ -42,3 +42,8 @@ def test_every_public_name_is_in_the_manual():
         if isinstance(public, type) and not issubclass(public, Exception | fr.DType):
             names |= {name for name in dir(public) if not name.startswith("_")}
     assert names - words == set()
+
+
+def test_the_chart_shows_the_tables():
+    drawn = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["draw"]()
+    assert drawn == (ROOT / "docs/performance.svg").read_text()
