@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-WIDTH, LEFT, ROW, UNIT = 900, 350, 20, 60  # UNIT is the length of a bar that equals its peer
+WIDTH, LEFT, ROW, UNIT = 940, 330, 20, 60  # UNIT is the length of a bar that equals its peer
 STYLE = "text{font:13px sans-serif;fill:#1f2328}.peer{fill:#59636e}.title{font-weight:bold}"
 RIVALS = "numpy.add", "Warp", "cuda.core", "torch", "llama.cpp"
 
@@ -29,7 +29,7 @@ def draw():
         return f'<text {place} class="{kind}">{html.escape(words)}</text>'
 
     y, last = 8, None
-    shapes = [text(LEFT, "Times faster than the peer, which is the line", "peer")]
+    shapes = [text(LEFT, "Speed as a multiple of the peer's, which is the line", "peer")]
     for table, work, peer, speedup in comparisons():
         if table != last:
             y, last = y + ROW + 10, table
@@ -40,7 +40,7 @@ def draw():
             text(LEFT - 8, work, anchor="end"),
             f'<rect x="{LEFT}" y="{y + 2}" width="{length:.0f}" height="15" fill="#54aeff"/>',
             f'<path d="M{LEFT + UNIT} {y}v{ROW}" stroke="#1f2328"/>',
-            text(LEFT + max(length, UNIT) + 6, peer, "peer"),
+            text(LEFT + max(length, UNIT) + 6, f"{speedup:.2f} × {peer}", "peer"),
         ]
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {y + 2 * ROW}">'
     paper = f'<style>{STYLE}</style><rect width="100%" height="100%" fill="white"/>'
