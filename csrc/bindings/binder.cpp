@@ -227,9 +227,11 @@ void set_command(PyIcb& self, handle index, handle subject, handle args, handle 
 void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
                  nb::class_<PyCommandBuffer>& commands) {
   remembered(
-      nb::class_<PyTable>(module, "ArgumentTable", "A prebuilt set of slots. It never changes."));
+      nb::class_<PyTable>(module, "ArgumentTable", "A prebuilt set of slots. It never changes."))
+      .def("__repr__", [](const PyTable&) { return "<ferrule.ArgumentTable>"; });
   remembered(nb::class_<PyIcb>(module, "IndirectCommandBuffer",
-                               "Dispatches that are set by index and executed by range."))
+                               "Dispatches that are set by index and executed by range.",
+                               holds_device<PyIcb>()))
       .def("set", set_command, "index"_a, "pipeline"_a, "args"_a.none(), "groups"_a,
            "threads"_a = nb::none(), "threadgroup_memory"_a = nb::none(),
            nb::sig("def set(self, index: int, pipeline: ferrule._hints.Runnable, args: "

@@ -43,7 +43,8 @@ void wait(const Submitted& work, nb::handle timeout) {
 }
 
 void bind_event(nb::module_& module) {
-  remembered(nb::class_<PyEvent>(module, "Event", "A timeline that starts at 0 and only rises."))
+  remembered(nb::class_<PyEvent>(module, "Event", "A timeline that starts at 0 and only rises.",
+                                 nb::dynamic_attr()))
       .def_prop_ro("value",
                    [](const PyEvent& self) { return refuse_if_forked(), self.core->value(); })
       .def(
@@ -60,7 +61,7 @@ void bind_event(nb::module_& module) {
             Queue& queue = self.device->queue();
             PythonWaiter waiter(timeout);
             const bool reached =
-                queue.wait(*self.core, to_unsigned(value, "an event's value"), waiter);
+                queue.wait_while_open(*self.core, to_unsigned(value, "an event's value"), waiter);
             queue.throw_unreported();
             return reached;
           },
@@ -69,14 +70,15 @@ void bind_event(nb::module_& module) {
           "Waits for the event to reach `value`, and says whether it did in time.")
       .def(
           "fail",
-          [](PyEvent& self, nb::handle error) {
+          [](nb::handle_t<PyEvent> self, nb::handle error) {
             refuse_if_forked();
             if (!PyExceptionInstance_Check(error.ptr()))
               refuse_type("error", "an exception", error);
             expect_errands();
             const nb::bytes text(call_hook("describe", error));
-            self.core->fail(std::make_shared<Error>(Errc::State, text.c_str(),
-                                                    released_later(nb::borrow(error))));
+            const auto origin = released_later(call_hook("entrust", self, error));
+            nb::cast<PyEvent&>(self).core->fail(
+                std::make_shared<Error>(Errc::State, text.c_str(), origin));
           },
           "error"_a, nb::sig("def fail(self, error: BaseException) -> None"),
           "Gives `error` to every wait for a value that was not reached, now and later.")

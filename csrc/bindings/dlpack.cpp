@@ -157,6 +157,10 @@ void bind_dlpack(nb::module_& module) {
                    [](const Foreign& f) {
                      return std::tuple(f.tensor->code, f.tensor->bits, f.tensor->lanes);
                    })
+      .def_prop_ro("address",
+                   [](const Foreign& f) {
+                     return reinterpret_cast<uintptr_t>(f.tensor->data) + f.tensor->byte_offset;
+                   })
       .def_prop_ro("shape", [](const Foreign& f) { return per_axis(*f.tensor, f.tensor->shape); })
       .def_prop_ro("strides",
                    [](const Foreign& f) { return per_axis(*f.tensor, f.tensor->strides); })

@@ -109,7 +109,9 @@ nb::object call_hook(const char* name, nb::handle first, nb::handle second) {
 }
 
 nb::object to_exception(const Error& error) {
-  if (error.origin()) return nb::borrow(static_cast<PyObject*>(error.origin()));
+  if (error.origin()) {  // from _hooks.entrust
+    if (nb::object own = call(static_cast<PyObject*>(error.origin())); !own.is_none()) return own;
+  }
   return call_hook("exception", nb::int_(int(error.code())), nb::bytes(error.what()));
 }
 

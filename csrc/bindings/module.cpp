@@ -98,10 +98,7 @@ struct Samples {
 
 nb::list samples(const Samples& self) {
   nb::list list;
-  for (const auto& [pipeline, kind, submission, level, interval] : self.profile->samples()) {
-    const char* name = pipeline                      ? pipeline->name.c_str()
-                       : kind == Command::Kind::Copy ? "copy"
-                                                     : "fill";
+  for (const auto& [name, submission, level, interval] : self.profile->samples()) {
     list.append(nb::make_tuple(name, submission, level, interval.begin, interval.end));
   }
   return list;

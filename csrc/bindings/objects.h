@@ -75,6 +75,18 @@ Class&& remembered(Class&& bound) {
   return std::forward<Class>(bound);
 }
 
+// Shows the collector that a T holds its `device`, on which a user may keep the T in turn.
+template <class T>
+nb::type_slots holds_device() {
+  const traverseproc traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<T>(self)->device.ptr());
+    return 0;
+  };
+  static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {}};
+  return nb::type_slots(slots);
+}
+
 // Null unless `object` is an initialised T.
 template <class T>
 T* as(nb::handle object) {

@@ -26,7 +26,7 @@ class Error : public std::runtime_error {
   Error(Errc code, const std::string& message, std::shared_ptr<void> origin = nullptr)
       : std::runtime_error(message), code_(code), origin_(std::move(origin)) {}
   Errc code() const { return code_; }
-  // The caller's own exception object, if the error began as one.
+  // What leads to the caller's own exception, if the error began as one.
   void* origin() const { return origin_.get(); }
 
  private:

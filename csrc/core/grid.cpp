@@ -35,10 +35,13 @@ Dim3 choose_group(const Pipeline& pipeline, const Limits& limits, const Dim3& th
 
 }  // namespace
 
-uint64_t to_extent(const Number& number) {
+uint64_t to_extent(const Number& number, const Expression* source) {
   if (!number.is_integer || number.integer < 0 || number.integer > kMaxExtent) {
-    fail(Errc::Dispatch, "a grid or group extent is ", number, "; it must be an integer from 0 to ",
-         kMaxExtent, ", so split larger work over several dispatches or axes");
+    fail(Errc::Dispatch, "a grid or group extent is ", source ? source->text() + " = " : "",
+         number.is_integer || number.real > kMaxExtent ? "" : "the float ", number,
+         "; it must be an integer from 0 to ", kMaxExtent,
+         number.as_real() > kMaxExtent ? ", so split larger work over several dispatches or axes"
+                                       : "");
   }
   return uint64_t(number.integer);
 }

@@ -25,8 +25,8 @@ struct Grid {
   bool varies() const { return params[0] || params[1] || params[2]; }
 };
 
-// Refuses anything but a whole number from 0 to kMaxExtent.
-uint64_t to_extent(const Number& number);
+// Refuses anything but a whole number from 0 to kMaxExtent. `source` is what it came from.
+uint64_t to_extent(const Number& number, const Expression* source = nullptr);
 
 inline void check_pipeline(const Pipeline& pipeline, uint64_t device) {
   if (pipeline.device == device) return;

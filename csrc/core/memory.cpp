@@ -82,26 +82,33 @@ BufferRef Pool::publish(const Memory& memory, size_t nbytes, Placement placement
 
   std::lock_guard lock(mutex_);
   if (buffer->counted()) bytes_in_use_ += nbytes;
+  if (buffer->owner) ++imports_;
   if (!buffer->constants) buffer->entry = live_.emplace(memory.address, Live{nbytes, buffer});
   return buffer;
 }
 
 Span Pool::resolve(uint64_t address) const {
+  std::vector<Span> holders;  // dropped after the lock, which the last reference would need
   std::lock_guard lock(mutex_);
   for (auto at = live_.upper_bound(address); at != live_.begin();) {
     const auto& [start, live] = *--at;
     const size_t offset = address - start;
     if (offset != 0 && offset >= live.nbytes) continue;
     if (BufferRef buffer = live.buffer.lock()) {
-      return {std::move(buffer), offset, live.nbytes - offset};
+      holders.push_back({std::move(buffer), offset, live.nbytes - offset});
+      if (imports_ == 0) break;
     }
   }
-  return {};
+  const auto merit = [](const Span& span) {
+    return std::pair(span.nbytes, !span.buffer->read_only);
+  };
+  return holders.empty() ? Span{} : std::ranges::max(holders, {}, merit);
 }
 
 void Pool::recycle(Owned& buffer) noexcept {
   std::unique_lock lock(mutex_);
   if (buffer.counted()) bytes_in_use_ -= buffer.nbytes;
+  if (buffer.owner) --imports_;
   if (buffer.entry) live_.erase(*buffer.entry);
   const size_t size = size_class(buffer.nbytes), room = max_cached_bytes_;
   if (buffer.owner || buffer.shared || size > room) {

@@ -73,6 +73,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Takes over what Backend::import or adopt gave. `owner` is dropped once nothing uses the buffer.
   BufferRef wrap(const Memory& memory, bool read_only, std::shared_ptr<void> owner);
   // From `address` to the end of the live buffer that holds it. The buffer is null if none does.
+  // Of imports that overlap there, it takes the one that reaches furthest, writable if it can.
   Span resolve(uint64_t address) const;
   // Releases what is cached, and from now on releases freed memory at once.
   void close();
@@ -96,6 +97,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   mutable std::mutex mutex_;
   std::multimap<size_t, Memory> free_[2];  // by placement, then size
   std::multimap<uint64_t, Live> live_;     // by address; imports may overlap
+  size_t imports_ = 0;
   size_t cached_bytes_ = 0;
   size_t max_cached_bytes_;
   size_t bytes_in_use_ = 0;

@@ -2,17 +2,17 @@
 #pragma once
 
 #include <mutex>
+#include <unordered_set>
 
 #include "core/batch.h"
 
 namespace ferrule {
 
-// Thread-safe.
+// Thread-safe. It may outlive its device.
 class Profile {
  public:
   struct Sample {
-    const Pipeline* pipeline;
-    Command::Kind kind;
+    const char* name;  // lives as long as the profile
     uint32_t submission, level;
     Interval interval;
   };
@@ -21,8 +21,10 @@ class Profile {
     std::lock_guard lock(mutex_);
     for (uint32_t index : batch.order) {
       const Command& command = batch.commands[index];
-      samples_.push_back(
-          {command.pipeline, command.kind, submissions_, command.level, timings[index]});
+      const char* name = command.pipeline ? names_.insert(command.pipeline->name).first->c_str()
+                         : command.kind == Command::Kind::Copy ? "copy"
+                                                               : "fill";
+      samples_.push_back({name, submissions_, command.level, timings[index]});
     }
     ++submissions_;
   }
@@ -34,6 +36,7 @@ class Profile {
 
  private:
   mutable std::mutex mutex_;
+  std::unordered_set<std::string> names_;
   std::vector<Sample> samples_;
   uint32_t submissions_ = 0;
 };

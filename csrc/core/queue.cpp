@@ -164,7 +164,9 @@ void Queue::retire(Entry& entry) {
   if (++ended_ != job.end) return;
   --jobs_;
   if (job.failure) {
-    if (unreported_.size() >= kMaxUnreported && unreported_.back().use_count() == 1) {
+    // One with no handle stays listed, so that it takes `take_unreported` to empty the list.
+    if (unreported_.size() >= kMaxUnreported && unreported_.end()[-1].use_count() == 1 &&
+        unreported_.end()[-2].use_count() == 1) {
       unreported_.pop_back();
       ++unreported_beyond_;
     }
@@ -288,6 +290,18 @@ bool Queue::wait(Event& event, uint64_t value, Waiter& waiter) {
   return status.reached;
 }
 
+bool Queue::wait_while_open(Event& event, uint64_t value, Waiter& waiter) {
+  const auto over = [&] {
+    return event.poll(value, bell_).settled() || (closed_ && entries_.empty());
+  };
+  if (!wait_until(waiter, over, [&] { return waiter.check_may_wait(), uint64_t{0}; })) return false;
+  const Event::Status status = event.poll(value, bell_);
+  if (status.failure) throw *status.failure;
+  if (status.reached) return true;
+  fail(Errc::State, "the device of ", event.name(), " was closed with the event at ", event.value(),
+       ", short of ", value, "; signal it before closing");
+}
+
 bool Queue::wait_for_all(Waiter& waiter) {
   Lock lock(mutex_);
   const uint64_t position = end_position();
@@ -387,6 +401,7 @@ Failure Queue::take_unreported() {
   if (others == 0 || first == lost_ || first->origin()) {
     // Its message is not ours to add to, so the others stay to be reported next.
     if (first != lost_) unreported_.assign(jobs.begin() + 1, jobs.end());
+    if (!unreported_.empty()) unreported_beyond_ = beyond;
     return first;
   }
   return std::make_shared<Error>(first->code(), concat(first->what(), "\n", others,

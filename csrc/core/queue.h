@@ -76,6 +76,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Each wait returns false at the waiter's deadline. This one throws nothing of the job's.
   bool wait(const Job& job, Waiter& waiter);
   bool wait(Event& event, uint64_t value, Waiter& waiter);
+  // The same, but it throws once the queue has been closed and has drained.
+  bool wait_while_open(Event& event, uint64_t value, Waiter& waiter);
   bool wait_for_all(Waiter& waiter);
   // Waits for the work that the backend has, and not for what is held.
   void wait_for_running(Waiter& waiter);
@@ -144,7 +146,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   size_t jobs_ = 0, staged_bytes_ = 0, commands_ = 0;
   std::list<Guard> guards_;
   std::deque<JobRef> unreported_;
-  size_t unreported_beyond_ = 0;  // more of them, whose handles are gone
+  size_t unreported_beyond_ = 0;  // more of them. Their handles are gone, as is one of those above
   Failure lost_;
   std::deque<Entry> abandoned_;  // what a lost device may still be reading
   std::weak_ptr<void> owner_;

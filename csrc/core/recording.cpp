@@ -50,7 +50,9 @@ std::vector<Word> Recording::evaluate(const Expression::Values& lookup,
   for (const auto& [index, grid] : grids) {
     Dim3 extents = grid.extents;
     for (size_t axis = 0; axis < 3; ++axis) {
-      if (grid.params[axis]) extents[axis] = to_extent(grid.params[axis].evaluate(lookup));
+      if (const Expression& extent = grid.params[axis]) {
+        extents[axis] = to_extent(extent.evaluate(lookup), &extent);
+      }
     }
     const Launch launch = plan_launch(*commands[index].pipeline, limits, grid, extents);
     std::memcpy(&filled[commands[index].first_word], &launch, sizeof launch);

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ferrule import _core, _dlpack
 from ferrule._dtypes import DType, DTypeLike, as_dtype, u8
-from ferrule._host import Shape, ShapeLike, as_array, as_shape, extents, raw
+from ferrule._host import Shape, ShapeLike, as_array, as_shape, extents, raw, to_numpy
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class Buffer(_Memory):
 
     def write(self, data: Any, *, ordered: bool = True) -> None:
         """Takes bytes, or an array of any type that has exactly as many."""
-        values = np.asarray(memoryview(data) if isinstance(data, bytes) else data, order="C")
-        _core.write(self._device, self, raw(values), ordered)
+        values = np.asarray(to_numpy(data), order="C")
+        _core.write(self._device, self, raw(values), bool(ordered))
 
     def __repr__(self) -> str:
         return f"<ferrule.Buffer of {self.nbytes} bytes on {self._device.backend}>"
@@ -168,7 +168,7 @@ class Tensor(_Memory):
     def numpy(self, *, ordered: bool = True) -> NDArray[Any]:
         """A copy, once the submitted work that writes these bytes has ended, or now."""
         array = np.empty(self._shape, self._dtype.dtype)
-        _core.read(self._device, self, raw(array), ordered)
+        _core.read(self._device, self, raw(array), bool(ordered))
         return array
 
     def write(self, data: Any, *, ordered: bool = True) -> None:
@@ -181,7 +181,7 @@ class Tensor(_Memory):
                 f"the data has shape {values.shape} and the tensor {self._shape}; "
                 "reshape the data, or write to a slice"
             )
-        _core.write(self._device, self, raw(values), ordered)
+        _core.write(self._device, self, raw(values), bool(ordered))
 
     # Other libraries
 

@@ -132,6 +132,9 @@ class Foreign:
     def dtype(self) -> tuple[int, int, int]: ...
 
     @property
+    def address(self) -> int: ...
+
+    @property
     def shape(self) -> list[int] | None: ...
 
     @property
@@ -336,6 +339,8 @@ class CommandBuffer:
 
 class ArgumentTable:
     """A prebuilt set of slots. It never changes."""
+
+    def __repr__(self) -> str: ...
 
 class IndirectCommandBuffer:
     """Dispatches that are set by index and executed by range."""

@@ -144,9 +144,9 @@ class Device(_core.Device):
         try:
             memory, dtype, shape = _dlpack.receive(self, x)
         except BufferError:
-            if not copy:
+            if not copy or not hasattr(x, "__dlpack__"):  # a capsule can be read only once
                 raise
-            return self.tensor(x if isinstance(x, np.ndarray) else np.from_dlpack(x))
+            return self.tensor(x if hasattr(x, "dtype") else np.from_dlpack(x))
         if memory is None:
             return self.empty(shape, dtype)
         shared = Tensor(Buffer(self, memory), dtype, shape, 0)
@@ -222,7 +222,7 @@ class Device(_core.Device):
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
-        """Times each command submitted in the block, from any thread. A clean exit waits."""
+        """Times what any thread submits in the block. Exit waits for what has started."""
         self._check()
         if self._profiled:
             raise StateError("this device is being profiled already; leave that block first")

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from ferrule import _core
 from ferrule._dtypes import ALL, DType, bf16, from_numpy, u8
-from ferrule._host import Shape, as_shape
+from ferrule._host import HOST, Shape, as_shape
 from ferrule.errors import UnavailableError
 
 if TYPE_CHECKING:
     from ferrule._arrays import Tensor
 
-HOST = (1, 0)
 _CUDA, _CUDA_HOST, _CUDA_MANAGED = 2, 3, 13
 _DEVICE_NAMES = {1: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", 8: "metal", _CUDA_MANAGED: "cuda"}
 _NO_SYNC, _HOST_WAIT, LEGACY_STREAM = -1, 0, 1
@@ -137,8 +136,8 @@ def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType
     on_host = _is_on_host(device, foreign.device)
     if foreign.dtype not in _DTYPES:
         raise BufferError(
-            f"DLPack type {foreign.dtype} (code, bits, lanes) has no ferrule dtype; "
-            "convert it first, as dev.tensor() does for float64"
+            f"the array is {getattr(source, 'dtype', f'of DLPack type {foreign.dtype}')}, which "
+            "has no ferrule dtype; convert it first, as dev.tensor() does for float64"
         )
     dtype, shape = _DTYPES[foreign.dtype], as_shape(foreign.shape or ())
     nbytes = math.prod(shape) * dtype.itemsize

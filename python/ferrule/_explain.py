@@ -13,6 +13,7 @@ _HAZARDS = {
     (True, True): "write after write",
 }
 _ASKED_FOR = "asked for by the barrier mode or by barrier()"
+_MAX_SUSPECTS = 32  # of a level, so that explaining is not quadratic
 _MAX_ROWS, _MAX_COLUMNS, _MAX_LABEL = 100, 6, 20
 _BOX_WIDTH, _BOX_HEIGHT, _GAP, _ROW_HEIGHT, _MARGIN = 160, 26, 8, 54, 64
 _COLOURS = ("#dbeafe", "#dcfce7", "#fef3c7", "#fce7f3", "#ede9fe", "#cffafe")
@@ -62,11 +63,10 @@ class Explanation:
             self.barriers += map(self._barrier, range(first + 1, len(self.levels)))
 
     def _barrier(self, level: int) -> Barrier:
-        # Unless it was asked for, any one command of a level shows why that level exists.
-        later = self.levels[level][0]
-        second = self._commands[later]
-        for earlier in reversed(self.levels[level - 1]):
-            pairs = itertools.product(self._commands[earlier].uses, second.uses)
+        # Unless it was asked for, the first command of a level shows why that level exists.
+        suspects = self.levels[level][:_MAX_SUSPECTS], reversed(self.levels[level - 1])
+        for later, earlier in itertools.product(*suspects):
+            pairs = itertools.product(self._commands[earlier].uses, self._commands[later].uses)
             for (old, begin, end, wrote), (new, start, stop, writes) in pairs:
                 span = range(max(begin, start) - start, min(end, stop) - start)
                 if span and (wrote or writes):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
@@ -25,6 +27,25 @@ def exception(code: int, message: bytes) -> Exception:
 
 def describe(error: BaseException) -> bytes:
     return ascii(error).encode()
+
+
+def entrust(event: _core.Event, error: BaseException) -> Callable[[], BaseException | None]:
+    """Gives `error` for as long as `event` lives, and copies of it after that.
+
+    The core may hold no traceback. Its frames lead back to the event, in a cycle that the collector
+    could not see.
+    """
+    held, spare = weakref.ref(vars(event).setdefault("_failure", lambda: error)), _bare_copy(error)
+    return lambda: original() if (original := held()) else spare and _bare_copy(spare)
+
+
+def _bare_copy(error: BaseException) -> BaseException | None:
+    try:
+        bare = copy.copy(error)
+    except Exception:  # its constructor does not take its own args
+        return None
+    bare.args = error.args
+    return bare
 
 
 def timeout(seconds: float, obstacle: str) -> TimeoutError:

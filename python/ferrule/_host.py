@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule._dtypes import DType, as_dtype, bool_, f32, integer_range, is_float
+from ferrule import _core
+from ferrule._dtypes import DType, as_dtype, bf16, bool_, f32, integer_range, is_float, u8
 from ferrule.errors import BindError
 
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
+HOST = (1, 0)  # as DLPack names it
 _MAX_EXTENT = 2**63 - 1
 
 
@@ -37,9 +40,27 @@ def as_shape(shape: ShapeLike) -> Shape:
     return sizes
 
 
+def to_numpy(data: Any) -> NDArray[Any]:
+    """`np.asarray`, which also reads bytes, and the bf16 of PyTorch and MLX."""
+    if str(getattr(data, "dtype", "")).endswith(".bfloat16"):
+        foreign = _core.Foreign(data.__dlpack__())
+        if foreign.device == HOST:
+            layout = {"version": 3, "typestr": "u2", "data": (foreign.address, True)}
+            layout["shape"] = tuple(foreign.shape or ())
+            layout["strides"] = tuple(2 * step for step in foreign.strides or ()) or None
+            bits = np.asarray(SimpleNamespace(owner=foreign, __array_interface__=layout))
+            return bits.view(bf16.dtype)
+    return np.asarray(memoryview(data) if isinstance(data, bytes) else data)
+
+
 def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     """The values of `data`, contiguous and in `dtype` or their own. It may share their memory."""
-    array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)
+    if isinstance(data, bytes | bytearray) and dtype not in (None, u8):
+        raise TypeError(
+            f"{len(data)} bytes were given for {dtype} values; "
+            "say what they hold with np.frombuffer(data, dtype)"
+        )
+    array = to_numpy(data)
     if dtype and not is_float(dtype) and isinstance(data, Sequence) and array.dtype.kind in "fO":
         array = np.array(data, object)  # to NumPy, a list of large integers is floats
     if array.dtype == object:

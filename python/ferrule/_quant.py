@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ferrule._dtypes import DType, DTypeLike, as_dtype, f16, i8, numpy_dtype, u8
+from ferrule._host import to_numpy
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class QuantTensor:
 
 
 def quantize(dev: Device, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
-    values = np.asarray(array)
+    values = to_numpy(array)
     if not np.can_cast(values.dtype, np.float64):
         raise TypeError(f"quantize takes an array of real numbers, not of {values.dtype}")
     shapes = _plane_shapes(_checked(qdtype), values.shape)

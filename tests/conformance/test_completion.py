@@ -1,6 +1,8 @@
 """Events, callbacks, deferred work, and where errors go."""
 
 import asyncio
+import contextlib
+import gc
 import sys
 import threading
 import time
@@ -249,3 +251,70 @@ def test_back_pressure_blocks_while_the_head_can_run(dev):
     for _ in range(1024):
         run(dev, bump, [x], 1)
     assert head.done
+
+
+def test_close_ends_a_host_wait_that_nothing_can_meet(dev):
+    event = dev.event()
+    event.signal(1)
+    threading.Timer(0.05, dev.close).start()
+    with pytest.raises(fr.StateError, match="closed with the event at 1, short of 2"):
+        event.wait(2, timeout=60)
+    assert event.wait(1)
+
+
+def test_failures_without_handles_outlast_those_with_them(dev):
+    kept = [out_of_bounds(dev).commit() for _ in range(63)]
+    for _ in range(10):
+        out_of_bounds(dev).commit()
+    kept.append(out_of_bounds(dev).commit())
+    for work in reversed(kept):
+        with pytest.raises(fr.KernelError):
+            work.wait()
+    with pytest.raises(fr.KernelError, match="9 later submissions failed too"):
+        dev.synchronize()
+
+
+class TakesOtherArguments(Exception):
+    def __init__(self, path, reason):
+        super().__init__(f"{path}: {reason}")
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (OSError(2, "gone", "w.bin"), FileNotFoundError),
+        (TakesOtherArguments("w.bin", "gone"), fr.StateError),
+    ],
+)
+def test_a_failure_outlives_its_event(dev, error, raised):
+    event, cb = dev.event(), dev.command_buffer()
+    cb.wait_event(event, 1)
+    work = cb.commit()
+    event.fail(error)
+    del event
+    with pytest.raises(raised, match=r"w\.bin"):
+        work.wait()
+
+
+def test_cycles_through_tracebacks_and_devices_are_collected(backend):
+    def serve():
+        dev = fr.Device(backend)
+        event, cb = dev.event(), dev.command_buffer()
+        dev.kept = (
+            dev.command_buffer(),
+            dev.command_buffer().capture(),
+            dev.indirect_command_buffer(1),
+        )
+        cb.wait_event(event, 1)
+        work = cb.commit()
+        try:
+            raise OSError("no weights")
+        except OSError as error:
+            event.fail(error)
+        with contextlib.suppress(OSError):
+            work.wait()
+        return id(dev)
+
+    address = serve()
+    gc.collect()
+    assert address not in [id(x) for x in gc.get_objects() if type(x) is fr.Device]

@@ -231,3 +231,18 @@ def test_imports_released_by_completion_never_deadlock_on_the_gil(backend):
         assert not any(reference() is not None for reference in alive)
         """,
     )
+
+
+def test_an_address_in_several_imports_binds_the_furthest_reaching(dev):
+    if dev.backend != "cpu":
+        pytest.skip("only on the CPU do two imports have one address")
+    array = np.ones(16, np.uint32)
+    frozen = array.view()
+    frozen.flags.writeable = False
+    imports = [dev.from_dlpack(part) for part in (array, array[:4], frozen)]
+    with dev.binder() as b:
+        b.set_pipeline(bump)
+        b.bind_addr(imports[0].gpu_address, 0)
+        b.dispatch_1d(16)
+    dev.synchronize()
+    assert array.tolist() == [2] * 16

@@ -110,3 +110,16 @@ def test_cupy_sees_final_values_on_any_stream(cuda):
             with cuda.ordered_with(stream):
                 run(cuda, slow_sum, [x[:1], cuda.from_dlpack(theirs[1:]), rounds], 1)
             assert theirs.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("library", ["torch", "mlx.core"])
+def test_bf16_is_copied_in_from_any_layout(dev, library):
+    module, want = pytest.importorskip(library), np.arange(64.0).reshape(32, 2).T[1:]
+    theirs = module.arange(64, dtype=module.bfloat16).reshape(32, 2).T[1:]
+    written = dev.zeros((1, 32))
+    written.write(theirs)
+    for ours in dev.tensor(theirs), dev.from_dlpack(theirs, copy=True), written:
+        np.testing.assert_array_equal(ours.numpy().astype(np.float32), want)
+    np.testing.assert_allclose(
+        dev.quantize(theirs, fr.QuantDType.INT8).dequantize(), want, atol=0.3
+    )

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ferrule as fr
-from common import affine, bump, capture, rounds_for, slow_sum, u32, values
+from common import affine, bump, capture, rounds_for, run, slow_sum, u32, values
 
 HOSTILE = '</text><script>"&\\\x01\udcff'
 
@@ -97,3 +97,24 @@ def test_reprs_say_what_a_thing_is(dev):
     }
     for text, thing in shown.items():
         assert text in repr(thing)
+
+
+def test_a_profile_outlives_its_device(backend):
+    with fr.Device(backend) as dev, dev.profile() as profile:
+        run(dev, slow_sum, [dev.zeros(1, fr.u32), dev.zeros(1, fr.u32), 1], 1)
+    del dev
+    with fr.Device(backend) as other:  # whose pipeline is likely to take the same memory
+        other.pipeline(bump)
+        assert [timing.name for timing in profile.timings] == ["slow_sum"]
+
+
+def test_a_barrier_placed_by_hand_names_the_hazard_that_it_covers(dev):
+    (x, y), cb = dev.zeros((2, 1), fr.u32), dev.command_buffer()
+    cb.dispatch(bump, [x], 1)
+    with cb.binder(barriers="explicit") as b:
+        b.set_pipeline(bump)
+        for tensor in y, x:
+            b.bind_tensor(tensor, 0)
+            b.dispatch_1d(1)
+    (barrier,) = cb.explain().barriers
+    assert (barrier.earlier, barrier.later) == (0, 2)

@@ -74,7 +74,7 @@ def test_params_in_each_axis_of_a_grid(dev):
         ({"n": -1}, fr.BindError, r"Param\('n'\) = -1 does not fit"),
         ({"n": 1.5}, fr.BindError, "1.5 does not fit"),
         ({"n": 0}, fr.BindError, "// 0"),
-        ({"n": 9}, fr.DispatchError, "is -1"),
+        ({"n": 9}, fr.DispatchError, r"- 1\) = -1"),
         ({"n": "1"}, TypeError, "n must be a number"),
     ],
 )
@@ -211,3 +211,10 @@ def test_one_thread_records_another_replays_and_a_third_frees(dev):
         thread.start()
         thread.join()
     assert values(x) == [1]
+
+
+@pytest.mark.parametrize(("n", "shown"), [(1, "-2"), (5.0, "the float 2")])
+def test_a_bad_extent_names_its_param(dev, n, shown):
+    tape = capture(dev, store, [u32(dev, [0, 0]), 1], N - 3)
+    with pytest.raises(fr.DispatchError, match=rf"Param\('n'\) - 3\) = {shown}; .* 4294967295$"):
+        tape.replay(n=n)

@@ -218,3 +218,9 @@ def test_a_backend_asked_for_by_name_never_falls_back(backend, monkeypatch):
                 fr.Device(entry.backend)
     monkeypatch.setenv("FERRULE_DEVICE", backend)
     assert fr.Device().backend == backend.split(":")[0]
+
+
+def test_bytes_are_not_taken_for_wider_values(dev):
+    for call in lambda: dev.tensor(bytes(8), fr.f32), lambda: dev.zeros(8).write(bytes(8)):
+        with pytest.raises(TypeError, match="frombuffer"):
+            call()
