@@ -1,10 +1,13 @@
 """Reads a Llama checkpoint in Hugging Face's layout, from a folder or from the Hub."""
 
+import dataclasses
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,18 +54,27 @@ def parse_config(settings: dict[str, Any]) -> Config:
     for name, plain in _PLAIN.items():
         if settings.get(name, plain) != plain:
             raise CheckpointError(f"{name} is {settings[name]!r}, and only {plain!r} is supported")
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
-    head_dim = settings.get("head_dim", width // heads)
+
+    def whole(name: str, default: int | None = None) -> int:
+        value = settings[name] if default is None else settings.get(name, default)
+        if not isinstance(value, int | float) or value < 1 or value % 1:
+            raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1")
+        return int(value)
+
+    if (tied := settings.get("tie_word_embeddings", False)) not in (True, False):
+        raise ValueError(f"tie_word_embeddings is {tied!r}; it must be true or false, unquoted")
+    width, heads = whole("hidden_size"), whole("num_attention_heads")
+    head_dim = whole("head_dim", width // heads)
     return Config(
-        vocabulary=settings["vocab_size"],
+        vocabulary=whole("vocab_size"),
         width=width,
-        hidden=settings["intermediate_size"],
-        layers=settings["num_hidden_layers"],
+        hidden=whole("intermediate_size"),
+        layers=whole("num_hidden_layers"),
         heads=heads,
-        kv_heads=settings.get("num_key_value_heads", heads),
+        kv_heads=whole("num_key_value_heads", heads),
         head_dim=head_dim,
-        eps=settings.get("rms_norm_eps", 1e-6),
-        tied=settings.get("tie_word_embeddings", False),
+        eps=float(settings.get("rms_norm_eps", 1e-6)),
+        tied=tied,
         frequencies=_frequencies(settings, head_dim).astype(np.float32),
     )
 
@@ -87,7 +99,7 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
 
 def _load_tokenizer(path: Path) -> Any:
     """A truncation saved in the file would silently shorten prompts, so it is turned off."""
-    tokenizer: Any = Tokenizer.from_file(str(path))
+    tokenizer: Any = Tokenizer.from_str(path.read_text("utf-8-sig"))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0; transformers still installs 0.x
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
@@ -112,7 +124,16 @@ class Checkpoint:
             self.tokenizer = _load_tokenizer(path)
 
         self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
-        self._shards = self._json("model.safetensors.index.json", {}).get("weight_map", {})
+        # As in transformers, one file beats an index, and a stored head beats a tied one.
+        self._shards: dict[str, str] = {}
+        if not (self._folder / "model.safetensors").exists():
+            self._shards = self._json("model.safetensors.index.json", {}).get("weight_map", {})
+        if "lm_head.weight" in (self._shards or self._names()):
+            self.config = dataclasses.replace(self.config, tied=False)
+
+    def _names(self) -> list[str]:
+        with _reading(path := self._path("model.safetensors")), safe_open(path, "numpy") as file:
+            return list(file.keys())
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if self._shards and name not in self._shards:
@@ -133,6 +154,11 @@ class Checkpoint:
         turn = self._render(prompt) if chat else None
         text = prompt if turn is None else turn
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=turn is None).ids
+        if max(ids, default=0) >= self.config.vocabulary:
+            raise CheckpointError(
+                f"the tokenizer gives id {max(ids)}, and vocab_size is {self.config.vocabulary}; "
+                "they are not from one model"
+            )
         return ids
 
     def _render(self, prompt: str) -> str | None:
@@ -144,7 +170,9 @@ class Checkpoint:
         with _reading(f"the chat template of {self._model} (--raw skips it)"):
             settings = self._json("tokenizer_config.json", {})
             path = self._folder / "chat_template.jinja"
-            template = path.read_text("utf-8") if path.exists() else settings.get("chat_template")
+            template = (
+                path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
+            )
             if isinstance(template, list):
                 template = {entry["name"]: entry["template"] for entry in template}["default"]
             if template is None:
@@ -157,10 +185,14 @@ class Checkpoint:
             jinja = ImmutableSandboxedEnvironment(
                 trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             )
+            # As transformers has them. Its `generation` block only marks text for training.
+            jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+            template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
             return jinja.from_string(template).render(
                 messages=[{"role": "user", "content": prompt}],
                 add_generation_prompt=True,
                 tools=None,
+                documents=None,
                 raise_exception=refuse,
                 strftime_now=datetime.now().strftime,
                 **tokens,

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import secrets
 import sys
 import threading
@@ -118,6 +119,8 @@ def main() -> None:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader has had enough, and a flush at exit would fail too
+        os._exit(141)
 
 
 if __name__ == "__main__":

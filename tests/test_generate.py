@@ -164,6 +164,30 @@ def test_checkpoint_forms(save, run, dtype, shards, tied):
     assert ids == want[len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
+def test_resaved_and_edited_checkpoints_give_the_same_tokens(save, run, tmp_path):
+    save(fr.bf16, shards=2)
+    save()
+    index, config = tmp_path / "model.safetensors.index.json", tmp_path / "config.json"
+    index.rename(aside := tmp_path / "aside")
+    clean = run("one two")["ids"]
+    aside.rename(index)
+    (tmp_path / "model-0.safetensors").unlink()
+    edits = {"tie_word_embeddings": True, "hidden_size": 32.0, "rms_norm_eps": "1e-6"}
+    config.write_text(json.dumps(SETTINGS | edits))
+    for path in config, tmp_path / "tokenizer.json":
+        path.write_text(path.read_text("utf-8"), "utf-8-sig")
+    assert run("one two")["ids"] == clean
+
+
+def test_templates_render_as_in_transformers(save, run, tmp_path):
+    save()
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% if documents is not none %}?{% endif %}"
+        "{%- generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
+    )
+    assert run("<é>")["prompt_ids"] == run('"<é>"', "--raw")["prompt_ids"]
+
+
 def test_templates_and_end_tokens(save, run, tmp_path):
     save()
     plain = run("b")
@@ -209,6 +233,9 @@ def test_both_spellings_of_llama_3_rope():
         ({"hidden_size": None}, None, "a", "has no 'hidden_size'"),
         ({"intermediate_size": 96}, None, "a", "implies floats of shape (96, 32)"),
         ({"num_hidden_layers": 2}, None, "a", "model.layers.1"),
+        ({"num_hidden_layers": 1.5}, None, "a", "num_hidden_layers is 1.5"),
+        ({"tie_word_embeddings": "false"}, None, "a", "must be true or false"),
+        ({"vocab_size": 32}, None, "a", "vocab_size is 32"),
         ({}, "config.json", "a", "has no config.json"),
         ({}, "tokenizer.json", "a", "has no tokenizer.json"),
         ({}, "model.safetensors", "a", "has no model.safetensors"),

@@ -48,6 +48,8 @@ class Kernel(_Dispatchable):
     __module__ = "ferrule"
 
     def __init__(self, program: Program, name: str = "kernel") -> None:
+        if not isinstance(program, Program):
+            raise TypeError(f"a Program is needed, not {program!r}; a kernel has its .program")
         super().__init__(name)
         self._program = program
 

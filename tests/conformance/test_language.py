@@ -414,3 +414,24 @@ def test_a_kernel_travels_to_another_process(dev, backend, monkeypatch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         there = pool.submit(run_on_default_device, local_to_this_test, ints(4), threads=4)
         assert there.result(timeout=120).tolist() == [3] * 4
+
+
+def test_pythons_types_convert_in_annotations(dev):
+    @fr.func
+    def squared(a: float) -> float:
+        return a * a
+
+    @fr.func
+    def same(a: int) -> int:
+        return a
+
+    @fr.kernel
+    def annotated(out: fr.Out[fr.f32]):
+        total: float = 0
+        for j in range(len(out)):
+            total += j / 2
+        whole: int = total + 0.5
+        out[0], out[1], out[2] = squared(len(out) + 99_996), total, whole / 2
+        out[3] = same(fr.i64(len(out)) << 40)
+
+    assert run(dev, annotated, floats(4), threads=1).tolist() == [1e10, 3, 1.5, 2**42]

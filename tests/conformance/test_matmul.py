@@ -172,3 +172,29 @@ def test_refusals_record_nothing(dev):
         with pytest.raises(fr.BindError, match=message):
             call()
     assert len(cb.capture()) == 0
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_an_outlier_does_not_swamp_the_other_activations(dev, format, scale):
+    x = np.full((1, 4096), 1e-3 * scale, np.float32)
+    x[0, 0] = 1e4 * scale
+    ones = np.ones((1, 4096), np.float32)
+    ones[0, 0] = 0
+    w = (
+        dev.tensor(ones, format)
+        if format in ref.DENSE
+        else dev.quantize(ones, fr.QuantDType(format))
+    )
+    want = x.astype(float) @ exact(w).T
+    np.testing.assert_allclose(product(dev, dev.tensor(x), w), want, rtol=2e-3)  # 7 lie beside it
+
+
+def test_a_read_only_output_is_refused_before_anything_is_recorded():
+    frozen = np.zeros((8, 2), np.float32)
+    frozen.flags.writeable = False
+    with fr.Device("cpu") as dev:
+        cb, out = dev.command_buffer(), dev.from_dlpack(frozen)
+        with pytest.raises(fr.BindError, match=r"ops\.matmul: out is read-only"):
+            ops.matmul(cb, dev.zeros((8, 4)), dev.zeros((2, 4)), out, norm=dev.zeros(4))
+        assert len(cb.capture()) == 0

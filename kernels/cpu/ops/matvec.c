@@ -14,7 +14,7 @@ typedef struct {
   Floats floats[MAX_DEPTH / LANES];
 #ifdef HAS_DIGITS
   Digits digits[MAX_BLOCKS / SPAN];
-  float unit;  // 0 if `digits` cannot hold x
+  int has_digits;
 #endif
 } Staged;
 
@@ -52,7 +52,7 @@ INLINE void add_block(Rows* rows, const Floats* x, long k, long count) {
 // Adds the products with x's elements from `k` to `end`.
 INLINE void add_stretch(Rows* rows, const Staged* x, unsigned long k, unsigned long end) {
 #ifdef HAS_DIGITS
-  if (x->unit) return add_digits(rows, x->digits, k / BLOCK, end / BLOCK);
+  if (x->has_digits) return add_digits(rows, x->digits, k / BLOCK, end / BLOCK);
 #endif
   for (; k + BLOCK <= end; k += BLOCK) add_block(rows, x->floats + k / LANES, k, BLOCK);
   if (!QUANTIZED && k < end) add_block(rows, x->floats + k / LANES, k, end - k);
@@ -84,9 +84,6 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
       UNROLL for (int r = 0; r < ROWS; ++r) sums[base + r] = rows.sums[r];
     }
   }
-#ifdef HAS_DIGITS
-  if (x->unit) return sum_each(sums) * x->unit;
-#endif
   return sum_each(sums);
 }
 
@@ -105,7 +102,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
   Staged staged;
   const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];
 #ifdef HAS_DIGITS
-  staged.unit = to_digits(staged.digits, staged.floats, depth / BLOCK);
+  staged.has_digits = to_digits(staged.digits, staged.floats, depth / BLOCK);
 #endif
   const float scale = NORMED ? 1 / __builtin_sqrtf(squares / depth + eps) : 1;
   for (long first = begin; first < least(begin + share, columns); first += LANES) {

@@ -1,17 +1,24 @@
 // INT4 rows through AVX-512's byte dot product, in half the instructions that floats take.
 //
-// x becomes 23-bit fixed point, relative to its largest element, and each number is written as
-// three signed base-256 digits. The sums are then exact until a block's scale is applied.
+// x becomes 23-bit fixed point, relative to the largest of the eight elements that one lane sums,
+// and each number is written as three signed base-256 digits. A lane's sum is then exact.
 
 #if W == INT4 && LANES == 16 && defined(__AVX512VNNI__)
 #define HAS_DIGITS 1
 #define SPAN 4  // blocks in a vector of weights
+#define OWNERS ((Ints){0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3})  // each lane's block
 
 // The elements of x that meet one vector of weights.
 typedef struct {
   Words digits[3][2];  // lowest first, for the low and the high nibbles
   Words excess;        // what comes of adding 8 to each weight, as the instruction needs
+  Floats units;        // what 1 is worth in each lane's sum
 } Digits;
+
+INLINE Floats permute(Floats v, Ints from) {
+  __asm__("vpermps %1, %2, %0" : "=v"(v) : "v"(v), "v"(from));
+  return v;
+}
 
 INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits* x) {
   UNROLL for (int digit = 2; digit >= 0; --digit) {
@@ -25,37 +32,46 @@ INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits
   }
 }
 
-// Takes x in load_block's order. Gives the value of a unit, or 0 if x is not finite or is tiny.
-INLINE float to_digits(Digits* out, const Floats* x, long blocks) {
-  Words top = {0};
-  for (long i = 0; i < 2 * blocks; ++i) {
-    const Words exponent = (Words)x[i] >> 23 & 0xff;
-    top = pick(exponent > top, exponent, top);
-  }
-  const Floats largest = largest_lane(__builtin_convertvector((Ints)top, Floats));
-  if (largest[0] == 0xff || largest[0] < 64) return 0;
-  const Words exponent = (Words) __builtin_convertvector(largest, Ints) - 21;
-  const Floats unit = (Floats)(exponent << 23), inverse = (Floats)((254 - exponent) << 23);
+// The largest exponent in each run of four lanes of either vector, in all four.
+INLINE Words largest_exponents(Floats evens, Floats odds) {
+  const Ints partners[] = {{1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14},
+                           {2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13}};
+  Floats top = larger((Floats)((Words)evens & 0x7f800000), (Floats)((Words)odds & 0x7f800000));
+  UNROLL for (int i = 0; i < 2; ++i) top = larger(top, permute(top, partners[i]));
+  return (Words)larger(top, splat(0x1p-104f));  // so that a unit is a normal number
+}
 
+// Takes x in load_block's order. False if some of it is not finite.
+INLINE int to_digits(Digits* out, const Floats* x, long blocks) {
+  const Ints firsts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  Floats top = {0};
   for (long first = 0; first < blocks; first += SPAN, ++out) {
-    UNROLL for (int i = 0; i < 2 * SPAN; ++i) {
-      // Adding 1.5 * 2^23 rounds to an integer, which is then in the low bits.
-      const Floats value = first + i / 2 < blocks ? x[2 * first + i] : splat(0);
-      const Words fixed = (Words)multiply_add(value, inverse, splat(0x1.8p23f)) - 0x4b400000;
-      const Words digits = (fixed + 0x808080) ^ 0x808080;
-      UNROLL for (int digit = 0; digit < 3; ++digit) {
-        Bytes* const part = (Bytes*)&out->digits[digit][i % 2] + i / 2;
-        __asm__("vpmovdb %1, %0" : "=m"(*part) : "v"(digits >> 8 * digit));
+    Words units = {0};
+    UNROLL for (int block = 0; block < SPAN; ++block) {
+      Floats pair[2] = {0};
+      if (first + block < blocks) pair[0] = *x++, pair[1] = *x++;
+      const Words exponents = largest_exponents(pair[0], pair[1]), unit = exponents - (21 << 23);
+      top = larger(top, (Floats)exponents);
+      units = pick(OWNERS == block, (Words)permute((Floats)unit, firsts), units);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        // Adding 1.5 * 2^23 rounds to an integer, which is then in the low bits.
+        const Floats rounded =
+            multiply_add(pair[half], (Floats)((254 << 23) - unit), splat(0x1.8p23f));
+        const Words digits = ((Words)rounded - 0x4b400000 + 0x808080) ^ 0x808080;
+        UNROLL for (int digit = 0; digit < 3; ++digit) {
+          Bytes* const part = (Bytes*)&out->digits[digit][half] + block;
+          __asm__("vpmovdb %1, %0" : "=m"(*part) : "v"(digits >> 8 * digit));
+        }
       }
     }
+    out->units = (Floats)units;
     dot_nibbles(&out->excess, &(Words){0}, 1, out);
   }
-  return unit[0];
+  return largest_lane(top)[0] < __builtin_inff();
 }
 
 // Adds `count` blocks from `block` on, at most SPAN.
 INLINE void add_span(Rows* rows, const Digits* x, long block, long count) {
-  const Ints owner = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};  // each lane's block
   const unsigned short lanes = (1 << 4 * count) - 1;
   Words packed[ROWS], dots[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) {
@@ -71,14 +87,14 @@ INLINE void add_span(Rows* rows, const Digits* x, long block, long count) {
     Floats scale;
     __asm__("vmovups %1, %x0\nvpermps %0, %2, %0"
             : "=&v"(scale)
-            : "m"(AT(Bytes, rows->scales[r] + block)), "v"(owner));
-    if (count != SPAN) scale = (Floats)((Words)scale & (Words)(owner < (int)count));
+            : "m"(AT(Bytes, rows->scales[r] + block)), "v"(OWNERS));
+    if (count != SPAN) scale = (Floats)((Words)scale & (Words)(OWNERS < (int)count));
     const Floats dot = __builtin_convertvector((Ints)(dots[r] - x->excess), Floats);
-    rows->sums[r] = multiply_add(dot, scale, rows->sums[r]);
+    rows->sums[r] = multiply_add(dot * x->units, scale, rows->sums[r]);
   }
 }
 
-// Adds the products with x's blocks from `block` to `end`, in units.
+// Adds the products with x's blocks from `block` to `end`.
 INLINE void add_digits(Rows* rows, const Digits* x, long block, long end) {
   for (x += block / SPAN; block + SPAN <= end; block += SPAN) {
     add_span(rows, x++, block, SPAN);

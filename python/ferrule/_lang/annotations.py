@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import typing
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
-from ferrule._dtypes import DType, as_dtype
+from ferrule._dtypes import DType, as_dtype, bool_, f32, i32
 from ferrule._quant import tensor_element
-from ferrule.errors import ProgramError
+from ferrule.errors import BindError, ProgramError
 from ferrule.ir import Access
+
+_PYTHON_TYPES: dict[object, DType] = {int: i32, float: f32, bool: bool_}
+
+
+def scalar_type(annotation: object) -> DType | None:
+    """What it means as an annotation, if it is a scalar type of ours, Python's or NumPy's."""
+    if isinstance(annotation, type):
+        with suppress(ValueError):
+            return _PYTHON_TYPES.get(annotation) or as_dtype(annotation)
+    return None
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,10 @@ else:
                     f"{cls.__name__} takes a dtype and perhaps a rank, as in "
                     f"fr.{cls.__name__}[fr.f32, 2], not {arguments!r}"
                 )
-            return ArrayType(cls._access, None if element is Any else as_dtype(element), rank)
+            try:
+                return ArrayType(cls._access, None if element is Any else as_dtype(element), rank)
+            except BindError as error:
+                raise ProgramError(str(error)) from None
 
     class In(_Array):
         """An array that the kernel reads."""

@@ -32,7 +32,9 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
             return function(*args, **kwargs)
         handler = partial(_cast, function) if isinstance(function, DType) else _find(function)
         if handler is None:
-            hint = f"use fr.{name}" if hasattr(fr, name) else "mark a helper with @fr.func"
+            own = inspect.isfunction(function)
+            other = "mark a helper with @fr.func" if own else "use operators and fr's functions"
+            hint = f"use fr.{name}" if hasattr(fr, name) else other
             raise ProgramError(f"a kernel cannot call {name}; {hint}")
         declared = function if hasattr(function, "__wrapped__") else partial(handler, body)
         bound = inspect.signature(declared).bind(*args, **kwargs)

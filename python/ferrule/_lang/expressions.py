@@ -56,8 +56,17 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     return result
 
 
+_SYMBOLS: dict[type, str] = {
+    ast.In: "in",
+    ast.NotIn: "not in",
+    ast.Is: "is",
+    ast.IsNot: "is not",
+    ast.MatMult: "@",
+}
+
+
 def unsupported(node: ast.AST) -> ProgramError:
-    text = ast.unparse(node).partition("\n")[0] or type(node).__name__
+    text = ast.unparse(node).partition("\n")[0] or _SYMBOLS.get(type(node), type(node).__name__)
     return ProgramError(f"`{text}` is not supported in a kernel")
 
 

@@ -7,8 +7,9 @@ import inspect
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import DType, bool_
+from ferrule._dtypes import bool_, is_float
 from ferrule._lang import values as v
+from ferrule._lang.annotations import scalar_type
 from ferrule._lang.body import Body
 from ferrule._lang.expressions import Expressions, unsupported
 from ferrule._lang.source import Helper, Source
@@ -51,6 +52,8 @@ class Call:
             raise ProgramError(
                 f"{source.name} calls itself, and kernels cannot recurse; use a loop"
             )
+        if source.tree.args.vararg or source.tree.args.kwarg:
+            raise ProgramError(f"{source.name} has *args or **kwargs; name each parameter")
         try:
             signature = inspect.signature(source.function)
             arguments = signature.bind(*args, **kwargs).arguments
@@ -285,6 +288,9 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _as_annotated(value: Any, annotation: object) -> Any:
-    if isinstance(annotation, DType):
-        return v.elementwise(lambda item: v.cast(item, annotation), value)
-    return value
+    dtype = scalar_type(annotation)
+    if dtype is None:
+        return value
+    if annotation is int and not (isinstance(value, v.Scalar) and is_float(value.dtype)):
+        return value  # as in Python, an `int` of any width keeps its value
+    return v.elementwise(lambda item: v.cast(item, dtype), value)

@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import DType, as_dtype, bool_, f32, i32
+from ferrule._dtypes import DType, i32
 from ferrule._lang import values as v
-from ferrule._lang.annotations import ArrayType
+from ferrule._lang.annotations import ArrayType, scalar_type
 from ferrule._lang.body import Body
 from ferrule._lang.source import Source
 from ferrule._lang.statements import Call
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
-
-_PYTHON_TYPES: dict[object, DType] = {int: i32, float: f32, bool: bool_}
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,8 @@ class Options:
 def parameter_type(annotation: object) -> ArrayType | DType:
     if isinstance(annotation, ArrayType):
         return annotation
-    if isinstance(annotation, type):
-        try:
-            return _PYTHON_TYPES.get(annotation) or as_dtype(annotation)
-        except ValueError:
-            pass
+    if dtype := scalar_type(annotation):
+        return dtype
     raise ProgramError(
         f"a parameter's type must be fr.In[T], fr.Out[T], fr.InOut[T] or a scalar type such as "
         f"fr.f32, not {annotation!r}"

@@ -71,6 +71,11 @@ class Variables:
         if outer is not None:
             self._update(name, outer, value)
         elif not v.is_numeric(value):
+            if name in self._scopes.function_wide and len(self._blocks) > 1:
+                raise ProgramError(
+                    f"{name!r} is read after this block, and only numbers can be chosen at run "
+                    f"time, not {v.describe(value)}; use it inside the block"
+                )
             self._blocks[-1][name] = self._body.hold(value)
         elif name in self._scopes.function_wide:
             types = [_variable_type(dtype) for dtype in _types(value)]
@@ -105,7 +110,7 @@ class Variables:
             raise ProgramError(
                 f"{name!r} holds {v.describe(variable)} and cannot take {v.describe(value)} in a "
                 "branch or loop; cast the value, or give its first assignment the wider type "
-                "(0.0 rather than 0)"
+                "(0.0 rather than 0, fr.i64(0), or a vector)"
             )
         for item, target in zip(items, targets, strict=True):
             assert isinstance(target.expr, ir.Var)

@@ -118,7 +118,7 @@ class Const:
         if not (isinstance(value, int) and limits.start <= value < limits.stop):
             raise ProgramError(
                 f"{value} does not fit {dtype} ({limits.start} to {limits.stop - 1}); "
-                "cast to a type that holds it"
+                "use a type that holds it, or a value in that range"
             )
         return Const(dtype, value % (1 << 8 * dtype.itemsize))
 

@@ -104,6 +104,8 @@ class Call:
         """It overlaps nothing checked so far, unless it is exactly one of `in_place`."""
         others = dict(self._seen)
         self.input(name, t, shape, dtypes)
+        if t.read_only:
+            raise self.error(f"{name} is read-only memory; pass a tensor that may be written")
         for other, u in others.items():
             if not t.overlaps(u):
                 continue
