@@ -46,9 +46,9 @@ uint64_t to_extent(const Number& number, const Expression* source) {
   return uint64_t(number.integer);
 }
 
-void Grid::set(size_t axis, const Expression& extent) {
+void Grid::set(size_t axis, const Expression& extent, const Expression* source) {
   const Number* known = extent.constant();
-  extents[axis] = known ? to_extent(*known) : 0;
+  extents[axis] = known ? to_extent(*known, source) : 0;
   params[axis] = known ? Expression() : extent;
 }
 

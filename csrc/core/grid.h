@@ -21,7 +21,7 @@ struct Grid {
 
   static Grid threads(uint64_t count) { return {.extents = {count, 1, 1}}; }
   // An extent that is not known yet counts as 0 in `extents`.
-  void set(size_t axis, const Expression& extent);
+  void set(size_t axis, const Expression& extent, const Expression* source = nullptr);
   bool varies() const { return params[0] || params[1] || params[2]; }
 };
 

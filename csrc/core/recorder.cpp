@@ -247,7 +247,7 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
   for (const Recording::GridUse& use : uses_in(source.grids, index)) {
     Grid grid = use.grid;
     for (size_t axis = 0; axis < 3; ++axis) {
-      if (grid.params[axis]) grid.set(axis, mapped(grid.params[axis]));
+      if (const Expression& old = use.grid.params[axis]) grid.set(axis, mapped(old), &old);
     }
     const Launch launch = plan_launch(pipeline, workspace_.limits, grid, grid.extents);
     std::memcpy(block, &launch, sizeof launch);
