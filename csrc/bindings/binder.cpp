@@ -231,7 +231,7 @@ void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
       .def("__repr__", [](const PyTable&) { return "<ferrule.ArgumentTable>"; });
   remembered(nb::class_<PyIcb>(module, "IndirectCommandBuffer",
                                "Dispatches that are set by index and executed by range.",
-                               holds_device<PyIcb>()))
+                               holding<PyIcb, &PyIcb::device>()))
       .def("set", set_command, "index"_a, "pipeline"_a, "args"_a.none(), "groups"_a,
            "threads"_a = nb::none(), "threadgroup_memory"_a = nb::none(),
            nb::sig("def set(self, index: int, pipeline: ferrule._hints.Runnable, args: "
@@ -245,7 +245,8 @@ void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
       });
 
   nb::class_<PyBinder> binder(module, "Binder",
-                              "A scope of binds and dispatches. Its first failure sticks.");
+                              "A scope of binds and dispatches. Its first failure sticks.",
+                              holding<PyBinder, &PyBinder::owner, &PyBinder::failure>());
   binder
       .def(
           "__enter__", [](nb::object self) { return nb::cast<PyBinder&>(self).enter(), self; },

@@ -81,7 +81,7 @@ void rebind(PyTape& self, nb::handle old, nb::handle fresh) {
 void bind_tape(nb::module_& module) {
   remembered(nb::class_<PyTape>(module, "Tape",
                                 "Captured work, which keeps alive all that it uses.",
-                                holds_device<PyTape>(), nb::is_weak_referenceable()))
+                                holding<PyTape, &PyTape::device>(), nb::is_weak_referenceable()))
       .def_ro("device", &PyTape::device, nb::sig("def device(self) -> ferrule._device.Device"))
       .def(
           "replay",
@@ -131,7 +131,7 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
   using Self = PyCommandBuffer;
   return nb::class_<Self>(module, "CommandBuffer",
                           "Work being recorded. A refused call raises and changes nothing.",
-                          holds_device<Self>(), nb::is_weak_referenceable())
+                          holding<Self, &Self::device>(), nb::is_weak_referenceable())
       .def_ro("device", &Self::device, nb::sig("def device(self) -> ferrule._device.Device"))
       .def(
           "dispatch",

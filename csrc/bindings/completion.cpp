@@ -42,6 +42,22 @@ void wait(const Submitted& work, nb::handle timeout) {
   queue.report(*work.job);
 }
 
+bool wait_for_event(PyEvent& self, nb::handle given, nb::handle timeout) {
+  Queue& queue = self.device->queue();
+  Event& event = *self.core;
+  PythonWaiter waiter(timeout);
+  const uint64_t value = to_unsigned(given, "an event's value");
+  const bool over = queue.wait_while_open(event, value, waiter);
+  // At exit a daemon thread goes on waiting, as it would on Python's own locks, and prints nothing.
+  Waiter at_once(std::chrono::nanoseconds(0));
+  const bool parks = over && is_exiting(),
+             reached = queue.wait(event, value, parks ? waiter : at_once);
+  queue.throw_unreported();
+  if (reached || !over) return reached;
+  fail(Errc::State, "the device of ", event.name(), " was closed with the event at ", event.value(),
+       ", short of ", value, "; signal it before closing");
+}
+
 void bind_event(nb::module_& module) {
   remembered(nb::class_<PyEvent>(module, "Event", "A timeline that starts at 0 and only rises.",
                                  nb::dynamic_attr()))
@@ -55,19 +71,9 @@ void bind_event(nb::module_& module) {
           },
           "value"_a, nb::sig("def signal(self, value: int) -> None"),
           "Raises the event to `value`, unless it is there already.")
-      .def(
-          "wait",
-          [](PyEvent& self, nb::handle value, nb::handle timeout) {
-            Queue& queue = self.device->queue();
-            PythonWaiter waiter(timeout);
-            const bool reached =
-                queue.wait_while_open(*self.core, to_unsigned(value, "an event's value"), waiter);
-            queue.throw_unreported();
-            return reached;
-          },
-          "value"_a, "timeout"_a = nb::none(),
-          nb::sig("def wait(self, value: int, timeout: float | None = None) -> bool"),
-          "Waits for the event to reach `value`, and says whether it did in time.")
+      .def("wait", wait_for_event, "value"_a, "timeout"_a = nb::none(),
+           nb::sig("def wait(self, value: int, timeout: float | None = None) -> bool"),
+           "Waits for the event to reach `value`, and says whether it did in time.")
       .def(
           "fail",
           [](nb::handle_t<PyEvent> self, nb::handle error) {

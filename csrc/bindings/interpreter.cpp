@@ -37,6 +37,7 @@ struct Mailbox {
 
 Mailbox& mailbox = *new Mailbox;  // never destroyed: the core's threads may outlive statics
 thread_local bool serves_callbacks = false;
+std::atomic<bool> exiting = false;
 
 bool run_next(std::deque<Errand>& list) {
   std::unique_lock lock(mailbox.mutex);
@@ -59,6 +60,7 @@ void serve() {
 
 // Gives running work and its callbacks a moment to end, and returns the errors that nobody saw.
 nb::list shut_down(nb::handle grace) {
+  exiting = true;
   nb::list unseen;
   const auto devices = Device::all();
   PythonWaiter waiter(grace);
@@ -172,6 +174,8 @@ void post(Errand errand) {
 }
 
 bool on_callback_thread() { return serves_callbacks; }
+
+bool is_exiting() { return exiting; }
 
 std::shared_ptr<void> released_later(Errand release) {
   return {release.argument, [release](void*) {

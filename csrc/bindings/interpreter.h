@@ -45,6 +45,8 @@ struct Errand {
 void expect_errands();
 void post(Errand errand);
 bool on_callback_thread();
+// Whether the interpreter is exiting, and has closed the devices for that.
+bool is_exiting();
 
 // Shares something that must be released with the lock held. Its last owner only posts `release`.
 std::shared_ptr<void> released_later(Errand release);

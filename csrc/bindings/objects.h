@@ -75,12 +75,14 @@ Class&& remembered(Class&& bound) {
   return std::forward<Class>(bound);
 }
 
-// Shows the collector that a T holds its `device`, on which a user may keep the T in turn.
-template <class T>
-nb::type_slots holds_device() {
+// Shows the collector the objects that a T holds. They may lead back to it: a user can keep it on
+// its device, and an exception has its frames.
+template <class T, nb::object T::*... members>
+nb::type_slots holding() {
   const traverseproc traverse = [](PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
-    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<T>(self)->device.ptr());
+    if (!nb::inst_ready(self)) return 0;
+    for (const auto member : {members...}) Py_VISIT((nb::inst_ptr<T>(self)->*member).ptr());
     return 0;
   };
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {}};

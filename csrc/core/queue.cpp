@@ -294,12 +294,7 @@ bool Queue::wait_while_open(Event& event, uint64_t value, Waiter& waiter) {
   const auto over = [&] {
     return event.poll(value, bell_).settled() || (closed_ && entries_.empty());
   };
-  if (!wait_until(waiter, over, [&] { return waiter.check_may_wait(), uint64_t{0}; })) return false;
-  const Event::Status status = event.poll(value, bell_);
-  if (status.failure) throw *status.failure;
-  if (status.reached) return true;
-  fail(Errc::State, "the device of ", event.name(), " was closed with the event at ", event.value(),
-       ", short of ", value, "; signal it before closing");
+  return wait_until(waiter, over, [&] { return waiter.check_may_wait(), uint64_t{0}; });
 }
 
 bool Queue::wait_for_all(Waiter& waiter) {

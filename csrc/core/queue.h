@@ -76,7 +76,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Each wait returns false at the waiter's deadline. This one throws nothing of the job's.
   bool wait(const Job& job, Waiter& waiter);
   bool wait(Event& event, uint64_t value, Waiter& waiter);
-  // The same, but it throws once the queue has been closed and has drained.
+  // Returns once the event has settled, or the queue has been closed and has drained.
   bool wait_while_open(Event& event, uint64_t value, Waiter& waiter);
   bool wait_for_all(Waiter& waiter);
   // Waits for the work that the backend has, and not for what is held.
