@@ -313,6 +313,9 @@ def test_cycles_through_tracebacks_and_devices_are_collected(backend):
             event.fail(error)
         with contextlib.suppress(OSError):
             work.wait()
+        binder = dev.binder().__enter__()
+        with contextlib.suppress(fr.BindError):
+            binder.bind_u32(0, 31)
         return id(dev)
 
     address = serve()

@@ -1,5 +1,6 @@
 """The stand-in is worth something only if it fails when a step is missing. These take steps out."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ MUTATIONS = {
         "",
         "wrong result",
     ),
-    "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result"),
+    "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result|no barrier after its optimiz"),
     "residency_commit": ("backend.mm", "heap_.commit();", "", "is not resident"),
     "keep_alive": (
         "backend.mm",
@@ -96,7 +97,7 @@ def test_a_backend_without_one_step_fails(step, build, tmp_path):
         check=True,
     )
     result = run(tmp_path / "mutant")
-    assert result.returncode != 0 and complaint in result.stderr
+    assert result.returncode != 0 and re.search(complaint, result.stderr)
 
 
 @pytest.mark.parametrize("mistake", VIOLATIONS)
