@@ -106,7 +106,7 @@ def test_bytes_need_extraction():
             program(access, element=ir.BYTES).validate()
     program(ir.Let("n", ir.Length("x")), element=ir.BYTES).validate()
     program(USE, bytes_extraction=True).validate()
-    with pytest.raises(fr.BindError, match="IR only"):
+    with pytest.raises(fr.ProgramError, match="IR only"):
         fr.In[ir.BYTES]
 
 
