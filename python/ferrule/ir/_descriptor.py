@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from ferrule._dtypes import DType
 from ferrule.ir._buffers import Access
+from ferrule.ir._frozen import internal
 from ferrule.ir._nodes import AtomicOp, Const, Location
 
 ENTRY = "fr_main"
@@ -21,7 +22,7 @@ SIMD_WIDTH = 32
 LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/abi.h, which gives the argument block's layout
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Value:
     id: int
     dtype: DType
@@ -37,7 +38,7 @@ class Space(Enum):
     LOCAL = auto()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Array:
     id: int  # a global array's slot
     space: Space
@@ -77,7 +78,7 @@ class Site:
     width: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Compute:
     """`result = op(operands)`, with no effect.
 
@@ -94,19 +95,19 @@ class Compute:
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Declare:
     variable: Value
     value: Operand
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Set:
     variable: Value
     value: Operand
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Check:
     """Passes if `index < limit` as unsigned numbers of one width, and else reports `site`."""
 
@@ -115,7 +116,7 @@ class Check:
     limit: Operand
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Place:
     """An element, which may be touched only if every one of the earlier `checks` passed."""
 
@@ -125,7 +126,7 @@ class Place:
     checks: tuple[Check, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Read:
     """Loads consecutive elements, extended to the results' type; zeros if a check failed."""
 
@@ -133,13 +134,13 @@ class Read:
     place: Place
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Write:
     place: Place
     values: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Update:
     result: Value
     op: AtomicOp
@@ -147,21 +148,21 @@ class Update:
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Touch:
     """A prefetch. The index is unchecked and may be anything."""
 
     place: Place
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Branch:
     condition: Operand
     then: Block
     otherwise: Block
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Repeat:
     """Counts from 0 to below `count`, both unsigned."""
 
@@ -170,18 +171,18 @@ class Repeat:
     body: Block
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Forever:
     body: Block
     ends_on_fault: bool  # a thread with a failed check must not start another iteration
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Jump:
     keyword: str  # "break", "continue" or "return"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@internal
 class Sync:
     pass
 

@@ -1,4 +1,4 @@
-"""The decorator that makes the IR's classes deeply immutable."""
+"""The decorators that make the IR's classes immutable."""
 
 import dataclasses
 from operator import attrgetter
@@ -19,6 +19,7 @@ def frozen(cls: _Class) -> _Class:
 
     if sequences:
         cls.__post_init__ = freeze  # type: ignore[attr-defined]
+    cls.__doc__ = cls.__doc__ or cls.__name__
     made: Any = dataclasses.dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
     # dataclasses would compile these three for each class, which is much of the time to import.
     names = [field.name for field in dataclasses.fields(made) if field.compare]
@@ -29,6 +30,13 @@ def frozen(cls: _Class) -> _Class:
         f"{made.__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
     )
     return cast(_Class, made)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def internal(cls: _Class) -> _Class:
+    """Compared by identity, and frozen only to mypy, which makes it quick to define and build."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclasses would work one out, slowly
+    return cast(_Class, dataclasses.dataclass(slots=True, eq=False)(cls))
 
 
 def freeze_lists(owner: object, *names: str) -> None:
