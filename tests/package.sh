@@ -12,7 +12,7 @@ cp -r source/examples examples
 sed -n '/^```python/,/^```/{/^```/!p}' source/README.md >readme.py
 rm -rf source
 
-for origin in "file://$(echo "$work"/dist/*.whl)" "git+file://$root"; do
+for origin in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$root"; do
   echo "== $origin"
   python -m venv --clear env
   env/bin/python -m pip install --quiet --disable-pip-version-check "ferrule[examples] @ $origin"
