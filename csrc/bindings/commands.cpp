@@ -57,8 +57,7 @@ nb::list describe(const Batch& batch) {
       const Range& range = batch.ranges[id];
       uses.append(nb::make_tuple(roles[uses.size()], range.begin(), range.end(), bool(writes)));
     }
-    const std::string name = command.pipeline ? command.pipeline->name : is_copy ? "copy" : "fill";
-    commands.append(nb::make_tuple(name, command.level, command.order != 0, uses));
+    commands.append(nb::make_tuple(command.name(), command.level, command.order != 0, uses));
   }
   return commands;
 }

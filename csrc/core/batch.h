@@ -46,6 +46,11 @@ struct Command {
   Kind kind;
   bool varies;  // a Param reaches its argument block, which then belongs to each submission
   uint8_t order;
+
+  // What users know it by. An Indirect command has no name of its own.
+  std::string name() const {
+    return pipeline ? pipeline->name : kind == Kind::Copy ? "copy" : "fill";
+  }
 };
 
 // A distinct span that a batch uses. It keeps the memory alive.

@@ -21,9 +21,7 @@ class Profile {
     std::lock_guard lock(mutex_);
     for (uint32_t index : batch.order) {
       const Command& command = batch.commands[index];
-      const char* name = command.pipeline ? names_.insert(command.pipeline->name).first->c_str()
-                         : command.kind == Command::Kind::Copy ? "copy"
-                                                               : "fill";
+      const char* name = names_.insert(command.name()).first->c_str();
       samples_.push_back({name, submissions_, command.level, timings[index]});
     }
     ++submissions_;
