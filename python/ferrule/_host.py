@@ -42,7 +42,7 @@ def as_shape(shape: ShapeLike) -> Shape:
 
 def to_numpy(data: Any) -> NDArray[Any]:
     """`np.asarray`, which also reads bytes, and the bf16 of PyTorch and MLX."""
-    if str(getattr(data, "dtype", "")).endswith(".bfloat16"):
+    if not isinstance(data, np.ndarray) and str(getattr(data, "dtype", "")).endswith(".bfloat16"):
         foreign = _core.Foreign(data.__dlpack__())
         if foreign.device == HOST:
             layout = {"version": 3, "typestr": "u2", "data": (foreign.address, True)}
