@@ -2,11 +2,13 @@
 
 import statistics
 import time
+from importlib.util import find_spec
 
 import numpy as np
 
 import ferrule as fr
 
+HAS_TORCH = find_spec("torch") is not None
 READ = """
 typedef long Line __attribute__((vector_size(64), aligned(8)));
 void read_all(const Line* lines, long* out, long count, const FrGroup* group) {
@@ -49,14 +51,14 @@ def timed_in_torch(work, repeats):
 def bandwidth(dev):
     """Its name, a function that gives the seconds for one pass, and the gigabytes of a pass."""
     size = 1 << 28
-    if dev.backend == "cuda":
+    if dev.backend == "cuda" and HAS_TORCH:
         import torch
 
         source = torch.randint(256, (4 * size,), dtype=torch.uint8, device="cuda")
         target = torch.empty_like(source)
         return "copy", timed_in_torch(lambda: target.copy_(source), 8), 8 * size / 1e9
     data, groups = dev.tensor(np.arange(size // 8)), dev.limits.compute_units
-    if dev.backend == "metal":
+    if dev.backend != "cpu":
         target = dev.empty(data.shape, data.dtype)
         return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]

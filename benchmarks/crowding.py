@@ -12,7 +12,7 @@ WIDTH, ROUNDS = 1024, 31
 
 
 def chain(workers):
-    """A vector, and a timer for a chain of short GEMVs that rotate it. Workers meet after each."""
+    """Two vectors, and a timer for short GEMVs that rotate each into the other in turn."""
     os.environ["FERRULE_THREADS"] = str(workers)
     dev = fr.Device("cpu")
     w = dev.tensor(np.roll(np.eye(WIDTH), 1, axis=0), fr.bf16)
@@ -22,17 +22,18 @@ def chain(workers):
         ops.matmul(cb, x, w, y)
         ops.matmul(cb, y, w, x)
 
-    return x, timed(dev, there_and_back, WIDTH // 2)
+    return x, y, timed(dev, there_and_back, WIDTH // 2)
 
 
 def main():
     cores = fr.Device("cpu").limits.compute_units
-    _, usual = chain(cores)
+    *_, usual = chain(cores)
     for factor in 2, 4, 16:
-        x, crowded = chain(factor * cores)
+        x, y, crowded = chain(factor * cores)
         name = f"{factor * cores} workers on {cores} cores"
         compare(name, "GEMVs/ms", crowded, 2e-3, f"{cores} workers", usual, 2e-3, ROUNDS)
         np.testing.assert_array_equal(x.numpy(), np.arange(WIDTH))  # each replay is a full turn
+        np.testing.assert_array_equal(y.numpy(), np.roll(np.arange(WIDTH), -1))
 
 
 if __name__ == "__main__":

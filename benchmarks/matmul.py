@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 import ferrule as fr
-from _timing import bandwidth, compare, timed, timed_in_torch
+from _timing import HAS_TORCH, bandwidth, compare, timed, timed_in_torch
 from ferrule import ops
 
 rng = np.random.default_rng(0)
@@ -83,7 +83,7 @@ def main():
     with fr.Device(args.device) as dev:
         print(f"{dev.name}; medians of {args.rounds} rounds")
         matvec(dev, args.rounds)
-        if dev.backend == "cuda":
+        if dev.backend == "cuda" and HAS_TORCH:
             gemm(dev, args.rounds)
 
 
