@@ -1,101 +1,89 @@
 #include "core/level_map.h"
 
 namespace ferrule {
-namespace {
 
-uint32_t scramble(uint64_t x) {
-  x = (x ^ x >> 16) * 0x9E3779B97F4A7C15;
-  return uint32_t((x ^ x >> 32) * 0x9E3779B97F4A7C15 >> 32);
-}
-
-}  // namespace
-
-void LevelMap::add(uint64_t begin, uint64_t end) {
-  if (nodes_.empty()) nodes_.push_back({});
-  root_ = cut(root_, begin, {});
-  root_ = cut(root_, end, {});
-  raise(begin, end, {.covered = true});
-}
-
-void LevelMap::raise(uint64_t begin, uint64_t end, const Levels& levels) {
-  raise(root_, kEverything, {begin, end}, levels);
+void LevelMap::raise(uint64_t begin, uint64_t end, Levels levels) {
+  if (!root_ || root_->crowded()) {
+    auto above = std::make_unique<Node>();
+    above->runs[0].parts = std::move(root_);
+    above->runs[0].measure();
+    root_ = std::move(above);
+  }
+  root_->raise(begin, end, UINT64_MAX, levels);
 }
 
 Levels LevelMap::highest(uint64_t begin, uint64_t end) const {
-  return highest(root_, kEverything, {start_of(begin), end}, {});
+  return root_ ? root_->highest(begin, end, UINT64_MAX) : Levels{};
 }
 
-// Starts a node at `address` with the levels that those bytes have, which are `before` unless a
-// node in this subtree holds them. Returns the subtree's new root.
-uint32_t LevelMap::cut(uint32_t node, uint64_t address, Levels before) {
-  if (node == 0) {
-    nodes_.push_back({address, scramble(nodes_.size()), {0, 0}, before, {}, before});
-    return uint32_t(nodes_.size() - 1);
+void LevelMap::Node::raise(uint64_t begin, uint64_t end, uint64_t limit, Levels levels) {
+  for (const uint64_t edge : {begin, end}) {
+    if (edge <= runs[0].begin || edge >= limit) continue;
+    const uint32_t at = holder(edge);
+    const Run& run = runs[at];
+    if (run.begin != edge && (!run.parts || run.parts->crowded())) split(at, edge);
   }
-  if (nodes_[node].begin == address) return node;
-  for (uint32_t child : nodes_[node].child) raise_all(child, nodes_[node].pending);
-  nodes_[node].pending = {};
-
-  const bool side = address > nodes_[node].begin;
-  const uint32_t child = cut(nodes_[node].child[side], address, side ? nodes_[node].own : before);
-  const bool rotates = nodes_[child].priority > nodes_[node].priority;
-  nodes_[node].child[side] = rotates ? nodes_[child].child[!side] : child;
-  measure(node);
-  if (!rotates) return node;
-  nodes_[child].child[!side] = node;
-  measure(child);
-  return child;
-}
-
-void LevelMap::measure(uint32_t node) {
-  Node& self = nodes_[node];
-  self.peak = self.own;
-  for (uint32_t child : self.child) self.peak.raise(nodes_[child].peak);
-}
-
-void LevelMap::raise_all(uint32_t node, const Levels& levels) {
-  if (node == 0) return;
-  nodes_[node].own.raise(levels);
-  nodes_[node].pending.raise(levels);
-  nodes_[node].peak.raise(levels);
-}
-
-void LevelMap::raise(uint32_t node, Window subtree, Window range, const Levels& levels) {
-  if (node == 0 || !range.meets(subtree)) return;
-  if (range.holds(subtree)) return raise_all(node, levels);
-  Node& self = nodes_[node];
-  if (range.holds({self.begin, self.begin + 1})) self.own.raise(levels);
-  raise(self.child[0], {subtree.begin, self.begin}, range, levels);
-  raise(self.child[1], {self.begin + 1, subtree.end}, range, levels);
-  self.peak.raise(self.own);
-  for (uint32_t child : self.child) self.peak.raise(nodes_[child].peak);
-}
-
-// `above` is what the node's ancestors have pending.
-Levels LevelMap::highest(uint32_t node, Window subtree, Window range, Levels above) const {
-  if (node == 0 || !range.meets(subtree)) return {};
-  const Node& self = nodes_[node];
-  Levels found = above;
-  if (range.holds(subtree)) {
-    found.raise(self.peak);
-    return found;
+  for (uint32_t at = holder(begin); at < count && runs[at].begin < end; ++at) {
+    Run& run = runs[at];
+    run.peak.raise(levels);
+    if (begin <= run.begin && end_of(at, limit) <= end) {
+      run.floor.raise(levels);
+    } else {
+      run.parts->raise(begin, end, end_of(at, limit), levels);
+    }
   }
-  found.raise(self.own);
-  if (!range.holds({self.begin, self.begin + 1})) found = {};
-  above.raise(self.pending);
-  found.raise(highest(self.child[0], {subtree.begin, self.begin}, range, above));
-  found.raise(highest(self.child[1], {self.begin + 1, subtree.end}, range, above));
+}
+
+Levels LevelMap::Node::highest(uint64_t begin, uint64_t end, uint64_t limit) const {
+  Levels found;
+  for (uint32_t at = holder(begin); at < count && runs[at].begin < end; ++at) {
+    const Run& run = runs[at];
+    if (!run.parts || (begin <= run.begin && end_of(at, limit) <= end)) {
+      found.raise(run.peak);
+    } else {
+      found.raise(run.floor);
+      found.raise(run.parts->highest(begin, end, end_of(at, limit)));
+    }
+  }
   return found;
 }
 
-uint64_t LevelMap::start_of(uint64_t address) const {
-  uint64_t start = address;
-  for (uint32_t node = root_; node != 0;) {
-    const bool holds = nodes_[node].begin <= address;
-    if (holds) start = nodes_[node].begin;
-    node = nodes_[node].child[holds];
+// The run that holds `address`, or the first if all come after it. Counting, unlike a binary
+// search, asks for all of the node's cache lines at once.
+uint32_t LevelMap::Node::holder(uint64_t address) const {
+  if (address <= runs[0].begin) return 0;
+  uint32_t at = 0;
+  for (const Run& run : std::span(runs + 1, count - 1)) at += run.begin <= address;
+  return at;
+}
+
+uint64_t LevelMap::Node::end_of(uint32_t at, uint64_t limit) const {
+  return at + 1 < count ? runs[at + 1].begin : limit;
+}
+
+// Makes two runs of one: at `address` in a leaf, and elsewhere between the halves of its parts.
+void LevelMap::Node::split(uint32_t at, uint64_t address) {
+  Run& first = runs[at];
+  Run second{address, first.floor, first.peak, nullptr};
+  if (Node* parts = first.parts.get()) {
+    const uint32_t kept = parts->count / 2;
+    second.parts = std::make_unique<Node>();
+    std::move(parts->runs + kept, parts->runs + parts->count, second.parts->runs);
+    second.parts->count = parts->count - kept;
+    second.begin = second.parts->runs[0].begin;
+    parts->count = kept;
+    first.measure();
+    second.measure();
   }
-  return start;
+  std::move_backward(runs + at + 1, runs + count, runs + count + 1);
+  runs[at + 1] = std::move(second);
+  ++count;
+}
+
+void LevelMap::Run::measure() {
+  peak = floor;
+  if (!parts) return;
+  for (const Run& part : std::span(parts->runs, parts->count)) peak.raise(part.peak);
 }
 
 }  // namespace ferrule

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
+#include <memory>
+#include <span>
 
 namespace ferrule {
 
@@ -11,51 +12,53 @@ namespace ferrule {
 struct Levels {
   uint32_t to_read = 0;   // above the last writer
   uint32_t to_write = 0;  // above the last user of any kind
-  bool covered = false;   // some range in the map holds these bytes, used yet or not
 
-  void raise(const Levels& other) {
+  void raise(Levels other) {
     to_read = std::max(to_read, other.to_read);
     to_write = std::max(to_write, other.to_write);
-    covered |= other.covered;
   }
 };
 
 // Every call takes O(log n), however many earlier ranges it spans: a thousand reads of a whole
-// buffer after a thousand writes to its slices must not cost a million steps.
+// buffer after a thousand writes to its slices must not cost a million steps. The tree is a B-tree,
+// since a binary one that has outgrown the cache waits for memory at each of its many levels.
+// Ranges are [begin, end), and not empty.
 class LevelMap {
  public:
-  // Makes [begin, end) a range that `raise` accepts.
-  void add(uint64_t begin, uint64_t end);
-  void raise(uint64_t begin, uint64_t end, const Levels& levels);
-  // The highest levels of any byte in any range [begin, end).
+  void raise(uint64_t begin, uint64_t end, Levels levels);
+  // The highest levels of any byte in the range.
   Levels highest(uint64_t begin, uint64_t end) const;
 
  private:
-  // A treap. A node is the bytes from its `begin` to the next node's.
+  struct Node;
+
+  // The bytes from `begin` to the next run's. A byte's levels are the highest `floor` of the runs
+  // that hold it, from the root down, so nothing is ever pushed down the tree.
+  struct Run {
+    uint64_t begin = 0;
+    Levels floor;
+    Levels peak;                  // the highest `floor` here or below
+    std::unique_ptr<Node> parts;  // none in a leaf
+
+    void measure();
+  };
+
+  // `limit` is where the node's last run ends.
   struct Node {
-    uint64_t begin;
-    uint32_t priority;
-    uint32_t child[2];
-    Levels own;
-    Levels pending;  // applies to all below, and is not yet in their `own` or `peak`
-    Levels peak;     // of this node and all below
-  };
-  struct Window {
-    uint64_t begin, end;
-    bool holds(const Window& other) const { return begin <= other.begin && other.end <= end; }
-    bool meets(const Window& other) const { return begin < other.end && other.begin < end; }
-  };
-  static constexpr Window kEverything{0, UINT64_MAX};
+    static constexpr uint32_t kWidth = 16;
+    uint32_t count = 1;
+    Run runs[kWidth];
 
-  uint32_t cut(uint32_t node, uint64_t address, Levels before);
-  void raise(uint32_t node, Window subtree, Window range, const Levels& levels);
-  void raise_all(uint32_t node, const Levels& levels);
-  void measure(uint32_t node);
-  Levels highest(uint32_t node, Window subtree, Window range, Levels above) const;
-  uint64_t start_of(uint64_t address) const;
+    void raise(uint64_t begin, uint64_t end, uint64_t limit, Levels levels);
+    Levels highest(uint64_t begin, uint64_t end, uint64_t limit) const;
+    // One `raise` adds at most a run for each end of its range.
+    bool crowded() const { return count + 2 > kWidth; }
+    uint32_t holder(uint64_t address) const;
+    uint64_t end_of(uint32_t at, uint64_t limit) const;
+    void split(uint32_t at, uint64_t address);
+  };
 
-  std::vector<Node> nodes_;  // 0 stands for no node
-  uint32_t root_ = 0;
+  std::unique_ptr<Node> root_;
 };
 
 }  // namespace ferrule

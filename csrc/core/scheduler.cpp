@@ -8,32 +8,32 @@ namespace ferrule {
 void Scheduler::track(const Range& range) {
   const uint32_t id = uint32_t(tracked_.size());
   const uint64_t begin = range.begin(), end = range.end();
-  tracked_.push_back({begin, end});
+  tracked_.push_back({begin, end, {}});
   if (begin == end || range.buffer->constants) return;
 
-  bool overlaps = map_.highest(begin, end).covered;
-  auto next = isolated_.upper_bound(begin);
-  for (; next != isolated_.end() && tracked_[next->second].begin < end;
-       next = isolated_.erase(next)) {
-    Tracked& other = tracked_[next->second];
-    map_.add(other.begin, other.end);
-    map_.raise(other.begin, other.end, {other.to_read, other.to_write});
-    other.overlaps = overlaps = true;
+  auto next = regions_.upper_bound(begin);
+  if (next == regions_.end() || next->second.begin >= end) {
+    regions_.emplace_hint(next, end, Region{begin, id});
+    return;
   }
-  tracked_[id].overlaps = overlaps;
-  if (overlaps) {
-    map_.add(begin, end);
-  } else {
-    isolated_.emplace_hint(next, end, id);
+  tracked_[id].overlaps = true;
+  // The regions that it meets become one.
+  Region joined{std::min(begin, next->second.begin), id};
+  uint64_t joined_end = end;
+  for (; next != regions_.end() && next->second.begin < end; next = regions_.erase(next)) {
+    joined_end = std::max(end, next->first);
+    Tracked& other = tracked_[next->second.range];
+    if (!other.overlaps) map_.raise(other.begin, other.end, other.levels);
+    other.overlaps = true;
   }
+  regions_.emplace_hint(next, joined_end, joined);
 }
 
 inline uint32_t Scheduler::earliest(const Batch& batch, const Command& command) const {
   uint32_t level = floor_;
   for (const auto [id, writes] : batch.bindings_of(command)) {
     const Tracked& range = tracked_[id];
-    const Levels levels = range.overlaps ? map_.highest(range.begin, range.end)
-                                         : Levels{range.to_read, range.to_write};
+    const Levels levels = range.overlaps ? map_.highest(range.begin, range.end) : range.levels;
     level = std::max(level, writes ? levels.to_write : levels.to_read);
   }
   return level;
@@ -45,8 +45,8 @@ inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t
     if (range.overlaps) {
       map_.raise(range.begin, range.end, {writes ? level + 1 : 0, level + 1});
     } else if (range.begin != range.end) {
-      range.to_write = std::max(range.to_write, level + 1);
-      if (writes) range.to_read = level + 1;
+      range.levels.to_write = std::max(range.levels.to_write, level + 1);
+      if (writes) range.levels.to_read = level + 1;
     }
   }
 }

@@ -21,8 +21,13 @@ class Scheduler {
   // Most ranges overlap no other. They keep their levels here, and cost O(1) to use.
   struct Tracked {
     uint64_t begin, end;
-    uint32_t to_read = 0, to_write = 0;
+    Levels levels;
     bool overlaps = false;  // its levels are in `map_`
+  };
+  // Bytes that overlapping ranges cover without a gap, or those of a range that overlaps no other.
+  struct Region {
+    uint64_t begin;
+    uint32_t range;  // any one of them
   };
 
   void track(const Range& range);
@@ -31,8 +36,8 @@ class Scheduler {
   size_t place_manual_scope(Batch& batch, size_t first);
   void place(Batch& batch, Command& command, uint32_t level);
 
-  std::vector<Tracked> tracked_;           // beside Batch::ranges
-  std::map<uint64_t, uint32_t> isolated_;  // those that overlap no other, by their end
+  std::vector<Tracked> tracked_;        // beside Batch::ranges
+  std::map<uint64_t, Region> regions_;  // by their end
   LevelMap map_;
   size_t placed_ = 0;
   uint32_t floor_ = 0;  // the level after the user's last barrier

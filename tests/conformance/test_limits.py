@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 
 from common import passes
@@ -197,7 +198,7 @@ def test_offsets_and_copies_past_4_gib(backend):
 
 @pytest.mark.parametrize("pattern", ["chain", "disjoint", "sliding"])
 def test_ten_times_the_commands(backend, pattern):
-    """In processor time, which other work on the machine changes little."""
+    """By the least of three rounds, since other work on the machine only adds processor time."""
     measure = """
         x, count = dev.zeros(2 * {count}, fr.u32), {count}
         view = {{"chain": lambda i: x[:1], "disjoint": lambda i: x[i : i + 1],
@@ -211,9 +212,8 @@ def test_ten_times_the_commands(backend, pattern):
         assert tape.barriers() == (0 if {pattern!r} == "disjoint" else count - 1)
         print(time.process_time() - started, resident_bytes() - before)
         """
-    usual, tenfold = (
-        map(float, within(backend, 1, measure.format(count=count, pattern=pattern)).split())
-        for count in (20_000, 200_000)
-    )
-    seconds, nbytes = (large / small for small, large in zip(usual, tenfold, strict=True))
+    sources = [measure.format(count=count, pattern=pattern) for count in (20_000, 200_000)]
+    rounds = [[within(backend, 1, source).split() for source in sources] for _ in range(3)]
+    usual, tenfold = np.array(rounds, float).min(axis=0)
+    seconds, nbytes = tenfold / usual
     assert seconds < 25 and nbytes < 15  # either would be 100 if it were quadratic

@@ -12,24 +12,23 @@ namespace {
 
 constexpr uint32_t kCommands = 100;
 
+// The longest of these make trees of four levels.
 void level_map_matches_an_array(uint64_t seed) {
   std::mt19937_64 random(seed);
   LevelMap map;
-  std::vector<Levels> bytes(16 << seed % 5);
-  for (int step = 0; step < 200; ++step) {
+  std::vector<Levels> bytes(seed % 40 ? 16 << seed % 6 : 8192);
+  for (uint32_t step = 0; step < std::max<size_t>(200, bytes.size()); ++step) {
     const uint64_t begin = random() % bytes.size();
-    const uint64_t end =
-        begin + 1 + random() % (1 + (bytes.size() - begin - 1) / (1 + seed % 3 * 4));
+    const uint64_t end = begin + 1 + random() % (1 + ((bytes.size() - begin - 1) >> random() % 12));
     const std::span<Levels> range(&bytes[begin], end - begin);
     Levels expected;
     for (const Levels& byte : range) expected.raise(byte);
     const Levels seen = map.highest(begin, end);
-    expect(seen.to_read == expected.to_read && seen.to_write == expected.to_write &&
-               seen.covered == expected.covered,
+    expect(seen.to_read == expected.to_read && seen.to_write == expected.to_write,
            concat("the level map is wrong at step ", step, " of seed ", seed));
     if (random() % 2) continue;
-    const Levels levels{uint32_t(random() % 1000), uint32_t(random() % 1000), true};
-    map.add(begin, end);
+    // They rise with time, or the first few would hide all that follow.
+    const Levels levels{step + uint32_t(random() % 100), step + uint32_t(random() % 100)};
     map.raise(begin, end, levels);
     for (Levels& byte : range) byte.raise(levels);
   }
