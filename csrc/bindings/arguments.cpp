@@ -19,9 +19,9 @@ Number from_long(PyObject* value) {
   if (!PyErr_Occurred()) return Number::of(Wide(large));
   PyErr_Clear();
   const double rounded = PyLong_AsDouble(value);
-  if (!PyErr_Occurred()) return Number::of(rounded);
+  if (!PyErr_Occurred()) return Number::rounded(rounded);
   PyErr_Clear();
-  return Number::of(overflow * std::numeric_limits<double>::max());
+  return Number::rounded(overflow * std::numeric_limits<double>::max());
 }
 
 // False for anything whose conversion would run Python code.

@@ -12,13 +12,15 @@ namespace ferrule {
 __extension__ typedef __int128 Wide;  // holds every i64 and every u64
 
 struct Number {
-  // An integer beyond 64 bits arrives as a real, which only a float parameter can take.
   bool is_integer = true;
+  // An integer beyond 64 bits arrives as a real, which only a float parameter can take.
+  bool was_rounded = false;
   double real = 0;
   Wide integer = 0;
 
-  static Number of(Wide value) { return {true, 0, value}; }
-  static Number of(double value) { return {false, value, 0}; }
+  static Number of(Wide value) { return {true, false, 0, value}; }
+  static Number of(double value) { return {false, false, value, 0}; }
+  static Number rounded(double value) { return {false, true, value, 0}; }
   double as_real() const { return is_integer ? double(integer) : real; }
 
   // Its bits as `dtype`, or nothing if it does not fit. Floats round to nearest.

@@ -19,6 +19,10 @@ Number apply(Op op, const Number& a, const Number& b) {
   if (op == Op::FloorDivide && b.as_real() == 0) {
     fail(Errc::Bind, "a Param expression computes ", a, " // 0; give a divisor other than 0");
   }
+  if (a.was_rounded || b.was_rounded) {
+    fail(Errc::Bind, "a Param expression computes ", a, " ", symbol(op), " ", b,
+         ", and its integers must fit 64 bits; use smaller values");
+  }
   const double x = a.as_real(), y = b.as_real();
   const double real = op == Op::Add        ? x + y
                       : op == Op::Subtract ? x - y

@@ -66,6 +66,16 @@ def test_params_in_each_axis_of_a_grid(dev):
     np.testing.assert_array_equal(counts.numpy(), expected)
 
 
+def test_param_arithmetic_is_exact_or_refused(dev):
+    x, cb = dev.zeros(1, fr.u32), dev.command_buffer()
+    cb.dispatch(store, [x, N - fr.Param("m")], 1)
+    tape = cb.capture()
+    tape.replay(n=2**64 - 1, m=2**64 - 6)
+    with pytest.raises(fr.BindError, match="must fit 64 bits"):
+        tape.replay(n=2**70 + 7, m=2**70)
+    assert values(x) == [5]
+
+
 @pytest.mark.parametrize(
     ("params", "error", "message"),
     [
