@@ -57,6 +57,26 @@ def test_division_and_shifts_by_constants(dev, T):
     assert_same_bits(run(dev, by_constants, a.ravel(), np.zeros_like(want), threads=len(a)), want)
 
 
+@pytest.mark.parametrize("step", [-1, -3])
+@pytest.mark.parametrize("T", [fr.u32, fr.u64], ids=str)
+def test_an_unsigned_range_counts_down(dev, T, step):
+    @fr.kernel
+    def count_down(bounds: fr.In[T, 2], out: fr.InOut[T, 2]):
+        row = fr.global_id()
+        for i in range(bounds[row, 0], bounds[row, 1], step):
+            out[row, 0] += 1
+            out[row, out[row, 0]] = i
+
+    top = 2 ** (8 * T.itemsize) - 1
+    pairs = [(8, 0), (1, 0), (0, 0), (0, 5), (top, top - 7), (top // 2 + 4, top // 2 - 4)]
+    want = np.zeros((len(pairs), 9), T)
+    for row, pair in zip(want, pairs, strict=True):
+        seen = list(range(*pair, step))
+        row[: 1 + len(seen)] = np.array([len(seen), *seen], T)
+    got = run(dev, count_down, np.array(pairs, T), np.zeros_like(want), threads=len(pairs))
+    assert_same_bits(got, want)
+
+
 def test_operators_on_two_constants(dev):
     @fr.kernel
     def constant(out: fr.Out[fr.i32]):

@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import bool_, is_float
+from ferrule._dtypes import bool_, is_float, u32, u64
 from ferrule._lang import values as v
 from ferrule._lang.annotations import scalar_type
 from ferrule._lang.body import Body
@@ -179,9 +179,19 @@ class Call:
                             return True
                 return False
 
-        counter, limits = self._body.name(), [v.cast(bound, dtype).expr for bound in bounds]
+        counter = self._body.name()
+        value: ir.Expr = ir.Var(counter)
+        if dtype in (u32, u64) and type(bounds[2]) is int and bounds[2] < 0:
+            # An unsigned step cannot be negative, so the counter's complement counts up instead.
+            limits: list[ir.Expr] = [
+                *(ir.Apply(ir.Op.NOT, (v.cast(bound, dtype).expr,)) for bound in bounds[:2]),
+                v.cast(-bounds[2], dtype).expr,
+            ]
+            value = ir.Apply(ir.Op.NOT, (value,))
+        else:
+            limits = [v.cast(bound, dtype).expr for bound in bounds]
         with self._variables.block() as block:
-            self._variables.assign(name, v.Scalar(ir.Var(counter), dtype))
+            self._variables.assign(name, v.Scalar(value, dtype))
             returns = self._loop_body(inner)
         self._body.add(ir.For, counter, *limits, tuple(block))
         self._pass_on_return(returns)
