@@ -10,11 +10,19 @@ import ferrule as fr
 
 HAS_TORCH = find_spec("torch") is not None
 READ = """
-typedef long Line __attribute__((vector_size(64), aligned(8)));
-void read_all(const Line* lines, long* out, long count, const FrGroup* group) {
-  Line sum = {0};
-  for (long i = 0; i < count; ++i) sum += lines[group->id[0] * count + i];
-  for (int lane = 0; lane < 8; ++lane) out[group->id[0]] += sum[lane];
+// gcc keeps a vector wider than the registers in memory, which would slow the read to a third.
+#if defined(__AVX512F__)
+#define LANES 8
+#elif defined(__AVX2__)
+#define LANES 4
+#else
+#define LANES 2
+#endif
+typedef long Longs __attribute__((vector_size(8 * LANES), aligned(8)));
+void read_all(const long* data, long* out, long count, const FrGroup* group) {
+  Longs sum = {0};
+  for (long i = 0; i < count; i += LANES) sum += *(const Longs*)(data + group->id[0] * count + i);
+  for (int lane = 0; lane < LANES; ++lane) out[group->id[0]] += sum[lane];
 }
 """
 
@@ -63,7 +71,7 @@ def bandwidth(dev):
         return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
     kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
-    args = [data, dev.zeros(groups, fr.i64), size // 64 // groups]
+    args = [data, dev.zeros(groups, fr.i64), data.size // 8 // groups * 8]
     return ("read", timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9)
 
 
