@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule import ir
+from ferrule import NativeKernel, ir
 
 
 @dataclass(frozen=True)
 class Case:
-    program: ir.Program
+    program: ir.Program | NativeKernel
     args: list  # by slot: NumPy arrays and scalars
     grid: tuple  # threads along x, y and z
     group: tuple

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule._compiler import Compiler
 from ferrule._resources import KERNELS
-from ferrule._toolchain.cpu import usable_isas
+from ferrule._toolchain.cpu import ISAS, usable_isas
 from programs.case import Outcome
 
 _ARM = "aarch64-linux-gnu"
@@ -24,14 +24,15 @@ class Missing(Exception):
 
 
 class Target:
-    def __init__(self, isa, family, folder):
-        """`family` is "gcc" or "clang"."""
+    def __init__(self, isa, family, folder, march=None):
+        """`family` is "gcc" or "clang". `march` adds extensions, which the host may lack."""
+        flag = f"-march={march}" if march else ISAS[isa].flag
         self.isa, self._folder, self._emulator = isa, folder, []
         command = [next(filter(shutil.which, [family, f"{family}-19"]), family)]
         if isa == "neon" and platform.machine() == "x86_64":
             command = [f"{_ARM}-gcc"] if family == "gcc" else [*command, f"--target={_ARM}"]
             self._emulator = ["qemu-aarch64", "-L", f"/usr/{_ARM}"]
-        elif isa not in usable_isas():
+        elif ("sse2" if march else isa) not in usable_isas():
             raise Missing(f"this processor has no {isa}")
         for tool in command[:1] + ["qemu-aarch64", f"{_ARM}-gcc"] * bool(self._emulator):
             if not shutil.which(tool):
@@ -39,13 +40,16 @@ class Target:
         self._runner = folder / "runner"
         source = Path(__file__).with_name("runner.c")
         subprocess.run([*command, f"-I{KERNELS}", source, "-o", self._runner, "-ldl"], check=True)
-        with mock.patch.dict(os.environ, CC=" ".join(command)):
+        with (
+            mock.patch.dict(os.environ, CC=" ".join(command)),
+            mock.patch.dict(ISAS, {isa: ISAS[isa]._replace(flag=flag)}),
+        ):
             self.compiler = Compiler("cpu", isa)
             self.compiler.check()
 
-    def _library(self, program):
-        library = self._folder / f"{program.cache_digest().hex()}.so"
-        library.write_bytes(self.compiler.build(program).image)
+    def _library(self, kernel):
+        library = self._folder / "kernel.so"
+        library.write_bytes(self.compiler.build(kernel).image)
         return library
 
     def disassemble(self, program):

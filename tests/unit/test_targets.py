@@ -1,6 +1,5 @@
 """Generated code on every instruction set and compiler, whatever this machine runs by default."""
 
-import itertools
 import re
 
 import numpy as np
@@ -12,19 +11,6 @@ from ferrule._emit import cuda
 from ferrule._emit.cpu import pieces
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
-from programs.targets import Missing, Target
-
-TARGETS = list(itertools.product(["avx512", "avx2", "neon", "sse2"], ["gcc", "clang"]))
-
-
-@pytest.fixture(scope="module", params=TARGETS, ids="-".join)
-def target(request, tmp_path_factory):
-    try:
-        target = Target(*request.param, tmp_path_factory.mktemp("target"))
-    except Missing as missing:
-        pytest.skip(str(missing))
-    target.first_seed = 1000 * (1 + TARGETS.index(request.param))
-    return target
 
 
 def check(target, case):

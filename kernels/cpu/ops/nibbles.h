@@ -1,12 +1,13 @@
-// INT4 rows through AVX-512's byte dot product, in half the instructions that floats take.
+// INT4 rows through x86's products of bytes, in about half the instructions that floats take.
 //
 // x becomes 23-bit fixed point, relative to the largest of the eight elements that one lane sums,
 // and each number is written as three signed base-256 digits. A lane's sum is then exact.
 
-#if W == INT4 && LANES == 16 && defined(__AVX512VNNI__)
+#if W == INT4 && (LANES == 8 || (LANES == 16 && defined(__AVX512VNNI__)))
 #define HAS_DIGITS 1
-#define SPAN 4  // blocks in a vector of weights
-#define OWNERS ((Ints){0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3})  // each lane's block
+#define SPAN (LANES / 4)  // blocks in a vector of weights
+#define LANE ((Ints){EVENS} / 2)
+#define OWNERS (LANE / 4)  // each lane's block
 
 // The elements of x that meet one vector of weights.
 typedef struct {
@@ -20,6 +21,7 @@ INLINE Floats permute(Floats v, Ints from) {
   return v;
 }
 
+#if LANES == 16
 INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits* x) {
   UNROLL for (int digit = 2; digit >= 0; --digit) {
     UNROLL for (int r = 0; r < rows; ++r) sums[r] = digit == 2 ? (Words){0} : sums[r] << 8;
@@ -32,35 +34,81 @@ INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits
   }
 }
 
+INLINE void store_low_bytes(Bytes* out, Words v) {
+  __asm__("vpmovdb %1, %0" : "=m"(*out) : "v"(v));
+}
+
+INLINE Words load_blocks(const char* weights, long count) {
+  const unsigned short lanes = (1 << 4 * count) - 1;
+  Words packed;
+  __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(packed) : "m"(AT(Words, weights)), "Yk"(lanes));
+  return packed;
+}
+
+INLINE Floats spread_scales(const float* scales) {
+  Floats spread;
+  __asm__("vbroadcastf32x4 %1, %0" : "=v"(spread) : "m"(AT(Bytes, scales)));
+  return permute(spread, OWNERS);
+}
+#else
+// Four products of a nibble and a digit fit 16 bits, so they are added before they are widened.
+INLINE void dot_nibbles(Words* sums, const Words* packed, int rows, const Digits* x) {
+  typedef short Shorts __attribute__((vector_size(32)));
+  typedef char Chars __attribute__((vector_size(32)));
+  UNROLL for (int r = 0; r < rows; ++r) {
+    const Words biased = packed[r] ^ 0x88888888;
+    const Chars low = (Chars)(biased & 0x0f0f0f0f), high = (Chars)(biased >> 4 & 0x0f0f0f0f);
+    Words dots[3];
+    UNROLL for (int digit = 0; digit < 3; ++digit) {
+      const Shorts fours = __builtin_ia32_pmaddubsw256(low, (Chars)x->digits[digit][0]) +
+                           __builtin_ia32_pmaddubsw256(high, (Chars)x->digits[digit][1]);
+      dots[digit] = (Words)__builtin_ia32_pmaddwd256(fours, (Shorts){0} + (short)(digit ? 256 : 1));
+    }
+    sums[r] = dots[0] + dots[1] + (dots[2] << 8);
+  }
+}
+
+INLINE void store_low_bytes(Bytes* out, Words v) {
+  __asm__("vpshufb %2, %1, %0" : "=x"(v) : "x"(v), "x"((Words){0} + 0x0c080400));
+  const Floats joined = permute((Floats)v, (Ints){0, 4});
+  AT(Bytes, out) = AT(Bytes, &joined);
+}
+
+INLINE Words load_blocks(const char* weights, long count) {
+  return (Words)__builtin_ia32_maskloadd256((const Ints*)weights, OWNERS < (int)count);
+}
+
+INLINE Floats spread_scales(const float* scales) {
+  return __builtin_ia32_blendps256(splat(scales[0]), splat(scales[1]), 0xf0);
+}
+#endif
+
 // The largest exponent in each run of four lanes of either vector, in all four.
 INLINE Words largest_exponents(Floats evens, Floats odds) {
-  const Ints partners[] = {{1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14},
-                           {2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13}};
   Floats top = larger((Floats)((Words)evens & 0x7f800000), (Floats)((Words)odds & 0x7f800000));
-  UNROLL for (int i = 0; i < 2; ++i) top = larger(top, permute(top, partners[i]));
+  UNROLL for (int i = 1; i <= 2; ++i) top = larger(top, permute(top, LANE ^ i));
   return (Words)larger(top, splat(0x1p-104f));  // so that a unit is a normal number
 }
 
 // Takes x in load_block's order. False if some of it is not finite.
 INLINE int to_digits(Digits* out, const Floats* x, long blocks) {
-  const Ints firsts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  const Ints firsts = LANE * 4 % LANES;
   Floats top = {0};
   for (long first = 0; first < blocks; first += SPAN, ++out) {
     Words units = {0};
-    UNROLL for (int block = 0; block < SPAN; ++block) {
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
       Floats pair[2] = {0};
-      if (first + block < blocks) pair[0] = *x++, pair[1] = *x++;
+      if (first + quarter * SPAN / 4 < blocks) pair[0] = *x++, pair[1] = *x++;
       const Words exponents = largest_exponents(pair[0], pair[1]), unit = exponents - (21 << 23);
       top = larger(top, (Floats)exponents);
-      units = pick(OWNERS == block, (Words)permute((Floats)unit, firsts), units);
+      units = pick(LANE / SPAN == quarter, (Words)permute((Floats)unit, firsts), units);
       UNROLL for (int half = 0; half < 2; ++half) {
         // Adding 1.5 * 2^23 rounds to an integer, which is then in the low bits.
         const Floats rounded =
             multiply_add(pair[half], (Floats)((254 << 23) - unit), splat(0x1.8p23f));
         const Words digits = ((Words)rounded - 0x4b400000 + 0x808080) ^ 0x808080;
         UNROLL for (int digit = 0; digit < 3; ++digit) {
-          Bytes* const part = (Bytes*)&out->digits[digit][half] + block;
-          __asm__("vpmovdb %1, %0" : "=m"(*part) : "v"(digits >> 8 * digit));
+          store_low_bytes((Bytes*)&out->digits[digit][half] + quarter, digits >> 8 * digit);
         }
       }
     }
@@ -72,22 +120,14 @@ INLINE int to_digits(Digits* out, const Floats* x, long blocks) {
 
 // Adds `count` blocks from `block` on, at most SPAN.
 INLINE void add_span(Rows* rows, const Digits* x, long block, long count) {
-  const unsigned short lanes = (1 << 4 * count) - 1;
   Words packed[ROWS], dots[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) {
     const char* w = rows->weights[r] + block * (BLOCK / 2);
-    if (count == SPAN) {
-      packed[r] = AT(Words, w);
-    } else {
-      __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(packed[r]) : "m"(AT(Words, w)), "Yk"(lanes));
-    }
+    packed[r] = count == SPAN ? AT(Words, w) : load_blocks(w, count);
   }
   dot_nibbles(dots, packed, ROWS, x);
   UNROLL for (int r = 0; r < ROWS; ++r) {
-    Floats scale;
-    __asm__("vmovups %1, %x0\nvpermps %0, %2, %0"
-            : "=&v"(scale)
-            : "m"(AT(Bytes, rows->scales[r] + block)), "v"(OWNERS));
+    Floats scale = spread_scales(rows->scales[r] + block);
     if (count != SPAN) scale = (Floats)((Words)scale & (Words)(OWNERS < (int)count));
     const Floats dot = __builtin_convertvector((Ints)(dots[r] - x->excess), Floats);
     rows->sums[r] = multiply_add(dot * x->units, scale, rows->sums[r]);

@@ -1,0 +1,131 @@
+"""The CPU's tuned kernels on every instruction set and compiler, with no room to read past an end."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+import ops_reference as ref
+from ferrule import ops
+from ferrule.ops._call import Launch
+from ops_reference import FORMATS, assert_close, exact, normal
+from programs import Case
+
+
+@pytest.fixture
+def launches():
+    return []
+
+
+@pytest.fixture
+def dev(target, launches, monkeypatch):
+    """Host memory, on which each tuned kernel runs at once, built for `target`."""
+
+    def run(launch, cb):
+        assert isinstance(launch.kernel, fr.NativeKernel)
+        args = [
+            arg.numpy() if isinstance(arg, fr.Tensor) else parameter.dtype.dtype.type(arg)
+            for arg, parameter in zip(launch.args, launch.kernel._parameters, strict=True)
+        ]
+        args = [arg.ravel() if isinstance(arg, np.ndarray) else arg for arg in args]
+        results = target.run(Case(launch.kernel, args, (*launch.groups, 1), (1, 1, 1))).args
+        last = max(n for n, arg in enumerate(args) if isinstance(arg, np.ndarray))
+        launch.args[last].reshape(-1).write(results[last])
+        launches.append(launch)
+
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    monkeypatch.setattr(Launch, "record", run)
+    with fr.Device("cpu") as device:
+        yield device
+    assert launches
+
+
+def run(dev, op, *args, shape, dtype=fr.f32, **options):
+    return ref.result(dev, lambda cb, out: op(cb, *args, out, **options), shape, dtype)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_products(dev, format):
+    depths = (77, 1091) if format in ref.DENSE else (32, 64, 96, 1184)
+    for rows, depth in itertools.product((2, 13), depths):
+        x, w = normal(dev, (rows, depth)), normal(dev, (83, depth), format, seed=1)
+        got = run(dev, ops.matmul, x, w, shape=(rows, 83))
+        assert_close(got, exact(x) @ exact(w).T)
+
+
+@pytest.mark.parametrize("narrow", ["f16", "bf16"])
+def test_narrow_activations_and_results(dev, narrow):
+    x, w = normal(dev, (7, 77), narrow), normal(dev, (21, 77), narrow, seed=1)
+    added, dtype = normal(dev, (7, 21), narrow), ref.DENSE[narrow]
+    got = run(dev, ops.matmul, x, w, residual=added, shape=(7, 21), dtype=dtype)
+    assert_close(got, exact(x) @ exact(w).T + exact(added), dtype)
+
+
+def test_a_fused_norm_and_gating(dev):
+    x, norm = normal(dev, (1, 160)), normal(dev, (160,), "bf16")
+    gate, up = (normal(dev, (45, 160), "int4", seed) for seed in (1, 2))
+    got = run(dev, ops.gated_matmul, x, gate, up, norm=norm, eps=0.25, shape=(1, 45))
+    normed = ref.rms_norm(exact(x), exact(norm), 0.25)
+    assert_close(got, ref.activate(normed @ exact(gate).T, "silu") * (normed @ exact(up).T))
+
+
+def test_int4_at_the_extremes(dev):
+    """The largest weights meet the largest digits of x, and x that no digits can hold."""
+    w = dev.quantize(np.float32([[-8] * 96, [-8, 7] * 48, [-8, *[7] * 31] * 3]), fr.QuantDType.INT4)
+    for value in np.nextafter(np.float32(2), 0), -2 + 2**-22, 1 + 0x8080 / 2**21, 1e-30, 1e30:
+        x = dev.tensor(np.full((1, 96), value, np.float32))
+        assert_close(run(dev, ops.matmul, x, w, shape=(1, 3)), exact(x) @ exact(w).T)
+    x = np.ones((2, 96), np.float32)
+    x[:, 95] = np.inf, np.nan
+    got = run(dev, ops.matmul, dev.tensor(x), w, shape=(2, 3))
+    np.testing.assert_array_equal(got, [[-np.inf, np.inf, np.inf], [np.nan] * 3])
+
+
+def test_gemm_i8_is_exact(dev):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, (rows, 1091), np.int8) for rows in (13, 83))
+    a[0] = b[0] = -128
+    scales = 2.0 ** rng.integers(-3, 3, 13), 2.0 ** rng.integers(-3, 3, 83)
+    a_scale, b_scale = map(dev.tensor, scales)
+    options = {"a_scale": a_scale, "b_scale": b_scale, "transpose_b": True}
+    got = run(dev, ops.gemm_i8_dequant, dev.tensor(a), dev.tensor(b), shape=(13, 83), **options)
+    np.testing.assert_array_equal(got, a.astype(float) @ b.T * np.outer(*scales))
+
+
+def extended(*processors):
+    targets = [(isa, family, march) for isa, march in processors for family in ("gcc", "clang")]
+    return pytest.mark.parametrize("target", targets, indirect=True, ids="-".join)
+
+
+@extended(("neon", "armv8.2-a+dotprod"))
+def test_gemm_i8_with_arms_dot_product(dev, target, launches):
+    test_gemm_i8_is_exact(dev)
+    assert "sdot" in target.disassemble(launches[0].kernel)
+
+
+@extended(("avx512", "cooperlake"), ("avx2", "alderlake"))
+def test_x86s_dot_products_compile(dev, target, launches, monkeypatch):
+    """Nothing here emulates them. The conformance suite runs those that the host has."""
+    monkeypatch.setattr(Launch, "record", lambda launch, cb: launches.append(launch))
+    cb, x, out = dev.command_buffer(), dev.empty((8, 64), fr.bf16), dev.empty((8, 8))
+    a, scale = dev.empty((8, 64), fr.i8), dev.empty(1)
+    ops.gemm_i8_dequant(cb, a, a, out, scale, scale, transpose_b=True)
+    w = normal(dev, (8, 64), "int4")
+    ops.gated_matmul(cb, dev.empty((1, 64)), w, w, out[:1], norm=x[0])
+    ops.matmul(cb, x, x, out)
+    expected = {
+        "avx512": ("vpdpbusd", "vpdpbusd", "vdpbf16ps"),
+        "avx2": ("vpdpbusd", "vpmaddubsw", "vfmadd"),
+    }
+    for launch, instruction in zip(launches, expected[target.isa], strict=True):
+        assert instruction in target.disassemble(launch.kernel)
+
+
+@pytest.mark.parametrize(("dim", "cache"), [(64, "f32"), (22, "f16")])
+def test_attention(dev, dim, cache):
+    q = normal(dev, (1, 6, dim))
+    for capacity, position in (37, 0), (37, 36), (600, 599):
+        keys, values = (normal(dev, (3, capacity, dim), cache, seed) for seed in (1, 2))
+        got = run(dev, ops.attention, q, keys, values, position=position, shape=q.shape)
+        assert_close(got, ref.attention(exact(q), exact(keys), exact(values), position))
