@@ -1,4 +1,4 @@
-"""The CPU's tuned kernels on every instruction set and compiler, with no room to read past an end."""
+"""The CPU's tuned kernels on every instruction set and compiler, with no room past an end."""
 
 import itertools
 
