@@ -71,7 +71,8 @@ def bandwidth(dev):
         return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
     kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
-    args = [data, dev.zeros(groups, fr.i64), data.size // 8 // groups * 8]
+    share = data.size // groups // 8 * 8  # whole vectors of the widest LANES
+    args = [data, dev.zeros(groups, fr.i64), share]
     return ("read", timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9)
 
 

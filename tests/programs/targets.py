@@ -32,7 +32,7 @@ class Target:
         if isa == "neon" and platform.machine() == "x86_64":
             command = [f"{_ARM}-gcc"] if family == "gcc" else [*command, f"--target={_ARM}"]
             self._emulator = ["qemu-aarch64", "-L", f"/usr/{_ARM}"]
-        elif ("sse2" if march else isa) not in usable_isas():
+        elif ("sse2" if march else isa) not in usable_isas():  # any x86 can compile an extension
             raise Missing(f"this processor has no {isa}")
         for tool in command[:1] + ["qemu-aarch64", f"{_ARM}-gcc"] * bool(self._emulator):
             if not shutil.which(tool):

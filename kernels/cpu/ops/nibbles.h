@@ -38,7 +38,7 @@ INLINE void store_low_bytes(Bytes* out, Words v) {
   __asm__("vpmovdb %1, %0" : "=m"(*out) : "v"(v));
 }
 
-INLINE Words load_blocks(const char* weights, long count) {
+INLINE Words load_short_span(const char* weights, long count) {
   const unsigned short lanes = (1 << 4 * count) - 1;
   Words packed;
   __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(packed) : "m"(AT(Words, weights)), "Yk"(lanes));
@@ -74,7 +74,7 @@ INLINE void store_low_bytes(Bytes* out, Words v) {
   AT(Bytes, out) = AT(Bytes, &joined);
 }
 
-INLINE Words load_blocks(const char* weights, long count) {
+INLINE Words load_short_span(const char* weights, long count) {
   return (Words)__builtin_ia32_maskloadd256((const Ints*)weights, OWNERS < (int)count);
 }
 
@@ -123,7 +123,7 @@ INLINE void add_span(Rows* rows, const Digits* x, long block, long count) {
   Words packed[ROWS], dots[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) {
     const char* w = rows->weights[r] + block * (BLOCK / 2);
-    packed[r] = count == SPAN ? AT(Words, w) : load_blocks(w, count);
+    packed[r] = count == SPAN ? AT(Words, w) : load_short_span(w, count);
   }
   dot_nibbles(dots, packed, ROWS, x);
   UNROLL for (int r = 0; r < ROWS; ++r) {
