@@ -103,13 +103,32 @@ INLINE void pack_columns(Words panel[][ACROSS], int v, const void* data, const v
   }
 }
 
-static __attribute__((noinline)) void multiply_tile(Sums sums[][ACROSS], const unsigned x[][DEEP],
+// Gives `count` elements of x from `start` on, as words. Those of f32 are used where they lie, and
+// others are decoded into `strip`.
+INLINE const unsigned* row_words(unsigned strip[DEEP], const void* x, long start, long count,
+                                 long depth) {
+  for (long i = 0; i < count; i += 64 / size_of(X)) {
+    __builtin_prefetch((const char*)x + (start + i + TALL * depth) * size_of(X));
+  }
+  if (X == F32) return (const unsigned*)x + start;
+  for (long word = 0; word * PER_WORD < count; word += LANES) {
+    Words loaded = load_words(x, start + word * PER_WORD, X, count - word * PER_WORD);
+#ifdef X_BIAS
+    loaded ^= X_BIAS;
+#endif
+    AT(Words, strip + word) = loaded;
+  }
+  return strip;
+}
+
+static __attribute__((noinline)) void multiply_tile(Sums sums[][ACROSS], const unsigned* x[TALL],
                                                     const Words panel[][ACROSS], int v,
                                                     long words) {
   Sums tile[TALL][WIDE];
   UNROLL for (int r = 0; r < TALL; ++r) {
     UNROLL for (int c = 0; c < WIDE; ++c) tile[r][c] = sums[r][v + c];
   }
+#pragma GCC unroll 4
   for (long k = 0; k < words; ++k) {
     Words w[WIDE];
     UNROLL for (int c = 0; c < WIDE; ++c) w[c] = panel[k][v + c];
@@ -140,7 +159,7 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
   patch->columns = least(COLUMNS, columns - patch->left);
   __builtin_memset(patch->sums, 0, (patch->rows + TALL) * sizeof *patch->sums);
   Words panel[DEEP][ACROSS], excess[ACROSS] = {0};
-  unsigned strip[TALL][DEEP] __attribute__((aligned(64)));
+  unsigned strips[TALL][DEEP] __attribute__((aligned(64)));
 
   for (long k = 0; k < depth; k += DEEP * PER_WORD) {
     const long count = least(DEEP * PER_WORD, depth - k), words = (count + PER_WORD - 1) / PER_WORD;
@@ -152,20 +171,13 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
 #endif
     }
     for (long top = 0; top < patch->rows; top += TALL) {
+      const unsigned* x_words[TALL];
       for (int r = 0; r < TALL; ++r) {
         const long start = least(patch->top + top + r, rows - 1) * depth + k;
-        for (long word = 0; word < words; word += LANES) {
-          const long at = start + word * PER_WORD;
-          Words loaded = load_words(x, at, X, count - word * PER_WORD);
-#ifdef X_BIAS
-          loaded ^= X_BIAS;
-#endif
-          AT(Words, &strip[r][word]) = loaded;
-          __builtin_prefetch((const char*)x + (at + TALL * depth) * size_of(X));
-        }
+        x_words[r] = row_words(strips[r], x, start, count, depth);
       }
       for (int v = 0; v * LANES < patch->columns; v += WIDE) {
-        multiply_tile(patch->sums + top, strip, panel, v, words);
+        multiply_tile(patch->sums + top, x_words, panel, v, words);
       }
     }
   }
