@@ -26,7 +26,7 @@ for origin in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$root"; d
   env/bin/python examples/stream_weights.py
   env/bin/python examples/generate.py "Name a colour." --max-tokens 12
   # PyTorch is too large to install twice, so it is borrowed, behind the environment's own packages.
-  if borrowed=$(python -c 'import torch; print(torch.__path__[0] + "/..")'); then
+  if borrowed=$(python -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null); then
     echo "$borrowed" >"$(echo env/lib/python*/site-packages)/borrowed.pth"
     env/bin/python examples/torch_layer.py
   fi
