@@ -129,3 +129,26 @@ def test_attention(dev, dim, cache):
         keys, values = (normal(dev, (3, capacity, dim), cache, seed) for seed in (1, 2))
         got = run(dev, ops.attention, q, keys, values, position=position, shape=q.shape)
         assert_close(got, ref.attention(exact(q), exact(keys), exact(values), position))
+
+
+@pytest.mark.parametrize(("dim", "format"), [(64, "f32"), (22, "f16"), (256, "bf16")])
+def test_attention_of_many_rows(dev, dim, format):
+    dtype = ref.DENSE[format]
+    for rows, position in (2, 0), (16, 113), (41, 30):
+        q = normal(dev, (rows, 6, dim), format)
+        keys, values = (normal(dev, (2, position + rows, dim), format, seed) for seed in (1, 2))
+        got = run(
+            dev, ops.attention, q, keys, values, position=position, shape=q.shape, dtype=dtype
+        )
+        assert_close(got, ref.attention(exact(q), exact(keys), exact(values), position), dtype)
+
+
+@extended(("avx512", "skylake-avx512"))
+def test_prefill_compiles_for_avx512_on_any_x86(dev, target, launches, monkeypatch):
+    monkeypatch.setattr(Launch, "record", lambda launch, cb: launches.append(launch))
+    cb, q, cache = dev.command_buffer(), dev.empty((8, 1, 64)), dev.empty((1, 8, 64), fr.f16)
+    ops.attention(cb, q, cache, cache, dev.empty(q.shape))
+    ops.matmul(cb, q, cache[0], dev.empty((8, 1, 8)))
+    for launch in launches:
+        lines = target.disassemble(launch.kernel).splitlines()
+        assert any("vfmadd" in line and "zmm" in line for line in lines)

@@ -52,14 +52,10 @@ def attention(
     if not out.size:
         return
 
-    if rows > 1:
-        launch = _prefill_launch(q, k_cache, v_cache, out, position, scale)
-        result = out
-    else:
-        splits = _splits(q, k_cache)
-        result = scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
-        problem = Lookup(q, k_cache, v_cache, result, position, scale, splits)
-        launch = choose(call.device.backend, attend, problem)
+    splits = 1 if rows > 1 else _splits(q, k_cache)
+    result = scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
+    problem = Lookup(q, k_cache, v_cache, result, position, scale, splits)
+    launch = choose(call.device.backend, attend_rows if rows > 1 else attend, problem)
     launch.record(cb)
     if result is not out:
         cb.dispatch_groups(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32)))
@@ -85,14 +81,14 @@ def attend(p: Lookup) -> Launch:
     return Launch(kernel, args, (heads, p.splits))
 
 
-def _prefill_launch(
-    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, position: Position, scale: float | Param
-) -> Launch:
-    rows, heads, dim = q.shape
-    size, tile = (32, 8) if q.device.backend == "cpu" else (64, 16)
-    width, _, _ = _layout(q)
-    kernel = _prefill(**_types(q, keys, out), dim=dim, width=width, tile=tile, workgroup_size=size)
-    args = [q, keys, values, out, _slots(keys), position, scale, heads // keys.shape[0]]
+def attend_rows(p: Lookup) -> Launch:
+    rows, heads, dim = p.q.shape
+    size, tile = (32, 8) if p.q.device.backend == "cpu" else (64, 16)
+    width, _, _ = _layout(p.q)
+    types = _types(p.q, p.keys, p.out)
+    kernel = _prefill(**types, dim=dim, width=width, tile=tile, workgroup_size=size)
+    arrays = [p.q, p.keys, p.values, p.out, _slots(p.keys)]
+    args = [*arrays, p.position, p.scale, heads // p.keys.shape[0]]
     return Launch(kernel, args, (ceil_div(rows, size), heads))
 
 

@@ -12,6 +12,7 @@ _GROUP_ROWS = 256  # of weights, enough to repay a matvec's pass over x
 _WORTH_A_CORE = 1 << 16  # the cost at which groups are shared among the workers
 _MAX_ROWS, _COLUMNS = 258, 64  # of one group's patch of a matmul
 _MAX_SHARING = 32  # query heads whose sums an attention keeps on its stack
+_QUERIES = 48  # of one group of a prefill's attention
 
 
 def matvec(p: Product) -> Launch | None:
@@ -44,7 +45,7 @@ def gemm_i8(p: IntProduct) -> Launch | None:
 
 
 def attend(p: Lookup) -> Launch | None:
-    (_, heads, dim), (kv_heads, capacity, _) = p.q.shape, p.keys.shape
+    heads, (kv_heads, capacity, _) = p.q.shape[1], p.keys.shape
     if heads > _MAX_SHARING * kv_heads:
         return None
     arrays = [p.q, p.keys, p.values, p.out]
@@ -53,13 +54,33 @@ def attend(p: Lookup) -> Launch | None:
         ("vector.h", "attend.c"),
         arrays,
         (i32, f32, i32, i32),
-        {"Q": p.q.dtype.name, "CACHE": p.keys.dtype.name, "OUT": p.out.dtype.name}
-        | {"DIM": dim, "MAX_SHARING": _MAX_SHARING},
+        _lookup_defines(p) | {"MAX_SHARING": _MAX_SHARING},
         workgroup_size=1,
         cost=_WORTH_A_CORE,
     )
     args = [*arrays, p.position, p.scale, capacity, heads // kv_heads]
     return Launch(kernel, args, (kv_heads, p.splits))
+
+
+def attend_rows(p: Lookup) -> Launch | None:
+    (rows, heads, _), (kv_heads, capacity, _) = p.q.shape, p.keys.shape
+    arrays, sharing = [p.q, p.keys, p.values, p.out], heads // kv_heads
+    kernel = specialise(
+        "attend_rows_vectors",
+        ("vector.h", "attend_rows.c"),
+        arrays,
+        (i32, f32, i32, i32, i32),
+        _lookup_defines(p) | {"QUERIES": _QUERIES},
+        workgroup_size=1,
+        cost=_WORTH_A_CORE,
+    )
+    args = [*arrays, p.position, p.scale, capacity, sharing, rows]
+    return Launch(kernel, args, (kv_heads, ceil_div(rows * sharing, _QUERIES)))
+
+
+def _lookup_defines(p: Lookup) -> dict[str, str | int]:
+    types = {"Q": p.q.dtype.name, "CACHE": p.keys.dtype.name, "OUT": p.out.dtype.name}
+    return {**types, "DIM": p.q.shape[2]}
 
 
 def _tiled(entry: str, arrays: list[Tensor], defines: dict[str, str | int]) -> Launch:

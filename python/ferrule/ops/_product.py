@@ -43,10 +43,10 @@ class IntProduct(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Attention of one row of queries, as `ops.attention` takes them, over `splits` shares of keys.
+    """Attention, as `ops.attention` takes it, over `splits` shares of the keys.
 
-    With one share `out` is the result. With more it is f32 (heads, splits, head_dim + 2): a share's
-    weighted values, its largest score and its sum of weights.
+    With one share `out` is the result. Only one row of queries is given more, and then `out` is f32
+    (heads, splits, head_dim + 2): a share's weighted values, largest score and sum of weights.
     """
 
     q: Tensor

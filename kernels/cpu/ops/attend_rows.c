@@ -1,0 +1,132 @@
+// Causal attention for many rows of queries. A group takes QUERIES of those that share a KV head,
+// counted by row and then by head. A lane is a query, so a softmax needs no reduction, and both
+// products broadcast elements of the cache.
+//
+// Options: the types Q, CACHE and OUT; DIM; QUERIES, a multiple of 48.
+
+// The sums of a tile stay in registers: TALL rows of WIDE vectors.
+#define TALL 4
+#define WIDE 3
+#define ACROSS (QUERIES / LANES)
+#define KEYS 64                                   // positions in one step of the softmax
+#define SPAN ((DIM + LANES - 1) / LANES * LANES)  // a head, padded to whole vectors
+
+typedef Floats Row[ACROSS];  // a value for each query
+
+// A running softmax. `queries` and `sums` have a row for each element of a head.
+typedef struct {
+  Row queries[SPAN], sums[SPAN], top, total;
+  Ints last[ACROSS];  // the position that each query is at
+} Tile;
+
+// For each row r, out[r] = out[r] * kept + the sum over k of a[r * down + k * along] * b[k].
+// Without `kept`, `out` is not read.
+INLINE void multiply(Row* out, const Floats* kept, long rows, const float* a, long down, long along,
+                     const Row* b, long depth) {
+  for (int v = 0; v < ACROSS; v += WIDE) {
+    for (long top = 0; top < rows; top += TALL) {
+      Floats sums[TALL][WIDE];
+      UNROLL for (int r = 0; r < TALL; ++r) {
+        UNROLL for (int c = 0; c < WIDE; ++c) {
+          sums[r][c] = kept ? out[top + r][v + c] * kept[v + c] : splat(0);
+        }
+      }
+      for (long k = 0; k < depth; ++k) {
+        UNROLL for (int r = 0; r < TALL; ++r) {
+          const Floats element = splat(a[(top + r) * down + k * along]);
+          UNROLL for (int c = 0; c < WIDE; ++c) {
+            sums[r][c] = multiply_add(element, b[k][v + c], sums[r][c]);
+          }
+        }
+      }
+      UNROLL for (int r = 0; r < TALL; ++r) {
+        UNROLL for (int c = 0; c < WIDE; ++c) out[top + r][v + c] = sums[r][c];
+      }
+    }
+  }
+}
+
+// Copies `count` positions as f32, and repeats the last to fill a tile's height.
+INLINE void unpack(float* strip, const void* cache, long start, long count) {
+  for (long i = 0; i < (count + TALL - 1) / TALL * TALL; ++i) {
+    for (int d = 0; d < SPAN; d += LANES) {
+      const long at = start + least(i, count - 1) * DIM + d;
+      AT(Floats, strip + i * SPAN + d) = load_some(cache, at, CACHE, DIM - d);
+    }
+  }
+}
+
+// Turns the scores of `count` positions into weights, and gives what older sums must be scaled by.
+INLINE void weigh(Tile* tile, Row* scores, Row decay, long first, long count) {
+  for (int v = 0; v < ACROSS; ++v) {
+    Floats top = tile->top[v], total = splat(0);
+    for (long i = 0; i < count; ++i) {
+      const Ints seen = tile->last[v] >= (int)(first + i);
+      scores[i][v] = (Floats)pick(seen, (Words)scores[i][v], (Words)splat(-__builtin_inff()));
+      top = larger(scores[i][v], top);
+    }
+    for (long i = 0; i < count; ++i) total += scores[i][v] = exp_of_negative(scores[i][v] - top);
+    decay[v] = exp_of_negative(tile->top[v] - top);
+    tile->top[v] = top;
+    tile->total[v] = multiply_add(tile->total[v], decay[v], total);
+  }
+}
+
+// Takes in `count` positions from `first` on, which begin at the element `start`.
+static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const void* values,
+                                             long start, long first, long count) {
+  float strip[KEYS * SPAN] __attribute__((aligned(64)));
+  Row scores[KEYS], decay;
+  unpack(strip, keys, start, count);
+  multiply(scores, 0, count, strip, SPAN, 1, tile->queries, DIM);
+  weigh(tile, scores, decay, first, count);
+  unpack(strip, values, start, count);
+  multiply(tile->sums, decay, DIM, strip, 1, SPAN, scores, count);
+}
+
+void ENTRY(const void* q, const void* keys, const void* values, void* out, int position,
+           float scale, int capacity, int sharing, int rows, const FrGroup* group) {
+  const long kv_head = group->id[0], heads = (long)group->count[0] * sharing;
+  // Late and early queries alternate, so that any run of groups has about the same work.
+  const long pair = group->id[1] / 2;
+  const long begin = (group->id[1] % 2 ? pair : group->count[1] - 1 - pair) * QUERIES;
+  const long count = least(QUERIES, (long)rows * sharing - begin);
+  const long first_row = position < 0 ? 0 : least(position, capacity - rows);
+
+  Tile tile;
+  long starts[QUERIES];  // in q and in out
+  for (int i = 0; i < QUERIES; ++i) {
+    const long query = begin + least(i, count - 1), row = query / sharing;
+    starts[i] = (row * heads + kv_head * sharing + query % sharing) * DIM;
+    tile.last[i / LANES][i % LANES] = first_row + row;
+  }
+  Words square[LANES];
+  for (int v = 0; v < ACROSS; ++v) {
+    tile.top[v] = splat(-3.4e38f), tile.total[v] = splat(0);
+    for (int d = 0; d < SPAN; d += LANES) {
+      for (int i = 0; i < LANES; ++i) {
+        square[i] = (Words)(load_some(q, starts[v * LANES + i] + d, Q, DIM - d) * scale);
+      }
+      transpose(square);
+      for (int i = 0; i < LANES; ++i) {
+        tile.queries[d + i][v] = (Floats)square[i], tile.sums[d + i][v] = splat(0);
+      }
+    }
+  }
+
+  const long end = tile.last[ACROSS - 1][LANES - 1] + 1L;
+  for (long first = 0; first < end; first += KEYS) {
+    absorb(&tile, keys, values, (kv_head * capacity + first) * DIM, first,
+           least(KEYS, end - first));
+  }
+
+  for (int v = 0; v * LANES < count; ++v) {
+    for (int d = 0; d < SPAN; d += LANES) {
+      for (int i = 0; i < LANES; ++i) square[i] = (Words)(tile.sums[d + i][v] / tile.total[v]);
+      transpose(square);
+      for (int i = 0; i < least(LANES, count - v * LANES); ++i) {
+        store_some(out, starts[v * LANES + i] + d, OUT, (Floats)square[i], DIM - d);
+      }
+    }
+  }
+}
