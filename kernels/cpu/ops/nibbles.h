@@ -86,7 +86,11 @@ INLINE Floats spread_scales(const float* scales) {
 // The largest exponent in each run of four lanes of either vector, in all four.
 INLINE Words largest_exponents(Floats evens, Floats odds) {
   Floats top = larger((Floats)((Words)evens & 0x7f800000), (Floats)((Words)odds & 0x7f800000));
-  UNROLL for (int i = 1; i <= 2; ++i) top = larger(top, permute(top, LANE ^ i));
+  UNROLL for (int i = 1; i <= 2; ++i) {
+    Floats other;
+    __asm__("vpermilps %2, %1, %0" : "=v"(other) : "v"(top), "v"(LANE ^ i));
+    top = larger(top, other);
+  }
   return (Words)larger(top, splat(0x1p-104f));  // so that a unit is a normal number
 }
 

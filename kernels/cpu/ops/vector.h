@@ -43,7 +43,16 @@ INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE int size_of(int type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }  // adding would lose the sign of -0
 INLINE Words pick(Ints mask, Words a, Words b) { return (a & (Words)mask) | (b & ~(Words)mask); }
-INLINE Floats larger(Floats a, Floats b) { return (Floats)pick(a > b, (Words)a, (Words)b); }
+
+// `b` where either is NaN.
+INLINE Floats larger(Floats a, Floats b) {
+#if LANES > 4
+  __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+#else
+  return (Floats)pick(a > b, (Words)a, (Words)b);
+#endif
+}
 
 // Contraction is asked for here alone, so it does not depend on the compiler's flags.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -161,11 +170,29 @@ INLINE void store_some(void* array, long index, int type, Floats x, long count) 
   }
 }
 
+// Deals the lanes of a pair into two vectors, as one round of a transpose or a reduction. AVX2 is
+// slow to move single lanes between halves, so there only the last round crosses them.
+INLINE void deal(Floats* first, Floats* second, Floats a, Floats b, int last) {
+#if LANES == 8
+#define NEAR_EVENS 0, 2, 8, 10, 4, 6, 12, 14
+#define NEAR_ODDS 1, 3, 9, 11, 5, 7, 13, 15
+#define LOWS 0, 1, 2, 3, 8, 9, 10, 11
+#define HIGHS 4, 5, 6, 7, 12, 13, 14, 15
+  *first = last ? SHUFFLE(a, b, LOWS) : SHUFFLE(a, b, NEAR_EVENS);
+  *second = last ? SHUFFLE(a, b, HIGHS) : SHUFFLE(a, b, NEAR_ODDS);
+#else
+  (void)last;
+  *first = SHUFFLE(a, b, EVENS), *second = SHUFFLE(a, b, ODDS);
+#endif
+}
+
 // Lane i of the result is the sum of v[i]. It uses up `v`.
 INLINE Floats sum_each(Floats v[LANES]) {
   UNROLL for (int count = LANES / 2; count; count /= 2) {
     UNROLL for (int i = 0; i < count; ++i) {
-      v[i] = SHUFFLE(v[2 * i], v[2 * i + 1], EVENS) + SHUFFLE(v[2 * i], v[2 * i + 1], ODDS);
+      Floats first, second;
+      deal(&first, &second, v[2 * i], v[2 * i + 1], count == 1);
+      v[i] = first + second;
     }
   }
   return v[0];
@@ -173,26 +200,29 @@ INLINE Floats sum_each(Floats v[LANES]) {
 
 INLINE Floats sum_lanes(Floats v) {
   UNROLL for (int count = LANES / 2; count; count /= 2) {
-    v = SHUFFLE(v, v, EVENS) + SHUFFLE(v, v, ODDS);
+    Floats first, second;
+    deal(&first, &second, v, v, count == 1);
+    v = first + second;
   }
   return v;
 }
 
 INLINE Floats largest_lane(Floats v) {
   UNROLL for (int count = LANES / 2; count; count /= 2) {
-    v = larger(SHUFFLE(v, v, EVENS), SHUFFLE(v, v, ODDS));
+    Floats first, second;
+    deal(&first, &second, v, v, count == 1);
+    v = larger(first, second);
   }
   return v;
 }
 
 INLINE void transpose(Words v[LANES]) {
-  UNROLL for (int round = 1; round < LANES; round *= 2) {
-    Words next[LANES];
+  UNROLL for (int count = LANES / 2; count; count /= 2) {
+    Floats next[LANES];
     UNROLL for (int i = 0; i < LANES / 2; ++i) {
-      next[i] = SHUFFLE(v[2 * i], v[2 * i + 1], EVENS);
-      next[i + LANES / 2] = SHUFFLE(v[2 * i], v[2 * i + 1], ODDS);
+      deal(&next[i], &next[i + LANES / 2], (Floats)v[2 * i], (Floats)v[2 * i + 1], count == 1);
     }
-    UNROLL for (int i = 0; i < LANES; ++i) v[i] = next[i];
+    UNROLL for (int i = 0; i < LANES; ++i) v[i] = (Words)next[i];
   }
 }
 

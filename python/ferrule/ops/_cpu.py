@@ -8,7 +8,7 @@ from ferrule.ops._product import IntProduct, Lookup, Product
 
 _MAX_DEPTH = 32768  # a matvec keeps a row of x on its stack
 _LANES = 16  # of the widest vectors
-_GROUP_ROWS = 256  # of weights, enough to repay a matvec's pass over x
+_GROUP_ROWS = 512  # of weights, enough to repay a matvec's pass over x
 _WORTH_A_CORE = 1 << 16  # the cost at which groups are shared among the workers
 _MAX_ROWS, _COLUMNS = 258, 64  # of one group's patch of a matmul
 _MAX_SHARING = 32  # query heads whose sums an attention keeps on its stack
