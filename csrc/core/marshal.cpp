@@ -11,9 +11,10 @@ namespace {
 
 using Intent = Argument::Intent;
 
+// It takes values, since what a message refers to could not stay in a register.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Pipeline& pipeline, size_t slot,
-                                                   const Parts&... parts) {
+                                                   Parts... parts) {
   fail(Errc::Bind, "kernel '", pipeline.name, "', slot ", slot, " (",
        pipeline.signature.parameters[slot].name, "): ", parts...);
 }

@@ -20,8 +20,11 @@ Bounds bounds_of(DType dtype) {
   return {0, dtype == DType::Bool ? 1 : count - 1};
 }
 
-// Rounds once, straight from the double, to a 16-bit float with this many fraction bits.
-[[gnu::noinline]] std::optional<Word> encode_short_float(double value, int fraction) {
+constexpr Word kTooLarge = ~Word{0};
+
+// Rounds once, straight from the double, to a 16-bit float with this many fraction bits. Were the
+// result an optional, gcc would pass all of `encode`'s results through memory.
+[[gnu::noinline]] Word encode_short_float(double value, int fraction) {
   const Word sign = std::signbit(value) ? 0x8000 : 0, infinity = 0x7FFF >> fraction << fraction;
   if (std::isnan(value)) return sign | infinity | Word{1} << (fraction - 1);
   if (std::isinf(value)) return sign | infinity;
@@ -30,7 +33,7 @@ Bounds bounds_of(DType dtype) {
   // The leading 1, and a carry out of the fraction, both add to the exponent field.
   const Word bits = (Word(exponent - least) << fraction) +
                     Word(std::nearbyint(std::ldexp(std::abs(value), fraction - exponent)));
-  return bits < infinity ? std::optional(sign | bits) : std::nullopt;
+  return bits < infinity ? sign | bits : kTooLarge;
 }
 
 }  // namespace
@@ -42,7 +45,9 @@ std::optional<Word> Number::encode(DType dtype) const {
     return std::bit_cast<uint32_t>(rounded);
   }
   if (info(dtype).kind == DTypeInfo::Float) {
-    return encode_short_float(as_real(), dtype == DType::F16 ? 10 : 7);
+    const Word bits = encode_short_float(as_real(), dtype == DType::F16 ? 10 : 7);
+    if (bits == kTooLarge) return std::nullopt;
+    return bits;
   }
   // From 2^53 on, a real may be the rounding of another integer.
   if (!is_integer && !(std::abs(real) <= 0x1p53 && real == std::trunc(real))) return std::nullopt;

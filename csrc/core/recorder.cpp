@@ -102,8 +102,9 @@ void Recorder::add_name(const std::string& name) {
                                          std::span<const uint64_t> shared) {
   const Signature& signature = pipeline.signature;
   check_pipeline(pipeline, workspace_.device);
-  Marshalled call(pipeline, arguments, workspace_.arena);
+  // In this order, the launch's narrow stores have landed before the copy's wide loads need them.
   const Launch launch = plan_launch(pipeline, workspace_.limits, grid, grid.extents);
+  Marshalled call(pipeline, arguments, workspace_.arena);
   std::memcpy(call.block, &launch, sizeof launch);
   if (signature.dynamic_shared) {
     check_threadgroup_memory(pipeline, workspace_.limits, shared);
