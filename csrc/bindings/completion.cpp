@@ -7,14 +7,14 @@
 namespace ferrule::python {
 namespace {
 
-// Has the callback thread run `errand()` once the job has ended.
+// Has the lane's thread run `errand()` once the job has ended.
 template <class Function>
-void when_ended(const Submitted& work, Function errand) {
+void when_ended(const Submitted& work, Lane lane, Function errand) {
   Function* const posted = new Function(std::move(errand));
   const auto run = [](void* argument) {
     (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
   };
-  work.device->queue().watch(*work.job, [run, posted] { post({run, posted}); });
+  work.device->queue().watch(*work.job, [lane, run, posted] { post(lane, {run, posted}); });
 }
 
 void call_unraisable(nb::handle function, const std::function<nb::object()>& argument) {
@@ -106,10 +106,11 @@ Pending commit_then(PyCommandBuffer& commands, nb::handle on_complete, EventRef 
   refuse_if_forked();
   expect_errands();
   PythonWaiter waiter;
+  make_room_for_callback(waiter);
   const Pending work{{nb::inst_ptr<PyDevice>(commands.device)->core,
                       commands.core.commit(waiter, std::move(gate)),
                       std::make_shared<Event>("a callback")}};
-  when_ended(work, [work, callback = nb::borrow(on_complete)] {
+  when_ended(work, Lane::Callbacks, [work, callback = nb::borrow(on_complete)] {
     const Failure& failure = work.job->failure;
     if (failure) work.device->queue().mark_reported(*work.job);
     call_unraisable(callback, [&] { return failure ? to_exception(*failure) : nb::none(); });
@@ -140,8 +141,10 @@ void bind_completion(nb::module_& module) {
           "_notify",
           [](const Submitted& self, nb::object wake) {
             refuse_if_forked();
-            expect_errands();
-            when_ended(self, [wake] { call_unraisable(wake, [] { return nb::object(); }); });
+            // A Pending is done only after its callback, which is ahead in that lane.
+            const Lane lane = self.called_back ? Lane::Callbacks : Lane::Wakes;
+            expect_errands(lane);
+            when_ended(self, lane, [wake] { call_unraisable(wake, [] { return nb::object(); }); });
           },
           "wake"_a)
       .def("__repr__", [](const Submitted& self) {

@@ -12,6 +12,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr size_t kMaxWaitingCallbacks = 1024;
+// A callback that takes longer may be waiting for the very thread that submits.
+constexpr auto kStuckAfter = 1s;
+
 // Python ends a daemon thread that wants the lock during exit by unwinding its stack, and that
 // aborts the process on the way through C++. Such a thread stops here instead.
 template <class Call>
@@ -27,12 +31,29 @@ auto surviving_exit(Call python_call) {
   return result;
 }
 
+// The same for a destructor that runs Python, where the unwinding gets no further than `noexcept`.
+void survive_exit_in_destructors() {
+  static const pthread_t exiting_thread = pthread_self();
+  static const std::terminate_handler usual = std::set_terminate([] {
+    while (!std::current_exception() && !pthread_equal(pthread_self(), exiting_thread)) pause();
+    usual();
+  });
+}
+
 struct Mailbox {
+  struct Served {
+    std::deque<Errand> errands;
+    Bell bell;
+    bool has_thread = false;
+  };
+
+  Served& operator[](Lane lane) { return lane == Lane::Wakes ? wakes : callbacks; }
+
   std::mutex mutex;
-  std::deque<Errand> callbacks, releases;
+  Served callbacks, wakes;
+  std::deque<Errand> releases;
   std::atomic<bool> has_releases = false;
-  Bell bell;
-  bool served = false;
+  Waiter::Clock::time_point callback_began;  // guarded by the interpreter's lock
 };
 
 Mailbox& mailbox = *new Mailbox;  // never destroyed: the core's threads may outlive statics
@@ -49,18 +70,23 @@ bool run_next(std::deque<Errand>& list) {
   return surviving_exit([&] { return errand.run(errand.argument), true; });
 }
 
-void serve() {
-  serves_callbacks = true;
+void serve(Lane lane) {
+  Mailbox::Served& served = mailbox[lane];
+  serves_callbacks = lane == Lane::Callbacks;
   for (PythonWaiter waiter;;) {
-    const uint64_t rings = mailbox.bell.rings();
-    run_releases();
-    if (!run_next(mailbox.callbacks)) waiter.unlocked([&] { mailbox.bell.wait(rings, 24h); });
+    const uint64_t rings = served.bell.rings();
+    if (serves_callbacks) {
+      run_releases();
+      mailbox.callback_began = Waiter::Clock::now();
+    }
+    if (!run_next(served.errands)) waiter.unlocked([&] { served.bell.wait(rings, 24h); });
   }
 }
 
 // Gives running work and its callbacks a moment to end, and returns the errors that nobody saw.
 nb::list shut_down(nb::handle grace) {
   exiting = true;
+  survive_exit_in_destructors();
   nb::list unseen;
   const auto devices = Device::all();
   PythonWaiter waiter(grace);
@@ -69,10 +95,10 @@ nb::list shut_down(nb::handle grace) {
     device->queue().close(at_once);
   }
   for (const auto& device : devices) device->queue().close(waiter);
-  if (mailbox.served && !forked) {
+  if (mailbox.callbacks.has_thread && !forked) {
     static std::atomic<bool> drained;
     drained = false;
-    post({[](void*) { drained = true; }, nullptr});
+    post(Lane::Callbacks, {[](void*) { drained = true; }, nullptr});
     while (!drained && waiter.sleep([](auto) { usleep(200); })) {
     }
   }
@@ -158,19 +184,31 @@ void PythonWaiter::warn(const std::string& message) {
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw nb::python_error();
 }
 
-void expect_errands() {
-  if (std::exchange(mailbox.served, true)) return;
+void expect_errands(Lane lane) {
+  if (std::exchange(mailbox[lane].has_thread, true)) return;
   try {
-    call_hook("start_callback_thread", nb::cpp_function(serve));
+    call_hook("start_thread", nb::str(lane == Lane::Wakes ? "ferrule-wakes" : "ferrule-callbacks"),
+              nb::cpp_function([lane] { serve(lane); }));
   } catch (...) {
-    mailbox.served = false;
+    mailbox[lane].has_thread = false;
     throw;
   }
 }
 
-void post(Errand errand) {
-  if (std::lock_guard lock(mailbox.mutex); true) mailbox.callbacks.push_back(errand);
-  mailbox.bell.ring();
+void post(Lane lane, Errand errand) {
+  if (std::lock_guard lock(mailbox.mutex); true) mailbox[lane].errands.push_back(errand);
+  mailbox[lane].bell.ring();
+}
+
+void make_room_for_callback(Waiter& waiter) {
+  const auto is_full = [] {
+    std::lock_guard lock(mailbox.mutex);
+    return mailbox.callbacks.errands.size() >= kMaxWaitingCallbacks;
+  };
+  while (!serves_callbacks && is_full() &&
+         Waiter::Clock::now() - mailbox.callback_began < kStuckAfter) {
+    waiter.sleep([](auto) { usleep(200); });
+  }
 }
 
 bool on_callback_thread() { return serves_callbacks; }
@@ -184,7 +222,7 @@ std::shared_ptr<void> released_later(Errand release) {
               mailbox.releases.push_back(release);
               mailbox.has_releases = true;
             }
-            mailbox.bell.ring();
+            mailbox.callbacks.bell.ring();
           }};
 }
 

@@ -1,7 +1,7 @@
 // Living with the interpreter: its lock, its signals, its exceptions and its exit.
 //
 // The core is called with the lock held, and gives it up only to sleep or do something slow. No
-// thread of the core ever takes it: what must run in Python is posted to the one callback thread.
+// thread of the core ever takes it: what must run in Python is posted to a thread of Python's.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -41,9 +41,17 @@ struct Errand {
   void* argument;
 };
 
-// Starts the callback thread, which `post` needs, unless it runs already.
-void expect_errands();
-void post(Errand errand);
+// Each has a thread that runs its errands in order.
+enum class Lane {
+  Callbacks,  // the user's code, which may take any time; and releases
+  Wakes,      // errands that never block, and must not wait for a callback
+};
+
+// Starts the lane's thread, which `post` needs, unless it runs already.
+void expect_errands(Lane lane = Lane::Callbacks);
+void post(Lane lane, Errand errand);
+// Blocks while many callbacks wait their turn, but not behind one that is stuck.
+void make_room_for_callback(Waiter& waiter);
 bool on_callback_thread();
 // Whether the interpreter is exiting, and has closed the devices for that.
 bool is_exiting();

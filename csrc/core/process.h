@@ -15,8 +15,8 @@ inline bool forked = false;
 inline void refuse_if_forked() {
   if (!forked) return;
   fail(Errc::State,
-       "this process was forked after a ferrule device had been opened, and a device does not "
-       "survive a fork; start workers with multiprocessing's \"spawn\" method");
+       "this process was forked after fr.Device or fr.devices() had opened a device, which does "
+       "not survive a fork; start workers with multiprocessing's \"spawn\" method");
 }
 
 // Shared ownership of something that a forked child must not destroy.

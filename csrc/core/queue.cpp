@@ -79,13 +79,13 @@ void Queue::pump() {
   if (entries_.empty()) busy_owner_.reset();  // never the last: the caller has one too
 }
 
+bool Queue::Guard::holds_up(const Entry& entry, uint64_t position) const {
+  return position >= from && conflicts(entry.work, span, writes);
+}
+
 bool Queue::may_start_work(const Entry& entry, uint64_t position) const {
   return submitted_serial_ - ended_serial_ < kMaxInFlight &&
-         std::ranges::none_of(
-             guards_,
-             [&](const Guard& guard) {
-               return position >= guard.from && conflicts(entry.work, guard.span, guard.writes);
-             });
+         std::ranges::none_of(guards_, [&](const Guard& g) { return g.holds_up(entry, position); });
 }
 
 bool Queue::start_next() {
@@ -245,6 +245,18 @@ std::optional<std::string> Queue::obstacle() {
   return obstacle_locked();
 }
 
+void Queue::check_may_wait(Waiter& waiter) const {
+  waiter.check_may_wait();
+  // A signal handler runs inside the wait that it interrupts, which cannot go on until it returns.
+  const auto is_interrupted = [&](const Guard& guard) {
+    return guard.thread == std::this_thread::get_id() && guard.holds_up(entries_.front(), ended_);
+  };
+  if (entries_.empty() || std::ranges::none_of(guards_, is_interrupted)) return;
+  fail(Errc::State,
+       "this wait is in a signal handler that interrupted a read, and the work that it waits for "
+       "overwrites those bytes; raise from the handler or set a flag there, and wait afterwards");
+}
+
 template <class Done, class Serial>
 bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
   constexpr auto kNever = Waiter::Clock::time_point::max();
@@ -274,7 +286,7 @@ bool Queue::wait_for_position(uint64_t position, Waiter& waiter) {
   return wait_until(
       waiter, [&] { return ended_ >= position; },
       [&]() -> uint64_t {
-        waiter.check_may_wait();
+        check_may_wait(waiter);
         if (position <= started_) return entries_[position - 1 - ended_].serial;
         return started_ > ended_ ? entries_.front().serial : 0;
       });
@@ -285,7 +297,7 @@ bool Queue::wait(const Job& job, Waiter& waiter) { return wait_for_position(job.
 bool Queue::wait(Event& event, uint64_t value, Waiter& waiter) {
   Event::Status status;
   const auto settled = [&] { return (status = event.poll(value, bell_)).settled(); };
-  wait_until(waiter, settled, [&] { return waiter.check_may_wait(), uint64_t{0}; });
+  wait_until(waiter, settled, [&] { return check_may_wait(waiter), uint64_t{0}; });
   if (status.failure) throw *status.failure;
   return status.reached;
 }
@@ -294,7 +306,7 @@ bool Queue::wait_while_open(Event& event, uint64_t value, Waiter& waiter) {
   const auto over = [&] {
     return event.poll(value, bell_).settled() || (closed_ && entries_.empty());
   };
-  return wait_until(waiter, over, [&] { return waiter.check_may_wait(), uint64_t{0}; });
+  return wait_until(waiter, over, [&] { return check_may_wait(waiter), uint64_t{0}; });
 }
 
 bool Queue::wait_for_all(Waiter& waiter) {
@@ -321,7 +333,7 @@ void Queue::wait_for_writers_to_start(const Span& span, Waiter& waiter) {
 void Queue::wait_for_start(uint64_t position, Waiter& waiter) {
   wait_until(
       waiter, [&] { return started_ >= position; },
-      [&] { return waiter.check_may_wait(), started_ > ended_ ? entries_.front().serial : 0; });
+      [&] { return check_may_wait(waiter), started_ > ended_ ? entries_.front().serial : 0; });
 }
 
 void Queue::make_room(Waiter& waiter) {
@@ -355,6 +367,8 @@ void Queue::watch(Job& job, std::function<void()> watcher) {
 bool Queue::close(Waiter& waiter) {
   {
     Lock lock(mutex_);
+    pump();
+    if (!entries_.empty()) waiter.check_may_wait();  // a refusal leaves it open
     unusable_ = closed_ = true;  // `closed_` first, since `refuse` takes no lock
   }
   bell_->ring();

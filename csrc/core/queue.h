@@ -8,6 +8,7 @@
 #include <atomic>
 #include <deque>
 #include <list>
+#include <thread>
 
 #include "core/backend.h"
 #include "core/event.h"
@@ -112,6 +113,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
     const Span& span;
     bool writes;
     uint64_t from;  // the first position that it holds up
+    std::thread::id thread = std::this_thread::get_id();
+
+    bool holds_up(const Entry& entry, uint64_t position) const;
   };
 
   [[noreturn]] void refuse() const;
@@ -126,6 +130,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   uint64_t after_last_writer(const Span& span) const;
   uint64_t end_position() const { return ended_ + entries_.size(); }
   std::optional<std::string> obstacle_locked() const;
+  void check_may_wait(Waiter& waiter) const;
   void nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longest);
   template <class Done, class Serial>
   bool wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on);

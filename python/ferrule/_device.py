@@ -227,9 +227,9 @@ class Device(_core.Device):
         if self._profiled:
             raise StateError("this device is being profiled already; leave that block first")
         samples = _core.Samples()
-        self._profiled = True
-        self._set_profile(samples)
         try:
+            self._profiled = True
+            self._set_profile(samples)
             yield Profile(samples, self._name)
         finally:
             self._profiled = False

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import copy
 import operator
+import os
 import sys
 import threading
 import weakref
@@ -19,6 +20,7 @@ from ferrule._explain import Command, Explanation
 from ferrule.errors import _BY_CODE
 
 _EXIT_GRACE_SECONDS = 2.0
+_PLAIN = str | bytes | int | float | os.PathLike | None
 
 
 def exception(code: int, message: bytes) -> Exception:
@@ -32,14 +34,19 @@ def describe(error: BaseException) -> bytes:
 def entrust(event: _core.Event, error: BaseException) -> Callable[[], BaseException | None]:
     """Gives `error` for as long as `event` lives, and copies of it after that.
 
-    The core may hold no traceback. Its frames lead back to the event, in a cycle that the collector
-    could not see.
+    The core may hold no traceback and none of the user's objects. They can lead back to the event,
+    in a cycle that the collector could not see.
     """
-    held, spare = weakref.ref(vars(event).setdefault("_failure", lambda: error)), _bare_copy(error)
+    traceback = error.__traceback__  # each raise adds to it, and would keep that caller's locals
+    kept = vars(event).setdefault("_failure", lambda: error.with_traceback(traceback))
+    held, spare = weakref.ref(kept), _bare_copy(error)
     return lambda: original() if (original := held()) else spare and _bare_copy(spare)
 
 
 def _bare_copy(error: BaseException) -> BaseException | None:
+    fields = {name: value for name, value in vars(error).items() if name != "__notes__"}
+    if not all(isinstance(value, _PLAIN) for value in (*error.args, *fields.values())):
+        return None
     try:
         bare = copy.copy(error)
     except Exception:  # its constructor does not take its own args
@@ -114,8 +121,8 @@ def awaiting(work: _core.Submitted) -> Generator[Any, None, None]:
     work.wait()
 
 
-def start_callback_thread(serve: Callable[[], None]) -> None:
-    threading.Thread(target=serve, name="ferrule-callbacks", daemon=True).start()
+def start_thread(name: str, serve: Callable[[], None]) -> None:
+    threading.Thread(target=serve, name=name, daemon=True).start()
 
 
 @atexit.register

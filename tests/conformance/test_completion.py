@@ -6,6 +6,7 @@ import gc
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -144,6 +145,55 @@ def test_completion_does_not_need_the_callback_thread(dev):
     assert values(x) == [5] and not stuck.done
     free.set()
     stuck.wait()
+
+
+def test_an_await_does_not_need_the_callback_thread(dev):
+    async def step():
+        asyncio.get_running_loop().call_later(0.01, hold(dev))
+        await dev.command_buffer().commit()
+        return stuck.done
+
+    free = threading.Event()
+    stuck = dev.command_buffer().commit_then(lambda _: free.wait(20))
+    assert not asyncio.run(step())
+    free.set()
+    stuck.wait()
+
+
+def test_slow_callbacks_hold_back_the_submitter(dev):
+    called, behind = [], 0
+    for count in range(5000):
+        last = dev.command_buffer().commit_then(lambda _: called.append(time.sleep(1e-4)))
+        behind = max(behind, count - len(called))
+    last.wait()
+    assert behind <= 2 * 1024  # those in flight, and those that wait their turn
+
+
+def test_a_stuck_callback_does_not_hold_back_the_submitter(dev):
+    lock = threading.Lock()
+
+    def on_complete(_):
+        with lock:
+            pass
+
+    with lock:
+        for _ in range(3000):
+            last = dev.command_buffer().commit_then(on_complete)
+    last.wait(60)
+
+
+def test_a_close_that_a_callback_is_refused_leaves_the_device_open(dev):
+    releases = []
+
+    def on_complete(_):
+        release = hold(dev)
+        with pytest.raises(fr.StateError, match="callback"):
+            dev.close()
+        releases.append(release)
+
+    dev.command_buffer().commit_then(on_complete).wait()
+    releases[0]()
+    assert values(u32(dev, [1])) == [1]
 
 
 @pytest.mark.parametrize("ending", ["commit", "drop", "close"])
@@ -294,6 +344,36 @@ def test_a_failure_outlives_its_event(dev, error, raised):
     del event
     with pytest.raises(raised, match=r"w\.bin"):
         work.wait()
+
+
+class Request:
+    pass
+
+
+@pytest.mark.parametrize("through", ["args", "attribute"])
+def test_a_failure_that_names_the_owner_of_its_event_is_collected(dev, through):
+    request = Request()
+    error = RuntimeError(request if through == "args" else "cancelled")
+    error.request = request if through == "attribute" else None
+    request.event, alive = dev.event(), weakref.ref(request)
+    request.event.fail(error)
+    del request, error
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_failed_event_does_not_keep_the_locals_of_all_who_waited(dev):
+    def serve():
+        request = Request()
+        with contextlib.suppress(OSError):
+            event.wait(1)
+        return weakref.ref(request)
+
+    event = dev.event()
+    event.fail(OSError("no weights"))
+    first, _ = serve(), serve()
+    gc.collect()
+    assert first() is None
 
 
 def test_cycles_through_tracebacks_and_devices_are_collected(backend):

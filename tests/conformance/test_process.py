@@ -85,6 +85,82 @@ def test_exit_is_prompt_and_clean_with_everything_still_going(backend):
     assert called_back == "called back None" and time.time() - float(last_line_ran) < 5
 
 
+def test_exit_is_clean_while_a_callback_is_being_dropped(backend):
+    passes(
+        backend,
+        """
+        class Request:
+            def done(self, error):
+                pass
+
+            def __del__(self, sleep=time.sleep):
+                while threading.current_thread().name == "ferrule-callbacks":
+                    sleep(0.001)
+
+        dev = fr.Device()
+        release = hold(dev)
+        dev.command_buffer().commit_then(Request().done)
+        release()
+        """,
+    )
+
+
+def test_a_signal_handler_cannot_deadlock_on_the_read_that_it_interrupts(backend):
+    passes(
+        backend,
+        """
+        def on_alarm(*_):
+            run(dev, bump, [x], 1)
+            release()
+            dev.synchronize()
+
+        dev = fr.Device()
+        x, release = u32(dev, [0]), hold(dev)
+        run(dev, bump, [x], 1)
+        signal.signal(signal.SIGALRM, on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(fr.StateError, match="signal handler"):
+            x.numpy()
+        assert values(x) == [2]
+        """,
+    )
+
+
+@pytest.mark.parametrize("intrusion", ["fork", "ctrl-c"])
+def test_a_compile_outlasts_a_fork_and_a_handled_ctrl_c(tmp_path, intrusion):
+    started, go, compiler = tmp_path / "started", tmp_path / "go", tmp_path / "slow-cc"
+    compiler.write_text(
+        f"""#!/bin/sh
+        [ "$1" = --version ] && exit
+        touch '{started}'
+        until [ -e '{go}' ]; do sleep 0.01; done
+        exec cc "$@"
+        """
+    )
+    compiler.chmod(0o755)
+    passes(
+        "cpu",
+        f"""
+        import pathlib, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, lambda *_: None)
+        thread = threading.Thread(target=fr.Device().pipeline, args=[bump])
+        thread.start()
+        while not os.path.exists({str(started)!r}):
+            time.sleep(0.01)
+        if {intrusion == "ctrl-c"}:
+            os.killpg(0, signal.SIGINT)
+        else:
+            os.waitpid(os.fork() or sys.exit(), 0)
+        pathlib.Path({str(go)!r}).touch()
+        thread.join()
+        """,
+        CC=str(compiler),
+        FERRULE_CACHE_DIR=str(tmp_path / "cache"),
+    )
+
+
 def test_exit_does_not_wait_long_for_a_kernel_that_never_ends():
     output = passes(
         "cpu",

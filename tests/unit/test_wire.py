@@ -67,9 +67,14 @@ def parts(value):
 def test_the_golden_file_pins_every_tag():
     golden = (GOLDEN / f"vocabulary.v{ir.WIRE_VERSION}.wire").read_bytes()
     assert vocabulary().to_wire() == golden
-    assert repr(ir.Program.from_wire(golden)) == repr(vocabulary())
     choices = _wire.STATEMENT, _wire.EXPRESSION, _wire.PREDICATE_OR_NONE
     assert {r.cls for c in choices for r in c.records.values()} <= set(parts(vocabulary()))
+
+
+@pytest.mark.parametrize("version", range(1, ir.WIRE_VERSION + 1))
+def test_the_wire_bytes_of_every_version_open(version):
+    golden = (GOLDEN / f"vocabulary.v{version}.wire").read_bytes()
+    assert repr(ir.Program.from_wire(golden)) == repr(vocabulary())
 
 
 def test_a_pickle_from_the_first_release_loads():
@@ -79,6 +84,11 @@ def test_a_pickle_from_the_first_release_loads():
     assert kernel.program.fingerprint().hex().startswith("980d4e6c3c51065b9365b175dfbe61da")
     sites = Compiler("metal", "").describe(kernel.program).sites
     assert sites[0].location == 'File "saxpy.py", line 8\n    y[i] = a * x[i] + y[i]'
+    with fr.Device("cpu") as dev:
+        y = dev.tensor([1.0, 2.0])
+        with dev.command_buffer() as cb:
+            cb.dispatch(kernel, [dev.tensor([3.0, 4.0]), y, 10], 2)
+        assert y.numpy().tolist() == [31, 42]
 
 
 @pytest.mark.parametrize("seed", seeds(10))

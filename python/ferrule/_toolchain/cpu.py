@@ -121,13 +121,21 @@ class CpuToolchain(Toolchain):
         import tempfile
 
         contraction = f"-ffp-contract={'fast' if fast_math else 'off'}"
-        with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
-            library = Path(scratch, "kernel.so")
-            flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
-            done = subprocess.run(
-                [*self._command, *flags], input=source.encode(), capture_output=True, check=False
-            )
-            if done.returncode or not library.exists():
-                log = done.stderr.decode(errors="replace")
-                raise CompileError(f"{self._command[0]} could not compile {entry}:\n{log}")
+        # A child that another thread forks meanwhile would hold a pipe open, and would delete a
+        # TemporaryDirectory at its exit. In our process group, a terminal's Ctrl-C would kill cc.
+        scratch = Path(tempfile.mkdtemp(prefix="ferrule-"))
+        code, log, library = (scratch / name for name in ("kernel.c", "log", "kernel.so"))
+        flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
+        try:
+            code.write_bytes(source.encode())
+            with code.open("rb") as stdin, log.open("wb") as out:
+                command = [*self._command, *flags]
+                status = subprocess.call(
+                    command, stdin=stdin, stdout=out, stderr=out, process_group=0
+                )
+            if status or not library.exists():
+                text = log.read_text("utf-8", errors="replace")
+                raise CompileError(f"{self._command[0]} could not compile {entry}:\n{text}")
             return library.read_bytes()
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)

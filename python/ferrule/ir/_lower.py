@@ -137,7 +137,7 @@ class _Lowering:
                 case n.Load(name, (n.Const() as i,)) | n.Store(name, (n.Const() as i,)) if (
                     name in small
                     and is_integer(i.dtype)
-                    and i.is_well_formed
+                    and i._is_well_formed
                     and 0 <= i.value < small[name].count
                 ):
                     pass
@@ -388,7 +388,7 @@ class _Lowering:
     def _node(self, expression: n.Expr, parts: list[_Typed]) -> _Typed:
         match expression:
             case n.Const(dtype, bits):
-                if not expression.is_well_formed:
+                if not expression._is_well_formed:
                     raise ProgramError(f"{bits:#x} is not the bits of a {dtype}; use Const.of")
                 if is_signed(dtype):
                     return _Typed(n.Const.of(expression.value, carrier(dtype)), dtype)

@@ -123,7 +123,7 @@ class Const:
         return Const(dtype, value % (1 << 8 * dtype.itemsize))
 
     @property
-    def is_well_formed(self) -> bool:
+    def _is_well_formed(self) -> bool:
         return 0 <= self.bits < (2 if self.dtype is bool_ else 1 << 8 * self.dtype.itemsize)
 
     @property
