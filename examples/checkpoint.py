@@ -29,6 +29,13 @@ _PLAIN = {
 }
 
 
+_WEIGHT = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.(?P<layer>\d+)\."
+    r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|(input|post_attention)_layernorm)))\.weight"
+)
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
 class CheckpointError(Exception):
     """The checkpoint is missing, damaged, or not a model that llama.py can run."""
 
@@ -124,24 +131,43 @@ class Checkpoint:
             self.tokenizer = _load_tokenizer(path)
 
         self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
-        # As in transformers, one file beats an index, and a stored head beats a tied one.
-        self._shards: dict[str, str] = {}
-        if not (self._folder / "model.safetensors").exists():
-            self._shards = self._json("model.safetensors.index.json", {}).get("weight_map", {})
-        if "lm_head.weight" in (self._shards or self._names()):
+        self._stored = dict(self._weights())
+        # As in transformers, a stored head beats a tied one, and either of a tied pair will do.
+        if self.config.tied and _EMBEDDING not in self._stored and _HEAD in self._stored:
+            self._stored[_EMBEDDING] = self._stored.pop(_HEAD)
+        if _HEAD in self._stored:
             self.config = dataclasses.replace(self.config, tied=False)
 
-    def _names(self) -> list[str]:
-        with _reading(path := self._path("model.safetensors")), safe_open(path, "numpy") as file:
-            return list(file.keys())
+    def _files(self) -> dict[str, str]:
+        """The file of each stored name. As in transformers, one file beats an index."""
+        single, index = "model.safetensors", "model.safetensors.index.json"
+        if (self._folder / index).exists() and not (self._folder / single).exists():
+            with _reading(self._folder / index):
+                return dict(self._json(index)["weight_map"])
+        with _reading(path := self._path(single)), safe_open(path, "numpy") as file:
+            return dict.fromkeys(file.keys(), single)
+
+    def _weights(self) -> Iterator[tuple[str, tuple[str, str]]]:
+        """Each weight's name in llama.py, with its file and its name there."""
+        for stored, file in self._files().items():
+            name = stored if stored.startswith(("model.", "lm_head.")) else f"model.{stored}"
+            known = _WEIGHT.fullmatch(name)
+            if known and int(known["layer"] or 0) < self.config.layers:
+                yield name, (file, stored)
+            elif not name.endswith("rotary_emb.inv_freq"):  # config.json implies it
+                raise CheckpointError(
+                    f"{self._model} has {stored}, which a Llama of {self.config.layers} layers "
+                    "does not use; it is another architecture, or config.json is not its own"
+                )
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        if self._shards and name not in self._shards:
-            raise CheckpointError(f"model.safetensors.index.json of {self._model} lacks {name}")
-        path = self._path(self._shards.get(name, "model.safetensors"))
+        if name not in self._stored:
+            raise CheckpointError(f"{self._model} lacks {name}, which config.json implies")
+        file_name, stored = self._stored[name]
+        path = self._path(file_name)
         # The file is mapped for one weight at a time, so its pages never pile up in this process.
         with _reading(f"{name} from {path}"), safe_open(path, "numpy") as file:
-            array: NDArray[Any] = file.get_tensor(name)
+            array: NDArray[Any] = file.get_tensor(stored)
         if array.shape != shape or array.dtype not in (np.float32, np.float16, ml_dtypes.bfloat16):
             raise CheckpointError(
                 f"{name} is {array.dtype} {array.shape}; "
@@ -201,6 +227,8 @@ class Checkpoint:
     def _fetch(self, *patterns: str) -> Path:
         if Path(self._model).is_dir():
             return Path(self._model)
+        if Path(self._model).exists() or self._model.startswith(("/", ".", "~")):
+            raise CheckpointError(f"{self._model} is not a folder; give the one with config.json")
         from huggingface_hub import snapshot_download
 
         with _reading(f"{self._model}, which is not a folder, from the Hub"):

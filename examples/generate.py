@@ -77,6 +77,13 @@ def run(args: argparse.Namespace) -> None:
             f"this model takes 1 to {checkpoint.max_positions - 1}"
         )
     count = min(args.max_tokens, checkpoint.max_positions - len(prompt))
+    c = checkpoint.config
+    depths = c.width, c.hidden, c.heads * c.head_dim
+    if args.weights in QUANTIZED and any(depth % 32 for depth in depths):
+        sys.exit(
+            f"error: --weights {args.weights} needs widths that are multiples of 32, "
+            f"and this model's are {depths}; use bf16"
+        )
 
     dev = fr.Device(args.device)
     with progress(dev):
@@ -113,6 +120,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # the model may write what the terminal cannot show
     try:
         run(parse_arguments())
     except (CheckpointError, fr.Error) as error:

@@ -179,6 +179,50 @@ def test_resaved_and_edited_checkpoints_give_the_same_tokens(save, run, tmp_path
     assert run("one two")["ids"] == clean
 
 
+@pytest.mark.parametrize("form", ["head alone", "no prefix", "old RoPE buffer"])
+def test_other_ways_to_save_a_tied_model(save, run, tmp_path, form):
+    weights = save(tie_word_embeddings=True)
+    clean = run("one two")["ids"]
+    if form == "head alone":
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    elif form == "no prefix":
+        weights = {name.removeprefix("model."): w for name, w in weights.items()}
+    else:
+        weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
+    save_file(weights, tmp_path / "model.safetensors")
+    assert run("one two")["ids"] == clean
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.1.input_layernorm.weight",
+        "score.weight",
+    ],
+)
+def test_a_weight_that_would_go_unused_is_refused(save, run, tmp_path, extra):
+    save_file(save() | {extra: np.ones(32, np.float32)}, tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit, match=f"has {extra}, which a Llama"):
+        run("a")
+
+
+def test_options_that_do_not_suit_the_model_get_one_line(save, run, tmp_path):
+    save(intermediate_size=40)
+    with pytest.raises(SystemExit, match=r"--weights int8 .*\(32, 40, 32\)"):
+        run("a", "--weights", "int8")
+    for path in tmp_path / "model.safetensors", tmp_path / "absent":
+        with pytest.raises(SystemExit, match="is not a folder; give"):
+            run("a", "--model", str(path))
+
+
+def test_text_that_the_terminal_cannot_show_is_replaced():
+    command = [sys.executable, generate.__file__, "你好 你好 你好", "--raw", "--device", "cpu"]
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"??" in subprocess.check_output([*command, "--max-tokens", "8"], env=env)
+
+
 def test_templates_render_as_in_transformers(save, run, tmp_path):
     save()
     (tmp_path / "chat_template.jinja").write_text(

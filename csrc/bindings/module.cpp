@@ -75,14 +75,17 @@ std::string key_of(nb::handle description) {
   return {key.c_str(), key.size()};
 }
 
-uint32_t add_pipeline(PyDevice& self, const std::string& name, nb::handle description) {
+uint32_t add_pipeline(PyDevice& self, const std::string& name, nb::handle description,
+                      uint8_t origin) {
   std::vector<Site> sites;
   for (nb::handle site : description.attr("sites")) {
     sites.push_back({field<std::string>(site, "array"), field<std::string>(site, "location"),
                      field<bool>(site, "is_signed"), field<uint32_t>(site, "index_bits"),
                      field<uint32_t>(site, "width")});
   }
-  return self.core->add_pipeline(key_of(description), name, to_signature(description), sites).id;
+  Signature signature = to_signature(description);
+  signature.origin = Origin(origin);
+  return self.core->add_pipeline(key_of(description), name, signature, sites).id;
 }
 
 void load(PyDevice& self, nb::handle description, const nb::bytes& image) {

@@ -32,10 +32,13 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
                                  ? concat("under ", site.width)
                                  : concat(fault.limit + site.width - 1);
   const std::string width = site.width > 1 ? concat(" (", site.width, " elements from there)") : "";
-  return {Errc::Kernel, concat("kernel '", pipeline->name, "': index ", Number::of(index), width,
-                               " is out of bounds for ", site.array, ", whose length is ", length,
-                               "; guard the access or shrink the grid",
-                               site.location.empty() ? "" : "\n  ", site.location)};
+  const std::string fix = pipeline->signature.origin == Origin::User
+                              ? concat("guard the access or shrink the grid",
+                                       site.location.empty() ? "" : "\n  ", site.location)
+                              : "check the positions and token ids that the op was given";
+  return {Errc::Kernel,
+          concat("kernel '", pipeline->name, "': index ", Number::of(index), width,
+                 " is out of bounds for ", site.array, ", whose length is ", length, "; ", fix)};
 }
 
 }  // namespace ferrule

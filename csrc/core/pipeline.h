@@ -29,9 +29,14 @@ struct Parameter {
   bool is_written() const { return kind >= Kind::Out; }
 };
 
+// Whose kernel it is. An op checks when it records that its output lies apart from its other
+// tensors, or for an elementwise op exactly on one.
+enum class Origin : uint8_t { User, Op, ElementwiseOp };
+
 struct Signature {
   std::vector<Parameter> parameters;  // parameter n is slot n
   Dim3 workgroup_size{256, 1, 1};
+  Origin origin = Origin::User;
   // Hand-written source: it takes its parameters one by one in the backend's own convention, never
   // sees the argument block, and always runs whole groups.
   bool native = false;

@@ -34,6 +34,38 @@ void check_move(const Tape::Move& move, const Recording& recording, uint64_t dev
   }
 }
 
+// Moved tensors must still meet the op's rule, or it would read what it has already overwritten.
+template <class Moved>
+void check_overlaps(const Recording& recording, Moved moved) {
+  for (const Command& command : recording.commands) {
+    if (!command.pipeline || command.pipeline->signature.origin == Origin::User) continue;
+    const Signature& kernel = command.pipeline->signature;
+    struct Array {
+      Span before, after;
+      bool written;
+      size_t element_bytes;
+    };
+    std::vector<Array> arrays;
+    for (const Parameter& parameter : kernel.parameters) {
+      if (!parameter.is_array()) continue;
+      const auto [id, writes] = recording.bindings_of(command)[arrays.size()];
+      const Span& span = recording.ranges[id];
+      const Array next{span, moved(span), bool(writes), info(parameter.dtype).size};
+      for (const Array& other : arrays) {
+        const bool meet = next.after.overlaps(other.after) && !next.before.overlaps(other.before);
+        const bool in_place =
+            kernel.origin == Origin::ElementwiseOp && next.after.begin() == other.after.begin() &&
+            next.after.nbytes == other.after.nbytes && next.element_bytes == other.element_bytes;
+        if (!meet || in_place || !(next.written || other.written)) continue;
+        fail(Errc::Bind, "this rebind would make the output of the op's kernel '", command.name(),
+             "' overlap another of its tensors; keep them apart, and swap two tensors in one call, "
+             "as in rebind([(a, b), (b, a)])");
+      }
+      arrays.push_back(next);
+    }
+  }
+}
+
 }  // namespace
 
 Tape::Tape(std::shared_ptr<Device> device, std::shared_ptr<const Recording> recording)
@@ -88,6 +120,7 @@ void Tape::rebind(std::span<const Move> moves) {
     const auto [from, to] = found->second;
     return {to->buffer, to->offset + size_t(span.begin() - from->begin()), span.nbytes};
   };
+  check_overlaps(*state_.recording, moved);
   Recorder recorder(device_->workspace(), Barriers::Auto);
   recorder.append(*state_.recording, {.span = moved});
   state_ = {recorder.take()};

@@ -20,7 +20,7 @@ from ferrule._explain import Command, Explanation
 from ferrule.errors import _BY_CODE
 
 _EXIT_GRACE_SECONDS = 2.0
-_PLAIN = str | bytes | int | float | os.PathLike | None
+_PLAIN = str, bytes, int, float, os.PathLike, type(None)
 
 
 def exception(code: int, message: bytes) -> Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -22,7 +23,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Size = int | Sequence[int]
 
 
+class Origin(enum.IntEnum):
+    """As in csrc/core/pipeline.h."""
+
+    USER = 0
+    OP = 1
+    ELEMENTWISE_OP = 2
+
+
 class _Dispatchable:
+    _origin = Origin.USER
+
     def __init__(self, name: str) -> None:
         self.__name__ = name
         # From a device's id to its number for the pipeline. Dispatch reads it natively.
@@ -112,14 +123,16 @@ def func(function: _Function) -> _Function:
 
 
 class Template:
-    """A family of kernels, each translated when it is first asked for.
+    """A family of an op's kernels, each translated when it is first asked for.
 
     A call takes, by name, the dtype of each parameter annotated `In[Any]` (or `Any`, for a
     scalar), the value of each keyword-only parameter, and any option of `kernel` to override.
     """
 
-    def __init__(self, function: Callable[..., None], options: dict[str, Any]) -> None:
-        self._source, self._options = Source(function), options
+    def __init__(
+        self, function: Callable[..., None], origin: Origin, options: dict[str, Any]
+    ) -> None:
+        self._source, self._origin, self._options = Source(function), origin, options
         self._defaults = function.__kwdefaults__ or {}
         self._specialise = functools.lru_cache(maxsize=None, typed=True)(self._translate)
 
@@ -132,11 +145,15 @@ class Template:
         options = {name: given[name] for name in names if name in given}
         options["workgroup_size"] = _three(options.get("workgroup_size", 256))
         program = translate(self._source, Options(**options), given)
-        return Kernel(program, self._source.name.lstrip("_"))
+        specialised = Kernel(program, self._source.name.lstrip("_"))
+        specialised._origin = self._origin
+        return specialised
 
 
-def template(**options: Any) -> Callable[[Callable[..., None]], Template]:
-    return lambda function: Template(function, options)
+def template(
+    origin: Origin = Origin.OP, **options: Any
+) -> Callable[[Callable[..., None]], Template]:
+    return lambda function: Template(function, origin, options)
 
 
 class NativeKernel(_Dispatchable):
@@ -191,6 +208,12 @@ class NativeKernel(_Dispatchable):
         self._fast_math, self._cuda_awaits = bool(fast_math), bool(cuda_awaits)
         self._cooperative = bool(cooperative)
         self._dynamic_shared, self._cost = int(dynamic_shared), max(math.ceil(cost), 1)
+
+
+class TunedKernel(NativeKernel):
+    """An op's hand-written kernel."""
+
+    _origin = Origin.OP
 
 
 def _native_parameter(slot: int, annotation: object) -> Parameter:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ferrule import _core
-from ferrule._kernel import Kernel, NativeKernel
+from ferrule._kernel import Kernel, NativeKernel, Origin
 from ferrule.ir import Program
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Pipelines:
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
         self.counts: Counter[str] = Counter()
-        self._numbers: dict[tuple[str, Description], int] = {}
+        self._numbers: dict[tuple[str, Description, Origin], int] = {}
         self._lock = threading.Lock()
 
     def number(self, device: _core.Device, kernel: Compilable) -> int:
@@ -66,6 +66,7 @@ class Pipelines:
         name = (kernel.entry_op_id or "program") if isinstance(kernel, Program) else kernel.__name__
         name = name.encode(errors="backslashreplace").decode()
         description = self.compiler.describe(subject)
+        key = name, description, Origin.USER if isinstance(kernel, Program) else kernel._origin
         if not device._is_loaded(description):
             binary = self.compiler.build(subject)
             device._load(description, binary.image)
@@ -73,9 +74,9 @@ class Pipelines:
         with self._lock:
             self.counts["compiles" if compiled else "cache_hits"] += 1
             # A factory that defines one kernel again and again adds nothing to the device.
-            if (name, description) not in self._numbers:
-                self._numbers[name, description] = device._add_pipeline(name, description)
-            return self._numbers[name, description]
+            if key not in self._numbers:
+                self._numbers[key] = device._add_pipeline(*key)
+            return self._numbers[key]
 
 
 def compiler_for(backend: str, target: str) -> Compiler:

@@ -70,7 +70,7 @@ def test_embedding(dev, format):
 def test_a_bad_token_is_reported_by_its_value(dev, token, dtype):
     cb, out = dev.command_buffer(), dev.zeros((1, 320), fr.f32)
     ops.embedding(cb, dev.tensor([token], dtype), normal(dev, (11, 320), "int4"), out)
-    with pytest.raises(fr.KernelError, match=str(token)):
+    with pytest.raises(fr.KernelError, match=f"{token}.*token ids that the op was given$"):
         cb.commit().wait()
 
 

@@ -172,6 +172,32 @@ def test_rebind_may_make_a_copy_overlap_itself(dev):
     assert values(x) == [0, *range(39_999)]
 
 
+@pytest.mark.parametrize("tuned", "01")
+@pytest.mark.parametrize("rows", [1, 8])
+def test_rebind_keeps_an_ops_output_off_its_inputs(dev, monkeypatch, tuned, rows):
+    monkeypatch.setenv("FERRULE_TUNED", tuned)
+    x, out, cb = dev.tensor(np.ones((rows, 64))), dev.zeros((rows, 64)), dev.command_buffer()
+    fr.ops.matmul(cb, x, dev.tensor(np.ones((64, 64))), out)
+    tape = cb.capture()
+    tape.replay()
+    with pytest.raises(fr.BindError, match="overlap another of its tensors"):
+        tape.rebind(out, x)
+    tape.rebind([(x, out), (out, x)])
+    tape.replay()
+    assert (x.numpy() == 64 * 64).all()
+
+
+def test_rebind_may_put_an_elementwise_op_exactly_in_place(dev):
+    x, out, cb = u32(dev, [1, 2, 3]), dev.zeros(2, fr.u32), dev.command_buffer()
+    fr.ops.add(cb, x[:2], x[:2], out)
+    tape = cb.capture()
+    with pytest.raises(fr.BindError, match="overlap another of its tensors"):
+        tape.rebind(out, x[1:])
+    tape.rebind(out, x[:2])
+    tape.replay()
+    assert values(x) == [2, 4, 3]
+
+
 def test_a_refused_rebind_changes_nothing(dev):
     x, y = dev.zeros(4, fr.u32), dev.zeros(8, fr.u32)
     tape = capture(dev, bump, [x], 4)

@@ -29,7 +29,7 @@ class Impostor(fr.Device):
         description = self.compiler.describe(subject)
         if not self._is_loaded(description):
             self._load(dataclasses.replace(description, entry="fr_main"), self._nothing)
-        return self._add_pipeline(kernel.__name__, description)
+        return self._add_pipeline(kernel.__name__, description, kernel._origin)
 
 
 def record_products(dev, cb):

@@ -61,7 +61,7 @@ def attention(
         cb.dispatch_groups(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32)))
     # An unchecked kernel clamps the position to stay inside the cache, and this reports it.
     if isinstance(position, Param) and (rows > 1 or isinstance(launch.kernel, NativeKernel)):
-        cb.dispatch(_check_position(cache=k_cache.dtype), [_slots(k_cache), position], rows)
+        cb.dispatch(_attention_position(cache=k_cache.dtype), [_slots(k_cache), position], rows)
 
 
 def attend(p: Lookup) -> Launch:
@@ -126,7 +126,7 @@ def _splits(q: Tensor, cache: Tensor) -> int:
 
 
 @template()
-def _check_position(cache: In[Any], position: i32) -> None:
+def _attention_position(cache: In[Any], position: i32) -> None:
     cache[position + fr.global_id()]
 
 

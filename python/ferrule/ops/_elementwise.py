@@ -5,7 +5,7 @@ from typing import Any
 from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer
 from ferrule._dtypes import ALL, bool_, f32, is_float
-from ferrule._kernel import template
+from ferrule._kernel import Origin, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule.ops._call import FLOATS, Call
@@ -72,20 +72,20 @@ def record_gating(
     cb.dispatch(kernel, [gate, up, out], out.size)
 
 
-@template()
+@template(Origin.ELEMENTWISE_OP)
 def _binary(a: In[Any], b: In[Any], out: Out[Any], *, op: str, repeats: bool) -> None:
     i = fr.global_id()
     other = b[i % len(b) if repeats else i]
     out[i] = a[i] + other if op == "add" else a[i] * other
 
 
-@template()
+@template(Origin.ELEMENTWISE_OP)
 def _cast(x: In[Any], out: Out[Any]) -> None:
     i = fr.global_id()
     out[i] = x[i]
 
 
-@template()
+@template(Origin.ELEMENTWISE_OP)
 def _gate(gate: In[Any], up: In[Any], out: Out[Any], *, activation: str) -> None:
     i = fr.global_id()
     out[i] = activate(gate[i], activation) * f32(up[i])

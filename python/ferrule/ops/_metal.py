@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule._arrays import Tensor
 from ferrule._dtypes import DType, f32, i32
-from ferrule._kernel import NativeKernel
+from ferrule._kernel import NativeKernel, TunedKernel
 from ferrule._lang.annotations import In, Out
 from ferrule._resources import kernel_source
 from ferrule.ops import _portable
@@ -120,6 +120,6 @@ def _kernel(
     reads: Any = In
     writes: Any = Out
     signature = [*(reads[dtype] for dtype in arrays[:-1]), writes[arrays[-1]], *scalars]
-    return NativeKernel(
+    return TunedKernel(
         entry, signature, metal="\n".join(lines), workgroup_size=32 * simd_groups, cooperative=True
     )

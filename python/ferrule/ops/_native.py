@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule._arrays import Tensor
 from ferrule._dtypes import DType
-from ferrule._kernel import NativeKernel
+from ferrule._kernel import NativeKernel, TunedKernel
 from ferrule._lang.annotations import In, Out
 from ferrule._resources import kernel_source
 from ferrule.ops._product import IntProduct, Product
@@ -68,4 +68,4 @@ def _kernel(
     writes: Any = Out
     signature = [*(reads[dtype] for dtype in arrays[:-1]), writes[arrays[-1]], *scalars]
     sources: dict[str, Any] = {backend: "\n".join(lines)}
-    return NativeKernel(entry, signature, **sources, **options)
+    return TunedKernel(entry, signature, **sources, **options)
