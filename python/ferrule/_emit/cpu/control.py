@@ -49,12 +49,13 @@ class ControlPrinter(MemoryPrinter):
         self._loops: list[_Loop] = []
         self._meeting = "done"  # where the masked copy goes on once `m` is empty
 
-    def body(self) -> None:
-        """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier."""
+    def body(self, whole: str) -> None:
+        """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier.
+
+        `whole` is true only if `m` has every lane and the proofs so far hold.
+        """
         if self.doubled:
-            self.line(
-                f"if (FR_UNLIKELY(!({' && '.join(['m == FR_ALL', *self.proofs])}))) goto masked;"
-            )
+            self.line(f"if (FR_UNLIKELY(!({whole}))) goto masked;")
             self._block(self.kernel.body)
             self.line("goto done;")
             self.label("masked")

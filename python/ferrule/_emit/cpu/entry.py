@@ -173,13 +173,13 @@ class _Entry(ControlPrinter):
             if _is_per_gang(step) == per_gang:
                 self.compute(step)
 
-    def _run_gang(self, active: str) -> None:
+    def _run_gang(self, active: str, whole: str = "m == FR_ALL") -> None:
         self.line(f"m = {active};")
         self._prologue(per_gang=True)
         if self._gangs > 1:
             self.line("if (saved->resume) goto resume;")
         self.line("faulted = 0;")
-        self.body()
+        self.body(whole)
 
     def _independent(self) -> None:
         """Any group size, and partial groups. Lanes lie along x."""
@@ -212,10 +212,12 @@ class _Entry(ControlPrinter):
                     ("x_start", "x_start + FR_GANG"),
                     "(x_stop - x_start) / FR_GANG",
                 )
-            with self.braces("for (; x < x_stop; x += FR_GANG)"):
-                self._run_gang(
-                    "FR_LIKELY(x + FR_GANG <= x_stop) ? FR_ALL : fr_first_lanes(x_stop - x)"
-                )
+            # The loop repeats the gang's own test, so that a whole gang takes a single branch.
+            proofs = "".join(f"!{proof} ? 0 : " for proof in self.proofs)
+            self.line(f"const u64 x_whole = {proofs}x_stop - (x_stop - x_start) % FR_GANG;")
+            whole = "FR_LIKELY(x < x_whole)"
+            with self.braces(f"for (; {whole} || x < x_stop; x += FR_GANG)"):
+                self._run_gang(f"{whole} ? FR_ALL : fr_first_lanes(x_stop - x)", whole)
 
     def _cooperative(self) -> None:
         """Whole groups of a fixed size. Each gang is a SIMD group."""
