@@ -81,7 +81,7 @@ uint32_t add_pipeline(PyDevice& self, const std::string& name, nb::handle descri
   for (nb::handle site : description.attr("sites")) {
     sites.push_back({field<std::string>(site, "array"), field<std::string>(site, "location"),
                      field<bool>(site, "is_signed"), field<uint32_t>(site, "index_bits"),
-                     field<uint32_t>(site, "width")});
+                     field<uint32_t>(site, "width"), Site::Kind(field<uint8_t>(site, "kind"))});
   }
   Signature signature = to_signature(description);
   signature.origin = Origin(origin);

@@ -27,14 +27,20 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
   const bool narrow = site.index_bits == 32;
   const Wide index = !site.is_signed ? Wide(narrow ? uint32_t(fault.index) : fault.index)
                                      : Wide(narrow ? int32_t(fault.index) : int64_t(fault.index));
+  const std::string location = site.location.empty() ? "" : concat("\n  ", site.location);
+  if (site.kind == Site::Kind::Exponent) {
+    return {
+        Errc::Kernel,
+        concat("kernel '", pipeline->name, "': an integer cannot be raised to the negative power ",
+               Number::of(index), "; use a float base, as in 2.0 ** k", location)};
+  }
   // A vector's check is on where it may start.
   const std::string length = site.width > 1 && fault.limit == 0
                                  ? concat("under ", site.width)
                                  : concat(fault.limit + site.width - 1);
   const std::string width = site.width > 1 ? concat(" (", site.width, " elements from there)") : "";
   const std::string fix = pipeline->signature.origin == Origin::User
-                              ? concat("guard the access or shrink the grid",
-                                       site.location.empty() ? "" : "\n  ", site.location)
+                              ? concat("guard the access or shrink the grid", location)
                               : "check the positions and token ids that the op was given";
   return {Errc::Kernel,
           concat("kernel '", pipeline->name, "': index ", Number::of(index), width,

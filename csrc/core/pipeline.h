@@ -71,13 +71,16 @@ struct Executable {
   uint32_t shared_bytes = 0;  // static threadgroup memory, where only the backend's compiler knows
 };
 
-// A bounds check in a kernel's source.
+// A check in a kernel's source: of an index, or of an integer power's exponent.
 struct Site {
+  enum class Kind : uint8_t { Bounds, Exponent };
+
   std::string array;     // "x", or "x (axis 1)"
   std::string location;  // file, line and source text
   bool is_signed = true;
   uint32_t index_bits = 32;
   uint32_t width = 1;  // elements accessed from the index on
+  Kind kind = Kind::Bounds;
 };
 
 // Kernels with one digest share an Executable, but each reports faults with its own source lines.

@@ -45,6 +45,7 @@ class Site:
     is_signed: bool
     index_bits: int
     width: int
+    kind: d.SiteKind
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,7 @@ class Compiler:
             cooperative=kernel.cooperative,
             wide_index=kernel.index is i64,
             shared_bytes=sum(-(-a.count * a.storage.itemsize // 16) * 16 for a in shared),
-            sites=tuple(
-                Site(_text(s.array), _text(s.location or ""), s.is_signed, s.index_bits, s.width)
-                for s in kernel.sites
-            ),
+            sites=tuple(map(_site, kernel.sites)),
         )
 
     def source(self, subject: Subject) -> str:
@@ -199,6 +197,11 @@ def _parameter(parameter: d.Parameter, predicate: ShapePredicate | None = None) 
         str(predicate or ""),
         parameter.packing,
     )
+
+
+def _site(site: d.Site) -> Site:
+    array, location = _text(site.array), _text(site.location or "")
+    return Site(array, location, site.is_signed, site.index_bits, site.width, site.kind)
 
 
 def _encode(*fields: object) -> bytes:

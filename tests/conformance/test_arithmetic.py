@@ -242,23 +242,47 @@ def test_powers(dev):
         i = fr.global_id()
         out[i] = x[i] ** y[i]
 
-    @fr.kernel
-    def whole(x: fr.In[fr.i32], y: fr.In[fr.i32], out: fr.Out[fr.i32, 2]):
-        i = fr.global_id()
-        fr.store(out, (i, 0), (x[i] ** y[i], 2 ** y[i], x[i] ** 3, x[i] ** 11))
-
     a, b = every_pair(np.array([3, -3, -2, -0.5, 0, 0.5, 1, 2, 7.25, 10], np.float32))
     got = run(dev, power, a, b, np.zeros_like(a), threads=len(a))
     assert_within_ulps(got, a.astype(np.float64) ** b, 16)
 
-    def exact(base, exponent):
-        return pow(base, abs(exponent), 2**32) if exponent >= 0 or abs(base) == 1 else 0
 
-    a, b = every_pair(edges(fr.i32))
-    pairs = zip(a.tolist(), b.tolist(), strict=True)
-    want = [[exact(x, y), exact(2, y), exact(x, 3), exact(x, 11)] for x, y in pairs]
-    got = run(dev, whole, a, b, np.zeros((len(a), 4), np.int32), threads=len(a))
-    assert got.view(np.uint32).tolist() == want
+def whole_power(base, exponent, dtype):
+    """As the bits of the type. A result that would be a fraction is 0."""
+    is_whole = exponent >= 0 or abs(base) == 1
+    return pow(base, abs(exponent), 1 << 8 * dtype.itemsize) if is_whole else 0
+
+
+@pytest.mark.parametrize("dtype", [fr.i32, fr.u32, fr.i64])
+@pytest.mark.parametrize("checked", [True, False])
+def test_integer_powers_wrap(dev, dtype, checked):
+    @fr.kernel(checked=checked)
+    def powers(x: fr.In[dtype], y: fr.In[dtype], out: fr.Out[dtype, 2]):
+        i = fr.global_id()
+        guarded = 2 ** y[i] if y[i] >= 0 else 0
+        fr.store(out, (i, 0), (x[i] ** y[i], guarded, x[i] ** 3, x[i] ** 11))
+
+    a, b = every_pair(edges(dtype))
+    if checked:
+        is_whole = (b >= 0) | (abs(a) == 1)
+        a, b = a[is_whole], b[is_whole]
+    want = [
+        [whole_power(*pair, dtype) for pair in [(x, y), (2, y), (x, 3), (x, 11)]]
+        for x, y in zip(a.tolist(), b.tolist(), strict=True)
+    ]
+    got = run(dev, powers, a, b, np.zeros((len(a), 4), dtype), threads=len(a))
+    assert got.view(f"u{dtype.itemsize}").tolist() == want
+
+
+@pytest.mark.parametrize("dtype", [fr.i32, fr.i64])
+def test_a_negative_integer_exponent_is_a_kernel_error(dev, dtype):
+    @fr.kernel
+    def halve(k: fr.In[dtype], out: fr.Out[fr.f32]):
+        out[fr.global_id()] = 2 ** -k[fr.global_id()]
+
+    k = np.array([0] * 40 + [3], dtype)
+    with pytest.raises(fr.KernelError, match=r"(?s)negative power -3; use a float.*2 \*\* -k\["):
+        run(dev, halve, k, np.zeros(41, np.float32), threads=41)
 
 
 def test_special_values_behave_unless_fast_math_is_asked_for(dev):

@@ -11,6 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import assert_never
 
 from ferrule._dtypes import DType, bool_, f32, i32, integer_range, is_signed, u32, u64
 from ferrule._emit.hoisting import Hoisted, hoist
@@ -205,6 +206,8 @@ class ThreadPrinter(Printer):
                 self.line(f"{keyword};")
             case d.Sync():
                 self.line("fr_barrier();")
+            case _:
+                assert_never(step)
 
     def _repeat(self, loop: d.Repeat) -> None:
         """An innermost loop gets a second copy, without the checks that one test can settle."""
@@ -293,3 +296,5 @@ class ThreadPrinter(Printer):
                 wide = unsigned(place.index.dtype)
                 inside = f"{self.cast(wide, index)} < {self.cast(wide, self.operand(place.length))}"
                 self.line(f"if ({inside}) fr_prefetch({name} + {index});")
+            case _:
+                assert_never(step)

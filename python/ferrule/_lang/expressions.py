@@ -43,19 +43,6 @@ _MISSING = object()
 Inliner = Callable[[Helper, list[Any], dict[str, Any]], Any]
 
 
-@Helper
-def _integer_power(base: Any, exponent: Any) -> Any:
-    """With a negative exponent the result is truncated, so it is 0 unless the base is 1 or -1."""
-    result = base.dtype(exponent >= 0 or abs(base) == 1)
-    rest = exponent if exponent >= 0 else exponent & 1
-    while rest:
-        if rest & 1:
-            result *= base
-        base *= base
-        rest >>= 1
-    return result
-
-
 _SYMBOLS: dict[type, str] = {
     ast.In: "in",
     ast.NotIn: "not in",
@@ -135,7 +122,8 @@ class Expressions:
         dtype = v.common_type((base, exponent))
         if is_float(dtype) or v.known(exponent) in range(v.MAX_UNROLLED_POWER + 1):
             return v.apply(Op.POW, base, exponent)
-        return self._inline(_integer_power, [v.cast(base, dtype), v.cast(exponent, dtype)], {})
+        operands = v.cast(base, dtype).expr, v.cast(exponent, dtype).expr
+        return self._body.let(v.Scalar(ir.Apply(Op.POW, operands), dtype))
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, v.Array):
@@ -233,6 +221,11 @@ class Expressions:
 
 
 def _is_pure(value: ir.Expr) -> bool:
-    """Loads and SIMD operations are held as they are made, so only the outer node can be one."""
-    collective = isinstance(value, ir.Apply) and value.op.name.startswith("SIMD_")
-    return not (collective or isinstance(value, ir.Load))
+    """Whether a value may be computed on a path that does not need it.
+
+    Loads and integer powers can fault, and SIMD operations need every lane. Each is held as it is
+    made, so only the outer node can be one.
+    """
+    if isinstance(value, ir.Apply):
+        return not (value.op is Op.POW or value.op.name.startswith("SIMD_"))
+    return not isinstance(value, ir.Load)

@@ -1,5 +1,7 @@
 """A rough count of the operations in one thread, by which the CPU decides to wake its workers."""
 
+from typing import assert_never
+
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
@@ -27,4 +29,7 @@ def _of_step(step: d.Step) -> int:
             return trips * cost(body)
         case d.Repeat(body=body) | d.Forever(body):
             return cost(body) * (_UNKNOWN_TRIPS if d.can_repeat(body) else 1)
-    return 0
+        case d.Declare() | d.Set() | d.Check() | d.Touch() | d.Jump() | d.Sync():
+            return 0
+        case _:
+            assert_never(step)

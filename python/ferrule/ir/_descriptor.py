@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from typing import TypeAlias
+from typing import TypeAlias, assert_never
 
 from ferrule._dtypes import DType
 from ferrule.ir._buffers import Access
@@ -67,6 +67,13 @@ class Parameter:
         return 1 if self.access is None else 2 + (self.rank if self.rank > 1 else 0)
 
 
+class SiteKind(IntEnum):
+    """What a check tests. The numbers are those of `Site::Kind` in csrc/core/pipeline.h."""
+
+    BOUNDS = 0
+    EXPONENT = 1
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """What the host says about a failed check. Emitters use only the site's number."""
@@ -76,6 +83,7 @@ class Site:
     is_signed: bool
     index_bits: int
     width: int
+    kind: SiteKind = SiteKind.BOUNDS
 
 
 @internal
@@ -203,6 +211,7 @@ Step: TypeAlias = (
     | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
+_SIMPLE = (Compute, Declare, Set, Check, Read, Write, Update, Touch, Jump, Sync)  # without blocks
 
 
 class Spread(IntEnum):
@@ -252,9 +261,13 @@ class KernelDescriptor:
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
+    if isinstance(step, _SIMPLE):
+        return ()
     if isinstance(step, Branch):
         return step.then, step.otherwise
-    return (step.body,) if isinstance(step, Repeat | Forever) else ()
+    if isinstance(step, Repeat | Forever):
+        return (step.body,)
+    assert_never(step)
 
 
 def inputs_of(step: Step) -> tuple[Operand, ...]:
@@ -269,7 +282,10 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
             return (place.index,)
         case Write(place, operands) | Update(_, _, place, operands):
             return place.index, *operands
-    return ()
+        case Forever() | Jump() | Sync():
+            return ()
+        case _:
+            assert_never(step)
 
 
 def results_of(step: Step) -> tuple[Value, ...]:
@@ -278,7 +294,10 @@ def results_of(step: Step) -> tuple[Value, ...]:
             return (result,)
         case Read(results):
             return results
-    return ()
+        case Set() | Check() | Write() | Touch() | Branch() | Forever() | Jump() | Sync():
+            return ()
+        case _:
+            assert_never(step)
 
 
 def can_repeat(body: Block) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, assert_never
 
 from ferrule._dtypes import DType, bool_, f32, i32, i64, is_integer, is_signed, u32, u64
 from ferrule.errors import ProgramError
@@ -14,6 +14,7 @@ from ferrule.ir._arithmetic import Arithmetic, carrier
 from ferrule.ir._buffers import BufferDecl, MemoryKind
 from ferrule.ir._builder import Builder
 from ferrule.ir._layout import Memory, check_workgroup, lay_out
+from ferrule.ir._power import integer_power
 from ferrule.ir._typing import INTEGERS, result_type
 from ferrule.ir._uniformity import Uniformity
 from ferrule.ir._walk import nodes
@@ -223,6 +224,8 @@ class _Lowering:
                 add(d.Jump(keyword))
             case n.Barrier():
                 add(d.Sync())
+            case _:
+                raise AssertionError(f"lowering has no rule for {type(statement).__name__}")
 
     def _declare(self, name: str, value: _Typed) -> None:
         if name in self._scope:
@@ -405,7 +408,11 @@ class _Lowering:
                 return self._load(buffer, parts, 1)[0]
             case n.Apply(op):
                 dtype = result_type(op, [part.dtype for part in parts])
-                return _Typed(self._math.apply(op, [part.operand for part in parts]), dtype)
+                operands = [part.operand for part in parts]
+                if op is n.Op.POW and is_integer(dtype):
+                    power = integer_power(self.builder, *operands, checked=self._checked)
+                    return _Typed(power, dtype)
+                return _Typed(self._math.apply(op, operands), dtype)
             case n.Cast(dtype):
                 return _Typed(self._math.cast(*parts[0], dtype), dtype)
             case n.Bitcast(dtype):
@@ -415,6 +422,8 @@ class _Lowering:
                         f"bitcast needs two numeric types of one size, not {source} and {dtype}"
                     )
                 return _Typed(self._math.bitcast(operand, source, dtype), dtype)
+            case _:
+                assert_never(expression)
 
     def _id(self, kind: n.IdKind, axis: int) -> d.Operand:
         def read(op: str, axis: int) -> d.Operand:
@@ -439,7 +448,10 @@ def _parts(expression: n.Expr) -> tuple[n.Expr, ...]:
             return parts
         case n.Cast(_, value) | n.Bitcast(_, value):
             return (value,)
-    return ()
+        case n.Const() | n.Var() | n.Id() | n.Length() | n.Extent():
+            return ()
+        case _:
+            assert_never(expression)
 
 
 def _vector(items: tuple[_Item, ...]) -> tuple[_Item, ...]:

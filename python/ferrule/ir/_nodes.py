@@ -44,7 +44,7 @@ class Op(Enum):
     DIV = 3
     FLOOR_DIV = 4
     MOD = 5
-    POW = 6
+    POW = 6  # on integers, a negative exponent is a fault unless the base is 1 or -1
     MIN = 7
     MAX = 8
     AND = 9

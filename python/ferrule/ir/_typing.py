@@ -15,7 +15,8 @@ SIMD_REDUCTIONS = (Op.SIMD_SUM, Op.SIMD_MAX, Op.SIMD_MIN)
 # Operators whose operands all have one type: how many there are, and the types allowed.
 _RULES: dict[Op, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX), (2, NUMBERS)),
-    **dict.fromkeys((Op.DIV, Op.POW), (2, (f32,))),
+    Op.DIV: (2, (f32,)),
+    Op.POW: (2, NUMBERS),
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, (bool_, *INTEGERS))),
     **dict.fromkeys((Op.SHL, Op.SHR), (2, INTEGERS)),
     **dict.fromkeys(COMPARISONS, (2, NUMBERS)),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import assert_never
 
 from ferrule._dtypes import is_integer
 from ferrule.ir import _descriptor as d
@@ -101,6 +102,10 @@ class Uniformity:
                     self._jump(keyword)
                 case d.Sync():
                     self._require(step, Spread.GROUP)
+                case d.Check() | d.Write() | d.Touch():
+                    pass
+                case _:
+                    assert_never(step)
 
     def _nested(self, control: _Control, block: d.Block) -> None:
         self._control.append(control)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import assert_never
 
 from ferrule._dtypes import DType
 from ferrule._emit.cpu import pieces
@@ -134,8 +135,11 @@ class ControlPrinter(MemoryPrinter):
                     self._loop(step, number)
                 case d.Jump(keyword):
                     self._jump(keyword)
-                case d.Sync() if step in self._live:
-                    self._barrier(step, number)
+                case d.Sync():
+                    if step in self._live:  # a group of one gang has no one to wait for
+                        self._barrier(step, number)
+                case _:
+                    assert_never(step)
 
     # Checks
 
