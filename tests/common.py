@@ -1,6 +1,7 @@
 """Small kernels and helpers that the runtime's tests share."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -152,7 +153,10 @@ def passes(backend, source, **options):
 
 
 def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 * (sys.platform != "darwin")
+    """This process's own peak. On Linux, a child's ru_maxrss starts at its parent's."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def resident_bytes():

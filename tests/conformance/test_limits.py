@@ -15,6 +15,13 @@ def within(backend, gibibytes, source):
     return passes(backend, opening + textwrap.dedent(source) + ending)
 
 
+def test_a_memory_bound_holds_for_the_child_alone():
+    ballast = np.ones(192 << 20, np.uint8)  # raises this process's peak above the child's
+    with pytest.raises(AssertionError, match="AssertionError"):
+        within("cpu", 1 / 32, "np.ones(64 << 20, np.uint8)")
+    del ballast
+
+
 def test_commands(backend):
     within(
         backend,

@@ -179,7 +179,9 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::require(sim::controls.lenient || (range.location | range.length) % 4 == 0, "a blit of ",
                range.length, " bytes at ", range.location, " is not in multiples of 4");
   [self open].resources.insert(storage);
-  return storage->gpu + range.location;
+  // Through the host's mapping: a page that both mappings touch counts twice in the process's
+  // resident size, and once on a Mac. The commit checks that the buffer is resident.
+  return storage->host + range.location;
 }
 
 - (void)copyFromBuffer:(id<MTLBuffer>)source
