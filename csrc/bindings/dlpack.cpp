@@ -98,6 +98,25 @@ nb::object export_view(PyDevice& owner, const PyView& view, uint8_t code, uint8_
                    : make_capsule<Legacy>(view, tensor, flags);
 }
 
+// For a consumer on the host, of memory that the host cannot address.
+nb::object export_host_copy(PyDevice& owner, const PyView& view, uint8_t code, uint8_t bits,
+                            bool versioned) {
+  static constexpr std::align_val_t kAlignment{256};  // as DLPack asks
+  struct HostBuffer : Buffer {
+    ~HostBuffer() { operator delete(memory.host, kAlignment); }
+  };
+  const auto buffer = std::make_shared<HostBuffer>();
+  buffer->memory.host = static_cast<std::byte*>(operator new(view.nbytes, kAlignment));
+  PythonWaiter waiter;
+  owner.core->read(view, buffer->memory.host, true, waiter);
+  View copy = view;
+  copy.buffer = buffer;
+  const DLTensor tensor{
+      view.nbytes ? buffer->memory.host : nullptr, kHost, 0, 0, code, bits, 1, nullptr, nullptr, 0};
+  return versioned ? make_capsule<Versioned>(copy, tensor, kCopied)
+                   : make_capsule<Legacy>(copy, tensor, kCopied);
+}
+
 // A producer's tensor, whose deleter runs once this and every buffer made from it are gone.
 struct Foreign : RunsReleases {
   std::shared_ptr<void> owner;
@@ -140,6 +159,8 @@ std::optional<std::vector<int64_t>> per_axis(const DLTensor& tensor, const int64
 void bind_dlpack(nb::module_& module) {
   module.def("export_view", export_view, "device"_a, "view"_a, "code"_a, "bits"_a,
              "stream"_a.none(), "as_host"_a, "versioned"_a, "copied"_a);
+  module.def("export_host_copy", export_host_copy, "device"_a, "view"_a, "code"_a, "bits"_a,
+             "versioned"_a);
   module.def(
       "share",
       [](PyDevice& device, const PyView& view, uintptr_t stream) {

@@ -114,6 +114,7 @@ void bind_facts(nb::module_& module) {
       .def_ro("dlpack_type", &DeviceInfo::dlpack_type)
       .def_ro("ordinal", &DeviceInfo::ordinal)
       .def_ro("stream", &DeviceInfo::stream)
+      .def_ro("driver_version", &DeviceInfo::driver_version)
       .def_prop_ro("limits", [](const DeviceInfo& info) {
         const Limits& l = info.limits;
         const auto three = [](const Dim3& d) { return std::tuple(d[0], d[1], d[2]); };

@@ -35,7 +35,8 @@ struct DeviceInfo {
   Limits limits;
   int dlpack_type = 1;  // the DLDeviceType of its memory; 1 is the host's
   int ordinal = 0;
-  uintptr_t stream = 0;  // what another library orders before it hands memory over, or 0
+  uintptr_t stream = 0;    // what another library orders before it hands memory over, or 0
+  int driver_version = 0;  // on CUDA, where it bounds the compiler's: 12040 is 12.4
 };
 
 // Memory as DLPack names it: a pointer or a native buffer object, and bytes from there.
@@ -120,7 +121,8 @@ class Backend {
 
   // Only where DeviceInfo::stream is set. `follow` puts later submissions and transfers after what
   // a foreign stream holds now. `lead` puts that stream's later work after all submissions so far,
-  // or returns false if they are not all with the driver within `timeout`.
+  // or returns false if that takes more than `timeout`. `follow` throws State for a stream that is
+  // capturing a graph.
   virtual void follow(uintptr_t /*stream*/) {}
   virtual bool lead(uintptr_t /*stream*/, std::chrono::nanoseconds /*timeout*/) { return true; }
 };

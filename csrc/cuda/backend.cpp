@@ -2,6 +2,9 @@
 // of PyTorch and CuPy.
 #include "core/backend.h"
 
+#include <cstdlib>
+
+#include "cuda/janitor.h"
 #include "cuda/timeline.h"
 
 namespace ferrule::cuda {
@@ -11,8 +14,8 @@ constexpr int kDLCUDA = 2;
 
 // What opening a device finds out. The context is retained for good: making one takes long.
 struct Card {
-  explicit Card(int ordinal) {
-    load_driver();
+  explicit Card(int ordinal) : driver_version(load_driver()) {
+    const Relaxed relaxed;
     int count;
     check(cu.DeviceGetCount(&count), "counting devices", Errc::Unavailable);
     if (ordinal >= count) {
@@ -42,9 +45,18 @@ struct Card {
                         .max_groups = {INT32_MAX, UINT16_MAX, UINT16_MAX},
                         .max_threadgroup_memory = attribute(kMaxSharedOptIn),
                         .compute_units = attribute(kMultiprocessors)};
-    return {name, concat("sm_", capability, capability == 90 ? "a" : ""), limits, kDLCUDA, ordinal};
+    return {name,          concat("sm_", capability, capability == 90 ? "a" : ""),
+            limits,        kDLCUDA,
+            ordinal,       0,
+            driver_version};
   }
 
+  bool can_write_values() const {
+    const char* const allowed = std::getenv("FERRULE_CUDA_MEMOPS");
+    return attribute(kCanWriteValue64) && !(allowed && std::string_view(allowed) == "0");
+  }
+
+  const int driver_version;
   int device;
   Context context;
 };
@@ -53,15 +65,17 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const Card& card, int ordinal)
       : context_(card.context), info_(card.describe(ordinal)) {
-    timeline_.emplace(context_, card.attribute(kMajor) >= 9, info_.limits.compute_units);
-    info_.stream = reinterpret_cast<uintptr_t>(transfers_.get());
+    timeline_.emplace(context_, card.attribute(kMajor) >= 9, info_.limits.compute_units,
+                      card.can_write_values());
+    info_.stream = reinterpret_cast<uintptr_t>(imports_.get());
   }
 
   ~CudaBackend() override {
-    janitor_.drain();
     const Current current(context_);
+    janitor_.reset();
     timeline_.reset();
     marker_.reset();
+    imports_.reset();
     transfers_.reset();
   }
 
@@ -76,7 +90,7 @@ class CudaBackend final : public Backend {
                                             : cu.MemHostAlloc(&host, nbytes, kPortableAndMapped);
     };
     Status status = attempt();
-    if (status == Status::OutOfMemory) status = (janitor_.drain(), attempt());
+    if (status == Status::OutOfMemory) status = (janitor_->drain(), attempt());
     if (status == Status::OutOfMemory) {
       fail(Errc::OutOfMemory, info_.name, " has no room for ", nbytes, " more bytes, of its ",
            info_.limits.max_buffer_bytes, "; free other tensors");
@@ -95,13 +109,13 @@ class CudaBackend final : public Backend {
     return {.address = reinterpret_cast<uintptr_t>(shared.data) + shared.offset, .size = nbytes};
   }
 
-  // Freeing waits for the whole GPU, which also covers another library's use of shared memory.
+  Shared share(const Memory& memory) const override {
+    if (memory.handle) janitor_->note_export(memory);
+    return Backend::share(memory);
+  }
+
   void release(const Memory& memory) noexcept override {
-    if (!memory.handle) return;
-    janitor_.post([this, memory] {
-      const Current current(context_);
-      memory.host ? cu.MemFreeHost(memory.host) : cu.MemFree(memory.address);
-    });
+    if (memory.handle) janitor_->free(memory);
   }
 
   void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes,
@@ -121,7 +135,7 @@ class CudaBackend final : public Backend {
     const Current current(context_);
     auto kernel = std::make_unique<Kernel>(context_, std::string(image), entry);
     if (signature.native) kernel->check_parameters(entry, signature);
-    if (signature.dynamic_shared) kernel->allow_shared_bytes(info_.limits.max_threadgroup_memory);
+    kernel->plan_shared_memory(signature, info_.limits.max_threadgroup_memory);
     return kernel;
   }
 
@@ -140,18 +154,29 @@ class CudaBackend final : public Backend {
   std::optional<Fault> finish(uint64_t serial) override { return timeline_->finish(serial); }
 
   void follow(uintptr_t stream) override {
-    order(reinterpret_cast<Stream>(stream), {timeline_->stream(), transfers_.get()});
+    const Current current(context_);
+    const Stream foreign = reinterpret_cast<Stream>(stream);
+    // Waiting for it would pull our streams into the capture, where their work would never run.
+    if (is_capturing(foreign)) {
+      fail(Errc::State,
+           "the other library's stream is capturing a CUDA graph, which ferrule's work "
+           "cannot be part of; call from_dlpack and ordered_with outside the capture");
+    }
+    order(foreign, {timeline_->stream(), transfers_.get()});
   }
 
   bool lead(uintptr_t stream, std::chrono::nanoseconds timeout) override {
     if (!timeline_->flush(timeout)) return false;
-    order(timeline_->stream(), {reinterpret_cast<Stream>(stream)});
+    const Current current(context_);
+    const Stream foreign = reinterpret_cast<Stream>(stream);
+    // A capturing stream may not wait for work outside its graph, so the host waits in its place.
+    if (is_capturing(foreign)) return timeline_->drain(timeout);
+    order(timeline_->stream(), {foreign});
     return true;
   }
 
  private:
   void order(Stream first, std::initializer_list<Stream> later) {
-    const Current current(context_);
     std::lock_guard lock(marker_mutex_);
     check(cu.EventRecord(marker_.get(), first), "ordering with another stream", Errc::Bind);
     for (Stream stream : later) {
@@ -163,10 +188,13 @@ class CudaBackend final : public Backend {
   const Context context_;
   DeviceInfo info_;
   OwnedStream transfers_ = make_stream();
+  // Producers order this one after their work. It runs nothing, since one may pull it into a
+  // capture.
+  OwnedStream imports_ = make_stream();
   std::mutex marker_mutex_;
   OwnedMarker marker_ = make_marker(kNoTiming);
   std::optional<Timeline> timeline_;
-  Worker janitor_{"ferrule-free"};
+  mutable std::optional<Janitor> janitor_{std::in_place, context_};
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The part of the CUDA driver API that we use, found at run time so that one build works with or
-// without a GPU. The layouts are those of CUDA 12.4 and later.
+// without a GPU. tests/unit/test_cuda_header.py checks it against NVIDIA's cuda.h.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,21 @@
 
 namespace ferrule::cuda {
 
-enum class Status : int { Success = 0, OutOfMemory = 2, NotReady = 600 };
+// CUDA 12.4, as cuDriverGetVersion counts: the first to have all the functions below.
+inline constexpr int kOldestDriver = 12040;
+
+enum class Status : int {
+  Success = 0,
+  InvalidValue = 1,
+  OutOfMemory = 2,
+  InvalidHandle = 400,
+  NotReady = 600,
+  NotPermitted = 800,
+  NotSupported = 801,
+  CaptureUnsupported = 900,  // the first of the errors about stream capture
+  CaptureImplicit = 906,
+  CaptureWrongThread = 908,  // the last
+};
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
@@ -51,13 +65,25 @@ struct EdgeData {
 inline constexpr LaunchAttribute kProgrammaticLaunch{6, {1}};
 inline constexpr EdgeData kProgrammaticEdge{1, 0, 1, {}};
 
-enum DeviceAttribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kMaxSharedOptIn = 97 };
+enum DeviceAttribute {
+  kMultiprocessors = 16,
+  kMajor = 75,
+  kMinor = 76,
+  kMaxSharedOptIn = 97,
+  kCanWriteValue64 = 122,
+};
 enum FunctionAttribute { kMaxThreads = 0, kStaticShared = 1, kMaxDynamicShared = 8 };
-inline constexpr unsigned kNonBlocking = 1, kNoTiming = 2, kPortableAndMapped = 3;
+enum CaptureMode : int { kRelaxedCapture = 2 };
+enum CaptureStatus : int { kNotCapturing = 0 };
+inline constexpr unsigned kNonBlocking = 1, kBlockingSync = 1, kNoTiming = 2,
+                          kPortableAndMapped = 3;
+inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
 
 // name, the suffix of its symbol, parameters
 #define FERRULE_CUDA_FUNCTIONS(X)                                                                \
   X(Init, "", unsigned)                                                                          \
+  X(DriverGetVersion, "", int*)                                                                  \
+  X(ThreadExchangeStreamCaptureMode, "", CaptureMode*)                                           \
   X(GetErrorName, "", Status, const char**)                                                      \
   X(GetErrorString, "", Status, const char**)                                                    \
   X(DeviceGetCount, "", int*)                                                                    \
@@ -77,6 +103,7 @@ inline constexpr unsigned kNonBlocking = 1, kNoTiming = 2, kPortableAndMapped = 
   X(MemsetD8Async, "", uint64_t, uint8_t, size_t, Stream)                                        \
   X(StreamCreate, "", Stream*, unsigned)                                                         \
   X(StreamDestroy, "_v2", Stream)                                                                \
+  X(StreamIsCapturing, "", Stream, CaptureStatus*)                                               \
   X(StreamQuery, "", Stream)                                                                     \
   X(StreamSynchronize, "", Stream)                                                               \
   X(StreamWaitEvent, "", Stream, Marker, unsigned)                                               \
@@ -84,6 +111,7 @@ inline constexpr unsigned kNonBlocking = 1, kNoTiming = 2, kPortableAndMapped = 
   X(EventCreate, "", Marker*, unsigned)                                                          \
   X(EventDestroy, "_v2", Marker)                                                                 \
   X(EventRecord, "", Marker, Stream)                                                             \
+  X(EventSynchronize, "", Marker)                                                                \
   X(EventElapsedTime, "", float*, Marker, Marker)                                                \
   X(ModuleLoadData, "", Module*, const void*)                                                    \
   X(ModuleUnload, "", Module)                                                                    \
@@ -108,9 +136,10 @@ struct Driver {
 #undef FERRULE_DECLARE
 };
 
-// Filled in by `load_driver`, which throws Unavailable with the reason if it cannot.
+// Filled in by `load_driver`, which gives the driver's version, or throws Unavailable with the
+// reason.
 inline Driver cu;
-void load_driver();
+int load_driver();
 
 std::string describe(Status status);
 [[noreturn]] void refuse(Status status, const char* doing, Errc otherwise);
@@ -120,7 +149,39 @@ inline void check(Status status, const char* doing, Errc otherwise = Errc::Devic
   if (status != Status::Success) refuse(status, doing, otherwise);
 }
 
-// Makes a context current, and then gives the thread back as another library left it.
+// For a call whose failure has no caller to throw to: prints the failure, unless it is sticky,
+// which every later call reports anyway.
+void report(Status status, const char* doing) noexcept;
+
+inline bool is_capture_error(Status status) {
+  return status >= Status::CaptureUnsupported && status <= Status::CaptureWrongThread;
+}
+
+// Whether the context is beyond use. An unknown error counts as sticky, so that no wait hangs on
+// it.
+bool is_sticky(Status status);
+
+// Whether work on `stream` would join or invalidate a graph capture. Asking harms no capture.
+bool is_capturing(Stream stream);
+
+// While any thread captures a graph in the global mode, as PyTorch does by default, calls such as
+// cuMemAlloc and cuStreamQuery fail and invalidate the capture, unless their thread is relaxed.
+// Ours are safe to allow, since we never put work on a stream that is being captured.
+class Relaxed {
+ public:
+  Relaxed() : exchanged_(cu.ThreadExchangeStreamCaptureMode(&mode_) == Status::Success) {}
+  ~Relaxed() {
+    if (exchanged_) cu.ThreadExchangeStreamCaptureMode(&mode_);
+  }
+  Relaxed(const Relaxed&) = delete;
+
+ private:
+  CaptureMode mode_ = kRelaxedCapture;
+  const bool exchanged_;
+};
+
+// Makes a context current and relaxes the thread, and then gives the thread back as another library
+// left it. Every driver call on a context is made inside one.
 class Current {
  public:
   explicit Current(Context context) : pushed_(cu.CtxPushCurrent(context) == Status::Success) {}
@@ -131,13 +192,14 @@ class Current {
 
  private:
   const bool pushed_;
+  const Relaxed relaxed_;
 };
 
 template <auto destroy>
 struct Destroy {
   template <class Handle>
   void operator()(Handle handle) const {
-    (cu.*destroy)(handle);
+    report((cu.*destroy)(handle), "releasing a resource");
   }
 };
 

@@ -85,6 +85,19 @@ AFTER:
 }
 )";
 
+constexpr char kPublisher[] = R"(
+.version 7.8
+.target sm_70
+.address_size 64
+.visible .entry publish(.param .u64 p_address, .param .u64 p_value) {
+  .reg .u64 address, value;
+  ld.param.u64 address, [p_address];
+  ld.param.u64 value, [p_value];
+  st.release.sys.global.u64 [address], value;
+  ret;
+}
+)";
+
 }  // namespace
 
 Kernel::Kernel(Context owner, const std::string& image, const std::string& entry) : context(owner) {
@@ -118,10 +131,17 @@ void Kernel::check_parameters(const std::string& entry, const Signature& signatu
        ") in its signature; declare a pointer for each array, and each scalar by value");
 }
 
-void Kernel::allow_shared_bytes(uint32_t total) {
-  int fixed;
-  check(cu.FuncGetAttribute(&fixed, kStaticShared, function), "loading a kernel", Errc::Compile);
-  check(cu.FuncSetAttribute(function, kMaxDynamicShared, int(total) - fixed),
+void Kernel::plan_shared_memory(const Signature& signature, uint32_t limit) {
+  if (signature.shared_bytes > limit) {
+    fail(Errc::Compile, "the kernel's shared arrays take ", signature.shared_bytes,
+         " bytes, and this device's limit is ", limit, "; use smaller tiles");
+  }
+  if (signature.shared_bytes > kMaxStaticShared) static_bytes_in_dynamic = signature.shared_bytes;
+  if (!signature.dynamic_shared && !static_bytes_in_dynamic) return;
+  int declared;
+  check(cu.FuncGetAttribute(&declared, kStaticShared, function), "loading a kernel", Errc::Compile);
+  if (signature.native) shared_bytes = uint32_t(declared);
+  check(cu.FuncSetAttribute(function, kMaxDynamicShared, int(limit) - declared),
         "allowing a kernel its shared memory", Errc::Compile);
 }
 
@@ -129,6 +149,10 @@ std::unique_ptr<Kernel> load_mover(Context context, bool programmatic) {
   const std::string source = concat(".version 7.8\n.target sm_", programmatic ? 90 : 70,
                                     kMoverOpening, programmatic ? kMoverAwait : "", kMoverBody);
   return std::make_unique<Kernel>(context, source, "mover");
+}
+
+std::unique_ptr<Kernel> load_publisher(Context context) {
+  return std::make_unique<Kernel>(context, kPublisher, "publish");
 }
 
 void Call::move(const Target& target, uint64_t to, uint64_t from, uint64_t nbytes,
@@ -171,7 +195,8 @@ Call::Call(const Target& target, const Submission& submission, const Command& co
       arguments_[slot] = words + signature.parameters[slot].word;
     }
   }
-  params = {static_cast<const Kernel*>(command.pipeline->executable)->function, {}, arguments_};
+  const Kernel& kernel = *static_cast<const Kernel*>(command.pipeline->executable);
+  params = {kernel.function, {{}, {}, kernel.static_bytes_in_dynamic}, arguments_};
   std::ranges::copy(launch.groups, params.geometry.groups);
   std::ranges::copy(launch.group, params.geometry.group);
   for (size_t index = 0; index < signature.dynamic_shared; ++index) {

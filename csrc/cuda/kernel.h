@@ -7,17 +7,23 @@
 
 namespace ferrule::cuda {
 
+// The most that every GPU lets a kernel declare as __shared__. A generated kernel with more keeps
+// its static arrays at the start of its dynamic shared memory: see ferrule/_emit/cuda.py.
+inline constexpr uint32_t kMaxStaticShared = 48 << 10;
+
 struct Kernel final : Executable {
   Kernel(Context owner, const std::string& image, const std::string& entry);
   ~Kernel() override;
 
   // Refuses a native kernel whose parameters are not those of its signature.
   void check_parameters(const std::string& entry, const Signature& signature) const;
-  void allow_shared_bytes(uint32_t total);
+  // Lets its launches use up to `limit` bytes in all. Refuses static arrays that take more.
+  void plan_shared_memory(const Signature& signature, uint32_t limit);
 
   const Context context;
   Owned<Module, &Driver::ModuleUnload> module;
   Function function;
+  uint32_t static_bytes_in_dynamic = 0;
 };
 
 // What every call on one device needs.
@@ -32,6 +38,10 @@ struct Target {
 // Copies and fills are a kernel too, so that every command is one kind of graph node and may start
 // early. With no bytes to move, it stands in for a dispatch whose grid turned out empty.
 std::unique_ptr<Kernel> load_mover(Context context, bool programmatic);
+
+// publish(address, value) stores 8 bytes at once, after making all earlier writes visible to the
+// host.
+std::unique_ptr<Kernel> load_publisher(Context context);
 
 // One kernel launch. It points into itself, so it stays where it is made.
 struct Call {

@@ -28,8 +28,10 @@ OwnedStream make_stream() {
   return OwnedStream(stream);
 }
 
-Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors)
+Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
+                   bool can_write_values)
     : mover_(load_mover(context, programmatic)),
+      publisher_(can_write_values ? nullptr : load_publisher(context)),
       target_{context, programmatic, multiprocessors, 0, mover_->function} {
   void* pinned;
   check(cu.MemHostAlloc(&pinned, sizeof(Pinned), kPortableAndMapped), "pinning host memory");
@@ -42,7 +44,9 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors)
 
 Timeline::~Timeline() {
   launcher_.drain();
-  cu.MemFree(target_.fault_log);
+  // The last serial is seen a moment before its writer has ended.
+  report(cu.StreamSynchronize(stream()), "closing the device");
+  report(cu.MemFree(target_.fault_log), "freeing the fault log");
 }
 
 void Timeline::submit(const Submission& submission, uint64_t serial) {
@@ -107,18 +111,32 @@ void Timeline::launch(uint64_t serial) {
     slot.markers = std::move(markers);
     slot.refusal = std::move(refusal);
   }
-  const Status status =
-      cu.StreamWriteValue64(stream(), reinterpret_cast<uintptr_t>(&pinned_->ended), serial, 0);
-  if (status != Status::Success) fatal_ = status;
+  // Sticky or not, this failure leaves the submission with no end to wait for.
+  if (const Status status = mark_end(serial); status != Status::Success) fatal_ = status;
   lock.lock();
   launched_ = serial;
   launched_one_.notify_all();
+}
+
+Status Timeline::mark_end(uint64_t serial) {
+  uint64_t address = reinterpret_cast<uintptr_t>(&pinned_->ended);
+  if (!publisher_) return cu.StreamWriteValue64(stream(), address, serial, 0);
+  const LaunchConfig one_thread{{{1, 1, 1}, {1, 1, 1}, 0}, stream(), nullptr, 0};
+  void* arguments[] = {&address, &serial};
+  return cu.LaunchKernelEx(&one_thread, publisher_->function, arguments, nullptr);
 }
 
 bool Timeline::flush(std::chrono::nanoseconds timeout) {
   std::unique_lock lock(mutex_);
   const auto launched = [&, serial = submitted_] { return launched_ >= serial; };
   return launched() || (timeout > 0ns && launched_one_.wait_for(lock, timeout, launched));
+}
+
+bool Timeline::drain(std::chrono::nanoseconds timeout) {
+  std::unique_lock lock(mutex_);
+  const uint64_t serial = submitted_;
+  lock.unlock();
+  return wait(serial, timeout) >= serial;
 }
 
 // A stream that has faulted writes nothing more, so only asking the driver shows it.
@@ -130,8 +148,7 @@ void Timeline::check_health() {
   if (!idle) return;
   next_health_check_ = now + kBetweenHealthChecks;
   const Current current(target_.context);
-  const Status status = cu.StreamQuery(stream());
-  if (status != Status::Success && status != Status::NotReady) fatal_ = status;
+  if (const Status status = cu.StreamQuery(stream()); is_sticky(status)) fatal_ = status;
 }
 
 uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {

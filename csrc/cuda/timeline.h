@@ -1,5 +1,6 @@
 // The stream that submissions run on, and how the host learns that they have ended: the stream
 // writes each serial to pinned memory, which is quicker to see than an event or a host function.
+// Where streams cannot write values, a kernel of one thread does.
 #pragma once
 
 #include <atomic>
@@ -16,7 +17,7 @@ OwnedStream make_stream();
 // The methods are those of Backend. It is made and destroyed with the context current.
 class Timeline {
  public:
-  Timeline(Context context, bool programmatic, uint32_t multiprocessors);
+  Timeline(Context context, bool programmatic, uint32_t multiprocessors, bool can_write_values);
   ~Timeline();
 
   Stream stream() const { return stream_.get(); }
@@ -25,6 +26,8 @@ class Timeline {
   std::optional<Fault> finish(uint64_t serial);
   // Waits until the driver has all that was submitted.
   bool flush(std::chrono::nanoseconds timeout);
+  // Waits until all that was submitted has ended.
+  bool drain(std::chrono::nanoseconds timeout);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -45,10 +48,12 @@ class Timeline {
   bool driver_has_room(uint64_t serial) const;
   void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
+  Status mark_end(uint64_t serial);
   void check_health();
   void read_timings(Slot& slot);
 
   const std::unique_ptr<Kernel> mover_;
+  const std::unique_ptr<Kernel> publisher_;  // null if the stream can write values
   const OwnedStream stream_ = make_stream();
   Owned<Pinned*, &Driver::MemFreeHost> pinned_;
   Target target_;

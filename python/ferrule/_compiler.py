@@ -76,8 +76,8 @@ class Binary:
 class Compiler:
     """Thread-safe. Different kernels compile at the same time, and each only once."""
 
-    def __init__(self, backend: str, target: str) -> None:
-        self._backend, self._target = backend, target
+    def __init__(self, backend: str, target: str, driver_version: int = 0) -> None:
+        self._backend, self._target, self._driver_version = backend, target, driver_version
         self._images: dict[bytes, bytes] = {}
         self._locks: dict[bytes, threading.Lock] = {}
 
@@ -114,7 +114,7 @@ class Compiler:
             awaits=True,
             cooperative=kernel.cooperative,
             wide_index=kernel.index is i64,
-            shared_bytes=sum(-(-a.count * a.storage.itemsize // 16) * 16 for a in shared),
+            shared_bytes=sum(array.shared_bytes for array in shared),
             sites=tuple(map(_site, kernel.sites)),
         )
 
@@ -148,7 +148,7 @@ class Compiler:
         if self._backend == "cuda":
             from ferrule._toolchain.cuda import CudaToolchain
 
-            return CudaToolchain(self._target)
+            return CudaToolchain(self._target, self._driver_version)
         from ferrule._toolchain.metal import MetalToolchain
 
         return MetalToolchain()

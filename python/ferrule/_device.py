@@ -90,7 +90,7 @@ class Device(_core.Device):
         super().__init__(self._backend, ordinal, _barrier_mode(barriers), _shuffle_seed())
         self._name, self._target = self._info.name, self._info.target
         self._limits = Limits(*self._info.limits)
-        self._compiled = Pipelines(compiler_for(self._backend, self._target))
+        self._compiled = Pipelines(compiler_for(self._backend, self._info))
         self._profiled = False
 
     @property
@@ -255,7 +255,7 @@ def devices() -> list[Availability]:
 def _try(backend: str) -> Availability:
     try:
         info = _core.Device(backend, 0, None, 0)._info
-        compiler_for(backend, info.target).check()
+        compiler_for(backend, info).check()
     except UnavailableError as error:
         return Availability(backend, None, str(error))
     return Availability(backend, info.name, None)

@@ -63,19 +63,19 @@ def export(
             f"the tensor is on {_name(own)}, and cannot be shared with {_name(wanted)}; "
             "copy it with numpy()"
         )
+    code, bits = _type_of(tensor.dtype)
+    versioned = max_version is not None and max_version[0] >= 1
     if wanted != own and own[0] == _CUDA:
-        return tensor.numpy().__dlpack__(max_version=max_version)
+        return _core.export_host_copy(device, tensor, code, bits, versioned)
     order = _ordering(stream, on_cuda=own[0] == _CUDA)
     if copy:
         tensor = duplicate(tensor)
         order = _HOST_WAIT if order is None else order
-    versioned = max_version is not None and max_version[0] >= 1
     if tensor.read_only and not versioned:
         raise BufferError(
             "the tensor is read-only, which a legacy DLPack capsule cannot say; "
             "ask for max_version=(1, 0), or for copy=True"
         )
-    code, bits = _type_of(tensor.dtype)
     return _core.export_view(
         device, tensor, code, bits, order, wanted != own, versioned, copied=bool(copy)
     )

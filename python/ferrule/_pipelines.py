@@ -79,10 +79,20 @@ class Pipelines:
             return self._numbers[key]
 
 
-def compiler_for(backend: str, target: str) -> Compiler:
+def compiler_for(backend: str, info: _core.DeviceInfo) -> Compiler:
+    """Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve.
+
+    A compiler that is missing altogether is reported by the first kernel, since copies need none.
+    """
     from ferrule._compiler import Compiler  # with the cache, slow to import
 
-    return Compiler(backend, target)
+    compiler = Compiler(backend, info.target, info.driver_version)
+    if backend == "cuda":
+        from ferrule._toolchain import nvrtc
+
+        if any(nvrtc.installed()):
+            compiler.check()
+    return compiler
 
 
 def _subject(kernel: Compilable) -> Subject:

@@ -200,6 +200,25 @@ def test_the_fields_of_an_export(dev):
             t.__dlpack__(**bad)
 
 
+def test_an_export_to_the_host(dev):
+    """From CUDA it is a copy, and says so."""
+    is_copy, on_host = dev.backend == "cuda", {"dl_device": (1, 0), "max_version": (1, 0)}
+    for dtype, code in (fr.bf16, 4), (fr.f16, 2), (fr.bool_, 6), (fr.u64, 1):
+        array = (np.arange(6).reshape(3, 2) % 5).astype(dtype.dtype)
+        t = dev.tensor(array)
+        capsule = t[1:].__dlpack__(**on_host)
+        fields = look_inside(capsule, NAME).contents
+        assert (fields.code, fields.bits, fields.flags) == (code, 8 * dtype.itemsize, 2 * is_copy)
+        assert (fields.device[:], fields.shape[:2]) == ([1, 0], [2, 2])
+        assert ctypes.string_at(fields.data, array[1:].nbytes) == array[1:].tobytes()
+    assert as_numpy(t[1, 1]).tolist() == 3 and as_numpy(t[:0]).shape == (0, 2)
+    assert values(fr.Device("cpu").from_dlpack(t.__dlpack__(dl_device=(1, 0)))) == array.tolist()
+    if is_copy:
+        assert dev.empty(1, fr.bf16).__cuda_array_interface__["typestr"] == "<V2"
+        with pytest.raises(BufferError, match="numpy"):
+            t.__dlpack__(**on_host, copy=False)
+
+
 def test_array_protocol_waits_copies_and_reports_errors(dev):
     t = u32(dev, [1, 2])
     run(dev, bump, [t], 2)

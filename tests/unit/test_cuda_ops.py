@@ -11,15 +11,16 @@ from ferrule._compiler import Compiler
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
 TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
+HOPPER = TUNED | {"matmul_wgmma", "gemm_i8_wgmma"}
 
 
 class Impostor(fr.Device):
     """Host memory, for which the ops choose kernels as for CUDA. Each is compiled, and none run."""
 
-    def __init__(self, target):
+    def __init__(self, target, driver_version):
         super().__init__("cpu")
         self._backend, self._target = "cuda", target
-        self.compiler, self.built = Compiler("cuda", target), set()
+        self.compiler, self.built = Compiler("cuda", target, driver_version), set()
         self._nothing = self._compiled.compiler.build(NOTHING).image
 
     def _pipeline_id(self, kernel):
@@ -67,19 +68,19 @@ def record_the_rest(dev, cb):
 
 
 @pytest.mark.parametrize(
-    ("target", "tuned"),
-    [("sm_75", set()), ("sm_80", TUNED), ("sm_90a", TUNED | {"matmul_wgmma", "gemm_i8_wgmma"})],
+    ("target", "driver_version", "tuned"),
+    [("sm_75", 0, set()), ("sm_80", 0, TUNED), ("sm_90a", 0, HOPPER), ("sm_90a", 12040, HOPPER)],
 )
-def test_each_generation(target, tuned, monkeypatch):
+def test_each_generation(target, driver_version, tuned, monkeypatch):
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
-    with Impostor(target) as dev:
+    with Impostor(target, driver_version) as dev:
         try:
             dev.compiler.check()
         except fr.UnavailableError as error:
             pytest.skip(str(error))
         cb = dev.command_buffer()
         record_products(dev, cb)
-        if target == "sm_90a":  # these kernels are the same for all three
+        if (target, driver_version) == ("sm_90a", 0):  # these kernels are the same for all
             record_the_rest(dev, cb)
         cb.abandon()
     assert {name for name in dev.built if name.endswith(("mma", "streamed"))} == tuned

@@ -11,6 +11,7 @@ from ferrule._emit import cuda
 from ferrule._emit.cpu import pieces
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
+from shared_arrays import mixer
 
 
 def check(target, case):
@@ -80,8 +81,8 @@ def test_kernels_are_really_vectorised(target):
     assert "fr_gather" not in target.compiler.source(gemv.program).partition("FR_ENTRY {")[2]
 
 
-def nvrtc(architecture):
-    compiler = Compiler("cuda", architecture)
+def nvrtc(architecture, driver_version=0):
+    compiler = Compiler("cuda", architecture, driver_version)
     try:
         compiler.check()
     except fr.UnavailableError as error:
@@ -89,11 +90,20 @@ def nvrtc(architecture):
     return compiler
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
-def test_programs_compile_through_nvrtc(architecture):
-    compiler = nvrtc(architecture)
-    for seed in seeds(6, first=int(architecture[3:5])):
+@pytest.mark.parametrize(
+    ("architecture", "driver_version", "count"),
+    [("sm_75", 0, 6), ("sm_90a", 0, 6), ("sm_70", 12040, 2), ("sm_90a", 12040, 1)],
+)
+def test_programs_compile_through_nvrtc(architecture, driver_version, count):
+    compiler = nvrtc(architecture, driver_version)
+    for seed in seeds(count, first=int(architecture[3:5])):
         assert compiler.build(generate(seed).program).image.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_120"])
+def test_large_shared_arrays_compile_through_nvrtc(architecture):
+    for dynamic in 0, 256:
+        assert nvrtc(architecture).build(mixer(60 << 10, dynamic).program).image[:4] == b"\x7fELF"
 
 
 def test_programs_compile_through_nvrtc_in_pieces(monkeypatch, tmp_path):

@@ -14,6 +14,7 @@ from ferrule.ir import _descriptor as d
 MAX_WHOLE = 10_000
 MAX_PIECE = 1000
 IS_CUT = "// ferrule: cut into pieces\n"  # the first line of such a kernel
+_MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
 
 
 def emit(kernel: d.KernelDescriptor) -> str:
@@ -66,7 +67,11 @@ class _Cuda(ThreadPrinter):
         return self.text()
 
     def _arrays(self) -> None:
-        offset = ["fr_dynamic_shared"]
+        # Only dynamic shared memory can pass 48 KiB on every GPU. Static arrays that take more
+        # come first in it, and the backend adds their size to each launch.
+        static_bytes = sum(array.shared_bytes for array in self.kernel.arrays)
+        in_dynamic, static_offset = static_bytes > _MAX_STATIC_SHARED, 0
+        offset = ["fr_dynamic_shared", *([str(static_bytes)] if in_dynamic else [])]
         for array in self.kernel.arrays:
             name, storage = array_name(array), array.storage.name
             if array.space is d.Space.GLOBAL:
@@ -78,6 +83,10 @@ class _Cuda(ThreadPrinter):
                 start = " + ".join(offset)
                 self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
                 offset.append(f"fr_padded({self.word(array.word)})")
+            elif array.space is d.Space.SHARED and in_dynamic:
+                start = f"fr_dynamic_shared + {static_offset}"
+                self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
+                static_offset += array.shared_bytes
             else:
                 shared = "__shared__ __align__(16) " if array.space is d.Space.SHARED else ""
                 self.line(f"{shared}{storage} {name}[{array.count}];")

@@ -51,6 +51,12 @@ class Array:
     def is_dynamic(self) -> bool:
         return self.space is Space.SHARED and self.count == 0
 
+    @property
+    def shared_bytes(self) -> int:
+        """The static threadgroup memory that it takes, padded to 16 bytes."""
+        nbytes = self.count * self.storage.itemsize if self.space is Space.SHARED else 0
+        return -(-nbytes // 16) * 16
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:

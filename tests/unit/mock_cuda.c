@@ -1,0 +1,127 @@
+// A libcuda.so.1 with no GPU behind it. Memory is the host's and kernels do nothing, but it keeps
+// the rules of cuda.h on stream capture, and fails where a test asks. Every function that is not
+// here succeeds: test_cuda_driver.py defines those.
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { kRelaxed = 2, kNotReady = 600, kNotSupported = 801, kProhibited = 900, kImplicit = 906 };
+#define LEGACY_STREAM ((void*)1)
+
+// What a test sets.
+int driver_version = 13000, capability = 90, can_write_values = 1, query_error, free_error;
+int capturing, captured_stream;  // some thread captures that stream, in the global mode
+int capture_is_blocking;         // the legacy stream would wait for that stream
+int stalled;                     // a submission does not end until a query finds this cleared
+
+// What a test reads.
+_Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_at_last_free;
+_Atomic int published, launch_shared_bytes, allowed_shared_bytes;
+
+static _Thread_local int mode;
+static char ordinary_kernel, publisher, handle;
+static uint64_t* _Atomic stalled_address;
+static uint64_t stalled_serial;
+
+int thread_mode(void) { return mode; }
+
+static int unsafe_call(void) {
+  return capturing && mode != kRelaxed ? (++invalidated, kProhibited) : 0;
+}
+
+static int use_stream(void* stream) {
+  if (!capturing) return 0;
+  if (stream == LEGACY_STREAM && capture_is_blocking) return ++invalidated, kImplicit;
+  return (intptr_t)stream == captured_stream ? (++invalidated, kProhibited) : 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* other) {
+  const int before = mode;
+  mode = *other, *other = before;
+  return 0;
+}
+
+int cuStreamIsCapturing(void* stream, int* status) {
+  if (capturing && capture_is_blocking && stream == LEGACY_STREAM) return kImplicit;
+  *status = capturing && (intptr_t)stream == captured_stream;
+  return 0;
+}
+
+// NVRTC asks the driver for its cache this way.
+int cuGetExportTable(void** table, void* id) { return kNotSupported; }
+int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetName(char* name, int size, int device) { return strcpy(name, "Mock GPU"), 0; }
+int cuDeviceTotalMem_v2(size_t* nbytes, int device) { return *nbytes = 16 << 20, 0; }
+
+int cuDeviceGetAttribute(int* value, int which, int device) {
+  *value = which == 75    ? capability / 10
+           : which == 76  ? capability % 10
+           : which == 97  ? 99 << 10
+           : which == 122 ? can_write_values
+                          : 4;
+  return 0;
+}
+
+int cuMemAlloc_v2(void** memory, size_t nbytes) {
+  if (unsafe_call()) return kProhibited;
+  ++live_allocations;
+  return posix_memalign(memory, 256, nbytes);
+}
+
+int cuMemFree_v2(void* memory) {
+  if (unsafe_call()) return kProhibited;
+  if (free_error) return free_error;
+  legacy_waits_at_last_free = legacy_waits;
+  free(memory);
+  return --live_allocations, 0;
+}
+
+int cuMemHostAlloc(void** memory, size_t nbytes, unsigned flags) {
+  return unsafe_call() ?: posix_memalign(memory, 256, nbytes);
+}
+int cuMemFreeHost(void* memory) { return unsafe_call() ?: (free(memory), 0); }
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t n, void* s) { return memcpy(to, from, n), 0; }
+int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t n, void* s) { return memcpy(to, from, n), 0; }
+
+int cuStreamCreate(void** stream, unsigned flags) { return *stream = &handle, 0; }
+int cuStreamSynchronize(void* stream) { return unsafe_call(); }
+int cuStreamWaitEvent(void* stream, void* event, unsigned flags) { return use_stream(stream); }
+int cuEventCreate(void** event, unsigned flags) { return *event = &handle, 0; }
+int cuEventRecord(void* event, void* stream) { return use_stream(stream); }
+int cuEventSynchronize(void* event) { return unsafe_call() ?: (++legacy_waits, 0); }
+
+static int end_submission(uint64_t* address, uint64_t serial) {
+  if (stalled) return stalled_serial = serial, stalled_address = address, 0;
+  return __atomic_store_n(address, serial, __ATOMIC_RELEASE), 0;
+}
+
+int cuStreamWriteValue64_v2(void* stream, uint64_t* address, uint64_t value, unsigned flags) {
+  return can_write_values ? end_submission(address, value) : kNotSupported;
+}
+
+int cuStreamQuery(void* stream) {
+  ++queries;
+  if (unsafe_call()) return kProhibited;
+  if (stalled) return query_error ?: kNotReady;
+  uint64_t* const address = atomic_exchange(&stalled_address, NULL);
+  return address ? end_submission(address, stalled_serial) : 0;
+}
+
+int cuModuleLoadData(void** module, void* image) { return unsafe_call() ?: (*module = &handle, 0); }
+int cuModuleUnload(void* module) { return unsafe_call(); }
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  return *function = strcmp(name, "publish") ? &ordinary_kernel : &publisher, 0;
+}
+
+int cuFuncGetAttribute(int* value, int which, void* function) {
+  return *value = which ? 0 : 1024, 0;
+}
+int cuFuncSetAttribute(void* function, int which, int n) { return allowed_shared_bytes = n, 0; }
+
+int cuLaunchKernelEx(const unsigned* config, void* function, void** arguments, void** extra) {
+  if (function != &publisher) return launch_shared_bytes = config[6], 0;
+  return ++published, end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);
+}
