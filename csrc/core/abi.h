@@ -31,8 +31,11 @@ struct Launch {
 inline constexpr size_t kLaunchWords = sizeof(Launch) / sizeof(Word);
 static_assert(sizeof(Launch) == 64);
 
-// An out-of-bounds index. It starts zeroed; the first thread to swap `site` from 0 fills the rest.
+// A failed check. It starts zeroed; the first thread to swap `site` from 0 fills the rest.
 struct Fault {
+  // In place of a site: a CPU kernel could not allocate `limit` bytes for a workgroup's state.
+  static constexpr uint32_t kNoMemory = UINT32_MAX;
+
   uint32_t site;  // 1 + the position in Pipeline::sites
   uint32_t pipeline;
   uint64_t index;  // as an unsigned number of Site::index_bits

@@ -19,6 +19,12 @@ const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
 
 Error describe_fault(const Fault& fault, const Batch& batch) {
   const Pipeline* pipeline = find_pipeline(batch, fault.pipeline);
+  if (pipeline && fault.site == Fault::kNoMemory) {
+    return {
+        Errc::OutOfMemory,
+        concat("kernel '", pipeline->name, "': the system refused ", fault.limit,
+               " bytes for a workgroup's variables; free other tensors or use a smaller group")};
+  }
   if (!pipeline || fault.site - 1 >= pipeline->sites.size()) {
     return {Errc::Kernel,
             "a kernel overwrote the fault record; check the unchecked and native ones"};

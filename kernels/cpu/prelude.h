@@ -53,8 +53,13 @@ typedef vi32 vindex;
 #define FR_RARELY(x) __builtin_expect_with_probability(!!(x), 1, 0.0001)
 #define FR_UNROLL _Pragma("GCC unroll 16")
 #define FR_CONVERT __builtin_convertvector
-// Keeps the compiler from reasoning that an array is undefined, and so dropping a check.
-#define FR_UNSPECIFIED(array) __asm__("" : "=m"(array))
+// Makes the compiler forget what a variable holds.
+#define FR_HIDE(x)                       \
+  ({                                     \
+    __auto_type hidden = x;              \
+    __asm__ volatile("" : "+m"(hidden)); \
+    x = hidden;                          \
+  })
 
 // F(lane, x) for each lane.
 #define FR_EACH4(F, x, n) F(n, x), F(n + 1, x), F(n + 2, x), F(n + 3, x)
@@ -218,6 +223,19 @@ FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* blo
   fault->index = index;
   fault->limit = limit;
 }
+
+// Storage for `name[count]` until the entry returns. The asm keeps the compiler from reasoning that
+// the elements are undefined, and so dropping a check.
+#define FR_ON_STACK(T, name, count)           \
+  T name[count] __attribute__((aligned(64))); \
+  __asm__("" : "=m"(name))
+#define FR_ON_HEAP(T, name, count)                                                                 \
+  void* name##_block __attribute__((cleanup(fr_free))) = __builtin_malloc(sizeof(T[count]) + 128); \
+  if (!name##_block) return fr_fault(fr_faults, fr_block, FR_NO_MEMORY, 0, sizeof(T[count]));      \
+  T* const name = (T*)((u64)name##_block + 127 & -128ull);                                         \
+  __asm__("" : "=m"(*(T(*)[count])name))
+#define FR_NO_MEMORY (~0u)  // Fault::kNoMemory
+FR_INLINE void fr_free(void** block) { __builtin_free(*block); }
 
 #define FR_CHECKS(S, U)                                                                        \
   /* The lanes in which `base + lane` is in bounds. It reports an active one that is not. */   \

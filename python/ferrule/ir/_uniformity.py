@@ -50,11 +50,20 @@ class Uniformity:
         self._multiples: set[d.Value] = set()  # of SIMD_WIDTH
         self._depths: dict[d.Value, int] = {}
         self._control: list[_Control] = []
+        self._users: dict[d.Operand, list[d.Compute | d.Declare | d.Set]] = {}
         self._changed = True
         while self._changed:
             self._changed = False
             self._returned = Spread.GROUP
             self._block(block)
+            if self._changed and not self._users:
+                self._find_users(block)
+
+    def _find_users(self, block: d.Block) -> None:
+        for step in d.walk(block):
+            if isinstance(step, d.Compute | d.Declare | d.Set):
+                for operand in d.inputs_of(step):
+                    self._users.setdefault(operand, []).append(step)
 
     def _of(self, operand: d.Operand) -> Spread:
         return Spread.GROUP if isinstance(operand, Const) else self.spreads[operand]
@@ -137,7 +146,23 @@ class Uniformity:
     def _widen(self, variable: d.Value, spread: Spread) -> None:
         before = self.spreads.get(variable)
         self.spreads[variable] = spread if before is None else _either(before, spread)
-        self._changed |= before is not None and self.spreads[variable] is not before
+        if before is not None and self.spreads[variable] is not before:
+            self._changed = True
+            self._propagate(variable)
+
+    def _propagate(self, widened: d.Value) -> None:
+        """Follows assignments backwards too. A delay line would otherwise take a pass per stage."""
+        pending = [widened]
+        while pending:
+            for step in self._users.get(pending.pop(), ()):
+                if isinstance(step, d.Compute):
+                    target, spread = step.result, self._compute(step)
+                else:
+                    target = step.variable
+                    spread = _either(self.spreads[target], self._of(step.value))
+                if spread is not self.spreads[target]:
+                    self.spreads[target] = spread
+                    pending.append(target)
 
     def _require(self, step: d.Step, agreement: Spread) -> None:
         if max(self._divergence(), self._returned) > agreement:

@@ -5,7 +5,8 @@ and none has faulted, so it has no masks and no guards. Where lanes would part, 
 fail, it jumps to the same place in the *masked* copy, which keeps the active lanes in `m` and is
 always right. That copy jumps back wherever the lanes have all met again.
 
-A very large kernel has only the masked copy, cut into pieces.
+A large kernel is cut into pieces, each a function with both copies. The entry then holds only what
+joins the pieces, as a masked copy.
 """
 
 from __future__ import annotations
@@ -17,13 +18,14 @@ from typing import assert_never
 from ferrule._dtypes import DType
 from ferrule._emit.cpu import pieces
 from ferrule._emit.cpu.lanes import compare
-from ferrule._emit.cpu.liveness import live_at_barriers
+from ferrule._emit.cpu.liveness import carried_by, live_at_barriers
 from ferrule._emit.cpu.memory import MemoryPrinter
 from ferrule._emit.cutting import weight
 from ferrule._emit.hoisting import Hoisted, hoist
 from ferrule.ir import _descriptor as d
 
 _PIECE_EXITS = {"break": 1, "continue": 2}  # what a piece returns to steer a loop outside it
+_MAX_TRANSPARENT = 32  # loop-carried variables
 
 
 @dataclass(frozen=True)
@@ -38,30 +40,33 @@ class ControlPrinter(MemoryPrinter):
         """`gangs` is how many take turns between barriers."""
         super().__init__(kernel, width, gang)
         self._numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
+        # Whether the function that is being printed has a full copy.
         self.doubled = weight(kernel.body) * len(self.parts) <= pieces.MAX_WHOLE
+        self.masked_only = (
+            set() if self.doubled else pieces.masked_only(kernel.body, len(self.parts))
+        )
         self._live = live_at_barriers(kernel.body) if gangs > 1 else {}
         self.saved: dict[int, list[str]] = {}  # by barrier, the variables that outlast it
         self.pieces: list[list[str]] = []
-        self.proofs: list[
-            str
-        ] = []  # flags of the open loops; the full copy runs only if all are set
+        self.proofs: list[str] = []  # flags of the open loops; the full copy needs all of them set
         self._proven: set[d.Check] = set()
         self._masked = self._in_piece = False
         self._loops: list[_Loop] = []
         self._meeting = "done"  # where the masked copy goes on once `m` is empty
 
-    def body(self, whole: str) -> None:
+    def body(self, block: d.Block, whole: str) -> None:
         """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier.
 
         `whole` is true only if `m` has every lane and the proofs so far hold.
         """
         if self.doubled:
+            self._masked = False
             self.line(f"if (FR_UNLIKELY(!({whole}))) goto masked;")
-            self._block(self.kernel.body)
+            self._block(block)
             self.line("goto done;")
             self.label("masked")
         self._masked = True
-        self._block(self.kernel.body)
+        self._block(block)
         self.label("done")
 
     def label(self, name: str) -> None:
@@ -91,10 +96,12 @@ class ControlPrinter(MemoryPrinter):
     def _piece(self, run: d.Block) -> None:
         outer = self._lines, self._depth, self._meeting
         self._lines, self._depth, self._meeting, self._in_piece = [], 1, "done", True
-        self._steps(run)
-        self.line("done: return 0;")
+        self.doubled = run[0] not in self.masked_only
+        self.body(run, "m == FR_ALL && !faulted")
+        self.line("return 0;")
         self.pieces.append(self._lines)
-        (self._lines, self._depth, self._meeting), self._in_piece = outer, False
+        self._lines, self._depth, self._meeting = outer
+        self.doubled = self._in_piece = False
 
         self.line(f"taken = fr_piece{len(self.pieces)}(frame, fr_block, fr_faults);")
         if any(isinstance(step, d.Jump) for step in d.walk(run)):
@@ -271,6 +278,7 @@ class ControlPrinter(MemoryPrinter):
         if diverges:
             self.let(left, "u32", "0")
             self.let(skipping, "u32", "0")
+        self._hide_start_values(loop)
         if isinstance(loop, d.Repeat):
             self._start_counting(loop, number)
         self.label(top)
@@ -297,6 +305,14 @@ class ControlPrinter(MemoryPrinter):
             self._go_on(loop, number)
         else:
             self._met(number)
+
+    def _hide_start_values(self, loop: d.Repeat | d.Forever) -> None:
+        """gcc assumes that variables which enter a loop equal stay equal, and analyses the loop
+        again for each one that does not. Along a delay line that takes cubic time. So many
+        variables would not fit in registers anyway, so hiding their values costs little."""
+        if len(carried := carried_by(loop)) > _MAX_TRANSPARENT:
+            for variable in carried:
+                self.line(" ".join(f"FR_HIDE({name});" for name in self.names(variable)))
 
     def _start_counting(self, loop: d.Repeat, number: int) -> None:
         self.define(loop.counter, "0")
@@ -337,13 +353,15 @@ class ControlPrinter(MemoryPrinter):
 
     def _jump(self, keyword: str) -> None:
         if keyword == "return":
-            self.line(f"m = 0; goto {self._meeting};" if self._masked else "goto done;")
+            tells_lanes = self._masked or self._in_piece
+            self.line(f"m = 0; goto {self._meeting};" if tells_lanes else "goto done;")
             return
         loop = self._loops[-1]
-        if self._masked and loop.diverges:
+        leaves_piece = self._in_piece and not loop.in_piece
+        if loop.diverges and (self._masked or leaves_piece):
             lanes = f"{'left' if keyword == 'break' else 'skipping'}{loop.number}"
             self.line(f"{lanes} |= m, m = 0; goto {self._meeting};")
-        elif self._in_piece and not loop.in_piece:
+        elif leaves_piece:
             self.line(f"return {_PIECE_EXITS[keyword]};")
         else:
             self.line(f"goto {self._here('end' if keyword == 'break' else 'next', loop.number)};")

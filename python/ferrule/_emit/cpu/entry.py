@@ -18,6 +18,7 @@ from ferrule.ir._nodes import Const
 PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
 _SERIES = ("exp", "log", "tanh", "sin", "cos", "erf")
 _MAX_INLINED = 32  # calls to one family of bulky primitives
+_MAX_STACK_BYTES = 1 << 20  # of a worker's 8 MiB, beside shared arrays and the compiler's spills
 
 
 def emit(kernel: d.KernelDescriptor, width: int) -> str:
@@ -74,8 +75,8 @@ def _gang(kernel: d.KernelDescriptor, width: int) -> int:
     if kernel.cooperative:
         return kernel.lockstep
     widest = max(2 * width, 16)  # enough parts to hide latency, and few enough to stay in registers
-    while widest > width and weight(kernel.body) * widest > pieces.MAX_WHOLE * width:
-        widest //= 2
+    if weight(kernel.body) * widest > pieces.MAX_WHOLE * width:
+        widest //= 2  # and no further: with fewer parts, latency would bound the kernel
     if not _sees_group_edges(kernel):
         return widest
     return min(max(1 << (kernel.workgroup_size[0] - 1).bit_length(), width), widest)
@@ -99,7 +100,7 @@ class _Entry(ControlPrinter):
         self.line(f"#define FR_V {self.width}\n#define FR_GANG {self.gang}")
         self.line(f"#define FR_WIDE_INDEX {int(self.kernel.index is i64)}")
         for family, calls in self._bulky_calls().items():
-            inlined = self.doubled and calls * len(self.parts) <= _MAX_INLINED
+            inlined = not self.masked_only and calls * len(self.parts) <= _MAX_INLINED
             self.line(f"#define FR_{family} {'FR_INLINE' if inlined else 'FR_OUTLINE'}")
         self._lines += [*map(kernel_source, PRELUDES), *self.instances, ""]
         self._functions(body)
@@ -108,7 +109,7 @@ class _Entry(ControlPrinter):
     def _bulky_calls(self) -> dict[str, int]:
         steps = list(d.walk(self.kernel.body))
         return {
-            "MASKED": 0,  # small enough, unless the whole kernel is cut into pieces
+            "MASKED": 0,  # small enough, unless the kernel is huge
             "GATHER": sum(
                 isinstance(s, d.Read | d.Write) and self.varies(s.place.index) for s in steps
             ),
@@ -129,13 +130,30 @@ class _Entry(ControlPrinter):
             with self.braces(f"FR_OUTLINE int fr_piece{number}({parameters})"):
                 self._declare(frame.locals_of(lines))
                 self._lines += frame.rewrite(lines)
+        if self._gangs > 1:
+            self._declare_gang()
         with self.braces("FR_ENTRY"):
-            if self.pieces:
-                self.line("struct FrFrame frame[1];")
+            self._reserve_state(frame)
             self._declare(frame.locals_of(body))
-            if self._gangs > 1:
-                self._declare_gangs()
             self._lines += frame.rewrite(body)
+
+    def _reserve_state(self, frame: pieces.Frame) -> None:
+        """Declares the local arrays, the paused gangs and the frame: on the stack if they fit."""
+        locals_ = [array for array in self.kernel.arrays if array.space is d.Space.LOCAL]
+        # Each gang that can pause at a barrier has its own local arrays.
+        state = [
+            (a.storage.name, f"{array_name(a)}_elements", a.count * self.gang * self._gangs)
+            for a in locals_
+        ]
+        state += [("struct FrGang", "gangs", self._gangs)] * (self._gangs > 1)
+        state += [("struct FrFrame", "frame", 1)] * bool(self.pieces)
+
+        paused = max(map(len, self.saved.values()), default=0) * self._gangs
+        variable_bytes = (paused + len(frame.shared)) * self.width * i64.itemsize
+        array_bytes = sum(a.count * a.storage.itemsize for a in locals_) * self.gang * self._gangs
+        fits = variable_bytes + array_bytes <= _MAX_STACK_BYTES
+        for kind, name, count in state:
+            self.line(f"{'FR_ON_STACK' if fits else 'FR_ON_HEAP'}({kind}, {name}, {count});")
 
     def _declare(self, variables: Mapping[str, str]) -> None:
         by_type: dict[str, list[str]] = {}
@@ -145,8 +163,8 @@ class _Entry(ControlPrinter):
             for start in range(0, len(names), 10):
                 self.line(f"{kind} {', '.join(names[start : start + 10])};")
 
-    def _declare_gangs(self) -> None:
-        with self.braces("struct", f" gangs[{self._gangs}], *saved;"):
+    def _declare_gang(self) -> None:
+        with self.braces("struct FrGang", ";"):
             with self.braces("union", ";"):
                 for number, names in self.saved.items():
                     fields = "".join(f"{self.variables[name]} {name}; " for name in names)
@@ -161,11 +179,15 @@ class _Entry(ControlPrinter):
             elif array.is_dynamic:
                 self.let(name, f"{storage}*", f"FR_DYNAMIC_SHARED({word})")
                 self.line(f'__asm__("" : "+r"({name}));')
-            else:
-                count = array.count * (self.gang if array.space is d.Space.LOCAL else 1)
-                self.line(f"{storage} {name}_elements[{count}] __attribute__((aligned(64)));")
-                self.line(f"FR_UNSPECIFIED({name}_elements);")
+            elif array.space is d.Space.SHARED:
+                self.line(f"FR_ON_STACK({storage}, {name}_elements, {array.count});")
                 self.let(name, f"{storage}*", f"{name}_elements")
+
+    def _local_arrays(self) -> None:
+        for array in self.kernel.arrays:
+            if array.space is d.Space.LOCAL:
+                name, start = array_name(array), f"thread * {array.count}" if self._gangs > 1 else 0
+                self.let(name, f"{array.storage.name}*", f"{name}_elements + {start}")
 
     def _prologue(self, *, per_gang: bool) -> None:
         for step in self.kernel.prologue:
@@ -175,11 +197,12 @@ class _Entry(ControlPrinter):
 
     def _run_gang(self, active: str, whole: str = "m == FR_ALL") -> None:
         self.line(f"m = {active};")
+        self._local_arrays()
         self._prologue(per_gang=True)
         if self._gangs > 1:
             self.line("if (saved->resume) goto resume;")
         self.line("faulted = 0;")
-        self.body(whole)
+        self.body(self.kernel.body, whole)
 
     def _independent(self) -> None:
         """Any group size, and partial groups. Lanes lie along x."""
@@ -234,7 +257,7 @@ class _Entry(ControlPrinter):
             with self.braces("for (bool waiting = true; waiting;)"):
                 self.line("waiting = false;")
                 with self.braces(each_gang):
-                    self.line("saved = gangs + thread / FR_GANG;")
+                    self.line("struct FrGang* const saved = gangs + thread / FR_GANG;")
                     self._run_gang(active)
                     self._take_turns()
 

@@ -1,4 +1,4 @@
-"""Which values a gang must keep while it waits at a barrier."""
+"""Which values a gang must keep while it waits at a barrier, or from one iteration to the next."""
 
 from __future__ import annotations
 
@@ -56,3 +56,21 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
         for _, barrier in barriers[bisect.bisect(times, born[held]) : bisect.bisect(times, end)]:
             live[barrier].append(held)
     return live
+
+
+def carried_by(loop: d.Repeat | d.Forever) -> list[d.Value]:
+    """The variables from outside a loop that it reads and, further down, assigns."""
+    read: set[d.Operand] = set()
+    own: set[d.Value] = set()  # declared in the loop, or assigned before any read
+    carried: dict[d.Value, None] = {}
+    for step in d.walk(loop.body):
+        if isinstance(step, d.Set):
+            read.add(step.value)
+            if step.variable not in read:
+                own.add(step.variable)
+            elif step.variable not in own:
+                carried[step.variable] = None
+        else:
+            read.update(d.inputs_of(step))
+            own.update(d.results_of(step))
+    return list(carried)

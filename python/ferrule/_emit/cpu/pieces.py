@@ -5,21 +5,53 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from ferrule._emit import cutting
 from ferrule.ir import _descriptor as d
 
 # In vector statements, counting each part of the gang.
 MAX_WHOLE = 4000
-_MAX_PIECE = 200
+MAX_PIECE = 1200  # long enough that the call and the frame cost little beside the work
+MAX_DOUBLED = (
+    32_000  # of all pieces together: a full copy makes a piece five times slower to compile
+)
 _VARIABLE = re.compile(r"(?<![.\w])[a-z]\w*")
 
 
 def cut(block: d.Block, parts: int) -> Iterator[tuple[d.Block, bool]]:
     """A barrier must stay in the entry."""
     return cutting.cut(
-        block, _MAX_PIECE // parts, lambda step: any(isinstance(s, d.Sync) for s in d.walk([step]))
+        block, MAX_PIECE // parts, lambda step: any(isinstance(s, d.Sync) for s in d.walk([step]))
     )
+
+
+def masked_only(body: d.Block, parts: int) -> set[d.Step]:
+    """The first step of each piece that gets no full copy. The deepest loops have first claim."""
+    found: list[tuple[int, d.Block]] = []
+
+    def visit(block: d.Block, loops: int) -> None:
+        for run, is_piece in cut(block, parts):
+            if is_piece:
+                found.append((loops + _loop_depth(run), run))
+                continue
+            for step in run:
+                for inner in d.blocks_of(step):
+                    visit(inner, loops + isinstance(step, d.Repeat | d.Forever))
+
+    visit(body, 0)
+    runs = [run for _, run in sorted(found, key=lambda piece: -piece[0])]
+    totals = accumulate(cutting.weight(run) * parts for run in runs)
+    return {run[0] for run, total in zip(runs, totals, strict=True) if total > MAX_DOUBLED}
+
+
+def _loop_depth(block: d.Block) -> int:
+    depths = (
+        _loop_depth(inner) + isinstance(step, d.Repeat | d.Forever)
+        for step in block
+        for inner in d.blocks_of(step)
+    )
+    return max(depths, default=0)
 
 
 class Frame:
