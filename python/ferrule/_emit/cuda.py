@@ -9,17 +9,18 @@ from ferrule._emit.printer import ENTRY, ThreadPrinter, array_name
 from ferrule._resources import kernel_source
 from ferrule.ir import _descriptor as d
 
-# By `weight`. What passes between pieces leaves the registers, so only a kernel that would take
-# NVRTC several seconds is cut.
-MAX_WHOLE = 10_000
-MAX_PIECE = 1000
+# What passes between pieces leaves the registers, so only a kernel that would take NVRTC over ten
+# seconds is cut. Its time grows as weight * (loops + 100).
+MAX_WHOLE = 8_000_000
+MAX_PIECE = 1000  # by `weight`
 IS_CUT = "// ferrule: cut into pieces\n"  # the first line of such a kernel
 _MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
 
 
 def emit(kernel: d.KernelDescriptor) -> str:
     prelude = kernel_source("cuda/abi.h") + kernel_source("cuda/prelude.h")
-    is_cut = weight(kernel.body) > MAX_WHOLE
+    loops = sum(isinstance(step, d.Repeat | d.Forever) for step in d.walk(kernel.body))
+    is_cut = weight(kernel.body) * (loops + 100) > MAX_WHOLE
     return (IS_CUT if is_cut else "") + prelude + "\n" + _Cuda(kernel, is_cut).source()
 
 
