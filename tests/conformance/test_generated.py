@@ -4,15 +4,17 @@ import dataclasses
 
 import pytest
 
+from ferrule import ir
 from ferrule._emit import cuda
 from ferrule._emit.cpu import pieces
+from ferrule.ir._walk import nodes
 from programs import generate, interpret, seeds
 from programs.running import run_case
 
 
 @pytest.fixture(scope="module")
 def count(backend):
-    return 12 if backend == "cpu" else 40  # test_targets.py runs more on the CPU
+    return 24 if backend == "cpu" else 40  # test_targets.py runs more on the CPU
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -27,12 +29,20 @@ def test_programs_match_the_interpreter(dev, count, part, subtests):
 def test_programs_that_are_cut_as_huge_ones_are(dev, subtests, monkeypatch, tmp_path):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))  # the key does not see these patches
     monkeypatch.setattr(pieces, "MAX_WHOLE", 0)
+    monkeypatch.setattr(pieces, "MAX_PIECE", 200)
+    monkeypatch.setattr(pieces, "MAX_DOUBLED", 3000)
     monkeypatch.setattr(cuda, "MAX_WHOLE", 0)
     monkeypatch.setattr(cuda, "MAX_PIECE", 100)
-    for seed in seeds(12 if dev.backend == "cuda" else 1, first=300):
+    for seed in seeds({"cuda": 12, "cpu": 4, "metal": 1}[dev.backend], first=300):
         with subtests.test(seed=seed):
             case = generate(seed)
             run_case(dev, case).assert_equals(interpret(case), case.program)
+
+
+def test_the_seeds_above_reach_every_operator(count):
+    entries = (generate(seed).program.entry for seed in range(count))
+    used = {node.op for entry in entries for node in nodes(entry) if isinstance(node, ir.Apply)}
+    assert used == set(ir.Op)
 
 
 def test_a_runtime_sized_count_causes_no_recompile(dev):

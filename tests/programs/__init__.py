@@ -2,9 +2,10 @@
 
 import os
 
-from programs.case import Case, assert_same_bits
+from programs.case import Case
 from programs.generator import generate
 from programs.interpreter import interpret
+from programs.values import assert_same_bits
 
 __all__ = ["Case", "assert_same_bits", "generate", "interpret", "seeds"]
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule import NativeKernel, ir
+from programs.functions import INEXACT, INEXACT_OUTPUT, assert_within_ulps
+from programs.values import assert_same_bits
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,12 @@ class Outcome:
     faulted: bool
 
     def assert_equals(self, expected, program):
-        """Bit for bit, except that any NaN stands for any other."""
+        """Bit for bit, except that any NaN stands for any other, and for inexact functions."""
         assert self.faulted == expected.faulted
         names = {b.binding: b.name for b in program.buffers if not b.has_static_element_count}
         for slot, (got, want) in enumerate(zip(self.args, expected.args, strict=True)):
-            if isinstance(want, np.ndarray):
+            if names[slot] == INEXACT_OUTPUT:
+                for row, (_, ulps) in enumerate(INEXACT.values()):
+                    assert_within_ulps(got[row], want[row].astype(np.float64), ulps)
+            elif isinstance(want, np.ndarray):
                 assert_same_bits(got, want, names[slot])
-
-
-def assert_same_bits(got, want, what=""):
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    bits = f"u{want.itemsize}"
-    with np.errstate(invalid="ignore"):
-        wrong = np.flatnonzero(
-            (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
-        )[:8]
-    assert not len(wrong), (
-        f"{what} at {wrong}: got {got.ravel()[wrong]}, want {want.ravel()[wrong]}"
-    )

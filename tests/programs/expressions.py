@@ -39,7 +39,7 @@ class Expressions:
     def __init__(self, random, rng, index, *, cooperative, faults):
         self.random, self.rng, self.index_type = random, rng, index
         self.cooperative, self.faults = cooperative, faults
-        self.variables, self.readable = [], []
+        self.variables, self.readable, self.threads = [], [], 1
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -84,6 +84,11 @@ class Expressions:
         if dtype is fr.f32 and self.chance(0.15):
             op, types = pick([(Op.FMA, [dtype] * 3)] * 3 + [(Op.RANDOM, [fr.u64] * 2)])
             return apply(op, *operands(*types))
+        if dtype in INTEGERS and self.chance(0.05):
+            base, exponent = operands(dtype, dtype)
+            if not self.faults:  # a negative exponent is one
+                exponent = apply(Op.AND, exponent, ir.Const.of(pick([3, 63]), dtype))
+            return apply(Op.POW, base, exponent)
         binary = (Op.DIV, Op.MUL) if dtype is fr.f32 else (*_BITWISE, Op.SHL, Op.SHR)
         return apply(pick((*_ARITHMETIC, *binary)), *operands(dtype, dtype))
 
@@ -156,7 +161,7 @@ class Expressions:
             )
             return self.random.choice([wild, edge, edge])
         if level == THREAD and limit > 40 * width and self.chance(0.6):
-            ids = [ir.Var("thread")] if limit > 200 * width else []
+            ids = [ir.Var("thread")] if limit > (self.threads + 8) * width else []
             start = self.random.choice([*ids, ir.Id(ir.IdKind.LANE_ID)])
             offset = ir.Cast(self.index_type, self.below(8, GROUP))
             return apply(Op.ADD, apply(Op.MUL, start, self.number(width)), offset)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 import ferrule as fr
-from programs.case import assert_same_bits
-from programs.values import edges
+from ferrule.ir import Op
+from programs.values import assert_same_bits, edges
 
 # The largest error that docs/kernels.md allows, in units of the result's last place.
 FUNCTIONS = {
@@ -18,6 +18,10 @@ FUNCTIONS = {
     "cos": (fr.cos, np.cos, 4),
     "erf": (fr.erf, np.vectorize(math.erf), 4),
 }
+# The operators that a generated program may not build on, with the rows of the output for them.
+INEXACT = {Op[name.upper()]: rest for name, (_, *rest) in FUNCTIONS.items() if name != "rsqrt"}
+INEXACT[Op.POW] = [np.power, 16]
+INEXACT_OUTPUT = "inexact"
 
 
 def assert_within_ulps(got, exact, ulps):
@@ -25,7 +29,8 @@ def assert_within_ulps(got, exact, ulps):
     special = ~np.isfinite(want) | (exact == 0)
     assert_same_bits(got[special], want[special])
     normal = ~special & (abs(want) >= 2.0**-126)
-    assert np.max(abs(got - exact)[normal] / np.spacing(abs(want[normal]))) <= ulps
+    errors = abs(got[normal] - exact[normal]) / np.spacing(abs(want[normal]))
+    assert np.max(errors, initial=0) <= ulps
     assert np.all(abs(got[~special & ~normal]) <= 2.0**-126)
 
 

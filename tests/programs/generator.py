@@ -2,7 +2,8 @@
 
 A thread writes only elements that it owns, atomics on a common element commute, and shared memory
 is read only between two barriers. Some programs index out of bounds on purpose; those have no
-`Loop`, since a fault may cut one short.
+`Loop`, since a fault may cut one short. The result of an inexact function goes to an output of its
+own, and nothing else depends on it.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from ferrule import ir
 from ferrule.ir import Access, MemoryKind, Op
 from programs.case import Case
 from programs.expressions import GROUP, SIMD, THREAD, Array, Expressions, Variable, apply
+from programs.functions import INEXACT, INEXACT_OUTPUT
 from programs.values import DTYPES, INTEGERS, NUMBERS, sample
 
 _ANY_GROUPS = [
@@ -34,13 +36,18 @@ _WHOLE_GROUPS = [
     (32, 1, 1),
     (64, 1, 1),
     (96, 1, 1),
+    (256, 1, 1),
     (32, 2, 1),
+    (32, 2, 2),
     (8, 4, 2),
+    (8, 3, 3),
     (16, 2, 1),
+    (16, 8, 1),
+    (24, 3, 1),
     (40, 1, 1),
     (5, 3, 1),
+    (5, 5, 3),
 ]
-_MOST_THREADS = 192
 
 
 def generate(seed, statements=24):
@@ -61,7 +68,6 @@ class _Generator(Expressions):
                 map(int, np.multiply(self.group, chooser.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1)])))
             )
         self.threads, self.size = math.prod(self.grid), math.prod(self.group)
-        assert self.threads <= _MOST_THREADS
         self.has_simd = self.cooperative and self.size % 32 == 0
         self.buffers, self.args, self.dynamic, self.body = [], [], [], []
         self.outputs, self.locals, self.shareds, self.counters = [], [], [], []
@@ -74,7 +80,11 @@ class _Generator(Expressions):
         self.budget = statements
         while self.budget > 0:
             self._statement(depth=0)
+        if self.cooperative and self.returned == GROUP:
+            self.body.append(ir.Barrier())  # all that is recorded below must outlast it
         self._record_all(self.variables[-10:])
+        for local in self.locals:
+            self._record_array(local)
         checked = self.faults or self.chance(0.6)
         program = ir.Program(
             self.buffers, self.group, self.body, checked=checked, index=self.index_type
@@ -83,17 +93,17 @@ class _Generator(Expressions):
 
     # Declarations
 
-    def _parameter(self, value, dtype, kind, access=Access.READ_ONLY):
-        name = f"p{len(self.args)}"
+    def _parameter(self, value, dtype, kind, access=Access.READ_ONLY, name=None):
+        name = name or f"p{len(self.args)}"
         self.buffers.append(ir.BufferDecl(name, len(self.args), access, kind, dtype))
         self.args.append(value)
         if value.ndim > 1:
             self.body.append(ir.DeclareRank(name, value.ndim))
         return Array(name, dtype, value.shape)
 
-    def _writable(self, dtype, shape):
+    def _writable(self, dtype, shape, name=None):
         return self._parameter(
-            sample(self.rng, dtype, shape), dtype, MemoryKind.GLOBAL, Access.READ_WRITE
+            sample(self.rng, dtype, shape), dtype, MemoryKind.GLOBAL, Access.READ_WRITE, name
         )
 
     def _scratch(self, kind, count):
@@ -133,18 +143,24 @@ class _Generator(Expressions):
         self.owned = self._writable(pick([fr.i32, fr.u32]), (self.threads,))
         for op in self.random.sample([ir.AtomicOp.ADD, ir.AtomicOp.MIN, ir.AtomicOp.MAX], 2):
             self.counters.append((self._writable(pick([fr.i32, fr.u32]), (5,)), op))
-        if self.chance(0.5):
-            self.locals.append(local := self._scratch(MemoryKind.LOCAL, pick([2, 5, 9])))
-            self.body += (
-                ir.Store(local.name, [self.number(j)], self.any(THREAD, 0))
-                for j in range(*local.shape)
-            )
-            self.readable += [local] * self.chance(0.7)
+        self._writable(fr.f32, (len(INEXACT), self.threads), INEXACT_OUTPUT)
+        for _ in range(pick([1, 2] if self.cooperative else [0, 1])):
+            self._declare_local()
         if self.cooperative:
             self.body.append(ir.Let("member", self._linear(ir.IdKind.LOCAL_ID, self.group)))
             self.shareds += (
                 self._scratch(MemoryKind.SHARED, self.size) for _ in range(pick([1, 2]))
             )
+
+    def _declare_local(self):
+        """Its elements differ from thread to thread, or one thread could read another's unseen."""
+        local = self._scratch(MemoryKind.LOCAL, self.random.choice([2, 5, 9]))
+        for j in range(*local.shape):
+            mixed = apply(Op.MUL, ir.Var("thread"), self.number(self.random.randrange(1, 99, 2)))
+            own = apply(Op.MOD, mixed, self.number(2 if local.dtype is fr.bool_ else 127))
+            self.body.append(ir.Store(local.name, [self.number(j)], own))
+        self.locals.append(local)
+        self.readable += [local] * self.chance(0.7)  # and so indexed at run time
 
     # Statements
 
@@ -182,9 +198,11 @@ class _Generator(Expressions):
             self._atomic: 1,
             self._prefetch: 0.2,
             self._store_local: len(self.locals),
+            self._inexact: 2,
             self._jump: 3 if self.loops else 0.3,
             self._simd: 3 * (self.has_simd and together <= SIMD),
             self._exchange: 3 * (self.cooperative and together == GROUP),
+            self._barrier: self.cooperative and together == GROUP,
         }
         if depth < 3 and self.budget > 0:
             weights |= {self._branch: 3, self._for: 2, self._while: 1.5 * (not self.faults)}
@@ -204,6 +222,18 @@ class _Generator(Expressions):
             self.body.append(
                 ir.Store(self.trace.name, at, apply(Op.ADD, mixed, ir.Cast(fr.u64, value)))
             )
+
+    def _record_array(self, local):
+        def record(index):
+            self._let(ir.Load(local.name, [index]), local.dtype, THREAD)
+            self._record_all(self.variables[-1:])
+
+        if local not in self.readable:
+            return record(self.number(self.random.randrange(*local.shape)))
+        with self._block(GROUP) as block:
+            record(ir.Var(name := next(self.names)))
+        bounds = map(self.number, (0, *local.shape, 1))
+        return self.body.append(ir.For(name, *bounds, block))
 
     def _new_variable(self, depth):
         dtype, level = self.random.choice([*NUMBERS, *DTYPES]), self._level()
@@ -257,7 +287,12 @@ class _Generator(Expressions):
         self.body.append(ir.Store(output.name, at, self.any(THREAD)))
 
     def _store_local(self, depth):
-        (local,) = self.locals
+        local = self.random.choice(self.locals)
+        if local in self.readable and self.chance(0.3):
+            values = [self.any(THREAD, 1) for _ in range(2)]
+            at = self.indices(local, self._level(), len(values))
+            self.body.append(ir.StoreVector(local.name, at, values))
+            return
         if local in self.readable:
             self.body.append(
                 ir.Store(local.name, self.indices(local, self._level()), self.any(THREAD))
@@ -266,6 +301,12 @@ class _Generator(Expressions):
         first, second = (self.number(self.random.randrange(*local.shape)) for _ in range(2))
         self.body.append(ir.Store(local.name, [first], self.any(THREAD)))
         self._let(ir.Load(local.name, [second]), local.dtype, THREAD)
+
+    def _inexact(self, depth):
+        row, op = self.random.choice(list(enumerate(INEXACT)))
+        operands = [self.of(fr.f32, self._level(), 1) for _ in range(1 + (op is Op.POW))]
+        at = [self.number(row), ir.Var("thread")]
+        self.body.append(ir.Store(INEXACT_OUTPUT, at, apply(op, *operands)))
 
     def _load_vector(self, depth):
         array = self.random.choice(self.readable)
@@ -381,6 +422,9 @@ class _Generator(Expressions):
         if dtype is fr.f32:  # whole numbers, so that the order of a sum cannot matter
             value = ir.Cast(dtype, ir.Cast(fr.i16, value))
         self._let(apply(op, value), dtype, SIMD)
+
+    def _barrier(self, depth):
+        self.body.append(ir.Barrier())
 
     def _exchange(self, depth):
         shared, level = self.random.choice(self.shareds), self._level()

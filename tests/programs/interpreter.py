@@ -14,6 +14,7 @@ import numpy as np
 from ferrule import ir
 from ferrule.ir import Op
 from programs.case import Outcome
+from programs.functions import INEXACT
 
 
 def _is_float(dtype):
@@ -52,7 +53,12 @@ def random(seed, counter):
     return np.float32((scramble(state) >> 40) / 2**24)
 
 
+def _rounded(function):
+    return lambda *operands: np.float32(function(*map(np.float64, operands)))
+
+
 _OPERATORS = {
+    **{op: _rounded(reference) for op, (reference, _) in INEXACT.items()},
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
@@ -108,7 +114,10 @@ class _Thread:
             case ir.Var(name):
                 return self.variables[name]
             case ir.Apply(op, operands):
-                return _OPERATORS[op](*map(self.value, operands))
+                values = list(map(self.value, operands))
+                if op is Op.POW and not _is_float(values[0].dtype):
+                    return self.integer_power(*values)
+                return _OPERATORS[op](*values)
             case ir.Const(dtype, bits):
                 return _constant(dtype, bits)
             case ir.Cast(dtype, value):
@@ -126,6 +135,12 @@ class _Thread:
             case ir.Load(buffer, indices):
                 return self.elements(buffer, indices)[0]
         raise NotImplementedError(node)
+
+    def integer_power(self, base, exponent):
+        if exponent < 0 and base not in (1, -1):
+            self.faulted = True
+            return base.dtype.type(0)
+        return np.uint64(pow(int(base), abs(int(exponent)), 2**64)).astype(base.dtype)
 
     def elements(self, buffer, indices, width=1):
         """A view of the array or, out of bounds, some zeros that belong to nothing."""

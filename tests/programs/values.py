@@ -76,3 +76,15 @@ def sample(rng, dtype, shape):
     return np.choose(
         rng.integers(0, 4, shape), [rng.choice(edges(dtype), shape), wide, small, small]
     ).astype(dtype)
+
+
+def assert_same_bits(got, want, what=""):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    bits = f"u{want.itemsize}"
+    with np.errstate(invalid="ignore"):
+        wrong = np.flatnonzero(
+            (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
+        )[:8]
+    assert not len(wrong), (
+        f"{what} at {wrong}: got {got.ravel()[wrong]}, want {want.ravel()[wrong]}"
+    )

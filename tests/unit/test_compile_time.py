@@ -1,11 +1,13 @@
 """Compile time grows about linearly with a kernel's length."""
 
 import os
+from unittest import mock
 
 import pytest
 
 import ferrule as fr
 from ferrule._compiler import Compiler
+from ferrule.ir._uniformity import Uniformity
 from programs import python_source
 
 HEAD = """\
@@ -51,3 +53,29 @@ def test_ten_times_the_statements(tmp_path, monkeypatch, backend, target):
         seconds.append(processor_seconds() - started)
     print(seconds)
     assert seconds[1] < 25 * seconds[0]  # it would be 100 times if it were quadratic
+
+
+def delay_line(folder, stages):
+    lines = [f"v{j} = 0" for j in range(stages)] + ["for _ in range(n):"]
+    lines += [f"    v{j} = v{j + 1}" for j in range(stages - 1)]
+    lines += [f"    v{stages - 1} = fr.i32(a)", "out[i] = v0"]
+    text = HEAD + "".join(f"    {line}\n" for line in lines)
+    return python_source.load(folder / f"delay{stages}.py", text).k.program
+
+
+def test_four_times_the_loop_carried_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
+    seconds = []
+    for stages in 60, 240:
+        started = processor_seconds()
+        Compiler("cpu", "native").build(delay_line(tmp_path, stages))
+        seconds.append(processor_seconds() - started)
+    assert seconds[1] < 8 * seconds[0]
+
+
+def test_the_uniformity_of_a_delay_line_takes_a_few_passes(tmp_path):
+    with mock.patch.object(
+        Uniformity, "_loop", autospec=True, side_effect=Uniformity._loop
+    ) as visit:
+        delay_line(tmp_path, 300).validate()
+    assert 0 < visit.call_count < 10

@@ -27,6 +27,8 @@ def test_programs_match_the_interpreter(target, subtests):
 def test_a_kernel_that_is_cut_into_pieces(target, subtests, monkeypatch, tmp_path):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))  # the key does not see the patch below
     monkeypatch.setattr(pieces, "MAX_WHOLE", 0)
+    monkeypatch.setattr(pieces, "MAX_PIECE", 200)
+    monkeypatch.setattr(pieces, "MAX_DOUBLED", 1000)
     for seed in seeds(1, target.first_seed + 500 + target.first_seed // 1000):
         with subtests.test(seed=seed):
             case = generate(seed)

@@ -1,0 +1,47 @@
+"""A kind of step that a printer or an analysis has no rule for is never dropped in silence."""
+
+import pytest
+
+import ferrule as fr
+from common import saxpy
+from ferrule import ir
+from ferrule._emit.cpu.control import ControlPrinter
+from ferrule._emit.metal import _Metal
+from ferrule.ir import _descriptor as d
+from ferrule.ir._cost import cost
+from ferrule.ir._lower import lower
+from ferrule.ir._uniformity import Uniformity
+
+KERNEL = ir.lower_for_emit(saxpy.program)
+
+
+def print_for_the_cpu(step):
+    printer = ControlPrinter(KERNEL, width=8, gang=16, gangs=1)
+    printer._numbers[step] = 0
+    printer._steps((step,))
+
+
+CONSUMERS = {
+    "inputs": d.inputs_of,
+    "results": d.results_of,
+    "blocks": d.blocks_of,
+    "cost": lambda step: cost((step,)),
+    "uniformity": lambda step: Uniformity((step,), None, d.SIMD_WIDTH),
+    "gpu printer": lambda step: _Metal(KERNEL)._step(step),
+    "cpu printer": print_for_the_cpu,
+}
+
+
+@pytest.mark.parametrize("name", CONSUMERS)
+def test_an_unknown_step(name):
+    CONSUMERS[name](d.Sync())
+    with pytest.raises(AssertionError, match="unreachable"):
+        CONSUMERS[name](object())
+
+
+def test_an_unknown_statement():
+    class Novel(ir.Stmt):
+        __match_args__ = ()
+
+    with pytest.raises(AssertionError, match="no rule for Novel"):
+        lower([], (1, 1, 1), [Novel()], checked=True, fast_math=False, index=fr.i32)
