@@ -1,52 +1,77 @@
 #include "cpu/library.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
-#include <filesystem>
+#include <cstdlib>
+#include <system_error>
 
 #include "core/error.h"
 
 namespace ferrule::cpu {
 namespace {
 
-// A file that the loader can open and that is gone afterwards.
-struct Staged {
+[[noreturn]] void refuse_to_stage(const std::string& place) {
+  const std::string reason = std::generic_category().message(errno);
+  fail(Errc::OutOfMemory, "could not stage a kernel in ", place, " for loading: ", reason);
+}
+
+// A file that the loader can open and that is gone afterwards. It is in memory where the system
+// allows, so that neither a full nor a noexec temporary folder matters.
+class Staged {
+ public:
+  Staged() {
+    if (open_in_memory()) return;
+    const char* const chosen = std::getenv("TMPDIR");
+    folder_ = chosen && access(chosen, W_OK) == 0 ? chosen : "/tmp";
+    path_ = folder_ + "/ferrule-kernel-XXXXXXXXXX";
+    descriptor_ = mkostemp(path_.data(), O_CLOEXEC);
+    if (descriptor_ < 0) refuse_to_stage(folder_);
+  }
+  ~Staged() {
+    close(descriptor_);
+    if (!folder_.empty()) unlink(path_.c_str());
+  }
+  Staged(const Staged&) = delete;
+
+  void* load(std::string_view image) const {
+    while (!image.empty()) {
+      const ssize_t written = write(descriptor_, image.data(), image.size());
+      if (written < 0 && errno != EINTR) refuse_to_stage(folder_.empty() ? "memory" : folder_);
+      if (written > 0) image.remove_prefix(size_t(written));
+    }
+    if (void* handle = dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL)) return handle;
+    fail(Errc::Compile, "the compiled kernel could not be loaded: ", dlerror(),
+         folder_.empty() ? "" : "; if that folder is mounted noexec, point TMPDIR at another");
+  }
+
+ private:
+  bool open_in_memory() {
 #ifdef __linux__
-  Staged() : descriptor(memfd_create("ferrule-kernel", MFD_CLOEXEC)) {
+    path_ = "/proc/self/fd";
+    if (access(path_.c_str(), F_OK) != 0) return false;
+    descriptor_ = memfd_create("ferrule-kernel", MFD_CLOEXEC);
     // The loader returns its earlier library for a path that it has seen, and descriptors are
     // reused. So each path spells out a new number, in steps that go nowhere.
     static std::atomic<uint64_t> count = 0;
-    path = "/proc/self/fd";
-    for (uint64_t bits = ++count; bits; bits >>= 1) path += bits & 1 ? "/." : "//.";
-    path += concat("/", descriptor);
-  }
-  ~Staged() { close(descriptor); }
-#else
-  Staged() : path(std::filesystem::temp_directory_path() / "ferrule-kernel-XXXXXXXXXX") {
-    descriptor = mkstemp(path.data());
-  }
-  ~Staged() { close(descriptor), unlink(path.c_str()); }
+    for (uint64_t bits = ++count; bits; bits >>= 1) path_ += bits & 1 ? "/." : "//.";
+    path_ += concat("/", descriptor_);
 #endif
+    return descriptor_ >= 0;
+  }
 
-  int descriptor;
-  std::string path;
+  int descriptor_ = -1;
+  std::string folder_;  // empty for a file in memory
+  std::string path_;
 };
 
 }  // namespace
 
 Library::Library(std::string_view image, const std::string& entry_name) {
-  const Staged file;
-  if (file.descriptor < 0 ||
-      write(file.descriptor, image.data(), image.size()) != ssize_t(image.size())) {
-    fail(Errc::OutOfMemory, "could not stage a kernel of ", image.size(),
-         " bytes for loading: ", std::generic_category().message(errno));
-  }
-  handle = dlopen(file.path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!handle) fail(Errc::Compile, "the compiled kernel could not be loaded: ", dlerror());
+  handle = Staged().load(image);
   entry = reinterpret_cast<Entry>(dlsym(handle, entry_name.c_str()));
   if (!entry) {
     dlclose(handle);

@@ -34,16 +34,24 @@ class Usage:
         return f"{self.entries} {kernels} ({self.nbytes / 2**20:.1f} MiB)"
 
 
-def directory() -> Path:
+def directory() -> Path | None:
+    """None if it lies in a home folder that this user does not have."""
     if chosen := os.environ.get("FERRULE_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
+        expanded = os.path.expanduser(chosen)
+        return None if expanded.startswith("~") else Path(expanded)
     import platformdirs
 
-    return platformdirs.user_cache_path("ferrule")
+    try:
+        default = platformdirs.user_cache_path("ferrule")
+    except RuntimeError:  # its older releases leave the "~" in place instead
+        return None
+    return default if default.is_absolute() else None
 
 
 def load(key: bytes) -> bytes | None:
-    path = directory() / f"{key.hex()}.kernel"
+    if (root := directory()) is None:
+        return None
+    path = root / f"{key.hex()}.kernel"
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -62,7 +70,8 @@ def load(key: bytes) -> bytes | None:
 
 
 def store(key: bytes, image: bytes) -> None:
-    root = directory()
+    if (root := directory()) is None:
+        return
     path = root / f"{key.hex()}.kernel"
     partial = root / f"{path.name}.{os.urandom(8).hex()}.tmp"
     try:
@@ -95,6 +104,8 @@ def usage() -> Usage:
 
 def command(*, clear: bool = False) -> str:
     """Does the work of `python -m ferrule cache [--clear]`, and gives the text to print."""
+    if directory() is None:
+        return "there is no home folder, so no kernels are cached; set FERRULE_CACHE_DIR"
     before = usage()
     if not clear:
         return f"{directory()}: {before}, of at most {MAX_BYTES >> 30} GiB"
@@ -108,9 +119,9 @@ def command(*, clear: bool = False) -> str:
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:
-    entries = []
+    entries, root = [], directory()
     with suppress(OSError):
-        for path in directory().iterdir():
+        for path in root.iterdir() if root else ():
             if _ENTRY.fullmatch(path.name):
                 with suppress(OSError):  # another process removed it
                     entries.append((path, path.stat()))

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 
 from blake3 import blake3
 
 from ferrule import _cache
 from ferrule._dtypes import i64
 from ferrule._kernel import NativeKernel
-from ferrule._resources import KERNELS
+from ferrule._resources import generator_digest
 from ferrule._toolchain import Toolchain
-from ferrule.errors import UnavailableError
+from ferrule.errors import UnavailableError, _os_errors
 from ferrule.ir import Access, Program, ShapePredicate, lower_for_emit
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
@@ -83,7 +82,8 @@ class Compiler:
 
     def check(self) -> None:
         """Raises `UnavailableError`, saying what to install, if kernels cannot be compiled."""
-        self._toolchain.identity()
+        with _os_errors("examine the compiler"):
+            self._toolchain.identity()
 
     def describe(self, subject: Subject) -> Description:
         if isinstance(subject, NativeKernel):
@@ -125,8 +125,10 @@ class Compiler:
 
     def build(self, subject: Subject) -> Binary:
         key = self._key(subject)
+        # Without our own sources in it, a key could name another release's binary.
+        on_disk = generator_digest(self._backend) is not None
         with self._locks.setdefault(key, threading.Lock()):
-            image = self._images.get(key) or _cache.load(key)
+            image = self._images.get(key) or (_cache.load(key) if on_disk else None)
             compiled = image is None
             if image is None:
                 entry, fast_math = (
@@ -135,7 +137,8 @@ class Compiler:
                     else (d.ENTRY, subject.fast_math)
                 )
                 image = self._toolchain.compile(self.source(subject), entry, fast_math=fast_math)
-                _cache.store(key, image)
+                if on_disk:
+                    _cache.store(key, image)
             self._images[key] = image
         return Binary(image, compiled)
 
@@ -157,7 +160,7 @@ class Compiler:
     def _environment(self) -> bytes:
         """Everything that shapes a binary, other than the kernel."""
         named = _encode(self._backend, self._target, self._toolchain.identity())
-        return blake3(named, key=_own_sources(self._backend)).digest()
+        return blake3(named, key=generator_digest(self._backend) or bytes(32)).digest()
 
     def _key(self, subject: Subject) -> bytes:
         if isinstance(subject, Program):
@@ -212,16 +215,3 @@ def _encode(*fields: object) -> bytes:
 def _text(value: object) -> str:
     """A file's name may hold bytes that are not UTF-8, which the core would refuse."""
     return str(value).encode(errors="backslashreplace").decode()
-
-
-@cache
-def _own_sources(backend: str) -> bytes:
-    """A hash of all that stands between a digest and a binary, so no label is raised by hand."""
-    package = Path(__file__).parent
-    code = [
-        path for part in ("ir", "_emit", "_toolchain") for path in (package / part).rglob("*.py")
-    ]
-    hasher = blake3()
-    for path in [package / "_dtypes.py", *sorted(code), *sorted((KERNELS / backend).glob("*.h"))]:
-        hasher.update(blake3(path.read_bytes()).digest())
-    return hasher.digest()

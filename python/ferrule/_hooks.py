@@ -17,10 +17,11 @@ import numpy as np
 
 from ferrule import _core
 from ferrule._explain import Command, Explanation
-from ferrule.errors import _BY_CODE
+from ferrule.errors import _BY_CODE, OutOfMemoryError
 
 _EXIT_GRACE_SECONDS = 2.0
 _PLAIN = str, bytes, int, float, os.PathLike, type(None)
+after_shutdown: list[Callable[[], None]] = []  # run at exit, once callbacks have had their time
 
 
 def exception(code: int, message: bytes) -> Exception:
@@ -122,7 +123,12 @@ def awaiting(work: _core.Submitted) -> Generator[Any, None, None]:
 
 
 def start_thread(name: str, serve: Callable[[], None]) -> None:
-    threading.Thread(target=serve, name=name, daemon=True).start()
+    try:
+        threading.Thread(target=serve, name=name, daemon=True).start()
+    except RuntimeError as error:
+        raise OutOfMemoryError(
+            f"could not start thread {name}: {error}; raise the process's limits"
+        ) from error
 
 
 @atexit.register
@@ -132,3 +138,5 @@ def _shut_down() -> None:
             f"ferrule: work failed and nothing waited for it: {type(error).__name__}: {error}",
             file=sys.stderr,
         )
+    for clean_up in after_shutdown:
+        clean_up()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ferrule import _core
 from ferrule._kernel import Kernel, NativeKernel, Origin
+from ferrule.errors import _os_errors
 from ferrule.ir import Program
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Pipelines:
                 "decorate a function with @fr.kernel"
             )
         if device._id not in kernel._pipelines:
-            kernel._pipelines[device._id] = self._add(device, kernel)
+            with _os_errors("compile a kernel"):
+                kernel._pipelines[device._id] = self._add(device, kernel)
         return kernel._pipelines[device._id]
 
     def _add(self, device: _core.Device, kernel: Compilable) -> int:
@@ -79,6 +81,7 @@ class Pipelines:
             return self._numbers[key]
 
 
+@_os_errors("load the compiler")
 def compiler_for(backend: str, info: _core.DeviceInfo) -> Compiler:
     """Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve.
 

@@ -1,5 +1,8 @@
 """Every exception that ferrule raises, and the mapping from the native core's error codes."""
 
+import contextlib as _contextlib
+import typing as _typing
+
 
 class Error(Exception):
     """The base of all ferrule errors."""
@@ -39,6 +42,17 @@ class UnavailableError(Error):
 
 class DeviceLostError(Error):
     """The device faulted. Every later call on it raises."""
+
+
+@_contextlib.contextmanager
+def _os_errors(doing: str, fix: str = "") -> _typing.Iterator[None]:
+    """Turns the system's refusal of a file or a process into an error that says what failed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # not the system's: a signal handler's TimeoutError, for one
+            raise
+        raise UnavailableError(f"could not {doing}: {error}{fix and f'; {fix}'}") from error
 
 
 # In the order of `Errc` in csrc/core/error.h.

@@ -1,6 +1,7 @@
 """The compile cache: its key, and a disk that may be damaged, foreign, full or shared."""
 
 import os
+import re
 import shutil
 import stat
 import threading
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule as fr
-from ferrule import _cache, _compiler
+from ferrule import _cache, _compiler, _resources
 from ferrule._compiler import Compiler
 from ferrule._toolchain.cpu import CpuToolchain, usable_isas
 
@@ -134,13 +135,53 @@ def test_compiler_target_and_math_mode_are_each_in_the_key(tmp_path, monkeypatch
     assert compiles()
 
 
-def test_the_emitter_s_own_sources_are_in_the_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(_compiler, "KERNELS", shutil.copytree(_compiler.KERNELS, tmp_path / "k"))
-    monkeypatch.setattr(_compiler, "_own_sources", _compiler._own_sources.__wrapped__)
-    before = Compiler("metal", "").describe(constant(1)).key
-    with open(tmp_path / "k/metal/prelude.h", "a") as prelude:
-        prelude.write("\n")
-    assert Compiler("metal", "").describe(constant(1)).key != before
+def test_the_compiler_s_search_paths_are_in_the_key(monkeypatch):
+    before = Compiler("cpu", "native").describe(constant(1)).key
+    monkeypatch.setenv("CPATH", "/opt/other/include")
+    assert Compiler("cpu", "native").describe(constant(1)).key != before
+
+
+@pytest.fixture
+def copied(tmp_path, monkeypatch):
+    """A copy of the package's files, from which keys are made."""
+    package, only_sources = tmp_path / "ferrule", shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(_resources.PACKAGE, package, ignore=only_sources)
+    shutil.copytree(_resources.KERNELS, package / "kernels", dirs_exist_ok=True)
+    monkeypatch.setattr(_resources, "PACKAGE", package)
+    monkeypatch.setattr(_resources, "KERNELS", package / "kernels")
+    monkeypatch.setattr(_compiler, "generator_digest", _resources.generator_digest.__wrapped__)
+    return package
+
+
+def test_an_edit_to_any_file_that_shapes_a_binary_changes_the_key(copied):
+    """Those are three packages, all of ferrule that they import, and the preludes."""
+    files = {p for name in ("ir", "_emit", "_toolchain") for p in (copied / name).rglob("*.py")}
+    text = "".join(path.read_text() for path in files)
+    imported = set(re.findall(r"^ *from ferrule(?:\.| import )(\w+)", text, re.MULTILINE))
+    imported -= {
+        "ir",
+        "_emit",
+        "_toolchain",
+        "errors",
+        "_hooks",
+        "_resources",
+    }  # these make no code
+    files |= {copied / f"{name}.py" for name in {"_compiler", *imported}}
+    files |= {copied / "kernels/metal/abi.h", copied / "kernels/metal/prelude.h"}
+    program = constant(1)
+    key = Compiler("metal", "").describe(program).key
+    for path in sorted(files):
+        path.write_text(path.read_text() + "\n")
+        before, key = key, Compiler("metal", "").describe(program).key
+        assert key != before, path
+
+
+@pytest.mark.parametrize("folder", ["ir", "_emit", "_toolchain", "kernels/metal"])
+def test_a_key_is_refused_if_a_folder_of_sources_is_missing_or_empty(copied, folder):
+    for damage in shutil.rmtree, os.mkdir:
+        damage(copied / folder)
+        with pytest.raises(fr.UnavailableError, match=f"{folder}/.* is missing; reinstall"):
+            Compiler("metal", "").describe(constant(1))
 
 
 def test_a_native_kernel_s_key_has_all_that_shapes_its_binary():

@@ -7,13 +7,14 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from ferrule._kernel import NativeKernel
 from ferrule._toolchain import Toolchain
-from ferrule.errors import CompileError, UnavailableError
+from ferrule.errors import UnavailableError
 from ferrule.ir._descriptor import KernelDescriptor
 
 
@@ -36,12 +37,37 @@ _FLAGS = (
     *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
 )
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features")
+# What changes the headers, libraries or tools that one compiler uses.
+_COMPILER_VARIABLES = (
+    *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
+    *("CCC_OVERRIDE_OPTIONS", "SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
+)
 
 
 def _output(*command: str) -> str:
     import subprocess
 
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return os.fsdecode(subprocess.run(command, input=b"", capture_output=True, check=False).stdout)
+
+
+def _find_compiler(chosen: str) -> list[str]:
+    """`chosen` is CC: a path, which may have spaces, or else a command as the shell spells one."""
+    choices = [[chosen]] if chosen else [["cc"], ["gcc"], ["clang"]]
+    with suppress(ValueError):  # an unmatched quote
+        choices += filter(None, [shlex.split(chosen)])
+    for name, *arguments in choices:
+        if path := shutil.which(name):
+            return [path, *arguments]
+    problem = f"CC is {chosen!r}, which was" if chosen else "cc, gcc and clang were"
+    raise UnavailableError(
+        f"the CPU backend needs a C compiler, and {problem} not found; install one "
+        "(apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
+        + (", and quote a path with spaces if options follow it" if " " in chosen else "")
+    )
+
+
+def _native_flag() -> str:
+    return "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
 
 
 @cache
@@ -50,11 +76,24 @@ def _processor() -> list[str]:
     if sys.platform == "darwin":
         return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").split()
     else:
-        with open("/proc/cpuinfo") as lines:
-            fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
+        try:
+            with open("/proc/cpuinfo") as lines:
+                fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
+        except (FileNotFoundError, PermissionError):
+            # The compiler's macros, such as __AVX2__, spell the features that we look for alike.
+            compiler = _find_compiler(os.environ.get("CC", "").strip())
+            macros = _output(*compiler, _native_flag(), "-x", "c", "-dM", "-E", "-")
+            return sorted(word.strip("_").lower() for word in macros.split())
         return " ".join(
             text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS
         ).split()
+
+
+def _libc() -> str:
+    """A binary asks for the symbol versions of the glibc that it was linked with."""
+    with suppress(ValueError, OSError):  # another C library
+        return os.confstr("CS_GNU_LIBC_VERSION") or ""
+    return ""
 
 
 def usable_isas() -> dict[str, _Isa]:
@@ -78,20 +117,11 @@ class CpuToolchain(Toolchain):
             self._isa = usable[lowered]
             return
         self._processor = _processor()
-        option = "-march" if os.uname().machine == "x86_64" else "-mcpu"
-        self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), f"{option}=native")
+        self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), _native_flag())
 
     @cached_property
     def _command(self) -> list[str]:
-        choices = [shlex.split(self._chosen)] if self._chosen else [["cc"], ["gcc"], ["clang"]]
-        for name, *arguments in choices:
-            if path := shutil.which(name):
-                return [path, *arguments]
-        problem = f"CC is {self._chosen!r}, which was" if self._chosen else "cc, gcc and clang were"
-        raise UnavailableError(
-            f"the CPU backend needs a C compiler, and {problem} not found; install one "
-            "(apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
-        )
+        return _find_compiler(self._chosen)
 
     @cached_property
     def _version(self) -> tuple[str, ...]:
@@ -104,7 +134,9 @@ class CpuToolchain(Toolchain):
         return str(path), str(status.st_size), str(status.st_mtime_ns), reported
 
     def identity(self) -> tuple[str, ...]:
-        return *self._command, *self._version, self._isa.flag, " ".join(self._processor)
+        variables = (f"{name}={os.environ.get(name, '')}" for name in _COMPILER_VARIABLES)
+        processor = " ".join(self._processor)
+        return *self._command, *self._version, *variables, _libc(), self._isa.flag, processor
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._emit import cpu
@@ -117,25 +149,8 @@ class CpuToolchain(Toolchain):
         return cpu.emit_native(kernel.__name__, source, kernel._parameters, kernel._dynamic_shared)
 
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
-        import subprocess
-        import tempfile
+        from ferrule._toolchain import scratch
 
         contraction = f"-ffp-contract={'fast' if fast_math else 'off'}"
-        # A child that another thread forks meanwhile would hold a pipe open, and would delete a
-        # TemporaryDirectory at its exit. In our process group, a terminal's Ctrl-C would kill cc.
-        scratch = Path(tempfile.mkdtemp(prefix="ferrule-"))
-        code, log, library = (scratch / name for name in ("kernel.c", "log", "kernel.so"))
-        flags = [*_FLAGS, self._isa.flag, contraction, "-", "-o", str(library), "-lm"]
-        try:
-            code.write_bytes(source.encode())
-            with code.open("rb") as stdin, log.open("wb") as out:
-                command = [*self._command, *flags]
-                status = subprocess.call(
-                    command, stdin=stdin, stdout=out, stderr=out, process_group=0
-                )
-            if status or not library.exists():
-                text = log.read_text("utf-8", errors="replace")
-                raise CompileError(f"{self._command[0]} could not compile {entry}:\n{text}")
-            return library.read_bytes()
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        command = [*self._command, *_FLAGS, self._isa.flag, contraction, "-", "-lm"]
+        return scratch.build(command, source, entry)

@@ -36,10 +36,7 @@ class CudaToolchain(Toolchain):
         return choose(self._target, self._driver_version)
 
     def identity(self) -> tuple[str, ...]:
-        # Its size tells apart patch releases, which report one version.
-        path = self._nvrtc.path
-        size = path.stat().st_size if path.parent.name else 0
-        return self._target, str(self._nvrtc), str(size)
+        return self._target, str(self._nvrtc), str(self._nvrtc.nbytes)
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._emit import cuda

@@ -23,7 +23,7 @@ class Nvrtc:
     """One loaded library."""
 
     library: ctypes.CDLL
-    path: Path  # only a name, if the dynamic loader found it
+    nbytes: int  # tells apart patch releases, which report one version
     version: tuple[int, int]
     architectures: tuple[int, ...]  # 90 is sm_90
 
@@ -44,7 +44,13 @@ def choose(target: str, driver_version: int) -> Nvrtc:
     `driver_version` counts as CUDA does, where 12040 is 12.4. With 0, any driver will do.
     """
     architecture, objections = int(target.strip("sm_af")), []
-    for nvrtc in installed():
+    for path in _candidates():
+        try:
+            nvrtc = _load(path)
+        except OSError as error:
+            if path.parent.name:  # a bare name is only a guess
+                objections.append(f"{path} could not be loaded ({error})")
+            continue
         if architecture not in nvrtc.architectures:
             known = f"sm_{min(nvrtc.architectures)} to sm_{max(nvrtc.architectures)}"
             objections.append(f"{nvrtc} cannot compile for sm_{architecture} (it has {known})")
@@ -99,4 +105,12 @@ def _load(path: Path) -> Nvrtc:
     library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     architectures = (ctypes.c_int * count.value)()
     library.nvrtcGetSupportedArchs(architectures)
-    return Nvrtc(library, path, (major.value, minor.value), tuple(architectures))
+    nbytes = os.path.getsize(_file_of(library))
+    return Nvrtc(library, nbytes, (major.value, minor.value), tuple(architectures))
+
+
+def _file_of(library: ctypes.CDLL) -> bytes:
+    """Its path, even if the dynamic loader found it by name."""
+    info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the path
+    ctypes.CDLL(None).dladdr(library.nvrtcVersion, info)
+    return info[0] or b""
