@@ -35,13 +35,82 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
+# What the manual calls an instance of a class, as in `dev.zeros`.
+INSTANCES = {
+    "Binder": "b",
+    "Buffer": "buf",
+    "CommandBuffer": "cb",
+    "Device": "dev",
+    "DType": "dtype",
+    "Event": "ev",
+    "IndirectCommandBuffer": "icb",
+    "Kernel": "kernel",
+    "NativeTensor": "t",
+    "Pipeline": "pipeline",
+    "Profile": "p",
+    "Program": "program",
+    "QuantTensor": "q",
+    "Submitted": "work",
+    "Tape": "tape",
+    "Tensor": "t",
+}
+
+
+def inline_code(text):
+    return re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", text))
+
+
+def subjects(text):
+    """The names with which a piece of inline code starts."""
+    return {re.match(r"\w*", code)[0] for code in inline_code(text)}
+
+
+def undocumented():
+    """The public names that the manual's prose does not give as code, with their owner."""
+    manual = "\n\n".join(PAGES.values())
+    qualified = set(re.findall(r"\b(?=(\w+\.\w+))", " ".join(inline_code(manual))))
+    types = {name: value for name in fr.__all__ if isinstance(value := getattr(fr, name), type)}
+    # A type is known by its name alone, and so is a name of `ir` or `ops` on that module's page.
+    missing = {
+        f"{owner}.{name}"
+        for owner, module, known in [
+            ("fr", fr, {"ir", "ops", *types} & subjects(manual)),
+            ("ir", fr.ir, subjects(PAGES[ROOT / "docs/ir.md"])),
+            ("ops", fr.ops, subjects(PAGES[ROOT / "docs/ops.md"])),
+        ]
+        for name in {*module.__all__} - known
+    } - qualified
+
+    passages = re.split(r"\n\n|\n(?=\|)", manual)  # paragraphs and the rows of tables
+    for cls in fr.ir.Program, *types.values():
+        if issubclass(cls, Exception) or isinstance(cls, fr.DType):
+            continue
+        # A record's fields may be listed in a passage that names their class.
+        beside = "\n".join(passage for passage in passages if f"`{cls.__name__}" in passage)
+        listed = set(re.findall(r"\w+", " ".join(inline_code(beside))))
+        fields = set(getattr(cls, "__dataclass_fields__", ()))
+        for name in {*dir(cls), *fields} - {*dir(type)} - (fields & listed):
+            classes = [base.__name__ for base in cls.__mro__ if base is cls or hasattr(base, name)]
+            owners = {*classes, *filter(None, map(INSTANCES.get, classes))}
+            if not name.startswith("_") and not qualified & {f"{o}.{name}" for o in owners}:
+                missing.add(f"{cls.__name__}.{name}")
+    return missing
+
+
 def test_every_public_name_is_in_the_manual():
-    words = set(re.findall(r"\w+", " ".join(PAGES.values())))
-    names = {*fr.__all__, *fr.ir.__all__, *fr.ops.__all__}
-    for public in map(vars(fr).get, fr.__all__):
-        if isinstance(public, type) and not issubclass(public, Exception | fr.DType):
-            names |= {name for name in dir(public) if not name.startswith("_")}
-    assert names - words == set()
+    assert sorted(undocumented()) == []
+
+
+def test_a_name_that_the_manual_has_only_as_a_word_or_for_another_owner_is_missed(monkeypatch):
+    before = undocumented()
+    added = {"Tape.optimize", "Tape.save", "Tensor.strides", "Event.done", "Stats.level"}
+    for name in added:
+        owner, member = name.split(".")
+        monkeypatch.setattr(getattr(fr, owner), member, None, raising=False)
+    for module in fr, fr.ops:
+        monkeypatch.setattr(module, "commit", print, raising=False)
+        monkeypatch.setattr(module, "__all__", [*module.__all__, "commit"])
+    assert undocumented() - before == added | {"fr.commit", "ops.commit", "NativeTensor.strides"}
 
 
 def test_the_chart_shows_the_tables():
