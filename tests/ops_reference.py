@@ -24,6 +24,26 @@ def exact(t):
 
 def normal(dev, shape, format="f32", seed=0):
     values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return encode(dev, values, format)
+
+
+def one_sign(dev, rows, depth, format):
+    """Positive rows, whose sums do not cancel. Half are constant, so their roundings add up."""
+    values = np.random.default_rng([rows, depth]).uniform(0.5, 1.5, (rows, depth))
+    values[::2] = values[::2, :1]
+    return encode(dev, values.astype(np.float32), format)
+
+
+def long_context(rows, length):
+    """Queries, keys and values. One head weighs all positions alike, and one value is constant."""
+    q, keys = np.zeros((rows, 2, 8), np.float32), np.zeros((1, length, 8), np.float32)
+    q[:, 1, 0], keys[0, :, 0] = 1, np.arange(length) // 1000 / 50
+    values = np.random.default_rng(0).uniform(0.5, 1.5, keys.shape).astype(np.float32)
+    values[..., 0] = 0.7
+    return q, keys, values
+
+
+def encode(dev, values, format):
     if format in QUANTIZED:
         return dev.quantize(values, QUANTIZED[format])
     return dev.tensor(values.astype(DENSE[format].dtype))
@@ -52,6 +72,13 @@ def assert_close(got, want, dtype=fr.f32, tolerance=4e-6):
     """Within `tolerance` of the largest value, and the output's own rounding."""
     slack = tolerance * np.abs(want).max(initial=0)
     np.testing.assert_allclose(got, want, rtol=ROUNDING[dtype], atol=slack, equal_nan=False)
+
+
+def assert_within_bound(got, x, w):
+    """The manual's bound on a product: 2^-20 of the product of the two rows' lengths."""
+    xs, ws = exact(x), exact(w)
+    bound = 2.0**-20 * np.outer(np.linalg.norm(xs, axis=1), np.linalg.norm(ws, axis=1))
+    assert (np.abs(got - xs @ ws.T) / bound).max() <= 1
 
 
 def rms_norm(x, weight, eps):

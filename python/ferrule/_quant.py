@@ -151,6 +151,8 @@ def from_gguf(dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]
             f"blocks has {raw.size} bytes, and {qdtype.name} of shape {shape} takes {needed}; "
             "give the shape in NumPy's order, and the bytes of that one tensor"
         )
+    if isinstance(blocks, np.ndarray):
+        _check_rows(blocks, qdtype, shape)
     scales, codes = np.split(raw.reshape(-1, size), [2], axis=1)
     scales = scales.copy().view("<f2")
     if not np.isfinite(scales).all():
@@ -163,6 +165,25 @@ def from_gguf(dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]
     else:
         data = codes.view(np.int8)
     return _upload(dev, qdtype, (data, scales), shapes)
+
+
+def _check_rows(blocks: NDArray[Any], qdtype: QuantDType, shape: tuple[int, ...]) -> None:
+    """Refuses a `shape` that the array's own contradicts, if the array has the tensor's rows."""
+    if blocks.ndim < 2 or not blocks.size:
+        return
+    *leading, last = blocks.shape
+    row_blocks, rest = divmod(last * blocks.itemsize, 2 + _block_bytes(qdtype))
+    if row_blocks == 1 and shape[-1] != BLOCK:  # the last axis is a block, and the one before a row
+        row_blocks = leading.pop()
+    if rest or math.prod(leading) == 1:
+        return
+    own = (*leading, row_blocks * BLOCK)
+    # Leading axes may be merged or split, but another order would mix up the rows.
+    if shape[-1] != own[-1] or (shape != own and sorted(shape) == sorted(own)):
+        raise BindError(
+            f"blocks has shape {blocks.shape}, which is {qdtype.name} of shape {own}, not {shape}; "
+            "give the shape in NumPy's order, the reverse of a GGUF file's, or flatten blocks"
+        )
 
 
 def _checked(qdtype: QuantDType) -> QuantDType:

@@ -31,6 +31,26 @@ def test_integers_are_ggufs(dev, qdtype, name):
     assert (dev.from_gguf(blocks.tobytes(), qdtype, values.shape).dequantize() == want).all()
 
 
+@pytest.mark.parametrize("qdtype", [INT8, INT4])
+def test_a_shape_must_agree_with_the_array_of_blocks(dev, qdtype):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType["Q8_0" if qdtype is INT8 else "Q4_0"]
+    blocks = gguf.quantize(np.random.default_rng(0).random((2, 48, 64), np.float32), kind)
+    want, size = gguf.dequantize(blocks, kind), blocks.shape[-1] // 2
+    for layout in blocks.shape, (96, -1), (96, 2, size), (-1, size), (1, -1), (-1,):
+        for shape in (2, 48, 64), (96, 64):
+            got = dev.from_gguf(blocks.reshape(layout), qdtype, shape).dequantize()
+            assert (got == want.reshape(shape)).all()
+    for layout, shape in [
+        ((96, -1), (64, 96)),
+        ((96, 2, size), (64, 96)),
+        (blocks.shape, (48, 2, 64)),
+        (blocks.shape, (48, 128)),
+    ]:
+        with pytest.raises(fr.BindError, match=r"of shape \(.*64\), not.*NumPy's order"):
+            dev.from_gguf(blocks.reshape(layout), qdtype, shape)
+
+
 def test_fp8_follows_the_ocp_rule(dev):
     values = awkward_values()[1:]
     values[-1], values[-2] = 3e38, 1e-40

@@ -23,7 +23,6 @@ def dev(target, launches, monkeypatch):
     """Host memory, on which each tuned kernel runs at once, built for `target`."""
 
     def run(launch, cb):
-        assert isinstance(launch.kernel, fr.NativeKernel)
         args = [
             arg.numpy() if isinstance(arg, fr.Tensor) else parameter.dtype.dtype.type(arg)
             for arg, parameter in zip(launch.args, launch.kernel._parameters, strict=True)
@@ -35,7 +34,11 @@ def dev(target, launches, monkeypatch):
         launches.append(launch)
 
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
-    monkeypatch.setattr(Launch, "record", run)
+
+    def run_if_tuned(launch, cb, record=Launch.record):
+        (run if isinstance(launch.kernel, fr.NativeKernel) else record)(launch, cb)
+
+    monkeypatch.setattr(Launch, "record", run_if_tuned)
     with fr.Device("cpu") as device:
         yield device
     assert launches
@@ -52,6 +55,9 @@ def test_products(dev, format):
         x, w = normal(dev, (rows, depth)), normal(dev, (83, depth), format, seed=1)
         got = run(dev, ops.matmul, x, w, shape=(rows, 83))
         assert_close(got, exact(x) @ exact(w).T)
+    for rows in 4, 6:
+        x, w = ref.one_sign(dev, rows, 14336, "f32"), ref.one_sign(dev, 9, 14336, format)
+        ref.assert_within_bound(run(dev, ops.matmul, x, w, shape=(rows, 9)), x, w)
 
 
 @pytest.mark.parametrize("narrow", ["f16", "bf16"])

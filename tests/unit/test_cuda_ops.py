@@ -42,7 +42,8 @@ def record_products(dev, cb):
         ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
     halves = dev.tensor(values, fr.f16)
-    ops.matmul(cb, halves[:8], halves, out)
+    for result in out, dev.empty(out.shape, fr.f16):  # wgmma sums differently for each
+        ops.matmul(cb, halves[:8], halves, result)
     for depth in 64, 33:  # wgmma takes only the first
         a, b = dev.empty((8, depth), fr.i8), dev.empty((depth, 64), fr.i8)
         ops.gemm_i8_dequant(cb, a, b, out, 0.5, norm)

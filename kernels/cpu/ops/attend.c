@@ -7,6 +7,7 @@
 // A running softmax. `top` is the same in all lanes, and `total` is still to be summed over them.
 typedef struct {
   Floats query[SPAN], sums[SPAN], top, total;
+  Floats carried[SPAN], carried_top, carried_total;  // of earlier runs of positions
 } Head;
 
 INLINE Floats load_part(const void* array, long start, int part, int type) {
@@ -40,7 +41,7 @@ INLINE void absorb(Head* head, const void* keys, const void* values, long start,
   head->total = multiply_add(head->total, decay, weights);
 
   Floats sums[SPAN];
-  UNROLL for (int p = 0; p < SPAN; ++p) sums[p] = head->sums[p] * decay;
+  UNROLL for (int p = 0; p < SPAN; ++p) sums[p] = splat(0);
   for (long i = 0; i < count; ++i) {
     if (prefetches) prefetch_position(values, start + i * DIM);
     UNROLL for (int p = 0; p < SPAN; ++p) {
@@ -48,7 +49,18 @@ INLINE void absorb(Head* head, const void* keys, const void* values, long start,
       sums[p] = multiply_add(splat(weights[i]), value, sums[p]);
     }
   }
-  UNROLL for (int p = 0; p < SPAN; ++p) head->sums[p] = sums[p];
+  UNROLL for (int p = 0; p < SPAN; ++p) head->sums[p] = multiply_add(head->sums[p], decay, sums[p]);
+}
+
+INLINE void carry_head(Head* head) {
+  const Floats decay = exp_of_negative(head->carried_top - head->top);
+  head->carried_top = head->top;
+  head->carried_total *= decay;
+  carry(&head->carried_total, &head->total);
+  for (int p = 0; p < SPAN; ++p) {
+    head->carried[p] *= decay;
+    carry(&head->carried[p], &head->sums[p]);
+  }
 }
 
 void ENTRY(const void* q, const void* keys, const void* values, void* out, int position,
@@ -59,7 +71,7 @@ void ENTRY(const void* q, const void* keys, const void* values, void* out, int p
 
   Head heads[MAX_SHARING];
   for (long h = 0; h < sharing; ++h) {
-    heads[h] = (Head){.top = splat(-3.4e38f)};
+    heads[h] = (Head){.top = splat(LOWEST), .carried_top = splat(LOWEST)};
     for (int p = 0; p < SPAN; ++p) {
       heads[h].query[p] = load_part(q, (kv_head * sharing + h) * DIM, p, Q) * scale;
     }
@@ -68,13 +80,15 @@ void ENTRY(const void* q, const void* keys, const void* values, void* out, int p
     const long start = (kv_head * capacity + first) * DIM, count = least(end - first, LANES);
     for (long h = 0; h < sharing; ++h) {
       absorb(&heads[h], keys, values, start, count, h == 0 && first + AHEAD < end);
+      if ((first - begin + LANES) % (RUN * LANES) == 0 || first + LANES >= end)
+        carry_head(&heads[h]);
     }
   }
   for (long h = 0; h < sharing; ++h) {
-    const Floats total = sum_lanes(heads[h].total);
+    const Floats total = sum_lanes(heads[h].carried_total);
     const long at = ((kv_head * sharing + h) * splits + split) * (splits > 1 ? DIM + 2 : DIM);
     for (int p = 0; p < SPAN; ++p) {
-      const Floats result = splits > 1 ? heads[h].sums[p] : heads[h].sums[p] / total;
+      const Floats result = splits > 1 ? heads[h].carried[p] : heads[h].carried[p] / total;
       store_some(out, at + p * LANES, OUT, result, DIM - p * LANES);
     }
     if (splits > 1) {

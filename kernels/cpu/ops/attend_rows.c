@@ -16,7 +16,8 @@ typedef Floats Row[ACROSS];  // a value for each query
 // A running softmax. `queries` and `sums` have a row for each element of a head.
 typedef struct {
   Row queries[SPAN], sums[SPAN], top, total;
-  Ints last[ACROSS];  // the position that each query is at
+  Row carried[SPAN], carried_top, carried_total;  // of earlier runs of positions
+  Ints last[ACROSS];                              // the position that each query is at
 } Tile;
 
 // For each row r, out[r] = out[r] * kept + the sum over k of a[r * down + k * along] * b[k].
@@ -27,9 +28,7 @@ INLINE void multiply(Row* out, const Floats* kept, long rows, const float* a, lo
     for (long top = 0; top < rows; top += TALL) {
       Floats sums[TALL][WIDE];
       UNROLL for (int r = 0; r < TALL; ++r) {
-        UNROLL for (int c = 0; c < WIDE; ++c) {
-          sums[r][c] = kept ? out[top + r][v + c] * kept[v + c] : splat(0);
-        }
+        UNROLL for (int c = 0; c < WIDE; ++c) sums[r][c] = splat(0);
       }
       for (long k = 0; k < depth; ++k) {
         UNROLL for (int r = 0; r < TALL; ++r) {
@@ -40,7 +39,10 @@ INLINE void multiply(Row* out, const Floats* kept, long rows, const float* a, lo
         }
       }
       UNROLL for (int r = 0; r < TALL; ++r) {
-        UNROLL for (int c = 0; c < WIDE; ++c) out[top + r][v + c] = sums[r][c];
+        UNROLL for (int c = 0; c < WIDE; ++c) {
+          Floats* const sum = &out[top + r][v + c];
+          *sum = kept ? multiply_add(*sum, kept[v + c], sums[r][c]) : sums[r][c];
+        }
       }
     }
   }
@@ -72,6 +74,29 @@ INLINE void weigh(Tile* tile, Row* scores, Row decay, long first, long count) {
   }
 }
 
+INLINE int all_finite(const float* strip, long begin, long end) {
+  Words special = {0};
+  for (long i = begin * SPAN; i < end * SPAN; i += LANES) {
+    special |= (Words)(AT(Floats, strip + i) - AT(Floats, strip + i));  // 0, or else NaN
+  }
+  const Floats sum = sum_lanes((Floats)special);
+  return sum[0] == 0;
+}
+
+// Adds the values of the strip's positions from `begin` to `end`, for the queries that see them.
+static __attribute__((noinline)) void add_where_seen(Tile* tile, const Row* weights,
+                                                     const float* strip, long first, long begin,
+                                                     long end) {
+  for (long i = begin; i < end; ++i) {
+    for (int v = 0; v < ACROSS; ++v) {
+      const Words seen = (Words)(tile->last[v] >= (int)(first + i));
+      for (int d = 0; d < DIM; ++d) {
+        tile->sums[d][v] += (Floats)((Words)(weights[i][v] * strip[i * SPAN + d]) & seen);
+      }
+    }
+  }
+}
+
 // Takes in `count` positions from `first` on, which begin at the element `start`.
 static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const void* values,
                                              long start, long first, long count) {
@@ -81,7 +106,25 @@ static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const
   multiply(scores, 0, count, strip, SPAN, 1, tile->queries, DIM);
   weigh(tile, scores, decay, first, count);
   unpack(strip, values, start, count);
-  multiply(tile->sums, decay, DIM, strip, 1, SPAN, scores, count);
+  // A later position has the weight 0, but that would not cancel a value of NaN or infinity.
+  const long seen_by_all =
+      tile->last[0][0] < first ? 0 : least(tile->last[0][0] + 1 - first, count);
+  const long plain = all_finite(strip, seen_by_all, count) ? count : seen_by_all;
+  multiply(tile->sums, decay, DIM, strip, 1, SPAN, scores, plain);
+  if (plain < count) add_where_seen(tile, scores, strip, first, plain, count);
+}
+
+INLINE void carry_tile(Tile* tile) {
+  for (int v = 0; v < ACROSS; ++v) {
+    const Floats decay = exp_of_negative(tile->carried_top[v] - tile->top[v]);
+    tile->carried_top[v] = tile->top[v];
+    tile->carried_total[v] *= decay;
+    carry(&tile->carried_total[v], &tile->total[v]);
+    for (int d = 0; d < DIM; ++d) {
+      tile->carried[d][v] *= decay;
+      carry(&tile->carried[d][v], &tile->sums[d][v]);
+    }
+  }
 }
 
 void ENTRY(const void* q, const void* keys, const void* values, void* out, int position,
@@ -102,14 +145,16 @@ void ENTRY(const void* q, const void* keys, const void* values, void* out, int p
   }
   Words square[LANES];
   for (int v = 0; v < ACROSS; ++v) {
-    tile.top[v] = splat(-3.4e38f), tile.total[v] = splat(0);
+    tile.top[v] = tile.carried_top[v] = splat(LOWEST);
+    tile.total[v] = tile.carried_total[v] = splat(0);
     for (int d = 0; d < SPAN; d += LANES) {
       for (int i = 0; i < LANES; ++i) {
         square[i] = (Words)(load_some(q, starts[v * LANES + i] + d, Q, DIM - d) * scale);
       }
       transpose(square);
       for (int i = 0; i < LANES; ++i) {
-        tile.queries[d + i][v] = (Floats)square[i], tile.sums[d + i][v] = splat(0);
+        tile.queries[d + i][v] = (Floats)square[i];
+        tile.sums[d + i][v] = tile.carried[d + i][v] = splat(0);
       }
     }
   }
@@ -118,11 +163,14 @@ void ENTRY(const void* q, const void* keys, const void* values, void* out, int p
   for (long first = 0; first < end; first += KEYS) {
     absorb(&tile, keys, values, (kv_head * capacity + first) * DIM, first,
            least(KEYS, end - first));
+    if ((first + KEYS) % (RUN * KEYS) == 0 || first + KEYS >= end) carry_tile(&tile);
   }
 
   for (int v = 0; v * LANES < count; ++v) {
     for (int d = 0; d < SPAN; d += LANES) {
-      for (int i = 0; i < LANES; ++i) square[i] = (Words)(tile.sums[d + i][v] / tile.total[v]);
+      for (int i = 0; i < LANES; ++i) {
+        square[i] = (Words)(tile.carried[d + i][v] / tile.carried_total[v]);
+      }
       transpose(square);
       for (int i = 0; i < least(LANES, count - v * LANES); ++i) {
         store_some(out, starts[v * LANES + i] + d, OUT, (Floats)square[i], DIM - d);

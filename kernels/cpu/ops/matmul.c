@@ -51,7 +51,9 @@ typedef Floats Sums;
 #else
 #define WIDE 2
 #endif
-#define DEEP 128  // words of each column in a panel
+#define DEEP 128                                 // words of each column in a panel
+#define STEPS (INTEGER ? DEEP : RUN / PER_WORD)  // words that are summed in registers
+#define CARRIED (16 * RUN)                       // elements of a row between two carries
 #define ACROSS (COLUMNS / LANES)
 
 // A vector of words from `index` on, of which `count` elements exist.
@@ -124,25 +126,28 @@ INLINE const unsigned* row_words(unsigned strip[DEEP], const void* x, long start
 static __attribute__((noinline)) void multiply_tile(Sums sums[][ACROSS], const unsigned* x[TALL],
                                                     const Words panel[][ACROSS], int v,
                                                     long words) {
-  Sums tile[TALL][WIDE];
-  UNROLL for (int r = 0; r < TALL; ++r) {
-    UNROLL for (int c = 0; c < WIDE; ++c) tile[r][c] = sums[r][v + c];
-  }
-#pragma GCC unroll 4
-  for (long k = 0; k < words; ++k) {
-    Words w[WIDE];
-    UNROLL for (int c = 0; c < WIDE; ++c) w[c] = panel[k][v + c];
+  for (long first = 0; first < words; first += STEPS) {
+    Sums tile[TALL][WIDE];
     UNROLL for (int r = 0; r < TALL; ++r) {
-      const Words word = x[r][k] + (Words){0};
-      UNROLL for (int c = 0; c < WIDE; ++c) {
-        Sums sum = tile[r][c];
-        DOT(sum, word, w[c]);
-        tile[r][c] = sum;
+      UNROLL for (int c = 0; c < WIDE; ++c) tile[r][c] = (Sums){0};
+    }
+    const long end = least(first + STEPS, words);
+#pragma GCC unroll 4
+    for (long k = first; k < end; ++k) {
+      Words w[WIDE];
+      UNROLL for (int c = 0; c < WIDE; ++c) w[c] = panel[k][v + c];
+      UNROLL for (int r = 0; r < TALL; ++r) {
+        const Words word = x[r][k] + (Words){0};
+        UNROLL for (int c = 0; c < WIDE; ++c) {
+          Sums sum = tile[r][c];
+          DOT(sum, word, w[c]);
+          tile[r][c] = sum;
+        }
       }
     }
-  }
-  UNROLL for (int r = 0; r < TALL; ++r) {
-    UNROLL for (int c = 0; c < WIDE; ++c) sums[r][v + c] = tile[r][c];
+    UNROLL for (int r = 0; r < TALL; ++r) {
+      UNROLL for (int c = 0; c < WIDE; ++c) sums[r][v + c] += tile[r][c];
+    }
   }
 }
 
@@ -150,6 +155,7 @@ static __attribute__((noinline)) void multiply_tile(Sums sums[][ACROSS], const u
 typedef struct {
   long top, rows, left, columns;
   Sums sums[MAX_ROWS + TALL][ACROSS];
+  Floats totals[INTEGER ? 1 : MAX_ROWS][ACROSS];  // of floats, what `sums` has carried
 } Patch;
 
 INLINE void multiply(Patch* patch, const void* x, const void* data, const void* scales, long rows,
@@ -158,6 +164,7 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
   patch->rows = least(share, rows - patch->top);
   patch->columns = least(COLUMNS, columns - patch->left);
   __builtin_memset(patch->sums, 0, (patch->rows + TALL) * sizeof *patch->sums);
+  if (!INTEGER) __builtin_memset(patch->totals, 0, patch->rows * sizeof *patch->totals);
   Words panel[DEEP][ACROSS], excess[ACROSS] = {0};
   unsigned strips[TALL][DEEP] __attribute__((aligned(64)));
 
@@ -180,6 +187,13 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
         multiply_tile(patch->sums + top, x_words, panel, v, words);
       }
     }
+#if !INTEGER
+    if (k + count < depth && (k + count) % CARRIED == 0) {
+      for (long r = 0; r < patch->rows; ++r) {
+        for (int v = 0; v < ACROSS; ++v) carry(&patch->totals[r][v], &patch->sums[r][v]);
+      }
+    }
+#endif
   }
 #ifdef X_BIAS
   for (long r = 0; r < patch->rows; ++r) {
@@ -213,7 +227,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* resi
   for (long r = 0; r < patch.rows; ++r) {
     for (long c = 0; c < patch.columns; c += LANES) {
       const long at = (patch.top + r) * columns + patch.left + c, count = patch.columns - c;
-      Floats value = patch.sums[r][c / LANES];
+      Floats value = patch.totals[r][c / LANES] + patch.sums[r][c / LANES];
       if (ADDS) value += load_some(residual, at, RESIDUAL, count);
       store_some(out, at, OUT, value, count);
     }

@@ -20,31 +20,49 @@ typedef struct {
 
 // Writes x times the norm's weights in load_block's order, and gives the sum of x's squares.
 INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm, long depth) {
-  Floats squares = {0};
+  Floats squares = {0}, part = {0};
   for (long k = 0; k < (depth + BLOCK - 1) / BLOCK * BLOCK; k += 2 * LANES) {
     Floats pair[2];
     UNROLL for (int i = 0; i < 2; ++i) {
       const long at = k + i * LANES;
       pair[i] = load_some(x, first + at, X, depth - at);
       if (NORMED) {
-        squares = multiply_add(pair[i], pair[i], squares);
+        part = multiply_add(pair[i], pair[i], part);
         pair[i] *= load_some(norm, at, NORM, depth - at);
       }
     }
     *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], EVENS) : pair[0];
     *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], ODDS) : pair[1];
+    if (NORMED && (k + 2 * LANES) % (RUN * LANES) == 0) carry(&squares, &part);
   }
-  return sum_lanes(squares);
+  return sum_lanes(squares + part);
+}
+
+// 1 / sqrt(squares / depth + eps). If the squares left the range of an f32, the row of x at `first`
+// is summed again, scaled by a power of two.
+INLINE float inverse_rms(float squares, const void* x, long first, long depth, float eps) {
+  float mean = squares / depth + eps, factor = 1;
+  if (mean == __builtin_inff() || mean < 0x1p-100f) {
+    factor = mean > 1 ? 0x1p-80f : 0x1p80f;
+    Floats total = {0}, part = {0};
+    for (long k = 0; k < depth; k += LANES) {
+      const Floats scaled = load_some(x, first + k, X, depth - k) * factor;
+      part = multiply_add(scaled, scaled, part);
+      carry(&total, &part);
+    }
+    mean = sum_lanes(total)[0] / depth + eps * factor * factor;
+  }
+  return factor / __builtin_sqrtf(mean);
 }
 
 INLINE void add_block(Rows* rows, const Floats* x, long k, long count) {
   UNROLL for (int r = 0; r < ROWS; ++r) {
     Floats parts[PARTS];
     load_block(parts, rows->weights[r], k, count);
-    Floats dot = QUANTIZED ? parts[0] * x[0] : multiply_add(parts[0], x[0], rows->sums[r]);
+    Floats dot = parts[0] * x[0];
     UNROLL for (int i = 1; i < PARTS; ++i) dot = multiply_add(parts[i], x[i], dot);
     if (QUANTIZED) dot = multiply_add(dot, splat(rows->scales[r][k / BLOCK]), rows->sums[r]);
-    rows->sums[r] = dot;
+    rows->sums[r] = QUANTIZED ? dot : rows->sums[r] + dot;
   }
   prefetch_more(rows, ROWS * BLOCK);
 }
@@ -65,7 +83,7 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   float row_scales[QUANTIZED ? LANES * MAX_BLOCKS + LANES : 1];
   if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
   const char* next_scales = (const char*)scales + next * blocks * SCALE_BYTES;
-  Floats sums[LANES] = {0};
+  Floats sums[LANES] = {0}, remainders[LANES];
   // Rows that take turns are read out of order, so the stream keeps ahead of them all.
   const char* const lead = weight_address(data, (depth > STRETCH ? next : first + ROWS) * depth);
   Rows rows = {.stream = lead + AHEAD};
@@ -76,12 +94,19 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
         const long row = least(base + r, count - 1);
         rows.weights[r] = weight_address(data, (first + row) * depth);
         rows.scales[r] = row_scales + QUANTIZED * row * blocks;
-        rows.sums[r] = sums[base + r];
+        rows.sums[r] = k ? remainders[base + r] : splat(0);
         if (QUANTIZED) prefetch(next_scales);
         next_scales += (end - k) / BLOCK * SCALE_BYTES;
       }
       add_stretch(&rows, x, k, end);
-      UNROLL for (int r = 0; r < ROWS; ++r) sums[base + r] = rows.sums[r];
+      UNROLL for (int r = 0; r < ROWS; ++r) {
+        if (end == depth) {
+          sums[base + r] += rows.sums[r];
+        } else {
+          remainders[base + r] = rows.sums[r];
+          carry(&sums[base + r], &remainders[base + r]);
+        }
+      }
     }
   }
   return sum_each(sums);
@@ -104,7 +129,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
 #ifdef HAS_DIGITS
   staged.has_digits = to_digits(staged.digits, staged.floats, depth / BLOCK);
 #endif
-  const float scale = NORMED ? 1 / __builtin_sqrtf(squares / depth + eps) : 1;
+  const float scale = NORMED ? inverse_rms(squares, x, row * depth, depth, eps) : 1;
   for (long first = begin; first < least(begin + share, columns); first += LANES) {
     const long count = least(columns - first, LANES), at = row * columns + first;
     Floats value = dot_rows(&staged, data, scales, first, count, depth) * scale;

@@ -18,6 +18,9 @@
 #define ODDS 1, 3, 5, 7
 #endif
 
+#define LOWEST (-__FLT_MAX__)  // starts a running maximum; -inf would make `top - top` NaN
+#define RUN 32  // terms that are added plainly, before `carry` moves their sum to a total
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -70,6 +73,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Moves `part` into `total`, and leaves in `part` what rounding left over. A sum that goes on from
+// that remainder has an error that does not grow with its length.
+INLINE void carry(Floats* total, Floats* part) {
+  const Floats moved = *total + *part;
+  const Ints finite = moved - moved == 0;
+  *part = (Floats)((Words)(*part - (moved - *total)) & (Words)finite);
+  *total = moved;
 }
 
 INLINE Ints widen_bytes(const void* p) {

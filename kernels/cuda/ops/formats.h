@@ -17,6 +17,16 @@ typedef i32 Sum;
 typedef f32 Sum;
 #endif
 
+constexpr int kRun = 16;  // partial sums that are added plainly, before `carry` moves their sum
+
+// Moves `part` into `total`, and leaves in `part` what rounding left over. A sum that goes on from
+// that remainder has an error that does not grow with its length.
+FR_INLINE void carry(f32& total, f32& part) {
+  const f32 moved = total + part;
+  part = isfinite(moved) ? part - (moved - total) : 0;
+  total = moved;
+}
+
 __device__ constexpr int bits_of(int format) {
   return format == F32 ? 32 : format == INT4 ? 4 : format >= INT8 ? 8 : 16;
 }

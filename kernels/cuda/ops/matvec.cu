@@ -129,6 +129,22 @@ FR_INLINE f32 multiply(const Batch& batch, const f32 (&xs)[kEach][kPerChunk]) {
   return sum_lines(sums);
 }
 
+// 1 / sqrt(squares / DEPTH + eps). If the squares left the range of an f32, the row `x` is summed
+// again, scaled by a power of two.
+FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
+  const f32 mean = squares * (1.f / DEPTH) + eps;
+  if (__builtin_expect(!isinf(mean) && !(mean < 0x1p-100f), 1)) return rsqrtf(mean);
+  const f32 factor = mean > 1 ? 0x1p-80f : 0x1p80f;
+  f32 total = 0, part = 0;
+#pragma unroll 1
+  for (int k = 0; k < DEPTH; ++k) {
+    const f32 scaled = load<X>(x, k) * factor;
+    part = fmaf(scaled, scaled, part);
+    carry(total, part);
+  }
+  return rsqrtf(total * (1.f / DEPTH) + eps * factor * factor) * factor;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
           const void* up_scales, const void* norm, const void* residual, void* out, int columns,
@@ -156,7 +172,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   load_batch(batches[0], matrices, team, count);
   const f32 addend = ADDS && threadIdx.x < count ? load<RESIDUAL>(residual, at) : 0;
   f32 xs[kEach][kPerChunk];
-  distribute(xs, squares, address_of<X>(x, i64(blockIdx.y) * DEPTH), norm);
+  const u8* const x_row = address_of<X>(x, i64(blockIdx.y) * DEPTH);
+  distribute(xs, squares, x_row, norm);
 
   for (int first = team; first < count;) {
     UNROLL for (int b = 0; b < 2; ++b) {
@@ -176,7 +193,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   UNROLL for (int w = 0; w < kWarps * NORMED; ++w) total += squares[w];
   UNROLL for (int m = 0; m < kMatrices; ++m) {
     UNROLL for (int s = 0; s < SPLIT; ++s) sums[m] += parts[m][s][threadIdx.x];
-    if (NORMED) sums[m] *= rsqrtf(total * (1.f / DEPTH) + eps);
+  }
+  if (NORMED) {
+    const f32 scale = inverse_rms(total, x_row, eps);
+    sums[0] *= scale, sums[1] *= scale;
   }
   const f32 value = GATED ? __fdividef(sums[0], 1 + expf(-sums[0])) * sums[1] : sums[0];
   store<OUT>(out, at, ADDS ? value + addend : value);

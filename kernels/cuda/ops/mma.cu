@@ -5,6 +5,7 @@
 // scaled and added in f32; for two i8 operands that sum is exact, and is added as an integer.
 
 constexpr int kThreads = 128, kTileRows = 64, kTileColumns = 64, kSums = 32;
+constexpr int kResident = 3;            // groups on a multiprocessor, which limits their registers
 constexpr int kPitch = kBlock / 2 + 4;  // words in a row of a tile, padded against bank conflicts
 
 __device__ constexpr int terms_of(int format) { return format == F32 ? 3 : format == F16 ? 2 : 1; }
@@ -78,6 +79,7 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
     if (kScaled && k < depth) scale = load_scale(scales, (w_start + k) / kBlock);
   };
 
+  [[maybe_unused]] f32 totals[kSums] = {};  // of floats, what `sums` has carried
   fetch(0);
   for (int k = 0; k < depth; k += kBlock) {
     __syncthreads();
@@ -103,5 +105,13 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
         sums[i + e] += Sum(kScaled ? block[e] * tile_scales[column_of(i + e)] : block[e]);
       }
     }
+#if X != INT8
+    if ((k + kBlock) % (kRun * kBlock) == 0) {
+      UNROLL for (int i = 0; i < kSums; ++i) carry(totals[i], sums[i]);
+    }
+#endif
   }
+#if X != INT8
+  UNROLL for (int i = 0; i < kSums; ++i) sums[i] += totals[i];
+#endif
 }

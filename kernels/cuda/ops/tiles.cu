@@ -44,7 +44,7 @@ FR_INLINE void make_tile(const void* x, const void* data, const void* scales, vo
 }
 
 #if X == INT8
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     ENTRY(const void* a, const void* b, const f32* a_scales, const f32* b_scales, void* out,
           int rows, int columns, int depth) {
   make_tile(a, b, b, out, rows, columns, depth, [&](int row, int column, f32 sum) {
@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 #else
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     ENTRY(const void* x, const void* data, const void* scales, const void* residual, void* out,
           int rows, int columns, int depth) {
   make_tile(x, data, scales, out, rows, columns, depth, [&](int row, int column, f32 sum) {

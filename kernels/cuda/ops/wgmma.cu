@@ -3,8 +3,13 @@
 // Two warpgroups each sum 64 x 256 of the tile, straight from shared memory. A stage there holds
 // 128 bytes of every row of both operands; two stages load while two are multiplied. Rows start on
 // 16 bytes.
+//
+// The tensor cores truncate as they add, so a long sum of floats comes out too small. With the
+// option SHORT_SUMS they sum only one stage, which is then added in f32. That takes three registers
+// for each sum, so the tile is half as wide.
 
-constexpr int kThreads = 256, kTileRows = 128, kTileColumns = 256, kSums = 128;
+constexpr int kThreads = 256, kTileRows = 128, kTileColumns = SHORT_SUMS ? 128 : 256;
+constexpr int kSums = kTileColumns / 2, kResident = 1;
 constexpr int kStages = 4, kRowBytes = 128, kStageBytes = (kTileRows + kTileColumns) * kRowBytes;
 
 #if X == INT8
@@ -24,27 +29,47 @@ constexpr int kStages = 4, kRowBytes = 128, kStageBytes = (kTileRows + kTileColu
 #define SUMS_4(i) SUM(i), SUM(i + 1), SUM(i + 2), SUM(i + 3)
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define REGISTERS                                                                               \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "  \
-  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "  \
-  "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, "  \
-  "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, "  \
-  "%92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "    \
-  "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "  \
-  "%123, %124, %125, %126, %127} "
+#define LOW_REGISTERS                                                                          \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
+  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
+  "%56, %57, %58, %59, %60, %61, %62, %63"
+#define HIGH_REGISTERS                                                                         \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
+  "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#if SHORT_SUMS
+#define ALL_SUMS SUMS_64(0)
+#define OPERATION "m64n128" SHAPE "{" LOW_REGISTERS "}, %64, %65, %66"
+#else
+#define ALL_SUMS SUMS_64(0), SUMS_64(64)
+#define OPERATION "m64n256" SHAPE "{" LOW_REGISTERS ", " HIGH_REGISTERS "}, %128, %129, %130"
+#endif
 
 // Describes rows in shared memory: groups of 8 are 1,024 bytes apart, with the 128-byte swizzle.
 FR_INLINE u64 describe(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
-// Starts adding to `sums` the product over 32 bytes of each row.
+// Starts the product over 32 bytes of each row, which is added to `sums` or else replaces them.
+template <bool Adds>
 FR_INLINE void wgmma(Sum (&sums)[kSums], u32 a, u32 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256" SHAPE REGISTERS ", %128, %129, 1" MODIFIERS
-               ";"
-               : SUMS_64(0), SUMS_64(64)
-               : "l"(describe(a)), "l"(describe(b)));
+  asm volatile("wgmma.mma_async.sync.aligned." OPERATION MODIFIERS ";"
+               : ALL_SUMS
+               : "l"(describe(a)), "l"(describe(b)), "n"(int(Adds)));
+}
+
+// Starts the product over one stage.
+FR_INLINE void start_stage(Sum (&sums)[kSums], u32 a, u32 b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma<!SHORT_SUMS>(sums, a, b);
+  UNROLL for (int k = 32; k < kRowBytes; k += 32) wgmma<true>(sums, a + k, b + k);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+FR_INLINE void await_stages(Sum (&sums)[kSums]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS::"memory");
 }
 
 // Starts copying 128 bytes, from `offset` on, of each row of a tile. Past a row's end it writes
@@ -82,6 +107,9 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
   };
 
   __builtin_assume(steps > 0);  // a path around the loop makes ptxas serialise its wgmmas
+#if SHORT_SUMS
+  f32 stage_sums[kSums] = {}, totals[kSums] = {};
+#endif
   copy(0);
   copy(1);
   for (u32 step = 0; step < steps; ++step) {
@@ -90,11 +118,23 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
     __syncthreads();
     const u32 a = stage(step) + threadIdx.x / 128 * 64 * kRowBytes;
     const u32 b = stage(step) + kTileRows * kRowBytes;
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLL for (int k = 0; k < kRowBytes; k += 32) wgmma(sums, a + k, b + k);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+#if SHORT_SUMS
+    start_stage(stage_sums, a, b);
+    copy(step + 2);
+    await_stages(stage_sums);
+    UNROLL for (int i = 0; i < kSums; ++i) sums[i] += stage_sums[i];
+    if ((step + 1) % kRun == 0) {
+      UNROLL for (int i = 0; i < kSums; ++i) carry(totals[i], sums[i]);
+    }
+#else
+    start_stage(sums, a, b);
     copy(step + 2);
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+#endif
   }
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64(0), SUMS_64(64)::"memory");
+#if SHORT_SUMS
+  UNROLL for (int i = 0; i < kSums; ++i) sums[i] += totals[i];
+#else
+  await_stages(sums);
+#endif
 }

@@ -4,6 +4,16 @@
 enum : int { kF32, kF16, kBf16, kInt8, kInt4, kFp8 };
 enum : int { kBlock = 32 };  // elements that share a scale
 
+enum : int { kCarried = 16 };  // partial sums that are added plainly, before `carry` moves their sum
+
+// Moves `part` into `total`, and gives what rounding left over. A sum that goes on from that
+// remainder has an error that does not grow with its length.
+FR_INLINE f32 carry(thread f32& total, f32 part) {
+  const f32 before = total;
+  total += part;
+  return fr_abs(total) < fr_from_bits(0x7f800000u) ? part - (total - before) : 0.0f;
+}
+
 constexpr int bits_of(int format) {
   return format == kF32 ? 32 : format == kInt4 ? 4 : format >= kInt8 ? 8 : 16;
 }

@@ -1,5 +1,8 @@
 // Many rows of x times the weights. Dense weights go to matmul2d as they are. Quantized ones are
 // decoded into threadgroup memory, a block of each row at a time.
+//
+// How matmul2d rounds a long sum is not documented. With the option SHORT_SUMS it sums only one
+// block, which is then added in f32.
 
 kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
                   device uchar* data [[buffer(1)]],
@@ -13,39 +16,57 @@ kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
                   uint self [[thread_index_in_threadgroup]]) {
   const i32 top = i32(group.x) * TILE, left = i32(group.y) * TILE;
 
+  const i32 stride = SCALED || SHORT_SUMS ? i32(kBlock) : depth;  // of one matmul2d, along a row
+  const metal::array<i32, 2> strides{1, depth};
+  typedef Matrix<device X_TYPE> XTile;
 #if SCALED
   enum : int { kDecoded = TILE * kBlock, kRun = kDecoded / (32 * SIMD_GROUPS) };
   threadgroup f32 decoded[kDecoded];
-  const metal::array<i32, 2> x_strides{1, depth};
-  Matrix<device X_TYPE> x_tile(x + top * depth, Extents(i32(kBlock), rows - top), x_strides);
-  Matrix<threadgroup f32> w_tile(decoded, Extents(i32(kBlock), TILE));
+  const i32 mine = i32(self) * kRun;
+  const i32 start = metal::min(left + mine / kBlock, columns - 1) * depth + mine % kBlock;
+  typedef Matrix<threadgroup f32> WTile;
   constexpr auto descriptor = TILE_PRODUCT(kBlock);
 #else
-  Matrix<device X_TYPE> xs(x, Extents(depth, rows));
-  Matrix<device W_TYPE> ws(reinterpret_cast<device W_TYPE*>(data), Extents(depth, columns));
-  auto x_tile = xs.slice(0, top);
-  auto w_tile = ws.slice(0, left);
+  device W_TYPE* const w = reinterpret_cast<device W_TYPE*>(data);
+  typedef Matrix<device W_TYPE> WTile;
   constexpr auto descriptor = TILE_PRODUCT(kWholeDepth);
 #endif
   matmul2d<descriptor, Scope> product;
-  auto sums = product.get_destination_cooperative_tensor<decltype(x_tile), decltype(w_tile), f32>();
+  auto sums = product.get_destination_cooperative_tensor<XTile, WTile, f32>();
   FOR_EACH_HELD(sums, i) sums[i] = 0.0f;
+#if SHORT_SUMS
+  auto parts = product.get_destination_cooperative_tensor<XTile, WTile, f32>();
+  auto totals = product.get_destination_cooperative_tensor<XTile, WTile, f32>();
+  FOR_EACH_HELD(sums, i) parts[i] = 0.0f, totals[i] = 0.0f;
+#endif
 
+  for (i32 k = 0; k < depth; k += stride) {
+    const i32 count = metal::min(stride, depth - k);
 #if SCALED
-  const i32 mine = i32(self) * kRun;
-  const i32 start = metal::min(left + mine / kBlock, columns - 1) * depth + mine % kBlock;
-  for (i32 k = 0; k < depth; k += kBlock) {
     // Loaded before the barrier, while other SIMD groups still multiply the last tile.
     const FrVector<f32, kRun> codes = load_run<W_FORMAT, kRun>(data, start + k);
     const f32 scale = load_scale<W_FORMAT>(scales, start + k);
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     FR_UNROLL for (int e = 0; e < kRun; ++e) decoded[mine + e] = codes.at[e] * scale;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    decltype(x_tile) x_block(x + (top * depth + k), Extents(i32(kBlock), rows - top), x_strides);
-    product.run(x_block, w_tile, sums);
-  }
+    WTile w_tile(decoded, Extents(i32(kBlock), TILE));
 #else
-  product.run(x_tile, w_tile, sums);
+    WTile w_tile(w + (left * depth + k), Extents(count, columns - left), strides);
+#endif
+    XTile x_tile(x + (top * depth + k), Extents(count, rows - top), strides);
+    product.run(x_tile, w_tile, sums);
+#if SHORT_SUMS
+    FOR_EACH_HELD(sums, i) parts[i] += sums[i], sums[i] = 0.0f;
+    if ((k + kBlock) % (kCarried * kBlock)) continue;
+    FOR_EACH_HELD(sums, i) {
+      f32 total = totals[i];
+      parts[i] = carry(total, parts[i]);
+      totals[i] = total;
+    }
+#endif
+  }
+#if SHORT_SUMS
+  FOR_EACH_HELD(sums, i) sums[i] = totals[i] + parts[i];
 #endif
 
   FOR_EACH_HELD(sums, i) {

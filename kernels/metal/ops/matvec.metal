@@ -12,6 +12,23 @@ FR_INLINE f32 accumulate(f32 total, Run xs, device const uchar* data, device con
   return fr_fma(dot, load_scale<W_FORMAT>(scales, index), total);
 }
 
+// 1 / sqrt(squares / depth + eps). If the squares left the range of an f32, the row of x at `start`
+// is summed again, scaled by a power of two.
+FR_INLINE f32 inverse_rms(f32 squares, device const uchar* x, i32 start, i32 depth, f32 eps) {
+  f32 mean = squares / f32(depth) + eps, factor = 1.0f;
+  if (mean == fr_from_bits(0x7f800000u) || mean < 0x1p-100f) {
+    factor = mean > 1.0f ? 0x1p-80f : 0x1p80f;
+    f32 total = 0.0f, part = 0.0f;
+    for (i32 k = 0; k < depth; k += kRun) {
+      const Run xs = load_run<X_FORMAT, kRun>(x, start + k);
+      for (int e = 0; e < kRun; ++e) part = fr_fma(xs.at[e] * factor, xs.at[e] * factor, part);
+      part = carry(total, part);
+    }
+    mean = total / f32(depth) + eps * factor * factor;
+  }
+  return metal::rsqrt(mean) * factor;
+}
+
 FR_INLINE f32 silu(f32 x) { return x / (1.0f + fr_exp(-x)); }
 FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1.0f + fr_erf(x * 0.70710678f)); }
 FR_INLINE f32 gelu_tanh(f32 x) {
@@ -36,27 +53,36 @@ kernel void ENTRY(device const uchar* x [[buffer(0)]],
   if (first >= columns) return;
 
   f32 gates[EACH] = {}, ups[EACH] = {}, squares = 0.0f;
-  for (i32 k = i32(lane) * kRun; k < depth; k += 32 * kRun) {
+  f32 gate_totals[EACH] = {}, up_totals[EACH] = {}, squares_total = 0.0f;
+  for (i32 k = i32(lane) * kRun, step = 1; k < depth; k += 32 * kRun, ++step) {
     Run xs = load_run<X_FORMAT, kRun>(x, row * depth + k);
     if (NORMED) {
       const Run weights = load_run<NORM_FORMAT, kRun>(norm, k);
+      f32 added = 0.0f;
       FR_UNROLL for (int e = 0; e < kRun; ++e) {
-        squares = fr_fma(xs.at[e], xs.at[e], squares);
+        added = fr_fma(xs.at[e], xs.at[e], added);
         xs.at[e] *= weights.at[e];
       }
+      squares += added;
     }
     FR_UNROLL for (int r = 0; r < EACH; ++r) {
       const i32 index = metal::min(first + r, columns - 1) * depth + k;
       gates[r] = accumulate(gates[r], xs, data, scales, index);
       if (GATED) ups[r] = accumulate(ups[r], xs, up_data, up_scales, index);
     }
+    if (step % kCarried) continue;
+    if (NORMED) squares = carry(squares_total, squares);
+    FR_UNROLL for (int r = 0; r < EACH; ++r) {
+      gates[r] = carry(gate_totals[r], gates[r]);
+      if (GATED) ups[r] = carry(up_totals[r], ups[r]);
+    }
   }
 
   // The norm's divisor is applied last.
-  const f32 scale = NORMED ? metal::rsqrt(metal::simd_sum(squares) / f32(depth) + eps) : 1.0f;
+  const f32 scale = NORMED ? inverse_rms(metal::simd_sum(squares_total + squares), x, row * depth, depth, eps) : 1.0f;
   FR_UNROLL for (int r = 0; r < EACH; ++r) {
-    f32 value = metal::simd_sum(gates[r]) * scale;
-    if (GATED) value = ACTIVATION(value) * (metal::simd_sum(ups[r]) * scale);
+    f32 value = metal::simd_sum(gate_totals[r] + gates[r]) * scale;
+    if (GATED) value = ACTIVATION(value) * (metal::simd_sum(up_totals[r] + ups[r]) * scale);
     if (lane == 0 && first + r < columns) {
       const i32 at = row * columns + first + r;
       out[at] = OUT_TYPE(ADDS ? value + f32(residual[at]) : value);

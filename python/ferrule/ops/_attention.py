@@ -9,11 +9,12 @@ from ferrule._dtypes import DType, f32, i32
 from ferrule._kernel import NativeKernel, func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule.ops._call import Call, Launch, Position, ceil_div, scratch
+from ferrule.ops._call import Call, FlatLaunch, Launch, Position, ceil_div, record_together
 from ferrule.ops._choice import choose
-from ferrule.ops._helpers import LOWEST, load_f32
+from ferrule.ops._helpers import LOWEST, RUN, carry, load_f32
 from ferrule.ops._positions import CACHE_AXES, HEAD_AXES
 from ferrule.ops._product import Lookup
+from ferrule.ops._scratch import scratch
 
 MAX_HEAD_DIM = 256
 _KEYS_AT_ONCE = 4  # by one team of lanes, so that their loads are in flight together
@@ -53,15 +54,19 @@ def attention(
         return
 
     splits = 1 if rows > 1 else _splits(q, k_cache)
-    result = scratch(cb, "attention", (heads, splits, dim + 2)) if splits > 1 else out
+    result = out
+    if splits > 1:
+        (result,) = scratch(cb, [((heads, splits, dim + 2), f32)], source=q, result=out)
     problem = Lookup(q, k_cache, v_cache, result, position, scale, splits)
     launch = choose(call.device.backend, attend_rows if rows > 1 else attend, problem)
-    launch.record(cb)
-    if result is not out:
-        cb.dispatch_groups(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32)))
+    launches: list[Launch | FlatLaunch] = [launch]
+    if splits > 1:
+        launches.append(Launch(_merge(out=out.dtype), [result, out], (heads, ceil_div(dim, 32))))
     # An unchecked kernel clamps the position to stay inside the cache, and this reports it.
     if isinstance(position, Param) and (rows > 1 or isinstance(launch.kernel, NativeKernel)):
-        cb.dispatch(_attention_position(cache=k_cache.dtype), [_slots(k_cache), position], rows)
+        check = _attention_position(cache=k_cache.dtype)
+        launches.append(FlatLaunch(check, [_slots(k_cache), position], rows))
+    record_together(cb, launches)
 
 
 def attend(p: Lookup) -> Launch:
@@ -94,7 +99,7 @@ def attend_rows(p: Lookup) -> Launch:
 
 def _slots(cache: Tensor) -> Tensor:
     """Kernels index this view with the position, so that a fault gives it and the capacity."""
-    return cache.reshape(-1)[: cache.shape[1]]
+    return Tensor(cache.buffer, cache.dtype, cache.shape[1:2], cache.offset)
 
 
 def _types(q: Tensor, cache: Tensor, out: Tensor) -> dict[str, DType]:
@@ -178,16 +183,16 @@ def _decode(
     cache[position]
 
     query, sums = fr.local(f32, pieces * width), fr.local(f32, pieces * width)
-    offsets = fr.local(i32, pieces)
+    offsets, carried = fr.local(i32, pieces), fr.local(f32, pieces * width)
     for p in range(pieces):
         d = (p * team + member) * width
         offsets[p] = d if dim % (team * width) == 0 else min(d, dim - width)
         part = load_f32(q, head * dim + offsets[p], width)
         for e in range(width):
             query[p * width + e] = part[e] * scale if d < dim else 0.0
-            sums[p * width + e] = 0.0
+            sums[p * width + e], carried[p * width + e] = 0.0, 0.0
 
-    top, total = LOWEST, 0.0
+    top, total, carried_total, steps = LOWEST, 0.0, 0.0, 0
     scores, held = (fr.local(f32, _KEYS_AT_ONCE), fr.local(f32, _KEYS_AT_ONCE * pieces * width))
     for first in range(begin, last + 1, stride):
         for u in range(_KEYS_AT_ONCE):
@@ -205,14 +210,22 @@ def _decode(
             scores[u] = score if first + u * teams + mine <= last else -math.inf
             top = max(top, scores[u])
         decay = fr.exp(before - top)
-        total *= decay
+        total, carried_total = total * decay, carried_total * decay
         for i in range(pieces * width):
-            sums[i] *= decay
+            sums[i], carried[i] = sums[i] * decay, carried[i] * decay
         for u in range(_KEYS_AT_ONCE):
             weight = fr.exp(scores[u] - top)
             total += weight
             for i in range(pieces * width):
                 sums[i] = fr.fma(weight, held[u * pieces * width + i], sums[i])
+        steps += 1  # noqa: SIM113 (kernels have no enumerate)
+        if steps % (RUN // _KEYS_AT_ONCE) == 0:
+            carried_total, total = carry(carried_total, total)
+            for i in range(pieces * width):
+                carried[i], sums[i] = carry(carried[i], sums[i])
+    total += carried_total
+    for i in range(pieces * width):
+        sums[i] += carried[i]
 
     # Each team has a softmax of its own. Bring them to one maximum, and add them up.
     tops, totals, parts = (
@@ -268,6 +281,27 @@ def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
         out[head * dim + d] = value / whole
 
 
+@func
+def _mix(
+    sums: Any, decay: f32, weights: Any, v_tile: Any, depth: Any, seen: Any, dim: int, width: int
+) -> None:
+    """`sums = sums * decay + weights @ v_tile`, over the tile's first `seen` positions.
+
+    The weight of a later position is 0, but that would not cancel a value of NaN or infinity.
+    """
+    mixed = fr.local(f32, width)
+    for d in range(0, depth, width):
+        for e in range(width):
+            mixed[e] = 0.0
+        for j in range(len(weights)):
+            if j < seen:
+                v = load_f32(v_tile, j * dim + d, width)
+                for e in range(width):
+                    mixed[e] = fr.fma(weights[j], v[e], mixed[e])
+        for e in range(width):
+            sums[d + e] = fr.fma(sums[d + e], decay, mixed[e])
+
+
 @template(checked=False)
 def _prefill(
     q: In[Any, Literal[3]],
@@ -295,9 +329,10 @@ def _prefill(
 
     query, sums, scores = fr.local(f32, dim), fr.local(f32, dim), fr.local(f32, tile)
     k_tile, v_tile = fr.shared(f32, tile * dim), fr.shared(f32, tile * dim)
+    carried = fr.local(f32, dim)  # the sums of earlier runs of tiles, relative to `carried_top`
     for d in range(depth):
-        query[d], sums[d] = q[row, head, d] * scale, 0.0
-    top, total = LOWEST, 0.0
+        query[d], sums[d], carried[d] = q[row, head, d] * scale, 0.0, 0.0
+    top, total, carried_top, carried_total = LOWEST, 0.0, LOWEST, 0.0
     for first in range(0, last + 1, tile):
         fr.barrier()
         valid = (last + 1 - first) * dim
@@ -318,21 +353,21 @@ def _prefill(
         for j in range(tile):
             scores[j] = scores[j] if first + j <= start + row else -math.inf
             top = max(top, scores[j])
-        decay = fr.exp(before - top)
-        total *= decay
+        decay, added = fr.exp(before - top), 0.0
         for j in range(tile):
             scores[j] = fr.exp(scores[j] - top)
-            total += scores[j]
-        mixed = fr.local(f32, width)
-        for d in range(0, depth, width):
-            for e in range(width):
-                mixed[e] = sums[d + e] * decay
-            for j in range(tile):
-                v = load_f32(v_tile, j * dim + d, width)
-                for e in range(width):
-                    mixed[e] = fr.fma(scores[j], v[e], mixed[e])
-            for e in range(width):
-                sums[d + e] = mixed[e]
+            added += scores[j]
+        total = fr.fma(total, decay, added)
+        if first + tile <= start + first_row + 1:  # every row of the group sees the whole tile
+            _mix(sums, decay, scores, v_tile, depth, tile, dim, width)
+        else:
+            _mix(sums, decay, scores, v_tile, depth, start + row + 1 - first, dim, width)
+
+        if (first + tile) % (RUN * tile) == 0 or first + tile > last:
+            decay, carried_top = fr.exp(carried_top - top), top
+            carried_total, total = carry(carried_total * decay, total)
+            for d in range(depth):
+                carried[d], sums[d] = carry(carried[d] * decay, sums[d])
     if first_row + thread < rows:
         for d in range(depth):
-            out[row, head, d] = sums[d] / total
+            out[row, head, d] = carried[d] / carried_total

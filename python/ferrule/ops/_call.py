@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +13,8 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
 from ferrule._kernel import Kernel, NativeKernel
 from ferrule.errors import BindError
+from ferrule.ops._helpers import LOWEST
+from ferrule.ops._scratch import note_dependency
 
 FLOATS = (f32, f16, bf16)
 IDS = (i32, u32, i64, u64)
@@ -21,8 +22,6 @@ MAX_ELEMENTS = 2**31 - 2**20  # ops index with i32, and a strided loop may step 
 
 Position: TypeAlias = int | Param
 Shape: TypeAlias = tuple[int, ...]
-
-_scratch: weakref.WeakKeyDictionary[CommandBuffer, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
 class Launch(NamedTuple):
@@ -36,22 +35,42 @@ class Launch(NamedTuple):
         cb.dispatch_groups(self.kernel, self.args, self.groups, threadgroup_memory=memory)
 
 
+class FlatLaunch(NamedTuple):
+    """A launch of exactly `threads` threads."""
+
+    kernel: Kernel
+    args: list[Any]
+    threads: int
+
+    def record(self, cb: CommandBuffer) -> None:
+        cb.dispatch(self.kernel, self.args, self.threads)
+
+
+def record_together(cb: CommandBuffer, launches: Sequence[Launch | FlatLaunch]) -> None:
+    """Records all of `launches` or none, with no other thread's commands between them."""
+    if len(launches) == 1:
+        launches[0].record(cb)
+        return
+    # Executing a tape is atomic. It needs each Param by name, so the tape has Params of its own.
+    draft = cb.device.command_buffer(barriers="auto")
+    params: dict[str, Param] = {}
+    for launch in launches:
+        for slot, argument in enumerate(launch.args):
+            if type(argument) is Param:
+                name = f"p{len(params)}"
+                params[name], launch.args[slot] = argument, Param(name)
+        launch.record(draft)
+    cb.execute(draft.capture(), **params)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
 def as_rows(t: Tensor) -> Tensor:
     """Merges all axes but the last."""
-    return t.reshape((math.prod(t.shape[:-1]), t.shape[-1]))
-
-
-def scratch(cb: CommandBuffer, role: str, shape: Shape, dtype: DType = f32) -> Tensor:
-    """Memory between two dispatches of one op. Ops in one command buffer take turns with it."""
-    held, size = _scratch.setdefault(cb, {}), math.prod(shape)
-    role = f"{role} {dtype}"
-    if role not in held or held[role].shape[0] < size:
-        held[role] = cb.device.empty(size, dtype)
-    return held[role][:size].reshape(shape)
+    *leading, width = t.shape
+    return Tensor(t.buffer, t.dtype, (math.prod(leading), width), t.offset)
 
 
 class Call:
@@ -60,7 +79,7 @@ class Call:
     def __init__(self, op: str, cb: CommandBuffer) -> None:
         if not isinstance(cb, CommandBuffer):
             raise TypeError(f"ops.{op} takes a CommandBuffer first, not {type(cb).__name__}")
-        self._op = op
+        self._op, self._cb = op, cb
         self._seen: dict[str, Tensor] = {}
         self.device = cb.device
         self.on_cpu = self.device.backend == "cpu"
@@ -113,6 +132,7 @@ class Call:
                 raise self.error(f"{name} overlaps {other}; give it memory of its own")
             if (t.gpu_address, t.nbytes, t.shape) != (u.gpu_address, u.nbytes, u.shape):
                 raise self.error(f"{name} partly overlaps {other}; it must be the same or apart")
+        note_dependency(self._cb, others.values(), t)
         return t.shape
 
     def limit(self, name: str, shape: Shape) -> None:
@@ -142,6 +162,6 @@ class Call:
             return
         if not isinstance(value, numbers.Real):
             raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
-        if not (least <= value and abs(value) < 3.4e38):
+        if not (least <= value and abs(value) <= -LOWEST):
             bound = f" of at least {least}" if math.isfinite(least) else ""
             raise self.error(f"{name} is {value}; it must be a finite f32{bound}")

@@ -1,7 +1,7 @@
 """Shares work among the tuned CUDA kernels, which need sm_80 or later."""
 
 from ferrule._arrays import Tensor
-from ferrule._dtypes import bf16, f16, f32, i32
+from ferrule._dtypes import bf16, f16, f32, i8, i32
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._native import int_product_defines, product_defines, specialise
 from ferrule.ops._product import IntProduct, Product
@@ -13,7 +13,6 @@ _LOADS = 4  # chunks in each of a thread's two batches
 _LARGE = 4 << 20  # weights, from which on it pays to fill the multiprocessors
 _RESIDENT = 2
 _EARLY = 6 << 20  # weights asked for ahead; more would hold up the kernel that is still running
-_WGMMA_SHARED = 4 * (128 + 256) * 128 + 1024  # wgmma.cu's stages, and room to align them
 
 
 def matvec(p: Product) -> Launch | None:
@@ -68,7 +67,11 @@ def _tiled(
     if _generation(x) < 80:
         return None
     if alike and x.device._target == "sm_90a" and _aligned(x, w):
-        method, threads, tile, shared = "wgmma", 256, (128, 256), [_WGMMA_SHARED]
+        # The tensor cores truncate their sums, which would show in an f32 result.
+        short_sums = out.dtype is f32 and x.dtype is not i8
+        method, threads, tile = "wgmma", 256, (128, 128 if short_sums else 256)
+        shared = [4 * sum(tile) * 128 + 1024]  # wgmma.cu's stages, and room to align them
+        defines = defines | {"SHORT_SUMS": short_sums}
     else:
         method, threads, tile, shared = "mma", 128, (64, 64), []
     kernel = specialise(

@@ -8,7 +8,7 @@ from ferrule._dtypes import ALL, bool_, f32, is_float
 from ferrule._kernel import Origin, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule.ops._call import FLOATS, Call
+from ferrule.ops._call import FLOATS, Call, FlatLaunch
 from ferrule.ops._helpers import activate
 
 _NUMBERS = tuple(dtype for dtype in ALL if dtype is not bool_)
@@ -62,14 +62,12 @@ def _gating(
     shape = call.input("gate", gate)
     call.input("up", up, shape)
     call.output("out", out, shape, in_place=["gate", "up"])
-    record_gating(cb, gate, up, out, activation)
+    gating(gate, up, out, activation).record(cb)
 
 
-def record_gating(
-    cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, activation: str
-) -> None:
+def gating(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> FlatLaunch:
     kernel = _gate(gate=gate.dtype, up=up.dtype, out=out.dtype, activation=activation)
-    cb.dispatch(kernel, [gate, up, out], out.size)
+    return FlatLaunch(kernel, [gate, up, out], out.size)
 
 
 @template(Origin.ELEMENTWISE_OP)

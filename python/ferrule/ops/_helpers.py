@@ -8,7 +8,37 @@ from ferrule._kernel import func
 from ferrule._lang import intrinsics as fr
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-LOWEST = -3.4e38  # starts a running maximum; -inf would make `maximum - maximum` NaN
+# The lowest finite f32 starts a running maximum; -inf would make `maximum - maximum` NaN.
+LOWEST = -(2.0**128 - 2.0**104)
+RUN = 32  # terms that are added plainly, before `carry` moves their sum to a total
+_LEAST_MEAN_SQUARE = 2.0**-100  # below it, squares that underflowed may matter
+
+
+@func
+def carry(total: Any, part: Any) -> Any:
+    """Moves `part` into `total`, and gives the new total and the part that rounding left over.
+
+    A sum that goes on from that remainder has an error that does not grow with its length.
+    """
+    moved = total + part
+    return moved, part - (moved - total) if abs(moved) < math.inf else 0.0
+
+
+@func
+def inverse_rms(squares: f32, x: Any, start: Any, width: Any, eps: f32) -> Any:
+    """`1 / sqrt(squares / width + eps)`, for the sum of squares of the row of `x` at `start`.
+
+    If the squares left the range of an f32, the row is summed again, scaled by a power of two.
+    """
+    mean, factor = squares / width + eps, 1.0
+    if mean == math.inf or mean < _LEAST_MEAN_SQUARE:
+        factor = 2.0**-80 if mean > 1.0 else 2.0**80
+        total, part = 0.0, 0.0
+        for i in range(width):
+            scaled = f32(x[start + i]) * factor
+            total, part = carry(total, fr.fma(scaled, scaled, part))
+        mean = total / width + eps * factor * factor
+    return fr.rsqrt(mean) * factor
 
 
 @func

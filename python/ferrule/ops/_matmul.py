@@ -13,12 +13,13 @@ from ferrule._kernel import kernel
 from ferrule._lang.annotations import Out
 from ferrule._quant import BLOCK, QuantDType, QuantTensor, quantize
 from ferrule.ops import _portable
-from ferrule.ops._call import Call, as_rows, scratch
+from ferrule.ops._call import Call, FlatLaunch, Launch, as_rows, record_together
 from ferrule.ops._choice import choose
-from ferrule.ops._elementwise import record_gating
+from ferrule.ops._elementwise import gating
 from ferrule.ops._helpers import ACTIVATIONS
 from ferrule.ops._product import IntProduct, Product
-from ferrule.ops._rows import rms_norm
+from ferrule.ops._rows import normalising
+from ferrule.ops._scratch import scratch
 from ferrule.ops._weights import Weights, check_weights
 
 if TYPE_CHECKING:
@@ -113,19 +114,22 @@ def gemm_i8_dequant(
     if not out.size:
         return
 
-    if not all(isinstance(scale, Tensor) for scale in scales):
-        pair = scratch(cb, "scales", (2,))
+    launches: list[Launch | FlatLaunch] = []
+    has_numbers = not all(isinstance(scale, Tensor) for scale in scales)
+    if has_numbers or not transpose_b:
+        layouts = [((2,), f32), ((0 if transpose_b else columns, depth), i8)]
+        pair, transposed = scratch(cb, layouts, source=None, result=out)
+    if has_numbers:
         numbers = [0.0 if isinstance(scale, Tensor) else scale for scale in scales]
-        cb.dispatch(_store_pair, [pair, *numbers], 1)
+        launches.append(FlatLaunch(_store_pair, [pair, *numbers], 1))
     a_scales, b_scales = (
         scale.reshape(-1) if isinstance(scale, Tensor) else pair[i : i + 1]
         for i, scale in enumerate(scales)
     )
     if not transpose_b:
-        given, b = b, scratch(cb, "transposed", (columns, depth), i8)
-        _portable.transpose(given, b).record(cb)
-    problem = IntProduct(a, b, a_scales, b_scales, out)
-    choose(call.device.backend, _portable.gemm_i8, problem).record(cb)
+        launches.append(_portable.transpose(b, transposed))
+    problem = IntProduct(a, b if transpose_b else transposed, a_scales, b_scales, out)
+    record_together(cb, [*launches, choose(call.device.backend, _portable.gemm_i8, problem)])
 
 
 def kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
@@ -178,15 +182,19 @@ def _record(call: Call, cb: CommandBuffer, p: Product) -> None:
         return
 
     # With many rows the product dwarfs a pass over the activations, so only the residual is fused.
+    shapes = [p.out.shape] * (0 if p.up is None else 2) + [p.x.shape] * (p.norm is not None)
+    layouts = [(shape, f32) for shape in shapes]
+    temporaries = scratch(cb, layouts, source=p.x, result=p.out) if layouts else []
+    launches: list[Launch | FlatLaunch] = []
     x = p.x
-    if p.up is not None:
-        gates, ups = scratch(cb, "gates", p.out.shape), scratch(cb, "ups", p.out.shape)
     if p.norm is not None:
-        x = scratch(cb, "normed", x.shape)
-        rms_norm(cb, p.x, p.norm, x, p.eps)
+        x = temporaries.pop()
+        launches.append(normalising(p.x, p.norm, x, p.eps))
     if p.up is None or p.activation is None:
-        choose(backend, _portable.matmul, Product(x, p.w, p.out, p.residual)).record(cb)
-        return
-    for weights, result in (p.w, gates), (p.up, ups):
-        choose(backend, _portable.matmul, Product(x, weights, result)).record(cb)
-    record_gating(cb, gates, ups, p.out, p.activation)
+        launches.append(choose(backend, _portable.matmul, Product(x, p.w, p.out, p.residual)))
+    else:
+        gates, ups = temporaries
+        for weights, result in (p.w, gates), (p.up, ups):
+            launches.append(choose(backend, _portable.matmul, Product(x, weights, result)))
+        launches.append(gating(gates, ups, p.out, p.activation))
+    record_together(cb, launches)

@@ -46,7 +46,8 @@ def matvec(p: Product) -> Launch | None:
 @after_trial(_portable.matmul, rows=67, columns=69, depth=83)
 def matmul(p: Product) -> Launch | None:
     residual = p.x if p.residual is None else p.residual
-    return _tiled("matmul", [p.x, p.w.data, p.w.scales, residual, p.out], _product_defines(p))
+    defines = _product_defines(p) | {"SHORT_SUMS": int(p.out.dtype is f32)}
+    return _tiled("matmul", [p.x, p.w.data, p.w.scales, residual, p.out], defines)
 
 
 @after_trial(_portable.gemm_i8, rows=67, columns=69, depth=83)

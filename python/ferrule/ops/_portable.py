@@ -10,7 +10,7 @@ from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule.ops._call import Launch, ceil_div
-from ferrule.ops._helpers import activate, load_f32
+from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
 from ferrule.ops._product import IntProduct, Product
 from ferrule.ops._weights import load_codes, load_scale, load_weight
 
@@ -66,10 +66,16 @@ def _tiles(rows: int, columns: int) -> int:
 
 
 @func
+def _dot(a: Any, b: Any) -> Any:
+    total = a[0] * b[0]
+    for e in range(1, len(a)):
+        total = fr.fma(a[e], b[e], total)
+    return total
+
+
+@func
 def _accumulate(total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str) -> Any:
-    codes, dot = load_codes(data, index, format, len(xs)), 0.0
-    for e in range(len(xs)):
-        dot = fr.fma(codes[e], xs[e], dot)
+    dot = _dot(load_codes(data, index, format, len(xs)), xs)
     return fr.fma(dot, load_scale(scales, index, format), total)
 
 
@@ -97,21 +103,27 @@ def _matvec(
     """A SIMD group reads `each` rows of the weights. The norm's divisor is applied last."""
     row, first = fr.group_id(1), (fr.group_id(0) * 4 + fr.local_id() // 32) * each
     gates, ups, squares = fr.local(f32, each), fr.local(f32, each), 0.0
+    gate_parts, up_parts, squares_part = fr.local(f32, each), fr.local(f32, each), 0.0
     for r in range(each):
-        gates[r], ups[r] = 0.0, 0.0
-    lane = fr.lane_id()
-    for k in range(lane if width == 1 else lane * width, depth, 32 * width):
-        raw = load_f32(x, row * depth + k, width)
-        if normed:
-            for e in range(width):
-                squares = fr.fma(raw[e], raw[e], squares)
-        xs = _times(raw, load_f32(norm, k, width)) if normed else raw
+        gates[r], ups[r], gate_parts[r], up_parts[r] = 0.0, 0.0, 0.0, 0.0
+    lane, span = fr.lane_id(), RUN * 32 * width
+    for begin in range(0, depth, span):
+        offset = lane if width == 1 else lane * width
+        for k in range(begin + offset, begin + min(span, depth - begin), 32 * width):
+            raw = load_f32(x, row * depth + k, width)
+            if normed:
+                squares_part += _dot(raw, raw)
+            xs = _times(raw, load_f32(norm, k, width)) if normed else raw
+            for r in range(each):
+                index = min(first + r, columns - 1) * depth + k
+                gate_parts[r] = _accumulate(gate_parts[r], xs, data, scales, index, format)
+                if activation:
+                    up_parts[r] = _accumulate(up_parts[r], xs, up_data, up_scales, index, format)
+        squares, squares_part = carry(squares, squares_part)
         for r in range(each):
-            index = min(first + r, columns - 1) * depth + k
-            gates[r] = _accumulate(gates[r], xs, data, scales, index, format)
-            if activation:
-                ups[r] = _accumulate(ups[r], xs, up_data, up_scales, index, format)
-    scale = fr.rsqrt(fr.simd_sum(squares) / depth + eps) if normed else 1.0
+            gates[r], gate_parts[r] = carry(gates[r], gate_parts[r])
+            ups[r], up_parts[r] = carry(ups[r], up_parts[r])
+    scale = inverse_rms(fr.simd_sum(squares), x, row * depth, depth, eps) if normed else 1.0
     for r in range(each):
         value = fr.simd_sum(gates[r]) * scale
         if activation:
@@ -139,8 +151,9 @@ def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, form
     top, left = _tile_origin(rows)
     lane, strip = fr.lane_id(), fr.local_id() // 32 * _STRIP
     x_tile, w_tile = (fr.shared(sums.dtype, _ROWS * _DEPTH), fr.shared(sums.dtype, _DEPTH * _PITCH))
+    parts = fr.local(sums.dtype, _STRIP)
     for r in range(_STRIP):
-        sums[r] = 0
+        sums[r], parts[r] = 0, 0
     for first in range(0, depth, _DEPTH):
         k = first + lane
         fr.barrier()
@@ -157,7 +170,13 @@ def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, form
             w = w_tile[step * _PITCH + lane]
             for r in range(_STRIP):
                 value = x_tile[(strip + r) * _DEPTH + step]
-                sums[r] = value * w + sums[r] if format == "i8" else fr.fma(value, w, sums[r])
+                if format == "i8":
+                    sums[r] += value * w
+                else:
+                    parts[r] = fr.fma(value, w, parts[r])
+        if format != "i8":
+            for r in range(_STRIP):
+                sums[r], parts[r] = carry(sums[r], parts[r])
 
 
 @template(checked=False, workgroup_size=_THREADS)

@@ -9,8 +9,8 @@ from ferrule._kernel import template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._quant import QuantTensor
-from ferrule.ops._call import IDS, Call, Position, as_rows
-from ferrule.ops._helpers import LOWEST, group_max, group_sum
+from ferrule.ops._call import IDS, Call, Launch, Position, as_rows
+from ferrule.ops._helpers import LOWEST, RUN, carry, group_max, group_sum, inverse_rms
 from ferrule.ops._weights import check_weights, load_weight
 
 
@@ -32,7 +32,7 @@ def embedding(
         scales=weights.scales.dtype,
         out=out.dtype,
         format=weights.format,
-        workgroup_size=_group_size(cb, width),
+        workgroup_size=_group_size(out, width),
     )
     args = [ids, weights.data, weights.data, weights.scales, out, start]
     cb.dispatch_groups(kernel, args, rows if width else 0)
@@ -47,9 +47,14 @@ def rms_norm(
     call.input("weight", weight, shape[-1:])
     call.output("out", out, shape)
     call.number("eps", eps, least=0)
-    size = _group_size(cb, shape[-1])
+    normalising(as_rows(x), weight, out, eps).record(cb)
+
+
+def normalising(x: Tensor, weight: Tensor, out: Tensor, eps: float | Param) -> Launch:
+    rows, width = x.shape
+    size = _group_size(x, width)
     kernel = _rms_norm(x=x.dtype, weight=weight.dtype, out=out.dtype, workgroup_size=size)
-    cb.dispatch_groups(kernel, [x, weight, out, eps], as_rows(x).shape[0])
+    return Launch(kernel, [x, weight, out, eps], rows)
 
 
 def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
@@ -57,12 +62,12 @@ def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
     call = Call("softmax", cb)
     call.output("out", out, call.input("x", x, "..., width"))
     rows, width = as_rows(x).shape
-    kernel = _softmax(x=x.dtype, out=out.dtype, workgroup_size=_group_size(cb, width))
+    kernel = _softmax(x=x.dtype, out=out.dtype, workgroup_size=_group_size(x, width))
     cb.dispatch_groups(kernel, [x, out, width], rows)
 
 
-def _group_size(cb: CommandBuffer, width: int) -> int:
-    return 32 if cb.device.backend == "cpu" or width <= 256 else 256
+def _group_size(t: Tensor, width: int) -> int:
+    return 32 if t.device.backend == "cpu" or width <= 256 else 256
 
 
 @template()
@@ -88,10 +93,12 @@ def _embedding(
 def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int) -> None:
     width = len(weight)
     row = fr.group_id() * width
-    squares = 0.0
-    for i in range(fr.local_id(), width, workgroup_size):
-        squares = fr.fma(x[row + i], x[row + i], squares)
-    scale = fr.rsqrt(group_sum(squares, workgroup_size) / width + eps)
+    squares, part, span = 0.0, 0.0, RUN * workgroup_size
+    for first in range(0, width, span):
+        for i in range(first + fr.local_id(), min(first + span, width), workgroup_size):
+            part = fr.fma(x[row + i], x[row + i], part)
+        squares, part = carry(squares, part)
+    scale = inverse_rms(group_sum(squares, workgroup_size), x, row, width, eps)
     for i in range(fr.local_id(), width, workgroup_size):
         out[row + i] = x[row + i] * scale * weight[i]
 
@@ -103,9 +110,12 @@ def _softmax(x: In[Any], out: Out[Any], width: i32, *, workgroup_size: int) -> N
     for i in range(fr.local_id(), width, workgroup_size):
         mine = max(mine, x[row + i])
     top = group_max(mine, workgroup_size)
-    total = 0.0
-    for i in range(fr.local_id(), width, workgroup_size):
-        total += fr.exp(x[row + i] - top)
+    total, part, span = 0.0, 0.0, RUN * workgroup_size
+    for first in range(0, width, span):
+        end = first + min(span, width - first)
+        for i in range(first + fr.local_id(), end, workgroup_size):
+            part += fr.exp(x[row + i] - top)
+        total, part = carry(total, part)
     scale = 1.0 / group_sum(total, workgroup_size)
     for i in range(fr.local_id(), width, workgroup_size):
         out[row + i] = fr.exp(x[row + i] - top) * scale
