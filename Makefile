@@ -68,7 +68,7 @@ bench: dev
 	  -DFERRULE_BENCHMARKS=ON
 	cmake --build build/bench --target encode_benchmarks unwrap
 	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
-	for name in checks matmul decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
+	for name in checks matmul attention decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
 
 stubs: build
 	$(PY) -m nanobind.stubgen -q -P -m ferrule._core -o python/ferrule/_core.pyi

@@ -1,8 +1,10 @@
 """The peers of dispatch.py. Each yields (name, run, read): each kernel of `run` adds 1."""
 
+from functools import partial
+
 import numpy as np
 
-ELEMENTS, CHAIN = 1024, 1000
+ELEMENTS, CHAIN, STREAMS = 1024, 1000, 8
 PAIRS = range(CHAIN // 2)
 
 
@@ -18,10 +20,10 @@ def scalars(turn):
 def with_numpy():
     x, y, b = start()
 
-    def run(_):
+    def run(_, add=np.add):  # a keyword, and looking `add` up, would each slow it
         for _ in PAIRS:
-            np.add(x, b, out=y)
-            np.add(y, b, out=x)
+            add(x, b, y)
+            add(y, b, x)
 
     yield "numpy.add(out=)", run, x.copy
 
@@ -52,28 +54,57 @@ def with_warp():
     )
 
 
+def in_cuda_graphs(name, axpy):
+    """`axpy(out, a, b, s)` in a graph of one chain, and in one of a chain on each of 8 streams."""
+    import torch
+
+    from _torch_graphs import capture
+
+    x, y, b = (torch.tensor(values, device="cuda") for values in start())
+    rows = torch.zeros((STREAMS, ELEMENTS), device="cuda")
+    streams, wait = [torch.cuda.Stream() for _ in rows], torch.cuda.current_stream().synchronize
+
+    def chain():
+        for _ in PAIRS:
+            axpy(y, x, b, 1.0)
+            axpy(x, y, b, 1.0)
+
+    def chains():
+        origin = torch.cuda.current_stream()
+        for stream, row in zip(streams, rows, strict=True):
+            stream.wait_stream(origin)
+            with torch.cuda.stream(stream):
+                for _ in range(CHAIN // STREAMS):
+                    axpy(row, row, b, float(STREAMS))
+        for stream in streams:
+            origin.wait_stream(stream)
+
+    one = capture(chain)
+    yield f"{name}, one graph", lambda _: (one(), wait()), lambda: x.cpu().numpy()
+    many = capture(chains)
+    yield f"{name}, a graph of 8 streams", lambda _: (many(), wait()), lambda: rows.cpu().numpy()
+
+
 def with_torch():
     import torch
 
-    x, y, b = (torch.tensor(values, device="cuda") for values in start())
-    stream, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
-    torch.add(x, b, out=y)
-    with torch.cuda.graph(graph):
-        for _ in PAIRS:
-            torch.add(x, b, out=y)
-            torch.add(y, b, out=x)
-
-    def replay(_):
-        graph.replay()
-        stream.synchronize()
+    yield from in_cuda_graphs("torch", lambda out, a, b, s: torch.add(a, b, alpha=s, out=out))
+    x, _, b = (torch.tensor(values, device="cuda") for values in start())
 
     def round_trips(_):
+        add, wait = torch.add, torch.cuda.current_stream().synchronize
         for _ in range(CHAIN):
-            torch.add(x, b, out=x)
-            stream.synchronize()
+            add(x, b, out=x)
+            wait()
 
-    yield "torch CUDAGraph", replay, lambda: x.cpu().numpy()
     yield "torch launch and synchronize", round_trips, lambda: x.cpu().numpy()
+
+
+def with_triton():
+    from _triton_axpy import launch
+
+    yield from in_cuda_graphs("Triton", partial(launch, programmatic=False))
+    yield from in_cuda_graphs("Triton with programmatic launch", partial(launch, programmatic=True))
 
 
 def with_cuda_core():
@@ -104,4 +135,8 @@ def with_cuda_core():
     yield "cuda.core", run, lambda: arrays[0].get()
 
 
-PEERS = {"cpu": [with_numpy, with_warp], "cuda": [with_torch, with_cuda_core], "metal": []}
+PEERS = {
+    "cpu": [with_numpy, with_warp],
+    "cuda": [with_torch, with_triton, with_cuda_core],
+    "metal": [],
+}

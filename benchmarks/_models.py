@@ -1,8 +1,8 @@
-"""The peers of decode.py: llama.cpp on the CPU, and torch.compile on CUDA."""
+"""The models of decode.py: llama.cpp's copy of a checkpoint, and seeded ones in transformers."""
 
 import json
 import subprocess
-import time
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -56,31 +56,41 @@ class LlamaCpp:
         file.write_tensors_to_file()
         file.close()
 
-    def _run(self, *options):
+    def _seconds(self, tokens, *options):
         command = list(map(str, [*self._command, *options]))
         (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        return row["avg_ts"]
+        assert row["n_prompt"] + row["n_gen"] == tokens
+        return tokens / row["avg_ts"]
+
+    def _forms(self, tokens, *options):
+        """By name, functions that give the seconds, with each of llama.cpp's two attentions."""
+        return {
+            f"llama.cpp, flash attention {flash}": partial(
+                self._seconds, tokens, *options, "-fa", flash
+            )
+            for flash in ("on", "off")
+        }
 
     def prefill(self, prompt):
-        return self._run("-p", len(prompt), "-n", 0)
+        return self._forms(len(prompt), "-p", len(prompt), "-n", 0)
 
     def decode(self, prompt, count):
-        return self._run("-p", 0, "-n", count, "-d", len(prompt))
+        return self._forms(count, "-p", 0, "-n", count, "-d", len(prompt))
 
 
 class Transformers:
-    """A model of one of SHAPES on the GPU, with seeded random weights that bf16 holds exactly."""
+    """A model of one of SHAPES, with seeded random weights that bf16 holds exactly."""
 
-    def __init__(self, shape):
+    def __init__(self, shape, device):
         import torch
         import transformers
 
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         config = transformers.LlamaConfig(
-            **SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=4096
+            **SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=8192
         )
-        with torch.device("cuda"):
+        with torch.device(device):
             self.model = transformers.LlamaForCausalLM(config).eval()
         for weight in self.model.parameters():
             weight.copy_(
@@ -94,86 +104,9 @@ class Transformers:
         bits = self.model.get_parameter(name).bfloat16().view(torch.int16)
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
-    def logits(self, ids):
-        """In float32, after each of `ids`."""
+    def logits(self, ids, last=1):
+        """In float32, after each of the `last` of `ids`."""
         import torch
 
-        return self.model(torch.tensor([ids], device="cuda")).logits[0].cpu().numpy()
-
-
-class TorchCompile:
-    """bf16 decode as torch runs it best: a static cache, joint projections, one CUDA graph."""
-
-    def __init__(self, source, capacity):
-        import torch
-        from torch._inductor import config as inductor
-        from torch.nn import functional as nn
-
-        def fixed(*parts, dtype=torch.bfloat16):
-            tensor = torch.cat(parts).to("cuda", dtype).detach()
-            torch._dynamo.mark_static_address(tensor)
-            return tensor
-
-        body, c = source.model.model, source.model.config
-        heads, kv_heads, dim = c.num_attention_heads, c.num_key_value_heads, c.head_dim
-        layers = [
-            (
-                fixed(layer.input_layernorm.weight),
-                fixed(*(getattr(layer.self_attn, f"{p}_proj").weight for p in "qkv")),
-                *(fixed(torch.zeros(1, kv_heads, capacity, dim)) for _ in "kv"),
-                fixed(layer.self_attn.o_proj.weight),
-                fixed(layer.post_attention_layernorm.weight),
-                fixed(layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight),
-                fixed(layer.mlp.down_proj.weight),
-            )
-            for layer in body.layers
-        ]
-        table, last_norm = fixed(body.embed_tokens.weight), fixed(body.norm.weight)
-        slots = torch.arange(capacity, device="cuda")
-        cosines, sines = (fixed(t[0]) for t in body.rotary_emb(table, slots[None]))
-        masks = fixed(torch.where(slots <= slots[:, None], 0.0, -torch.inf))
-        token, position = (fixed(torch.zeros(1), dtype=torch.int64) for _ in range(2))
-
-        def project(x, norm, w):
-            return nn.linear(nn.rms_norm(x, norm.shape, norm, c.rms_norm_eps), w)
-
-        def step():
-            x, cos, sin, mask = (table[token], cosines[position], sines[position], masks[position])
-            for norm, qkv, keys, values, out, mlp_norm, gate_up, down in layers:
-                qk, v = project(x, norm, qkv).view(-1, dim).split([heads + kv_heads, kv_heads])
-                low, high = qk.chunk(2, -1)
-                q, k = (qk * cos + torch.cat([-high, low], -1) * sin).split([heads, kv_heads])
-                keys.index_copy_(2, position, k[None, :, None])
-                values.index_copy_(2, position, v[None, :, None])
-                grouped = q.view(1, kv_heads, -1, dim)
-                mixed = nn.scaled_dot_product_attention(grouped, keys, values, mask[None, None])
-                x = x + nn.linear(mixed.reshape(1, -1), out)
-                gate, up = project(x, mlp_norm, gate_up).chunk(2, -1)
-                x = x + nn.linear(nn.silu(gate) * up, down)
-            logits = project(x, last_norm, table)
-            token.copy_(logits.argmax(-1))
-            position.add_(1)
-            return logits
-
-        inductor.coordinate_descent_tuning = True
-        torch._dynamo.reset()
-        self._step = torch.compile(step, mode="reduce-overhead", fullgraph=True, dynamic=False)
-        self._token, self._position = token, position
-
-        ids = list(range(8))
-        for id_ in ids:
-            token.fill_(id_)
-            got = self._step()[0].float().cpu().numpy()
-        want = source.logits(ids)[-1]
-        assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want), "the peer is wrong"
-        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], "it has no graph"
-
-    def decode(self, prompt, count):
-        """A step's work does not depend on what the cache holds, so the prompt is not run."""
-        self._position.fill_(len(prompt))
-        self._token.item()
-        began = time.perf_counter()
-        for _ in range(count):
-            self._step()
-            self._token.item()
-        return count / (time.perf_counter() - began)
+        ids = torch.tensor([ids], device=self.model.device)
+        return self.model(ids, use_cache=False, logits_to_keep=last).logits[0].cpu().numpy()

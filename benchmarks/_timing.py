@@ -1,7 +1,11 @@
 """Times recorded work in turn with a peer, or with the memory's bandwidth."""
 
+import contextlib
+import multiprocessing
 import statistics
+import sys
 import time
+import traceback
 from importlib.util import find_spec
 
 import numpy as np
@@ -9,6 +13,7 @@ import numpy as np
 import ferrule as fr
 
 HAS_TORCH = find_spec("torch") is not None
+CLEARLY_SLOWER = 1.5  # a form of a peer that takes this much longer than another is timed only once
 READ = """
 // gcc keeps a vector wider than the registers in memory, which would slow the read to a third.
 #if defined(__AVX512F__)
@@ -26,31 +31,42 @@ void read_all(const long* data, long* out, long count, const FrGroup* group) {
 }
 """
 
+failures = []
+
+
+@contextlib.contextmanager
+def attempt(name):
+    """Reports a failure in the block, and goes on to the next row. `finish` gives the verdict."""
+    try:
+        yield
+    except Exception:
+        failures.append(name)
+        print(f"FAILED {name}\n{traceback.format_exc(limit=-3)[-1500:]}", flush=True)
+
+
+def finish():
+    sys.exit(f"failed: {'; '.join(failures)}" if failures else 0)
+
+
+def forms_of_peer(makers):
+    """Makes each form of a peer, by name, and leaves out those that fail here."""
+    forms = {}
+    for name, make in makers.items():
+        with attempt(name):
+            forms[name] = make()
+    return forms
+
 
 def timed(dev, record, repeats):
-    """A function that gives the seconds for one `record(cb)`."""
+    """A function that gives the seconds for one `record(cb, turn)`."""
     cb = dev.command_buffer()
-    for _ in range(repeats):
-        record(cb)
+    for turn in range(repeats):
+        record(cb, turn)
     tape = cb.capture()
 
     def run():
         began = time.perf_counter()
         tape.replay().wait()
-        return (time.perf_counter() - began) / repeats
-
-    return run
-
-
-def timed_in_torch(work, repeats):
-    import torch
-
-    def run():
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
         return (time.perf_counter() - began) / repeats
 
     return run
@@ -64,23 +80,87 @@ def bandwidth(dev):
 
         source = torch.randint(256, (4 * size,), dtype=torch.uint8, device="cuda")
         target = torch.empty_like(source)
-        return "copy", timed_in_torch(lambda: target.copy_(source), 8), 8 * size / 1e9
+
+        def copy():  # not in a graph, where a copy takes another path
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(8):
+                target.copy_(source)
+            torch.cuda.synchronize()
+            return (time.perf_counter() - began) / 8
+
+        return "copy", copy, 8 * size / 1e9
     data, groups = dev.tensor(np.arange(size // 8)), dev.limits.compute_units
     if dev.backend != "cpu":
         target = dev.empty(data.shape, data.dtype)
-        return "copy", timed(dev, lambda cb: cb.copy(data, target), 8), 2 * size / 1e9
+        return "copy", timed(dev, lambda cb, _: cb.copy(data, target), 8), 2 * size / 1e9
     signature = [fr.In[fr.i64], fr.InOut[fr.i64], fr.i64]
     kernel = fr.NativeKernel("read_all", signature, cpu=READ, workgroup_size=1, cost=1 << 20)
     share = data.size // groups // 8 * 8  # whole vectors of the widest LANES
     args = [data, dev.zeros(groups, fr.i64), share]
-    return ("read", timed(dev, lambda cb: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9)
+    return "read", timed(dev, lambda cb, _: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9
 
 
-def compare(name, unit, ours, amount, peer_name, peer, peer_amount, rounds):
-    ours(), peer()
-    rates = [(amount / ours(), peer_amount / peer()) for _ in range(rounds)]
-    mine, theirs = map(statistics.median, zip(*rates, strict=True))
-    ratio = statistics.median(a / b for a, b in rates)
-    print(
-        f"{name:36} {mine:7.1f} {unit}   {peer_name} {theirs:.1f}   ratio {ratio:.2f}", flush=True
-    )
+def compare(name, unit, amount, ours, peers, rounds, remark=None):
+    """Prints a row: `amount` a second for `ours`, and for the fastest of `peers`, timed in turn.
+
+    Each is a function that gives its seconds, and `peers` has the forms of one peer, by name. The
+    ratio is of speeds. In each round `remark(seconds)` gives more figures, by their formats.
+    """
+    ours()
+    trials = {peer: min(run(), run()) for peer, run in peers.items()}
+    close = [peer for peer in peers if trials[peer] <= CLEARLY_SLOWER * min(trials.values())]
+    mine, theirs, remarks = [], {peer: [] for peer in close}, []
+    for _ in range(rounds):
+        mine.append(ours())
+        for peer in close:
+            theirs[peer].append(peers[peer]())
+        remarks.append(remark(mine[-1]) if remark else {})
+
+    line = f"{name:44} {amount / statistics.median(mine):9.1f} {unit}"
+    for words in remarks[0]:
+        line += "   " + words.format(statistics.median(figures[words] for figures in remarks))
+    seconds = trials | {peer: statistics.median(times) for peer, times in theirs.items()}
+    if peers:
+        best = min(close, key=seconds.get)
+        ratio = statistics.median(b / a for a, b in zip(mine, theirs[best], strict=True))
+        line += f"   {best} {amount / seconds.pop(best):.1f}   ratio {ratio:.3f}"
+    if seconds:
+        others = (f"{peer} {amount / taken:.1f}" for peer, taken in seconds.items())
+        line += f"   (slower: {'; '.join(others)})"
+    print(line, flush=True)
+
+
+def microseconds(seconds):
+    """A remark for `compare`."""
+    return {"{:.1f} µs": 1e6 * seconds}
+
+
+def prepare_together(jobs):
+    """Prepares `jobs` side by side, each in a process, and then times them one after another.
+
+    A job, given by name, is a generator function that yields once, when it is ready to be timed.
+    """
+    context, workers = multiprocessing.get_context("spawn"), []
+    for name, job in jobs.items():
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=_work, args=(job, far_end))
+        process.start()
+        far_end.close()
+        workers.append((name, process, pipe))
+    for _, _, pipe in workers:
+        with contextlib.suppress(EOFError):  # it has died, which its exit code will show
+            pipe.recv()
+    for name, process, pipe in workers:
+        with contextlib.suppress(BrokenPipeError):
+            pipe.send("go")
+        process.join()
+        if process.exitcode:
+            failures.append(name)
+
+
+def _work(job, pipe):
+    for _ in job():
+        pipe.send("ready")
+        pipe.recv()
+    finish()

@@ -18,7 +18,7 @@ def chain(workers):
     w = dev.tensor(np.roll(np.eye(WIDTH), 1, axis=0), fr.bf16)
     x, y = dev.tensor(np.arange(WIDTH), fr.f32), dev.empty(WIDTH, fr.f32)
 
-    def there_and_back(cb):
+    def there_and_back(cb, _):
         ops.matmul(cb, x, w, y)
         ops.matmul(cb, y, w, x)
 
@@ -31,7 +31,7 @@ def main():
     for factor in 2, 4, 16:
         x, y, crowded = chain(factor * cores)
         name = f"{factor * cores} workers on {cores} cores"
-        compare(name, "GEMVs/ms", crowded, 2e-3, f"{cores} workers", usual, 2e-3, ROUNDS)
+        compare(name, "GEMVs/ms", 2e-3, crowded, {f"{cores} workers": usual}, ROUNDS)
         np.testing.assert_array_equal(x.numpy(), np.arange(WIDTH))  # each replay is a full turn
         np.testing.assert_array_equal(y.numpy(), np.roll(np.arange(WIDTH), -1))
 

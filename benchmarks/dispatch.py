@@ -17,17 +17,19 @@ from pathlib import Path
 import numpy as np
 
 import ferrule as fr
-from _dispatch_peers import CHAIN, ELEMENTS, PAIRS, PEERS, scalars, start
+from _dispatch_peers import CHAIN, ELEMENTS, PAIRS, PEERS, STREAMS, scalars, start
+from _timing import attempt, failures, finish
 
 UNWRAP = "a nanobind call that only unwraps"
+GRAPHS = "torch", "Triton", "Triton with programmatic launch"
 COMPARISONS = [
     ("recording only", UNWRAP),
     ("recorded, committed and finished", "numpy.add(out=)"),
     ("recorded, committed and finished", "cuda.core"),
     ("three kernels, reshuffled", "cuda.core"),
     ("tape", "Warp graph replay"),
-    ("tape", "torch CUDAGraph"),
-    ("tape of 8 independent chains", "torch CUDAGraph"),
+    *(("tape", f"{peer}, one graph") for peer in GRAPHS),
+    *(("tape of 8 independent chains", f"{peer}, a graph of 8 streams") for peer in GRAPHS),
     ("one dispatch, commit and wait", "torch launch and synchronize"),
 ]
 
@@ -76,10 +78,10 @@ def with_ferrule(dev):
             cb.dispatch(axpy, [x, x, b, 1.0], 1024)
             cb.commit().wait()
 
-    rows, cb = dev.zeros((8, ELEMENTS), fr.f32), dev.command_buffer()
+    rows, cb = dev.zeros((STREAMS, ELEMENTS), fr.f32), dev.command_buffer()
     for row in rows:
-        for _ in range(CHAIN // 8):
-            cb.dispatch(axpy, [row, row, b, 8.0], 1024)
+        for _ in range(CHAIN // STREAMS):
+            cb.dispatch(axpy, [row, row, b, float(STREAMS)], 1024)
     tape, wide = record(0).capture(), cb.capture()
 
     yield "recording only", record, None
@@ -105,17 +107,20 @@ def with_unwrap():
 
 
 def time_in_turn(contestants, rounds):
-    """Microseconds per kernel, by name and round."""
+    """Microseconds per kernel, by name and round. One that gives a wrong result is dropped."""
     times = {name: [] for name, _, _ in contestants}
     for turn in range(rounds):
         for name, run, read in contestants:
+            if name not in times:
+                continue
             before = read and read()
             run(2 * turn)  # the last contestant left the caches cold, and our workers asleep
             begin = time.perf_counter()
             run(2 * turn + 1)
             times[name].append((time.perf_counter() - begin) / CHAIN * 1e6)
             if read and not (read() == before + 2 * CHAIN).all():
-                sys.exit(f"{name} gave a wrong result")
+                failures.append(f"{name} gave a wrong result")
+                del times[name]
     return {name: np.array(samples) for name, samples in times.items()}
 
 
@@ -145,23 +150,25 @@ def main():
     contestants = list(with_ferrule(dev))
     sys.path += [str(args.native)] if args.native else []
     for peer in with_unwrap, *PEERS[dev.backend]:
-        try:
-            contestants += peer()
-        except ImportError as error:
-            print(f"left out: {error}")
+        with attempt(peer.__name__):
+            try:
+                contestants += peer()
+            except ImportError as error:
+                print(f"left out: {error}")
     times = time_in_turn(contestants, args.rounds)
 
     print(f"\n{dev.name}: median µs per kernel over {args.rounds} rounds")
     for name, samples in times.items():
-        print(f"  {name:40}{np.median(samples):8.3f}")
-    print("Median ratios, round by round")
+        print(f"  {name:56}{np.median(samples):8.3f}")
+    print("Median ratios of times, round by round. The highest for a row is against its best peer")
     for ours, peer in COMPARISONS:
-        if peer in times:
+        if ours in times and peer in times:
             print(f"  {np.median(times[ours] / times[peer]):5.2f}  {ours} / {peer}")
     if args.native:
         print("C++: host µs per command, and as a share of the nanobind call")
         for name, (micros, share) in time_natively(dev, args.native / "encode_benchmarks").items():
             print(f"  {name:40}{micros:8.4f}{share:8.2f}")
+    finish()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 import ferrule as fr
-from _timing import HAS_TORCH, bandwidth, compare, timed, timed_in_torch
+from _timing import HAS_TORCH, attempt, bandwidth, compare, finish, timed
 from ferrule import ops
 
 rng = np.random.default_rng(0)
@@ -15,7 +15,7 @@ def matvec(dev, rounds):
     """The matrix is several times any cache, so that each pass reads it from memory."""
     tile, copies = rng.standard_normal((1024, 4096), np.float32), 96
     x = dev.tensor(rng.standard_normal(4096, np.float32))
-    out, limit = dev.empty(1024 * copies, fr.f32), bandwidth(dev)
+    out, (limit, one_pass, gigabytes) = dev.empty(1024 * copies, fr.f32), bandwidth(dev)
 
     def repeated(t):
         whole = dev.empty((copies, *t.shape), t.dtype)
@@ -34,45 +34,14 @@ def matvec(dev, rounds):
                 q.dequantize(),
             )
         repeats = 4 if dev.backend == "cpu" else 20
-        ours = timed(dev, lambda cb, w=w: ops.matmul(cb, x, w, out), repeats)
-        name = f"GEMV {qdtype.value if qdtype else 'bf16'} {w.shape}"
-        compare(name, "GB/s", ours, w.nbytes / 1e9, *limit, rounds)
-        want = np.tile(values.astype(np.float64) @ x.numpy(), copies)
-        np.testing.assert_allclose(out.numpy(), want, atol=1e-3)
-
-
-def gemm(dev, rounds):
-    import torch
-
-    n, repeats = 4096, 20
-    operations = 2 * n**3 / 1e12
-    x, w = (dev.tensor(rng.standard_normal((n, n), np.float32), fr.bf16) for _ in range(2))
-    a, b = (dev.tensor(rng.integers(-128, 128, (n, n), np.int8)) for _ in range(2))
-    scales = dev.tensor(rng.random(n, np.float32))
-    narrow, wide = dev.empty((n, n), fr.bf16), dev.empty((n, n), fr.f32)
-    tx, tw, ta, tb, t_scales = map(torch.from_dlpack, (x, w, a, b, scales))
-
-    ours = timed(dev, lambda cb: ops.matmul(cb, x, w, narrow), repeats)
-    peer = timed_in_torch(lambda: tx @ tw.T, repeats)
-    compare(f"bf16 {n}^3", "T/s", ours, operations, "torch", peer, operations, rounds)
-    torch.testing.assert_close(torch.from_dlpack(narrow), tx @ tw.T, rtol=2**-7, atol=1e-2)
-
-    # torch is given its best layout, a column-major b, both times.
-    peer = timed_in_torch(lambda: torch._int_mm(ta, tb.T) * t_scales, repeats)
-    for flip, right in (True, b), (False, dev.tensor(b.numpy().T)):
-
-        def record(cb, flip=flip, right=right):
-            ops.gemm_i8_dequant(cb, a, right, wide, 1.0, scales, transpose_b=flip)
-
-        name, ours = (
-            f"gemm_i8_dequant {n}^3, b is {'N, K' if flip else 'K, N'}",
-            timed(dev, record, repeats),
-        )
-        wide.write(np.zeros((n, n), np.float32))
-        compare(
-            name, "T/s", ours, operations, "torch._int_mm and a scale", peer, operations, rounds
-        )
-        assert torch.equal(torch.from_dlpack(wide), torch._int_mm(ta, tb.T) * t_scales)
+        with attempt(name := f"GEMV {qdtype.value if qdtype else 'bf16'} {w.shape}"):
+            ours = timed(dev, lambda cb, _, w=w: ops.matmul(cb, x, w, out), repeats)
+            ours()
+            want = np.tile(values.astype(np.float64) @ x.numpy(), copies)
+            np.testing.assert_allclose(out.numpy(), want, atol=1e-3)
+            amount = w.nbytes / 1e9
+            same_bytes = {limit: lambda amount=amount: one_pass() * amount / gigabytes}
+            compare(name, "GB/s", amount, ours, same_bytes, rounds)
 
 
 def main():
@@ -84,7 +53,10 @@ def main():
         print(f"{dev.name}; medians of {args.rounds} rounds")
         matvec(dev, args.rounds)
         if dev.backend == "cuda" and HAS_TORCH:
-            gemm(dev, args.rounds)
+            from _matmul_peers import against_torch
+
+            against_torch(dev, args.rounds)
+    finish()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The import, and on the CPU with SmolLM2-135M, a warm start and the memory while decoding.
 
 A start is a whole process, from a folder, with kernels and files cached. If transformers is
-installed it is timed in turn with us. Memory is read from /proc, so that part needs Linux.
+installed it is timed in turn with us, in the faster of bf16 and f32.
+Memory is read from /proc, so that part needs Linux.
 """
 
 import argparse
@@ -27,11 +28,11 @@ PROMPT = "Explain why the sky is blue."
 TRANSFORMERS = """
 import json, os, sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
-folder, prompt = sys.argv[1:]
+folder, prompt, dtype = sys.argv[1:]
 turn = [{"role": "user", "content": prompt}]
 inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
     turn, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-model = AutoModelForCausalLM.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 ids = model.generate(**inputs, max_new_tokens=1, do_sample=False)
 print(json.dumps({"ids": ids[0, -1:].tolist()}), flush=True)
 os._exit(0)  # torch takes a while to shut down, and the token is out by then
@@ -88,11 +89,15 @@ def main():
     options = "--model", folder, "--device", "cpu", "--max-tokens", "1", "--json"
     commands = [(EXAMPLES / "generate.py", PROMPT, *options)]
     if importlib.util.find_spec("transformers"):
-        commands.append(("-c", TRANSFORMERS, folder, PROMPT))
+        commands += [("-c", TRANSFORMERS, folder, PROMPT, t) for t in ("bfloat16", "float32")]
     table = [[start(*command) for command in commands] for _ in range(1 + rounds)][1:]
-    ours, *peer = map(statistics.median, zip(*table, strict=True))
-    versus = f"   transformers {peer[0]:.2f} s   ratio {ours / peer[0]:.2f}" if peer else ""
-    print(f"warm start to the first token {ours:.2f} s{versus}")
+    ours, *peers = zip(*table, strict=True)
+    versus = ""
+    if peers:
+        peer = min(peers, key=statistics.median)
+        ratio = statistics.median(a / b for a, b in zip(ours, peer, strict=True))
+        versus = f"   transformers {statistics.median(peer):.2f} s   ratio {ratio:.2f}"
+    print(f"warm start to the first token {statistics.median(ours):.2f} s{versus}")
 
 
 if __name__ == "__main__":

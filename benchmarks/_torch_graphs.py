@@ -1,0 +1,63 @@
+"""Runs torch's work as ferrule's tapes run: recorded once, with no Python between its kernels."""
+
+import time
+
+import torch
+
+
+def synchronize(device):
+    if device == "cuda":
+        torch.cuda.current_stream().synchronize()
+
+
+def capture(work, device="cuda"):
+    """A function that queues `work()` and gives its result. On CUDA it replays a graph."""
+    if device != "cuda":
+        return work
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work()  # compiles, tunes and allocates, none of which can be captured
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay(work=work):  # the graph has only the addresses of the tensors that `work` holds
+        graph.replay()
+        return result
+
+    return replay
+
+
+def timed(work, repeats, device, check=None):
+    """A function that gives the seconds for one `work(turn)`, whose result must pass `check`."""
+
+    def all_turns():
+        for turn in range(repeats):
+            result = work(turn)
+        return result
+
+    replay = capture(all_turns, device)
+    if check:
+        check(replay())
+
+    def run():
+        synchronize(device)
+        began = time.perf_counter()
+        replay()
+        synchronize(device)
+        return (time.perf_counter() - began) / repeats
+
+    return run
+
+
+def share(dev, tensor):
+    """A torch tensor as ferrule's, once its values are there."""
+    synchronize(dev.backend)
+    return dev.from_dlpack(tensor)
+
+
+def check_close(got, want, tolerance):
+    """The relative L2 error is within `tolerance`."""
+    error = float((got.double() - want.double()).norm() / want.double().norm())
+    assert error <= tolerance, f"the relative error is {error:.1e}, over {tolerance:.1e}"
