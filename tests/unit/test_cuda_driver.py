@@ -105,12 +105,18 @@ def test_what_cannot_be_served_is_unavailable_and_the_default_falls_back(on_mock
 @pytest.mark.parametrize(
     ("driver", "capability", "major"), [(13000, 90, 13), (13000, 70, 12), (12040, 90, 12)]
 )
-def test_of_two_compilers_the_one_that_serves_is_taken(on_mock, driver, capability, major):
+def test_of_two_compilers_the_one_that_serves_is_taken(
+    on_mock, driver, capability, major, tmp_path
+):
     on_mock(
         f"""
         mock.driver_version, mock.capability = {driver}, {capability}
-        dev = fr.Device()
+        import locale
+        os.environ["FERRULE_CACHE_DIR"] = "{tmp_path}"
+        dev, encoding = fr.Device(), locale.getencoding()
         dev.pipeline(bump)
+        assert dev.stats().compiles == 1
+        assert locale.getencoding() == encoding
         assert dev._compiled.compiler._toolchain.identity()[1].startswith("NVRTC {major}.")
         """,
         needs=[12, 13],

@@ -13,6 +13,7 @@ from ferrule.errors import CompileError
 from ferrule.ir._descriptor import KernelDescriptor
 
 _HEADERS = ("abi.h", "prelude.h")  # a native kernel may include them as "ferrule/abi.h"
+_uselocale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 
 def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
@@ -63,12 +64,15 @@ class CudaToolchain(Toolchain):
             _strings([f"#pragma once\n{kernel_source(f'cuda/{name}')}" for name in _HEADERS]),
             _strings([f"ferrule/{name}" for name in _HEADERS]),
         )
+        # NVRTC 12.4 leaves its thread in the C locale, where Python's open() would take ASCII.
+        thread_locale = _uselocale(None)
         try:
             if status := nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
                 log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
                 raise CompileError(f"NVRTC could not compile {entry} (status {status}):\n{log}")
             image = _fetch(nvrtc, program, "CUBIN")
         finally:
+            _uselocale(thread_locale)
             nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
         if f".text.{entry}\0".encode() not in image:
             raise CompileError(
