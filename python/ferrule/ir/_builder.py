@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from ferrule._dtypes import DType
 from ferrule.ir import _descriptor as d
-from ferrule.ir._nodes import Const, Location
+from ferrule.ir._intervals import Intervals
+from ferrule.ir._nodes import Location
 
 
 def _is_stable(*operands: d.Operand) -> bool:
@@ -21,6 +22,7 @@ class Builder:
         self.sites: list[d.Site] = []
         self.location: Location | None = None
         self.collectives: dict[d.Step, Location | None] = {}
+        self.intervals = Intervals()
         self._steps: list[d.Step] = []
         self._ids = itertools.count()
         self._inputs: dict[Hashable, d.Value] = {}
@@ -55,7 +57,8 @@ class Builder:
         result = self._known.get(key)
         if not isinstance(result, d.Value):
             result = self.value(dtype)
-            self.add(d.Compute(result, op, operands))
+            self.add(step := d.Compute(result, op, operands))
+            self.intervals.derive(step)
             if _is_stable(*operands):
                 self._known[key] = result
         return result
@@ -65,7 +68,7 @@ class Builder:
         return operand if _is_stable(operand) else self.compute("copy", operand.dtype, (operand,))
 
     def check(self, index: d.Operand, limit: d.Operand, site: d.Site) -> tuple[d.Check, ...]:
-        if isinstance(index, Const) and isinstance(limit, Const) and index.bits < limit.bits:
+        if self.intervals[index].high < self.intervals[limit].low:
             return ()
         check = self._known.get((index, limit))
         if not isinstance(check, d.Check):

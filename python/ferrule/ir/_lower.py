@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, assert_never
 
 from ferrule._dtypes import DType, bool_, f32, i32, i64, is_integer, is_signed, u32, u64
@@ -111,7 +111,7 @@ class _Lowering:
         self.layout = lay_out(buffers, ranks)
         self.builder = Builder()
         self._math = Arithmetic(self.builder.compute)
-        self._checked, self._index = checked, index
+        self._checked, self._index, self._group = checked, index, group
         self._scope: dict[str, _Typed] = {}  # in the open blocks, oldest first
         self._depth = self._loops = 0
 
@@ -159,16 +159,12 @@ class _Lowering:
 
     # Statements
 
-    def _block(
-        self, body: Sequence[n.Stmt], loop: tuple[str, d.Operand, d.Operand, d.Value] | None = None
-    ) -> d.Block:
+    def _block(self, body: Sequence[n.Stmt], begin: Callable[[], None] = lambda: None) -> d.Block:
+        """`begin` runs first, in the block's scope."""
         names = len(self._scope)
         self._depth += 1
         with self.builder.block() as steps:
-            if loop:
-                name, start, stride, counter = loop
-                offset = self._math("mul", self._math.convert(counter, start.dtype), stride)
-                self._declare(name, _Typed(self._math("add", start, offset), start.dtype))
+            begin()
             for statement in body:
                 self.builder.location = statement.location
                 self._statement(statement)
@@ -250,8 +246,18 @@ class _Lowering:
         start, stop, step = (self.builder.snapshot(bound.operand) for bound in bounds)
         count = self._math.trip_count(start, stop, step)
         counter = self.builder.value(count.dtype)
+
+        def declare_variable() -> None:
+            offset = self._math("mul", self._math.convert(counter, start.dtype), step)
+            value, intervals = self._math("add", start, offset), self.builder.intervals
+            if intervals[step].low > 0:
+                intervals.assume(value, intervals[start].low, intervals[stop].high - 1)
+            elif intervals[step].high < 0:
+                intervals.assume(value, intervals[stop].low + 1, intervals[start].high)
+            self._declare(loop.name, _Typed(value, start.dtype))
+
         self._loops += 1
-        body = self._block(loop.body, (loop.name, start, step, counter))
+        body = self._block(loop.body, declare_variable)
         self._loops -= 1
         self.builder.add(d.Repeat(counter, count, body))
 
@@ -312,7 +318,9 @@ class _Lowering:
         return d.Place(memory.array, flat, length, checks)
 
     def _check(self, index: d.Operand, limit: d.Operand, site: d.Site) -> tuple[d.Check, ...]:
-        if site.width > 1:
+        if site.width > 1 and isinstance(limit, n.Const):
+            limit = n.Const(self._index, max(limit.bits - site.width + 1, 0))
+        elif site.width > 1:
             starts = self._math("sub", limit, site.width - 1)
             limit = self._math.apply(n.Op.MAX, [starts, n.Const(self._index, 0)])
         wide = u64 if site.index_bits == 64 else u32
@@ -427,14 +435,19 @@ class _Lowering:
 
     def _id(self, kind: n.IdKind, axis: int) -> d.Operand:
         def read(op: str, axis: int) -> d.Operand:
-            return self.builder.input(op, self._index, n.Const(u32, axis))
+            value = self.builder.input(op, self._index, n.Const(u32, axis))
+            if op == "local_id" and self.cooperative:  # otherwise a dispatch chooses the size
+                self.builder.intervals.assume(value, 0, self._group[axis] - 1)
+            return value
 
         if axis not in range(3):
             raise ProgramError(f"axis is {axis}; it must be 0, 1 or 2")
         if kind is not n.IdKind.LANE_ID:
             return read(kind.name.lower(), axis)
         if self.cooperative and self.lockstep == d.SIMD_WIDTH:
-            return self.builder.input("lane_id", self._index)
+            lane = self.builder.input("lane_id", self._index)
+            self.builder.intervals.assume(lane, 0, d.SIMD_WIDTH - 1)
+            return lane
         thread = read("local_id", 2)
         for inner in 1, 0:
             row = self._math("mul", thread, read("group_size", inner))
