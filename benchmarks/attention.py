@@ -4,86 +4,22 @@ There are 32 query heads and 8 KV heads. torch is told the length as a constant,
 """
 
 import argparse
-from functools import partial
 
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
-
-import _torch_graphs
 import ferrule as fr
-from _timing import attempt, compare, finish, forms_of_peer, microseconds, timed
-from _torch_graphs import check_close, share
-
-HEADS, KV_HEADS = 32, 8
-BACKENDS = {
-    "cuda": {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION},
-    "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
-}
-
-
-def exact(q, keys, values):
-    """The rows of `q` are the last positions of the cache."""
-    (rows, _, dim), length = q.shape, keys.shape[1]
-    positions = torch.arange(length, device=q.device)
-    unseen, heads = positions > positions[-rows:, None], []
-    for head in range(HEADS):
-        k, v = (t[head * KV_HEADS // HEADS].double() for t in (keys, values))
-        scores = q[:, head].double() @ k.T / dim**0.5
-        heads.append(scores.masked_fill(unseen, -torch.inf).softmax(-1) @ v)
-    return torch.stack(heads, 1)
-
-
-def measure(dev, name, rows, length, dim, rounds):
-    """Decode takes turns with copies of the cache, so that each is read from memory."""
-    device, (copies, repeats) = dev.backend, (4, 40) if rows == 1 else (1, 4)
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    q, cache = normal(rows, HEADS, dim), normal(2, KV_HEADS, length, dim)
-    caches, out = [cache.clone() for _ in range(copies)], torch.full_like(q, torch.nan)
-    check = partial(check_close, want=exact(q, *cache), tolerance=1e-2)
-
-    our_q, our_out, *our_caches = (share(dev, t) for t in (q, out, *caches))
-
-    def record(cb, turn):
-        fr.ops.attention(cb, our_q, *our_caches[turn % copies], our_out, length - rows)
-
-    ours = timed(dev, record, repeats)
-    ours()
-    check(out)
-
-    def peer(backend, heads_as_rows):
-        queries = q.view(1, KV_HEADS, -1, dim) if heads_as_rows else q.transpose(0, 1)[None]
-
-        def work(turn):
-            with sdpa_kernel(backend):
-                mixed = scaled_dot_product_attention(
-                    queries,
-                    *caches[turn % copies][:, None],
-                    is_causal=rows > 1,
-                    enable_gqa=not heads_as_rows,
-                )
-            return mixed.reshape(q.shape) if heads_as_rows else mixed[0].transpose(0, 1)
-
-        return _torch_graphs.timed(work, repeats, device, check)
-
-    makers = {}
-    for kernel, backend in BACKENDS[device].items():
-        makers[f"SDPA {kernel}"] = partial(peer, backend, False)
-        if rows == 1:
-            makers[f"SDPA {kernel}, heads as rows"] = partial(peer, backend, True)
-    if rows == 1:
-        unit, amount = "GB/s", cache.nbytes / 1e9
-    else:
-        unit, amount = "GFLOP/s", 2 * rows * length * HEADS * dim / 1e9  # the causal half
-    compare(name, unit, amount, ours, forms_of_peer(makers), rounds, microseconds)
+from _timing import HAS_TORCH, attempt, finish
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=BACKENDS)
+    parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     with fr.Device(args.device) as dev:
+        if not HAS_TORCH or dev.backend == "metal":
+            print("left out: attention needs torch, on the CPU or CUDA")
+            return
+        from _attention_peers import measure
+
         print(f"{dev.name}; medians of {args.rounds} rounds")
         prompt, context = (256, 2048) if dev.backend == "cpu" else (4096, 32768)
         for work, rows, length in ("prefill of", prompt, prompt), ("decode at", 1, context):

@@ -134,7 +134,7 @@ def test_sampling_weighs_the_parts_of_a_long_row(dev):
 def test_sampling_reaches_a_tail_that_24_bits_of_noise_cannot(dev):
     if ref.is_slow(dev):
         pytest.skip("a rare event needs more draws than the stand-in has time for")
-    width, rows, count, gap = 1 << 18, 8, 1600, 16.5
+    width, rows, count, gap = 1 << 18, 8, 4000, 18.0
     logits, out = np.zeros((rows, width), np.float32), dev.zeros(count, fr.i32)
     logits[:, 0] = gap
     with dev.command_buffer() as cb:
@@ -142,4 +142,4 @@ def test_sampling_reaches_a_tail_that_24_bits_of_noise_cannot(dev):
         for start in range(0, count, rows):
             ops.sample(cb, tensor, out, start, seed=2)
     expected = count * width / (width + np.exp(gap))
-    assert abs(np.count_nonzero(out.numpy()) - expected) <= 3 * np.sqrt(expected)
+    assert abs(np.count_nonzero(out.numpy()) - expected) <= 2.5 * np.sqrt(expected)
