@@ -108,8 +108,11 @@ def compare(name, unit, amount, ours, peers, rounds, remark=None):
     ratio is of speeds. In each round `remark(seconds)` gives more figures, by their formats.
     """
     ours()
-    trials = {peer: min(run(), run()) for peer, run in peers.items()}
-    close = [peer for peer in peers if trials[peer] <= CLEARLY_SLOWER * min(trials.values())]
+    trials = {}
+    for peer, run in peers.items():
+        with attempt(peer):
+            trials[peer] = min(run(), run())
+    close = [peer for peer in trials if trials[peer] <= CLEARLY_SLOWER * min(trials.values())]
     mine, theirs, remarks = [], {peer: [] for peer in close}, []
     for _ in range(rounds):
         mine.append(ours())
@@ -121,7 +124,7 @@ def compare(name, unit, amount, ours, peers, rounds, remark=None):
     for words in remarks[0]:
         line += "   " + words.format(statistics.median(figures[words] for figures in remarks))
     seconds = trials | {peer: statistics.median(times) for peer, times in theirs.items()}
-    if peers:
+    if close:
         best = min(close, key=seconds.get)
         ratio = statistics.median(b / a for a, b in zip(mine, theirs[best], strict=True))
         line += f"   {best} {amount / seconds.pop(best):.1f}   ratio {ratio:.3f}"
