@@ -110,6 +110,15 @@ nb::list shut_down(nb::handle grace) {
   return unseen;
 }
 
+// For ferrule/_dynamo.py. Only code that inspects `type` sees `get`: the interpreter binds methods
+// through the type's C slot, which stays as it is.
+void describe_binding(nb::type_object type, nb::handle get) {
+  const nb::object members = nb::steal(PyObject_GenericGetDict(type.ptr(), nullptr));
+  if (!members.is_valid()) throw nb::python_error();
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  members["__get__"] = get;
+}
+
 std::optional<Waiter::Clock::duration> to_duration(nb::handle timeout) {
   if (timeout.is_none()) return std::nullopt;
   double seconds = 0;
@@ -256,6 +265,7 @@ void bind_interpreter(nb::module_& module) {
       set({Errc::OutOfMemory, "the host is out of memory; commit smaller command buffers"});
     }
   });
+  module.def("describe_binding", describe_binding, "type"_a, "get"_a);
   module.def("shut_down", shut_down, "grace"_a,
              nb::sig("def shut_down(grace: float) -> list[BaseException]"));
 }

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ferrule import _dynamo as _dynamo
 from ferrule import _hooks as _hooks  # registers the exit handler before any of the user's
 from ferrule import ir
 from ferrule._arrays import Buffer, Tensor
