@@ -70,7 +70,7 @@ nb::object explain(std::span<const std::shared_ptr<const Recording>> batches) {
 
 void rebind(PyTape& self, nb::handle old, nb::handle fresh) {
   const nb::list pairs(call_hook("pairs", old, fresh));
-  std::vector<Tape::Move> moves;
+  std::vector<Move> moves;
   for (nb::handle pair : pairs)
     moves.push_back({&to_view(pair[0], "old"), &to_view(pair[1], "new")});
   self.core->rebind(moves);

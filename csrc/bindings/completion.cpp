@@ -7,14 +7,15 @@
 namespace ferrule::python {
 namespace {
 
-// Has the lane's thread run `errand()` once the job has ended.
+// Has the lane's thread run `errand()` once the job has ended. Returns the watcher's ticket.
 template <class Function>
-void when_ended(const Submitted& work, Lane lane, Function errand) {
-  Function* const posted = new Function(std::move(errand));
+uint64_t when_ended(const Submitted& work, Lane lane, Function errand) {
+  // The watcher owns the errand until it posts it.
+  const auto owned = std::make_shared<std::unique_ptr<Function>>(new Function(std::move(errand)));
   const auto run = [](void* argument) {
     (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
   };
-  work.device->queue().watch(*work.job, [lane, run, posted] { post(lane, {run, posted}); });
+  return work.device->queue().watch(*work.job, [=] { post(lane, {run, owned->release()}); });
 }
 
 void call_unraisable(nb::handle function, const std::function<nb::object()>& argument) {
@@ -144,9 +145,16 @@ void bind_completion(nb::module_& module) {
             // A Pending is done only after its callback, which is ahead in that lane.
             const Lane lane = self.called_back ? Lane::Callbacks : Lane::Wakes;
             expect_errands(lane);
-            when_ended(self, lane, [wake] { call_unraisable(wake, [] { return nb::object(); }); });
+            return when_ended(self, lane,
+                              [wake] { call_unraisable(wake, [] { return nb::object(); }); });
           },
           "wake"_a)
+      .def(
+          "_cancel_notice",
+          [](const Submitted& self, uint64_t ticket) {
+            if (!forked) self.device->queue().unwatch(*self.job, ticket);
+          },
+          "ticket"_a)
       .def("__repr__", [](const Submitted& self) {
         const char* state = !is_done(self) ? "unfinished" : self.job->failure ? "failed" : "done";
         return concat("<ferrule.", self.called_back ? "Pending " : "Submitted ", state, ">");

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
+#include "core/cgroup.h"
 
 #ifdef FERRULE_WITH_METAL
 #include "metal/probe.h"
@@ -169,6 +170,14 @@ void bind_device(nb::class_<PyDevice>& device) {
             self.core->close(waiter);
           },
           "Commits Deferreds, fails waits that are not met, and drains the queue.")
+      .def(
+          "empty_cache",
+          [](PyDevice& self) {
+            PythonWaiter waiter;
+            self.core->empty_cache(waiter);
+          },
+          "Gives the freed memory that is kept for reuse back to the system. Live tensors and "
+          "unfinished work keep theirs.")
       .def_prop_ro("_id", [](const PyDevice& self) { return self.core->id(); })
       .def_prop_ro("_info", [](const PyDevice& self) { return self.core->info(); })
       .def_prop_ro("_closed",
@@ -178,7 +187,7 @@ void bind_device(nb::class_<PyDevice>& device) {
            [](const PyDevice& self) {
              const Device::Stats stats = self.core->stats();
              return std::tuple(stats.dispatches, stats.barriers, stats.submissions,
-                               stats.bytes_in_use);
+                               stats.bytes_in_use, stats.bytes_pooled);
            })
       .def("_is_loaded",
            [](const PyDevice& self, nb::handle description) {
@@ -234,6 +243,7 @@ NB_MODULE(_core, module) {
   nb::class_<PyCommandBuffer> commands = bind_commands(module);
   bind_device(device);
   bind_binder(module, device, commands);
+  module.def("_mock_cgroups", ferrule::Cgroups::mock, "root"_a);
 #ifdef FERRULE_WITH_METAL
   module.def("_metal_probe", ferrule::metal::probe, nb::call_guard<nb::gil_scoped_release>());
 #endif

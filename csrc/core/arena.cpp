@@ -8,7 +8,6 @@ namespace ferrule {
 namespace {
 
 constexpr size_t kChunkBytes = 256 << 10;
-constexpr size_t kAlignment = 16;
 
 }  // namespace
 
@@ -28,7 +27,7 @@ Span Arena::reserve(size_t nbytes) {
     cursor_ = 0;
   }
   const size_t offset = cursor_;
-  cursor_ += (nbytes + kAlignment - 1) & ~(kAlignment - 1);
+  cursor_ += (nbytes + kConstantAlignment - 1) & ~(kConstantAlignment - 1);
   return {chunk_, offset, nbytes};
 }
 

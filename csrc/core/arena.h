@@ -4,12 +4,13 @@
 
 #include <span>
 
-#include "core/memory.h"
+#include "core/pool.h"
 
 namespace ferrule {
 
 inline constexpr size_t kMaxConstantBytes = 1 << 20;
 inline constexpr size_t kMaxInlineBytes = 4096;
+inline constexpr size_t kConstantAlignment = 16;
 
 // A constant is followed by zeros up to this size.
 constexpr size_t padded_constant(size_t nbytes) { return (nbytes + 3) & ~size_t{3}; }

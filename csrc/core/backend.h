@@ -35,8 +35,9 @@ struct DeviceInfo {
   Limits limits;
   int dlpack_type = 1;  // the DLDeviceType of its memory; 1 is the host's
   int ordinal = 0;
-  uintptr_t stream = 0;    // what another library orders before it hands memory over, or 0
-  int driver_version = 0;  // on CUDA, where it bounds the compiler's: 12040 is 12.4
+  uintptr_t stream = 0;           // what another library orders before it hands memory over, or 0
+  int driver_version = 0;         // on CUDA, where it bounds the compiler's: 12040 is 12.4
+  bool uses_host_memory = false;  // for Placement::Device too, so the process's limits apply to it
 };
 
 // Memory as DLPack names it: a pointer or a native buffer object, and bytes from there.
@@ -74,6 +75,10 @@ class Backend {
   // Undoes `allocate`, `import` or `adopt`. No unfinished submission uses the memory, though
   // another library's queued work may, if it was shared.
   virtual void release(const Memory& memory) noexcept = 0;
+  // Gives the system what the backend keeps for reuse. It must not wait for the device.
+  virtual void trim() noexcept {}
+  // Blocks until the system has all that was released, where `release` returns before that.
+  virtual void await_releases() noexcept {}
 
   // Copies now, beside running work, between the host and memory that has no host pointer. A null
   // `host` stands for zeros.

@@ -36,6 +36,9 @@ struct Command {
     kFenced = 1,  // a barrier stands before it
     kManual = 2,  // it is in a scope whose barriers are all the user's
     kOpens = 4,   // it is the first of that scope
+    // It came into that scope from an indirect command buffer, so it also follows the commands of
+    // its range that it conflicts with.
+    kTracked = 8,
   };
 
   const Pipeline* pipeline;  // null unless it is a dispatch
@@ -102,10 +105,6 @@ struct Batch {
   uint32_t dispatches = 0;  // these two count inside Indirect commands too
   uint32_t barriers = 0;
   bool fenced = false;  // the user placed barriers, so the ranges do not tell the whole order
-
-  bool uses(const Span& span) const {
-    return std::ranges::any_of(ranges, [&](const Range& range) { return range.overlaps(span); });
-  }
 
   // A dispatch has one per array parameter, in slot order; a copy its source and then its
   // destination; a fill its destination; an Indirect command one for each range of its batch.

@@ -13,17 +13,13 @@ Workspace& usable_workspace(Device& device) {
 CommandBuffer::CommandBuffer(std::shared_ptr<Device> device, std::optional<Barriers> mode)
     : device_(std::move(device)),
       mode_(mode.value_or(device_->default_barriers())),
-      recorder_(usable_workspace(*device_), mode_) {
+      bound_(usable_workspace(*device_).open_ranges),
+      recorder_(device_->workspace(), mode_, &bound_) {
   if (mode_ == Barriers::Explicit) {
     fail(Errc::Dispatch,
          "barriers=\"explicit\" is for a Binder scope only; use \"auto\" or "
          "\"always\" here, and cb.binder(barriers=\"explicit\") inside");
   }
-  device_->enlist(*this);
-}
-
-CommandBuffer::~CommandBuffer() {
-  if (!forked && !is_closed()) device_->delist(*this);
 }
 
 void CommandBuffer::refuse() const {
@@ -37,13 +33,6 @@ void CommandBuffer::refuse() const {
   fail(Errc::State, "this command buffer was already ", how, "; make a new one");
 }
 
-bool CommandBuffer::binds(const Span& span) const {
-  std::lock_guard lock(steps_mutex_);
-  return recorder_.binds(span) || std::ranges::any_of(steps_, [&](const Step& step) {
-           return step.work.batch && step.work.batch->uses(span);
-         });
-}
-
 size_t CommandBuffer::size() const {
   return sealed_commands_ + (is_closed() ? 0 : recorder_.recording().commands.size());
 }
@@ -51,7 +40,7 @@ size_t CommandBuffer::size() const {
 uint32_t CommandBuffer::barriers() {
   if (is_closed()) refuse();
   refuse_if_forked();
-  return sealed_barriers_ + recorder_.barriers(state_ == State::InScope);
+  return sealed_barriers_ + recorder_.barriers();
 }
 
 std::vector<std::shared_ptr<const Recording>> CommandBuffer::batches() {
@@ -74,9 +63,9 @@ void CommandBuffer::execute(const Tape& tape, std::span<const std::string_view> 
     fail(Errc::Bind, "the tape belongs to another device; capture one on this device");
   }
   const auto recording = tape.recording();
-  recording->check_names(names);
+  const std::vector<uint32_t> places = recording->names.match(names);
   const auto lookup = [&](const std::string& name) {
-    return values[std::ranges::find(names, name) - names.begin()];
+    return values[places[recording->names.index(name)]];
   };
   to.append(*recording, {.param = lookup});
 }
@@ -84,13 +73,12 @@ void CommandBuffer::execute(const Tape& tape, std::span<const std::string_view> 
 void CommandBuffer::refuse_params(const char* call) {
   const auto& names = recorder().recording().names;
   if (names.empty()) return;
-  fail(Errc::Bind, "this command buffer uses Param '", names[0], "', which has no value at ", call,
-       "; capture() it and pass the value to replay(), or to execute() on another");
+  fail(Errc::Bind, "this command buffer uses Param '", *names.begin(), "', which has no value at ",
+       call, "; capture() it and pass the value to replay(), or to execute() on another");
 }
 
 void CommandBuffer::seal() {
   if (recorder_.recording().commands.empty()) return;
-  std::lock_guard lock(steps_mutex_);
   Step& step = steps_.emplace_back();
   step.work.batch = recorder_.take();
   step.commands = step.work.batch->commands.size();
@@ -105,7 +93,6 @@ void CommandBuffer::add_event(Step::Kind kind, EventRef event, uint64_t value) {
   refuse_params("an event, and events cannot be captured");
   seal();
   recorder_.restart();
-  std::lock_guard lock(steps_mutex_);
   steps_.push_back({.kind = kind, .event = std::move(event), .value = value});
 }
 
@@ -118,7 +105,7 @@ void CommandBuffer::wait_event(EventRef event, uint64_t value) {
 }
 
 std::vector<Step> CommandBuffer::close(State state) {
-  device_->delist(*this);
+  bound_.clear();
   state_ = state;
   recorder_.discard();
   return std::exchange(steps_, {});
@@ -147,7 +134,7 @@ std::shared_ptr<Tape> CommandBuffer::capture() {
   Recorder flat(device_->workspace(), Barriers::Auto);
   const bool nested = !from.recording().indirect.empty();
   if (nested) flat.append(from.recording(), {});
-  auto recording = (nested ? flat : from).take();
+  auto recording = (nested ? flat : from).take_to_keep();
   close(State::Captured);
   return std::make_shared<Tape>(device_, std::move(recording));
 }

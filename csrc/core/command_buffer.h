@@ -6,10 +6,9 @@
 namespace ferrule {
 
 // For one thread at a time. A refused call changes nothing, and dropping it submits nothing.
-class CommandBuffer final : OpenWork {
+class CommandBuffer {
  public:
   CommandBuffer(std::shared_ptr<Device> device, std::optional<Barriers> mode);
-  ~CommandBuffer();
   CommandBuffer(const CommandBuffer&) = delete;
 
   Device& device() const { return *device_; }
@@ -48,7 +47,6 @@ class CommandBuffer final : OpenWork {
  private:
   enum class State : uint8_t { Open, InScope, Committed, Captured, Abandoned };
 
-  bool binds(const Span& span) const override;
   [[noreturn]] void refuse() const;
   void refuse_params(const char* call);
   void seal();
@@ -57,10 +55,10 @@ class CommandBuffer final : OpenWork {
 
   const std::shared_ptr<Device> device_;
   const Barriers mode_;
+  OpenRanges::List bound_;
   Recorder recorder_;
   Recorder::Mark scope_start_ = {};
   State state_ = State::Open;
-  mutable std::mutex steps_mutex_;  // held to change `steps_`
   std::vector<Step> steps_;
   size_t sealed_commands_ = 0;
   uint32_t sealed_barriers_ = 0;

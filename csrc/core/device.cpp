@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "core/cgroup.h"
+
 namespace ferrule {
 namespace {
 
@@ -33,21 +35,36 @@ void copy_or_clear(std::byte* to, const std::byte* from, size_t nbytes, Waiter& 
   nbytes > kQuickCopyBytes ? waiter.unlocked(run) : run();
 }
 
+DeviceInfo within_container(DeviceInfo info) {
+  if (!info.uses_host_memory) return info;
+  info.limits.max_buffer_bytes =
+      std::min(info.limits.max_buffer_bytes, Cgroups::own().memory_limit());
+  return info;
+}
+
 }  // namespace
 
 Device::Device(std::shared_ptr<Backend> backend, uint64_t id, DeviceOptions options)
     : backend_(std::move(backend)),
+      info_(within_container(backend_->info())),
       barriers_(options.barriers),
       workspace_{.device = id,
                  .limits = info().limits,
-                 .pool = std::make_shared<Pool>(backend_, id),
+                 .pool = std::make_shared<Pool>(backend_, id, info().limits.max_buffer_bytes,
+                                                sweep_timer_),
+                 .recordings = std::make_shared<RecordingPool>(sweep_timer_),
                  .shuffle_seed = options.shuffle_seed},
-      queue_(std::make_shared<Queue>(backend_)) {}
+      queue_(std::make_shared<Queue>(backend_, sweep_timer_)) {}
 
 std::shared_ptr<Device> Device::open(std::shared_ptr<Backend> backend, DeviceOptions options) {
   Registry& known = registry();
   auto device = owned_by_this_process(new Device(std::move(backend), ++known.last_device, options));
-  device->queue_->start(device);
+  const auto sweep = [backend = device->backend_, pool = device->workspace_.pool,
+                      recordings = device->workspace_.recordings](bool idle) {
+    const bool freed_memory = pool->sweep(idle), freed_recordings = recordings->sweep();
+    if (freed_memory || freed_recordings) backend->trim();
+  };
+  device->queue_->start(device, sweep);
   std::lock_guard lock(known.mutex);
   std::erase_if(known.devices, [](const auto& other) { return other.expired(); });
   known.devices.push_back(device);
@@ -72,12 +89,14 @@ Device::~Device() {
 Device::Stats Device::stats() const {
   refuse_if_forked();
   queue_->poll();
-  return {dispatches_, barriers_placed_, submissions_, workspace_.pool->bytes_in_use()};
+  const Pool::Usage usage = workspace_.pool->usage();
+  return {dispatches_, barriers_placed_, submissions_, usage.in_use, usage.pooled};
 }
 
 // Memory
 
-// Running work may be all that keeps freed memory from the pool.
+// Running work may be all that keeps freed memory from the pool, and other devices' pools draw on
+// the same memory.
 template <class Allocate>
 auto Device::with_memory(Waiter& waiter, Allocate allocate) {
   try {
@@ -86,17 +105,31 @@ auto Device::with_memory(Waiter& waiter, Allocate allocate) {
     if (error.code() != Errc::OutOfMemory) throw;
   }
   queue_->wait_for_running(waiter);
+  const auto devices = all();
+  waiter.unlocked([&] {
+    for (const auto& device : devices) device->workspace_.pool->empty();
+  });
   return allocate();
 }
 
 Span Device::allocate(size_t nbytes, bool zeroed, Waiter& waiter) {
   check_usable();
   Pool& pool = *workspace_.pool;
+  pool.check_size(nbytes);
   Span span{pool.reuse(nbytes, Placement::Device), 0, nbytes};
   const auto fresh = [&] { span.buffer = pool.allocate(nbytes, Placement::Device); };
   if (!span.buffer) with_memory(waiter, [&] { waiter.unlocked(fresh); });
   if (zeroed && !span.buffer->memory.zeroed) transfer(span, nullptr, true, waiter);
   return span;
+}
+
+void Device::empty_cache(Waiter& waiter) {
+  queue().poll();
+  waiter.unlocked([&] {
+    workspace_.arena.close();
+    workspace_.recordings->clear();
+    workspace_.pool->empty();
+  });
 }
 
 Span Device::import(Shared memory, bool on_host, size_t nbytes, bool read_only,
@@ -117,7 +150,9 @@ Shared Device::share(const Span& span, std::optional<uintptr_t> stream, Waiter& 
     queue_->wait_for_writers_to_start(span, waiter);
     lead(*stream, waiter);
   } else if (stream) {
-    Queue::HostAccess(*queue_, span, false).wait_for_writers(waiter);
+    Queue::HostAccess access(*queue_, span, false);
+    access.wait_for_writers(waiter);
+    if (!span.buffer->read_only) access.wait_for_readers(waiter);
   }
   queue_->throw_unreported();
   span.buffer->shared = true;
@@ -154,8 +189,7 @@ void Device::write(const Span& span, const std::byte* from, bool ordered, Waiter
     fail(Errc::Bind, "this tensor is read-only memory; copy it with dev.tensor() to write to it");
   }
   if (!ordered) return transfer(span, const_cast<std::byte*>(from), true, waiter);
-  if (std::lock_guard lock(mutex_);
-      std::ranges::any_of(open_, [&](const OpenWork* work) { return work->binds(span); })) {
+  if (workspace_.open_ranges.overlaps(span)) {
     fail(Errc::State,
          "an open command buffer binds these bytes, and this write would overtake its "
          "work; commit it first, or write before recording");
@@ -233,18 +267,6 @@ const Pipeline& Device::pipeline(uint32_t id) const {
 EventRef Device::event() {
   check_usable();
   return std::make_shared<Event>(concat("event ", ++registry().last_event));
-}
-
-void Device::enlist(const OpenWork& work) {
-  std::lock_guard lock(mutex_);
-  open_.push_back(&work);
-}
-
-void Device::delist(const OpenWork& work) {
-  std::lock_guard lock(mutex_);
-  // Most often it is the newest.
-  const auto found = std::find(open_.rbegin(), open_.rend(), &work);
-  if (found != open_.rend()) open_.erase(std::next(found).base());
 }
 
 std::shared_ptr<Prepared> Device::prepare(std::shared_ptr<const Batch> batch, Reuse reuse) {

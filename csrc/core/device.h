@@ -11,16 +11,6 @@
 
 namespace ferrule {
 
-// Work that is recorded but not yet submitted.
-class OpenWork {
- public:
-  // Any thread may ask.
-  virtual bool binds(const Span& span) const = 0;
-
- protected:
-  ~OpenWork() = default;
-};
-
 struct DeviceOptions {
   Barriers barriers = Barriers::Auto;
   uint64_t shuffle_seed = 0;  // other than 0, it shuffles the commands of each level
@@ -30,7 +20,7 @@ struct DeviceOptions {
 class Device {
  public:
   struct Stats {
-    uint64_t dispatches, barriers, submissions, bytes_in_use;
+    uint64_t dispatches, barriers, submissions, bytes_in_use, bytes_pooled;
   };
 
   static std::shared_ptr<Device> open(std::shared_ptr<Backend> backend, DeviceOptions options = {});
@@ -38,7 +28,7 @@ class Device {
   ~Device();
 
   uint64_t id() const { return workspace_.device; }
-  const DeviceInfo& info() const { return backend_->info(); }
+  const DeviceInfo& info() const { return info_; }
   Barriers default_barriers() const { return barriers_; }
   Workspace& workspace() { return workspace_; }
   Queue& queue() { return refuse_if_forked(), *queue_; }
@@ -49,11 +39,14 @@ class Device {
   // Memory
 
   Span allocate(size_t nbytes, bool zeroed, Waiter& waiter);
+  // Gives back to the system all that is kept for reuse. It waits for no work of this device.
+  void empty_cache(Waiter& waiter);
   // Another library's memory: the host's, or this device's. `owner` keeps it alive.
   Span import(Shared memory, bool on_host, size_t nbytes, bool read_only,
               std::shared_ptr<void> owner);
   // Hands memory to another library, once earlier writes are ordered before that library's work:
-  // on `stream` if there is one, by a host wait if it is 0, and not at all if it is absent.
+  // on `stream` if there is one, by a host wait if it is 0, and not at all if it is absent. The
+  // library may write, so a host wait is for earlier reads too, except those that are held.
   Shared share(const Span& span, std::optional<uintptr_t> stream, Waiter& waiter);
   // Unless `ordered`, these happen now, beside running work.
   void read(const Span& span, std::byte* to, bool ordered, Waiter& waiter);
@@ -77,8 +70,6 @@ class Device {
   // Work
 
   EventRef event();
-  void enlist(const OpenWork& work);
-  void delist(const OpenWork& work);
   std::shared_ptr<Prepared> prepare(std::shared_ptr<const Batch> batch, Reuse reuse);
   // Call this first: it may block or refuse, and `submit` then waits for no work.
   void make_room(Waiter& waiter, bool may_be_held = false);
@@ -103,13 +94,14 @@ class Device {
   void lead(uintptr_t stream, Waiter& waiter);
 
   const std::shared_ptr<Backend> backend_;
+  const DeviceInfo info_;  // the backend's, within the container's limits
   const Barriers barriers_;
+  const std::shared_ptr<SweepTimer> sweep_timer_ = std::make_shared<SweepTimer>();
   Workspace workspace_;
   const std::shared_ptr<TensorTable> tensors_ = std::make_shared<TensorTable>();
   mutable std::mutex mutex_;
   std::unordered_map<std::string, std::unique_ptr<Executable>> executables_;
   std::deque<Pipeline> pipelines_;
-  std::vector<const OpenWork*> open_;
   std::shared_ptr<Profile> profile_;
   std::atomic<bool> profiled_ = false;
   std::atomic<uint64_t> dispatches_ = 0, barriers_placed_ = 0, submissions_ = 0;

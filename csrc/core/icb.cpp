@@ -7,6 +7,10 @@ bool within(const Number& number, Wide low, Wide high) {
   return number.is_integer && low <= number.integer && number.integer <= high;
 }
 
+bool has_constants(const Batch& batch) {
+  return std::ranges::any_of(batch.ranges, [](const Range& r) { return r.buffer->constants; });
+}
+
 // Addresses are in the words, and `a` keeps its memory alive, so they cannot have been reused.
 bool same_work(const Recording& a, const Recording& b) {
   const auto same = [](Binding x, Binding y) { return x.range == y.range && x.writes == y.writes; };
@@ -78,9 +82,8 @@ IndirectCommandBuffer::Built& IndirectCommandBuffer::find(Key range) {
   return built_[range] = built;
 }
 
-std::shared_ptr<const Recording> IndirectCommandBuffer::record(Key range,
-                                                               const Inherited* inherited) const {
-  Recorder recorder(device_->workspace(), Barriers::Auto);
+void IndirectCommandBuffer::record(Key range, const Inherited* inherited,
+                                   Recorder& recorder) const {
   for (size_t index = range.first; index < range.first + range.second; ++index) {
     const auto& [pipeline, arguments, grid, shared] = *commands_[index];
     if (arguments) {
@@ -93,7 +96,6 @@ std::shared_ptr<const Recording> IndirectCommandBuffer::record(Key range,
            "False; pass True, or set the command with arguments of its own");
     }
   }
-  return recorder.take();
 }
 
 void IndirectCommandBuffer::execute(const Number& start, const Number& count,
@@ -103,7 +105,13 @@ void IndirectCommandBuffer::execute(const Number& start, const Number& count,
   Built& built = find(range);
   bool settled = true;
   if (!built.recording || built.inherits) {
-    auto now = record(range, inherited);
+    Recorder recorder(device_->workspace(), Barriers::Auto);
+    record(range, inherited, recorder);
+    // Constants have a new address each time, so this is never the same work and is not kept.
+    if (built.inherits && has_constants(recorder.recording())) {
+      return into.append_in_order(recorder.recording());
+    }
+    auto now = recorder.take_to_keep();
     // While the inherited slots keep changing, building an object for each set would be wasted.
     settled = !built.recording || same_work(*built.recording, *now);
     if (!built.recording || !settled) {

@@ -43,7 +43,7 @@ class IndirectCommandBuffer {
 
   Key checked_range(const Number& start, const Number& count) const;
   Built& find(Key range);
-  std::shared_ptr<const Recording> record(Key range, const Inherited* inherited) const;
+  void record(Key range, const Inherited* inherited, Recorder& recorder) const;
 
   const std::shared_ptr<Device> device_;
   std::mutex mutex_;

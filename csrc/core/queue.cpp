@@ -11,14 +11,7 @@ using namespace std::chrono_literals;
 
 constexpr size_t kMaxStagedBytes = 256 << 20;
 constexpr size_t kMaxCommandsInFlight = 1 << 17;
-constexpr size_t kMaxUnreported = 64;
 constexpr auto kWarnAfter = 10s;
-
-bool conflicts(const Submission& work, const Span& span, bool host_writes) {
-  return work.batch && std::ranges::any_of(work.batch->ranges, [&](const Range& range) {
-           return (range.written || host_writes) && range.overlaps(span);
-         });
-}
 
 void fail_job(Job& job, const Error& error) {
   if (!job.failure) job.failure = std::make_shared<Error>(error);
@@ -32,9 +25,9 @@ Queue::~Queue() {
   }
 }
 
-void Queue::start(std::weak_ptr<void> owner) {
+void Queue::start(std::weak_ptr<void> owner, std::function<void(bool idle)> sweep) {
   owner_ = std::move(owner);
-  monitor_ = Thread("ferrule-queue", [self = shared_from_this()] { self->monitor(); });
+  monitor_ = Thread("ferrule-queue", [self = shared_from_this(), sweep] { self->monitor(sweep); });
 }
 
 void Queue::stop() {
@@ -80,7 +73,7 @@ void Queue::pump() {
 }
 
 bool Queue::Guard::holds_up(const Entry& entry, uint64_t position) const {
-  return position >= from && conflicts(entry.work, span, writes);
+  return position >= from && conflicts(entry.work.batch.get(), span, writes);
 }
 
 bool Queue::may_start_work(const Entry& entry, uint64_t position) const {
@@ -163,16 +156,8 @@ void Queue::retire(Entry& entry) {
   }
   if (++ended_ != job.end) return;
   --jobs_;
-  if (job.failure) {
-    // One with no handle stays listed, so that it takes `take_unreported` to empty the list.
-    if (unreported_.size() >= kMaxUnreported && unreported_.end()[-1].use_count() == 1 &&
-        unreported_.end()[-2].use_count() == 1) {
-      unreported_.pop_back();
-      ++unreported_beyond_;
-    }
-    unreported_.push_back(entry.job);
-  }
-  for (const auto& watcher : std::exchange(job.watchers, {})) watcher();
+  if (job.failure) unreported_.add(entry.job);
+  for (const auto& [_, watcher] : std::exchange(job.watchers, {})) watcher();
 }
 
 void Queue::lose(const Error& error) {
@@ -210,7 +195,7 @@ void Queue::nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longes
   }
 }
 
-void Queue::monitor() {
+void Queue::monitor(const std::function<void(bool idle)>& sweep) {
   for (uint64_t seen = 0;;) {
     const uint64_t rings = bell_->rings();
     Lock lock(mutex_);
@@ -220,11 +205,13 @@ void Queue::monitor() {
     const uint64_t serial = urgent_serial();
     // It stays up for one more round after a submission, so that a busy caller never has to wake
     // it.
-    const bool asleep = started_ == ended_ && std::exchange(seen, started_) == started_;
+    const bool idle = started_ == ended_,
+               asleep = idle && std::exchange(seen, started_) == started_;
     monitor_asleep_ = asleep;
     lock.unlock();
     owner.reset();
-    nap(serial, rings, serial ? 5ms : asleep ? 24h : Waiter::kSlice);
+    if (sweep_timer_->take_due()) sweep(idle);
+    nap(serial, rings, sweep_timer_->shorten(serial ? 5ms : asleep ? 24h : Waiter::kSlice));
   }
 }
 
@@ -247,7 +234,11 @@ std::optional<std::string> Queue::obstacle() {
 
 void Queue::check_may_wait(Waiter& waiter) const {
   waiter.check_may_wait();
-  // A signal handler runs inside the wait that it interrupts, which cannot go on until it returns.
+  check_not_interrupting();
+}
+
+// A signal handler runs inside the wait that it interrupts, which cannot go on until it returns.
+void Queue::check_not_interrupting() const {
   const auto is_interrupted = [&](const Guard& guard) {
     return guard.thread == std::this_thread::get_id() && guard.holds_up(entries_.front(), ended_);
   };
@@ -325,7 +316,7 @@ void Queue::wait_for_running(Waiter& waiter) {
 
 void Queue::wait_for_writers_to_start(const Span& span, Waiter& waiter) {
   Lock lock(mutex_);
-  const uint64_t position = after_last_writer(span);
+  const uint64_t position = after_last_conflict(span, false);
   lock.unlock();
   wait_for_start(position, waiter);
 }
@@ -357,11 +348,18 @@ bool Queue::has_ended(const Job& job) {
   return ended_ >= job.end;
 }
 
-void Queue::watch(Job& job, std::function<void()> watcher) {
+uint64_t Queue::watch(Job& job, std::function<void()> watcher) {
   Lock lock(mutex_);
-  if (ended_ >= job.end) return watcher();
-  job.watchers.push_back(std::move(watcher));
+  if (ended_ >= job.end) return watcher(), 0;
+  job.watchers.emplace(++last_ticket_, std::move(watcher));
   bell_->ring();
+  return last_ticket_;
+}
+
+void Queue::unwatch(Job& job, uint64_t ticket) {
+  Lock lock(mutex_);
+  const auto destroyed_on_return = job.watchers.extract(ticket);
+  lock.unlock();
 }
 
 bool Queue::close(Waiter& waiter) {
@@ -379,9 +377,7 @@ bool Queue::close(Waiter& waiter) {
 
 void Queue::mark_reported(const Job& job) {
   Lock lock(mutex_);
-  std::erase_if(unreported_, [&](const JobRef& other) {
-    return other.get() == &job || (lost_ && job.failure == lost_ && other->failure == lost_);
-  });
+  unreported_.remove(job, lost_);
 }
 
 void Queue::report(const Job& job) {
@@ -390,49 +386,31 @@ void Queue::report(const Job& job) {
     throw *job.failure;
   }
   Lock lock(mutex_);
-  if (!unreported_.empty() && unreported_.front()->end < job.end) {
-    throw *unreported_.front()->failure;
-  }
+  if (const Job* first = unreported_.first(); first && first->end < job.end) throw *first->failure;
 }
 
 void Queue::throw_unreported() {
   Lock lock(mutex_);
-  if (!unreported_.empty()) throw *unreported_.front()->failure;
+  if (const Job* first = unreported_.first()) throw *first->failure;
 }
 
 Failure Queue::take_unreported() {
   Lock lock(mutex_);
-  const auto jobs = std::exchange(unreported_, {});
-  const size_t beyond = std::exchange(unreported_beyond_, 0);
-  if (jobs.empty()) return nullptr;
-  const Failure& first = jobs.front()->failure;
-  const size_t others = jobs.size() - 1 + beyond;
-  if (others == 0 || first == lost_ || first->origin()) {
-    // Its message is not ours to add to, so the others stay to be reported next.
-    if (first != lost_) unreported_.assign(jobs.begin() + 1, jobs.end());
-    if (!unreported_.empty()) unreported_beyond_ = beyond;
-    return first;
-  }
-  return std::make_shared<Error>(first->code(), concat(first->what(), "\n", others,
-                                                       " later submissions failed too; the last: ",
-                                                       jobs.back()->failure->what()));
+  return unreported_.take(lost_);
 }
 
 // Host access
 
-uint64_t Queue::after_last_writer(const Span& span) const {
-  uint64_t position = end_position();
-  while (position > ended_ && !conflicts(entries_[position - 1 - ended_].work, span, false)) {
-    --position;
-  }
-  return position;
+uint64_t Queue::after_last_conflict(const Span& span, bool host_writes) {
+  const auto batch_at = [&](uint64_t at) { return entries_[at - ended_].work.batch.get(); };
+  return uses_.after_last_conflict(span, host_writes, {ended_, end_position(), batch_at});
 }
 
 Queue::HostAccess::HostAccess(Queue& queue, const Span& span, bool writes) : queue_(queue) {
   Lock lock(queue.mutex_);
   queue.pump();
   first_ = queue.entries_.empty() && queue.guards_.empty();
-  after_writers_ = writes ? 0 : queue.after_last_writer(span);
+  after_writers_ = writes ? 0 : queue.after_last_conflict(span, false);
   guard_ = queue.guards_.insert(queue.guards_.end(), {span, writes, queue.end_position()});
 }
 
@@ -450,6 +428,22 @@ void Queue::HostAccess::wait_for_writers(Waiter& waiter) {
     });
   };
   queue_.wait_until(waiter, no_earlier_host_write, [] { return uint64_t{0}; });
+}
+
+// No reader that this waits for depends on a callback, so a callback may wait here too.
+void Queue::HostAccess::wait_for_readers(Waiter& waiter) {
+  Queue& queue = queue_;
+  Lock lock(queue.mutex_);
+  const uint64_t position = std::min(queue.after_last_conflict(guard_->span, true), guard_->from);
+  lock.unlock();
+  const auto done = [&] {
+    if (queue.ended_ >= position) return true;
+    return queue.started_ == queue.ended_ && queue.obstacle_locked().has_value();
+  };
+  queue.wait_until(waiter, done, [&] {
+    queue.check_not_interrupting();
+    return queue.started_ > queue.ended_ ? queue.entries_.front().serial : 0;
+  });
 }
 
 }  // namespace ferrule

@@ -12,22 +12,15 @@
 
 #include "core/backend.h"
 #include "core/event.h"
+#include "core/job.h"
 #include "core/profile.h"
+#include "core/queued_uses.h"
+#include "core/sweep_timer.h"
 #include "core/thread.h"
+#include "core/unreported.h"
 #include "core/waiter.h"
 
 namespace ferrule {
-
-// One commit, replay or staged write. Its fields are the queue's, and `failure` is fixed by the
-// time that Queue::has_ended is true.
-struct Job {
-  uint64_t end = 0;  // the position after its last step
-  Failure failure;
-  bool skips = false;  // its work that has not started never will
-  std::vector<std::function<void()>> watchers;
-};
-
-using JobRef = std::shared_ptr<Job>;
 
 struct Step {
   enum class Kind : uint8_t {
@@ -52,11 +45,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // While the host reads or writes a span, later work that conflicts with it does not start.
   class HostAccess;
 
-  explicit Queue(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
+  Queue(std::shared_ptr<Backend> backend, std::shared_ptr<SweepTimer> timer)
+      : backend_(std::move(backend)), sweep_timer_(std::move(timer)), bell_(sweep_timer_->bell()) {}
   ~Queue();
 
   // Starts the monitor. `owner` is kept alive whenever there is work, and calls `stop` as it dies.
-  void start(std::weak_ptr<void> owner);
+  // The monitor calls `sweep` when the timer is due, with whether the backend has no work.
+  void start(std::weak_ptr<void> owner, std::function<void(bool idle)> sweep);
   void stop();
 
   // Throws if the device is closed or lost.
@@ -72,7 +67,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void poll();
   bool has_ended(const Job& job);
   // `watcher` is called once the job has ended, with the queue locked: it may only pass word on.
-  void watch(Job& job, std::function<void()> watcher);
+  // Returns a ticket, with which `unwatch` destroys the watcher unless it has been called.
+  uint64_t watch(Job& job, std::function<void()> watcher);
+  void unwatch(Job& job, uint64_t ticket);
 
   // Each wait returns false at the waiter's deadline. This one throws nothing of the job's.
   bool wait(const Job& job, Waiter& waiter);
@@ -125,12 +122,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void retire_ended();
   void retire(Entry& entry);
   void lose(const Error& error);
-  void monitor();
+  void monitor(const std::function<void(bool idle)>& sweep);
   uint64_t urgent_serial() const;
-  uint64_t after_last_writer(const Span& span) const;
+  uint64_t after_last_conflict(const Span& span, bool host_writes);
   uint64_t end_position() const { return ended_ + entries_.size(); }
   std::optional<std::string> obstacle_locked() const;
   void check_may_wait(Waiter& waiter) const;
+  void check_not_interrupting() const;
   void nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longest);
   template <class Done, class Serial>
   bool wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on);
@@ -138,7 +136,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool wait_for_position(uint64_t position, Waiter& waiter);
 
   const std::shared_ptr<Backend> backend_;
-  const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  const std::shared_ptr<SweepTimer> sweep_timer_;
+  const std::shared_ptr<Bell> bell_;
   std::atomic<bool> unusable_ = false, closed_ = false;
   Thread monitor_;
 
@@ -150,8 +149,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   uint64_t submitted_serial_ = 0, ended_serial_ = 0;
   size_t jobs_ = 0, staged_bytes_ = 0, commands_ = 0;
   std::list<Guard> guards_;
-  std::deque<JobRef> unreported_;
-  size_t unreported_beyond_ = 0;  // more of them. Their handles are gone, as is one of those above
+  QueuedUses uses_;
+  uint64_t last_ticket_ = 0;
+  Unreported unreported_;
   Failure lost_;
   std::deque<Entry> abandoned_;  // what a lost device may still be reading
   std::weak_ptr<void> owner_;
@@ -168,6 +168,8 @@ class Queue::HostAccess {
   // Whether nothing was queued before this access.
   bool is_first() const { return first_; }
   void wait_for_writers(Waiter& waiter);
+  // Waits for earlier work that reads the span, but not for what an event or a gate holds.
+  void wait_for_readers(Waiter& waiter);
 
  private:
   Queue& queue_;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/tensor_table.h"
+#include "core/kept_recording.h"
 
 namespace ferrule {
 namespace {
@@ -20,28 +20,10 @@ auto uses_in(const std::vector<ParamUse>& uses, uint32_t command) {
   return std::ranges::equal_range(uses, command, {}, &ParamUse::command);
 }
 
-void check_moved(const Span& span, size_t alignment, bool writes) {
-  if (writes && span.buffer->read_only) {
-    fail(Errc::Bind, "the tape writes that memory, but the new tensor is read-only");
-  }
-  if (span.nbytes && span.address() % alignment) {
-    fail(Errc::Bind, "the tape uses that memory in units of ", alignment,
-         " bytes, and byte offset ", span.offset,
-         " of the new tensor's buffer is not aligned for that");
-  }
-}
-
-void check_moved_tensor(const Span& from, const Span& to) {
-  const NativeTensor* tensor = native_tensor_of(to);
-  if (tensor && tensor->layout == from.buffer->tensor->layout) return;
-  fail(Errc::Bind, "the tape gives that memory to an fr.TensorArg, so it can move only to a ",
-       "native tensor of the same shape and type; rebind the native tensor itself");
-}
-
 }  // namespace
 
-Recorder::Recorder(Workspace& workspace, Barriers mode)
-    : workspace_(workspace), recording_(workspace.recordings->take()) {
+Recorder::Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* bound)
+    : workspace_(workspace), bound_(bound), recording_(workspace.recordings->take()) {
   set_mode(mode);
 }
 
@@ -57,9 +39,9 @@ void Recorder::set_mode(Barriers mode) {
 
 [[gnu::noinline]] uint32_t Recorder::add_range(const Use& use) {
   std::vector<Range>& ranges = recording_->ranges;
-  std::lock_guard lock(ranges_mutex_);
   ranges.push_back({{*use.buffer, use.offset, use.nbytes}});
   index_.add_last(ranges);
+  if (bound_) bound_->add(ranges.back());
   return uint32_t(ranges.size() - 1);
 }
 
@@ -87,13 +69,9 @@ inline void Recorder::add(Kind kind, const Pipeline* pipeline, bool varies,
   push({pipeline, first, 0, 0, uint8_t(uses.size()), kind, varies, 0}, uses);
 }
 
-void Recorder::add_name(const std::string& name) {
-  std::vector<std::string>& names = recording_->names;
-  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
-}
-
 [[gnu::noinline]] void Recorder::add_names(const Expression& expression) {
-  if (expression) expression.for_each_name([&](const std::string& name) { add_name(name); });
+  if (!expression) return;
+  expression.for_each_name([&](const std::string& name) { recording_->names.add(name); });
 }
 
 // The hot path is compiled as one function, less the rare steps that are marked noinline.
@@ -142,7 +120,6 @@ void Recorder::copy_bytes(const Span& source, const Span& destination) {
     const Span between{workspace_.pool->allocate(source.nbytes, Placement::Device), 0,
                        source.nbytes};
     copy_bytes(source, between);
-    fence_if_manual();
     return copy_bytes(between, destination);
   }
   add(Kind::Copy, nullptr, false,
@@ -196,34 +173,24 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
   const Command& command = source.commands[index];
   if (command.kind == Kind::Indirect) {
     const Batch& inner = *source.indirect[command.first_word].batch;
-    return append_levels(static_cast<const Recording&>(inner), mapping);
+    return append_tracked(static_cast<const Recording&>(inner), mapping);
   }
   Word block[kMaxBlockWords];
   const size_t size = std::ranges::copy(source.block(command), block).out - block;
   Use uses[kMaxSlots];
-  std::vector<Span> moved;
-  if (mapping.span) moved.reserve(command.binding_count);
   size_t count = 0;
-  for (const auto [id, writes] : source.bindings_of(command)) {
-    const Span& span = source.ranges[id];
-    uses[count++] = Use::of(mapping.span ? moved.emplace_back(mapping.span(span)) : span, writes);
-  }
+  const std::span<const Binding> bindings = source.bindings_of(command);
+  for (const auto [id, writes] : bindings) uses[count++] = Use::of(source.ranges[id], writes);
 
-  if (mapping.span && command.kind == Kind::Copy) {
-    check_moved(moved[1], 1, true);
-    return copy_bytes(moved[0], moved[1]);
-  } else if (mapping.span && command.kind == Kind::Fill) {
-    check_moved(moved[0], block[offsetof(FillArgs, width) / sizeof(Word)], true);
-    block[0] = moved[0].address();
-  } else if (mapping.span) {
+  const auto range = [&](size_t n) -> const Span& { return source.ranges[bindings[n].range]; };
+  if (mapping.moved && command.kind == Kind::Copy) {
+    return copy_bytes(range(0), range(1));
+  } else if (mapping.moved && command.kind == Kind::Fill) {
+    block[0] = range(0).address();
+  } else if (mapping.moved) {
     size_t next = 0;
     for (const Parameter& parameter : command.pipeline->signature.parameters) {
-      if (!parameter.is_array()) continue;
-      if (parameter.kind == Parameter::Kind::Tensor) {
-        check_moved_tensor(source.ranges[source.bindings_of(command)[next].range], moved[next]);
-      }
-      check_moved(moved[next], info(parameter.dtype).size, uses[next].writes);
-      block[parameter.word] = moved[next++].address();
+      if (parameter.is_array()) block[parameter.word] = range(next++).address();
     }
   }
   if (!command.varies)
@@ -262,22 +229,21 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
   add(Kind::Dispatch, &pipeline, varies, {block, size}, {uses, count});
 }
 
-// Where the user places the barriers, the ones that `source` needs inside are placed for them.
-void Recorder::append_levels(const Recording& source, const Mapping& mapping) {
-  uint32_t level = 0;
-  for (size_t at = 0; at < source.commands.size(); ++at) {
-    const uint32_t index = mode_ == Barriers::Always ? uint32_t(at) : source.order[at];
-    if (source.commands[index].level != level) fence_if_manual();
-    level = source.commands[index].level;
+// They stay in recorded order, and the scheduler finds the barriers between them: a rebind may
+// make any two of them conflict.
+void Recorder::append_tracked(const Recording& source, const Mapping& mapping) {
+  for (uint32_t index = 0; index < source.commands.size(); ++index) {
+    if (usual_order_ & Command::kManual) next_order_ |= Command::kTracked;
     append_command(source, index, mapping);
   }
+  next_order_ &= ~Command::kTracked;
 }
 
 void Recorder::append_in_order(const Recording& source) {
   atomically([&] {
-    for (const std::string& name : source.names) add_name(name);
+    for (const std::string& name : source.names) recording_->names.add(name);
     fence_if_manual();
-    append_levels(source, {});
+    append_tracked(source, {});
     fence_if_manual();
   });
 }
@@ -285,13 +251,13 @@ void Recorder::append_in_order(const Recording& source) {
 void Recorder::append(const Recording& source, const Mapping& mapping) {
   atomically([&] {
     for (const std::string& name : source.names) {
-      mapping.param ? add_names(mapping.param(name)) : add_name(name);
+      mapping.param ? add_names(mapping.param(name)) : recording_->names.add(name);
     }
     const uint8_t own = usual_order_;
     for (uint32_t index = 0; index < source.commands.size(); ++index) {
       // What a command that now does nothing asked for passes to the next one.
       const uint8_t order = source.commands[index].order, manual = order & Command::kManual;
-      const uint8_t owed = next_order_ & (manual ? ~0 : Command::kFenced);
+      const uint8_t owed = next_order_ & (manual ? ~Command::kTracked : Command::kFenced);
       usual_order_ = manual ? manual : own;
       next_order_ = owed | order | usual_order_;
       append_command(source, index, mapping);
@@ -318,12 +284,18 @@ void Recorder::atomically(Add add) {
 
 Recorder::Mark Recorder::mark() const {
   const Recording& r = *recording_;
-  return {r.commands.size(), r.words.size(),   r.values.size(), r.bindings.size(), r.ranges.size(),
-          r.indirect.size(), r.scalars.size(), r.grids.size(),  r.names.size()};
+  return {r.commands.size(),          r.words.size(),  r.values.size(),
+          r.bindings.size(),          r.ranges.size(), r.indirect.size(),
+          r.scalars.size(),           r.grids.size(),  r.names.size(),
+          bound_ ? bound_->size() : 0};
 }
 
 void Recorder::roll_back(const Mark& mark) {
   Recording& r = *recording_;
+  if (scheduler_.seen() > mark.commands) {
+    scheduler_ = {};
+    r.levels = r.dispatches = r.fenced = false;
+  }
   r.commands.resize(mark.commands);
   r.words.resize(mark.words);
   r.values.resize(mark.values);
@@ -331,19 +303,14 @@ void Recorder::roll_back(const Mark& mark) {
   r.indirect.resize(mark.indirect);
   r.scalars.resize(mark.scalars);
   r.grids.resize(mark.grids);
-  r.names.resize(mark.names);
-  std::lock_guard lock(ranges_mutex_);
+  r.names.truncate(mark.names);
+  if (bound_) bound_->truncate(mark.bound);
   for (; r.ranges.size() > mark.ranges; r.ranges.pop_back()) index_.remove_last(r.ranges);
 }
 
-uint32_t Recorder::barriers(bool provisional) {
-  Recording& r = *recording_;
-  scheduler_.advance(r);
-  if (provisional) {
-    scheduler_ = {};
-    r.levels = r.dispatches = r.fenced = false;
-  }
-  return r.barriers;
+uint32_t Recorder::barriers() {
+  scheduler_.advance(*recording_);
+  return recording_->barriers;
 }
 
 std::shared_ptr<const Recording> Recorder::take() {
@@ -351,27 +318,24 @@ std::shared_ptr<const Recording> Recorder::take() {
   scheduler_.finish(r, workspace_.shuffle_seed);
   for (const auto [id, writes] : r.bindings) r.ranges[id].written |= writes;
   taken_commands_ += r.commands.size();
-  std::lock_guard lock(ranges_mutex_);
   return std::move(recording_);
+}
+
+std::shared_ptr<const Recording> Recorder::take_to_keep() {
+  fit_for_keeping(*recording_, *workspace_.pool);
+  return take();
 }
 
 void Recorder::restart() {
   auto fresh = workspace_.recordings->take();
-  index_ = {};
-  scheduler_ = {};
-  std::lock_guard lock(ranges_mutex_);
-  recording_.swap(fresh);
+  discard();
+  recording_ = std::move(fresh);
 }
 
 void Recorder::discard() {
-  std::shared_ptr<Recording> doomed;
-  std::lock_guard lock(ranges_mutex_);
-  recording_.swap(doomed);
-}
-
-bool Recorder::binds(const Span& span) const {
-  std::lock_guard lock(ranges_mutex_);
-  return recording_ && recording_->uses(span);
+  recording_.reset();
+  index_ = {};
+  scheduler_ = {};
 }
 
 std::shared_ptr<const Recording> flatten(Workspace& workspace,

@@ -1,6 +1,7 @@
 // Turns calls into commands. Each call either adds its commands whole, or throws and adds nothing.
 #pragma once
 
+#include "core/open_ranges.h"
 #include "core/range_index.h"
 #include "core/recording.h"
 #include "core/scheduler.h"
@@ -20,24 +21,26 @@ struct Workspace {
   uint64_t device;
   Limits limits;
   std::shared_ptr<Pool> pool;
+  std::shared_ptr<RecordingPool> recordings;
   Arena arena{pool};
-  std::shared_ptr<RecordingPool> recordings = std::make_shared<RecordingPool>();
+  OpenRanges open_ranges = {};
   uint64_t shuffle_seed = 0;
 };
 
-// For one thread at a time, except for `binds`.
+// For one thread at a time.
 class Recorder {
  public:
   // What `append` changes on the way.
   struct Mapping {
     Expression::Lookup param = {};
-    std::function<Span(const Span&)> span = {};
+    bool moved = false;  // the ranges are a Rebinding's, so addresses are taken from them
   };
   struct Mark {
-    size_t commands, words, values, bindings, ranges, indirect, scalars, grids, names;
+    size_t commands, words, values, bindings, ranges, indirect, scalars, grids, names, bound;
   };
 
-  Recorder(Workspace& workspace, Barriers mode);
+  // Each span that a command uses is added to `bound`, unless that is null.
+  Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* bound = nullptr);
 
   // `shared` sizes the kernel's dynamic shared arrays.
   void dispatch(const Pipeline& pipeline, std::span<const Argument> arguments, const Grid& grid,
@@ -58,19 +61,18 @@ class Recorder {
   void fence() { next_order_ |= Command::kFenced; }
 
   Mark mark() const;
-  // Forgets what was added since, unless it was scheduled.
+  // Forgets what was added since.
   void roll_back(const Mark& mark);
 
   // Valid until `take`. Its commands have no levels yet.
   const Recording& recording() const { return *recording_; }
-  // `provisional` leaves the commands unscheduled, so that they may still be rolled back.
-  uint32_t barriers(bool provisional);
-  // Schedules what was recorded. Afterwards only `restart` and `binds` may be called.
+  uint32_t barriers();
+  // Schedules what was recorded. Afterwards only `restart` and `discard` may be called.
   std::shared_ptr<const Recording> take();
+  // The same for a recording that may live long, and so must hold no more memory than it uses.
+  std::shared_ptr<const Recording> take_to_keep();
   void restart();
   void discard();
-  // Whether a command uses any of these bytes. Any thread may ask.
-  bool binds(const Span& span) const;
 
  private:
   void check_owner(const View& view, const char* role, bool writes) const;
@@ -82,16 +84,15 @@ class Recorder {
            std::span<const Use> uses);
   void push(Command command, std::span<const Use> uses);
   uint32_t add_range(const Use& use);
-  void add_name(const std::string& name);
   void add_names(const Expression& expression);
   void append_command(const Recording& source, uint32_t index, const Mapping& mapping);
-  void append_levels(const Recording& source, const Mapping& mapping);
+  void append_tracked(const Recording& source, const Mapping& mapping);
   template <class Add>
   void atomically(Add add);
 
   Workspace& workspace_;
+  OpenRanges::List* const bound_;
   std::shared_ptr<Recording> recording_;
-  mutable std::mutex ranges_mutex_;  // held to change which ranges there are
   RangeIndex index_;
   Scheduler scheduler_;
   size_t taken_commands_ = 0;

@@ -11,12 +11,6 @@ namespace {
 
 constexpr size_t kMaxSpares = 4;
 
-std::string quoted(std::span<const std::string> names) {
-  std::string text;
-  for (const std::string& name : names) text += concat(text.empty() ? "'" : ", '", name, "'");
-  return text.empty() ? "none" : text;
-}
-
 }  // namespace
 
 std::span<const Word> Recording::block(const Command& command) const {
@@ -24,18 +18,6 @@ std::span<const Word> Recording::block(const Command& command) const {
                       : command.kind == Command::Kind::Copy   ? sizeof(CopyArgs) / sizeof(Word)
                                                               : sizeof(FillArgs) / sizeof(Word);
   return {(command.varies ? values : words).data() + command.first_word, size};
-}
-
-void Recording::check_names(std::span<const std::string_view> given) const {
-  for (std::string_view name : given) {
-    if (std::ranges::find(names, name) != names.end()) continue;
-    fail(Errc::Bind, "the tape has no Param '", name, "'; its Params are: ", quoted(names));
-  }
-  for (const std::string& name : names) {
-    if (std::ranges::find(given, name) != given.end()) continue;
-    fail(Errc::Bind, "Param '", name, "' has no value; pass each of ", quoted(names),
-         " by keyword");
-  }
 }
 
 std::vector<Word> Recording::evaluate(const Expression::Values& lookup,
@@ -85,6 +67,25 @@ void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
   *ended = std::move(fresh);
   std::lock_guard lock(mutex_);
   if (spare_.size() < kMaxSpares) spare_.push_back(std::move(ended));
+  in_use_ = true;
+  timer_->request();
+}
+
+bool RecordingPool::sweep() {
+  if (std::lock_guard lock(mutex_); spare_.empty()) {
+    return false;
+  } else if (std::exchange(in_use_, false)) {
+    timer_->request();
+    return false;
+  }
+  clear();
+  return true;
+}
+
+void RecordingPool::clear() {
+  std::vector<std::unique_ptr<Recording>> freed_after_the_lock;
+  std::lock_guard lock(mutex_);
+  freed_after_the_lock.swap(spare_);
 }
 
 }  // namespace ferrule

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <mutex>
-#include <string_view>
 
 #include "core/grid.h"
+#include "core/param_names.h"
+#include "core/sweep_timer.h"
 
 namespace ferrule {
 
@@ -23,11 +24,9 @@ struct Recording : Batch {
   std::vector<ScalarUse> scalars;  // both by command
   std::vector<GridUse> grids;
   // Every Param that was named, even by a dispatch whose grid was empty.
-  std::vector<std::string> names;
+  ParamNames names;
 
   std::span<const Word> block(const Command& command) const;
-  // Refuses unless `given` is exactly `names`, in any order.
-  void check_names(std::span<const std::string_view> given) const;
   // One submission's `values`. Every use of every Param is checked.
   std::vector<Word> evaluate(const Expression::Values& lookup, const Limits& limits) const;
 };
@@ -36,13 +35,20 @@ struct Recording : Batch {
 // touches no new page. Thread-safe.
 class RecordingPool : public std::enable_shared_from_this<RecordingPool> {
  public:
+  explicit RecordingPool(std::shared_ptr<SweepTimer> timer) : timer_(std::move(timer)) {}
+
   std::shared_ptr<Recording> take();
+  // Frees the storage, unless some came back since the last sweep. Says whether it freed any.
+  bool sweep();
+  void clear();
 
  private:
   void give_back(std::unique_ptr<Recording> recording);
 
+  const std::shared_ptr<SweepTimer> timer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Recording>> spare_;
+  bool in_use_ = false;
 };
 
 }  // namespace ferrule

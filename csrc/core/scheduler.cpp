@@ -51,9 +51,7 @@ inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t
   }
 }
 
-inline void Scheduler::place(Batch& batch, Command& command, uint32_t level) {
-  command.level = level;
-  batch.levels = std::max(batch.levels, level + 1);
+inline void Scheduler::count(Batch& batch, const Command& command) {
   batch.fenced |= command.order != 0;
   batch.dispatches += command.kind == Command::Kind::Dispatch;
   if (command.kind == Command::Kind::Indirect) {
@@ -63,42 +61,65 @@ inline void Scheduler::place(Batch& batch, Command& command, uint32_t level) {
   }
 }
 
-// The scope is ordered as one command would be, and inside it only the user's barriers count.
-size_t Scheduler::place_manual_scope(Batch& batch, size_t first) {
-  const auto continues = [](const Command& command) {
-    return (command.order & (Command::kManual | Command::kOpens)) == Command::kManual;
-  };
-  const auto begin = batch.commands.begin() + first;
-  const std::span scope(begin, std::find_if_not(begin + 1, batch.commands.end(), continues));
-  uint32_t level = 0;
-  for (const Command& command : scope) level = std::max(level, earliest(batch, command));
-  for (Command& command : scope) {
-    level += continues(command) && (command.order & Command::kFenced);
-    place(batch, command, level);
+void Scheduler::add_to_scope(const Batch& batch, Command& command) {
+  if (!scope_) {
+    scope_.emplace(ManualScope{seen_});
+  } else if (command.order & Command::kFenced) {
+    scope_->floor = scope_->top + 1;
   }
-  for (const Command& command : scope) mark(batch, command, level);
-  return scope.size();
+  ManualScope& scope = *scope_;
+  scope.start = std::max(scope.start, earliest(batch, command));
+  uint32_t level = scope.floor;
+  if (command.order & Command::kTracked) {
+    for (const auto [id, writes] : batch.bindings_of(command)) {
+      const Tracked& range = tracked_[id];
+      if (range.begin == range.end) continue;
+      const Levels levels = scope.tracked.highest(range.begin, range.end);
+      level = std::max(level, writes ? levels.to_write : levels.to_read);
+    }
+    for (const auto [id, writes] : batch.bindings_of(command)) {
+      const Tracked& range = tracked_[id];
+      if (range.begin == range.end) continue;
+      scope.tracked.raise(range.begin, range.end, {writes ? level + 1 : 0, level + 1});
+    }
+  }
+  command.level = level;
+  scope.top = std::max(scope.top, level);
+}
+
+void Scheduler::close_scope(Batch& batch) {
+  const uint32_t last = scope_->start + scope_->top;
+  for (size_t index = scope_->first; index < seen_; ++index) {
+    batch.commands[index].level += scope_->start;
+    mark(batch, batch.commands[index], last);
+  }
+  batch.levels = std::max(batch.levels, last + 1);
+  scope_.reset();
 }
 
 void Scheduler::advance(Batch& batch) {
   while (tracked_.size() < batch.ranges.size()) track(batch.ranges[tracked_.size()]);
-  while (placed_ < batch.commands.size()) {
-    Command& command = batch.commands[placed_];
-    if (command.order & Command::kFenced) floor_ = batch.levels;
-    if (command.order & Command::kManual) {
-      placed_ += place_manual_scope(batch, placed_);
+  for (; seen_ < batch.commands.size(); ++seen_) {
+    Command& command = batch.commands[seen_];
+    count(batch, command);
+    const bool manual = command.order & Command::kManual;
+    if (scope_ && (!manual || command.order & Command::kOpens)) close_scope(batch);
+    if (command.order & Command::kFenced && !scope_) floor_ = batch.levels;
+    if (manual) {
+      add_to_scope(batch, command);
       continue;
     }
-    const uint32_t level = earliest(batch, command);
-    place(batch, command, level);
-    mark(batch, command, level);
-    ++placed_;
+    command.level = earliest(batch, command);
+    batch.levels = std::max(batch.levels, command.level + 1);
+    mark(batch, command, command.level);
   }
-  batch.barriers = (batch.levels ? batch.levels - 1 : 0) + inner_barriers_;
+  const uint32_t levels = std::max(batch.levels, scope_ ? scope_->start + scope_->top + 1 : 0);
+  batch.barriers = (levels ? levels - 1 : 0) + inner_barriers_;
 }
 
 void Scheduler::finish(Batch& batch, uint64_t shuffle_seed) {
   advance(batch);
+  if (scope_) close_scope(batch);
   batch.order.resize(batch.commands.size());
   if (!shuffle_seed && std::ranges::is_sorted(batch.commands, {}, &Command::level)) {
     return std::iota(batch.order.begin(), batch.order.end(), 0);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "core/batch.h"
 #include "core/level_map.h"
@@ -12,10 +13,11 @@ namespace ferrule {
 class Scheduler {
  public:
   // Places the commands added since the last call, and brings the batch's counts up to date.
-  // A scope with manual barriers must be whole.
   void advance(Batch& batch);
   // The same, and then fills in `order`. A seed other than 0 shuffles the commands of each level.
   void finish(Batch& batch, uint64_t shuffle_seed);
+  // How many commands it has taken in.
+  size_t seen() const { return seen_; }
 
  private:
   // Most ranges overlap no other. They keep their levels here, and cost O(1) to use.
@@ -30,16 +32,27 @@ class Scheduler {
     uint32_t range;  // any one of them
   };
 
+  // A scope with manual barriers is ordered as one command would be, so where it starts is known
+  // only at its end. Until then, its commands' levels count from that start.
+  struct ManualScope {
+    size_t first;  // command
+    uint32_t start = 0;
+    uint32_t floor = 0, top = 0;  // the level after its last barrier, and its highest
+    LevelMap tracked = {};        // of its Command::kTracked commands
+  };
+
   void track(const Range& range);
   uint32_t earliest(const Batch& batch, const Command& command) const;
   void mark(const Batch& batch, const Command& command, uint32_t level);
-  size_t place_manual_scope(Batch& batch, size_t first);
-  void place(Batch& batch, Command& command, uint32_t level);
+  void count(Batch& batch, const Command& command);
+  void add_to_scope(const Batch& batch, Command& command);
+  void close_scope(Batch& batch);
 
   std::vector<Tracked> tracked_;        // beside Batch::ranges
   std::map<uint64_t, Region> regions_;  // by their end
   LevelMap map_;
-  size_t placed_ = 0;
+  std::optional<ManualScope> scope_;
+  size_t seen_ = 0;
   uint32_t floor_ = 0;  // the level after the user's last barrier
   uint32_t inner_barriers_ = 0;
 };

@@ -2,16 +2,13 @@
 #pragma once
 
 #include "core/device.h"
+#include "core/rebinding.h"
 
 namespace ferrule {
 
 // Thread-safe.
 class Tape {
  public:
-  struct Move {
-    const View *from, *to;
-  };
-
   Tape(std::shared_ptr<Device> device, std::shared_ptr<const Recording> recording);
 
   Device& device() const { return *device_; }
@@ -28,9 +25,13 @@ class Tape {
     std::optional<std::shared_ptr<Prepared>> prepared = {};  // at the first replay
   };
 
+  // With the lock held. It schedules the commands again if they were rebound.
+  const State& settled_state() const;
+
   const std::shared_ptr<Device> device_;
   mutable std::mutex mutex_;
-  State state_;
+  mutable State state_;  // empty while there is a `rebinding_`
+  mutable std::unique_ptr<Rebinding> rebinding_;
 };
 
 }  // namespace ferrule

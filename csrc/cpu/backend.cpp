@@ -9,6 +9,11 @@
 #include <cstdlib>
 #include <cstring>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "core/cgroup.h"
 #include "core/spin.h"
 #include "cpu/library.h"
 #include "cpu/pages.h"
@@ -20,6 +25,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned kMaxThreads = 1024;
+constexpr size_t kWorthTrimming = 8 << 20;
 constexpr auto kExpectMoreWork = 400us, kExpectEnd = 200us;
 
 unsigned usable_cores() {
@@ -31,7 +37,7 @@ unsigned usable_cores() {
 
 unsigned thread_count() {
   const char* text = std::getenv("FERRULE_THREADS");
-  if (!text || !*text) return std::min(usable_cores(), kMaxThreads);
+  if (!text || !*text) return std::min({usable_cores(), Cgroups::own().cpu_quota(), kMaxThreads});
   unsigned count = 0;
   if (*std::from_chars(text, text + std::strlen(text), count).ptr || count < 1 ||
       count > kMaxThreads) {
@@ -74,6 +80,7 @@ class CpuBackend final : public Backend {
   CpuBackend() : team_(thread_count()) {
     info_.name = concat("CPU, ", team_.size(), team_.size() == 1 ? " thread" : " threads");
     info_.target = "native";
+    info_.uses_host_memory = true;
     info_.limits.max_buffer_bytes = uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
     info_.limits.max_threadgroup_memory = 256 << 10;
     info_.limits.compute_units = team_.size();
@@ -102,8 +109,18 @@ class CpuBackend final : public Backend {
 
   void release(const Memory& memory) noexcept override {
     if (!memory.handle) return;
-    memory.size >= Pages::kSmallest ? Pages::unmap(memory.handle, memory.size)
-                                    : std::free(memory.handle);
+    if (memory.size >= Pages::kSmallest) return Pages::unmap(memory.handle, memory.size);
+    std::free(memory.handle);
+    freed_to_malloc_.fetch_add(memory.size, std::memory_order_relaxed);
+  }
+
+  // glibc keeps the pages of freed blocks, and finding them takes a walk of the whole heap.
+  void trim() noexcept override {
+    if (freed_to_malloc_ < kWorthTrimming) return;
+    freed_to_malloc_ = 0;
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
   }
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
@@ -154,6 +171,7 @@ class CpuBackend final : public Backend {
 
   DeviceInfo info_;
   Pages pages_;
+  std::atomic<size_t> freed_to_malloc_ = 0;
   Team team_;
   Counter submitted_, ended_;
   std::array<Slot, kMaxInFlight> slots_ = {};

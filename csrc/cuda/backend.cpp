@@ -118,6 +118,8 @@ class CudaBackend final : public Backend {
     if (memory.handle) janitor_->free(memory);
   }
 
+  void await_releases() noexcept override { janitor_->drain(); }
+
   void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes,
                 bool to_device) override {
     const Current current(context_);

@@ -22,6 +22,7 @@ DeviceInfo describe_device(id<MTLDevice> device) {
   const MTLSize group = device.maxThreadsPerThreadgroup;
   DeviceInfo info{.name = device.name.UTF8String, .target = "metal4.0", .limits = {}};
   info.dlpack_type = 8;  // kDLMetal
+  info.uses_host_memory = true;
   info.limits.max_buffer_bytes = device.maxBufferLength;
   info.limits.max_threads_per_group = static_cast<uint32_t>(group.width);
   info.limits.max_group_size = {group.width, group.height, group.depth};
@@ -70,6 +71,14 @@ class MetalBackend final : public Backend {
   }
 
   void release(const Memory& memory) noexcept override { heap_.release(memory); }
+
+  // The residency set holds a released buffer until its next commit.
+  void trim() noexcept override {
+    @autoreleasepool {
+      frames_.clear();
+      heap_.commit();
+    }
+  }
 
   TensorSupport tensor_support(const TensorLayout& layout) override {
     return pooled([&] { return support_for(device_, layout); });

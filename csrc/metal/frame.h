@@ -35,6 +35,8 @@ class FramePool {
   std::unique_ptr<Frame> take(size_t constant_bytes);
   // The GPU has finished with `frame`.
   void recycle(std::unique_ptr<Frame> frame);
+  // Frees the idle frames.
+  void clear();
 
  private:
   struct Idle {

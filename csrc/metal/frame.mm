@@ -39,5 +39,11 @@ void FramePool::recycle(std::unique_ptr<Frame> frame) {
   }
 }
 
+void FramePool::clear() {
+  const std::lock_guard lock(mutex_);
+  idle_.clear();
+  idle_bytes_ = 0;
+}
+
 API_AVAILABLE_END
 }  // namespace ferrule::metal

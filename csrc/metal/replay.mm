@@ -36,10 +36,11 @@ bool fits_icb(Heap& heap, const Batch& batch, const Command& command) {
   return fits;
 }
 
-id<MTLIndirectCommandBuffer> new_icb(id<MTLDevice> device, const Batch& batch, size_t count) {
+id<MTLIndirectCommandBuffer> new_icb(id<MTLDevice> device, const Batch& batch, size_t first,
+                                     size_t count) {
   size_t slots = 0, threadgroup_slots = 0;
-  for (const Command& command : batch.commands) {
-    const Signature& signature = command.pipeline->signature;
+  for (const uint32_t index : std::span(batch.order).subspan(first, count)) {
+    const Signature& signature = batch.commands[index].pipeline->signature;
     slots = std::max(slots, signature.native ? signature.parameters.size() : kMaxSlots);
     threadgroup_slots = std::max<size_t>(threadgroup_slots, signature.dynamic_shared);
   }
@@ -99,7 +100,7 @@ bool Replay::build_icbs(id<MTLDevice> device, Heap& heap, const Batch& batch) {
   for (size_t first = 0; first < batch.order.size(); first += kMaxIcbCommands) {
     const size_t count = std::min(batch.order.size() - first, kMaxIcbCommands);
     id<MTLIndirectCommandBuffer> icb =
-        icbs_.emplace_back(heap, new_icb(device, batch, count)).get();
+        icbs_.emplace_back(heap, new_icb(device, batch, first, count)).get();
     const uint32_t lowest = batch.commands[batch.order[first]].level;
     for (size_t n = 0; n < count; ++n) {
       const uint32_t index = batch.order[first + n];

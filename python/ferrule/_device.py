@@ -8,7 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -48,7 +48,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals since the device was opened, except for `bytes_in_use`."""
+    """Totals since the device was opened, except for the bytes in use and in the pool."""
 
     __module__ = "ferrule"
 
@@ -58,6 +58,7 @@ class Stats:
     compiles: int
     cache_hits: int
     bytes_in_use: int
+    bytes_pooled: int = field(default=0, compare=False)  # it falls while the device is idle
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,10 @@ class Device(_core.Device):
         return self._limits
 
     def stats(self) -> Stats:
-        dispatches, barriers, submissions, nbytes = self._counts()
+        dispatches, barriers, submissions, *nbytes = self._counts()
         built = self._compiled.counts
         return Stats(
-            dispatches, barriers, submissions, built["compiles"], built["cache_hits"], nbytes
+            dispatches, barriers, submissions, built["compiles"], built["cache_hits"], *nbytes
         )
 
     # Memory
@@ -186,7 +187,7 @@ class Device(_core.Device):
         return Tensor(buffer, dtype, shape, 0)
 
     def _allocate(self, nbytes: int, *, zeroed: bool) -> Buffer:
-        if nbytes > self._limits.max_buffer_bytes:
+        if nbytes >= 2**64:  # the core refuses the sizes that it can be told
             raise OutOfMemoryError(
                 f"a buffer of {nbytes} bytes is above this device's limit of "
                 f"{self._limits.max_buffer_bytes}; use a smaller one"

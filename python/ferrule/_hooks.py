@@ -117,8 +117,11 @@ def awaiting(work: _core.Submitted) -> Generator[Any, None, None]:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits
                 loop.call_soon_threadsafe(ended.set)
 
-        work._notify(wake)
-        yield from ended.wait().__await__()
+        ticket = work._notify(wake)
+        try:
+            yield from ended.wait().__await__()
+        finally:
+            work._cancel_notice(ticket)
     work.wait()
 
 

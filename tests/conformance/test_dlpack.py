@@ -9,7 +9,19 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from common import affine, bump, capture, hold, out_of_bounds, passes, run, u32, values
+from common import (
+    affine,
+    bump,
+    capture,
+    hold,
+    out_of_bounds,
+    passes,
+    rounds_for,
+    run,
+    slow_sum,
+    u32,
+    values,
+)
 
 
 class Managed(ctypes.Structure):
@@ -265,3 +277,40 @@ def test_an_address_in_several_imports_binds_the_furthest_reaching(dev):
         b.dispatch_1d(16)
     dev.synchronize()
     assert array.tolist() == [2] * 16
+
+
+def test_an_export_to_the_host_waits_for_readers_that_are_not_held(dev):
+    if dev.backend == "cuda":
+        pytest.skip("an export on CUDA is ordered on the consumer's stream")
+    x, totals = u32(dev, [1, 2, 3]), dev.zeros((2, 1), fr.u32)
+    rounds = rounds_for(dev, 0.2)
+    run(dev, slow_sum, [totals[0], x, rounds], 1)
+    np.from_dlpack(x[1:], device="cpu")[:] = 10
+    assert values(totals[0]) == [6]
+
+    # Waiting for a held reader would be a deadlock. It reads what is there when it starts.
+    run(dev, slow_sum, [totals[0], x, rounds], 1)
+    release = hold(dev)
+    run(dev, slow_sum, [totals[1], x, 0], 1)
+    np.from_dlpack(x, device="cpu")[:] = 100
+    release()
+    assert values(totals) == [[21], [300]]
+
+    cb = dev.command_buffer()
+    cb.dispatch(slow_sum, [totals[0], x, 0], 1)
+    pending, deferred = cb.enqueue_then(id)
+    np.asarray(x, copy=False)[:] = 7
+    deferred.commit()
+    pending.wait()
+    assert values(totals[0]) == [21]
+
+
+def test_a_callback_may_export_what_running_work_reads(dev):
+    if dev.backend == "cuda":
+        pytest.skip("an export on CUDA is ordered on the consumer's stream")
+    x, total, release, seen = u32(dev, [4]), u32(dev, [0]), hold(dev), []
+    pending = dev.command_buffer().commit_then(lambda _: seen.append(np.asarray(x, copy=False)))
+    run(dev, slow_sum, [total, x, 30_000_000], 1)
+    release()
+    pending.wait()
+    assert seen == [4] and total.numpy(ordered=False) == 4

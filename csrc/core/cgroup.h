@@ -1,0 +1,38 @@
+// The limits that a container puts on this process, from Linux's control groups, v1 and v2.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace ferrule {
+
+// The process's groups and their ancestors. The tightest limit holds, and each call reads it anew.
+// Where nothing sets one, as on macOS, a result is the largest value of its type.
+class Cgroups {
+ public:
+  static const Cgroups& own();
+  // For tests, before any device is opened: /proc and /sys are looked for under `root`.
+  static void mock(const std::string& root);
+
+  // In cores, rounded up.
+  unsigned cpu_quota() const;
+  uint64_t memory_limit() const noexcept;
+  // How many more bytes may be touched before the system kills a process. File cache can be given
+  // up, but counting it is slow, so the result leaves it out where that still gives `enough`.
+  uint64_t memory_room(uint64_t enough) const noexcept;
+
+ private:
+  struct MemoryFiles {
+    std::string limit, usage, statistics;
+    const char* prefix;  // of the statistics that count the groups below too
+  };
+
+  explicit Cgroups(const std::string& root);
+  static Cgroups& instance();
+
+  std::vector<std::string> cpu_folders_;
+  std::vector<MemoryFiles> memory_files_;
+};
+
+}  // namespace ferrule

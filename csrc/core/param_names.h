@@ -1,0 +1,36 @@
+// The Params of one recording.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferrule {
+
+// A set that keeps the order in which its names were first used.
+class ParamNames {
+ public:
+  auto begin() const { return names_.begin(); }
+  auto end() const { return names_.end(); }
+  size_t size() const { return names_.size(); }
+  bool empty() const { return names_.empty(); }
+
+  void add(const std::string& name);
+  // Keeps the first `size` names.
+  void truncate(size_t size);
+  // Where `name` comes in that order, or `size()` if it is not here.
+  size_t index(std::string_view name) const;
+  // Refuses unless `given` is exactly these names, in any order. Returns where each is in `given`.
+  std::vector<uint32_t> match(std::span<const std::string_view> given) const;
+
+ private:
+  std::string quoted() const;
+
+  std::vector<std::string> names_;
+  std::map<std::string, size_t, std::less<>> indices_;
+};
+
+}  // namespace ferrule
