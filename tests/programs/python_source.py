@@ -1,9 +1,31 @@
-"""Seeded Python functions on small integers, for which Python says what a kernel must give."""
+"""Seeded kernels in Python, for which CPython, running the same text, says what they must give."""
 
+import ast
+import enum
 import importlib.util
+import math
 import random
+from types import SimpleNamespace
 
-_VARIABLES = "abcde"
+import numpy as np
+
+from programs import python_statements
+from programs.python_expressions import GLOBALS
+from programs.python_statements import Function, indented
+
+THREADS = 4
+_IMPORTS = "import enum\nimport ferrule as fr\nfrom ferrule import global_id as position\n"
+_NOTES = """\
+@fr.func
+def note(log, value):
+    log[position()] = (log[position()] * 31 + value) % 1000000007
+
+@fr.func
+def noted(log, value):
+    note(log, value)
+    return value
+"""
+_ARRAYS = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "u64": np.uint64, "f32": np.float32}
 
 
 def load(path, source):
@@ -15,101 +37,97 @@ def load(path, source):
     return module
 
 
-def functions(seed):
-    """Defines `main(a, b)`, which calls `helper`. Either may read a variable before it is set."""
-    writer = _Writer(seed)
-    return (
-        "TABLE = (3, -1, 4)\nON, OFF = True, False\n"
-        + writer.function("helper")
-        + writer.function("main")
-    )
+def module(seed, length=6):
+    """Defines `make()`, a factory for a kernel that takes `arguments(seed)`."""
+    rng, helpers, lines = random.Random(seed), [], []
+    for number in range(rng.randint(1, (length + 1) // 2)):
+        helper, written = python_statements.helper(rng, f"helper{number}", helpers[:1])
+        helpers.append(helper)
+        lines += [*written, ""]
+    function = Function(rng, helpers, {f"my_{kind}": kind for kind in _ARRAYS})
+    function.values.variables |= {"count": "i32", "scale": "f32"}
+    function.fixed |= {"count", "scale"}
+    # A test of a closed-over value alone would select a template's variant, so a local holds each.
+    body = ["count, scale = given_count, given_scale"]
+    body += [f"my_{kind} = {kind}s[position()]" for kind in _ARRAYS]
+    body += [*function.block(length), *function.show_all()]
+    parameters = ", ".join(f"{kind}s: fr.In[fr.{kind}]" for kind in _ARRAYS)
+    kernel = ["@fr.kernel", f"def main({parameters}, log: fr.InOut[fr.i64]):", *indented(body)]
+    lines += [f"def make(given_count={rng.randint(-2, 9)}, given_scale={rng.randint(-8, 8) / 4}):"]
+    lines += indented([*kernel, "return main"])
+    future = "from __future__ import annotations\n" * (seed % 3 == 0)
+    return f"{future}{_IMPORTS}{GLOBALS}\n{_NOTES}\n" + "".join(f"{line}\n" for line in lines)
 
 
-class _Writer:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+def arguments(seed):
+    rng = np.random.default_rng(seed)
+    return [
+        rng.integers(-100_000, 100_000, THREADS, np.int32),
+        rng.integers(0, 2**32, THREADS, np.uint32),
+        rng.integers(-(2**41), 2**41, THREADS, np.int64),
+        rng.integers(0, 2**64, THREADS, np.uint64),
+        (rng.integers(-4096, 4096, THREADS) / 4).astype(np.float32),
+        np.zeros(THREADS, np.int64),
+    ]
 
-    def function(self, name):
-        self.name, self.known, self.whiles = name, ["a", "b"], 0
-        lines = self.block(0, in_loop=False, length=6)
-        lines.append(
-            f"return ({' + '.join(f'{n + 2} * {v}' for n, v in enumerate(self.known))}) % 1000"
-        )
-        return "".join(f"{line}\n" for line in [f"def {name}(a, b):", *self.indented(lines)])
 
-    def indented(self, lines):
-        return [f"    {line}" for line in lines]
+def in_cpython(source, args):
+    """The last array after each thread has run `source` as ordinary Python, on plain numbers."""
+    thread, arrays = 0, [array.tolist() for array in args]
+    names = {"fr": _PLAIN, "enum": enum, "position": lambda axis=0: 0 if axis else thread}
+    tree = _Conversions().visit(ast.parse(source))
+    exec(compile(ast.fix_missing_locations(tree), "<plain>", "exec"), names)
+    main = names["make"]()
+    for thread in range(THREADS):  # noqa: B007
+        main(*arrays)
+    return arrays[-1]
 
-    def expression(self, depth=2):
-        pick = self.random.choice
-        if not depth or self.random.random() < 0.25:
-            return pick([*self.known, *self.known, str(self.random.randint(-3, 9))])
-        forms = ["({} + {})", "({} - {})", "({} * {} % 97)", "({} % 5)", "({} // 3)", "min({}, {})"]
-        forms += [
-            "({} if {} > {} else {})",
-            "({} and {})",
-            "({} or {})",
-            "int({} < {} <= {})",
-            "int(not {})",
-        ]
-        forms += ["helper({}, {})"] * (self.name == "main")
-        return pick(forms).format(*(self.expression(depth - 1) for _ in range(4)))
 
-    def target(self):
-        name = self.random.choice(_VARIABLES)
-        self.known += [name] * (name not in self.known)
-        return name
+def _exactly(dtype):
+    """A cast, which the generator must never ask to wrap or to round."""
 
-    def block(self, depth, *, in_loop, length=None):
-        count = length or self.random.randint(1, 3)
-        return [line for _ in range(count) for line in self.statement(depth, in_loop)]
+    def cast(value):
+        number = (float if np.dtype(dtype).kind == "f" else int)(value)
+        assert dtype(number).item() == number
+        return number
 
-    def nested(self, depth, *, in_loop):
-        known = list(self.known)
-        lines = self.indented(self.block(depth + 1, in_loop=in_loop))
-        if self.random.random() < 0.8:  # otherwise its variables are used after it
-            self.known = known
-        return lines
+    return cast
 
-    def statement(self, depth, in_loop):
-        pick, value = self.random.choice, self.expression
-        kinds = (
-            ["assign"] * 3
-            + ["update", "pair"]
-            + ["if", "if", "for", "unrolled", "while"] * (depth < 3)
-        )
-        match pick(kinds + ["jump"] * bool(depth)):
-            case "assign":
-                text = pick([f"{value()} % 1000", value(0)])
-                return [f"{self.target()} = {text}"]
-            case "update":
-                return [f"{pick(self.known)} {pick(['+=', '-=', '^='])} {value(1)} % 50"]
-            case "pair":
-                text = f"{value(0)}, {value(1)} % 1000"
-                return [f"{self.target()}, {self.target()} = {text}"]
-            case "if":
-                test = pick([f"{value(1)} > {value(1)}", f"{value(1)} % 2", value(0), "ON", "OFF"])
-                lines = [f"if {test}:", *self.nested(depth, in_loop=in_loop)]
-                if self.random.random() < 0.5:
-                    lines += [
-                        pick(["else:", f"elif {value(1)}:"]),
-                        *self.nested(depth, in_loop=in_loop),
-                    ]
-                return lines
-            case "for":
-                bounds = pick([f"{value(1)} % 4", "2", "0", f"{value(0)} % 5, -1, -2"])
-                return [
-                    f"for {self.target()} in range({bounds}):",
-                    *self.nested(depth, in_loop=True),
-                ]
-            case "unrolled":
-                total, name = pick(self.known), self.target()
-                first = f"    {total} += TABLE[{name}]"
-                return [f"for {name} in range(3):", first, *self.nested(depth, in_loop=False)]
-            case "while":
-                self.whiles += 1
-                fuel, head = f"fuel{self.whiles}", value(1)
-                start = [f"{fuel} = 3", f"while {fuel} and {head} != 1:", f"    {fuel} -= 1"]
-                return start + self.nested(depth, in_loop=True)
-        jump = pick([f"return {value(1)} % 1000"] + ["break", "continue"] * in_loop)
-        return pick([[jump], [f"if {value(1)} % 3 == 0:", f"    {jump}"]])
+
+_PLAIN = SimpleNamespace(
+    **{name: _exactly(dtype) for name, dtype in _ARRAYS.items()},
+    u8=_exactly(np.uint8),
+    i16=_exactly(np.int16),
+    f16=_exactly(np.float16),
+    bool_=bool,
+    kernel=lambda function: function,
+    func=lambda function: function,
+    local=lambda dtype, n: [None] * n,
+    floor=lambda x: float(math.floor(x)),
+)
+
+
+class _Conversions(ast.NodeTransformer):
+    """Drops the imports, and writes out the manual's rule that an annotation converts."""
+
+    def visit_Import(self, node):
+        return None
+
+    visit_ImportFrom = visit_Import
+
+    def visit_AnnAssign(self, node):
+        return ast.Assign([node.target], self.converted(node.value, node.annotation))
+
+    def visit_FunctionDef(self, node):
+        self.generic_visit(node)
+        for parameter in node.args.args:
+            annotation, parameter.annotation = parameter.annotation, None
+            if annotation and node.name != "main":
+                value = self.converted(ast.Name(parameter.arg, ast.Load()), annotation)
+                node.body.insert(0, ast.Assign([ast.Name(parameter.arg, ast.Store())], value))
+        return node
+
+    def converted(self, value, annotation):
+        if isinstance(annotation, ast.Constant):
+            annotation = ast.parse(annotation.value, mode="eval").body
+        return ast.Call(annotation, [value], [])

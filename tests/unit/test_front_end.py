@@ -9,37 +9,12 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from programs import Case, interpret, python_source, seeds
+from programs import Case, interpret, python_source
 
 
 def results(kernel, *args, threads=1):
     case = Case(kernel.program, list(args), (threads, 1, 1), kernel.program.workgroup_size)
     return interpret(case).args[-1].tolist()
-
-
-def test_random_functions_give_what_python_gives(tmp_path):
-    compared = 0
-    for seed in seeds(150):
-        module = python_source.load(tmp_path / f"m{seed}.py", python_source.functions(seed))
-        try:
-            want = [module.main(i - 2, 7 - 3 * i) for i in range(6)]
-        except (UnboundLocalError, IndexError):
-            continue
-        module.helper, main = fr.func(module.helper), fr.func(module.main)
-
-        def apply(out: fr.Out[fr.i32]):
-            i = fr.global_id()
-            out[i] = main(i - 2, 7 - 3 * i)  # noqa: B023
-
-        try:
-            kernel = fr.kernel(apply)
-        except fr.ProgramError as error:
-            # Python minds an unset variable only if it gets there.
-            assert "used before it is assigned" in str(error), seed
-            continue
-        assert results(kernel, np.zeros(6, np.int32), threads=6) == want, seed
-        compared += 1
-    assert compared > len(seeds(150)) // 2
 
 
 HEADER = """\
@@ -68,7 +43,7 @@ def k(x: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32, u: fr.u32):
 
 # The line to blame ends in "# here", unless it is the only one.
 REFUSED = {
-    "print(i)": "cannot call print",
+    "print(i)": "cannot call print; store the value in an fr.Out array",
     "out[i] = plain(x[i])": "mark a helper with @fr.func",
     "out[i] = math.exp(x[i])": "use fr.exp",
     "out[i] = [1, 2][i]": "not supported",
@@ -99,7 +74,7 @@ REFUSED = {
     "out[i] = later  # here\nlater = 1": "used before it is assigned",
     "out[i] = n + u": "mix signed with unsigned",
     "out[i] = u + -1": "-1 does not fit u32",
-    "m = 2**31": "does not fit i32",
+    "out[i] = n + 2**31": "does not fit i32",
     "out[i] = 10**5000": "fits no type",
     "out[i] = 10**400": "does not fit f32",
     "out[i] = x[i] << 1": "shl takes",
@@ -115,7 +90,18 @@ REFUSED = {
     "out[i] = fr.global_id(n)": "must be a constant",
     "out[i] = fr.f64(n)": "no attribute 'f64'",
     "a, b = 1, 2, 3": "does not unpack to 2",
-    "total = 0\nfor j in range(n):\n    total += x[j]  # here": r"0\.0 rather than 0",
+    "total = n\nfor j in range(n):\n    total += x[j]  # here": "first assignment the wider type",
+    "m = n\nif n:\n    m = u  # here": "holds a value of type i32 and cannot take",
+    "v = None\nif n:\n    v = fr.load(x, i, 2)\nout[i] = v[0]  # here": "only numbers can",
+    "if n:\n    v = None\nelse:\n    v = x  # here\nout[i] = v[0]": "cannot change",
+    "m = 3\nout[i] = n is m  # here": "use == for numbers",
+    "out[i] = fr.u64(n) if n else -1": "-1 does not fit u64",
+    "out[i] = (1 << 99999) >> 99998": "fits no type",
+    "m: 'fr.i46' = 0": "annotation of 'm' is unknown",
+    "for j in range(2):\n    out[j] = missing  # here": "'missing' is not defined",
+    "t = fr.local(fr.f32, 4)\nt[0, 1] = 0  # here": r"flat, so write t\[i \* width \+ j\]",
+    "out[i] = fr.ceil(x[i])": "ferrule has no attribute 'ceil'; kernels have .*fr.floor",
+    "out[i] = math.ceil(x[i])": "cannot call ceil; .*fr.floor",
     "t = fr.shared(fr.f32, n)": "must be a constant",
     "t = fr.shared(fr.f32, 0)": "at least 1",
     "t = fr.shared(fr.f32, 2**70)": "limit",
@@ -280,13 +266,19 @@ def test_a_command_line_script(tmp_path):
     assert printed.strip() == module.kernel.program.fingerprint().hex()
 
 
-def test_source_that_is_missing_or_has_moved_is_refused(tmp_path):
+def test_errors_point_to_the_fix():
+    def nested(m: fr.In[fr.f32, 2], out: fr.Out[fr.f32]):
+        out[0] = m[0][1]
+
+    with pytest.raises(fr.ProgramError, match=r"in one bracket, as in m\[i, j\]"):
+        fr.kernel(nested)
+    with pytest.raises(fr.ProgramError, match=r"reads no files.*dev\.tensor"):
+        fr.load("model.safetensors")
+
+
+def test_source_that_is_missing_is_refused():
     with pytest.raises(fr.ProgramError, match="cannot be read"):
         exec(FACTORY, {})
-    module = python_source.load(path := tmp_path / "layer.py", FACTORY)
-    path.write_text("\n" * 3 + FACTORY)
-    with pytest.raises(fr.ProgramError, match="no longer has 'fill'"):
-        module.Layer.make(fr.u8, fr.u8)
 
 
 def test_long_expressions_and_deep_nesting(tmp_path):

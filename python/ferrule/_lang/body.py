@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import DType
-from ferrule._lang.values import Array, Scalar, Vector, describe, scalar
+from ferrule._dtypes import DType, bool_, is_float, is_integer
+from ferrule._lang.plan import Plan
+from ferrule._lang.values import Array, Scalar, Vector, cast, describe, is_constant, scalar
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_scratch
 
@@ -17,11 +19,14 @@ MAX_STATEMENTS = 1 << 20
 
 
 class Body:
-    def __init__(self, index: DType) -> None:
-        self.index = index
+    def __init__(self, index: DType, plan: Plan) -> None:
+        self.index, self.plan = index, plan
         self.buffers: dict[str, ir.BufferDecl] = {}
         self.statements: list[ir.Stmt] = []  # of the innermost open block
         self.location: ir.Location | None = None
+        self.picks = 0  # how many run-time indices into vectors and tuples there have been
+        self.new_shared: list[str] = []  # the shared arrays declared in the innermost open loop
+        self._mutable: set[str] = set()
         self._names = itertools.count()
         self._count = 0
 
@@ -46,16 +51,27 @@ class Body:
     def let(self, value: Scalar) -> Scalar:
         name = self.name()
         self.add(ir.Let, name, value.expr)
+        return Scalar(ir.Var(name), value.dtype, signless=value.signless)
+
+    def variable(self, value: Scalar) -> Scalar:
+        """Declares a variable that will be assigned again."""
+        self._mutable.add(name := self.name())
+        self.add(ir.Let, name, value.expr)
         return Scalar(ir.Var(name), value.dtype)
 
     def hold(self, value: Any) -> Any:
         """Evaluates now, and once, what would otherwise be evaluated at each use."""
         match value:
-            case Scalar(expr) if not isinstance(expr, ir.Const):
+            case Scalar(present=present) if present:
+                flag = self.hold(Scalar(present, bool_))
+                return replace(self.hold(replace(value, present=None)), present=flag.expr)
+            case Scalar(ir.Var(name)):
+                return self.let(value) if name in self._mutable else value
+            case Scalar(expr, _, None) if not isinstance(expr, ir.Const):
                 return self.let(value)
             case Vector(items):
                 return Vector(tuple(map(self.hold, items)))
-            case tuple():
+            case tuple() if not is_constant(value):
                 return tuple(map(self.hold, value))
         return value
 
@@ -64,6 +80,8 @@ class Body:
         name = next(n for n in itertools.chain([name], numbered) if n not in self.buffers)
         self.buffers[name] = ir.BufferDecl(name, 0, ir.Access.READ_WRITE, kind, element, count)
         check_scratch([self.buffers[name]])  # here, so that the error quotes this line
+        if kind is ir.MemoryKind.SHARED:
+            self.new_shared.append(name)
         return Array(self.buffers[name], 1)
 
     def element(self, array: Any, index: Any) -> tuple[str, tuple[ir.Expr, ...]]:
@@ -72,12 +90,42 @@ class Body:
             raise ProgramError(f"an array is needed here, not {describe(array)}")
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) != array.rank:
+            name, example = array.decl.name, ", ".join("ijklmnop"[: array.rank])
+            fix = f"give them all in one bracket, as in {name}[{example}]"
+            if array.decl.has_static_element_count:
+                fix = f"shared and local arrays are flat, so write {name}[i * width + j]"
+            elif len(indices) > array.rank:
+                fix = f"declare its rank as in fr.In[{array.decl.element}, {len(indices)}]"
+            raise ProgramError(f"{name!r} takes {array.rank} indices, not {len(indices)}; {fix}")
+        return array.decl.name, tuple(self.position(i).expr for i in indices)
+
+    def position(self, index: Any) -> Scalar:
+        """An index, as an integer."""
+        typed = scalar(index, self.index)
+        if typed.dtype is not bool_ and not is_integer(typed.dtype):
             raise ProgramError(
-                f"{array.decl.name!r} takes {array.rank} indices, not {len(indices)}; "
-                f"declare its rank as in fr.In[{array.decl.element}, {len(indices)}]"
+                f"an index must be an integer, not {typed.dtype}; cast it with fr.i32"
             )
-        return array.decl.name, tuple(scalar(i, self.index).expr for i in indices)
+        return cast(typed, self.index if typed.dtype is bool_ else typed.dtype)
 
     def load(self, array: Array, index: Any) -> Scalar:
         # Held at once, since a helper called later in the expression may store to the array.
         return self.let(Scalar(ir.Load(*self.element(array, index)), array.decl.element))
+
+
+def is_pure(statement: ir.Stmt) -> bool:
+    """Whether a statement may run on a path that does not need it.
+
+    Loads and integer powers can fault, and SIMD operations need every lane. Each is held as it is
+    made, so only the outer node can be one.
+    """
+    match statement:
+        case ir.Let(_, ir.Apply(ir.Op.POW, (_, exponent))):
+            return isinstance(exponent, ir.Const) and (
+                is_float(exponent.dtype) or exponent.value >= 0
+            )
+        case ir.Let(_, ir.Apply(op)):
+            return not op.name.startswith("SIMD_")
+        case ir.Let(_, value):
+            return not isinstance(value, ir.Load)
+    return False

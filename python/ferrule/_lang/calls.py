@@ -6,12 +6,14 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, is_integer, u64
+from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, i64, is_float, is_integer, u32, u64
 from ferrule._lang import intrinsics as fr
+from ferrule._lang import operators
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
@@ -19,6 +21,7 @@ from ferrule.ir import Op
 from ferrule.ir._typing import FLOAT_FUNCTIONS, SIMD_REDUCTIONS
 
 _EVALUATED_ON_CONSTANTS = (int, float, bool, len, round, pow, divmod, min, max, abs)
+_FUNCTION_NAMES = [op.name.lower() for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)]
 
 
 def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], target: str) -> Any:
@@ -27,18 +30,14 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
     from_math = getattr(math, name, None) is function
     try:
         if (from_math or any(function is f for f in _EVALUATED_ON_CONSTANTS)) and (
-            v.is_constant(tuple(args))
+            v.is_constant((*args, *kwargs.values()))
         ):
-            return function(*args, **kwargs)
-        handler = partial(_cast, function) if isinstance(function, DType) else _find(function)
+            return _on_constants(function, args, kwargs)
+        handler = _handler(function)
         if handler is None:
-            own = inspect.isfunction(function)
-            other = "mark a helper with @fr.func" if own else "use operators and fr's functions"
-            hint = f"use fr.{name}" if hasattr(fr, name) else other
-            raise ProgramError(f"a kernel cannot call {name}; {hint}")
-        declared = function if hasattr(function, "__wrapped__") else partial(handler, body)
-        bound = inspect.signature(declared).bind(*args, **kwargs)
-    except (TypeError, ValueError, OverflowError) as error:
+            raise ProgramError(f"a kernel cannot call {name}; {_instead_of(function, name)}")
+        bound = _signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError, ArithmeticError) as error:
         if isinstance(error, ProgramError):
             raise
         raise ProgramError(f"{name}: {error}") from None
@@ -48,8 +47,44 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
     return handler(body, *bound.args)
 
 
-def _find(function: Any) -> Callable[..., Any] | None:
+def _on_constants(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if function in (min, max) and not kwargs:
+        items = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+        if len(items) > 1:  # NaN wins, as it does at run time
+            return functools.reduce(
+                partial(operators.apply, Op.MIN if function is min else Op.MAX), items
+            )
+    result = function(*args, **kwargs)
+    return v.elastic(result) if any(isinstance(x, v.Elastic) for x in args) else result
+
+
+def _instead_of(function: Any, name: str) -> str:
+    if function is print:
+        return "store the value in an fr.Out array, and print that after the dispatch"
+    if name in _FUNCTION_NAMES or name == "random":
+        return f"use fr.{name}"
+    if inspect.isfunction(function):
+        return "mark a helper with @fr.func"
+    return f"use operators and fr's functions ({available_functions()})"
+
+
+def available_functions() -> str:
+    return f"kernels have abs, min, max and fr.{', fr.'.join(_FUNCTION_NAMES)}"
+
+
+def _handler(function: Any) -> Callable[..., Any] | None:
+    if isinstance(function, DType):
+        return partial(_cast, function)
     return next((handler for known, handler in _HANDLERS.items() if known is function), None)
+
+
+@functools.cache
+def _signature(function: Any) -> inspect.Signature:
+    """An intrinsic's is its declaration's, and a built-in function's is its handler's."""
+    handler = _handler(function)
+    assert handler
+    is_intrinsic = hasattr(function, "__wrapped__")
+    return inspect.signature(function if is_intrinsic else partial(handler, None))
 
 
 def _dtype(value: Any) -> DType:
@@ -63,8 +98,33 @@ def _cast(dtype: DType, body: Body, value: Any) -> Any:
     return v.elementwise(lambda item: v.cast(item, dtype), value)
 
 
+def _int(body: Body, value: Any) -> Any:
+    """An integer keeps its value, in a type that has a sign as Python's does."""
+
+    def one(item: Any) -> v.Scalar:
+        if item.choice and all(map(math.isfinite, item.choice.items)):
+            return v.chosen(item, [int(number) for number in item.choice.items])
+        if item.dtype is u64:
+            return replace(v.cast(item, u64), signless=True)
+        return v.cast(item, i64 if item.dtype in (u32, i64) else i32)
+
+    return v.elementwise(lambda item: one(v.scalar(item)), value)
+
+
+def truncated(body: Body, value: Any) -> Any:
+    """What an `int` annotation makes of a value: it converts a float, and nothing else."""
+    if isinstance(value, float):
+        return int(value) if math.isfinite(value) else v.cast(value, i32)
+    first = value.items[0] if isinstance(value, v.Vector) else value
+    if not (isinstance(first, v.Scalar) and is_float(first.dtype)):
+        return value
+    return v.converted(value, i32) if v.may_be_none(value) else _int(body, value)
+
+
 def _bitcast(body: Body, dtype: Any, value: Any) -> Any:
     target = _dtype(dtype)
+    if isinstance(value, int) and value >= 1 << 31:
+        value = v.scalar(value, u32 if target.itemsize == 4 else u64)
     return v.elementwise(lambda x: v.Scalar(ir.Bitcast(target, v.scalar(x).expr), target), value)
 
 
@@ -82,11 +142,11 @@ def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -
 
 
 def _apply(op: Op, body: Body, *operands: Any) -> Any:
-    return v.apply(op, *operands)
+    return operators.apply(op, *operands)
 
 
 def _collective(op: Op, body: Body, value: Any) -> Any:
-    return body.hold(v.apply(op, value))
+    return body.hold(operators.apply(op, value))
 
 
 def _shuffle(body: Body, value: Any, lane: Any) -> Any:
@@ -108,13 +168,13 @@ def _integer(value: Any, what: str) -> Any:
 
 
 def _random(body: Body, seed: Any, counter: Any) -> Any:
-    return v.apply(
+    return operators.apply(
         Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter))
     )
 
 
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
-    return functools.reduce(partial(v.apply, op), (second, *more), first)
+    return functools.reduce(partial(operators.apply, op), (second, *more), first)
 
 
 def _len(body: Body, value: Any) -> Any:
@@ -147,13 +207,13 @@ def _store(body: Body, array: Any, index: Any, vector: Any) -> None:
         raise ProgramError(f"fr.store takes a vector, not {v.describe(vector)}; write x[i] = value")
     place = body.element(array, index)
     items = vector.items if isinstance(vector, v.Vector) else vector
-    body.add(ir.StoreVector, *place, tuple(v.scalar(x, array.decl.element).expr for x in items))
+    body.add(ir.StoreVector, *place, tuple(v.stored(x, array.decl.element) for x in items))
 
 
 def _atomic(op: ir.AtomicOp, body: Body, array: Any, index: Any, *operands: Any) -> v.Scalar:
     name, place = body.name(), body.element(array, index)
     element = array.decl.element
-    body.add(ir.Atomic, name, op, *place, tuple(v.scalar(x, element).expr for x in operands))
+    body.add(ir.Atomic, name, op, *place, tuple(v.stored(x, element) for x in operands))
     return v.Scalar(ir.Var(name), element)
 
 
@@ -161,10 +221,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(fr, kind.name.lower()): partial(_id, kind) for kind in ir.IdKind},
     **{getattr(fr, f"atomic_{op.name.lower()}"): partial(_atomic, op) for op in ir.AtomicOp},
     **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
-    **{
-        getattr(fr, op.name.lower()): partial(_apply, op)
-        for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)
-    },
+    **{getattr(fr, name): partial(_apply, Op[name.upper()]) for name in _FUNCTION_NAMES},
     fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
     fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
     fr.barrier: lambda body: body.add(ir.Barrier),
@@ -174,11 +231,11 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     fr.store: _store,
     fr.bitcast: _bitcast,
     fr.random: _random,
-    abs: lambda body, value: v.apply(Op.ABS, value),
+    abs: lambda body, value: operators.apply(Op.ABS, value),
     min: partial(_extremum, Op.MIN),
     max: partial(_extremum, Op.MAX),
     len: _len,
-    int: partial(_cast, i32),
+    int: _int,
     float: partial(_cast, f32),
     bool: partial(_cast, bool_),
 }

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import bool_, is_float
-from ferrule._lang import calls
+from ferrule._dtypes import bool_, i32
+from ferrule._lang import calls, operators
 from ferrule._lang import values as v
-from ferrule._lang.body import Body
-from ferrule._lang.source import Helper, Source
+from ferrule._lang.body import Body, is_pure
+from ferrule._lang.constants import TRUE
+from ferrule._lang.source import UNBOUND, Helper, Source
 from ferrule._lang.variables import Variables
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
@@ -38,16 +41,13 @@ _OPERATORS: dict[type[ast.AST], Op] = {
     ast.USub: Op.NEG,
     ast.Invert: Op.NOT,
 }
-_MISSING = object()
 
-Inliner = Callable[[Helper, list[Any], dict[str, Any]], Any]
+Inliner = Callable[[ast.Call, Helper, list[Any], dict[str, Any]], Any]
 
 
 _SYMBOLS: dict[type, str] = {
     ast.In: "in",
     ast.NotIn: "not in",
-    ast.Is: "is",
-    ast.IsNot: "is not",
     ast.MatMult: "@",
 }
 
@@ -58,8 +58,17 @@ def unsupported(node: ast.AST) -> ProgramError:
 
 
 class Expressions:
-    def __init__(self, body: Body, source: Source, variables: Variables, inline: Inliner) -> None:
-        self._body, self._source, self._variables, self._inline = body, source, variables, inline
+    def __init__(
+        self,
+        body: Body,
+        source: Source,
+        variables: Variables,
+        inline: Inliner,
+        rehearse: Callable[[ast.expr], Any],
+    ) -> None:
+        """`rehearse` translates an expression apart from the kernel, to learn its type."""
+        self._body, self._source, self._variables = body, source, variables
+        self._inline, self._rehearse = inline, rehearse
         self._outer = source.outer_names()
 
     def __call__(self, node: ast.expr, target: ast.expr | None = None) -> Any:
@@ -80,50 +89,62 @@ class Expressions:
             case ast.Subscript(owner, index):
                 return self.subscript(self(owner), self(index))
             case ast.UnaryOp(ast.Not(), operand):
-                return v.negate(v.truth(self(operand)))
+                return operators.negate(operators.truth(self(operand)))
             case ast.UnaryOp(ast.UAdd(), operand):
-                return self(operand)
+                return v.elementwise(_positive, self(operand))
             case ast.UnaryOp(operator, operand):
                 return self.operate(operator, self(operand))
             case ast.BinOp():
                 return self._binary(node)
             case ast.BoolOp(operator, operands):
-                return self._short_circuit(isinstance(operator, ast.And), operands)
-            case ast.Compare(left, operators, rights):
-                return self._compare(self(left), operators, rights)
+                return self._short_circuit(operator, operands)
+            case ast.Compare(left, comparisons, rights):
+                return self._compare(self(left), comparisons, rights)
             case ast.IfExp(test, then, otherwise):
-                return self._choose(self(test), lambda: self(then), lambda: self(otherwise))
+                condition = operators.truth(self(test))
+                if not isinstance(condition, bool):
+                    return self._choose(condition, lambda: self(then), lambda: self(otherwise))
+                taken, untaken = (then, otherwise) if condition else (otherwise, then)
+                return self._as_wide_as(self(taken), test, untaken)
             case ast.Call(callee, arguments, keywords) if all(k.arg for k in keywords):
                 function, args = self(callee), [self(argument) for argument in arguments]
                 kwargs = {str(keyword.arg): self(keyword.value) for keyword in keywords}
                 if isinstance(function, Helper):
-                    return self._inline(function, args, kwargs)
+                    return self._inline(node, function, args, kwargs)
                 return calls.call(self._body, function, args, kwargs, getattr(target, "id", ""))
         raise unsupported(node)
 
+    def condition(self, node: ast.expr) -> v.Scalar | bool:
+        return operators.truth(self(node))
+
+    def is_incidental(self, test: ast.expr) -> bool:
+        """Whether a constant test reads a numeric variable, which might have been a run-time one.
+
+        Such a test must not change a type. A test of globals alone selects a template's variant.
+        """
+        if not self._body.plan.keeps_types:
+            return False
+        names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+        visible = self._variables.visible() if names & self._source.scopes.locals else {}
+        return any(isinstance(visible.get(name), v.Scalar | int | float) for name in names)
+
     def operate(self, operator: ast.AST, *operands: Any) -> Any:
-        if isinstance(operator, ast.Is | ast.IsNot) and any(map(v.is_constant, operands)):
-            return (operands[0] is operands[1]) == isinstance(operator, ast.Is)
+        if isinstance(operator, ast.Is | ast.IsNot):
+            same = operators.identical(*operands)
+            return same if isinstance(operator, ast.Is) else operators.negate(same)
         if isinstance(operator, ast.In | ast.NotIn) and v.is_constant(operands):
             try:
                 return (operands[0] in operands[1]) == isinstance(operator, ast.In)
             except TypeError as error:
-                raise ProgramError(str(error)) from None
+                raise ProgramError(str(error).replace(v.Elastic.__name__, "int")) from None
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
-        if isinstance(operator, ast.Pow) or any(isinstance(x, v.Vector) for x in operands):
-            # These use an operand several times.
+        if isinstance(operator, ast.Pow):
+            # A power uses its operands several times, and one of integers can fault.
+            return self._body.hold(operators.apply(Op.POW, *self._body.hold(operands)))
+        if any(isinstance(x, v.Vector) for x in operands):
             operands = tuple(self._body.hold(x) if isinstance(x, v.Scalar) else x for x in operands)
-        if isinstance(operator, ast.Pow) and not v.is_constant(operands):
-            return v.elementwise(self._power, *operands)
-        return v.apply(_OPERATORS[type(operator)], *operands)
-
-    def _power(self, base: Any, exponent: Any) -> Any:
-        dtype = v.common_type((base, exponent))
-        if is_float(dtype) or v.known(exponent) in range(v.MAX_UNROLLED_POWER + 1):
-            return v.apply(Op.POW, base, exponent)
-        operands = v.cast(base, dtype).expr, v.cast(exponent, dtype).expr
-        return self._body.let(v.Scalar(ir.Apply(Op.POW, operands), dtype))
+        return operators.apply(_OPERATORS[type(operator)], *operands)
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, v.Array):
@@ -131,15 +152,22 @@ class Expressions:
         if not isinstance(owner, v.Vector | tuple):
             raise ProgramError(f"{v.describe(owner)} cannot be indexed in a kernel")
         sequence = owner.items if isinstance(owner, v.Vector) else owner
+        if not sequence:
+            raise ProgramError("an empty tuple has no element to take")
         if not isinstance(position := v.known(index), int):
-            dtype = v.unified_type(sequence)
-            spilled = self._body.scratch("elements", ir.MemoryKind.LOCAL, dtype, len(sequence))
-            for j, item in enumerate(sequence):
-                self._body.add(ir.Store, *self._body.element(spilled, j), v.cast(item, dtype).expr)
-            return self._body.load(spilled, index)
+            return self._pick(v.from_python(tuple(sequence)), index)
         if not -len(sequence) <= position < len(sequence):
             raise ProgramError(f"index {position} is out of range for {len(sequence)} elements")
-        return sequence[position]
+        return v.from_python(sequence[position])
+
+    def _pick(self, items: tuple[Any, ...], index: Any) -> v.Scalar:
+        self._body.picks += 1
+        position = self._body.position(index)
+        position = self._body.hold(v.cast(position, v.widened(position.dtype)))
+        picked = v.pick(items, position)
+        if not v.is_constant(items):
+            return self._body.let(picked)
+        return replace(picked, choice=v.Choice(position.expr, False, tuple(map(v.elastic, items))))
 
     def _binary(self, node: ast.expr) -> Any:
         # A long sum leans left; walking it in a loop keeps both this and the IR shallow.
@@ -155,13 +183,10 @@ class Expressions:
 
     def _name(self, name: str) -> Any:
         if name in self._source.scopes.locals:
-            value = self._variables.get(name, _MISSING)
-            if value is _MISSING:
-                raise ProgramError(f"{name!r} is used before it is assigned; assign it earlier")
-            return value
-        if name not in self._outer:
+            return self._variables.get(name)
+        if (value := self._outer.get(name, UNBOUND)) is UNBOUND:
             raise ProgramError(f"{name!r} is not defined; it must exist before the kernel does")
-        return v.from_python(self._outer[name])
+        return v.from_python(value)
 
     def _attribute(self, owner: Any, name: str) -> Any:
         match owner, name:
@@ -171,61 +196,78 @@ class Expressions:
                 return v.Scalar(ir.Length(decl.name), self._body.index)
             case v.Array(decl), "dtype":
                 return decl.element
-            case v.Scalar(_, dtype), "dtype":
-                return dtype
-        if not (v.is_constant(owner) and hasattr(owner, name)):
+            case v.Scalar() | int() | float(), "dtype" if not hasattr(type(owner), name):
+                return v.scalar(owner).dtype
+        if v.is_constant(owner) and hasattr(owner, name):
+            return v.from_python(getattr(owner, name))
+        if not isinstance(owner, ModuleType):
             raise ProgramError(f"{v.describe(owner)} has no attribute {name!r} in a kernel")
-        return v.from_python(getattr(owner, name))
+        hint = calls.available_functions() if owner.__name__ == "ferrule" else "check its spelling"
+        raise ProgramError(f"{owner.__name__} has no attribute {name!r}; {hint}")
 
-    def _short_circuit(self, is_and: bool, operands: list[ast.expr]) -> Any:
+    def _as_wide_as(self, value: Any, test: ast.expr, untaken: ast.expr) -> Any:
+        if not (v.may_widen(value) and self.is_incidental(test)):
+            return value
+        result = v.as_wide_as(value, self._rehearse(untaken))
+        self._body.plan.kept_a_type |= result != value
+        return result
+
+    def _short_circuit(self, operator: ast.boolop, operands: list[ast.expr]) -> Any:
         first = self._body.hold(self(operands[0]))
         if len(operands) == 1:
             return first
-        sides = [lambda: self._short_circuit(is_and, operands[1:]), lambda: first]
-        return self._choose(first, *(sides if is_and else reversed(sides)))
+        is_and, rest = isinstance(operator, ast.And), ast.BoolOp(operator, operands[1:])
+        condition = operators.truth(first)
+        if not isinstance(condition, bool):
+            sides = [lambda: self(rest), lambda: first]
+            return self._choose(condition, *(sides if is_and else reversed(sides)))
+        if condition == is_and:
+            return self._as_wide_as(self(rest), operands[0], operands[0])
+        return self._as_wide_as(first, operands[0], rest)
 
-    def _compare(self, left: Any, operators: list[ast.cmpop], rights: list[ast.expr]) -> Any:
+    def _compare(self, left: Any, comparisons: list[ast.cmpop], rights: list[ast.expr]) -> Any:
         if len(rights) == 1:
-            return self.operate(operators[0], left, self(rights[0]))
+            return self.operate(comparisons[0], left, self(rights[0]))
         middle = self._body.hold(self(rights[0]))
+        condition = operators.truth(self.operate(comparisons[0], left, middle))
+        if isinstance(condition, bool):
+            return condition and self._compare(middle, comparisons[1:], rights[1:])
         return self._choose(
-            self.operate(operators[0], left, middle),
-            lambda: self._compare(middle, operators[1:], rights[1:]),
-            lambda: False,
+            condition, lambda: self._compare(middle, comparisons[1:], rights[1:]), lambda: False
         )
 
-    def _choose(self, test: Any, *sides: Callable[[], Any]) -> Any:
-        """`sides[0]() if test else sides[1]()`, where only the chosen side may touch memory."""
-        condition = v.truth(test)
-        if isinstance(condition, bool):
-            return sides[not condition]()
-        blocks, results = [], []
+    def _choose(self, condition: v.Scalar, *sides: Callable[[], Any]) -> Any:
+        """`sides[0]() if condition else sides[1]()`. Only the chosen side may touch memory."""
+        blocks, results, picks = [], [], self._body.picks
         for side in sides:
             with self._body.block() as statements:
                 results.append(side())
             blocks.append(statements)
-        if all(isinstance(s, ir.Let) and _is_pure(s.value) for block in blocks for s in block):
-            self._body.statements += blocks[0] + blocks[1]
-            return v.select(self._body.hold(v.cast(condition, bool_)), *results)
+        lets = [s for block in blocks for s in block]
+        if picks == self._body.picks and all(map(is_pure, lets)):
+            self._body.statements += lets
+            return operators.select(self._body.hold(condition), *results)
+
+        def variable(items: list[v.Scalar]) -> ir.Var:
+            self._body.add(ir.Let, name := self._body.name(), ir.Const(items[0].dtype, 0))
+            for block, item in zip(blocks, items, strict=True):
+                block.append(ir.Assign(name, item.expr, location=self._body.location))
+            return ir.Var(name)
 
         def merge(*items: Any) -> v.Scalar:
-            dtype, name = v.unified_type(items), self._body.name()
-            self._body.add(ir.Let, name, ir.Const(dtype, 0))
-            for block, item in zip(blocks, items, strict=True):
-                block.append(ir.Assign(name, v.cast(item, dtype).expr))
-            return v.Scalar(ir.Var(name), dtype)
+            dtype, flags = v.unified_type(items), [v.presence(item) for item in items]
+            merged = v.Scalar(variable([v.cast(item, dtype) for item in items]), dtype)
+            if all(flag is TRUE for flag in flags):
+                return merged
+            return replace(merged, present=variable([v.Scalar(flag, bool_) for flag in flags]))
 
         merged = v.elementwise(merge, *results)
         self._body.add(ir.If, condition.expr, *map(tuple, blocks))
         return merged
 
 
-def _is_pure(value: ir.Expr) -> bool:
-    """Whether a value may be computed on a path that does not need it.
-
-    Loads and integer powers can fault, and SIMD operations need every lane. Each is held as it is
-    made, so only the outer node can be one.
-    """
-    if isinstance(value, ir.Apply):
-        return not (value.op is Op.POW or value.op.name.startswith("SIMD_"))
-    return not isinstance(value, ir.Load)
+def _positive(value: Any) -> Any:
+    """`+value`, which makes an integer of a bool."""
+    if isinstance(value, v.Scalar):
+        return v.cast(value, i32) if value.dtype is bool_ else value
+    return operators.apply(Op.MUL, value, 1) if isinstance(value, int) else value

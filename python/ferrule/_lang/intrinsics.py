@@ -11,12 +11,22 @@ from ferrule.errors import ProgramError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+# Other libraries have host functions of these names.
+_ON_THE_HOST = {
+    "load": ", where it loads a vector from an array; ferrule reads no files, so read this one "
+    "with NumPy or safetensors and pass each array to dev.tensor",
+    "store": ", where it stores a vector in an array; to save a tensor, save its .numpy()",
+    "random": "; for a random tensor, pass a random NumPy array to dev.tensor",
+}
 
 
 def _intrinsic(declaration: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(declaration)
     def refuse(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        raise ProgramError(f"fr.{declaration.__name__} works only inside @fr.kernel or @fr.func")
+        name = declaration.__name__
+        raise ProgramError(
+            f"fr.{name} works only inside @fr.kernel or @fr.func{_ON_THE_HOST.get(name, '')}"
+        )
 
     return refuse
 

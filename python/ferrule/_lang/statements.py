@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 import ast
-import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import bool_, is_float, u32, u64
+from ferrule._dtypes import is_integer, is_signed
+from ferrule._lang import calls, operators
 from ferrule._lang import values as v
 from ferrule._lang.annotations import scalar_type
 from ferrule._lang.body import Body
 from ferrule._lang.expressions import Expressions, unsupported
+from ferrule._lang.plan import Plan
+from ferrule._lang.returns import Returns
 from ferrule._lang.source import Helper, Source
+from ferrule._lang.unrolling import MAX_STEPS, own_jumps
 from ferrule._lang.variables import Variables
 from ferrule.errors import ProgramError
-
-_MAX_UNROLLED = 32
-_TRUE, _FALSE = ir.Const(bool_, 1), ir.Const(bool_, 0)
+from ferrule.ir._walk import nodes
 
 
 class Call:
-    def __init__(self, body: Body, source: Source, callers: tuple[Source, ...] = ()) -> None:
-        self._body, self._source, self._callers = body, source, callers
-        self._variables = Variables(body, source.scopes)
-        self._evaluate = Expressions(body, source, self._variables, self._inline)
+    def __init__(
+        self,
+        body: Body,
+        source: Source,
+        callers: tuple[Source, ...] = (),
+        sites: tuple[ast.Call, ...] = (),
+    ) -> None:
+        """`sites` are the calls that lead here, one in each of `callers`."""
+        self._body, self._source, self._callers, self._sites = body, source, callers, sites
+        self._variables = Variables(body, source.scopes, sites)
+        self._evaluate = Expressions(
+            body, source, self._variables, self._inline, self._rehearse_expression
+        )
+        self._returns = Returns(body, source.name)
         self._depth = self._loops = 0
-        self._result: Any = None
-        # A helper that returns early runs inside a loop that `return` breaks out of.
-        self._returns: list[Any] = []
-        self._result_names: list[str] = []
-        self._returned: str | None = None  # a flag that carries a return through inner loops
+        self._untaken = 0  # how many paths an incidental constant has ruled out
 
     def run(self, arguments: dict[str, Any]) -> Any:
         """Appends the function's statements to the open block, and gives its result."""
         with self._body.block() as statements:
             for name, value in arguments.items():
-                self._variables.bind(name, value)
+                self._variables.assign(name, value)
             ended = self._statements(self._source.tree.body)
-        if self._returns:
-            if not ended and any(value is not None for value in self._returns):
-                raise ProgramError(f"{self._source.name} can end without returning a value")
-            statements = [ir.Loop((*statements, ir.Break()), location=self._body.location)]
-            self._result = self._merge(self._returns, iter(self._result_names))
-        self._body.statements += self._variables.declarations + statements
-        return self._result
+        self._body.statements += self._variables.declarations
+        return self._returns.finish(statements, ended)
 
-    def _inline(self, helper: Helper, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _inline(
+        self, site: ast.Call, helper: Helper, args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
         source, callers = helper._source, (*self._callers, self._source)
         if source in callers:
             raise ProgramError(
@@ -55,21 +61,30 @@ class Call:
         if source.tree.args.vararg or source.tree.args.kwarg:
             raise ProgramError(f"{source.name} has *args or **kwargs; name each parameter")
         try:
-            signature = inspect.signature(source.function)
-            arguments = signature.bind(*args, **kwargs).arguments
+            arguments = source.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ProgramError(f"{source.name}: {error}") from None
-        for name, parameter in signature.parameters.items():
-            value = arguments.get(name, v.from_python(parameter.default))
-            arguments[name] = _as_annotated(value, source.annotation(name))
-        result = Call(self._body, source, callers).run(arguments)
-        return _as_annotated(result, source.annotation("return"))
+        for name, parameter in source.signature.parameters.items():
+            value = arguments[name] if name in arguments else v.from_python(parameter.default)
+            arguments[name] = self._as_annotated(value, source.annotation(name))
+        result = Call(self._body, source, callers, (*self._sites, site)).run(arguments)
+        return self._as_annotated(result, source.annotation("return"))
+
+    def _as_annotated(self, value: Any, annotation: object) -> Any:
+        if annotation is int:  # as in Python, an `int` of any width keeps its value
+            return calls.truncated(self._body, value)
+        dtype = scalar_type(annotation)
+        if dtype is None or value is None:
+            return value
+        return v.elementwise(lambda item: v.converted(item, dtype), value)
 
     def _statements(self, statements: list[ast.stmt]) -> bool:
         """True if control cannot pass their end."""
-        for statement in statements:
-            self._body.location = self._source.locate(statement)
+        for number, statement in enumerate(statements, 1):
+            self._body.location, paths = self._source.locate(statement), self._untaken
             if self._statement(statement):
+                if self._untaken > paths and self._returns.may_widen():
+                    self._rehearse(statements[number:])
                 return True
         return False
 
@@ -86,15 +101,22 @@ class Call:
                 pass
             case ast.Expr(expression):
                 self._evaluate(expression)
+            case ast.Assign([ast.Name(name)] as targets, expression):
+                value = self._evaluate(expression, targets[0])
+                self._variables.assign(name, value, retypes=_converts_itself(name, expression))
             case ast.Assign(targets, expression):
                 value = self._evaluate(expression, targets[0])
                 if len(targets) > 1 or isinstance(value, tuple):
                     value = self._body.hold(value)
                 for target in targets:
                     self._assign(target, value)
-            case ast.AnnAssign(target, annotation, expression) if expression:
+            case ast.AnnAssign(target, written, expression) if expression:
                 value = self._evaluate(expression, target)
-                self._assign(target, _as_annotated(value, self._evaluate(annotation)))
+                annotation = self._annotation(target, written)
+                if isinstance(target, ast.Name):
+                    dtype = None if annotation is int else scalar_type(annotation)
+                    self._variables.annotate(target.id, dtype)
+                self._assign(target, self._as_annotated(value, annotation))
             case ast.AugAssign(ast.Subscript(owner, position) as target, operator, expression):
                 array, index = self._evaluate(owner), self._body.hold(self._evaluate(position))
                 old = self._evaluate.subscript(array, index)
@@ -103,18 +125,12 @@ class Call:
             case ast.AugAssign(target, operator, expression):
                 operands = self._evaluate(target), self._evaluate(expression)
                 self._assign(target, self._evaluate.operate(operator, *operands))
-            case ast.If(test, then, otherwise):
-                condition = v.truth(self._evaluate(test))
-                if isinstance(condition, bool):
-                    with self._variables.dissolved():
-                        return self._statements(then if condition else otherwise)
-                blocks, ends = zip(self._nested(then), self._nested(otherwise), strict=True)
-                self._body.add(ir.If, condition.expr, *blocks)
-                return all(ends)
-            case ast.For(ast.Name(name), iterable, inner, []):
-                return self._for(name, iterable, inner)
-            case ast.While(test, inner, []):
-                return self._while(test, inner)
+            case ast.If():
+                return self._if(statement)
+            case ast.For(ast.Name(name), _, _, []):
+                return self._for(statement, name)
+            case ast.While(_, _, []):
+                return self._while(statement)
             case ast.Break() | ast.Continue():
                 self._body.add(ir.Break if isinstance(statement, ast.Break) else ir.Continue)
                 return True
@@ -126,6 +142,18 @@ class Call:
             case _:
                 raise unsupported(statement)
         return False
+
+    def _annotation(self, target: ast.expr, written: ast.expr) -> object:
+        while isinstance(written, ast.Constant) and isinstance(written.value, str):
+            try:
+                written = ast.parse(written.value.strip(), mode="eval").body
+            except SyntaxError:
+                return None
+        names = {node.id for node in ast.walk(written) if isinstance(node, ast.Name)}
+        if names & self._source.scopes.locals:  # such as `x.dtype`
+            return self._evaluate(written)
+        # Python never evaluates a local's annotation, so a closure may not hold what it names.
+        return self._source.evaluate(ast.unparse(written), ast.unparse(target))
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         match target:
@@ -140,7 +168,7 @@ class Call:
                         f"{v.describe(value)} does not unpack to {len(targets)} names"
                     )
                 for one, item in zip(targets, items, strict=True):
-                    self._assign(one, item)
+                    self._assign(one, v.from_python(item))
             case _:
                 raise unsupported(target)
 
@@ -151,11 +179,88 @@ class Call:
                 "use fr.local, or pass a tuple to fr.store"
             )
         place = self._body.element(array, index)
-        self._body.add(ir.Store, *place, v.scalar(value, array.decl.element).expr)
+        self._body.add(ir.Store, *place, v.stored(value, array.decl.element))
+
+    def _return(self, value: Any) -> None:
+        if self._callers:
+            self._returns.add(value, nested=bool(self._depth), in_loop=bool(self._loops))
+        elif value is not None:
+            raise ProgramError("a kernel returns nothing; store results in an fr.Out array")
+        else:
+            self._body.add(ir.Return)
+
+    # Branches
+
+    def _if(self, statement: ast.If) -> bool:
+        condition = self._evaluate.condition(statement.test)
+        then, otherwise = statement.body, statement.orelse
+        if not isinstance(condition, bool):
+            self._variables.enter(statement)
+            blocks, ends = zip(self._nested(then), self._nested(otherwise), strict=True)
+            self._body.add(ir.If, condition.expr, *blocks)
+            return all(ends)
+        taken, untaken = (then, otherwise) if condition else (otherwise, then)
+        assigned = None
+        if self._evaluate.is_incidental(statement.test):
+            self._untaken += 1
+            values = self._rehearse(untaken)
+            names = self._source.scopes.assigned[statement]
+            assigned = {name: values[name] for name in names if _is_64_bits(values.get(name))}
+        with self._variables.dissolved(assigned):
+            return self._statements(taken)
+
+    # A path that a constant rules out is translated apart from the kernel, for its types alone.
+
+    def _understudy(self) -> Call:
+        body = Body(self._body.index, Plan(keeps_types=False))
+        call = Call(body, self._source, self._callers, self._sites)
+        for name, value in self._variables.visible().items():
+            call._variables.assign(name, value)
+        call._depth = 1
+        return call
+
+    def _rehearse(self, statements: list[ast.stmt]) -> dict[str, Any]:
+        """Gives the variables as they would be afterwards."""
+        if not statements:
+            return {}
+        call = self._understudy()
+        with suppress(ProgramError):
+            call._statements(statements)
+        self._returns.untaken += call._returns.values
+        return call._variables.visible()
+
+    def _rehearse_expression(self, expression: ast.expr) -> Any:
+        with suppress(ProgramError):
+            return self._understudy()._evaluate(expression)
 
     # Loops
 
-    def _for(self, name: str, iterable: ast.expr, inner: list[ast.stmt]) -> bool:
+    def _for(self, loop: ast.For, name: str) -> bool:
+        bounds = self._range(loop.iter)
+        numbers, plan, key = list(map(v.known, bounds)), self._body.plan, (self._sites, loop)
+        steps = range(*numbers)[: MAX_STEPS + 1] if all(isinstance(n, int) for n in numbers) else ()
+        if not 0 < len(steps) <= MAX_STEPS or _jumps(loop.body):
+            self._counted(loop, name, bounds)
+            return False
+        plan.open_loops.append(key)  # and left there by an error, for the plan to revise
+        ended = False
+        if key in plan.expanded:
+            dtype = v.common_type(bounds)
+            for number in steps:
+                with self._variables.dissolved({}):
+                    plan.steps.append(number)
+                    self._variables.count(name, v.scalar(number, dtype))
+                    ended = self._statements(loop.body)
+                    plan.steps.pop()
+                if ended:
+                    break
+        else:
+            self._counted(loop, name, bounds)
+        plan.open_loops.pop()
+        return ended
+
+    def _range(self, iterable: ast.expr) -> list[Any]:
+        """Start, stop and step."""
         match iterable:
             case ast.Call(callee, arguments, []) if self._evaluate(callee) is range:
                 bounds = [self._evaluate(argument) for argument in arguments]
@@ -166,141 +271,89 @@ class Call:
         bounds = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
         if v.known(bounds[2]) == 0:
             raise ProgramError("range's step is 0; it must be positive or negative")
-        dtype = v.common_type(bounds)
+        return bounds
 
-        numbers = [v.known(bound) for bound in bounds]
-        if all(isinstance(number, int) for number in numbers):
-            trips = range(*numbers)
-            if 0 < len(trips[: _MAX_UNROLLED + 1]) <= _MAX_UNROLLED and self._unrolls(name, inner):
-                for number in trips:
-                    with self._variables.dissolved():
-                        self._variables.assign(name, v.scalar(number, dtype))
-                        if self._statements(inner):
-                            return True
-                return False
-
+    def _counted(self, loop: ast.For, name: str, bounds: list[Any]) -> None:
+        step = bounds[2]
+        descends = isinstance(step, int) and step < 0
+        dtype = v.common_type([*bounds[:2], abs(step) if descends else step])
+        if not is_integer(dtype):
+            raise ProgramError(f"range takes 32- or 64-bit integers, not {dtype}; use int()")
         counter = self._body.name()
         value: ir.Expr = ir.Var(counter)
-        if dtype in (u32, u64) and type(bounds[2]) is int and bounds[2] < 0:
+        if descends and not is_signed(dtype):
             # An unsigned step cannot be negative, so the counter's complement counts up instead.
-            limits: list[ir.Expr] = [
-                *(ir.Apply(ir.Op.NOT, (v.cast(bound, dtype).expr,)) for bound in bounds[:2]),
-                v.cast(-bounds[2], dtype).expr,
-            ]
+            v.require_fit(bounds[:2], dtype)
+            bounds = [*(operators.apply(ir.Op.NOT, v.cast(x, dtype)) for x in bounds[:2]), -step]
             value = ir.Apply(ir.Op.NOT, (value,))
-        else:
-            limits = [v.cast(bound, dtype).expr for bound in bounds]
-        with self._variables.block() as block:
-            self._variables.assign(name, v.Scalar(value, dtype))
-            returns = self._loop_body(inner)
-        self._body.add(ir.For, counter, *limits, tuple(block))
-        self._pass_on_return(returns)
-        return False
+        v.require_fit(bounds, dtype)
+        limits = [v.cast(bound, dtype).expr for bound in bounds]
+        with self._loop(loop, ir.For, counter, *limits):
+            self._variables.count(name, v.Scalar(value, dtype))
+            self._statements(loop.body)
 
-    def _unrolls(self, name: str, inner: list[ast.stmt]) -> bool:
-        """Unrolling pays where it makes a constant of an axis, or of an index into registers."""
-        nodes = [node for statement in inner for node in ast.walk(statement)]
-        if any(isinstance(node, ast.Break | ast.Continue) for node in nodes):
-            return False
-        return any(
-            isinstance(part, ast.Name) and part.id == name
-            for node in nodes
-            if (wanted := self._wants_constant(node))
-            for part in ast.walk(wanted)
-        )
-
-    def _wants_constant(self, node: ast.AST) -> ast.AST | None:
-        match node:
-            case ast.Subscript(owner, index):
-                array = self._variables.get(getattr(owner, "id", ""))
-                in_memory = (
-                    isinstance(array, v.Array) and array.decl.kind is not ir.MemoryKind.LOCAL
-                )
-                return None if in_memory else index
-            case ast.Call(ast.Name(callee) | ast.Attribute(_, callee)):
-                return node if callee.upper() in ir.IdKind.__members__ else None
-        return None
-
-    def _while(self, test: ast.expr, inner: list[ast.stmt]) -> bool:
-        with self._variables.block() as block:
-            leave = v.negate(v.truth(self._evaluate(test)))
+    def _while(self, loop: ast.While) -> bool:
+        with self._loop(loop, ir.Loop):
+            leave = operators.negate(self._evaluate.condition(loop.test))
             if leave is True:
                 self._body.add(ir.Break)
             elif leave is not False:
                 self._body.add(ir.If, leave.expr, (ir.Break(),))
-            returns = self._loop_body(inner)
-        self._body.add(ir.Loop, tuple(block))
-        self._pass_on_return(returns)
-        breaks = any(isinstance(node, ast.Break) for s in inner for node in ast.walk(s))
-        return leave is False and not breaks
+            self._statements(loop.body)
+        return leave is False and ast.Break not in _jumps(loop.body)
 
-    def _loop_body(self, inner: list[ast.stmt]) -> bool:
-        """True if it holds a helper's `return`."""
-        returns = len(self._returns)
-        self._depth += 1
-        self._loops += 1
-        self._statements(inner)
-        self._loops -= 1
-        self._depth -= 1
-        return len(self._returns) > returns
-
-    def _pass_on_return(self, returns: bool) -> None:
-        if returns and self._returned:
-            self._body.add(ir.If, ir.Var(self._returned), (ir.Break(),))
-
-    # Returns
-
-    def _return(self, value: Any) -> None:
-        if not self._callers:
-            if value is not None:
-                raise ProgramError("a kernel returns nothing; store results in an fr.Out array")
-            self._body.add(ir.Return)
-            return
-        if not self._depth and not self._returns:
-            self._result = self._body.hold(value)
-            return
-        leaves = _leaves(value)
-        self._result_names += (self._body.name() for _ in leaves[len(self._result_names) :])
-        for name, leaf in zip(self._result_names, leaves, strict=False):
-            self._body.add(ir.Assign, name, v.scalar(leaf).expr)
-        self._returns.append(value)
-        if self._loops:
-            if not self._returned:
-                self._returned = self._body.name()
-                self._variables.declarations.append(ir.Let(self._returned, _FALSE))
-            self._body.add(ir.Assign, self._returned, _TRUE)
-        self._body.add(ir.Break)
-
-    def _merge(self, values: list[Any], names: Any) -> Any:
-        """Declares the variables that the returns assigned, now that their types are known."""
-        shapes = {(type(x), len(_parts(x))) if _parts(x) else x is None for x in values}
-        if len(shapes) > 1:
-            raise ProgramError(f"{self._source.name} must return the same kind of value each time")
-        if _parts(values[0]):
-            columns = zip(*map(_parts, values), strict=True)
-            parts = tuple(self._merge(list(column), names) for column in columns)
-            return v.Vector(parts) if isinstance(values[0], v.Vector) else parts
-        if values[0] is None:
-            return None
-        name, dtype = next(names), v.unified_type(values)
-        self._variables.declarations.append(ir.Let(name, ir.Const(dtype, 0)))
-        return v.Scalar(ir.Var(name), dtype)
+    @contextmanager
+    def _loop(self, loop: ast.stmt, kind: type[ir.Stmt], *fields: Any) -> Iterator[None]:
+        """Adds `kind(*fields, body)`, with the statements added meanwhile as its body."""
+        body, returns = self._body, len(self._returns.values)
+        self._variables.enter(loop)
+        outer, body.new_shared = body.new_shared, []
+        self._depth, self._loops = self._depth + 1, self._loops + 1
+        with self._variables.block() as block:
+            yield
+        self._depth, self._loops = self._depth - 1, self._loops - 1
+        if body.new_shared and _steps_overlap(block, body.new_shared):
+            block.insert(0, ir.Barrier(location=body.location))
+        body.new_shared = outer
+        body.add(kind, *fields, tuple(block))
+        if len(self._returns.values) > returns:
+            self._returns.leave_loop()
 
 
-def _parts(value: Any) -> tuple[Any, ...]:
-    return value.items if isinstance(value, v.Vector) else value if isinstance(value, tuple) else ()
+def _converts_itself(name: str, expression: ast.expr) -> bool:
+    """As `h = fr.u32(h >> 32)` does, which asks for the narrower type."""
+    return isinstance(expression, ast.Call) and any(
+        isinstance(node, ast.Name) and node.id == name for node in ast.walk(expression)
+    )
 
 
-def _leaves(value: Any) -> list[Any]:
-    if parts := _parts(value):
-        return [leaf for part in parts for leaf in _leaves(part)]
-    return [] if value is None else [value]
+def _is_64_bits(value: Any) -> bool:
+    first = value.items[0] if isinstance(value, v.Vector) else value
+    return isinstance(first, v.Scalar) and first.dtype.itemsize == 8
 
 
-def _as_annotated(value: Any, annotation: object) -> Any:
-    dtype = scalar_type(annotation)
-    if dtype is None:
-        return value
-    if annotation is int and not (isinstance(value, v.Scalar) and is_float(value.dtype)):
-        return value  # as in Python, an `int` of any width keeps its value
-    return v.elementwise(lambda item: v.cast(item, dtype), value)
+def _jumps(statements: list[ast.stmt]) -> set[type[ast.stmt]]:
+    """Which of `break` and `continue` a loop's body has, outside any inner loop."""
+    found: set[type[ast.stmt]] = set()
+    for statement in statements:
+        if isinstance(statement, ast.Break | ast.Continue):
+            found.add(type(statement))
+        elif isinstance(statement, ast.If):
+            found |= _jumps(statement.body + statement.orelse)
+    return found
+
+
+def _steps_overlap(block: list[ir.Stmt], arrays: list[str]) -> bool:
+    """Whether a step could overwrite a shared array while other threads read the last step's.
+
+    Each call of `fr.shared` means a new array, but a loop's steps all get the same memory.
+    """
+    order = []  # True for a barrier that every step reaches, False for a use of one of the arrays
+    for statement in block:
+        if isinstance(statement, ir.Barrier):
+            order.append(True)
+        elif any(getattr(node, "buffer", None) in arrays for node in nodes([statement])):
+            order.append(False)
+    if not order or order[0] or (order[-1] and not own_jumps(block)):
+        return False
+    return any(isinstance(node, ir.Barrier) for node in nodes(block))

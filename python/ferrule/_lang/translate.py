@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ from ferrule._dtypes import DType, i32
 from ferrule._lang import values as v
 from ferrule._lang.annotations import ArrayType, scalar_type
 from ferrule._lang.body import Body
+from ferrule._lang.plan import Plan
 from ferrule._lang.source import Source
 from ferrule._lang.statements import Call
+from ferrule._lang.unrolling import BUDGET, Survey, Unroller
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
@@ -43,27 +45,55 @@ def translate(
 ) -> ir.Program:
     """`given` makes a template concrete: it has the element type of each `In[Any]` parameter, and
     the value of each keyword-only one."""
-    body, tree = Body(options.index), source.tree
-    body.location = source.locate(tree)
+    plan, definition = Plan(), source.locate(source.tree)
+    while True:
+        body = Body(options.index, plan)
+        body.location = definition
+        try:
+            _translate_body(body, source, given or {})
+            if not plan.outdated:
+                return _program(body, options)
+        except ProgramError as error:
+            if not plan.revise():
+                raise error if "\n" in str(error) else error_at(definition, str(error)) from None
+        except RecursionError:
+            raise error_at(body.location, "this is nested too deeply; split it up") from None
+        else:
+            plan.revise()
+
+
+def _translate_body(body: Body, source: Source, given: Mapping[str, Any]) -> None:
     try:
-        Call(body, source).run(_parameters(body, source, tree.args, given or {}))
+        Call(body, source).run(_parameters(body, source, source.tree.args, given))
     except ProgramError as error:
         raise error_at(body.location, str(error)) from None
-    except RecursionError:
-        raise error_at(body.location, "this is nested too deeply; split it up") from None
-    program = ir.Program(
-        tuple(body.buffers.values()),
-        options.workgroup_size,
-        tuple(body.statements),
-        checked=options.checked,
-        fast_math=options.fast_math,
-        index=options.index,
-    )
-    try:
+
+
+def _program(body: Body, options: Options) -> ir.Program:
+    def validated(entry: Sequence[ir.Stmt]) -> ir.Program:
+        program = ir.Program(
+            tuple(body.buffers.values()),
+            options.workgroup_size,
+            tuple(entry),
+            checked=options.checked,
+            fast_math=options.fast_math,
+            index=options.index,
+        )
         program.validate()
-    except ProgramError as error:
-        raise error if "\n" in str(error) else error_at(source.locate(tree), str(error)) from None
-    return program
+        return program
+
+    if not body.picks and all(b.kind is not ir.MemoryKind.LOCAL for b in body.buffers.values()):
+        return validated(body.statements)
+    survey, rolled, buffers = Survey(body), body.statements, dict(body.buffers)
+    chosen = survey.choose(BUDGET)
+    try:
+        return validated(Unroller(body, survey.assigned, chosen).entry(rolled))
+    except ProgramError:
+        # Registers take no local memory, and only they can be seen to agree at a barrier.
+        if (more := survey.choose(16 * BUDGET)) == chosen:
+            raise
+    body.buffers = buffers
+    return validated(Unroller(body, survey.assigned, more).entry(rolled))
 
 
 def _parameters(

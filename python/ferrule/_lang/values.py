@@ -1,4 +1,4 @@
-"""What an expression stands for during translation, and the rules of arithmetic.
+"""What an expression stands for during translation, and the types that it takes.
 
 A value is a `Scalar`, a `Vector`, an `Array`, a tuple of values, or any Python constant. A Python
 number is a literal: it has no type until it meets one.
@@ -6,10 +6,12 @@ number is a literal: it has no type until it meets one.
 
 from __future__ import annotations
 
+import math
 import operator
+import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,21 +22,50 @@ from ferrule._dtypes import (
     f32,
     from_numpy,
     i32,
+    i64,
     integer_range,
     is_float,
     is_integer,
     is_signed,
     u64,
 )
+from ferrule._lang.constants import FALSE, TRUE, wrapped
 from ferrule.errors import ProgramError
-from ferrule.ir import Op
-from ferrule.ir._typing import COMPARISONS, FLOAT_FUNCTIONS, result_type
+
+
+class Elastic(int):
+    """An integer literal that came from a variable, or was computed from one that did.
+
+    Where a plain literal is refused for not fitting the type that it meets, this one does what a
+    run-time i64 would: it widens the arithmetic, and wraps in a cast or a store.
+    """
+
+
+class Choice(NamedTuple):
+    """Literals of which one is chosen at run time. Each still has no type until it meets one."""
+
+    selector: ir.Expr  # an index, or a condition that chooses the first of two
+    is_condition: bool
+    items: tuple[int | float, ...]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """`items[index]`. It stands in for an IR expression until `unrolling` replaces it."""
+
+    dtype: DType
+    items: tuple[ir.Expr, ...]
+    index: ir.Expr  # a signed index counts from the end if it is negative
+    index_type: DType
 
 
 @dataclass(frozen=True)
 class Scalar:
     expr: ir.Expr
     dtype: DType
+    choice: Choice | None = None
+    present: ir.Expr | None = None  # if the value may be None: false then, and `expr` is 0
+    signless: bool = False  # `int()` of a u64, which turns i64 where a sign is called for
 
 
 @dataclass(frozen=True)
@@ -48,42 +79,33 @@ class Array:
     rank: int
 
 
-PYTHON_OPERATORS: dict[Op, Callable[..., Any]] = {
-    Op.ADD: operator.add,
-    Op.SUB: operator.sub,
-    Op.MUL: operator.mul,
-    Op.DIV: operator.truediv,
-    Op.FLOOR_DIV: operator.floordiv,
-    Op.MOD: operator.mod,
-    Op.POW: operator.pow,
-    Op.MIN: min,
-    Op.MAX: max,
-    Op.AND: operator.and_,
-    Op.OR: operator.or_,
-    Op.XOR: operator.xor,
-    Op.SHL: operator.lshift,
-    Op.SHR: operator.rshift,
-    Op.EQ: operator.eq,
-    Op.NE: operator.ne,
-    Op.LT: operator.lt,
-    Op.LE: operator.le,
-    Op.GT: operator.gt,
-    Op.GE: operator.ge,
-    Op.NEG: operator.neg,
-    Op.NOT: operator.invert,
-    Op.ABS: abs,
-}
-MAX_UNROLLED_POWER = 8
-_ON_FLOATS = (Op.DIV, Op.POW, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)
-_ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT)
-_FOLDED = (Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.AND, Op.NEG)
+class Listed(tuple[Any, ...]):
+    """A list, which a kernel uses as it does a tuple. It still equals no tuple."""
+
+    origin: list[Any]
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listed) and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def from_python(value: Any) -> Any:
     """A global or closed-over value. NumPy scalars keep their type, except float64."""
-    if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
-        return Scalar(ir.Const(dtype, int.from_bytes(value.tobytes(), "little")), dtype)
-    return tuple(map(from_python, value)) if type(value) in (tuple, list) else value
+    if isinstance(value, np.generic):
+        if dtype := from_numpy(value.dtype):
+            return Scalar(ir.Const(dtype, int.from_bytes(value.tobytes(), "little")), dtype)
+        return float(value) if isinstance(value, float) else value
+    if type(value) not in (tuple, list):
+        return value
+    items = tuple(map(from_python, value))
+    if type(value) is tuple:
+        return value if all(map(operator.is_, items, value)) else items
+    listed = Listed(items)
+    listed.origin = value
+    return listed
 
 
 def is_constant(value: Any) -> bool:
@@ -96,6 +118,17 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, Scalar | Vector | int | float)
 
 
+def literals(value: Any) -> tuple[Any, ...]:
+    """The literals that a value may be; none if it has a type."""
+    if isinstance(value, Scalar):
+        return value.choice.items if value.choice else ()
+    return (value,) if isinstance(value, int | float) else ()
+
+
+def elastic(value: Any) -> Any:
+    return Elastic(value) if type(value) is int else value
+
+
 def describe(value: Any) -> str:
     match value:
         case Scalar(_, dtype):
@@ -106,7 +139,9 @@ def describe(value: Any) -> str:
             return f"the array {decl.name!r}"
         case np.ndarray():
             return "a NumPy array (pass it to the kernel as a tensor)"
-    return f"a Python {type(value).__name__}"
+        case None:
+            return "None"
+    return f"a Python {'int' if isinstance(value, Elastic) else type(value).__name__}"
 
 
 def known(value: Any) -> Any:
@@ -123,8 +158,40 @@ def constant_int(value: Any, what: str) -> int:
     return int(number)
 
 
+def presence(value: Any) -> ir.Expr:
+    """Whether the value is something other than None."""
+    if isinstance(value, Scalar) and value.present:
+        return value.present
+    return FALSE if value is None else TRUE
+
+
+def may_be_none(value: Any) -> bool:
+    return presence(value) is not TRUE
+
+
+def pick(items: Sequence[Any], index: Scalar) -> Scalar:
+    """`items[index]` for an index that is known only at run time."""
+    if any(map(may_be_none, items)):
+        raise ProgramError("an index must be constant if an element may be None")
+    dtype = unified_type(items)
+    node = Pick(dtype, tuple(cast(item, dtype).expr for item in items), index.expr, index.dtype)
+    return Scalar(typing.cast(ir.Expr, node), dtype)
+
+
+def chosen(like: Scalar, items: Sequence[Any], dtype: DType | None = None) -> Scalar:
+    """The one of `items` that the selector of `like` chooses: a literal, unless given `dtype`."""
+    assert like.choice
+    choice = None if dtype else like.choice._replace(items=tuple(map(elastic, items)))
+    dtype = dtype or unified_type(items)
+    constants = tuple(cast(item, dtype).expr for item in items)
+    if like.choice.is_condition:
+        return Scalar(ir.Apply(ir.Op.SELECT, (like.choice.selector, *constants)), dtype, choice)
+    node = replace(typing.cast(Pick, like.expr), dtype=dtype, items=constants)
+    return Scalar(typing.cast(ir.Expr, node), dtype, choice)
+
+
 def scalar(value: Any, dtype: DType | None = None) -> Scalar:
-    """Gives a literal `dtype`, or else its own: bool_, i32 or f32."""
+    """Gives a literal `dtype`, or else its own: bool_, i32 or f32. A float stays a float."""
     if isinstance(value, Scalar):
         return value
     if not isinstance(value, int | float):
@@ -132,17 +199,46 @@ def scalar(value: Any, dtype: DType | None = None) -> Scalar:
     if isinstance(value, float) and not (dtype and is_float(dtype)):
         dtype = f32
     dtype = dtype or (bool_ if isinstance(value, bool) else i32)
+    if isinstance(value, Elastic) and is_integer(dtype) and not _holds(dtype, value):
+        dtype = u64 if value >= 1 << 63 else i64
+        return Scalar(wrapped(value, dtype), dtype)
     return Scalar(ir.Const.of(value, dtype), dtype)
 
 
 def cast(value: Any, dtype: DType) -> Scalar:
+    if isinstance(value, float) and not is_float(dtype):
+        value = _truncated(value, dtype) if is_integer(dtype) else bool(value)
     typed = scalar(value, dtype)
     if typed.dtype is dtype:
-        return typed
+        plain = not (typed.choice or typed.present or typed.signless)
+        return typed if plain else Scalar(typed.expr, dtype)
+    if typed.choice:
+        return chosen(typed, typed.choice.items, dtype)
     number = known(typed)
     if isinstance(number, int) and is_integer(dtype):
-        return Scalar(ir.Const(dtype, number % (1 << 8 * dtype.itemsize)), dtype)
+        return Scalar(wrapped(number, dtype), dtype)
     return Scalar(ir.Cast(dtype, typed.expr), dtype)
+
+
+def converted(value: Any, dtype: DType) -> Scalar:
+    """A cast that is not written out, and so leaves None as None."""
+    result = cast(0 if value is None else value, dtype)
+    return replace(result, present=presence(value)) if may_be_none(value) else result
+
+
+def stored(value: Any, dtype: DType) -> ir.Expr:
+    """The operand of a store to an array of `dtype`. The store converts a value that has a type."""
+    return (cast(value, dtype) if literals(value) else scalar(value)).expr
+
+
+def _truncated(number: float, dtype: DType) -> int:
+    limits = integer_range(dtype)
+    return 0 if math.isnan(number) else int(min(max(number, limits.start), limits.stop - 1))
+
+
+def _holds(dtype: DType, number: int) -> bool:
+    limits = integer_range(dtype)
+    return limits.start <= number < limits.stop
 
 
 def widened(dtype: DType) -> DType:
@@ -151,19 +247,37 @@ def widened(dtype: DType) -> DType:
 
 def common_type(values: Sequence[Any]) -> DType:
     """The type in which arithmetic on these scalars and literals is done."""
-    types = [v.dtype for v in values if isinstance(v, Scalar)]
+    types: list[DType] = []
+    numbers: list[int | float] = []
     for value in values:
         if not isinstance(value, Scalar | int | float):
             raise ProgramError(f"a number is needed here, not {describe(value)}")
-    if any(isinstance(v, float) for v in values) or any(map(is_float, types)):
+        if untyped := literals(value):
+            numbers += untyped
+        else:
+            types.append(typing.cast(Scalar, value).dtype)
+    if any(map(is_float, types)) or any(isinstance(number, float) for number in numbers):
         return f32
-    # Narrow unsigned values fit every wider type, so they side with the other operand.
-    wide = [widened(t) for t in types if t.itemsize >= 4 or is_signed(t)] or [i32]
-    if len(set(map(is_signed, wide))) > 1:
+    # An unsigned value fits every wider type, so it sides with the other operand.
+    size = max([4, *(t.itemsize for t in types)])
+    widest = {t for t in types if t.itemsize == size} or {i32}
+    dtype = widest.pop()
+    if widest or (not is_signed(dtype) and any(map(is_signed, types))):
         raise ProgramError(
             f"{' and '.join(map(str, types))} mix signed with unsigned; cast one, as in fr.i64(x)"
         )
-    return max(wide, key=lambda dtype: dtype.itemsize)
+    misfits = [n for n in numbers if isinstance(n, Elastic) and not _holds(dtype, n)]
+    if not misfits or dtype.itemsize == 8:
+        return dtype
+    return u64 if max(misfits) >= 1 << 63 and not any(map(is_signed, types)) else i64
+
+
+def require_fit(values: Sequence[Any], dtype: DType) -> None:
+    """Refuses an integer literal that `dtype` would wrap."""
+    for value in values if is_integer(dtype) else ():
+        for number in literals(value):
+            if not _holds(dtype, number):
+                ir.Const.of(number, dtype)
 
 
 def unified_type(values: Sequence[Any]) -> DType:
@@ -171,10 +285,56 @@ def unified_type(values: Sequence[Any]) -> DType:
     types = {
         v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values
     }
-    return (len(types) == 1 and types.pop()) or common_type(values)
+    if len(types) == 1 and (dtype := types.pop()):
+        return dtype
+    dtype = common_type([elastic(value) for value in values])
+    require_fit(values, dtype)
+    return dtype
 
 
-def elementwise(function: Callable[..., Scalar], *values: Any) -> Scalar | Vector:
+def fits(value: Any, dtype: DType) -> bool:
+    """Whether a variable of `dtype` can take a number without a cast."""
+    if numbers := literals(value):
+        if is_integer(dtype):
+            return all(isinstance(n, int) and _holds(dtype, n) for n in numbers)
+        return all(isinstance(n, bool if dtype is bool_ else int | float) for n in numbers)
+    own: DType = value.dtype
+    if own is dtype or dtype is bool_ or is_float(dtype):
+        return own is dtype or dtype is f32
+    signs_agree = own is bool_ or is_signed(dtype) or not is_signed(own)
+    return not is_float(own) and signs_agree and own.itemsize < dtype.itemsize
+
+
+def kept_wide(value: Any, dtype: DType) -> Any:
+    """An integer as `dtype`, if that is a wider integer type. Any other value as it is."""
+    is_number = isinstance(value, Scalar | int)
+    if not (is_number and is_integer(dtype) and fits(value, dtype)):
+        return value
+    return value if dtype is i32 and isinstance(value, Elastic) else converted(value, dtype)
+
+
+def as_wide_as(value: Any, other: Any) -> Any:
+    """Gives `value` the 64-bit integer types of `other`, which a constant condition passed over."""
+    match value, other:
+        case tuple(), tuple() if len(value) == len(other) and not is_constant(other):
+            return tuple(map(as_wide_as, value, other))
+        case Vector(items), Vector(others) if len(items) == len(others):
+            return Vector(tuple(map(as_wide_as, items, others)))
+        case _, Scalar(_, dtype, None) if dtype.itemsize == 8:
+            return kept_wide(value, dtype)
+    return value
+
+
+def may_widen(value: Any) -> bool:
+    """Whether `as_wide_as` could change it."""
+    if isinstance(value, Vector | tuple):
+        return any(map(may_widen, value.items if isinstance(value, Vector) else value))
+    if isinstance(value, Scalar):
+        return not is_float(value.dtype) and value.dtype.itemsize < 8
+    return isinstance(value, int)
+
+
+def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     widths = {len(v.items) for v in values if isinstance(v, Vector)}
     if not widths:
         return function(*values)
@@ -186,81 +346,3 @@ def elementwise(function: Callable[..., Scalar], *values: Any) -> Scalar | Vecto
             for j in range(widths.pop())
         )
     )
-
-
-def apply(op: Op, *values: Any) -> Any:
-    if op in PYTHON_OPERATORS and all(map(is_constant, values)):
-        huge = op in (Op.POW, Op.SHL) and isinstance(values[1], int) and values[1] > 1024
-        try:
-            if not huge:
-                return PYTHON_OPERATORS[op](*values)
-        except (ZeroDivisionError, OverflowError, ValueError):
-            pass  # the kernel's arithmetic has an answer for each
-        except TypeError as error:
-            raise ProgramError(str(error)) from None
-    return elementwise(lambda *items: _apply(op, items), *values)
-
-
-def _apply(op: Op, values: Sequence[Any]) -> Scalar:
-    dtype = common_type(values)
-    if op is Op.POW and (is_integer(dtype) or values[1] == 2):
-        return _power(cast(values[0], dtype), constant_int(values[1], "an integer's exponent"))
-    if op in _ON_FLOATS:
-        dtype = f32
-    elif op is Op.RANDOM:
-        dtype = u64
-    elif op in _ON_BOOLS and unified_type(values) is bool_:
-        dtype = bool_
-    operands = [cast(value, dtype) for value in values]
-    result = result_type(op, [dtype] * len(operands))
-
-    numbers = [known(operand) for operand in operands]
-    if is_integer(dtype) and all(isinstance(number, int) for number in numbers):
-        if op in COMPARISONS:
-            return scalar(PYTHON_OPERATORS[op](*numbers))
-        if op in _FOLDED and (numbers[-1] or op not in (Op.FLOOR_DIV, Op.MOD)):
-            bits = PYTHON_OPERATORS[op](*numbers) % (1 << 8 * dtype.itemsize)
-            return Scalar(ir.Const(dtype, bits), dtype)
-    return Scalar(ir.Apply(op, tuple(operand.expr for operand in operands)), result)
-
-
-def _power(base: Scalar, exponent: int) -> Scalar:
-    if exponent not in range(MAX_UNROLLED_POWER + 1):
-        raise ProgramError(f"a constant to the power {exponent} fits no type; use a float base")
-    result = base if exponent else scalar(1, base.dtype)
-    for _ in range(exponent - 1):
-        result = _apply(Op.MUL, (result, base))
-    return result
-
-
-def truth(value: Any) -> Scalar | bool:
-    value = known(value)
-    if isinstance(value, Vector | Array | np.ndarray):
-        raise ProgramError(f"{describe(value)} is neither true nor false; test one element")
-    return cast(value, bool_) if isinstance(value, Scalar) else bool(value)
-
-
-def negate(condition: Scalar | bool) -> Scalar | bool:
-    return not condition if isinstance(condition, bool) else _apply(Op.NOT, (condition,))
-
-
-def select(condition: Scalar, then: Any, otherwise: Any) -> Scalar | Vector:
-    def one(*sides: Any) -> Scalar:
-        dtype = unified_type(sides)
-        operands = (condition.expr, *(cast(side, dtype).expr for side in sides))
-        return Scalar(ir.Apply(Op.SELECT, operands), dtype)
-
-    return elementwise(one, then, otherwise)
-
-
-def fits(value: Any, dtype: DType) -> bool:
-    """Whether a variable of `dtype` can take `value` without a cast."""
-    if isinstance(value, Scalar):
-        pair = (value, Scalar(value.expr, dtype))
-        same_kind = is_float(dtype) or is_signed(dtype) == is_signed(value.dtype)
-        if value.dtype is dtype or (dtype is not bool_ and value.dtype is bool_):
-            return True
-        return (same_kind or value.dtype.itemsize < 4) and common_type(pair) is dtype
-    if is_integer(dtype) and isinstance(value, int):
-        return value in integer_range(dtype)
-    return isinstance(value, bool) or (is_float(dtype) and isinstance(value, int | float))

@@ -20,7 +20,7 @@ from ferrule.ir._uniformity import Uniformity
 from ferrule.ir._walk import nodes
 
 VECTOR_WIDTHS = (2, 4, 8, 16)
-_MAX_REGISTER_ARRAY = 256
+MAX_REGISTER_ARRAY = 256
 _MIN_LOCKSTEP = 8
 _Item = TypeVar("_Item")
 
@@ -131,7 +131,7 @@ class _Lowering:
         small = {
             b.name: b
             for b in (memory.decl for memory in self.layout.memories.values())
-            if b.kind is MemoryKind.LOCAL and b.count <= _MAX_REGISTER_ARRAY
+            if b.kind is MemoryKind.LOCAL and b.count <= MAX_REGISTER_ARRAY
         }
         for node in every:
             match node:

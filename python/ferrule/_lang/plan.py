@@ -1,0 +1,56 @@
+"""What one attempt at translating a kernel learns for the next.
+
+A variable's type can depend on an assignment further down, and a few loops have a meaning only
+when their counter is a constant. The first attempt assumes neither, which is right for most
+kernels. Where it is wrong, the plan is corrected and translation starts again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ferrule._dtypes import DType
+
+
+class Form(NamedTuple):
+    """What a variable needs to hold every value that a branch or loop gives it."""
+
+    dtype: DType | None  # None: it starts as None, and then holds something other than a number
+    optional: bool = False  # it may be None
+
+
+@dataclass
+class Plan:
+    forms: dict[Hashable, Form] = field(default_factory=dict)
+    outdated: bool = False  # `forms` changed during this attempt
+    expanded: set[Hashable] = field(default_factory=set)  # loops translated once for each step
+    open_loops: list[Hashable] = field(default_factory=list)  # that could be, outermost first
+    steps: list[int] = field(default_factory=list)  # of the open loops that are expanded
+    # A constant branch or a short loop converts what it assigns, as any branch or loop does.
+    keeps_types: bool = True
+    kept_a_type: bool = False
+
+    def require(self, variable: Hashable, form: Form) -> None:
+        self.forms[variable], self.outdated = form, True
+
+    def can_expand(self) -> bool:
+        return any(loop not in self.expanded for loop in self.open_loops)
+
+    def revise(self) -> bool:
+        """Prepares the attempt after one that failed. False if nothing is left to try."""
+        loops, self.open_loops, self.steps = self.open_loops, [], []
+        if self.outdated:
+            self.outdated = False
+            return True
+        self.forms.clear()
+        # As a binary counter counts, so that no loop is expanded only for being inside another.
+        for depth, loop in reversed(list(enumerate(loops))):
+            if loop not in self.expanded:
+                self.expanded = (self.expanded | {loop}).difference(loops[depth + 1 :])
+                return True
+        if self.keeps_types and self.kept_a_type:
+            self.keeps_types = False
+            return True
+        return False

@@ -1,0 +1,141 @@
+"""A kernel is translated from the text that Python imported, and from no other."""
+
+import ast
+import functools
+import linecache
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+from programs import Case, interpret, python_source
+
+MODULE = """\
+import ferrule as fr
+
+@fr.func
+def offset():
+    return 1
+
+def make():
+    @fr.func
+    def factor():
+        return 2
+
+    @fr.kernel
+    def scale(x: fr.InOut[fr.i32]):
+        total = x[fr.global_id()] * factor() + offset()
+        x[0] = total + 0.5  # truncated
+    return scale
+"""
+DEBUG, WIDTH = False, 3
+
+
+def result(kernel):
+    case = Case(kernel.program, [np.array([10], np.int32)], (1, 1, 1), (1, 1, 1))
+    return interpret(case).args[0][0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("0.5", "1.5"),
+        ("* factor", "+ factor"),
+        ("return 2", "return 3"),
+        ("return 2", "return 2.0"),
+        ("total =", "total: bool ="),
+        ("    return scale", "        x[0] = 0\n    return scale"),
+        ("import ferrule", "\n\n\nimport ferrule"),
+    ],
+)
+def test_an_edit_is_refused_or_else_ignored(tmp_path, old, new):
+    used, unused = (python_source.load(tmp_path / f"{name}.py", MODULE) for name in "ab")
+    used.make()
+    for name in "ab":
+        (tmp_path / f"{name}.py").write_text(MODULE.replace(old, new) + "# longer\n")
+    assert result(used.make()) == 21
+    with pytest.raises(
+        fr.ProgramError, match=r"no longer has '\w+' at line \d+ as it was imported"
+    ):
+        unused.make()
+    (tmp_path / "b.py").write_text(MODULE)
+    assert result(unused.make()) == 21
+
+
+@pytest.mark.parametrize(("old", "new"), [("return 1", "return 700"), ("truncated", "cut off")])
+def test_an_edit_that_does_not_touch_unread_code_is_harmless(tmp_path, old, new):
+    module = python_source.load(path := tmp_path / "a.py", MODULE)
+    path.write_text(MODULE.replace(old, new))
+    assert result(module.make()) == 21
+
+
+def test_a_reload_takes_the_edit(tmp_path):
+    python_source.load(tmp_path / "a.py", MODULE).make()
+    edited = python_source.load(tmp_path / "a.py", MODULE.replace("return 2", "return 30"))
+    assert result(edited.make()) == 301
+
+
+def test_a_notebook_compiles_each_statement_alone(monkeypatch):
+    name, namespace = "<ipython-input-4-0123456789ab>", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, name, (len(MODULE), None, MODULE.splitlines(True), name))
+    for statement in ast.parse(MODULE).body:
+        exec(compile(ast.Module([statement], []), name, "exec"), namespace)
+    assert result(namespace["make"]()) == 21
+
+
+def test_a_function_that_pytest_rewrote():
+    @fr.kernel
+    def double(x: fr.InOut[fr.i32]):
+        if DEBUG:
+            assert x[0] > 0
+        x[0] *= 2
+
+    assert result(double) == 20
+
+
+def test_a_decorator_is_translated_as_it_runs():
+    def plus(helper):
+        inner = fr.func(helper)
+
+        @functools.wraps(helper)
+        def wrapper(value, extra=5):
+            return inner(value) + extra
+
+        return wrapper
+
+    @fr.func
+    @plus
+    def double(value, extra=0):
+        return 2 * value
+
+    @fr.kernel
+    def apply(x: fr.InOut[fr.i32]):
+        x[0] = double(x[0])
+
+    assert result(apply) == 25
+
+
+def test_an_unassigned_variable_of_the_factory_is_not_the_global():
+    def put(x: fr.InOut[fr.i32]):
+        x[0] = WIDTH
+
+    with pytest.raises(fr.ProgramError, match="'WIDTH' is not defined"):
+        fr.kernel(put)
+    WIDTH = 4
+
+
+@pytest.mark.parametrize(
+    ("future", "annotation"), [("", "'T'"), ("from __future__ import annotations", "T")]
+)
+def test_a_locals_annotation_may_name_a_variable_of_the_factory(tmp_path, future, annotation):
+    source = f"""{future}
+import ferrule as fr
+T = fr.i32
+def make(T):
+    @fr.kernel
+    def narrow(x: fr.InOut[fr.i32]):
+        byte: {annotation} = x[0] * 30
+        x[0] = byte
+    return narrow
+"""
+    assert result(python_source.load(tmp_path / "a.py", source).make(fr.u8)) == 300 % 256
