@@ -1,7 +1,7 @@
 add_library(mix MODULE mix.cpp)
 target_include_directories(mix PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 
-foreach(name runtime scheduling)
+foreach(name indexes runtime scheduling)
   add_executable(test_${name} ${name}.cpp)
   target_link_libraries(test_${name} PRIVATE ferrule_cpu)
   add_test(NAME ${name} COMMAND test_${name})

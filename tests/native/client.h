@@ -103,6 +103,20 @@ class Client {
       model(x_, y_, value);
       model(y_, x_, 7);
     }
+    captured->rebind(std::array<Move, 2>{{{&x_.view, &y_.view}, {&y_.view, &x_.view}}});
+    captured->replay(std::array<std::string_view, 1>{"salt"}, std::array{number(salt)}, waiter_);
+    model(y_, x_, salt);
+    model(x_, y_, 7);
+
+    // Its constant moves to a buffer of the tape's own.
+    const Array constant{{}, std::vector<uint32_t>(kCount, salt)};
+    const Argument bytes{.kind = Argument::Kind::Bytes,
+                         .bytes = std::as_bytes(std::span(constant.expected))};
+    CommandBuffer other(device_, {});
+    other.recorder().dispatch(
+        mix_, std::array{bytes, Argument::of(y_.view), Argument::of(number(1))}, kGrid, {});
+    other.capture()->replay({}, {}, waiter_);
+    model(constant, y_, 1);
   }
 
   void indirect(uint32_t salt) {

@@ -29,6 +29,27 @@ void threads_share_a_device(bool profiled) {
   expect(soon([&] { return device->stats().bytes_in_use == 0; }), "memory is still in use");
 }
 
+// The pool is swept, emptied and searched while other threads allocate and import.
+void threads_share_a_pool() {
+  const auto device = Device::open(open_cpu(0));
+  const auto host = std::make_shared<std::vector<std::byte>>(64);
+  const auto until = Waiter::Clock::now() + SweepTimer::kPeriod * 1.2;
+  const auto churn = [&](size_t nbytes) {
+    for (Waiter waiter; Waiter::Clock::now() < until;) {
+      const Span own = device->allocate(nbytes, false, waiter);
+      const Span imported = device->import({host->data()}, true, 64, nbytes % 2, host);
+      Pool& pool = *device->workspace().pool;
+      expect(pool.resolve(own.address() + 1).buffer == own.buffer, "the wrong buffer was found");
+      expect(pool.resolve(imported.address() + 8).nbytes == 56, "a live import was not found");
+      if (nbytes == 101) device->empty_cache(waiter);
+    }
+  };
+  std::vector<std::thread> threads;
+  for (const size_t nbytes : {101, 100'000, 5'000'000}) threads.emplace_back(churn, nbytes);
+  for (std::thread& thread : threads) thread.join();
+  expect(soon([&] { return device->stats().bytes_pooled == 0; }), "an idle pool kept memory");
+}
+
 void closing_stops_every_thread() {
   const auto device = Device::open(open_cpu(0));
   const Pipeline& mix = load_mix(*device, image());
@@ -102,6 +123,7 @@ int main() {
   setenv("FERRULE_THREADS", "3", 1);
   threads_share_a_device(false);
   threads_share_a_device(true);
+  threads_share_a_pool();
   for (int turn = 0; turn < 10; ++turn) closing_stops_every_thread();
   for (int call = 1; call < 60; call += 3) a_fault_reaches_every_thread(call);
   for (const Trouble trouble : {Trouble::OneRefusal, Trouble::NoMemory, Trouble::Fault}) {
