@@ -15,8 +15,14 @@ from types import ModuleType
 from typing import Any
 
 from ferrule import _core
+from ferrule._arrays import Tensor
+from ferrule._device import Device
 
 _DYNAMO = "torch._dynamo"
+_PLAIN_PROPERTIES = {
+    Device: ("backend", "limits", "name"),
+    Tensor: ("buffer", "device", "dtype", "ndim", "offset", "shape", "size"),
+}
 
 
 def _bind(method: Any, instance: object, owner: type | None = None) -> Any:
@@ -30,6 +36,13 @@ def _keep_out(dynamo: Any) -> None:
     # Inside our Python, it would put torch's calls in place of NumPy's.
     with contextlib.suppress(AttributeError):  # a torch without this must still import
         dynamo.trace_rules.add("ferrule")
+    # Dynamo cannot resume after an attribute that it may not trace, and leaves the rest of the
+    # caller uncompiled. The rule above goes by file name, so these trivial functions get another.
+    getters = [
+        getattr(cls, name).fget for cls, names in _PLAIN_PROPERTIES.items() for name in names
+    ]
+    for function in _bind, *getters:
+        function.__code__ = function.__code__.replace(co_filename="<ferrule>")
 
 
 class _Finder:

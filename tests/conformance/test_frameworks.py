@@ -123,3 +123,17 @@ def test_bf16_is_copied_in_from_any_layout(dev, library):
     np.testing.assert_allclose(
         dev.quantize(theirs, fr.QuantDType.INT8).dequantize(), want, atol=0.3
     )
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_the_example_layer_under_torch_compile(dev, torch):
+    import torch_layer
+
+    where = "cuda" if dev.backend == "cuda" else "cpu"
+    up, down = torch.nn.Linear(8, 16, device=where), torch.nn.Linear(16, 8, device=where)
+    model = torch.nn.Sequential(up, torch_layer.SquaredReLU(dev), down)
+    compiled = torch.compile(model, backend="aot_eager")
+    with torch.no_grad():
+        for rows in 2, 2, 5:
+            x = torch.randn(rows, 8, device=where)
+            torch.testing.assert_close(compiled(x), down(up(x).relu().square()))
