@@ -8,10 +8,11 @@ kernels. Where it is wrong, the plan is corrected and translation starts again.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from ferrule._dtypes import DType
+from ferrule.ir._frozen import internal
 
 
 class Form(NamedTuple):
@@ -21,7 +22,7 @@ class Form(NamedTuple):
     optional: bool = False  # it may be None
 
 
-@dataclass
+@internal
 class Plan:
     forms: dict[Hashable, Form] = field(default_factory=dict)
     outdated: bool = False  # `forms` changed during this attempt

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from ferrule import ir
@@ -18,6 +18,7 @@ from ferrule._lang.body import Body, is_pure
 from ferrule._lang.constants import PYTHON_OPERATORS, fold, fold_cast, is_exact
 from ferrule._lang.values import Pick
 from ferrule.ir import Op
+from ferrule.ir._frozen import internal
 from ferrule.ir._lower import MAX_REGISTER_ARRAY
 from ferrule.ir._typing import FLOAT_FUNCTIONS
 
@@ -66,7 +67,7 @@ def _union(parts: Iterable[_Counters]) -> _Counters:
     return result
 
 
-@dataclass
+@internal
 class _Region:
     """The kernel's entry or the body of a loop that could be unrolled."""
 

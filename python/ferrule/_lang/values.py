@@ -31,6 +31,7 @@ from ferrule._dtypes import (
 )
 from ferrule._lang.constants import FALSE, TRUE, wrapped
 from ferrule.errors import ProgramError
+from ferrule.ir._frozen import internal
 
 
 class Elastic(int):
@@ -49,7 +50,7 @@ class Choice(NamedTuple):
     items: tuple[int | float, ...]
 
 
-@dataclass(frozen=True)
+@internal
 class Pick:
     """`items[index]`. It stands in for an IR expression until `unrolling` replaces it."""
 
@@ -61,6 +62,8 @@ class Pick:
 
 @dataclass(frozen=True)
 class Scalar:
+    """One number of a kernel's type."""
+
     expr: ir.Expr
     dtype: DType
     choice: Choice | None = None
@@ -70,11 +73,15 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Vector:
+    """Numbers of one type, on which arithmetic is elementwise."""
+
     items: tuple[Scalar, ...]
 
 
 @dataclass(frozen=True)
 class Array:
+    """An array parameter, or a shared or local array."""
+
     decl: ir.BufferDecl
     rank: int
 
