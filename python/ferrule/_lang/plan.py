@@ -8,11 +8,10 @@ kernels. Where it is wrong, the plan is corrected and translation starts again.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ferrule._dtypes import DType
-from ferrule.ir._frozen import internal
 
 
 class Form(NamedTuple):
@@ -22,8 +21,10 @@ class Form(NamedTuple):
     optional: bool = False  # it may be None
 
 
-@internal
+@dataclass(eq=False, repr=False)
 class Plan:
+    """It lasts for all the attempts at one kernel."""
+
     forms: dict[Hashable, Form] = field(default_factory=dict)
     outdated: bool = False  # `forms` changed during this attempt
     expanded: set[Hashable] = field(default_factory=set)  # loops translated once for each step

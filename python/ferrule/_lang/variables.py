@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ferrule import ir
@@ -19,12 +19,11 @@ from ferrule._lang.constants import FALSE
 from ferrule._lang.plan import Form
 from ferrule._lang.scopes import Scopes
 from ferrule.errors import ProgramError
-from ferrule.ir._frozen import internal
 
 _REPLACED = object()  # None, until a branch or loop gave it something other than a number
 
 
-@internal
+@dataclass(eq=False, repr=False)
 class _Slot:
     """A variable that a run-time branch or loop assigns."""
 
@@ -33,8 +32,10 @@ class _Slot:
     began_untyped: bool
 
 
-@internal
+@dataclass(eq=False, repr=False)
 class _Block:
+    """The variables that one IR block declares."""
+
     values: dict[str, Any] = field(default_factory=dict)
     before: Mapping[str, Any] = field(default_factory=dict)  # the open constant branch or loop
     is_template: bool = False  # that branch's test reads only globals
