@@ -63,10 +63,8 @@ void CommandBuffer::execute(const Tape& tape, std::span<const std::string_view> 
     fail(Errc::Bind, "the tape belongs to another device; capture one on this device");
   }
   const auto recording = tape.recording();
-  const std::vector<uint32_t> places = recording->names.match(names);
-  const auto lookup = [&](const std::string& name) {
-    return values[places[recording->names.index(name)]];
-  };
+  const auto place_of = recording->names.match(names);
+  const auto lookup = [&](const std::string& name) { return values[place_of(name)]; };
   to.append(*recording, {.param = lookup});
 }
 

@@ -21,7 +21,8 @@ size_t ParamNames::index(std::string_view name) const {
   return found == indices_.end() ? size() : found->second;
 }
 
-std::vector<uint32_t> ParamNames::match(std::span<const std::string_view> given) const {
+std::vector<uint32_t> ParamNames::places_in(std::span<const std::string_view> given) const {
+  if (std::ranges::equal(given, names_, std::equal_to())) return {};
   constexpr uint32_t kMissing = UINT32_MAX;
   std::vector<uint32_t> places(size(), kMissing);
   for (uint32_t place = 0; place < given.size(); ++place) {

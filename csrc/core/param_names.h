@@ -21,12 +21,19 @@ class ParamNames {
   void add(const std::string& name);
   // Keeps the first `size` names.
   void truncate(size_t size);
-  // Where `name` comes in that order, or `size()` if it is not here.
-  size_t index(std::string_view name) const;
-  // Refuses unless `given` is exactly these names, in any order. Returns where each is in `given`.
-  std::vector<uint32_t> match(std::span<const std::string_view> given) const;
+  // Refuses unless `given` is exactly these names, in any order. Returns a function from a name to
+  // its place in `given`.
+  auto match(std::span<const std::string_view> given) const {
+    return [this, places = places_in(given)](std::string_view name) {
+      return places.empty() ? index(name) : places[index(name)];
+    };
+  }
 
  private:
+  // Where `name` comes in the order of first use, or `size()` if it is not here.
+  size_t index(std::string_view name) const;
+  // By index. It is empty, and so costs no allocation, if `given` has the same order.
+  std::vector<uint32_t> places_in(std::span<const std::string_view> given) const;
   std::string quoted() const;
 
   std::vector<std::string> names_;

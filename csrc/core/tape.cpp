@@ -18,9 +18,8 @@ JobRef Tape::replay(std::span<const std::string_view> names, std::span<const Num
   State state = settled_state();
   lock.unlock();
 
-  const ParamNames& params = state.recording->names;
-  const std::vector<uint32_t> places = params.match(names);
-  const auto lookup = [&](const std::string& name) { return values[places[params.index(name)]]; };
+  const auto place_of = state.recording->names.match(names);
+  const auto lookup = [&](const std::string& name) { return values[place_of(name)]; };
   std::vector<Word> filled = state.recording->evaluate(std::cref(lookup), device_->info().limits);
   if (!state.prepared) {
     waiter.unlocked([&] { state.prepared = device_->prepare(state.recording, Reuse::Tape); });

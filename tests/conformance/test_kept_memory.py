@@ -28,6 +28,8 @@ def test_empty_cache_releases_what_is_pooled_and_nothing_else(dev):
 
 
 def test_the_system_gets_back_what_empty_cache_releases(backend):
+    if backend.startswith("cuda"):
+        pytest.skip("a GPU's own memory is not in the process's resident size")
     passes(
         backend,
         """
@@ -61,6 +63,7 @@ def test_an_idle_device_empties_its_pool_and_then_sleeps(backend):
             time.sleep(0.05)
         for _ in range(3):
             before = wakes()
+            assert before or sys.platform != "linux"
             time.sleep(1.2)
             if wakes() == before:
                 sys.exit()

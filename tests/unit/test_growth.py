@@ -132,7 +132,7 @@ def recording_many_params(dev, n):
 def giving_values_to_many_params(dev, n):
     x, cb = dev.zeros(1, fr.u32), dev.command_buffer()
     given = {f"p{index:04}": index for index in range(n)}
-    for name in given:
+    for name in reversed(given):
         cb.dispatch(store, [x, fr.Param(name)], 1)
     tape = cb.capture()
 
