@@ -159,12 +159,13 @@ def test_a_tapes_constants_keep_their_values_offsets_and_sharing(dev):
     outer = dev.command_buffer()
     outer.execute(cb.capture(), rounds=fr.Param("n"))
     tape, moved = outer.capture(), dev.zeros(4, fr.u32)
-    tape.rebind(out, moved)
     for _ in range(9):  # reuses the chunks that held them
         with dev.binder() as b:
             b.materialize_bytes(b"\xff" * (64 << 10))
     tape.replay(n=0)
-    assert values(moved) == [5 + 6 + 7 + 8, 36, large.sum(), 21]
+    tape.rebind(out, moved)
+    tape.replay(n=0)
+    assert values(out) == values(moved) == [5 + 6 + 7 + 8, 36, large.sum(), 21]
 
 
 def test_a_small_tape_does_not_keep_a_large_command_buffers_storage():
