@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ferrule._dtypes import f32
 from ferrule._emit.cutting import cut, weight
 from ferrule._emit.printer import ENTRY, ThreadPrinter, array_name
 from ferrule._resources import kernel_source
@@ -91,6 +92,12 @@ class _Cuda(ThreadPrinter):
             else:
                 shared = "__shared__ __align__(16) " if array.space is d.Space.SHARED else ""
                 self.line(f"{shared}{storage} {name}[{array.count}];")
+
+    def expression(self, step: d.Compute) -> str:
+        # With `/`, NVRTC takes a quotient that has folded to 0.0 / 0.0 to equal itself.
+        if step.op == "div" and step.result.dtype is f32 and not self.kernel.fast_math:
+            return f"__fdiv_rn({', '.join(map(self.operand, step.operands))})"
+        return super().expression(step)
 
     def word(self, position: int) -> str:
         return f"block.words[{position}]"
