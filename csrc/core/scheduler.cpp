@@ -131,6 +131,7 @@ void Scheduler::finish(Batch& batch, uint64_t shuffle_seed) {
     batch.order[next[batch.commands[index].level]++] = index;
   }
   if (!shuffle_seed) return;
+  batch.shuffled = true;
   std::mt19937_64 random(shuffle_seed + batch.commands.size());
   for (uint32_t level = 0, begin = 0; level < batch.levels; begin = next[level++]) {
     std::shuffle(batch.order.begin() + begin, batch.order.begin() + next[level], random);

@@ -25,6 +25,12 @@ struct Replay final : Prepared {
   std::atomic<bool> built = false;
 };
 
+// Work that runs only once is one line on the stream, so levels gain it nothing. Recorded order
+// keeps a consumer next to its producer, where level order would interleave independent chains.
+const Command& in_stream_order(const Batch& batch, size_t position) {
+  return batch.commands[batch.shuffled ? batch.order[position] : position];
+}
+
 }  // namespace
 
 std::shared_ptr<Prepared> prepare_graph(Context context, const Batch& batch) {
@@ -75,11 +81,11 @@ void Encoder::launch(const Submission& submission, const Command& command) {
         "launching a kernel");
 }
 
-void Encoder::launch_chain(const Submission& submission, Indices run,
+void Encoder::launch_chain(const Submission& submission, size_t first, size_t length,
                            std::unique_ptr<Graph>& chain) {
   auto fresh = chain ? nullptr : std::make_unique<Graph>();
-  for (size_t node = 0; node < run.size(); ++node) {
-    const Call call(target_, submission, submission.batch->commands[run[node]]);
+  for (size_t node = 0; node < length; ++node) {
+    const Call call(target_, submission, in_stream_order(*submission.batch, first + node));
     fresh ? fresh->add(call) : chain->patch(node, call);
     if (fresh && node) fresh->order(node - 1, node, target_.programmatic);
   }
@@ -87,33 +93,28 @@ void Encoder::launch_chain(const Submission& submission, Indices run,
   if (fresh) chain = std::move(fresh);
 }
 
-void Encoder::encode_run(const Submission& submission, Indices run) {
+void Encoder::encode_run(const Submission& submission, size_t first, size_t end) {
   for (size_t size = kChainLengths; size-- > 0;) {
-    for (const size_t length = kShortestChain << size; run.size() >= length;
-         run = run.subspan(length)) {
-      launch_chain(submission, run.first(length), chains_[size]);
+    for (const size_t length = kShortestChain << size; end - first >= length; first += length) {
+      launch_chain(submission, first, length, chains_[size]);
     }
   }
-  for (uint32_t index : run) launch(submission, submission.batch->commands[index]);
+  for (; first < end; ++first) launch(submission, in_stream_order(*submission.batch, first));
 }
 
 void Encoder::encode(const Submission& submission) {
   if (submission.prepared) return replay(submission);
   const Batch& batch = *submission.batch;
-  const auto breaks_chain = [&](uint32_t index) {
-    const Command& command = batch.commands[index];
-    return command.kind == Command::Kind::Indirect ||
-           Call::may_start_early(target_, command) != target_.programmatic;
-  };
-  for (Indices rest = batch.order;;) {
-    const size_t length = std::ranges::find_if(rest, breaks_chain) - rest.begin();
-    encode_run(submission, rest.first(length));
-    if (length == rest.size()) return;
-    const Command& command = batch.commands[rest[length]];
-    command.kind == Command::Kind::Indirect ? encode(batch.indirect[command.first_word])
-                                            : launch(submission, command);
-    rest = rest.subspan(length + 1);
+  size_t run_start = 0;
+  for (size_t position = 0; position < batch.commands.size(); ++position) {
+    const Command& command = in_stream_order(batch, position);
+    const bool is_indirect = command.kind == Command::Kind::Indirect;
+    if (!is_indirect && Call::may_start_early(target_, command) == target_.programmatic) continue;
+    encode_run(submission, run_start, position);
+    is_indirect ? encode(batch.indirect[command.first_word]) : launch(submission, command);
+    run_start = position + 1;
   }
+  encode_run(submission, run_start, batch.commands.size());
 }
 
 // In a graph, so that the gaps between the host's launches are not counted as the kernels' time.

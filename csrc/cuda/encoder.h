@@ -23,12 +23,12 @@ class Encoder {
   std::vector<OwnedMarker> encode_timed(const Submission& submission);
 
  private:
-  using Indices = std::span<const uint32_t>;
   static constexpr size_t kShortestChain = 8, kChainLengths = 4;
 
   void replay(const Submission& submission);
-  void encode_run(const Submission& submission, Indices run);
-  void launch_chain(const Submission& submission, Indices run, std::unique_ptr<Graph>& chain);
+  void encode_run(const Submission& submission, size_t first, size_t end);
+  void launch_chain(const Submission& submission, size_t first, size_t length,
+                    std::unique_ptr<Graph>& chain);
   void launch(const Submission& submission, const Command& command);
 
   const Target& target_;
