@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,14 @@ def device_of(device: _core.Device) -> tuple[int, int]:
 
 def stream_handle(stream: Any) -> int:
     """From a PyTorch, CuPy or cuda.core stream, or the driver's own handle."""
+    torch = sys.modules.get("torch")
+    if torch and type(stream) is torch.Stream and stream.device.type == "cuda":
+        # The generic kind, which torch.compile and torch.accelerator give, does not show a handle.
+        stream = torch.cuda.Stream(
+            stream_id=stream.stream_id,
+            device_index=stream.device_index,
+            device_type=stream.device_type,
+        )
     if hasattr(stream, "__cuda_stream__"):
         handle = stream.__cuda_stream__()[1]
     else:

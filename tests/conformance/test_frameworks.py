@@ -73,7 +73,8 @@ def test_the_torch_example(torch, capsys):
     assert "matches" in capsys.readouterr().out
 
 
-def test_ordered_with_needs_no_host_wait(cuda, torch):
+@pytest.mark.parametrize("is_generic", [False, True])
+def test_ordered_with_needs_no_host_wait(cuda, torch, is_generic):
     import torch_layer
 
     layer, stream = torch_layer.SquaredReLU(cuda), torch.cuda.Stream()
@@ -83,7 +84,7 @@ def test_ordered_with_needs_no_host_wait(cuda, torch):
         shared = cuda.from_dlpack(x)
         torch.cuda._sleep(1_000_000_000)
         x.fill_(2)
-        with cuda.ordered_with(stream):
+        with cuda.ordered_with(torch.accelerator.current_stream() if is_generic else stream):
             run(cuda, saxpy, [shared, shared, 0.5], shared.size)
         y = layer(x) + 1
         assert not stream.query()
