@@ -66,3 +66,21 @@ def test_no_memory_for_a_groups_state_is_an_error():
         assert values(out) == list(range(2, 1026))
     """
     assert "refused 16777216 bytes for a workgroup" in passes("cpu", source)
+
+
+@pytest.mark.parametrize("count", [32, 33, 100, 257])
+def test_a_local_array_means_the_same_however_it_is_unrolled(dev, count):
+    @fr.kernel(workgroup_size=64)
+    def kernel(n: fr.i32, out: fr.Out[fr.i32]):
+        mine, total = fr.local(fr.i32, count), 0
+        for j in range(count):
+            mine[j] = fr.global_id() * j
+        fr.barrier()
+        for j in range(count):
+            if j == n:
+                break
+            total += mine[count - 1 - j]
+        out[fr.global_id()] = total
+
+    got = run(dev, kernel, 30, np.zeros(128, np.int32), groups=2)
+    assert got.tolist() == [thread * sum(range(count - 30, count)) for thread in range(128)]

@@ -8,6 +8,7 @@ import pytest
 import ferrule as fr
 from ferrule._emit import cuda
 from ferrule._emit.cpu import pieces
+from ferrule._emit.cutting import weight
 from ferrule.ir import lower_for_emit
 
 WIDTH = 64
@@ -65,19 +66,61 @@ def test_a_cut_kernel_is_about_as_fast_as_a_whole_one(monkeypatch, tmp_path):
     assert cut < 2 * whole
 
 
-@pytest.mark.parametrize("side", [8, 12, 16])
-def test_cuda_does_not_cut_an_unrolled_product(side):
+def cuda_body(kernel):
+    source = cuda.emit(lower_for_emit(kernel.program))
+    assert not source.startswith(cuda.IS_CUT)
+    return source[source.index("fr_main") :]
+
+
+def matrix_square(side, repeats=1, is_rotated=False):
     @fr.kernel
     def square(x: fr.InOut[fr.f32, 2]):
-        a = fr.local(fr.f32, side * side)
+        a, shift = fr.local(fr.f32, side * side), fr.global_id() if is_rotated else 0
         for i in range(side):
             for j in range(side):
                 a[i * side + j] = x[i * side + j, fr.global_id()]
-        for i in range(side):
-            for j in range(side):
-                total = 0.0
-                for k in range(side):
-                    total += a[i * side + k] * a[k * side + j]
-                x[i * side + j, fr.global_id()] = total
+        for repeat in range(repeats):
+            for i in range(side):
+                for j in range(side):
+                    total = 0.0
+                    for k in range(side):
+                        total += a[i * side + k] * a[(k + repeat + shift) % side * side + j]
+                    x[i * side + j, fr.global_id()] = total
 
-    assert not cuda.emit(lower_for_emit(square.program)).startswith(cuda.IS_CUT)
+    return square
+
+
+@pytest.mark.parametrize("side", [11, 14])
+def test_cuda_unrolls_what_the_front_ends_budget_leaves(side):
+    body = cuda_body(matrix_square(side))
+    assert body.count("#pragma unroll") == body.count("for (") >= 5
+
+
+@pytest.mark.parametrize("why", [{"is_rotated": True}, {"repeats": 100}])
+def test_cuda_unrolls_nothing_for_an_array_that_cannot_reach_the_registers(why):
+    assert "#pragma unroll" not in cuda_body(matrix_square(12, **why))
+
+
+def test_cuda_does_not_cut_a_short_kernel_whose_helpers_make_it_long():
+    @fr.func
+    def once(x, v):
+        return v * x[fr.global_id()] + 1.0
+
+    @fr.func
+    def eight_times(x, v):
+        return once(x, once(x, once(x, once(x, once(x, once(x, once(x, once(x, v))))))))
+
+    @fr.func
+    def many_times(x, v):
+        v = eight_times(x, eight_times(x, eight_times(x, eight_times(x, v))))
+        return eight_times(x, eight_times(x, eight_times(x, eight_times(x, v))))
+
+    @fr.kernel
+    def kernel(x: fr.InOut[fr.f32]):
+        v = 0.0
+        for axis in range(32):
+            v = many_times(x, v) + fr.global_id(axis % 3)
+        x[fr.global_id()] = v
+
+    assert weight(lower_for_emit(kernel.program).body) > 10 * cuda.MAX_PIECE
+    assert "noinline" not in cuda_body(kernel)

@@ -7,6 +7,7 @@ from collections import Counter
 from ferrule._dtypes import f32
 from ferrule._emit.cutting import cut, weight
 from ferrule._emit.printer import ENTRY, ThreadPrinter, array_name
+from ferrule._emit.registers import loops_to_unroll
 from ferrule._resources import kernel_source
 from ferrule.ir import _descriptor as d
 
@@ -52,6 +53,7 @@ class _Cuda(ThreadPrinter):
         super().__init__(kernel)
         self._cutting = is_cut
         self._uses = _uses(kernel.prologue + kernel.body if self._cutting else ())
+        self._unrolled = frozenset() if is_cut else loops_to_unroll(kernel.body)
         self._declared: set[d.Value | d.Check] = set()  # ahead of the piece that defines them
 
     def source(self) -> str:
@@ -126,6 +128,11 @@ class _Cuda(ThreadPrinter):
             return super()._block(block)
         for run, is_piece in cut(block, MAX_PIECE, _jumps_out):
             (self._piece if is_piece else super()._block)(run)
+
+    def _count(self, loop: d.Repeat) -> None:
+        if loop in self._unrolled:
+            self.line("#pragma unroll")
+        super()._count(loop)
 
     def _piece(self, run: d.Block) -> None:
         inside = _uses(run)
