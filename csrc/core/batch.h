@@ -104,7 +104,7 @@ struct Batch {
   uint32_t levels = 0;
   uint32_t dispatches = 0;  // these two count inside Indirect commands too
   uint32_t barriers = 0;
-  bool fenced = false;  // the user placed barriers, so the ranges do not tell the whole order
+  bool fenced = false;    // the user placed barriers, so the ranges do not tell the whole order
   bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
 
   // A dispatch has one per array parameter, in slot order; a copy its source and then its

@@ -24,12 +24,6 @@ uint64_t address_space_limit() {
   return is_set ? limit.rlim_cur : UINT64_MAX;
 }
 
-uint64_t address_space_room() {
-  const uint64_t limit = address_space_limit();
-  if (limit == UINT64_MAX) return limit;
-  return less(limit, SmallFile("/proc/self/statm").number().value_or(0) * sysconf(_SC_PAGESIZE));
-}
-
 // Of the whole pages in the block.
 size_t untouched_in([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t size) {
   size_t untouched = 0;
@@ -56,6 +50,23 @@ HostMemory& HostMemory::of_process() {
   return instance;
 }
 
+uint64_t HostMemory::address_space_room() {
+  const uint64_t limit = address_space_limit();
+  if (limit == UINT64_MAX) return limit;
+  return less(limit, SmallFile("/proc/self/statm").number().value_or(0) * sysconf(_SC_PAGESIZE));
+}
+
+Memory HostMemory::take_address_space(size_t nbytes, const std::function<Memory()>& allocate) {
+  try {
+    return allocate();
+  } catch (const Error& error) {
+    const uint64_t room = address_space_room();
+    if (error.code() != Errc::OutOfMemory || less(room, kAllocatorSlack) >= nbytes) throw;
+    fail(Errc::OutOfMemory, error.what(), ", or raise the process's limit on address space ",
+         "(RLIMIT_AS, ulimit -v): ", room, " of its ", address_space_limit(), " bytes are left");
+  }
+}
+
 void HostMemory::claim(size_t nbytes) {
   std::lock_guard lock(mutex_);
   if (unmeasured_ + nbytes >= kStep) {
@@ -75,16 +86,11 @@ void HostMemory::claim(size_t nbytes) {
 
 Memory HostMemory::take(size_t nbytes, const std::function<Memory()>& allocate) {
   claim(nbytes);
-  const auto unclaim = [&] {
-    std::lock_guard lock(mutex_);
-    taken_ -= nbytes;
-    untouched_bytes_ -= nbytes;
-  };
   try {
     // The entry is made first, so that nothing can fail once the memory is there.
     std::map<std::byte*, Block> spare;
     if (nbytes >= kSmallestTracked) spare[nullptr] = {nbytes, nbytes};
-    const Memory memory = allocate();
+    const Memory memory = take_address_space(nbytes, allocate);
     std::lock_guard lock(mutex_);
     if (auto entry = spare.extract(nullptr)) {
       entry.key() = memory.host;
@@ -93,14 +99,10 @@ Memory HostMemory::take(size_t nbytes, const std::function<Memory()>& allocate) 
       untouched_bytes_ -= nbytes;
     }
     return memory;
-  } catch (const Error& error) {
-    unclaim();
-    const uint64_t room = address_space_room();
-    if (error.code() != Errc::OutOfMemory || less(room, kAllocatorSlack) >= nbytes) throw;
-    fail(Errc::OutOfMemory, error.what(), ", or raise the process's limit on address space ",
-         "(RLIMIT_AS, ulimit -v): ", room, " of its ", address_space_limit(), " bytes are left");
   } catch (...) {
-    unclaim();
+    std::lock_guard lock(mutex_);
+    taken_ -= nbytes;
+    untouched_bytes_ -= nbytes;
     throw;
   }
 }

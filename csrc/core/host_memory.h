@@ -20,8 +20,13 @@ class HostMemory {
 
   // What `allocate` gives, which is `nbytes` long. An OutOfMemory names the limit that caused it.
   Memory take(size_t nbytes, const std::function<Memory()>& allocate);
+  // The same for a GPU's own memory, which takes none of the container's but does take address
+  // space. It needs no `give_back`.
+  static Memory take_address_space(size_t nbytes, const std::function<Memory()>& allocate);
   // Call it before the memory is released.
   void give_back(const Memory& memory) noexcept;
+  // The bytes left under RLIMIT_AS.
+  static uint64_t address_space_room();
   // The bytes left under the container's limit and RLIMIT_AS. The result is exact if it is below
   // `enough`, and may be too low otherwise.
   uint64_t room(uint64_t enough) noexcept;

@@ -83,8 +83,9 @@ BufferRef Pool::allocate(size_t nbytes, Placement placement) {
 
 Memory Pool::acquire(size_t size, Placement placement) {
   const auto allocate = [&] { return backend_->allocate(size, placement); };
-  if (!on_host(placement)) return allocate();
-  const Memory memory = HostMemory::of_process().take(size, std::cref(allocate));
+  const Memory memory = on_host(placement)
+                            ? HostMemory::of_process().take(size, std::cref(allocate))
+                            : HostMemory::take_address_space(size, std::cref(allocate));
   std::unique_lock lock(mutex_);
   const bool is_due = (acquired_since_ += size) >= HostMemory::kStep;
   lock.unlock();
@@ -161,7 +162,7 @@ void Pool::recycle(Owned& buffer) noexcept {
   const size_t most = max_pooled_bytes_;
   const bool overfull = pooled_bytes(false) > most;
   // A steady loop passes its earlier peak only in its first round.
-  const bool grew = pooled_bytes(true) >= pooled_when_measured_ + HostMemory::kStep;
+  const bool grew = pooled_bytes(false) >= pooled_when_measured_ + HostMemory::kStep;
   lock.unlock();
   shelved ? timer_->request() : release(buffer.memory, buffer.placement);
   if (overfull) trim(most);
@@ -209,19 +210,27 @@ void Pool::trim(size_t keep_bytes, bool host_only) noexcept {
     release(victim.mapped().memory, placement);
     lock.lock();
   }
-  pooled_when_measured_ = std::min(pooled_when_measured_, pooled_bytes(true));
+  pooled_when_measured_ = std::min(pooled_when_measured_, pooled_bytes(false));
 }
 
 void Pool::leave_room_on_host() noexcept {
   std::unique_lock lock(mutex_);
-  const size_t pooled = pooled_when_measured_ = pooled_bytes(true);
+  const size_t pooled = pooled_when_measured_ = pooled_bytes(false);
+  const size_t pooled_on_host = pooled_bytes(true);
   acquired_since_ = 0;
   lock.unlock();
-  if (pooled < HostMemory::kStep) return;
-  const uint64_t enough = (kHostShare - 1) * pooled, room = HostMemory::of_process().room(enough);
-  if (room >= enough) return;
-  trim((room + pooled) / kHostShare, true);
-  backend_->trim();
+  const auto keep_to_share = [&](size_t held, uint64_t room, bool host_only) {
+    if (room >= (kHostShare - 1) * held) return;
+    trim((room + held) / kHostShare, host_only);
+    backend_->trim();
+  };
+  if (pooled - pooled_on_host >= HostMemory::kStep) {
+    keep_to_share(pooled, HostMemory::address_space_room(), false);
+  }
+  if (pooled_on_host >= HostMemory::kStep) {
+    const uint64_t room = HostMemory::of_process().room((kHostShare - 1) * pooled_on_host);
+    keep_to_share(pooled_on_host, room, true);
+  }
 }
 
 bool Pool::sweep(bool idle) {
@@ -238,7 +247,7 @@ bool Pool::sweep(bool idle) {
       stale[placement].insert(stale[placement].end(), shelf.blocks.extract(block));
     }
   }
-  pooled_when_measured_ = std::min(pooled_when_measured_, pooled_bytes(true));
+  pooled_when_measured_ = std::min(pooled_when_measured_, pooled_bytes(false));
   if (pooled_bytes(false)) timer_->request();
   lock.unlock();
   for (size_t placement = 0; placement < 2; ++placement) {

@@ -15,7 +15,8 @@ class Backend;
 // Thread-safe. Buffers keep their pool, and so the backend, alive.
 //
 // It keeps freed memory up to a sixteenth of the device's, and never more than a quarter of the
-// host memory that the process could otherwise take. What two sweeps find unused is released.
+// host memory or address space that the process could otherwise take. What two sweeps find unused
+// is released.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
   struct Usage {
@@ -88,7 +89,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   size_t max_pooled_bytes_;
   size_t bytes_in_use_ = 0;
   uint64_t sweeps_ = 0;
-  // The host memory that was pooled when its room was last measured, and that was acquired since.
+  // What was pooled when the host's room was last measured, and what was acquired since.
   size_t pooled_when_measured_ = 0, acquired_since_ = 0;
 };
 

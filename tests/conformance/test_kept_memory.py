@@ -84,8 +84,6 @@ def test_a_steady_loop_keeps_its_block_while_the_others_age(dev):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_the_pool_leaves_address_space_to_the_process(backend):
-    if backend.startswith("cuda"):
-        pytest.skip("the driver reserves address space in amounts of its own")
     passes(
         backend,
         """
