@@ -36,8 +36,8 @@ struct Command {
     kFenced = 1,  // a barrier stands before it
     kManual = 2,  // it is in a scope whose barriers are all the user's
     kOpens = 4,   // it is the first of that scope
-    // It came into that scope from an indirect command buffer, so it also follows the commands of
-    // its range that it conflicts with.
+    // It came into that scope from an indirect command buffer, or a rebind has given it a new
+    // overlap, so it also follows the other such commands that it conflicts with.
     kTracked = 8,
   };
 

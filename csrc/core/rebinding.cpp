@@ -158,6 +158,12 @@ std::vector<uint32_t> all_below(size_t count) {
 
 }  // namespace
 
+Rebinding::Rebinding(Recording recording, uint64_t device)
+    : recording_(std::move(recording)), device_(device) {
+  if (!recording_.fenced) return;
+  for (const Range& range : recording_.ranges) old_begins_.push_back(range.begin());
+}
+
 Rebinding::Index::Index(const Recording& recording)
     : keys(recording.ranges.size()), users(recording.ranges.size()) {
   for (uint32_t id = 0; id < keys.size(); ++id) {
@@ -212,6 +218,38 @@ void Rebinding::apply(std::span<const Move> moves) {
   } catch (const std::bad_alloc&) {
     index_.reset();
   }
+}
+
+// In a cluster of ranges that overlap, nothing is new if all have moved by the same distance.
+std::vector<bool> Rebinding::newly_overlapping() const {
+  const std::vector<Range>& ranges = recording_.ranges;
+  std::vector<uint32_t> ids = all_below(ranges.size());
+  std::erase_if(ids, [&](uint32_t id) { return ranges[id].nbytes == 0; });
+  std::ranges::sort(ids, {}, [&](uint32_t id) { return ranges[id].begin(); });
+  const auto distance = [&](uint32_t id) { return ranges[id].begin() - old_begins_[id]; };
+  std::vector<bool> found(ranges.size());
+  for (size_t first = 0, end = 0; first < ids.size(); first = end) {
+    bool is_new = false;
+    for (uint64_t reach = ranges[ids[first]].end();
+         end < ids.size() && ranges[ids[end]].begin() < reach; ++end) {
+      reach = std::max(reach, ranges[ids[end]].end());
+      is_new |= distance(ids[end]) != distance(ids[first]);
+    }
+    for (size_t at = first; at < end; ++at) found[ids[at]] = is_new;
+  }
+  return found;
+}
+
+const Recording& Rebinding::finish() {
+  if (!recording_.fenced) return recording_;
+  const std::vector<bool> overlapping = newly_overlapping();
+  for (Command& command : recording_.commands) {
+    if (!(command.order & Command::kManual)) continue;
+    for (const Binding binding : recording_.bindings_of(command)) {
+      if (overlapping[binding.range]) command.order |= Command::kTracked;
+    }
+  }
+  return recording_;
 }
 
 }  // namespace ferrule

@@ -14,13 +14,14 @@ struct Move {
 // scheduled again once, afterwards.
 class Rebinding {
  public:
-  Rebinding(Recording recording, uint64_t device)
-      : recording_(std::move(recording)), device_(device) {}
+  Rebinding(Recording recording, uint64_t device);
 
   // Makes all the moves at once, or refuses and makes none.
   void apply(std::span<const Move> moves);
-  // Its levels, and the addresses in its argument blocks, are those from before the moves.
-  const Recording& recording() const { return recording_; }
+  // The recording's levels, and the addresses in its argument blocks, are those from before the
+  // moves. The user's own barriers knew nothing of the overlaps that the moves have made, so the
+  // commands that those touch become Command::kTracked.
+  const Recording& finish();
 
  private:
   // Finds what a move touches without a pass over the whole tape.
@@ -34,9 +35,11 @@ class Rebinding {
 
   std::vector<uint32_t> ranges_near(std::span<const Move> moves);
   std::vector<uint32_t> commands_near(std::span<const uint32_t> ranges) const;
+  std::vector<bool> newly_overlapping() const;
 
   Recording recording_;
   const uint64_t device_;
+  std::vector<uint64_t> old_begins_;  // of the ranges, if the user placed barriers
   size_t calls_ = 0;
   std::optional<Index> index_;
 };

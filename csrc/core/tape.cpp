@@ -36,18 +36,18 @@ JobRef Tape::replay(std::span<const std::string_view> names, std::span<const Num
 void Tape::rebind(std::span<const Move> moves) {
   device_->check_usable();
   std::lock_guard lock(mutex_);
-  if (rebinding_) return rebinding_->apply(moves);
-  auto rebinding = std::make_unique<Rebinding>(*state_.recording, device_->id());
-  rebinding->apply(moves);
-  rebinding_ = std::move(rebinding);
+  // It outlasts a refusal, or each of a run of refusals would copy the tape.
+  if (!rebinding_) rebinding_ = std::make_unique<Rebinding>(*state_.recording, device_->id());
+  rebinding_->apply(moves);
   state_ = {};
 }
 
 const Tape::State& Tape::settled_state() const {
-  if (!rebinding_) return state_;
-  Recorder recorder(device_->workspace(), Barriers::Auto);
-  recorder.append(rebinding_->recording(), {.moved = true});
-  state_ = {recorder.take_to_keep()};
+  if (!state_.recording) {
+    Recorder recorder(device_->workspace(), Barriers::Auto);
+    recorder.append(rebinding_->finish(), {.moved = true});
+    state_ = {recorder.take_to_keep()};
+  }
   rebinding_.reset();
   return state_;
 }

@@ -30,7 +30,7 @@ class Tape {
 
   const std::shared_ptr<Device> device_;
   mutable std::mutex mutex_;
-  mutable State state_;  // empty while there is a `rebinding_`
+  mutable State state_;  // empty while `rebinding_` holds moves
   mutable std::unique_ptr<Rebinding> rebinding_;
 };
 

@@ -24,6 +24,11 @@ def mix(out: fr.InOut[fr.u32], x: fr.In[fr.u32], k: fr.u32):
         out[i] = out[i] * 5 + total
 
 
+@fr.kernel
+def set_one(out: fr.Out[fr.u32], index: fr.i32):
+    out[index] = 1
+
+
 @dataclass
 class Step:
     kind: str
@@ -206,3 +211,25 @@ def test_a_rebind_can_chain_the_commands_of_an_icb(dev, mode):
     tape.rebind(loose, second)
     tape.replay()
     assert (values(last), tape.barriers()) == ([27], 2)
+
+
+def test_an_explicit_scope_gets_barriers_only_for_the_overlaps_that_a_rebind_makes(dev):
+    a, b, c, d, elsewhere = (u32(dev, [5] * 4) for _ in range(5))
+    cb = dev.command_buffer()
+    with cb.binder("explicit") as scope:
+        scope.set_pipeline(mix)
+        for out, x in (b, a), (d[:1], c[2:]):
+            scope.adopt_argument_table(dev.argument_table([out, x, 1]))
+            scope.dispatch(1, 1)
+        scope.set_pipeline(set_one)
+        for index in 0, 1:  # they share a tensor, and rightly have no barrier
+            scope.adopt_argument_table(dev.argument_table([d[2:], index]))
+            scope.dispatch(1, 1)
+    tape = cb.capture()
+    tape.rebind(d, elsewhere)
+    assert tape.barriers() == 0
+    tape.rebind(c, b)
+    assert tape.barriers() == 1
+    tape.replay()
+    first = 5 * 5 + (((1 * 3 + 5) * 3 + 5) * 3 + 5) * 3 + 5
+    assert values(elsewhere) == [5 * 5 + (1 * 3 + first) * 3 + first, 5, 1, 1]

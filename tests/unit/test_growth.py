@@ -53,6 +53,18 @@ def a_rebind_for_each_tensor(dev, n):
     return lambda: (list(map(tape.rebind, old, new)), tape.barriers())
 
 
+@case(3000)
+def a_refused_rebind_for_each_tensor(dev, n):
+    tape, strangers = bumps(dev, cells(dev, n)).capture(), cells(dev, n)
+
+    def refuse_each():
+        for tensor in strangers:
+            with pytest.raises(fr.BindError):
+                tape.rebind(tensor, tensor)
+
+    return refuse_each
+
+
 def bind_each(dev, tensors):
     with dev.binder() as b:
         for tensor in tensors:
