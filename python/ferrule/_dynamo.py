@@ -16,12 +16,18 @@ from typing import Any
 
 from ferrule import _core
 from ferrule._arrays import Tensor
-from ferrule._device import Device
+from ferrule._device import Availability, Device
+from ferrule._dtypes import DType
+from ferrule._quant import QuantDType, QuantTensor
 
 _DYNAMO = "torch._dynamo"
-_PLAIN_PROPERTIES = {
+_PLAIN_ACCESSORS = {
+    Availability: ("available",),
     Device: ("backend", "limits", "name"),
-    Tensor: ("buffer", "device", "dtype", "ndim", "offset", "shape", "size"),
+    DType: ("name",),
+    QuantDType: ("bytes_per_element",),
+    QuantTensor: ("shape",),
+    Tensor: ("__len__", "buffer", "device", "dtype", "ndim", "offset", "shape", "size"),
 }
 
 
@@ -38,10 +44,8 @@ def _keep_out(dynamo: Any) -> None:
         dynamo.trace_rules.add("ferrule")
     # Dynamo cannot resume after an attribute that it may not trace, and leaves the rest of the
     # caller uncompiled. The rule above goes by file name, so these trivial functions get another.
-    getters = [
-        getattr(cls, name).fget for cls, names in _PLAIN_PROPERTIES.items() for name in names
-    ]
-    for function in _bind, *getters:
+    members = [getattr(cls, name) for cls, names in _PLAIN_ACCESSORS.items() for name in names]
+    for function in _bind, *(getattr(member, "fget", member) for member in members):
         function.__code__ = function.__code__.replace(co_filename="<ferrule>")
 
 

@@ -185,6 +185,17 @@ def test_every_property_and_operator_gives_the_right_result(dev):
     check(lambda n, x: (2 * n + 1, n // 2 - n, x * 2), fr.Param("n"))
 
 
+def test_plain_facts_need_no_graph_break(dev):
+    t, weights = dev.zeros((3, 2)), dev.quantize(np.ones((5, 32)), fr.QuantDType.INT8)
+
+    def scaled(x):
+        sizes = len(t), t.size, weights.shape[0], weights.qdtype.bytes_per_element
+        return x * sum(sizes) + len(t.dtype.name + dev.backend)
+
+    torch.compiler.reset()
+    assert torch.compile(scaled, backend="eager", fullgraph=True)(torch.ones(1)).item() == 21
+
+
 def test_the_tracer_may_be_imported_before_ferrule():
     source = """if True:
         import torch, torch._dynamo, ferrule as fr
