@@ -76,20 +76,26 @@ uint64_t limit_in(const std::string& file) {
   return limit < kNoLimitFrom ? limit : UINT64_MAX;
 }
 
+uint64_t usage_in(const std::string& file) { return SmallFile(file.c_str()).number().value_or(0); }
+
 }  // namespace
 
-Cgroups::Cgroups(const std::string& root) {
+Cgroups::Cgroups(const std::string& root)
+    : host_swap_(SmallFile((root + "/proc/meminfo").c_str()).value_of("", "SwapTotal:") << 10) {
   for (const auto& folder : folders_with(root, "", "cpu.max")) cpu_folders_.push_back(folder);
   for (const auto& folder : folders_with(root, "cpu", "cpu.cfs_quota_us")) {
     cpu_folders_.push_back(folder);
   }
   for (const auto& folder : folders_with(root, "", "memory.max")) {
-    memory_files_.push_back(
-        {folder + "memory.max", folder + "memory.current", folder + "memory.stat", ""});
+    const std::string stem = folder + "memory.";
+    memory_files_.push_back({false, stem + "max", stem + "current", stem + "swap.max",
+                             stem + "swap.current", stem + "stat"});
   }
   for (const auto& folder : folders_with(root, "memory", "memory.limit_in_bytes")) {
-    memory_files_.push_back({folder + "memory.limit_in_bytes", folder + "memory.usage_in_bytes",
-                             folder + "memory.stat", "total_"});
+    const std::string stem = folder + "memory.";
+    memory_files_.push_back({true, stem + "limit_in_bytes", stem + "usage_in_bytes",
+                             stem + "memsw.limit_in_bytes", stem + "memsw.usage_in_bytes",
+                             stem + "stat", stem + "kmem.usage_in_bytes"});
   }
 }
 
@@ -117,23 +123,34 @@ unsigned Cgroups::cpu_quota() const {
   return unsigned(cores);
 }
 
+uint64_t Cgroups::limit_of(const MemoryFiles& files) const noexcept {
+  const uint64_t memory = limit_in(files.limit);
+  if (memory == UINT64_MAX || host_swap_ == 0) return memory;
+  const uint64_t swap = limit_in(files.swap_limit);
+  return files.is_v1 ? std::min(swap, memory + host_swap_) : memory + std::min(swap, host_swap_);
+}
+
 uint64_t Cgroups::memory_limit() const noexcept {
   uint64_t least = UINT64_MAX;
-  for (const MemoryFiles& files : memory_files_) least = std::min(least, limit_in(files.limit));
+  for (const MemoryFiles& files : memory_files_) least = std::min(least, limit_of(files));
   return least;
 }
 
 uint64_t Cgroups::memory_room(uint64_t enough) const noexcept {
   uint64_t least = UINT64_MAX;
   for (const MemoryFiles& files : memory_files_) {
-    const uint64_t limit = limit_in(files.limit);
+    const uint64_t limit = limit_of(files);
     if (limit == UINT64_MAX) continue;
-    uint64_t used = SmallFile(files.usage.c_str()).number().value_or(0);
+    const uint64_t memory = usage_in(files.usage);
+    const uint64_t swap = host_swap_ ? usage_in(files.swap_usage) : 0;
+    uint64_t used = files.is_v1 ? std::max(memory, swap) : memory + swap;
     if (limit - std::min(used, limit) < enough) {
       const SmallFile statistics(files.statistics.c_str());
+      const char* prefix = files.is_v1 ? "total_" : "";  // which counts the groups below too
       for (const char* name : {"active_file", "inactive_file", "slab_reclaimable"}) {
-        used -= std::min(used, statistics.value_of(files.prefix, name));
+        used -= std::min(used, statistics.value_of(prefix, name));
       }
+      if (files.is_v1) used -= std::min(used, usage_in(files.kernel_usage));
     }
     least = std::min(least, limit - std::min(used, limit));
   }

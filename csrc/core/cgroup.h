@@ -17,6 +17,7 @@ class Cgroups {
 
   // In cores, rounded up.
   unsigned cpu_quota() const;
+  // With the swap that the group may use.
   uint64_t memory_limit() const noexcept;
   // How many more bytes may be touched before the system kills a process. File cache can be given
   // up, but counting it is slow, so the result leaves it out where that still gives `enough`.
@@ -24,15 +25,18 @@ class Cgroups {
 
  private:
   struct MemoryFiles {
-    std::string limit, usage, statistics;
-    const char* prefix;  // of the statistics that count the groups below too
+    bool is_v1;  // where the two swap figures include the memory
+    std::string limit, usage, swap_limit, swap_usage, statistics;
+    std::string kernel_usage = {};  // in v1, whose statistics do not say how much of it is cache
   };
 
   explicit Cgroups(const std::string& root);
   static Cgroups& instance();
+  uint64_t limit_of(const MemoryFiles& files) const noexcept;
 
   std::vector<std::string> cpu_folders_;
   std::vector<MemoryFiles> memory_files_;
+  uint64_t host_swap_;
 };
 
 }  // namespace ferrule

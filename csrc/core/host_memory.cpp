@@ -1,6 +1,5 @@
 #include "core/host_memory.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -24,21 +23,23 @@ uint64_t address_space_limit() {
   return is_set ? limit.rlim_cur : UINT64_MAX;
 }
 
-// Of the whole pages in the block.
-size_t untouched_in([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t size) {
+// Counting reads an entry for each page. The pool's own measurements spend one part in so many on
+// it.
+constexpr int kCountingShare = 20;
+
+// Of the whole pages in the block. A page that has only been read is mapped, to the system's shared
+// page of zeros, and so `mincore` cannot tell.
+size_t untouched_in(int pagemap, const std::byte* start, size_t size) {
+  constexpr uint64_t kExclusiveOrSwapped = uint64_t{1} << 56 | uint64_t{1} << 62;
+  const size_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(start);
+  uint64_t entries[1024];
   size_t untouched = 0;
-#ifdef __linux__
-  const size_t page = sysconf(_SC_PAGESIZE), skipped = -reinterpret_cast<uintptr_t>(start) % page;
-  unsigned char resident[4096];
-  start += skipped;
-  for (size_t left = less(size, skipped) / page; left;) {
-    const size_t count = std::min(left, sizeof resident);
-    if (mincore(start, count * page, resident) != 0) break;
-    for (size_t n = 0; n < count; ++n) untouched += resident[n] & 1 ? 0 : page;
-    start += count * page;
-    left -= count;
+  for (size_t next = (address + page - 1) / page, end = (address + size) / page; next < end;) {
+    const size_t count = std::min(end - next, std::size(entries)), nbytes = count * sizeof *entries;
+    if (pread(pagemap, entries, nbytes, next * sizeof *entries) != ssize_t(nbytes)) break;
+    for (size_t n = 0; n < count; ++n) untouched += entries[n] & kExclusiveOrSwapped ? 0 : page;
+    next += count;
   }
-#endif
   return untouched;
 }
 
@@ -70,7 +71,7 @@ Memory HostMemory::take_address_space(size_t nbytes, const std::function<Memory(
 void HostMemory::claim(size_t nbytes) {
   std::lock_guard lock(mutex_);
   if (unmeasured_ + nbytes >= kStep) {
-    const uint64_t room = less(container_room(nbytes + kStep), kStep);
+    const uint64_t room = less(container_room(nbytes + kStep, true), kStep);
     if (room < nbytes) {
       fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", room,
            " are left under the container's memory limit (cgroup) of ",
@@ -117,15 +118,16 @@ void HostMemory::give_back(const Memory& memory) noexcept {
 
 uint64_t HostMemory::room(uint64_t enough) noexcept {
   std::lock_guard lock(mutex_);
-  return std::min(container_room(enough), address_space_room());
+  const bool may_count = std::chrono::steady_clock::now() >= next_count_;
+  return std::min(container_room(enough, may_count), address_space_room());
 }
 
-uint64_t HostMemory::container_room(uint64_t enough) noexcept {
+uint64_t HostMemory::container_room(uint64_t enough, bool may_count) noexcept {
   const Cgroups& cgroups = Cgroups::own();
   const uint64_t limit = cgroups.memory_limit();
   if (limit == UINT64_MAX) return limit;
   uint64_t room = less(cgroups.memory_room(enough + untouched_bytes_), untouched_bytes_);
-  if (room < enough) {
+  if (room < enough && may_count) {
     // Before the usage is read, so that a page that is touched between the two is not missed.
     count_untouched();
     room = less(cgroups.memory_room(enough + untouched_bytes_), untouched_bytes_);
@@ -134,12 +136,16 @@ uint64_t HostMemory::container_room(uint64_t enough) noexcept {
 }
 
 void HostMemory::count_untouched() noexcept {
+  const auto began = std::chrono::steady_clock::now();
+  const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
   for (auto at = untouched_.begin(); at != untouched_.end();) {
     Block& block = at->second;
     untouched_bytes_ -= block.untouched;
-    untouched_bytes_ += block.untouched = untouched_in(at->first, block.size);
+    untouched_bytes_ += block.untouched = untouched_in(pagemap, at->first, block.size);
     at = block.untouched ? std::next(at) : untouched_.erase(at);
   }
+  if (pagemap >= 0) close(pagemap);
+  next_count_ = began + kCountingShare * (std::chrono::steady_clock::now() - began);
 }
 
 }  // namespace ferrule

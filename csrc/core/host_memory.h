@@ -1,6 +1,7 @@
 // How much more of the host's memory this process may take. All devices draw on it.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -27,8 +28,8 @@ class HostMemory {
   void give_back(const Memory& memory) noexcept;
   // The bytes left under RLIMIT_AS.
   static uint64_t address_space_room();
-  // The bytes left under the container's limit and RLIMIT_AS. The result is exact if it is below
-  // `enough`, and may be too low otherwise.
+  // The bytes left under the container's limit and RLIMIT_AS. The result may be too low if it is
+  // above `enough`, or if much was touched a moment ago.
   uint64_t room(uint64_t enough) noexcept;
 
  private:
@@ -37,7 +38,7 @@ class HostMemory {
   };
 
   void claim(size_t nbytes);
-  uint64_t container_room(uint64_t enough) noexcept;
+  uint64_t container_room(uint64_t enough, bool may_count) noexcept;
   void count_untouched() noexcept;
 
   std::mutex mutex_;
@@ -45,6 +46,7 @@ class HostMemory {
   uint64_t unmeasured_ = 0;                // taken since the last measurement
   std::map<std::byte*, Block> untouched_;  // large blocks that may have pages not yet touched
   uint64_t untouched_bytes_ = 0;           // at most so many, with the blocks being allocated
+  std::chrono::steady_clock::time_point next_count_;  // before which `room` does not count them
 };
 
 }  // namespace ferrule

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <optional>
@@ -44,7 +45,7 @@ class SmallFile {
  private:
   static std::string_view next_word(std::string_view& rest) {
     const std::string_view word = rest.substr(0, rest.find_first_of(" \n"));
-    rest.remove_prefix(word.size() + (word.size() < rest.size()));
+    rest.remove_prefix(std::min(rest.find_first_not_of(" \n", word.size()), rest.size()));
     return word;
   }
 

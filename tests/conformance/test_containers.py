@@ -110,6 +110,8 @@ def test_an_allocation_beyond_the_memory_limit_is_refused(limited):
         report(100)
         untouched = dev.zeros(96 << 20, fr.u8)  # not in the usage yet
         refused(96)
+        untouched.numpy()  # and reading does not put it there
+        refused(96)
         untouched.write(1)
         report(100 + 96 - 64)  # the rest of the container has shrunk
         second = dev.empty(96 << 20, fr.u8)
@@ -138,4 +140,58 @@ def test_the_pool_follows_the_memory_limit(limited):
         more = dev.empty(6 << 20, fr.u8)
         assert dev.stats().bytes_pooled <= 24 << 20
         """
+    )
+
+
+def test_freeing_near_the_limit_does_not_count_every_page_each_time(tmp_path):
+    write(tmp_path / "near", V2 | {"pod/memory.max": 4400 * MIB})
+    write(tmp_path / "far", V2 | {"pod/memory.max": 1 << 50})
+    printed = passes(
+        "cpu",
+        f"""
+        for place in "near", "far":
+            fr._core._mock_cgroups(f"{tmp_path}/{{place}}")
+            with fr.Device() as dev:
+                tensors = [dev.empty(1 << 20, fr.u8) for _ in range(4000)]
+                began = time.process_time()
+                tensors.clear()
+                print(time.process_time() - began)
+        """,
+    )
+    near, far = map(float, printed.split())
+    assert near < 25 * far  # it would be over 100 times
+
+
+def in_pod(prefix, **mebibytes):
+    return {prefix + name.replace("__", "."): size * MIB for name, size in mebibytes.items()}
+
+
+SWAP = {"proc/meminfo": "MemTotal:  999999 kB\nSwapTotal:      102400 kB"}
+OF_V1, OF_V2 = "memory/pod/memory.", "pod/memory."
+FULL_V1 = V1 | in_pod(OF_V1, limit_in_bytes=64, usage_in_bytes=64)
+FULL_V2 = V2 | in_pod(OF_V2, max=64, current=64)
+
+
+@pytest.mark.parametrize(
+    ("files", "room"),
+    [
+        (FULL_V1 | in_pod(OF_V1, kmem__usage_in_bytes=40), 40),
+        (FULL_V1 | SWAP | in_pod(OF_V1, memsw__limit_in_bytes=128, memsw__usage_in_bytes=84), 44),
+        (FULL_V1 | SWAP, 100),
+        (FULL_V2 | SWAP | in_pod(OF_V2, swap__max=64, swap__current=20), 44),
+        (FULL_V2 | SWAP | {OF_V2 + "swap.max": "max"}, 100),
+        (FULL_V2 | in_pod(OF_V2, current=24, swap__max=64), 40),  # the host has no swap
+    ],
+)
+def test_swap_and_the_kernels_caches_count_as_room(tmp_path, files, room):
+    write(tmp_path, files)
+    passes(
+        "cpu",
+        f"""
+        fr._core._mock_cgroups({str(tmp_path)!r})
+        dev = fr.Device()
+        with pytest.raises(fr.OutOfMemoryError, match="container"):
+            dev.empty({room} << 20, fr.u8)
+        dev.empty({room} - 8 << 20, fr.u8)
+        """,
     )
