@@ -16,6 +16,7 @@ import ferrule as fr
 from ferrule import global_id as position
 
 ON, OFF, HALF, LIST, PAIR, SHIFTS = True, False, 5 / 2, [1, 2], (1, 2), (8, 40)
+EDGES, CLOSE, MIXED = (0, 8, 48, 56), (1e6, 1000000.01, 1000000.03), (3, 0.5, True)
 DOUBLE, Mode = np.float64(0.5), enum.IntEnum("Mode", "FAST EXACT")
 
 @fr.func
@@ -92,6 +93,65 @@ CASES = {
          int(top % 10) - 5 < 0, int(top % 10) + three, fr.i64(16777217.0), fr.i32(1 - 1e-12))
         """,
         [BIG, 3_000_000_003, -2, 8, 1, 4, 16_777_217, 0],
+    ),
+    "int_of_a_u64_meets_signed_values": (
+        """
+        top, small = int(fr.u64(three) + 2**63), int(fr.u64(three))
+        merged = small if n > 0 else 0
+        (top % n, top // n, top > -1, top > three, -three < top, top >> three, small % -2,
+         (merged - 8) // 2, top / 2**60)
+        """,
+        [(2**63 + 3) % 100_000, (2**63 + 3) // 100_000, 1, 1, 1, 2**60, -1, -3, 8],
+    ),
+    "a_short_loops_lookups_are_constants": (
+        """
+        fields, slopes, products, masks = fr.i64(0), 0.0, fr.i64(0), fr.i64(0)
+        for j in range(3):
+            after = j + 1
+            fields += fr.i64(-1) & (1 << EDGES[after] - EDGES[j]) - 1
+        for j in range(2):
+            slopes += three / (CLOSE[j + 1] - CLOSE[j])
+        for j in range(2):
+            for m in range(2):
+                products += SHIFTS[j] * SHIFTS[m] * 10**7
+        for j in range(2):
+            masks += (1 << (SHIFTS[j] if j else 4)) + (1 << max(SHIFTS[j], PAIR[1 - j]))
+        fields, slopes + 0.5, products, masks
+        """,
+        [2**40 + 509, 450, 48 * 48 * 10**7, 2**41 + 272],
+    ),
+    "a_short_loop_keeps_each_elements_type": (
+        """
+        exact, whole, trues = fr.i64(0), fr.i64(0), 0
+        for j in range(3):
+            trues += MIXED[j] is True
+            if j == 0:
+                exact = (n + 100_000_001) * MIXED[j]
+        for j in range(2):
+            whole += int((big + 1, three / 2)[j])
+        exact, whole, trues
+        """,
+        [300_300_003, BIG + 2, 1],
+    ),
+    "arithmetic_on_a_lookup": (
+        """
+        s = SHIFTS[three - 2]
+        s * 10**8 // 7, -s % 7, (1 << s) >> 38, s > 8, ~s, 2**s, s / 3 * 3e9, max(s, 50)
+        """,
+        [4 * 10**9 // 7, 2, 4, 1, -41, 2**40, 4 * 10**10, 50],
+    ),
+    "an_annotation_rounds_no_later_value": (
+        """
+        a: float = 0.0
+        a = three - 1
+        if n < 0:
+            b: fr.f32 = 0
+        b = big + 1
+        c: "count" = 4
+        d: "x[99]" = 5
+        x[a], b, c, d
+        """,
+        [10, BIG + 1, 4, 5],
     ),
     "annotations": (
         """
@@ -264,3 +324,16 @@ def test_each_step_of_a_loop_has_its_own_shared_array(dev, steps):
 
     got = run(dev, exchange, np.zeros(64, np.int32), groups=1)
     assert got.tolist() == [sum(range(steps))] * 64
+
+
+def test_a_lookup_is_checked_where_it_stands(dev):
+    table = 1, 2, 3
+
+    @fr.kernel
+    def kernel(n: fr.i32, out: fr.Out[fr.i32]):
+        found = table[n]
+        if n < 3:
+            out[0] = found
+
+    with pytest.raises(fr.KernelError, match=r"(?s)index 7 .*found = table\[n\]"):
+        run(dev, kernel, 7, np.zeros(1, np.int32))

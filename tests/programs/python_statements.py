@@ -282,6 +282,11 @@ class Function:
             [
                 [f"for {j} in range(3):", f"    note(log, position({j}))"],
                 [
+                    f"for {j} in range(2):",
+                    f"    note(log, SHIFTS[{j} + 1] * SHIFTS[{j}] * 10**7)",
+                    f"    note(log, 1 << (SHIFTS[{j}] if {j} else 4))",
+                ],
+                [
                     self.values.fill(f"{pairs} = ({{i32}}, {{i64}}), ({{i64}}, {{i32}})"),
                     f"for {j} in range(2):",
                     f"    for {k} in range({j}, 2):",

@@ -97,6 +97,8 @@ REFUSED = {
     "m = 3\nout[i] = n is m  # here": "use == for numbers",
     "out[i] = fr.u64(n) if n else -1": "-1 does not fit u64",
     "out[i] = (1 << 99999) >> 99998": "fits no type",
+    "m = 2**64 + 1\nif n:  # here\n    m = 0": "does not fit u64",
+    "m: (fr.f32,)[1] = 0": "annotation of 'm' is unknown: tuple index",
     "m: 'fr.i46' = 0": "annotation of 'm' is unknown",
     "for j in range(2):\n    out[j] = missing  # here": "'missing' is not defined",
     "t = fr.local(fr.f32, 4)\nt[0, 1] = 0  # here": r"flat, so write t\[i \* width \+ j\]",

@@ -107,3 +107,29 @@ def test_the_budget_gives_way_to_a_barrier_that_needs_registers():
             fr.barrier()
 
     assert arrays_in_memory(uniform) == 0
+
+
+def test_what_is_computed_from_a_lookup_needs_no_further_table():
+    palette = tuple(
+        range(0, 1 << 24, 1 << 12)
+    )  # a second copy would pass the limit on local memory
+
+    @fr.kernel
+    def kernel(x: fr.InOut[fr.f32]):
+        colour = palette[int(x[0])]
+        x[0] = (colour & 255) / 255 * x[1] + (colour >> 8) * x[2] + colour * fr.i64(x[3])
+
+    assert [array.count for array in kernel.program.buffers[1:]] == [4096]
+
+
+def test_a_huge_nest_is_not_expanded_for_its_lookups():
+    table = tuple(range(32))
+
+    @fr.kernel
+    def kernel(x: fr.InOut[fr.i32]):
+        for a in range(32):
+            for b in range(32):
+                for c in range(32):
+                    x[0] += table[a] * table[c] * x[1] + table[b] * table[c]
+
+    assert loops(kernel)

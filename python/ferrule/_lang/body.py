@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,18 @@ from typing import Any
 from ferrule import ir
 from ferrule._dtypes import DType, bool_, is_float, is_integer
 from ferrule._lang.plan import Plan
-from ferrule._lang.values import Array, Scalar, Vector, cast, describe, is_constant, scalar
+from ferrule._lang.values import (
+    Array,
+    Pick,
+    Scalar,
+    Vector,
+    cast,
+    describe,
+    is_constant,
+    is_looked_up,
+    literals,
+    scalar,
+)
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_scratch
 
@@ -26,6 +37,8 @@ class Body:
         self.location: ir.Location | None = None
         self.picks = 0  # how many run-time indices into vectors and tuples there have been
         self.new_shared: list[str] = []  # the shared arrays declared in the innermost open loop
+        # The short loops that would, if expanded, make each of these variables a constant.
+        self.counted: dict[str, frozenset[Hashable]] = {}
         self._mutable: set[str] = set()
         self._names = itertools.count()
         self._count = 0
@@ -51,7 +64,40 @@ class Body:
     def let(self, value: Scalar) -> Scalar:
         name = self.name()
         self.add(ir.Let, name, value.expr)
-        return Scalar(ir.Var(name), value.dtype, signless=value.signless)
+        if loops := self._loops_behind(value.expr):
+            self.counted[name] = loops
+        return Scalar(ir.Var(name), value.dtype, value.choice, from_u64=value.from_u64)
+
+    def _loops_behind(self, *expressions: Any) -> frozenset[Hashable] | None:
+        """None if the expressions depend on anything but constants and short loops' counters."""
+        loops: frozenset[Hashable] = frozenset()
+        pending = list(expressions) if self.plan.open_loops else [None]
+        while pending:
+            match pending.pop():
+                case ir.Var(name) if name in self.counted:
+                    loops |= self.counted[name]
+                case ir.Apply(_, operands):
+                    pending += operands
+                case ir.Cast(_, operand):
+                    pending.append(operand)
+                case Pick(_, items, index):
+                    pending += (*items, index)
+                case ir.Const():
+                    pass
+                case _:
+                    return None
+        return loops
+
+    def make_constant(self, *selectors: ir.Expr) -> None:
+        """Asks for the loops to be expanded whose counters the selectors are made of."""
+        if loops := self._loops_behind(*selectors):
+            self.plan.expand(loops)
+
+    def keep_literal(self, result: Any, operands: Sequence[Any], *conditions: ir.Expr) -> None:
+        """`T[j + 1] - T[j]` is no single choice of literals, so only expanding keeps it exact."""
+        if isinstance(result, Scalar) and not result.choice and all(map(literals, operands)):
+            choices = (x.choice for x in operands if isinstance(x, Scalar))
+            self.make_constant(*conditions, *(choice.selector for choice in choices if choice))
 
     def variable(self, value: Scalar) -> Scalar:
         """Declares a variable that will be assigned again."""
@@ -67,7 +113,9 @@ class Body:
                 return replace(self.hold(replace(value, present=None)), present=flag.expr)
             case Scalar(ir.Var(name)):
                 return self.let(value) if name in self._mutable else value
-            case Scalar(expr, _, None) if not isinstance(expr, ir.Const):
+            case Scalar(ir.Const()):
+                return value
+            case Scalar(_, _, choice) if not choice or is_looked_up(value):
                 return self.let(value)
             case Vector(items):
                 return Vector(tuple(map(self.hold, items)))

@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,11 +100,13 @@ def _cast(dtype: DType, body: Body, value: Any) -> Any:
 def _int(body: Body, value: Any) -> Any:
     """An integer keeps its value, in a type that has a sign as Python's does."""
 
-    def one(item: Any) -> v.Scalar:
+    def one(item: v.Scalar) -> v.Scalar:
+        if item.choice and is_integer(item.dtype):
+            return item
         if item.choice and all(map(math.isfinite, item.choice.items)):
             return v.chosen(item, [int(number) for number in item.choice.items])
-        if item.dtype is u64:
-            return replace(v.cast(item, u64), signless=True)
+        if item.dtype is u64 or item.from_u64:
+            return v.int_of_u64(item)
         return v.cast(item, i64 if item.dtype in (u32, i64) else i32)
 
     return v.elementwise(lambda item: one(v.scalar(item)), value)
@@ -174,7 +175,10 @@ def _random(body: Body, seed: Any, counter: Any) -> Any:
 
 
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
-    return functools.reduce(partial(operators.apply, op), (second, *more), first)
+    operands = first, second, *more
+    result = functools.reduce(partial(operators.apply, op), operands)
+    body.keep_literal(result, operands)
+    return result
 
 
 def _len(body: Body, value: Any) -> Any:

@@ -141,10 +141,15 @@ class Expressions:
             raise unsupported(operator)
         if isinstance(operator, ast.Pow):
             # A power uses its operands several times, and one of integers can fault.
-            return self._body.hold(operators.apply(Op.POW, *self._body.hold(operands)))
-        if any(isinstance(x, v.Vector) for x in operands):
+            return self._body.hold(self._apply(Op.POW, self._body.hold(operands)))
+        if any(isinstance(x, v.Vector) or operators.is_from_u64(x) for x in operands):
             operands = tuple(self._body.hold(x) if isinstance(x, v.Scalar) else x for x in operands)
-        return operators.apply(_OPERATORS[type(operator)], *operands)
+        return self._apply(_OPERATORS[type(operator)], operands)
+
+    def _apply(self, op: Op, operands: tuple[Any, ...]) -> Any:
+        result = operators.apply(op, *operands)
+        self._body.keep_literal(result, operands)
+        return result
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, v.Array):
@@ -165,9 +170,12 @@ class Expressions:
         position = self._body.position(index)
         position = self._body.hold(v.cast(position, v.widened(position.dtype)))
         picked = v.pick(items, position)
-        if not v.is_constant(items):
-            return self._body.let(picked)
-        return replace(picked, choice=v.Choice(position.expr, False, tuple(map(v.elastic, items))))
+        if len({x.dtype if isinstance(x, v.Scalar) else type(v.elastic(x)) for x in items}) > 1:
+            self._body.make_constant(position.expr)  # so that each keeps its own type
+        if v.is_constant(items):
+            choice = v.Choice(position.expr, position.dtype, tuple(map(v.elastic, items)))
+            picked = replace(picked, choice=choice)
+        return self._body.let(picked)
 
     def _binary(self, node: ast.expr) -> Any:
         # A long sum leans left; walking it in a loop keeps both this and the IR shallow.
@@ -246,7 +254,9 @@ class Expressions:
         lets = [s for block in blocks for s in block]
         if picks == self._body.picks and all(map(is_pure, lets)):
             self._body.statements += lets
-            return operators.select(self._body.hold(condition), *results)
+            selected = operators.select(self._body.hold(condition), *results)
+            self._body.keep_literal(selected, results, condition.expr)
+            return selected
 
         def variable(items: list[v.Scalar]) -> ir.Var:
             self._body.add(ir.Let, name := self._body.name(), ir.Const(items[0].dtype, 0))
@@ -262,6 +272,7 @@ class Expressions:
             return replace(merged, present=variable([v.Scalar(flag, bool_) for flag in flags]))
 
         merged = v.elementwise(merge, *results)
+        self._body.keep_literal(merged, results, condition.expr)
         self._body.add(ir.If, condition.expr, *map(tuple, blocks))
         return merged
 

@@ -15,10 +15,11 @@ from ferrule._lang import values as v
 from ferrule._lang.constants import PYTHON_OPERATORS, fold
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
-from ferrule.ir._typing import FLOAT_FUNCTIONS, result_type
+from ferrule.ir._typing import COMPARISONS, FLOAT_FUNCTIONS, result_type
 
 _MAX_MULTIPLIED_POWER = 8
 _MAX_LITERAL_BITS = 1 << 13
+_MAX_FLOAT_TABLE = 32  # each thread fills its own copy of every table
 _ON_FLOATS = (Op.DIV, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)
 _ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT, Op.MIN, Op.MAX)
 _FOR_BOOLS = {Op.MIN: Op.AND, Op.MAX: Op.OR}
@@ -71,18 +72,36 @@ def _on_each_choice(op: Op, values: Sequence[Any]) -> Any:
     columns = [v.literals(x) if isinstance(x, v.Scalar) else (x,) * count for x in values]
     if any(len(column) != count for column in columns):
         return _NO_ANSWER
+    results = [_in_python(op, row) for row in zip(*columns, strict=True)]
     try:
-        return v.chosen(like, [_in_python(op, row) for row in zip(*columns, strict=True)])
+        result = v.chosen(like, results)
     except ProgramError:  # one of the results is not a number that a type holds
         return _NO_ANSWER
+    if not v.is_looked_up(like):
+        return result
+    if is_float(result.dtype):
+        return result if count <= _MAX_FLOAT_TABLE else _NO_ANSWER
+    return _without_a_table(op, values, result) or result
+
+
+def _without_a_table(op: Op, values: Sequence[Any], result: v.Scalar) -> v.Scalar | None:
+    """`result` by run-time arithmetic, which is Python's in a type that holds every number."""
+    numbers = [number for value in values for number in v.literals(value)]
+    if op is Op.POW or not all(isinstance(n, int) and not isinstance(n, bool) for n in numbers):
+        return None
+    try:
+        dtype = v.unified_type([*numbers, *v.literals(result)])
+    except ProgramError:
+        return None
+    computed = _typed(op, [v.cast(value, dtype) for value in values])
+    return replace(result, expr=v.cast(computed, result.dtype).expr)
 
 
 def _typed(op: Op, values: Sequence[Any]) -> v.Scalar:
     if op in (Op.EQ, Op.NE) and any(map(v.may_be_none, values)):
         return _equality_with_none(op, values)
-    signless = any(isinstance(value, v.Scalar) and value.signless for value in values)
-    if signless and (op in (Op.SUB, Op.NEG, Op.NOT) or any(map(_has_sign, values))):
-        values = [v.cast(x, i64) if getattr(x, "signless", False) else x for x in values]
+    if any(map(is_from_u64, values)) and (unsigned := _on_int_of_u64(op, values)):
+        return unsigned
     dtype = v.common_type([*values, *_extremes(op, values)])
     if op in _ON_FLOATS:
         dtype = f32
@@ -97,7 +116,37 @@ def _typed(op: Op, values: Sequence[Any]) -> v.Scalar:
         return product
     result = result_type(op, [dtype] * len(operands))
     expression = fold(op, [operand.expr for operand in operands])
-    return v.Scalar(expression, result, signless=signless and result is u64)
+    return v.Scalar(expression, result)
+
+
+def is_from_u64(value: Any) -> bool:
+    return isinstance(value, v.Scalar) and value.from_u64
+
+
+def _on_int_of_u64(op: Op, values: Sequence[Any]) -> v.Scalar | None:
+    """None where the arithmetic of an i64 serves."""
+    plain = [v.cast(x, u64) if is_from_u64(x) else x for x in values]
+    if op in (Op.SUB, Op.NEG, Op.NOT, *_ON_FLOATS) or is_float(v.scalar(_other(values)).dtype):
+        return None
+    signed = next(filter(_has_sign, plain), None)
+    if signed is not None:
+        shifts = op in (Op.SHL, Op.SHR) and is_from_u64(values[0])
+        if not shifts and op not in (Op.MOD, Op.FLOOR_DIV, *COMPARISONS):
+            return None
+        plain = [v.cast(v.elastic(x), u64) for x in plain]
+    result = _typed(op, plain)
+    result = v.int_of_u64(result) if result.dtype is u64 else result
+    if signed is None or op in (Op.SHL, Op.SHR):
+        return result
+    # Any negative number compares with the u64 as it does with 0.
+    others = [
+        x if not is_from_u64(x) else v.cast(0 if op in COMPARISONS else x, i64) for x in values
+    ]
+    return _selected(_typed(Op.LT, (v.elastic(signed), 0)), _typed(op, others), result)
+
+
+def _other(values: Sequence[Any]) -> Any:
+    return next((v.elastic(x) for x in values if not is_from_u64(x)), 0)
 
 
 def _is_bool(value: Any) -> bool:
@@ -177,7 +226,7 @@ def negate(condition: v.Scalar | bool) -> v.Scalar | bool:
 def select(condition: v.Scalar, then: Any, otherwise: Any) -> Any:
     """`then if condition else otherwise`, for a condition that is held."""
     if isinstance(then, int | float) and isinstance(otherwise, int | float):
-        like = replace(condition, choice=v.Choice(condition.expr, True, ()))
+        like = replace(condition, choice=v.Choice(condition.expr, None, ()))
         return v.chosen(like, (then, otherwise))
     return v.elementwise(lambda *sides: _selected(condition, *sides), then, otherwise)
 

@@ -7,11 +7,14 @@ kernels. Where it is wrong, the plan is corrected and translation starts again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ferrule._dtypes import DType
+
+MAX_EXACT_STEPS = 1024  # of a nest of loops that is expanded only to keep constants exact
 
 
 class Form(NamedTuple):
@@ -28,6 +31,8 @@ class Plan:
     forms: dict[Hashable, Form] = field(default_factory=dict)
     outdated: bool = False  # `forms` changed during this attempt
     expanded: set[Hashable] = field(default_factory=set)  # loops translated once for each step
+    exact: set[Hashable] = field(default_factory=set)  # those among them that no revision drops
+    lengths: dict[Hashable, int] = field(default_factory=dict)  # of the loops that could be
     open_loops: list[Hashable] = field(default_factory=list)  # that could be, outermost first
     steps: list[int] = field(default_factory=list)  # of the open loops that are expanded
     # A constant branch or a short loop converts what it assigns, as any branch or loop does.
@@ -37,12 +42,23 @@ class Plan:
     def require(self, variable: Hashable, form: Form) -> None:
         self.forms[variable], self.outdated = form, True
 
+    def expand(self, loops: frozenset[Hashable]) -> None:
+        """For the next attempt, unless they have ended or the nest would be too large."""
+        nest = [loop for loop in self.open_loops if loop in {*loops, *self.exact, *self.expanded}]
+        if (
+            loops.issubset(nest)
+            and math.prod(map(self.lengths.__getitem__, nest)) <= MAX_EXACT_STEPS
+        ):
+            self.outdated |= not loops <= self.exact
+            self.exact |= loops
+
     def can_expand(self) -> bool:
         return any(loop not in self.expanded for loop in self.open_loops)
 
     def revise(self) -> bool:
         """Prepares the attempt after one that failed. False if nothing is left to try."""
         loops, self.open_loops, self.steps = self.open_loops, [], []
+        self.expanded |= self.exact
         if self.outdated:
             self.outdated = False
             return True
@@ -50,7 +66,7 @@ class Plan:
         # As a binary counter counts, so that no loop is expanded only for being inside another.
         for depth, loop in reversed(list(enumerate(loops))):
             if loop not in self.expanded:
-                self.expanded = (self.expanded | {loop}).difference(loops[depth + 1 :])
+                self.expanded = (self.expanded | {loop}).difference(loops[depth + 1 :]) | self.exact
                 return True
         if self.keeps_types and self.kept_a_type:
             self.keeps_types = False

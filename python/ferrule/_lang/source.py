@@ -70,7 +70,7 @@ class Source:
                 return None
             except Error:
                 raise
-            except (NameError, AttributeError, TypeError) as error:
+            except Exception as error:
                 raise ProgramError(f"the annotation of {name!r} is unknown: {error}") from None
         return annotation
 

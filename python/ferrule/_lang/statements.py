@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -144,16 +144,26 @@ class Call:
         return False
 
     def _annotation(self, target: ast.expr, written: ast.expr) -> object:
-        while isinstance(written, ast.Constant) and isinstance(written.value, str):
-            try:
-                written = ast.parse(written.value.strip(), mode="eval").body
-            except SyntaxError:
-                return None
+        if isinstance(written, ast.Constant) and isinstance(written.value, str):
+            return self._quoted_annotation(target, written.value)
         names = {node.id for node in ast.walk(written) if isinstance(node, ast.Name)}
         if names & self._source.scopes.locals:  # such as `x.dtype`
             return self._evaluate(written)
         # Python never evaluates a local's annotation, so a closure may not hold what it names.
         return self._source.evaluate(ast.unparse(written), ast.unparse(target))
+
+    def _quoted_annotation(self, target: ast.expr, text: str) -> object:
+        """Prose is a remark, and so is a word that names nothing."""
+        try:
+            written = ast.parse(text.strip(), mode="eval").body
+        except SyntaxError:
+            return None
+        try:
+            return self._understudy()._annotation(target, written)
+        except ProgramError:
+            if isinstance(written, ast.Name):
+                return None
+            raise
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         match target:
@@ -211,8 +221,8 @@ class Call:
 
     # A path that a constant rules out is translated apart from the kernel, for its types alone.
 
-    def _understudy(self) -> Call:
-        body = Body(self._body.index, Plan(keeps_types=False))
+    def _understudy(self, plan: Plan | None = None) -> Call:
+        body = Body(self._body.index, plan or Plan(keeps_types=False))
         call = Call(body, self._source, self._callers, self._sites)
         for name, value in self._variables.visible().items():
             call._variables.assign(name, value)
@@ -223,9 +233,14 @@ class Call:
         """Gives the variables as they would be afterwards."""
         if not statements:
             return {}
-        call = self._understudy()
-        with suppress(ProgramError):
-            call._statements(statements)
+        plan = Plan(keeps_types=False)
+        while True:
+            call = self._understudy(plan)
+            with suppress(ProgramError):
+                call._statements(statements)
+                break
+            if not plan.revise():
+                break
         self._returns.untaken += call._returns.values
         return call._variables.visible()
 
@@ -243,7 +258,7 @@ class Call:
             self._counted(loop, name, bounds)
             return False
         plan.open_loops.append(key)  # and left there by an error, for the plan to revise
-        ended = False
+        plan.lengths[key], ended = len(steps), False
         if key in plan.expanded:
             dtype = v.common_type(bounds)
             for number in steps:
@@ -255,7 +270,7 @@ class Call:
                 if ended:
                     break
         else:
-            self._counted(loop, name, bounds)
+            self._counted(loop, name, bounds, key)
         plan.open_loops.pop()
         return ended
 
@@ -273,13 +288,16 @@ class Call:
             raise ProgramError("range's step is 0; it must be positive or negative")
         return bounds
 
-    def _counted(self, loop: ast.For, name: str, bounds: list[Any]) -> None:
+    def _counted(self, loop: ast.For, name: str, bounds: list[Any], key: Hashable = None) -> None:
+        """`key` is the plan's, for a loop that could be expanded instead."""
         step = bounds[2]
         descends = isinstance(step, int) and step < 0
         dtype = v.common_type([*bounds[:2], abs(step) if descends else step])
         if not is_integer(dtype):
             raise ProgramError(f"range takes 32- or 64-bit integers, not {dtype}; use int()")
         counter = self._body.name()
+        if key:
+            self._body.counted[counter] = frozenset({key})
         value: ir.Expr = ir.Var(counter)
         if descends and not is_signed(dtype):
             # An unsigned step cannot be negative, so the counter's complement counts up instead.

@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     """Literals of which one is chosen at run time. Each still has no type until it meets one."""
 
     selector: ir.Expr  # an index, or a condition that chooses the first of two
-    is_condition: bool
+    index_type: DType | None  # None for a condition
     items: tuple[int | float, ...]
 
 
@@ -68,7 +68,7 @@ class Scalar:
     dtype: DType
     choice: Choice | None = None
     present: ir.Expr | None = None  # if the value may be None: false then, and `expr` is 0
-    signless: bool = False  # `int()` of a u64, which turns i64 where a sign is called for
+    from_u64: bool = False  # an i64 that `int()` made of a u64: a set top bit is not a sign
 
 
 @dataclass(frozen=True)
@@ -191,10 +191,15 @@ def chosen(like: Scalar, items: Sequence[Any], dtype: DType | None = None) -> Sc
     choice = None if dtype else like.choice._replace(items=tuple(map(elastic, items)))
     dtype = dtype or unified_type(items)
     constants = tuple(cast(item, dtype).expr for item in items)
-    if like.choice.is_condition:
-        return Scalar(ir.Apply(ir.Op.SELECT, (like.choice.selector, *constants)), dtype, choice)
-    node = replace(typing.cast(Pick, like.expr), dtype=dtype, items=constants)
-    return Scalar(typing.cast(ir.Expr, node), dtype, choice)
+    selector, index_type, _ = like.choice
+    if index_type is None:
+        return Scalar(ir.Apply(ir.Op.SELECT, (selector, *constants)), dtype, choice)
+    return Scalar(typing.cast(ir.Expr, Pick(dtype, constants, selector, index_type)), dtype, choice)
+
+
+def is_looked_up(value: Any) -> bool:
+    """Whether it is a choice by an index, for which other items would take another table."""
+    return isinstance(value, Scalar) and bool(value.choice and value.choice.index_type)
 
 
 def scalar(value: Any, dtype: DType | None = None) -> Scalar:
@@ -217,14 +222,20 @@ def cast(value: Any, dtype: DType) -> Scalar:
         value = _truncated(value, dtype) if is_integer(dtype) else bool(value)
     typed = scalar(value, dtype)
     if typed.dtype is dtype:
-        plain = not (typed.choice or typed.present or typed.signless)
+        plain = not (typed.choice or typed.present or typed.from_u64)
         return typed if plain else Scalar(typed.expr, dtype)
-    if typed.choice:
+    if typed.choice and not (is_looked_up(typed) and is_integer(typed.dtype)):
         return chosen(typed, typed.choice.items, dtype)
+    if typed.from_u64 and is_float(dtype):
+        typed = cast(typed, u64)
     number = known(typed)
     if isinstance(number, int) and is_integer(dtype):
         return Scalar(wrapped(number, dtype), dtype)
     return Scalar(ir.Cast(dtype, typed.expr), dtype)
+
+
+def int_of_u64(value: Scalar) -> Scalar:
+    return replace(cast(value, i64), from_u64=True)
 
 
 def converted(value: Any, dtype: DType) -> Scalar:

@@ -90,9 +90,9 @@ class Variables:
         return self._function_wide[name].value
 
     def annotate(self, name: str, dtype: DType | None) -> None:
-        """Later assignments convert to `dtype` too, if their value fits it."""
+        """A 64-bit `dtype` widens the integers of later assignments too, if they fit it."""
         self._annotated.pop(name, None)
-        if dtype and dtype.itemsize >= 4:
+        if dtype and dtype.itemsize == 8:
             self._annotated[name] = dtype
 
     def assign(self, name: str, value: Any, *, retypes: bool = False) -> None:
@@ -209,6 +209,8 @@ class Variables:
         # A form is out of date if an earlier variable has since made this value wider.
         if not (dtype and (value is None or all(v.fits(x, dtype) for x in _items(value)))):
             dtype = _variable_type(value)
+        if not zeroed:
+            v.require_fit(_items(value), dtype)
 
         def declare(item: Any) -> v.Scalar:
             variable = self._body.variable(v.converted(0 if zeroed else item, dtype))
