@@ -223,6 +223,7 @@ void Pool::leave_room_on_host() noexcept {
     if (room >= (kHostShare - 1) * held) return;
     trim((room + held) / kHostShare, host_only);
     backend_->trim();
+    if (!host_only) backend_->await_releases();  // or the next allocation could come before them
   };
   if (pooled - pooled_on_host >= HostMemory::kStep) {
     keep_to_share(pooled, HostMemory::address_space_room(), false);
