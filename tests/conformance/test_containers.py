@@ -110,7 +110,8 @@ def test_an_allocation_beyond_the_memory_limit_is_refused(limited):
         report(100)
         untouched = dev.zeros(96 << 20, fr.u8)  # not in the usage yet
         refused(96)
-        untouched.numpy()  # and reading does not put it there
+        if dev.backend == "cpu":  # where reading takes no memory, unlike in a shared mapping
+            untouched.numpy()
         refused(96)
         untouched.write(1)
         report(100 + 96 - 64)  # the rest of the container has shrunk

@@ -26,7 +26,12 @@ MUTATIONS = {
         "wrong result",
     ),
     "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result|no barrier after its optimiz"),
-    "residency_commit": ("backend.mm", "heap_.commit();", "", "is not resident"),
+    "residency_commit": (
+        "backend.mm",
+        "*frame);\n      heap_.commit();",
+        "*frame);",
+        "is not resident",
+    ),
     "keep_alive": (
         "backend.mm",
         "in_flight_.push_back(std::move(frame));",

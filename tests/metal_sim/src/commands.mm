@@ -1,5 +1,7 @@
 #include "commands.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "counters.h"
@@ -181,6 +183,9 @@ constexpr uint64_t kBytesPerCommand = 128;
   [self open].resources.insert(storage);
   // Through the host's mapping: a page that both mappings touch counts twice in the process's
   // resident size, and once on a Mac. The commit checks that the buffer is resident.
+  if (!storage->borrowed && range.length >= 1 << 20) {
+    madvise(storage->gpu, storage->length, MADV_DONTNEED);  // the bytes stay in the shared file
+  }
   return storage->host + range.location;
 }
 
