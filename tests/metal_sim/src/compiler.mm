@@ -24,7 +24,11 @@ struct Compiled {
 
 Compiled run_compiler(const std::string& source) {
   const int in = memfd_create("source", MFD_CLOEXEC), out = memfd_create("output", MFD_CLOEXEC);
-  require(pwrite(in, source.data(), source.size(), 0) == std::ssize(source), "no room for source");
+  if (pwrite(in, source.data(), source.size(), 0) != std::ssize(source)) {
+    close(in);
+    close(out);
+    return {nullptr, "the compiler has no room for the source"};
+  }
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, in, STDIN_FILENO);
