@@ -1,6 +1,7 @@
 """A row of attention.py: ferrule against each of SDPA's kernels, which run in a CUDA graph."""
 
 from functools import partial
+from itertools import product
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +17,8 @@ BACKENDS = {
     "cuda": {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION},
     "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
 }
+# A CPU without bf16 instructions is faster in f32, so torch may keep its operands that way.
+TYPES = {"cuda": [torch.bfloat16], "cpu": [torch.bfloat16, torch.float32]}
 
 
 def exact(q, keys, values):
@@ -47,14 +50,15 @@ def measure(dev, name, rows, length, dim, rounds):
     ours()
     check(out)
 
-    def peer(backend, heads_as_rows):
+    def peer(backend, dtype, heads_as_rows):
         queries = q.view(1, KV_HEADS, -1, dim) if heads_as_rows else q.transpose(0, 1)[None]
+        queries, *typed_caches = (t.to(dtype) for t in (queries, *caches))
 
         def work(turn):
             with sdpa_kernel(backend):
                 mixed = scaled_dot_product_attention(
                     queries,
-                    *caches[turn % copies][:, None],
+                    *typed_caches[turn % copies][:, None],
                     is_causal=rows > 1,
                     enable_gqa=not heads_as_rows,
                 )
@@ -63,10 +67,10 @@ def measure(dev, name, rows, length, dim, rounds):
         return _torch_graphs.timed(work, repeats, device, check)
 
     makers = {}
-    for kernel, backend in BACKENDS[device].items():
-        makers[f"SDPA {kernel}"] = partial(peer, backend, False)
+    for (kernel, backend), dtype in product(BACKENDS[device].items(), TYPES[device]):
+        makers[f"SDPA {kernel}, {dtype}"] = partial(peer, backend, dtype, False)
         if rows == 1:
-            makers[f"SDPA {kernel}, heads as rows"] = partial(peer, backend, True)
+            makers[f"SDPA {kernel}, {dtype}, heads as rows"] = partial(peer, backend, dtype, True)
     if rows == 1:
         unit, amount = "GB/s", cache.nbytes / 1e9
     else:
