@@ -3,7 +3,8 @@
 It has joint projections and a static cache, and makes logits for the last row alone. On CUDA, all
 but attention is compiled, a prompt or a step is one graph, the next token is chosen on the device,
 and the host reads tokens as far behind as ferrule's does. Attention is a library's kernel, so it is
-left out of the compiled parts, and each of torch's kernels is tried.
+left out of the compiled parts, and each of torch's kernels is tried. On the CPU, a prompt runs
+eagerly or is compiled whole, with its weights frozen so that they are packed only once.
 """
 
 import time
@@ -11,6 +12,7 @@ from collections import deque
 
 import numpy as np
 import torch
+from torch._inductor import config as inductor_config
 from torch.nn import functional as nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -51,12 +53,23 @@ def begin_step(table, masks, token, position, kv_heads):
     return table[token], masks[position], (position + 1).int().repeat(kv_heads)
 
 
+def frozen(work, options):
+    """`work` compiled whole, with the Parameters that it reads as constants."""
+    compiled = torch.compile(work, fullgraph=True, dynamic=False, options=options)
+    return torch.no_grad()(inductor_config.patch(freezing=True)(compiled))
+
+
 class TorchLlama:
     """The model that `config` and `read` describe, computed in `dtype`."""
 
     def __init__(self, config, read, capacity, dtype, device):
         def weight(name, *shape):
             return torch.from_numpy(read(f"{name}.weight", shape).astype(np.float32)).to(self.empty)
+
+        def freezable(*weights):
+            if device != "cpu":
+                return weights
+            return tuple(torch.nn.Parameter(w, requires_grad=False) for w in weights)
 
         def layer(n):
             def part(name, *shape):
@@ -66,9 +79,9 @@ class TorchLlama:
             qkv = [part(f"self_attn.{p}_proj", h * c.head_dim, c.width) for p, h in heads.items()]
             gate_up = [part(f"mlp.{p}_proj", c.hidden, c.width) for p in ("gate", "up")]
             return (
-                (part("input_layernorm", c.width), torch.cat(qkv)),
+                freezable(part("input_layernorm", c.width), torch.cat(qkv)),
                 [self.empty.new_zeros(c.kv_heads, capacity, c.head_dim) for _ in "kv"],
-                (
+                freezable(
                     part("self_attn.o_proj", c.width, c.heads * c.head_dim),
                     part("post_attention_layernorm", c.width),
                     torch.cat(gate_up),
@@ -103,8 +116,11 @@ class TorchLlama:
     def _check(self, logits, want):
         check_close(logits[0].cpu(), torch.from_numpy(want), TOLERANCES[self.empty.dtype])
 
-    def prefill(self, prompt, backend, want):
-        """A function that gives the seconds from `prompt`, on the host, to the next token there."""
+    def prefill(self, prompt, backend, want, frozen_options=None):
+        """A function that gives the seconds from `prompt`, on the host, to the next token there.
+
+        With `frozen_options`, which are torch.compile's, the whole prompt is compiled.
+        """
         ids, positions = torch.tensor(prompt, device=self.device), self.slots[: len(prompt)]
         parts = [self._compiled(f) for f in (before_attention, after_attention, predict)]
 
@@ -113,7 +129,7 @@ class TorchLlama:
                 attend = causal_ungrouped if backend == SDPBackend.EFFICIENT_ATTENTION else causal
                 return self._forward(parts, self.table[ids], positions, attend)
 
-        replay = capture(work, self.device)
+        replay = frozen(work, frozen_options) if frozen_options else capture(work, self.device)
         self._check(replay()[0], want)
 
         def run():
@@ -233,4 +249,13 @@ PROMPT_ATTENTION = {
         torch.float32: {"efficient": SDPBackend.EFFICIENT_ATTENTION},
     },
     "cpu": {torch.bfloat16: _FLASH, torch.float32: _FLASH},
+}
+# By device, the `frozen_options` that a prompt is tried with.
+PROMPT_COMPILATION = {
+    "cuda": {"torch.compile": None},
+    "cpu": {
+        "eager": None,
+        "frozen": {"max_autotune": False},
+        "frozen and tuned": {"max_autotune": True},
+    },
 }

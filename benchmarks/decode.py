@@ -98,7 +98,7 @@ def share_of_bandwidth(limit, model, context, count):
 
 def torch_prefills(config, read, prompt, want, device):
     """For bf16 and for f32, the forms of torch's prefill."""
-    from _torch_llama import PROMPT_ATTENTION, TorchLlama
+    from _torch_llama import PROMPT_ATTENTION, PROMPT_COMPILATION, TorchLlama
 
     peers = {}
     for dtype, backends in PROMPT_ATTENTION[device].items():
@@ -106,8 +106,11 @@ def torch_prefills(config, read, prompt, want, device):
             model = TorchLlama(config, read, len(prompt), dtype, device)
             peers[dtype] = forms_of_peer(
                 {
-                    f"{dtype}, {name}": partial(model.prefill, prompt, backend, want)
+                    f"{dtype}, {name}, {how}": partial(
+                        model.prefill, prompt, backend, want, options
+                    )
                     for name, backend in backends.items()
+                    for how, options in PROMPT_COMPILATION[device].items()
                 }
             )
     return peers
