@@ -25,7 +25,7 @@ class Cgroups {
 
  private:
   struct MemoryFiles {
-    bool is_v1;  // where the two swap figures include the memory
+    bool is_v1;  // in cgroup v1, `swap_limit` and `swap_usage` count memory plus swap
     std::string limit, usage, swap_limit, swap_usage, statistics;
     std::string kernel_usage = {};  // in v1, whose statistics do not say how much of it is cache
   };

@@ -23,8 +23,8 @@ uint64_t address_space_limit() {
   return is_set ? limit.rlim_cur : UINT64_MAX;
 }
 
-// Counting reads an entry for each page. The pool's own measurements spend one part in so many on
-// it.
+// Counting untouched pages reads an entry for each, so `room` may spend only one part in
+// this many of the elapsed time on counting.
 constexpr int kCountingShare = 20;
 
 // Of the whole pages in the block. A page that has only been read is mapped, to the system's shared

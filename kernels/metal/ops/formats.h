@@ -4,9 +4,8 @@
 enum : int { kF32, kF16, kBf16, kInt8, kInt4, kFp8 };
 enum : int { kBlock = 32 };  // elements that share a scale
 
-enum : int {
-  kCarried = 16
-};  // partial sums that are added plainly, before `carry` moves their sum
+// How many partial sums are added plainly, before `carry` moves their sum.
+enum : int { kCarried = 16 };
 
 // Moves `part` into `total`, and gives what rounding left over. A sum that goes on from that
 // remainder has an error that does not grow with its length.

@@ -69,9 +69,11 @@ class Body:
         return Scalar(ir.Var(name), value.dtype, value.choice, from_u64=value.from_u64)
 
     def _loops_behind(self, *expressions: Any) -> frozenset[Hashable] | None:
-        """None if the expressions depend on anything but constants and short loops' counters."""
+        """The short loops whose counters the expressions use. None if they use other variables."""
+        if not self.plan.open_loops:
+            return None
         loops: frozenset[Hashable] = frozenset()
-        pending = list(expressions) if self.plan.open_loops else [None]
+        pending = list(expressions)
         while pending:
             match pending.pop():
                 case ir.Var(name) if name in self.counted:

@@ -120,13 +120,18 @@ def _typed(op: Op, values: Sequence[Any]) -> v.Scalar:
 
 
 def is_from_u64(value: Any) -> bool:
+    """Whether `value` is the i64 that `int()` made of a u64."""
     return isinstance(value, v.Scalar) and value.from_u64
 
 
 def _on_int_of_u64(op: Op, values: Sequence[Any]) -> v.Scalar | None:
-    """None where the arithmetic of an i64 serves."""
+    """Computes `op` in u64, so that `int()` of 2^63 or more stays positive.
+
+    None where the operation is left to i64 or float arithmetic.
+    """
     plain = [v.cast(x, u64) if is_from_u64(x) else x for x in values]
-    if op in (Op.SUB, Op.NEG, Op.NOT, *_ON_FLOATS) or is_float(v.scalar(_other(values)).dtype):
+    partner = next((v.elastic(x) for x in values if not is_from_u64(x)), 0)
+    if op in (Op.SUB, Op.NEG, Op.NOT, *_ON_FLOATS) or is_float(v.scalar(partner).dtype):
         return None
     signed = next(filter(_has_sign, plain), None)
     if signed is not None:
@@ -138,15 +143,11 @@ def _on_int_of_u64(op: Op, values: Sequence[Any]) -> v.Scalar | None:
     result = v.int_of_u64(result) if result.dtype is u64 else result
     if signed is None or op in (Op.SHL, Op.SHR):
         return result
-    # Any negative number compares with the u64 as it does with 0.
+    # A negative partner needs the signed operation. It compares with any u64 as it does with 0.
     others = [
         x if not is_from_u64(x) else v.cast(0 if op in COMPARISONS else x, i64) for x in values
     ]
     return _selected(_typed(Op.LT, (v.elastic(signed), 0)), _typed(op, others), result)
-
-
-def _other(values: Sequence[Any]) -> Any:
-    return next((v.elastic(x) for x in values if not is_from_u64(x)), 0)
 
 
 def _is_bool(value: Any) -> bool:

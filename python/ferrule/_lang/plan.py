@@ -29,11 +29,11 @@ class Plan:
     """It lasts for all the attempts at one kernel."""
 
     forms: dict[Hashable, Form] = field(default_factory=dict)
-    outdated: bool = False  # `forms` changed during this attempt
+    outdated: bool = False  # `forms` or `exact` changed during this attempt
     expanded: set[Hashable] = field(default_factory=set)  # loops translated once for each step
-    exact: set[Hashable] = field(default_factory=set)  # those among them that no revision drops
-    lengths: dict[Hashable, int] = field(default_factory=dict)  # of the loops that could be
-    open_loops: list[Hashable] = field(default_factory=list)  # that could be, outermost first
+    exact: set[Hashable] = field(default_factory=set)  # loops that every later attempt expands
+    lengths: dict[Hashable, int] = field(default_factory=dict)  # each expandable loop's steps
+    open_loops: list[Hashable] = field(default_factory=list)  # the expandable ones, outermost first
     steps: list[int] = field(default_factory=list)  # of the open loops that are expanded
     # A constant branch or a short loop converts what it assigns, as any branch or loop does.
     keeps_types: bool = True
@@ -43,12 +43,9 @@ class Plan:
         self.forms[variable], self.outdated = form, True
 
     def expand(self, loops: frozenset[Hashable]) -> None:
-        """For the next attempt, unless they have ended or the nest would be too large."""
-        nest = [loop for loop in self.open_loops if loop in {*loops, *self.exact, *self.expanded}]
-        if (
-            loops.issubset(nest)
-            and math.prod(map(self.lengths.__getitem__, nest)) <= MAX_EXACT_STEPS
-        ):
+        """Has the next attempt expand `loops`, unless one has ended or the nest gets too large."""
+        nest = (loops | self.exact | self.expanded).intersection(self.open_loops)
+        if loops <= nest and math.prod(self.lengths[loop] for loop in nest) <= MAX_EXACT_STEPS:
             self.outdated |= not loops <= self.exact
             self.exact |= loops
 

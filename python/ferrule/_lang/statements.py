@@ -153,7 +153,7 @@ class Call:
         return self._source.evaluate(ast.unparse(written), ast.unparse(target))
 
     def _quoted_annotation(self, target: ast.expr, text: str) -> object:
-        """Prose is a remark, and so is a word that names nothing."""
+        """None for text that is no expression, or is one unknown name: Python ignores it too."""
         try:
             written = ast.parse(text.strip(), mode="eval").body
         except SyntaxError:
@@ -289,7 +289,7 @@ class Call:
         return bounds
 
     def _counted(self, loop: ast.For, name: str, bounds: list[Any], key: Hashable = None) -> None:
-        """`key` is the plan's, for a loop that could be expanded instead."""
+        """Emits a run-time loop. `key` names it in the plan, if it could be expanded instead."""
         step = bounds[2]
         descends = isinstance(step, int) and step < 0
         dtype = v.common_type([*bounds[:2], abs(step) if descends else step])

@@ -198,7 +198,7 @@ def chosen(like: Scalar, items: Sequence[Any], dtype: DType | None = None) -> Sc
 
 
 def is_looked_up(value: Any) -> bool:
-    """Whether it is a choice by an index, for which other items would take another table."""
+    """Whether `value` is chosen by an index, so that new literals would need a new table."""
     return isinstance(value, Scalar) and bool(value.choice and value.choice.index_type)
 
 
