@@ -8,18 +8,18 @@ import pytest
 import ferrule as fr
 from ferrule import ops
 from ferrule._compiler import Compiler
+from impostor import Impostor
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
 TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
 HOPPER = TUNED | {"matmul_wgmma", "gemm_i8_wgmma"}
 
 
-class Impostor(fr.Device):
-    """Host memory, for which the ops choose kernels as for CUDA. Each is compiled, and none run."""
+class CompilingImpostor(Impostor):
+    """Compiles each kernel that is recorded with NVRTC, and runs none."""
 
     def __init__(self, target, driver_version):
-        super().__init__("cpu")
-        self._backend, self._target = "cuda", target
+        super().__init__("cuda", target)
         self.compiler, self.built = Compiler("cuda", target, driver_version), set()
         self._nothing = self._compiled.compiler.build(NOTHING).image
 
@@ -74,7 +74,7 @@ def record_the_rest(dev, cb):
 )
 def test_each_generation(target, driver_version, tuned, monkeypatch):
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
-    with Impostor(target, driver_version) as dev:
+    with CompilingImpostor(target, driver_version) as dev:
         try:
             dev.compiler.check()
         except fr.UnavailableError as error:
