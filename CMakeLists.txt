@@ -24,7 +24,7 @@ find_package(Threads REQUIRED)
 
 # Each directory is one translation unit: it builds sooner, and a dispatch inlines end to end.
 function(ferrule_sources target directory)
-  file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${directory}/*.cpp)
   target_sources(${target} PRIVATE ${sources})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()

@@ -40,6 +40,7 @@ lint: dev
 	ruff check
 	ruff format --check
 	mypy
+	lint-imports --no-cache
 	clang-format --dry-run --Werror $(FORMATTED)
 	cmake -B build/strict -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \
 	  -DFERRULE_WERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0

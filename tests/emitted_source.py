@@ -31,10 +31,10 @@ import numpy as np
 
 import ferrule as fr
 from ferrule import ops
-from ferrule._compiler import Compiler
-from ferrule._emit import cuda
-from ferrule._emit.cpu import pieces
-from ferrule._resources import KERNELS
+from ferrule._compile.compiler import Compiler
+from ferrule._compile.emit import cuda
+from ferrule._compile.emit.cpu import pieces
+from ferrule._compile.sources import KERNELS
 from ferrule.ops import _trial
 from impostor import Impostor
 from programs import generate, python_source

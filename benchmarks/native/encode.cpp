@@ -8,7 +8,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "core/binder.h"
+#include "core/api/binder.h"
 
 namespace {
 

@@ -81,7 +81,8 @@ void bind_tape(nb::module_& module) {
   remembered(nb::class_<PyTape>(module, "Tape",
                                 "Captured work, which keeps alive all that it uses.",
                                 holding<PyTape, &PyTape::device>(), nb::is_weak_referenceable()))
-      .def_ro("device", &PyTape::device, nb::sig("def device(self) -> ferrule._device.Device"))
+      .def_ro("device", &PyTape::device,
+              nb::sig("def device(self) -> ferrule._runtime.device.Device"))
       .def(
           "replay",
           [](PyTape& self, const nb::kwargs& params) {
@@ -99,7 +100,7 @@ void bind_tape(nb::module_& module) {
       .def("barriers", [](const PyTape& self) { return self.core->recording()->barriers; })
       .def(
           "explain", [](const PyTape& self) { return explain(std::array{self.core->recording()}); },
-          nb::sig("def explain(self) -> ferrule._explain.Explanation"),
+          nb::sig("def explain(self) -> ferrule._runtime.explain.Explanation"),
           "Why each barrier is there.")
       .def("__len__", [](const PyTape& self) { return self.core->recording()->commands.size(); })
       .def("__repr__", [](const PyTape& self) {
@@ -131,7 +132,8 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
   return nb::class_<Self>(module, "CommandBuffer",
                           "Work being recorded. A refused call raises and changes nothing.",
                           holding<Self, &Self::device>(), nb::is_weak_referenceable())
-      .def_ro("device", &Self::device, nb::sig("def device(self) -> ferrule._device.Device"))
+      .def_ro("device", &Self::device,
+              nb::sig("def device(self) -> ferrule._runtime.device.Device"))
       .def(
           "dispatch",
           [](Self& self, nb::handle pipeline, nb::handle args, nb::handle threads,
@@ -202,7 +204,7 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
           "How many barriers the work so far needs.")
       .def(
           "explain", [](Self& self) { return explain(self.core.batches()); },
-          nb::sig("def explain(self) -> ferrule._explain.Explanation"),
+          nb::sig("def explain(self) -> ferrule._runtime.explain.Explanation"),
           "Why each barrier is there.")
       .def("signal_event", add_event<&CommandBuffer::signal_event>, "event"_a, "value"_a,
            nb::sig("def signal_event(self, event: Event, value: int) -> None"),

@@ -1,4 +1,4 @@
-// DLPack capsules, versioned and legacy. ferrule/_dlpack.py decides what may cross.
+// DLPack capsules, versioned and legacy. ferrule/_runtime/dlpack.py decides what may cross.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>

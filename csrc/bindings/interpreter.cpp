@@ -5,7 +5,7 @@
 #include <cmath>
 #include <deque>
 
-#include "core/device.h"
+#include "core/api/device.h"
 
 namespace ferrule::python {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include "core/error.h"
-#include "core/waiter.h"
+#include "core/base/error.h"
+#include "core/base/waiter.h"
 
 namespace ferrule::python {
 

@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
-#include "core/cgroup.h"
+#include "core/base/cgroup.h"
 
 #ifdef FERRULE_WITH_METAL
 #include "metal/probe.h"
@@ -43,7 +43,7 @@ T field(nb::handle record, const char* name) {
   return nb::cast<T>(record.attr(name));
 }
 
-// From a ferrule._compiler.Description.
+// From a ferrule._compile.compiler.Description.
 Signature to_signature(nb::handle description) {
   Signature signature{.parameters = {},
                       .workgroup_size = field<Dim3>(description, "workgroup_size"),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/interpreter.h"
-#include "core/binder.h"
+#include "core/api/binder.h"
 
 namespace ferrule::python {
 

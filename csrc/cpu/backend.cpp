@@ -1,6 +1,6 @@
 // The CPU backend. A leader thread takes submissions in order, so `submit` returns at once and a
 // waiting thread stays free to notice Ctrl-C.
-#include "core/backend.h"
+#include "core/seam/backend.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -13,8 +13,8 @@
 #include <malloc.h>
 #endif
 
-#include "core/cgroup.h"
-#include "core/spin.h"
+#include "core/base/cgroup.h"
+#include "core/base/spin.h"
 #include "cpu/library.h"
 #include "cpu/pages.h"
 #include "cpu/runner.h"

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 namespace ferrule::cpu {
 namespace {

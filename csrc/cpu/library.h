@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/pipeline.h"
+#include "core/seam/pipeline.h"
 
 namespace ferrule::cpu {
 

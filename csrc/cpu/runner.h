@@ -1,7 +1,7 @@
 // Runs a submission level by level: small levels on this thread, and the rest across the team.
 #pragma once
 
-#include "core/batch.h"
+#include "core/seam/batch.h"
 #include "cpu/team.h"
 
 namespace ferrule::cpu {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/spin.h"
+#include "core/base/spin.h"
 
 namespace ferrule::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/thread.h"
+#include "core/base/thread.h"
 
 namespace ferrule::cpu {
 

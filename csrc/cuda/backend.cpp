@@ -1,6 +1,6 @@
 // The CUDA backend. It uses the device's primary context, so its memory and streams mix with those
 // of PyTorch and CuPy.
-#include "core/backend.h"
+#include "core/seam/backend.h"
 
 #include <cstdlib>
 

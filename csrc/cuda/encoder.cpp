@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "core/dependencies.h"
+#include "core/schedule/dependencies.h"
 
 namespace ferrule::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "core/memory.h"
+#include "core/seam/memory.h"
 #include "cuda/driver.h"
 #include "cuda/worker.h"
 

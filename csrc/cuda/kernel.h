@@ -1,14 +1,15 @@
 // Loaded kernels, and a command as the call of one.
 #pragma once
 
-#include "core/batch.h"
-#include "core/marshal.h"
+#include "core/base/abi.h"
+#include "core/seam/batch.h"
+#include "core/seam/pipeline.h"
 #include "cuda/driver.h"
 
 namespace ferrule::cuda {
 
 // The most that every GPU lets a kernel declare as __shared__. A generated kernel with more keeps
-// its static arrays at the start of its dynamic shared memory: see ferrule/_emit/cuda.py.
+// its static arrays at the start of its dynamic shared memory: see _compile/emit/cuda.py.
 inline constexpr uint32_t kMaxStaticShared = 48 << 10;
 
 struct Kernel final : Executable {

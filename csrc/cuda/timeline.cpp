@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/spin.h"
+#include "core/base/spin.h"
 
 namespace ferrule::cuda {
 namespace {

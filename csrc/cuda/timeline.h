@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "core/backend.h"
+#include "core/seam/backend.h"
 #include "cuda/encoder.h"
 #include "cuda/worker.h"
 

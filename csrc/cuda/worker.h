@@ -5,7 +5,7 @@
 #include <deque>
 #include <mutex>
 
-#include "core/thread.h"
+#include "core/base/thread.h"
 
 namespace ferrule::cuda {
 

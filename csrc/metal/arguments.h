@@ -1,14 +1,14 @@
 // How a dispatch's arguments reach its kernel: constant memory, and addresses in a table.
 //
-// Array n is at slot n. A generated kernel finds its argument block (core/abi.h) at kBlockSlot; a
-// native one finds scalar n at slot n, which points into that block.
+// Array n is at slot n. A generated kernel finds its argument block (core/base/abi.h) at
+// kBlockSlot; a native one finds scalar n at slot n, which points into that block.
 #pragma once
 
 #include <array>
 #include <cstring>
 #include <utility>
 
-#include "core/batch.h"
+#include "core/seam/batch.h"
 #include "metal/objc.h"
 
 namespace ferrule::metal {

@@ -1,6 +1,6 @@
 #include "metal/arguments.h"
 
-#include "core/tensor.h"
+#include "core/seam/tensor.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))

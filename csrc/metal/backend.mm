@@ -1,6 +1,6 @@
 // The Metal 4 backend. A command buffer retains nothing and orders nothing, so the core keeps a
 // submission's buffers and pipelines alive, and this file its Frame, until `finish`.
-#include "core/backend.h"
+#include "core/seam/backend.h"
 
 #include <deque>
 #include <mutex>

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/batch.h"
+#include "core/seam/batch.h"
 #include "metal/heap.h"
 
 namespace ferrule::metal {

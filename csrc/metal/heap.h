@@ -6,7 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/memory.h"
+#include "core/seam/memory.h"
 #include "metal/objc.h"
 
 namespace ferrule::metal {

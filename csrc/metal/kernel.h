@@ -4,7 +4,7 @@
 #include <mutex>
 #include <optional>
 
-#include "core/pipeline.h"
+#include "core/seam/pipeline.h"
 #include "metal/compiler.h"
 #include "metal/heap.h"
 

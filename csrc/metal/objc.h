@@ -9,7 +9,7 @@
 #include <exception>
 #include <string>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 #if !__has_feature(objc_arc)
 #error "the Metal backend needs -fobjc-arc"

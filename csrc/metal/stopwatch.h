@@ -4,7 +4,7 @@
 // each command, and the GPU copies them out to the submission's Frame before the next round begins.
 #pragma once
 
-#include "core/batch.h"
+#include "core/seam/batch.h"
 #include "metal/objc.h"
 
 namespace ferrule::metal {

@@ -1,7 +1,7 @@
 // MTLTensors. Each lies over a buffer, so that the host can read it and the core can track it.
 #pragma once
 
-#include "core/tensor.h"
+#include "core/seam/tensor.h"
 #include "metal/heap.h"
 
 namespace ferrule::metal {

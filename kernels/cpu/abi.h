@@ -1,4 +1,4 @@
-// The device side of csrc/core/abi.h, for the CPU.
+// The device side of csrc/core/base/abi.h, for the CPU.
 //
 // Every kernel's library exports `fr_main`, which runs workgroups [first, end), numbered flat with
 // x fastest. A native kernel's entry is called from there once for each workgroup, with a pointer

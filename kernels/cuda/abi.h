@@ -1,4 +1,4 @@
-// The device side of csrc/core/abi.h, for CUDA.
+// The device side of csrc/core/base/abi.h, for CUDA.
 //
 // A generated kernel takes its argument block by value. A native kernel takes its parameters one by
 // one instead: a pointer for each array, and each scalar by value.

@@ -1,4 +1,4 @@
-// The device side of csrc/core/abi.h, for Metal.
+// The device side of csrc/core/base/abi.h, for Metal.
 //
 // Array n is at [[buffer(n)]], and the k-th dynamic shared array at [[threadgroup(k)]]. A generated
 // kernel finds its argument block at [[buffer(30)]]. A native kernel takes each scalar at its own

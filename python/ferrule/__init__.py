@@ -3,10 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from ferrule import _dynamo as _dynamo
 from ferrule import _hooks as _hooks  # registers the exit handler before any of the user's
 from ferrule import ir
-from ferrule._arrays import Buffer, Tensor
 from ferrule._core import (
     ArgumentTable,
     Binder,
@@ -22,10 +20,22 @@ from ferrule._core import (
     Tape,
     Write,
 )
-from ferrule._device import Availability, Device, Limits, Stats, devices
-from ferrule._dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
-from ferrule._explain import Barrier, Explanation
-from ferrule._kernel import Kernel, NativeKernel, func, kernel
+from ferrule._dtypes import (
+    DType,
+    QuantDType,
+    bf16,
+    bool_,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from ferrule._lang.annotations import In, InOut, Out, TensorArg
 from ferrule._lang.intrinsics import (
     atomic_add,
@@ -61,10 +71,15 @@ from ferrule._lang.intrinsics import (
     store,
     tanh,
 )
-from ferrule._native_tensor import NativeTensor, QuantReadiness, TensorSupport
-from ferrule._pipelines import Pipeline
-from ferrule._profile import Profile, Timing
-from ferrule._quant import QuantDType, QuantTensor
+from ferrule._lang.kernel import Kernel, NativeKernel, func, kernel
+from ferrule._runtime import dynamo as _dynamo  # noqa: F401
+from ferrule._runtime.arrays import Buffer, Tensor
+from ferrule._runtime.device import Availability, Device, Limits, Stats, devices
+from ferrule._runtime.explain import Barrier, Explanation
+from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
+from ferrule._runtime.pipelines import Pipeline
+from ferrule._runtime.profile import Profile, Timing
+from ferrule._runtime.quant import QuantTensor
 from ferrule.errors import (
     BindError,
     CompileError,

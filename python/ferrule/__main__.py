@@ -5,7 +5,7 @@ import dataclasses
 import sys
 
 import ferrule as fr
-from ferrule import _cache
+from ferrule._compile import cache
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -28,8 +28,21 @@ def _selftest(options: argparse.Namespace) -> int:
 
 
 def _show_cache(options: argparse.Namespace) -> int:
-    print(_cache.command(clear=options.clear))
+    print(_cache_report(clear=options.clear))
     return 0
+
+
+def _cache_report(*, clear: bool = False) -> str:
+    """Empties the cache if asked to, and gives the text to print."""
+    if (directory := cache.directory()) is None:
+        return "there is no home folder, so no kernels are cached; set FERRULE_CACHE_DIR"
+    before = cache.usage()
+    if not clear:
+        return f"{directory}: {before}, of at most {cache.MAX_BYTES >> 30} GiB"
+    cache.trim(0)
+    left = cache.usage()
+    removed = cache.Usage(before.entries - left.entries, before.nbytes - left.nbytes)
+    return f"{directory}: removed {removed}" + (f"; {left} remain" if left.entries else "")
 
 
 def _seconds(text: str) -> float:
@@ -54,9 +67,9 @@ def main() -> int:
     )
     selftest.set_defaults(run=_selftest)
 
-    cache = commands.add_parser("cache", help="show the compile cache")
-    cache.add_argument("--clear", action="store_true", help="empty it")
-    cache.set_defaults(run=_show_cache)
+    show_cache = commands.add_parser("cache", help="show the compile cache")
+    show_cache.add_argument("--clear", action="store_true", help="empty it")
+    show_cache.set_defaults(run=_show_cache)
 
     options = parser.parse_args()
     try:

@@ -1,9 +1,9 @@
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self
 
-import ferrule._device
-import ferrule._explain
 import ferrule._hints
+import ferrule._runtime.device
+import ferrule._runtime.explain
 
 
 class Device:
@@ -260,7 +260,7 @@ class Tape:
     """Captured work, which keeps alive all that it uses."""
 
     @property
-    def device(self) -> ferrule._device.Device: ...
+    def device(self) -> ferrule._runtime.device.Device: ...
 
     def replay(self, /, **params: ferrule._hints.Number) -> Submitted:
         """
@@ -274,7 +274,7 @@ class Tape:
 
     def barriers(self) -> int: ...
 
-    def explain(self) -> ferrule._explain.Explanation:
+    def explain(self) -> ferrule._runtime.explain.Explanation:
         """Why each barrier is there."""
 
     def __len__(self) -> int: ...
@@ -285,7 +285,7 @@ class CommandBuffer:
     """Work being recorded. A refused call raises and changes nothing."""
 
     @property
-    def device(self) -> ferrule._device.Device: ...
+    def device(self) -> ferrule._runtime.device.Device: ...
 
     def dispatch(self, pipeline: ferrule._hints.Runnable, args: ferrule._hints.Arguments, threads: ferrule._hints.Extent, threadgroup_memory: ferrule._hints.Sizes = None) -> None:
         """Runs exactly `threads` threads in one dimension."""
@@ -312,7 +312,7 @@ class CommandBuffer:
     def barriers(self) -> int:
         """How many barriers the work so far needs."""
 
-    def explain(self) -> ferrule._explain.Explanation:
+    def explain(self) -> ferrule._runtime.explain.Explanation:
         """Why each barrier is there."""
 
     def signal_event(self, event: Event, value: int) -> None:

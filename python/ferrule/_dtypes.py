@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,7 +23,7 @@ class DType(type):
 
     itemsize: int
     _numpy: str  # its name there
-    _tag: int  # in the wire format, the digest and csrc/core/dtype.h
+    _tag: int  # in the wire format, the digest and csrc/core/base/dtype.h
     _kind: str  # "f", "i", "u" or "b"
 
     @property
@@ -123,3 +124,42 @@ def integer_range(dtype: DType) -> range:
 
 def integer_type(itemsize: int, *, signed: bool) -> DType:
     return _BY_NAME[f"{'i' if signed else 'u'}{8 * itemsize}"]
+
+
+BLOCK = 32  # quantized values that share one scale
+
+
+class QuantDType(enum.Enum):
+    """How a block of 32 values is stored."""
+
+    __module__ = "ferrule"
+
+    INT8 = "int8"  # GGUF's Q8_0
+    INT4 = "int4"  # GGUF's Q4_0
+    FP8_E8M0 = "fp8"  # OCP's MXFP8: E4M3 values with a power-of-two scale
+
+    @property
+    def bytes_per_element(self) -> float:
+        """The size of one value, without its share of the block's scale."""
+        return 0.5 if self is QuantDType.INT4 else 1
+
+
+# The types of a quantized tensor's data plane and scale plane.
+PLANE_TYPES: dict[QuantDType, tuple[DType, DType]] = {
+    QuantDType.INT8: (i8, f16),
+    QuantDType.INT4: (u8, f16),
+    QuantDType.FP8_E8M0: (u8, u8),
+}
+
+
+class Packing(enum.IntEnum):
+    """What the bytes of a u8 native tensor hold, as in csrc/core/base/dtype.h."""
+
+    NONE, INT4, FP8_E8M0 = range(3)
+
+
+def tensor_element(dtype: DTypeLike | QuantDType) -> tuple[DType, Packing]:
+    """How a native tensor of this type is stored. Scales are never part of it."""
+    if not isinstance(dtype, QuantDType):
+        return as_dtype(dtype), Packing.NONE
+    return PLANE_TYPES[dtype][0], Packing.NONE if dtype is QuantDType.INT8 else Packing[dtype.name]

@@ -6,7 +6,7 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 
 from ferrule._core import Param, Pipeline, Qualified, View
-from ferrule._kernel import Kernel, NativeKernel
+from ferrule._lang.kernel import Kernel, NativeKernel
 from ferrule.ir import Program
 
 Runnable: TypeAlias = Kernel | NativeKernel | Program | Pipeline

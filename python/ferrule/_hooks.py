@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from ferrule import _core
-from ferrule._explain import Command, Explanation
+from ferrule._compile import processes
+from ferrule._runtime.explain import Command, Explanation
 from ferrule.errors import _BY_CODE, OutOfMemoryError
 
 _EXIT_GRACE_SECONDS = 2.0
 _PLAIN = str, bytes, int, float, os.PathLike, type(None)
-after_shutdown: list[Callable[[], None]] = []  # run at exit, once callbacks have had their time
 
 
 def exception(code: int, message: bytes) -> Exception:
@@ -141,5 +141,4 @@ def _shut_down() -> None:
             f"ferrule: work failed and nothing waited for it: {type(error).__name__}: {error}",
             file=sys.stderr,
         )
-    for clean_up in after_shutdown:
-        clean_up()
+    processes.kill_all()  # only now, since a callback may have needed a kernel compiled

@@ -55,7 +55,7 @@ def _os_errors(doing: str, fix: str = "") -> _typing.Iterator[None]:
         raise UnavailableError(f"could not {doing}: {error}{fix and f'; {fix}'}") from error
 
 
-# In the order of `Errc` in csrc/core/error.h.
+# In the order of `Errc` in csrc/core/base/error.h.
 _BY_CODE: tuple[type[Exception], ...] = (
     TypeError,
     BindError,

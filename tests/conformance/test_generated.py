@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from ferrule import ir
-from ferrule._emit import cuda
-from ferrule._emit.cpu import pieces
+from ferrule._compile.emit import cuda
+from ferrule._compile.emit.cpu import pieces
 from ferrule.ir._walk import nodes
 from programs import generate, interpret, seeds
 from programs.running import run_case

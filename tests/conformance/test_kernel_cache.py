@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule import _cache
+from ferrule._compile import cache
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +119,6 @@ def test_sixteen_processes_race_while_one_clears():
     workers = [start(np.roll(range(8), n), n) for n in range(16)]
     deadline = time.monotonic() + 300
     while any(worker.poll() is None for worker in workers) and time.monotonic() < deadline:
-        _cache.command(clear=True)
+        cache.trim(0)
         time.sleep(0.5)
     assert sum(map(compiles, workers)) >= 8

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "core/binder.h"
+#include "core/api/binder.h"
 #include "expect.h"
 
 namespace ferrule {

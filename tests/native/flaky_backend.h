@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "core/backend.h"
-#include "core/waiter.h"
+#include "core/base/waiter.h"
+#include "core/seam/backend.h"
 
 namespace ferrule {
 

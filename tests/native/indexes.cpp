@@ -5,9 +5,9 @@
 #include <random>
 #include <set>
 
-#include "core/error.h"
-#include "core/open_ranges.h"
-#include "core/queued_uses.h"
+#include "core/base/error.h"
+#include "core/queue/queued_uses.h"
+#include "core/record/open_ranges.h"
 #include "expect.h"
 
 namespace ferrule {

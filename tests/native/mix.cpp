@@ -1,5 +1,5 @@
 // The kernel of client.h for the CPU backend. Built with the sanitizers, it shows them each access.
-#include "core/abi.h"
+#include "core/base/abi.h"
 
 using namespace ferrule;
 

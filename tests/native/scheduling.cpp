@@ -2,9 +2,9 @@
 #include <bitset>
 #include <random>
 
-#include "core/dependencies.h"
-#include "core/error.h"
-#include "core/scheduler.h"
+#include "core/base/error.h"
+#include "core/schedule/dependencies.h"
+#include "core/schedule/scheduler.h"
 #include "expect.h"
 
 namespace ferrule {

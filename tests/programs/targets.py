@@ -11,9 +11,9 @@ from unittest import mock
 
 import numpy as np
 
-from ferrule._compiler import Compiler
-from ferrule._resources import KERNELS
-from ferrule._toolchain.cpu import ISAS, usable_isas
+from ferrule._compile.compiler import Compiler
+from ferrule._compile.sources import KERNELS
+from ferrule._compile.toolchain.cpu import ISAS, usable_isas
 from programs.case import Outcome
 
 _ARM = "aarch64-linux-gnu"
@@ -77,7 +77,7 @@ class Target:
 
 
 def argument_block(case):
-    """The words of csrc/core/abi.h, and the word at which each array's address belongs."""
+    """The words of csrc/core/base/abi.h, and the word at which each array's address belongs."""
     words = list(
         struct.unpack("8Q", struct.pack("4Q8I", 0, *case.grid, *case.groups, *case.group, 0, 0))
     )

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule as fr
-from ferrule import _cache, _compiler, _resources
-from ferrule._compiler import Compiler
-from ferrule._toolchain.cpu import CpuToolchain, usable_isas
+from ferrule.__main__ import _cache_report
+from ferrule._compile import cache, compiler, sources
+from ferrule._compile.compiler import Compiler
+from ferrule._compile.toolchain.cpu import CpuToolchain, usable_isas
 
 KEY, OTHER = b"k" * 32, b"o" * 32
 
@@ -36,8 +37,8 @@ def constant(value, **options):
 
 
 def test_entries_are_private(root):
-    _cache.store(KEY, b"code")
-    assert _cache.load(KEY) == b"code" and _cache.load(OTHER) is None
+    cache.store(KEY, b"code")
+    assert cache.load(KEY) == b"code" and cache.load(OTHER) is None
     assert [stat.S_IMODE(path.stat().st_mode) for path in (root, *root.iterdir())] == [0o700, 0o600]
 
 
@@ -59,18 +60,18 @@ DAMAGE = {
 
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_bad_entry_is_a_miss_and_is_replaced(root, how):
-    _cache.store(KEY, b"right")
-    _cache.store(OTHER, b"wrong")
+    cache.store(KEY, b"right")
+    cache.store(OTHER, b"wrong")
     DAMAGE[how](entry(root, KEY))
-    assert _cache.load(KEY) is None
-    _cache.store(KEY, b"right")
-    assert _cache.load(KEY) == b"right"
+    assert cache.load(KEY) is None
+    cache.store(KEY, b"right")
+    assert cache.load(KEY) == b"right"
 
 
 def test_another_user_s_entry_is_a_miss(monkeypatch):
-    _cache.store(KEY, b"code")
+    cache.store(KEY, b"code")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert _cache.load(KEY) is None
+    assert cache.load(KEY) is None
 
 
 @pytest.mark.parametrize("where", ["file", "file/below", "~no-such-user/cache", "long" * 100])
@@ -80,33 +81,33 @@ def test_an_unusable_directory_costs_only_a_recompile(tmp_path, monkeypatch, whe
     monkeypatch.setenv("FERRULE_CACHE_DIR", where)
     compiler = Compiler("metal", "")
     assert [compiler.build(constant(1)).compiled for _ in range(2)] == [True, False]
-    assert "kernel" in _cache.command(clear=True) and (tmp_path / "file").read_text() == "mine"
+    assert "kernel" in _cache_report(clear=True) and (tmp_path / "file").read_text() == "mine"
 
 
 def test_a_failed_write_leaves_nothing_behind(root):
     entry(root, KEY).mkdir(parents=True)
-    _cache.store(KEY, b"code")
-    assert _cache.load(KEY) is None and len(list(root.iterdir())) == 1
+    cache.store(KEY, b"code")
+    assert cache.load(KEY) is None and len(list(root.iterdir())) == 1
 
 
 def test_the_least_recently_used_go_first(root, monkeypatch):
-    monkeypatch.setattr(_cache, "MAX_BYTES", 3500)
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
     keys = [bytes([n]) * 32 for n in range(5)]
     for age, key in enumerate(keys[:3]):
-        _cache.store(key, bytes(1000))
+        cache.store(key, bytes(1000))
         os.utime(entry(root, key), (age, age))
-    assert _cache.load(keys[0])
+    assert cache.load(keys[0])
     for key in keys[3:]:
-        _cache.store(key, bytes(1000))
+        cache.store(key, bytes(1000))
     assert [entry(root, key).exists() for key in keys] == [True, False, False, True, True]
 
 
 def test_the_command_reports_and_clears_only_its_own_files(root):
-    assert _cache.command() == f"{root}: 0 kernels (0.0 MiB), of at most 4 GiB"
-    _cache.store(KEY, bytes(3 << 19))
+    assert _cache_report() == f"{root}: 0 kernels (0.0 MiB), of at most 4 GiB"
+    cache.store(KEY, bytes(3 << 19))
     (root / "notes.kernel").write_text("mine")
-    assert _cache.command() == f"{root}: 1 kernel (1.5 MiB), of at most 4 GiB"
-    assert _cache.command(clear=True) == f"{root}: removed 1 kernel (1.5 MiB)"
+    assert _cache_report() == f"{root}: 1 kernel (1.5 MiB), of at most 4 GiB"
+    assert _cache_report(clear=True) == f"{root}: removed 1 kernel (1.5 MiB)"
     assert [path.name for path in root.iterdir()] == ["notes.kernel"]
 
 
@@ -114,7 +115,7 @@ def test_the_default_directory_is_the_user_s(monkeypatch, tmp_path):
     monkeypatch.delenv("FERRULE_CACHE_DIR")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert _cache.directory().is_relative_to(tmp_path) and _cache.directory().name == "ferrule"
+    assert cache.directory().is_relative_to(tmp_path) and cache.directory().name == "ferrule"
 
 
 def test_compiler_target_and_math_mode_are_each_in_the_key(tmp_path, monkeypatch):
@@ -145,28 +146,22 @@ def test_the_compiler_s_search_paths_are_in_the_key(monkeypatch):
 def copied(tmp_path, monkeypatch):
     """A copy of the package's files, from which keys are made."""
     package, only_sources = tmp_path / "ferrule", shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(_resources.PACKAGE, package, ignore=only_sources)
-    shutil.copytree(_resources.KERNELS, package / "kernels", dirs_exist_ok=True)
-    monkeypatch.setattr(_resources, "PACKAGE", package)
-    monkeypatch.setattr(_resources, "KERNELS", package / "kernels")
-    monkeypatch.setattr(_compiler, "generator_digest", _resources.generator_digest.__wrapped__)
+    shutil.copytree(sources.PACKAGE, package, ignore=only_sources)
+    shutil.copytree(sources.KERNELS, package / "kernels", dirs_exist_ok=True)
+    monkeypatch.setattr(sources, "PACKAGE", package)
+    monkeypatch.setattr(sources, "KERNELS", package / "kernels")
+    monkeypatch.setattr(compiler, "generator_digest", sources.generator_digest.__wrapped__)
     return package
 
 
 def test_an_edit_to_any_file_that_shapes_a_binary_changes_the_key(copied):
-    """Those are three packages, all of ferrule that they import, and the preludes."""
-    files = {p for name in ("ir", "_emit", "_toolchain") for p in (copied / name).rglob("*.py")}
+    """Those are two packages, the modules of ferrule that they import, and the preludes."""
+    files = {path for name in ("ir", "_compile") for path in (copied / name).rglob("*.py")}
     text = "".join(path.read_text() for path in files)
-    imported = set(re.findall(r"^ *from ferrule(?:\.| import )(\w+)", text, re.MULTILINE))
-    imported -= {
-        "ir",
-        "_emit",
-        "_toolchain",
-        "errors",
-        "_hooks",
-        "_resources",
-    }  # these make no code
-    files |= {copied / f"{name}.py" for name in {"_compiler", *imported}}
+    imported = set(re.findall(r"^ *from ferrule\.([\w.]+) import", text, re.MULTILINE)) - {"errors"}
+    modules = {copied / f"{name.replace('.', '/')}.py" for name in imported}
+    files |= set(filter(os.path.exists, modules))  # the rest are packages
+    assert {copied / "_dtypes.py", copied / "_compile/emit/cpu/control.py"} <= files
     files |= {copied / "kernels/metal/abi.h", copied / "kernels/metal/prelude.h"}
     program = constant(1)
     key = Compiler("metal", "").describe(program).key
@@ -176,7 +171,7 @@ def test_an_edit_to_any_file_that_shapes_a_binary_changes_the_key(copied):
         assert key != before, path
 
 
-@pytest.mark.parametrize("folder", ["ir", "_emit", "_toolchain", "kernels/metal"])
+@pytest.mark.parametrize("folder", ["ir", "_compile/emit", "_compile/toolchain", "kernels/metal"])
 def test_a_key_is_refused_if_a_folder_of_sources_is_missing_or_empty(copied, folder):
     for damage in shutil.rmtree, os.mkdir:
         damage(copied / folder)

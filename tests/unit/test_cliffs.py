@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule._emit import cuda
-from ferrule._emit.cpu import pieces
-from ferrule._emit.cutting import weight
+from ferrule._compile.emit import cuda
+from ferrule._compile.emit.cpu import pieces
+from ferrule._compile.emit.cutting import weight
 from ferrule.ir import lower_for_emit
 
 WIDTH = 64

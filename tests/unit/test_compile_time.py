@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import ferrule as fr
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from ferrule.ir._uniformity import Uniformity
 from programs import python_source
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from common import child, passes
-from ferrule._toolchain import nvrtc
+from ferrule._compile.toolchain import nvrtc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux")
 
 HERE = Path(__file__).parent
 OPENING = """
 import ctypes
-from ferrule._toolchain import nvrtc
+from ferrule._compile.toolchain import nvrtc
 from common import *
 
 class Mock:

@@ -7,7 +7,7 @@ import pytest
 
 import ferrule as fr
 from ferrule import ops
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from impostor import Impostor
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")

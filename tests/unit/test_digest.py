@@ -14,7 +14,7 @@ from blake3 import blake3
 
 import ferrule as fr
 from ferrule import ir
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from ferrule._dtypes import ALL
 from ferrule.ir import MemoryKind, _codec, _wire
 from programs import generate, seeds
@@ -121,7 +121,7 @@ def test_it_is_computed_once_and_a_failure_is_not_remembered(monkeypatch):
 def test_it_is_the_same_in_every_process():
     script = """
 from blake3 import blake3
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from programs import generate
 for program in (generate(seed).program for seed in range(4)):
     source = Compiler("cpu", "neon").source(program) + Compiler("cuda", "sm_90").source(program)

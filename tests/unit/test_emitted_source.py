@@ -3,7 +3,7 @@
 import pytest
 
 import emitted_source
-from ferrule._emit import metal
+from ferrule._compile.emit import metal
 from ferrule.ops import _rows
 
 

@@ -15,7 +15,9 @@ import pytest
 
 import ferrule as fr
 from common import passes, values
-from ferrule import _cache, _hooks, _resources
+from ferrule import _hooks
+from ferrule.__main__ import _cache_report
+from ferrule._compile import cache, sources
 
 SEVEN = """
 import ferrule as fr
@@ -89,13 +91,13 @@ def test_a_user_with_no_home_runs_uncached(tmp_path, monkeypatch, chosen):
     for name in "HOME", "XDG_CACHE_HOME":
         monkeypatch.delenv(name, raising=False)
     assert [compile_and_run(), compile_and_run()] == [1, 1]
-    assert os.listdir(tmp_path) == ["temp"] and "FERRULE_CACHE_DIR" in _cache.command(clear=True)
+    assert os.listdir(tmp_path) == ["temp"] and "FERRULE_CACHE_DIR" in _cache_report(clear=True)
 
 
 def test_a_temp_folder_that_is_missing_or_goes_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "never made"))
     assert compile_and_run() == 1
-    _cache.trim(0)
+    cache.trim(0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "removed"))
     with pytest.raises(fr.UnavailableError, match=r"No such file.*removed.*TMPDIR"):
         compile_and_run()
@@ -143,7 +145,7 @@ def test_paths_with_spaces_quotes_and_accents(tmp_path, monkeypatch):
 def test_a_frozen_app_runs_uncached_and_needs_the_kernels_folder(tmp_path):
     package = tmp_path / "ferrule"
     unused = shutil.ignore_patterns("__pycache__", "kernels", "ops", "_selftest")
-    shutil.copytree(_resources.PACKAGE, package, ignore=unused)
+    shutil.copytree(sources.PACKAGE, package, ignore=unused)
     shutil.copy(fr._core.__file__, package)
     compileall.compile_dir(package, legacy=True, quiet=1)
     for source in package.rglob("*.py"):
@@ -153,7 +155,7 @@ def test_a_frozen_app_runs_uncached_and_needs_the_kernels_folder(tmp_path):
     command = [sys.executable, "-c", own_finders + SEVEN]
     answer = subprocess.check_output(command, text=True)
     assert answer.startswith("UnavailableError") and f"{package}/kernels/cpu/" in answer
-    shutil.copytree(_resources.KERNELS, package / "kernels")
+    shutil.copytree(sources.KERNELS, package / "kernels")
     assert subprocess.check_output(command, text=True).startswith("7 ")
     assert not (tmp_path / "cache").exists()
 

@@ -8,7 +8,7 @@ import pytest
 
 import ferrule as fr
 from ferrule import ir
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from ferrule.ir import Access, LinearType, MemoryKind
 from ferrule.ir._predicates import accepts, flatten
 

@@ -60,7 +60,7 @@ def test_importing_loads_nothing_slow():
     passes(
         "cpu",
         """
-        assert not [name for name in sys.modules if name.startswith("ferrule._emit")]
+        assert not [name for name in sys.modules if name.startswith("ferrule._compile.emit")]
         assert not {"ml_dtypes", "ferrule.ops"} & set(sys.modules)
         mapped = open("/proc/self/maps").read()
         assert "libcuda" not in mapped and "nvrtc" not in mapped

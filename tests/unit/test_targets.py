@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule._compiler import Compiler
-from ferrule._emit import cuda
-from ferrule._emit.cpu import pieces
+from ferrule._compile.compiler import Compiler
+from ferrule._compile.emit import cuda
+from ferrule._compile.emit.cpu import pieces
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
 from shared_arrays import mixer

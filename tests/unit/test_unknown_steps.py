@@ -5,8 +5,8 @@ import pytest
 import ferrule as fr
 from common import saxpy
 from ferrule import ir
-from ferrule._emit.cpu.control import ControlPrinter
-from ferrule._emit.metal import _Metal
+from ferrule._compile.emit.cpu.control import ControlPrinter
+from ferrule._compile.emit.metal import _Metal
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._lower import lower

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import ferrule as fr
 from ferrule import ir
-from ferrule._compiler import Compiler
+from ferrule._compile.compiler import Compiler
 from ferrule._dtypes import ALL
 from ferrule.ir import _wire
 from programs import generate, seeds

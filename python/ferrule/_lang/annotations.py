@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
-from ferrule._dtypes import DType, as_dtype, bool_, f32, i32
-from ferrule._quant import tensor_element
+from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, tensor_element
 from ferrule.errors import BindError, ProgramError
 from ferrule.ir import Access
 

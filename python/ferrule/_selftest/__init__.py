@@ -18,13 +18,13 @@ CHECKS = [*runtime.CHECKS, *language.CHECKS, *model.CHECKS]
 def run(device: str | None, probe_seconds: float) -> bool:
     """Whether every check passed. A probe's answer is information, and never a failure."""
     with fr.Device(device) as dev:
-        backend, name = dev.backend, dev.name
+        backend, name, needs_probes = dev.backend, dev.name, dev._traits.needs_probes
     print(f"ferrule {fr.__version__} on {backend}: {name}")
     print(f"{platform.platform()}, Python {platform.python_version()}, NumPy {np.__version__}")
 
     print("\nChecks")
     failures = sum(not _passes(check, device) for check in CHECKS)
-    if backend == "metal":
+    if needs_probes:
         print(f"  {model.trials()}")
     if "stand-in" in name:
         print("\nSpeed of the stand-in, which says nothing about any GPU")
@@ -32,7 +32,7 @@ def run(device: str | None, probe_seconds: float) -> bool:
         print("\nSpeed")
     failures += sum(not _passes(figure, device) for figure in figures.CHECKS)
     # Last, since one may leave the GPU unwell.
-    if backend == "metal" and probe_seconds:
+    if needs_probes and probe_seconds:
         print("\nOpen questions about Metal 4; ferrule relies on none of the answers")
         for question, answer in probes.answers(probe_seconds):
             print(f"  {question}\n{textwrap.indent(answer, '      ')}", flush=True)

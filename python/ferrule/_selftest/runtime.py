@@ -169,12 +169,12 @@ def bounds_checks(dev: fr.Device) -> None:
 def dlpack(dev: fr.Device) -> None:
     pair = Pair(dev)
     pair.both = dev.from_dlpack(pair.both)
-    if dev.backend != "cuda":  # the others can work on the host's own memory
+    if dev._traits.shares_host_memory:
         pair.both = dev.from_dlpack(host := pair.wanted.copy())
     with dev.command_buffer() as cb:
         pair.record(cb, range(4))
     pair.check()
-    if dev.backend != "cuda":
+    if dev._traits.shares_host_memory:
         expect(host, pair.wanted)
 
 

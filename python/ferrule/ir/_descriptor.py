@@ -19,7 +19,7 @@ from ferrule.ir._nodes import AtomicOp, Const, Location
 
 ENTRY = "fr_main"
 SIMD_WIDTH = 32
-LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/abi.h, which gives the argument block's layout
+LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/base/abi.h, which gives the argument block's layout
 
 
 @internal
@@ -74,7 +74,7 @@ class Parameter:
 
 
 class SiteKind(IntEnum):
-    """What a check tests. The numbers are those of `Site::Kind` in csrc/core/pipeline.h."""
+    """What a check tests. The numbers are those of `Site::Kind` in csrc/core/seam/pipeline.h."""
 
     BOUNDS = 0
     EXPONENT = 1

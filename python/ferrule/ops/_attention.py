@@ -3,12 +3,12 @@
 import math
 from typing import Any, Literal
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, f32, i32
-from ferrule._kernel import NativeKernel, func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import NativeKernel, func, template
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import Call, FlatLaunch, Launch, Position, ceil_div, record_together
 from ferrule.ops._choice import choose
 from ferrule.ops._helpers import LOWEST, RUN, carry, load_f32

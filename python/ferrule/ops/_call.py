@@ -8,10 +8,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
-from ferrule._kernel import Kernel, NativeKernel
+from ferrule._lang.kernel import Kernel, NativeKernel
+from ferrule._runtime.arrays import Tensor
 from ferrule.errors import BindError
 from ferrule.ops._helpers import LOWEST
 from ferrule.ops._scratch import note_dependency

@@ -1,7 +1,7 @@
 """Shares work among the CPU's tuned kernels. A group is one call of a C function."""
 
-from ferrule._arrays import Tensor
 from ferrule._dtypes import f32, i32
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._native import int_product_defines, product_defines, specialise
 from ferrule.ops._product import IntProduct, Lookup, Product

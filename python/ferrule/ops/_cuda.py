@@ -1,7 +1,7 @@
 """Shares work among the tuned CUDA kernels, which need sm_80 or later."""
 
-from ferrule._arrays import Tensor
 from ferrule._dtypes import bf16, f16, f32, i8, i32
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._native import int_product_defines, product_defines, specialise
 from ferrule.ops._product import IntProduct, Product

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer
 from ferrule._dtypes import ALL, bool_, f32, is_float
-from ferrule._kernel import Origin, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import Origin, template
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import FLOATS, Call, FlatLaunch
 from ferrule.ops._helpers import activate
 

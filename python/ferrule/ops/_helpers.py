@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from ferrule._dtypes import f32
-from ferrule._kernel import func
 from ferrule._lang import intrinsics as fr
+from ferrule._lang.kernel import func
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 # The lowest finite f32 starts a running maximum; -inf would make `maximum - maximum` NaN.

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import numpy as np
-
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
-from ferrule._kernel import kernel
 from ferrule._lang.annotations import Out
-from ferrule._quant import BLOCK, QuantDType, QuantTensor, quantize
+from ferrule._lang.kernel import kernel
+from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.quant import QuantTensor
 from ferrule.ops import _portable
 from ferrule.ops._call import Call, FlatLaunch, Launch, as_rows, record_together
 from ferrule.ops._choice import choose
@@ -21,9 +17,6 @@ from ferrule.ops._product import IntProduct, Product
 from ferrule.ops._rows import normalising
 from ferrule.ops._scratch import scratch
 from ferrule.ops._weights import Weights, check_weights
-
-if TYPE_CHECKING:
-    from ferrule import Device
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
 _FEW_ROWS = 4  # up to here, reading the weights once for each row beats a mostly empty tile
@@ -130,17 +123,6 @@ def gemm_i8_dequant(
         launches.append(_portable.transpose(b, transposed))
     problem = IntProduct(a, b if transpose_b else transposed, a_scales, b_scales, out)
     record_together(cb, [*launches, choose(call.device.backend, _portable.gemm_i8, problem)])
-
-
-def kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
-    """The kernels that multiply one f32 row, and many, by weights of this type."""
-    size = 2 * BLOCK
-    w = quantize(dev, np.zeros((size, size), np.float32), qdtype)
-    weights = Weights(qdtype.value, w.shape, w.data, w.scales)
-    x, out = dev.zeros((size, size), f32), dev.zeros((size, size), f32)
-    one = choose(dev.backend, _portable.matvec, Product(x[:1], weights, out[:1]))
-    many = choose(dev.backend, _portable.matmul, Product(x, weights, out))
-    return one.kernel.__name__, many.kernel.__name__
 
 
 @kernel

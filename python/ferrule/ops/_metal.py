@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ferrule._arrays import Tensor
+from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import DType, f32, i32
-from ferrule._kernel import NativeKernel, TunedKernel
 from ferrule._lang.annotations import In, Out
-from ferrule._resources import kernel_source
+from ferrule._lang.kernel import NativeKernel, TunedKernel
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _portable
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._product import IntProduct, Product

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ferrule._arrays import Tensor
+from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import DType
-from ferrule._kernel import NativeKernel, TunedKernel
 from ferrule._lang.annotations import In, Out
-from ferrule._resources import kernel_source
+from ferrule._lang.kernel import NativeKernel, TunedKernel
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._product import IntProduct, Product
 
 _FORMATS = ("f32", "f16", "bf16", "int8", "int4", "fp8")

@@ -6,9 +6,9 @@ They are unchecked: every index follows from shapes that the op has already comp
 from typing import Any, Literal
 
 from ferrule._dtypes import f32, i8, i32
-from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import func, template
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
 from ferrule.ops._product import IntProduct, Product

@@ -3,12 +3,12 @@ a Param: one SIMD group takes one head of one row."""
 
 from typing import Any, Literal
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer
 from ferrule._dtypes import f32, i32
-from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import func, template
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import Call, Position, Shape
 
 CACHE_AXES = "kv_heads, capacity, head_dim"

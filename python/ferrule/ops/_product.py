@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ferrule._arrays import Tensor
 from ferrule._core import Param
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._weights import Weights
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
-from ferrule._kernel import template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._quant import QuantTensor
+from ferrule._lang.kernel import template
+from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.quant import QuantTensor
 from ferrule.ops._call import IDS, Call, Launch, Position, as_rows
 from ferrule.ops._helpers import LOWEST, RUN, carry, group_max, group_sum, inverse_rms
 from ferrule.ops._weights import check_weights, load_weight

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ferrule._arrays import Tensor
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32, i64, u64
-from ferrule._kernel import func, template
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import func, template
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._call import IDS, Call, Launch, Position, ceil_div, record_together
 from ferrule.ops._helpers import group_max
 from ferrule.ops._scratch import scratch

@@ -16,9 +16,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ferrule._arrays import Buffer, Tensor
 from ferrule._core import CommandBuffer
 from ferrule._dtypes import DType
+from ferrule._runtime.arrays import Buffer, Tensor
 
 MAX_PRIVATE_BYTES = 64 << 20
 _ALIGNMENT = 256

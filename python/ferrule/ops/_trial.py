@@ -13,10 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from ferrule._arrays import Tensor
-from ferrule._device import Device
-from ferrule._dtypes import f32, i8
-from ferrule._quant import BLOCK, QuantDType
+from ferrule._dtypes import BLOCK, QuantDType, f32, i8
+from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.device import Device
 from ferrule.errors import CompileError, DeviceLostError, DispatchError
 from ferrule.ops._call import Launch, ceil_div
 from ferrule.ops._product import IntProduct, Product

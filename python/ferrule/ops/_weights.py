@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ferrule._arrays import Tensor
-from ferrule._dtypes import ALL, f16, f32, i32, u16
-from ferrule._kernel import func
+from ferrule._dtypes import ALL, BLOCK, f16, f32, i32, u16
 from ferrule._lang import intrinsics as fr
-from ferrule._quant import BLOCK, QuantTensor
+from ferrule._lang.kernel import func
+from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.quant import QuantTensor
 from ferrule.ops._call import Call
 from ferrule.ops._helpers import load_f32
 

@@ -1,0 +1,111 @@
+// One runtime: a backend with its memory, its pipelines and its queue.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "core/base/process.h"
+#include "core/queue/queue.h"
+#include "core/record/recorder.h"
+#include "core/record/tensor_table.h"
+
+namespace ferrule {
+
+struct DeviceOptions {
+  Barriers barriers = Barriers::Auto;
+  uint64_t shuffle_seed = 0;  // other than 0, it shuffles the commands of each level
+};
+
+// Thread-safe. It lives until its work has ended, even if nothing else refers to it.
+class Device {
+ public:
+  struct Stats {
+    uint64_t dispatches, barriers, submissions, bytes_in_use, bytes_pooled;
+  };
+
+  static std::shared_ptr<Device> open(std::shared_ptr<Backend> backend, DeviceOptions options = {});
+  static std::vector<std::shared_ptr<Device>> all();
+  ~Device();
+
+  uint64_t id() const { return workspace_.device; }
+  const DeviceInfo& info() const { return info_; }
+  Barriers default_barriers() const { return barriers_; }
+  Workspace& workspace() { return workspace_; }
+  Queue& queue() { return refuse_if_forked(), *queue_; }
+  Stats stats() const;
+  // Throws if the device is closed, lost or another process's.
+  void check_usable() const { refuse_if_forked(), queue_->check_usable(); }
+
+  // Memory
+
+  Span allocate(size_t nbytes, bool zeroed, Waiter& waiter);
+  // Gives back to the system all that is kept for reuse. It waits for no work of this device.
+  void empty_cache(Waiter& waiter);
+  // Another library's memory: the host's, or this device's. `owner` keeps it alive.
+  Span import(Shared memory, bool on_host, size_t nbytes, bool read_only,
+              std::shared_ptr<void> owner);
+  // Hands memory to another library, once earlier writes are ordered before that library's work:
+  // on `stream` if there is one, by a host wait if it is 0, and not at all if it is absent. The
+  // library may write, so a host wait is for earlier reads too, except those that are held.
+  Shared share(const Span& span, std::optional<uintptr_t> stream, Waiter& waiter);
+  // Unless `ordered`, these happen now, beside running work.
+  void read(const Span& span, std::byte* to, bool ordered, Waiter& waiter);
+  void write(const Span& span, const std::byte* from, bool ordered, Waiter& waiter);
+
+  TensorSupport tensor_support(const TensorLayout& layout);
+  // `plain` has exactly the layout's bytes, aligned and with room as `tensor_support` asks.
+  View native_tensor(const View& plain, const TensorLayout& layout);
+  const TensorTable& native_tensors() const { return *tensors_; }
+
+  // Kernels
+
+  bool has_executable(const std::string& key) const;
+  void load(const std::string& key, std::string_view image, const std::string& entry,
+            Signature signature, bool fast_math, Waiter& waiter);
+  // `key` is that of a loaded executable. The result lives as long as the device.
+  const Pipeline& add_pipeline(const std::string& key, std::string name, Signature signature,
+                               std::vector<Site> sites);
+  const Pipeline& pipeline(uint32_t id) const;
+
+  // Work
+
+  EventRef event();
+  std::shared_ptr<Prepared> prepare(std::shared_ptr<const Batch> batch, Reuse reuse);
+  // Call this first: it may block or refuse, and `submit` then waits for no work.
+  void make_room(Waiter& waiter, bool may_be_held = false);
+  JobRef submit(std::span<Step> steps, Waiter& waiter);
+  // Orders what this thread submits with a foreign stream, or with none. Returns the last one.
+  std::optional<uintptr_t> order_with(std::optional<uintptr_t> stream);
+  // Later submissions add their timings to `profile`, unless it is null. Returns the last one.
+  std::shared_ptr<Profile> set_profile(std::shared_ptr<Profile> profile);
+  // Both return false at the waiter's deadline.
+  bool synchronize(Waiter& waiter);
+  bool close(Waiter& waiter);
+
+ private:
+  Device(std::shared_ptr<Backend> backend, uint64_t id, DeviceOptions options);
+
+  template <class Allocate>
+  auto with_memory(Waiter& waiter, Allocate allocate);
+  void transfer(const Span& span, std::byte* host, bool to_device, Waiter& waiter);
+  void stage(const Span& span, const std::byte* from, Waiter& waiter);
+  JobRef enqueue(std::span<Step> steps, Waiter& waiter);
+  std::optional<uintptr_t> foreign_stream() const;
+  void lead(uintptr_t stream, Waiter& waiter);
+
+  const std::shared_ptr<Backend> backend_;
+  const DeviceInfo info_;  // the backend's, within the container's limits
+  const Barriers barriers_;
+  const std::shared_ptr<SweepTimer> sweep_timer_ = std::make_shared<SweepTimer>();
+  Workspace workspace_;
+  const std::shared_ptr<TensorTable> tensors_ = std::make_shared<TensorTable>();
+  mutable std::mutex mutex_;
+  std::unordered_map<std::string, std::unique_ptr<Executable>> executables_;
+  std::deque<Pipeline> pipelines_;
+  std::shared_ptr<Profile> profile_;
+  std::atomic<bool> profiled_ = false;
+  std::atomic<uint64_t> dispatches_ = 0, barriers_placed_ = 0, submissions_ = 0;
+  const std::shared_ptr<Queue> queue_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,37 @@
+// Recorded work that can be replayed, each time with its own values.
+#pragma once
+
+#include "core/api/device.h"
+#include "core/record/rebinding.h"
+
+namespace ferrule {
+
+// Thread-safe.
+class Tape {
+ public:
+  Tape(std::shared_ptr<Device> device, std::shared_ptr<const Recording> recording);
+
+  Device& device() const { return *device_; }
+  std::shared_ptr<const Recording> recording() const;
+  // `values[n]` is the value of `names[n]`. Nothing is queued unless every use of each is good.
+  JobRef replay(std::span<const std::string_view> names, std::span<const Number> values,
+                Waiter& waiter);
+  // Makes all the moves at once, or none. Replays that are already queued keep their bindings.
+  void rebind(std::span<const Move> moves);
+
+ private:
+  struct State {
+    std::shared_ptr<const Recording> recording;
+    std::optional<std::shared_ptr<Prepared>> prepared = {};  // at the first replay
+  };
+
+  // With the lock held. It schedules the commands again if they were rebound.
+  const State& settled_state() const;
+
+  const std::shared_ptr<Device> device_;
+  mutable std::mutex mutex_;
+  mutable State state_;  // empty while `rebinding_` holds moves
+  mutable std::unique_ptr<Rebinding> rebinding_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,52 @@
+// What a kernel sees of a dispatch. kernels/<backend>/abi.h is the device side of this file.
+//
+// A dispatch has one argument block of 64-bit words:
+//
+//   Launch                       kLaunchWords words
+//   for each parameter, in slot order
+//     an array                   address, length in elements, and above rank 1 its extents
+//     a scalar                   its bits, in the low bytes of one word
+//   each dynamic shared array    its size in bytes
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ferrule {
+
+using Word = uint64_t;
+
+struct Launch {
+  // Where to report a Fault. The core leaves it 0; a backend sets it in the copy it gives a kernel.
+  uint64_t fault;
+  uint64_t threads[3];  // the exact grid; edge groups are partial where `group` does not divide it
+  uint32_t groups[3];
+  uint32_t group[3];
+  uint32_t pipeline;  // Pipeline::id, echoed in a Fault
+  uint32_t reserved;
+
+  bool empty() const { return groups[0] == 0 || groups[1] == 0 || groups[2] == 0; }
+};
+
+inline constexpr size_t kLaunchWords = sizeof(Launch) / sizeof(Word);
+static_assert(sizeof(Launch) == 64);
+
+// A failed check. It starts zeroed; the first thread to swap `site` from 0 fills the rest.
+struct Fault {
+  // In place of a site: a CPU kernel could not allocate `limit` bytes for a workgroup's state.
+  static constexpr uint32_t kNoMemory = UINT32_MAX;
+
+  uint32_t site;  // 1 + the position in Pipeline::sites
+  uint32_t pipeline;
+  uint64_t index;  // as an unsigned number of Site::index_bits
+  uint64_t limit;
+};
+
+inline constexpr size_t kMaxSlots = 31;
+inline constexpr size_t kMaxRank = 8;
+inline constexpr size_t kMaxBlockWords = kLaunchWords + kMaxSlots * (2 + kMaxRank) + kMaxSlots;
+
+// A generated kernel has at most 30 parameters, which leaves this slot for its argument block.
+inline constexpr size_t kBlockSlot = 30;
+
+}  // namespace ferrule

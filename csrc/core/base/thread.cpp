@@ -1,0 +1,59 @@
+#include "core/base/thread.h"
+
+#include <signal.h>
+
+#include <cfenv>
+#include <system_error>
+
+#include "core/base/error.h"
+
+namespace ferrule {
+namespace {
+
+constexpr size_t kStackBytes = 8 << 20;
+
+struct Start {
+  const char* name;
+  std::function<void()> body;
+};
+
+void* run_thread(void* argument) {
+  const std::unique_ptr<Start> start(static_cast<Start*>(argument));
+#ifdef __APPLE__
+  pthread_setname_np(start->name);
+#else
+  pthread_setname_np(pthread_self(), start->name);
+#endif
+  std::fesetenv(FE_DFL_ENV);
+  start->body();
+  return nullptr;
+}
+
+}  // namespace
+
+Thread::Thread(const char* name, std::function<void()> body) {
+  Start* const start = new Start{name, std::move(body)};
+  sigset_t blocked, before;
+  sigfillset(&blocked);
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, fault);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_sigmask(SIG_BLOCK, &blocked, &before);
+  const int status = pthread_create(&handle_.emplace(), &attributes, run_thread, start);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  pthread_attr_destroy(&attributes);
+  if (status == 0) return;
+  delete start;
+  fail(Errc::OutOfMemory, "could not start thread ", name, ": ",
+       std::generic_category().message(status),
+       "; close unused devices or raise the process's limits");
+}
+
+Thread::~Thread() {
+  if (!handle_) return;
+  pthread_equal(*handle_, pthread_self()) ? pthread_detach(*handle_)
+                                          : pthread_join(*handle_, nullptr);
+}
+
+}  // namespace ferrule

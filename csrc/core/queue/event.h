@@ -1,0 +1,43 @@
+// Timelines that the host and any device's queue can signal and wait for.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "core/base/error.h"
+#include "core/base/notifier.h"
+
+namespace ferrule {
+
+// Thread-safe. It starts at 0 and only rises. A failure is final: the value stays where it is, and
+// every wait for a higher one gets the error.
+class Event {
+ public:
+  struct Status {
+    bool reached;
+    Failure failure;
+    bool settled() const { return reached || failure; }
+  };
+
+  explicit Event(std::string name) : name_(std::move(name)) {}
+
+  const std::string& name() const { return name_; }
+  uint64_t value() const;
+  void signal(uint64_t value);
+  void fail(Failure failure);
+  // Unless the result is settled, `bell` rings at the next change.
+  Status poll(uint64_t value, const std::shared_ptr<Bell>& bell);
+
+ private:
+  void ring_all();
+
+  const std::string name_;
+  mutable std::mutex mutex_;
+  uint64_t value_ = 0;
+  Failure failure_;
+  std::vector<std::shared_ptr<Bell>> bells_;
+};
+
+using EventRef = std::shared_ptr<Event>;
+
+}  // namespace ferrule

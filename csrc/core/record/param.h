@@ -1,0 +1,38 @@
+// Values that a tape is given at each replay, and arithmetic on them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "core/base/number.h"
+
+namespace ferrule {
+
+// An immutable tree, cheap to copy. `//` rounds down, as Python's does.
+class Expression {
+ public:
+  enum class Op : uint8_t { Constant, Name, Add, Subtract, Multiply, FloorDivide };
+  using Lookup = std::function<Expression(const std::string& name)>;
+  using Values = std::function<Number(const std::string& name)>;
+
+  Expression() = default;
+  explicit Expression(Number constant);
+  explicit Expression(std::string name);
+  // Folds constants, and refuses a tree of more than 256 terms.
+  Expression(Op op, const Expression& left, const Expression& right);
+
+  explicit operator bool() const { return node_ != nullptr; }
+  // Null unless no name is left in it.
+  const Number* constant() const;
+  Expression substitute(const Lookup& lookup) const;
+  Number evaluate(const Values& lookup) const;
+  void for_each_name(const std::function<void(const std::string& name)>& visit) const;
+  std::string text() const;
+
+ private:
+  struct Node;
+  std::shared_ptr<const Node> node_;
+};
+
+}  // namespace ferrule

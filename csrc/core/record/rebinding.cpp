@@ -1,0 +1,255 @@
+#include "core/record/rebinding.h"
+
+#include <numeric>
+
+#include "core/record/tensor_table.h"
+
+namespace ferrule {
+namespace {
+
+// Building the index costs about as much as this many passes over the tape.
+constexpr size_t kPassesBeforeIndex = 8;
+
+std::string describe(const View& view) {
+  if (!view.dtype) return concat("a buffer of ", view.nbytes, " bytes");
+  std::string shape;
+  for (uint64_t extent : view.shape) shape += concat(shape.empty() ? "" : ", ", extent);
+  return concat(info(*view.dtype).name, "[", shape, "]");
+}
+
+bool holds(const Span& outer, const Span& inner) {
+  return outer.begin() <= inner.begin() && inner.end() <= outer.end();
+}
+
+void check_move(const Move& move, uint64_t device) {
+  const View &from = *move.from, &to = *move.to;
+  if (from.buffer->device != device || to.buffer->device != device) {
+    fail(Errc::Bind, "rebind was given a tensor of another device; copy it to this one first");
+  }
+  if (from.dtype != to.dtype || from.shape != to.shape || from.nbytes != to.nbytes) {
+    fail(Errc::Bind, "rebind cannot move ", describe(from), " to ", describe(to),
+         "; the new tensor must have the same dtype and shape");
+  }
+}
+
+// The moves of one rebind, checked against each other.
+class Moves {
+ public:
+  Moves(std::span<const Move> moves, uint64_t device) : moves_(moves) {
+    for (const Move& move : moves) {
+      check_move(move, device);
+      if (move.from->nbytes == 0) continue;
+      if (first_in(*move.from)) {
+        fail(Errc::Bind, "two of the tensors to rebind overlap; give each byte one new place");
+      }
+      by_end_.emplace(move.from->end(), &move);
+    }
+  }
+
+  // Those of `ids` that move. Each must lie inside one move, and each move must hold one.
+  std::vector<uint32_t> moving(const std::vector<Range>& ranges, std::vector<uint32_t> ids) const {
+    std::vector<bool> used(moves_.size());
+    std::erase_if(ids, [&](uint32_t id) {
+      const Move* move = first_in(ranges[id]);
+      if (!move) return true;
+      if (!holds(*move->from, ranges[id])) {
+        fail(Errc::Bind, "a binding of ", ranges[id].nbytes, " bytes straddles the edge of this ",
+             describe(*move->from), "; rebind a tensor that holds all of it");
+      }
+      used[move - moves_.data()] = true;
+      return false;
+    });
+    for (size_t n = 0; n < moves_.size(); ++n) {
+      if (used[n] || moves_[n].from->nbytes == 0) continue;
+      fail(Errc::Bind, "the tape binds nothing inside this ", describe(*moves_[n].from),
+           "; pass the tensor that it uses now");
+    }
+    return ids;
+  }
+
+  // Where a binding lies afterwards.
+  Span operator()(const Span& span) const {
+    const Move* move = first_in(span);
+    if (!move) return span;
+    const auto [from, to] = *move;
+    return {to->buffer, to->offset + size_t(span.begin() - from->begin()), span.nbytes};
+  }
+
+ private:
+  // The lowest move that takes bytes from `span`, or null.
+  const Move* first_in(const Span& span) const {
+    const auto next = by_end_.upper_bound(span.begin());
+    return next != by_end_.end() && next->second->from->overlaps(span) ? next->second : nullptr;
+  }
+
+  std::span<const Move> moves_;
+  std::map<uint64_t, const Move*> by_end_;
+};
+
+void check_moved(const Span& span, size_t alignment, bool writes) {
+  if (writes && span.buffer->read_only) {
+    fail(Errc::Bind, "the tape writes that memory, but the new tensor is read-only");
+  }
+  if (span.nbytes && span.address() % alignment) {
+    fail(Errc::Bind, "the tape uses that memory in units of ", alignment,
+         " bytes, and byte offset ", span.offset,
+         " of the new tensor's buffer is not aligned for that");
+  }
+}
+
+void check_moved_tensor(const Span& from, const Span& to) {
+  const NativeTensor* tensor = native_tensor_of(to);
+  if (tensor && tensor->layout == from.buffer->tensor->layout) return;
+  fail(Errc::Bind, "the tape gives that memory to an fr.TensorArg, so it can move only to a ",
+       "native tensor of the same shape and type; rebind the native tensor itself");
+}
+
+// One array of a dispatch.
+struct MovedArray {
+  const Span* before;
+  Span after;
+  bool written;
+  size_t element_bytes;
+};
+
+// Moved tensors must still meet the op's rule, or it would read what it has already overwritten.
+void check_op_overlap(const Command& command, const MovedArray& a, const MovedArray& b) {
+  const bool meet = a.after.overlaps(b.after) && !a.before->overlaps(*b.before);
+  const bool in_place = command.pipeline->signature.origin == Origin::ElementwiseOp &&
+                        a.after.begin() == b.after.begin() && a.after.nbytes == b.after.nbytes &&
+                        a.element_bytes == b.element_bytes;
+  if (!meet || in_place || !(a.written || b.written)) return;
+  fail(Errc::Bind, "this rebind would make the output of the op's kernel '", command.name(),
+       "' overlap another of its tensors; keep them apart, and swap two tensors in one call, "
+       "as in rebind([(a, b), (b, a)])");
+}
+
+// `arrays` is only storage, which one command passes on to the next.
+void check_command(const Recording& recording, const Command& command, const Moves& moved,
+                   std::vector<MovedArray>& arrays) {
+  const std::span<const Binding> bindings = recording.bindings_of(command);
+  if (!command.pipeline) {
+    const size_t unit = command.kind == Command::Kind::Fill
+                            ? recording.block(command)[offsetof(FillArgs, width) / sizeof(Word)]
+                            : 1;
+    return check_moved(moved(recording.ranges[bindings.back().range]), unit, true);
+  }
+  const Signature& kernel = command.pipeline->signature;
+  arrays.clear();
+  for (const Parameter& parameter : kernel.parameters) {
+    if (!parameter.is_array()) continue;
+    const auto [id, writes] = bindings[arrays.size()];
+    const Span& span = recording.ranges[id];
+    MovedArray next{&span, moved(span), bool(writes), info(parameter.dtype).size};
+    if (kernel.origin != Origin::User) {
+      for (const MovedArray& other : arrays) check_op_overlap(command, next, other);
+    }
+    if (parameter.kind == Parameter::Kind::Tensor) check_moved_tensor(span, next.after);
+    check_moved(next.after, next.element_bytes, writes);
+    arrays.push_back(std::move(next));
+  }
+}
+
+std::vector<uint32_t> all_below(size_t count) {
+  std::vector<uint32_t> ids(count);
+  std::iota(ids.begin(), ids.end(), 0);
+  return ids;
+}
+
+}  // namespace
+
+Rebinding::Rebinding(Recording recording, uint64_t device)
+    : recording_(std::move(recording)), device_(device) {
+  if (!recording_.fenced) return;
+  for (const Range& range : recording_.ranges) old_begins_.push_back(range.begin());
+}
+
+Rebinding::Index::Index(const Recording& recording)
+    : keys(recording.ranges.size()), users(recording.ranges.size()) {
+  for (uint32_t id = 0; id < keys.size(); ++id) {
+    const Range& range = recording.ranges[id];
+    if (range.nbytes) keys[id] = places.insert(range.begin(), range.end(), id);
+  }
+  for (uint32_t index = 0; index < recording.commands.size(); ++index) {
+    for (const Binding binding : recording.bindings_of(recording.commands[index])) {
+      users[binding.range].push_back(index);
+    }
+  }
+}
+
+std::vector<uint32_t> Rebinding::ranges_near(std::span<const Move> moves) {
+  if (!index_ && ++calls_ > kPassesBeforeIndex) index_.emplace(recording_);
+  if (!index_) return all_below(recording_.ranges.size());
+  std::vector<uint32_t> ids;
+  for (const Move& move : moves) {
+    if (move.from->nbytes == 0) continue;
+    index_->places.for_each_in(move.from->begin(), move.from->end(),
+                               [&](uint32_t id) { ids.push_back(id); });
+  }
+  return ids;
+}
+
+std::vector<uint32_t> Rebinding::commands_near(std::span<const uint32_t> ranges) const {
+  if (!index_) return all_below(recording_.commands.size());
+  std::vector<uint32_t> commands;
+  for (const uint32_t id : ranges) {
+    commands.insert(commands.end(), index_->users[id].begin(), index_->users[id].end());
+  }
+  return commands;
+}
+
+void Rebinding::apply(std::span<const Move> moves) {
+  const Moves moved(moves, device_);
+  const std::vector<uint32_t> ids = moved.moving(recording_.ranges, ranges_near(moves));
+  std::vector<MovedArray> arrays;
+  for (const uint32_t index : commands_near(ids)) {
+    check_command(recording_, recording_.commands[index], moved, arrays);
+  }
+  for (const uint32_t id : ids) {
+    Span& range = recording_.ranges[id];
+    range = moved(range);
+  }
+  try {
+    for (const uint32_t id : index_ ? std::span(ids) : std::span<const uint32_t>()) {
+      const Range& range = recording_.ranges[id];
+      index_->places.erase(index_->keys[id]);
+      index_->keys[id] = index_->places.insert(range.begin(), range.end(), id);
+    }
+  } catch (const std::bad_alloc&) {
+    index_.reset();
+  }
+}
+
+// In a cluster of ranges that overlap, nothing is new if all have moved by the same distance.
+std::vector<bool> Rebinding::newly_overlapping() const {
+  const std::vector<Range>& ranges = recording_.ranges;
+  std::vector<uint32_t> ids = all_below(ranges.size());
+  std::erase_if(ids, [&](uint32_t id) { return ranges[id].nbytes == 0; });
+  std::ranges::sort(ids, {}, [&](uint32_t id) { return ranges[id].begin(); });
+  const auto distance = [&](uint32_t id) { return ranges[id].begin() - old_begins_[id]; };
+  std::vector<bool> found(ranges.size());
+  for (size_t first = 0, end = 0; first < ids.size(); first = end) {
+    bool is_new = false;
+    for (uint64_t reach = ranges[ids[first]].end();
+         end < ids.size() && ranges[ids[end]].begin() < reach; ++end) {
+      reach = std::max(reach, ranges[ids[end]].end());
+      is_new |= distance(ids[end]) != distance(ids[first]);
+    }
+    for (size_t at = first; at < end; ++at) found[ids[at]] = is_new;
+  }
+  return found;
+}
+
+const Recording& Rebinding::finish() {
+  if (!recording_.fenced) return recording_;
+  const std::vector<bool> overlapping = newly_overlapping();
+  for (Command& command : recording_.commands) {
+    if (!(command.order & Command::kManual)) continue;
+    for (const Binding binding : recording_.bindings_of(command)) {
+      if (overlapping[binding.range]) command.order |= Command::kTracked;
+    }
+  }
+  return recording_;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,91 @@
+#include "core/record/recording.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/base/process.h"
+#include "core/record/marshal.h"
+
+namespace ferrule {
+namespace {
+
+constexpr size_t kMaxSpares = 4;
+
+}  // namespace
+
+std::span<const Word> Recording::block(const Command& command) const {
+  const size_t size = command.kind == Command::Kind::Dispatch ? command.pipeline->signature.words
+                      : command.kind == Command::Kind::Copy   ? sizeof(CopyArgs) / sizeof(Word)
+                                                              : sizeof(FillArgs) / sizeof(Word);
+  return {(command.varies ? values : words).data() + command.first_word, size};
+}
+
+std::vector<Word> Recording::evaluate(const Expression::Values& lookup,
+                                      const Limits& limits) const {
+  std::vector<Word> filled = values;
+  for (const auto& [index, slot, value] : scalars) {
+    const Command& command = commands[index];
+    const Parameter& parameter = command.pipeline->signature.parameters[slot];
+    filled[command.first_word + parameter.word] =
+        encode_scalar(*command.pipeline, slot, value.evaluate(lookup), &value);
+  }
+  for (const auto& [index, grid] : grids) {
+    Dim3 extents = grid.extents;
+    for (size_t axis = 0; axis < 3; ++axis) {
+      if (const Expression& extent = grid.params[axis]) {
+        extents[axis] = to_extent(extent.evaluate(lookup), &extent);
+      }
+    }
+    const Launch launch = plan_launch(*commands[index].pipeline, limits, grid, extents);
+    std::memcpy(&filled[commands[index].first_word], &launch, sizeof launch);
+  }
+  return filled;
+}
+
+std::shared_ptr<Recording> RecordingPool::take() {
+  std::unique_ptr<Recording> recording;
+  if (std::lock_guard lock(mutex_); !spare_.empty()) {
+    recording = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  return {recording ? recording.release() : new Recording,
+          [pool = shared_from_this()](Recording* ended) {
+            if (!forked) pool->give_back(std::unique_ptr<Recording>(ended));
+          }};
+}
+
+void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
+  // Storage that a much smaller batch was last to use is not worth keeping.
+  if (ended->words.capacity() > std::max<size_t>(8 * ended->words.size(), 1 << 15)) return;
+  const auto emptied = [](auto& list) { return list.clear(), std::move(list); };
+  Recording fresh;
+  fresh.commands = emptied(ended->commands);
+  fresh.order = emptied(ended->order);
+  fresh.words = emptied(ended->words);
+  fresh.bindings = emptied(ended->bindings);
+  fresh.ranges = emptied(ended->ranges);
+  *ended = std::move(fresh);
+  std::lock_guard lock(mutex_);
+  if (spare_.size() < kMaxSpares) spare_.push_back(std::move(ended));
+  in_use_ = true;
+  timer_->request();
+}
+
+bool RecordingPool::sweep() {
+  if (std::lock_guard lock(mutex_); spare_.empty()) {
+    return false;
+  } else if (std::exchange(in_use_, false)) {
+    timer_->request();
+    return false;
+  }
+  clear();
+  return true;
+}
+
+void RecordingPool::clear() {
+  std::vector<std::unique_ptr<Recording>> freed_after_the_lock;
+  std::lock_guard lock(mutex_);
+  freed_after_the_lock.swap(spare_);
+}
+
+}  // namespace ferrule

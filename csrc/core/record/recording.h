@@ -1,0 +1,54 @@
+// A batch together with the places that Params reach.
+#pragma once
+
+#include <mutex>
+
+#include "core/pool/sweep_timer.h"
+#include "core/record/grid.h"
+#include "core/record/param_names.h"
+
+namespace ferrule {
+
+struct Recording : Batch {
+  struct ScalarUse {
+    uint32_t command, slot;
+    Expression value;
+  };
+  struct GridUse {
+    uint32_t command;
+    Grid grid;
+  };
+
+  // The argument blocks that vary, with zeros where Params go.
+  std::vector<Word> values;
+  std::vector<ScalarUse> scalars;  // both by command
+  std::vector<GridUse> grids;
+  // Every Param that was named, even by a dispatch whose grid was empty.
+  ParamNames names;
+
+  std::span<const Word> block(const Command& command) const;
+  // One submission's `values`. Every use of every Param is checked.
+  std::vector<Word> evaluate(const Expression::Values& lookup, const Limits& limits) const;
+};
+
+// Reuses the storage of recordings that have ended, so that a steady loop allocates nothing and
+// touches no new page. Thread-safe.
+class RecordingPool : public std::enable_shared_from_this<RecordingPool> {
+ public:
+  explicit RecordingPool(std::shared_ptr<SweepTimer> timer) : timer_(std::move(timer)) {}
+
+  std::shared_ptr<Recording> take();
+  // Frees the storage, unless some came back since the last sweep. Says whether it freed any.
+  bool sweep();
+  void clear();
+
+ private:
+  void give_back(std::unique_ptr<Recording> recording);
+
+  const std::shared_ptr<SweepTimer> timer_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Recording>> spare_;
+  bool in_use_ = false;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,93 @@
+#include "core/schedule/dependencies.h"
+
+#include <algorithm>
+#include <bitset>
+#include <map>
+#include <optional>
+
+namespace ferrule {
+namespace {
+
+using Graph = std::vector<std::vector<uint32_t>>;
+
+constexpr size_t kWindow = 1024;  // how far back implied edges are looked for
+constexpr size_t kStepsPerCommand = 256;
+
+// Who last used each run of bytes. Commands go by their position in Batch::order.
+class Users {
+ public:
+  // Adds the earlier commands that conflict with this use to `found`. Returns the work it took.
+  size_t use(const Range& range, bool writes, uint32_t command, std::vector<uint32_t>& found) {
+    steps_ = 0;
+    const auto first = cut(range.begin()), last = cut(range.end());
+    for (auto at = first; at != last; ++at, ++steps_) {
+      Run& run = at->second;
+      if (run.writer) found.push_back(*run.writer);
+      if (writes) found.insert(found.end(), run.readers.begin(), run.readers.end());
+      if (!writes) run.readers.push_back(command);
+    }
+    if (writes) {
+      first->second = {command, {}};
+      runs_.erase(std::next(first), last);
+    }
+    return steps_;
+  }
+
+ private:
+  struct Run {
+    std::optional<uint32_t> writer;
+    std::vector<uint32_t> readers;  // since then
+  };
+
+  std::map<uint64_t, Run>::iterator cut(uint64_t address) {
+    const auto holder = std::prev(runs_.upper_bound(address));
+    if (holder->first == address) return holder;
+    steps_ += holder->second.readers.size();
+    return runs_.emplace_hint(std::next(holder), address, holder->second);
+  }
+
+  std::map<uint64_t, Run> runs_{{0, {}}};  // each reaches to the next
+  size_t steps_ = 0;
+};
+
+Graph chain(const Batch& batch) {
+  Graph graph(batch.order.size());
+  for (size_t at = 1; at < graph.size(); ++at) graph[batch.order[at]] = {batch.order[at - 1]};
+  return graph;
+}
+
+}  // namespace
+
+Graph find_predecessors(const Batch& batch) {
+  if (batch.fenced) return chain(batch);
+  Graph graph(batch.order.size());
+  Users users;
+  // Bit d of a command's entry: it follows the command d places before it.
+  std::vector<std::bitset<kWindow>> ancestors(std::min(kWindow, graph.size()));
+  std::vector<uint32_t> found;
+  size_t steps = 0;
+  for (uint32_t at = 0; at < graph.size(); ++at) {
+    const uint32_t index = batch.order[at];
+    found.clear();
+    for (const auto [id, writes] : batch.bindings_of(batch.commands[index])) {
+      const Range& range = batch.ranges[id];
+      if (range.nbytes) steps += users.use(range, writes, at, found);
+    }
+    if (steps > kStepsPerCommand * graph.size()) return chain(batch);
+
+    std::ranges::sort(found, std::greater());
+    found.erase(std::unique(found.begin(), found.end()), found.end());
+    auto& mine = ancestors[at % kWindow].reset().set(0);
+    for (uint32_t earlier : found) {
+      const size_t distance = at - earlier;
+      if (distance < kWindow) {
+        if (mine[distance]) continue;
+        mine |= ancestors[earlier % kWindow] << distance;
+      }
+      graph[index].push_back(batch.order[earlier]);
+    }
+  }
+  return graph;
+}
+
+}  // namespace ferrule

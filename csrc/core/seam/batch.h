@@ -1,0 +1,123 @@
+// Recorded work, checked and scheduled: what a backend translates.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/base/abi.h"
+#include "core/seam/memory.h"
+#include "core/seam/pipeline.h"
+
+namespace ferrule {
+
+// The argument block of a copy. Its ranges never overlap, and it is never empty.
+struct CopyArgs {
+  uint64_t source, destination, nbytes;
+};
+
+// The argument block of a fill, which is never empty. `pattern` is `width` (1, 2, 4 or 8) bytes,
+// the shortest unit that repeats, and the destination is aligned to it.
+struct FillArgs {
+  uint64_t destination, nbytes, pattern, width;
+};
+
+// One use of a range by a command.
+struct Binding {
+  uint32_t range : 31;  // in Batch::ranges
+  uint32_t writes : 1;
+};
+
+struct Command {
+  enum class Kind : uint8_t { Dispatch, Copy, Fill, Indirect };
+  // What the user asked of the scheduler. A backend needs only the `level` that came of it.
+  enum Order : uint8_t {
+    kFenced = 1,  // a barrier stands before it
+    kManual = 2,  // it is in a scope whose barriers are all the user's
+    kOpens = 4,   // it is the first of that scope
+    // It came into that scope from an indirect command buffer, or a rebind has given it a new
+    // overlap, so it also follows the other such commands that it conflicts with.
+    kTracked = 8,
+  };
+
+  const Pipeline* pipeline;  // null unless it is a dispatch
+  uint32_t first_word;       // of its argument block, or its place in Batch::indirect
+  uint32_t first_binding;
+  uint32_t level;  // it may run beside its own level, and only after all lower ones
+  uint8_t binding_count;
+  Kind kind;
+  bool varies;  // a Param reaches its argument block, which then belongs to each submission
+  uint8_t order;
+
+  // What users know it by. An Indirect command has no name of its own.
+  std::string name() const {
+    return pipeline ? pipeline->name : kind == Kind::Copy ? "copy" : "fill";
+  }
+};
+
+// A distinct span that a batch uses. It keeps the memory alive.
+struct Range : Span {
+  bool written = false;
+};
+
+// What a backend built to replay one batch cheaply: a graph, argument tables or an ICB.
+struct Prepared {
+  virtual ~Prepared() = default;
+};
+
+struct Batch;
+
+// When one command ran, in nanoseconds of a clock that is the backend's own and never goes back.
+struct Interval {
+  uint64_t begin = 0, end = 0;
+};
+
+// One run of a batch.
+struct Submission {
+  std::shared_ptr<const Batch> batch;
+  std::shared_ptr<Prepared> prepared;  // null unless it replays a tape or executes an ICB
+  std::vector<Word> values;            // the argument blocks that vary, with this run's values
+  // Null unless the device is profiled. The batch then has no Indirect command, `prepared` is null,
+  // and the backend fills in one interval per command, by recorded order, before `finish` returns.
+  Interval* timings = nullptr;
+
+  const Word* block(const Command& command) const;
+  // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. Only a Launch that varies can
+  // be empty, and it is then skipped.
+  template <class Args>
+  const Args& args(const Command& command) const {
+    return *reinterpret_cast<const Args*>(block(command));
+  }
+};
+
+// Immutable once recorded.
+struct Batch {
+  std::vector<Command> commands;  // in recorded order
+  std::vector<uint32_t> order;    // indices of `commands`, by level
+  std::vector<Word> words;        // the argument blocks that never vary
+  std::vector<Binding> bindings;
+  std::vector<Range> ranges;
+  // What each Indirect command runs, with its own barriers inside: a range of an indirect command
+  // buffer, which holds only dispatches that do not vary. A prepared batch has none.
+  std::vector<Submission> indirect;
+  uint32_t levels = 0;
+  uint32_t dispatches = 0;  // these two count inside Indirect commands too
+  uint32_t barriers = 0;
+  bool fenced = false;    // the user placed barriers, so the ranges do not tell the whole order
+  bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
+
+  // A dispatch has one per array parameter, in slot order; a copy its source and then its
+  // destination; a fill its destination; an Indirect command one for each range of its batch.
+  std::span<const Binding> bindings_of(const Command& command) const {
+    const bool nested = command.kind == Command::Kind::Indirect;
+    return {bindings.data() + command.first_binding,
+            nested ? indirect[command.first_word].batch->ranges.size() : command.binding_count};
+  }
+};
+
+inline const Word* Submission::block(const Command& command) const {
+  return (command.varies ? values : batch->words).data() + command.first_word;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,99 @@
+// A loaded kernel, with everything that the recorder checks a dispatch against.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/base/abi.h"
+#include "core/base/dtype.h"
+#include "core/seam/predicate.h"
+
+namespace ferrule {
+
+using Dim3 = std::array<uint64_t, 3>;
+
+struct Parameter {
+  enum class Kind : uint8_t { Scalar, In, Out, InOut, Tensor };
+
+  std::string name;
+  Kind kind = Kind::Scalar;
+  DType dtype = DType::F32;
+  uint8_t rank = 1;   // of an array; 1 takes a tensor of any shape as flat
+  uint16_t word = 0;  // where it starts in the argument block
+  Predicate predicate = {};
+  Packing packing = Packing::None;  // of a Tensor
+
+  bool is_array() const { return kind != Kind::Scalar; }
+  bool is_written() const { return kind >= Kind::Out; }
+};
+
+// Whose kernel it is. An op checks when it records that its output lies apart from its other
+// tensors, or for an elementwise op exactly on one.
+enum class Origin : uint8_t { User, Op, ElementwiseOp };
+
+struct Signature {
+  std::vector<Parameter> parameters;  // parameter n is slot n
+  Dim3 workgroup_size{256, 1, 1};
+  Origin origin = Origin::User;
+  // Hand-written source: it takes its parameters one by one in the backend's own convention, never
+  // sees the argument block, and always runs whole groups.
+  bool native = false;
+  // It uses shared memory, barriers or SIMD operations, so it runs only in whole groups of
+  // `workgroup_size`.
+  bool cooperative = false;
+  bool awaits = false;        // on CUDA it waits for earlier kernels itself, so it may start early
+  bool wide_index = false;    // ids and lengths are 64-bit
+  uint32_t shared_bytes = 0;  // static threadgroup memory
+  uint32_t dynamic_shared = 0;  // how many arrays are sized at dispatch
+  uint32_t cost = 1;            // a rough count of operations per thread
+  uint16_t shared_word = 0;     // where the dynamic sizes start in the argument block
+  uint16_t words = 0;           // the length of the argument block
+
+  // Fills in the word positions.
+  void lay_out() {
+    words = kLaunchWords;
+    for (Parameter& p : parameters) {
+      p.word = words;
+      words += p.is_array() ? 2 + (p.rank > 1 ? p.rank : 0) : 1;
+    }
+    shared_word = words;
+    words += dynamic_shared;
+  }
+};
+
+// A backend's loaded code. Each backend derives its own.
+struct Executable {
+  virtual ~Executable() = default;
+  uint32_t max_threads = 0;  // per group, for this kernel
+  uint32_t simd_width = 32;
+  uint32_t shared_bytes = 0;  // static threadgroup memory, where only the backend's compiler knows
+};
+
+// A check in a kernel's source: of an index, or of an integer power's exponent.
+struct Site {
+  enum class Kind : uint8_t { Bounds, Exponent };
+
+  std::string array;     // "x", or "x (axis 1)"
+  std::string location;  // file, line and source text
+  bool is_signed = true;
+  uint32_t index_bits = 32;
+  uint32_t width = 1;  // elements accessed from the index on
+  Kind kind = Kind::Bounds;
+};
+
+// Kernels with one digest share an Executable, but each reports faults with its own source lines.
+// A device keeps its pipelines until it closes, so commands point to them without owning them.
+struct Pipeline {
+  uint64_t device = 0;  // Device::id
+  uint32_t id = 0;      // unique within the device
+  std::string name;
+  Signature signature;
+  std::vector<Site> sites;
+  uint32_t max_threads = 0;
+  uint32_t simd_width = 0;
+  const Executable* executable = nullptr;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,1 @@
+"""From a `Program` to a binary: emitters, toolchains and the compile cache."""

@@ -1,0 +1,117 @@
+"""The compile cache on disk.
+
+An entry is one file, named by its key, that holds a checksum and then a binary. The checksum covers
+the key too, so a file that was damaged, cut short or copied under another name is a miss. Entries
+are renamed into place, so processes share the directory without a lock. No failure is an error.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+MAX_BYTES = 4 << 30
+MAX_ENTRY_BYTES = 256 << 20
+_CHECKSUM_BYTES = 32
+_MOST_BETWEEN_SCANS = 16 << 20  # bytes; other processes are writing too
+# The directory may be one that the user keeps other things in; only such files are ever removed.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.tmp)?")
+_room: dict[Path, int] = {}
+
+
+@dataclass(frozen=True)
+class Usage:
+    entries: int
+    nbytes: int
+
+    def __str__(self) -> str:
+        kernels = "kernel" if self.entries == 1 else "kernels"
+        return f"{self.entries} {kernels} ({self.nbytes / 2**20:.1f} MiB)"
+
+
+def directory() -> Path | None:
+    """None if it lies in a home folder that this user does not have."""
+    if chosen := os.environ.get("FERRULE_CACHE_DIR"):
+        expanded = os.path.expanduser(chosen)
+        return None if expanded.startswith("~") else Path(expanded)
+    import platformdirs
+
+    try:
+        default = platformdirs.user_cache_path("ferrule")
+    except RuntimeError:  # its older releases leave the "~" in place instead
+        return None
+    return default if default.is_absolute() else None
+
+
+def load(key: bytes) -> bytes | None:
+    if (root := directory()) is None:
+        return None
+    path = root / f"{key.hex()}.kernel"
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            # An entry is code that we will run, so no one else may have been able to write it.
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None
+            data = file.read(min(status.st_size, MAX_ENTRY_BYTES))
+    except OSError:
+        return None
+    checksum, image = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    if checksum != blake3(image, key=key).digest():
+        return None
+    with suppress(OSError):
+        os.utime(path)  # recently used
+    return image
+
+
+def store(key: bytes, image: bytes) -> None:
+    if (root := directory()) is None:
+        return
+    path = root / f"{key.hex()}.kernel"
+    partial = root / f"{path.name}.{os.urandom(8).hex()}.tmp"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(blake3(image, key=key).digest() + image)
+        partial.replace(path)
+    except OSError:
+        _remove(partial)
+    # A scan costs as much as a compile in a large cache, so a process scans only when its own
+    # writes may have filled the room that it last saw.
+    _room[root] = _room.get(root, 0) - _CHECKSUM_BYTES - len(image)
+    if _room[root] < 0:
+        _room[root] = min(trim(MAX_BYTES), _MOST_BETWEEN_SCANS)
+
+
+def trim(nbytes: int) -> int:
+    """Keeps the most recently used entries that fit in `nbytes`, and gives the room left."""
+    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
+        nbytes -= max(status.st_size, 1)
+        if nbytes < 0:
+            _remove(path)
+    return max(nbytes, 0)
+
+
+def usage() -> Usage:
+    entries = _entries()
+    return Usage(len(entries), sum(status.st_size for _, status in entries))
+
+
+def _entries() -> list[tuple[Path, os.stat_result]]:
+    entries, root = [], directory()
+    with suppress(OSError):
+        for path in root.iterdir() if root else ():
+            if _ENTRY.fullmatch(path.name):
+                with suppress(OSError):  # another process removed it
+                    entries.append((path, path.stat()))
+    return entries
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

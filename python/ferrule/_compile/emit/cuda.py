@@ -1,0 +1,160 @@
+"""The CUDA C++ dialect. kernels/cuda/abi.h describes the entry point."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ferrule._compile.emit.cutting import cut, weight
+from ferrule._compile.emit.printer import ENTRY, ThreadPrinter, array_name
+from ferrule._compile.emit.registers import loops_to_unroll
+from ferrule._compile.sources import kernel_source
+from ferrule._dtypes import f32
+from ferrule.ir import _descriptor as d
+
+# What passes between pieces leaves the registers, so only a kernel that would take NVRTC over ten
+# seconds is cut. Its time grows as weight * (loops + 100).
+MAX_WHOLE = 8_000_000
+MAX_PIECE = 1000  # by `weight`
+IS_CUT = "// ferrule: cut into pieces\n"  # the first line of such a kernel
+_MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
+
+
+def emit(kernel: d.KernelDescriptor) -> str:
+    prelude = kernel_source("cuda/abi.h") + kernel_source("cuda/prelude.h")
+    loops = sum(isinstance(step, d.Repeat | d.Forever) for step in d.walk(kernel.body))
+    is_cut = weight(kernel.body) * (loops + 100) > MAX_WHOLE
+    return (IS_CUT if is_cut else "") + prelude + "\n" + _Cuda(kernel, is_cut).source()
+
+
+def _must_follow_wait(step: d.Step) -> bool:
+    if isinstance(step, d.Read | d.Write | d.Update):
+        return step.place.array.space is d.Space.GLOBAL
+    return isinstance(step, d.Jump) and step.keyword == "return"
+
+
+def _jumps_out(step: d.Step) -> bool:
+    if isinstance(step, d.Repeat | d.Forever):
+        return any(isinstance(s, d.Jump) and s.keyword == "return" for s in d.walk(step.body))
+    inner = (s for block in d.blocks_of(step) for s in block)
+    return isinstance(step, d.Jump) or any(map(_jumps_out, inner))
+
+
+def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
+    uses: Counter[d.Operand | d.Check] = Counter()
+    for step in d.walk(block):
+        uses.update(d.inputs_of(step))
+        if isinstance(step, d.Read | d.Write | d.Update | d.Touch):
+            uses.update((step.place.length, *step.place.checks))
+    return uses
+
+
+class _Cuda(ThreadPrinter):
+    def __init__(self, kernel: d.KernelDescriptor, is_cut: bool) -> None:
+        super().__init__(kernel)
+        self._cutting = is_cut
+        self._uses = _uses(kernel.prologue + kernel.body if self._cutting else ())
+        self._unrolled = frozenset() if is_cut else loops_to_unroll(kernel.body)
+        self._declared: set[d.Value | d.Check] = set()  # ahead of the piece that defines them
+
+    def source(self) -> str:
+        kernel = self.kernel
+        x, y, z = kernel.workgroup_size
+        bounds = f"__launch_bounds__({x * y * z}) " if kernel.cooperative else ""
+        block = f"const __grid_constant__ FrBlock<{kernel.words}> block"
+        with self.braces(f'extern "C" __global__ void {bounds}{ENTRY}({block})'):
+            self._arrays()
+            if not kernel.cooperative:
+                with self.braces("if (fr_outside_grid(block.launch))"):
+                    self.line("fr_await_predecessors();")
+                    self.line("return;")
+            self.body()
+        return self.text()
+
+    def _arrays(self) -> None:
+        # Only dynamic shared memory can pass 48 KiB on every GPU. Static arrays that take more
+        # come first in it, and the backend adds their size to each launch.
+        static_bytes = sum(array.shared_bytes for array in self.kernel.arrays)
+        in_dynamic, static_offset = static_bytes > _MAX_STATIC_SHARED, 0
+        offset = ["fr_dynamic_shared", *([str(static_bytes)] if in_dynamic else [])]
+        for array in self.kernel.arrays:
+            name, storage = array_name(array), array.storage.name
+            if array.space is d.Space.GLOBAL:
+                pointer = f"{'' if array.writable else 'const '}{storage}*"
+                self.line(
+                    f"{pointer} const {name} = fr_global<{storage}>({self.word(array.word)});"
+                )
+            elif array.is_dynamic:
+                start = " + ".join(offset)
+                self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
+                offset.append(f"fr_padded({self.word(array.word)})")
+            elif array.space is d.Space.SHARED and in_dynamic:
+                start = f"fr_dynamic_shared + {static_offset}"
+                self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
+                static_offset += array.shared_bytes
+            else:
+                shared = "__shared__ __align__(16) " if array.space is d.Space.SHARED else ""
+                self.line(f"{shared}{storage} {name}[{array.count}];")
+
+    def expression(self, step: d.Compute) -> str:
+        # With `/`, NVRTC takes a quotient that has folded to 0.0 / 0.0 to equal itself.
+        if step.op == "div" and step.result.dtype is f32 and not self.kernel.fast_math:
+            return f"__fdiv_rn({', '.join(map(self.operand, step.operands))})"
+        return super().expression(step)
+
+    def word(self, position: int) -> str:
+        return f"block.words[{position}]"
+
+    def thread_id(self, op: str, axis: int) -> str:
+        name = "xyz"[axis]
+        return {
+            "global_id": f"u64(blockIdx.{name}) * blockDim.{name} + threadIdx.{name}",
+            "local_id": f"threadIdx.{name}",
+            "group_id": f"blockIdx.{name}",
+            "group_count": f"gridDim.{name}",
+            "group_size": f"blockDim.{name}",
+            "lane_id": "fr_lane()",
+        }[op]
+
+    def _outermost(self, block: d.Block) -> None:
+        # As late as is safe: index arithmetic and prefetches overlap the kernels before this one.
+        late = (i for i, step in enumerate(block) if any(map(_must_follow_wait, d.walk([step]))))
+        first = next(late, len(block))
+        self._block(block[:first])
+        self.line("fr_await_predecessors();")
+        self._block(block[first:])
+
+    def _block(self, block: d.Block) -> None:
+        if not self._cutting:
+            return super()._block(block)
+        for run, is_piece in cut(block, MAX_PIECE, _jumps_out):
+            (self._piece if is_piece else super()._block)(run)
+
+    def _count(self, loop: d.Repeat) -> None:
+        if loop in self._unrolled:
+            self.line("#pragma unroll")
+        super()._count(loop)
+
+    def _piece(self, run: d.Block) -> None:
+        inside = _uses(run)
+        for step in run:
+            for subject in (step,) if isinstance(step, d.Check) else d.results_of(step):
+                if self._uses[subject] > inside[subject]:
+                    self.line(f"{self._declaration(subject)};")
+                    self._declared.add(subject)
+        self._cutting = False
+        with self.braces("[&]() __attribute__((noinline))", "();"):
+            self._block(run)
+        self._cutting = True
+        self._declared.clear()
+
+    def _define(self, subject: d.Value | d.Check, text: str) -> None:
+        if subject in self._declared:
+            return self.line(f"{self._name(subject)} = {text};")
+        super()._define(subject, text)
+
+    def leave(self) -> None:
+        if self.kernel.sites:
+            self.line("fr_report(block.launch, fault);")
+
+    def any_in_group(self, condition: str) -> str:
+        return f"__syncthreads_or({condition})"

@@ -1,0 +1,84 @@
+"""The Metal Shading Language dialect. kernels/metal/abi.h describes the entry point."""
+
+from __future__ import annotations
+
+from ferrule._compile.emit.printer import ENTRY, ThreadPrinter, array_name
+from ferrule._compile.sources import kernel_source
+from ferrule.ir import _descriptor as d
+
+_BLOCK_SLOT = 30  # kBlockSlot in csrc/core/base/abi.h
+_IDS = {
+    "global_id": "thread_position_in_grid",
+    "local_id": "thread_position_in_threadgroup",
+    "group_id": "threadgroup_position_in_grid",
+    "group_count": "threadgroups_per_grid",
+    "group_size": "dispatch_threads_per_threadgroup",  # the same in a partial group
+}
+
+
+def emit(kernel: d.KernelDescriptor) -> str:
+    prelude = kernel_source("metal/abi.h") + kernel_source("metal/prelude.h")
+    return prelude + "\n" + _Metal(kernel).source()
+
+
+class _Metal(ThreadPrinter):
+    def source(self) -> str:
+        with self.braces(f"kernel void {ENTRY}(\n    " + ",\n    ".join(self._parameters()) + ")"):
+            for array in self.kernel.arrays:
+                if array.count:
+                    space = "threadgroup " if array.space is d.Space.SHARED else ""
+                    self.line(f"{space}{array.storage.name} {array_name(array)}[{array.count}];")
+            if self._shares_faults():
+                self.line("threadgroup metal::atomic_uint faulted;")
+                self.line(
+                    "metal::atomic_store_explicit(&faulted, 0u, metal::memory_order_relaxed);"
+                )
+                self.line("fr_barrier();")
+            self.body()
+        return self.text()
+
+    def _parameters(self) -> list[str]:
+        arrays = self.kernel.arrays
+        parameters = [
+            f"device {'' if array.writable else 'const '}{array.storage.name}* "
+            f"{array_name(array)} [[buffer({array.id})]]"
+            for array in arrays
+            if array.space is d.Space.GLOBAL
+        ]
+        parameters += [
+            f"threadgroup {array.storage.name}* {array_name(array)} [[threadgroup({index})]]"
+            for index, array in enumerate(array for array in arrays if array.is_dynamic)
+        ]
+        parameters.append(f"constant FrBlock<{self.kernel.words}>& block [[buffer({_BLOCK_SLOT})]]")
+        parameters += [f"uint3 {name} [[{attribute}]]" for name, attribute in _IDS.items()]
+        if self.kernel.has_simd:
+            parameters.append("uint lane_id [[thread_index_in_simdgroup]]")
+        return parameters
+
+    def _shares_faults(self) -> bool:
+        """Whether some loop will ask `any_in_group`."""
+        kernel = self.kernel
+        return bool(kernel.sites and kernel.has_barriers) and any(
+            loop.ends_on_fault and spread is d.Spread.GROUP
+            for loop, spread in kernel.loop_spreads.items()
+        )
+
+    def word(self, position: int) -> str:
+        return f"block.rest[{position - 1}]"
+
+    def thread_id(self, op: str, axis: int) -> str:
+        name = "xyz"[axis]
+        if op == "lane_id":
+            # Metal packs the threads of a partial group, which would renumber their lanes.
+            linear = "local_id.x + group_size.x * (local_id.y + group_size.y * local_id.z)"
+            return "lane_id" if self.kernel.has_simd else f"({linear}) % {d.SIMD_WIDTH}u"
+        if op == "global_id" and self.kernel.index.itemsize == 8:
+            return f"u64(group_id.{name}) * group_size.{name} + local_id.{name}"
+        return f"{op}.{name}"
+
+    def leave(self) -> None:
+        if self.kernel.sites:
+            self.line("fr_report(block, fault);")
+
+    def any_in_group(self, condition: str) -> str:
+        return f"fr_group_any(&faulted, {condition})"

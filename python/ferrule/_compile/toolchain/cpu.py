@@ -1,0 +1,159 @@
+"""The system's C compiler, which builds each kernel as a shared library."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from ferrule._compile.toolchain import Toolchain
+from ferrule._lang.kernel import NativeKernel
+from ferrule.errors import UnavailableError
+from ferrule.ir._descriptor import ENTRY, KernelDescriptor
+
+
+class _Isa(NamedTuple):
+    width: int  # 32-bit lanes in a vector
+    flag: str
+    needs: tuple[str, ...] = ()  # as /proc/cpuinfo spells them
+
+
+# Best first. `FERRULE_CPU_ISA` or a target of one of these names replaces tuning for this machine.
+ISAS = {
+    "avx512": _Isa(16, "-march=x86-64-v4", ("avx512bw", "avx512dq", "avx512vl")),
+    "avx2": _Isa(8, "-march=x86-64-v3", ("avx2", "fma", "f16c")),
+    "sse2": _Isa(4, "-march=x86-64", ("sse2",)),
+    "neon": _Isa(4, "-march=armv8-a", ("asimd",)),
+}
+_FLAGS = (
+    *("-x", "c", "-std=gnu11", "-O2", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector"),
+    *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
+)
+_PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features")
+# What changes the headers, libraries or tools that one compiler uses.
+_COMPILER_VARIABLES = (
+    *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
+    *("CCC_OVERRIDE_OPTIONS", "SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
+)
+
+
+def _output(*command: str) -> str:
+    import subprocess
+
+    return os.fsdecode(subprocess.run(command, input=b"", capture_output=True, check=False).stdout)
+
+
+def _find_compiler(chosen: str) -> list[str]:
+    """`chosen` is CC: a path, which may have spaces, or else a command as the shell spells one."""
+    choices = [[chosen]] if chosen else [["cc"], ["gcc"], ["clang"]]
+    with suppress(ValueError):  # an unmatched quote
+        choices += filter(None, [shlex.split(chosen)])
+    for name, *arguments in choices:
+        if path := shutil.which(name):
+            return [path, *arguments]
+    problem = f"CC is {chosen!r}, which was" if chosen else "cc, gcc and clang were"
+    raise UnavailableError(
+        f"the CPU backend needs a C compiler, and {problem} not found; install one "
+        "(apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
+        + (", and quote a path with spaces if options follow it" if " " in chosen else "")
+    )
+
+
+def _native_flag() -> str:
+    return "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
+
+
+@cache
+def _processor() -> list[str]:
+    """Words that tell apart any two processors for which a compiler would tune differently."""
+    if sys.platform == "darwin":
+        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").split()
+    else:
+        try:
+            with open("/proc/cpuinfo") as lines:
+                fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
+        except (FileNotFoundError, PermissionError):
+            # The compiler's macros, such as __AVX2__, spell the features that we look for alike.
+            compiler = _find_compiler(os.environ.get("CC", "").strip())
+            macros = _output(*compiler, _native_flag(), "-x", "c", "-dM", "-E", "-")
+            return sorted(word.strip("_").lower() for word in macros.split())
+        return " ".join(
+            text for name, _, text in fields if name.strip() in _PROCESSOR_FIELDS
+        ).split()
+
+
+def _libc() -> str:
+    """A binary asks for the symbol versions of the glibc that it was linked with."""
+    with suppress(ValueError, OSError):  # another C library
+        return os.confstr("CS_GNU_LIBC_VERSION") or ""
+    return ""
+
+
+def usable_isas() -> dict[str, _Isa]:
+    return {name: isa for name, isa in ISAS.items() if set(isa.needs) <= set(_processor())}
+
+
+class CpuToolchain(Toolchain):
+    def __init__(self, target: str) -> None:
+        self._chosen = os.environ.get("CC", "").strip()
+        self._processor: list[str] = []
+        if target != "native":
+            self._isa = ISAS[target]
+            return
+        usable = usable_isas()
+        if lowered := os.environ.get("FERRULE_CPU_ISA"):
+            if lowered not in usable:
+                raise UnavailableError(
+                    f"FERRULE_CPU_ISA is {lowered!r}, but this processor has only {list(usable)}; "
+                    "choose one of those, or unset it"
+                )
+            self._isa = usable[lowered]
+            return
+        self._processor = _processor()
+        self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), _native_flag())
+
+    @cached_property
+    def _command(self) -> list[str]:
+        return _find_compiler(self._chosen)
+
+    @cached_property
+    def _version(self) -> tuple[str, ...]:
+        """A compiler's file stands for its version, unless it only launches another."""
+        path = Path(self._command[0]).resolve()
+        status = path.stat()
+        with path.open("rb") as file:
+            launcher = sys.platform == "darwin" or "cache" in path.name or file.read(2) == b"#!"
+        reported = _output(*self._command, "--version") if launcher else ""
+        return str(path), str(status.st_size), str(status.st_mtime_ns), reported
+
+    def identity(self) -> tuple[str, ...]:
+        variables = (f"{name}={os.environ.get(name, '')}" for name in _COMPILER_VARIABLES)
+        processor = " ".join(self._processor)
+        return *self._command, *self._version, *variables, _libc(), self._isa.flag, processor
+
+    def emit(self, kernel: KernelDescriptor) -> str:
+        from ferrule._compile.emit import cpu
+
+        return cpu.emit(kernel, self._isa.width)
+
+    def wrap(self, kernel: NativeKernel, source: str) -> str:
+        from ferrule._compile.emit import cpu
+
+        return cpu.emit_native(kernel.__name__, source, kernel._parameters, kernel._dynamic_shared)
+
+    def native_entry(self, kernel: NativeKernel) -> str:
+        return ENTRY
+
+    def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
+        from ferrule._compile.toolchain import scratch
+
+        contraction = f"-ffp-contract={'fast' if fast_math else 'off'}"
+        command = [*self._command, *_FLAGS, self._isa.flag, contraction, "-", "-lm"]
+        return scratch.build(command, source, entry)

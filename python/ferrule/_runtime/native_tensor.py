@@ -1,0 +1,148 @@
+"""Native tensors: memory that the backend knows by shape and type. On Metal, MTLTensors.
+
+Metal's rules hold on every backend, so that a program which runs on one runs on the others.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from ferrule import _core
+from ferrule._dtypes import BLOCK, DType, DTypeLike, Packing, QuantDType, bool_, tensor_element
+from ferrule._runtime.arrays import Buffer, Tensor
+from ferrule._runtime.host import Shape, ShapeLike, as_shape
+from ferrule.errors import BindError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from ferrule._runtime.device import Device
+
+_MAX_RANK = 16
+PACKED_PITCH = 128  # bytes from one row of 4-bit or FP8 values to the next
+
+
+@dataclass(frozen=True)
+class TensorSupport:
+    """The bytes that a native tensor takes in a buffer, and what its offset is a multiple of."""
+
+    __module__ = "ferrule"
+
+    size: int
+    align: int
+
+
+@dataclass(frozen=True)
+class QuantReadiness:
+    """Whether `native_tensor` takes a type, and the kernels that multiply one row and many."""
+
+    __module__ = "ferrule"
+
+    native_tensor: bool
+    decode_kernel: str
+    prefill_kernel: str
+
+
+class NativeTensor(Tensor):
+    """A tensor that can also be given to an `fr.TensorArg`. Its slices and views are plain.
+
+    One of a `QuantDType` has the `dtype` and `shape` of a `QuantTensor`'s data plane.
+    """
+
+    __module__ = "ferrule"
+    __slots__ = ("_resource_id",)
+
+    def __init__(self, plain: Tensor, native: _core.View, resource_id: int) -> None:
+        _core.View.__init__(self, native, 0, plain.nbytes, plain.dtype._tag, plain.shape)
+        self._device, self._buffer, self._offset = plain.device, plain.buffer, plain.offset
+        self._dtype, self._shape, self._resource_id = plain.dtype, plain.shape, resource_id
+
+    @property
+    def resource_id(self) -> int:
+        """For `Binder.bind_resource_id`. A later tensor may get the same number."""
+        return self._resource_id
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("Tensor", "NativeTensor", 1)
+
+
+class _Layout(NamedTuple):
+    dtype: DType
+    packing: Packing
+    shape: Shape
+
+    @property
+    def stored_shape(self) -> Shape:
+        return (*self.shape[:-1], self.shape[-1] // (2 if self.packing is Packing.INT4 else 1))
+
+
+def support(dev: Device, shape: ShapeLike, dtype: DTypeLike | QuantDType) -> TensorSupport:
+    return _support(dev, _checked(dev, shape, dtype))
+
+
+def create(
+    dev: Device,
+    shape: ShapeLike,
+    dtype: DTypeLike | QuantDType,
+    buffer: Buffer | Tensor | None,
+    offset: int,
+) -> NativeTensor:
+    layout, offset = _checked(dev, shape, dtype), operator.index(offset)
+    needs = _support(dev, layout)
+    if buffer is None:
+        if offset:
+            raise BindError(f"offset is {offset}, but there is no buffer; pass one, or leave it 0")
+        buffer = dev.buffer(needs.size)
+    else:
+        _check_room(dev, buffer, offset, needs)
+    if isinstance(buffer, Tensor):
+        offset, buffer = buffer.offset + offset, buffer.buffer
+    plain = buffer.view(layout.dtype, layout.stored_shape, offset)
+    return NativeTensor(plain, *_core.native_tensor(dev, plain, layout.packing, layout.shape))
+
+
+def _support(dev: Device, layout: _Layout) -> TensorSupport:
+    return TensorSupport(*_core.tensor_support(dev, layout.dtype._tag, *layout[1:]))
+
+
+def _checked(dev: Device, shape: ShapeLike, dtype: DTypeLike | QuantDType) -> _Layout:
+    layout = _Layout(*tensor_element(dtype), as_shape(shape))
+    shape = layout.shape
+    if layout.dtype is bool_ or layout.dtype.itemsize > 4:
+        raise BindError(f"a native tensor cannot be {layout.dtype}; use numbers of up to 32 bits")
+    if not 1 <= len(shape) <= _MAX_RANK:
+        raise BindError(f"the rank is {len(shape)}; a native tensor's must be 1 to {_MAX_RANK}")
+    if 0 in shape:
+        raise BindError(f"the shape is {shape}; a native tensor cannot be empty, so use dev.empty")
+    if layout.packing is not Packing.NONE:
+        row = PACKED_PITCH * (2 if layout.packing is Packing.INT4 else 1)
+        if shape[-1] % (unit := row if len(shape) > 1 else BLOCK):
+            raise BindError(
+                f"the shape is {shape}; the last axis of a native {layout.packing.name} tensor "
+                f"must be a multiple of {unit}, so pad it"
+            )
+    nbytes = math.prod(layout.stored_shape) * layout.dtype.itemsize
+    if nbytes > dev.limits.max_buffer_bytes:
+        raise OutOfMemoryError(
+            f"a native tensor of {nbytes} bytes is above this device's limit of "
+            f"{dev.limits.max_buffer_bytes}; split it"
+        )
+    return layout
+
+
+def _check_room(dev: Device, buffer: Buffer | Tensor, offset: int, needs: TensorSupport) -> None:
+    if not isinstance(buffer, Buffer | Tensor):
+        raise TypeError(f"buffer must be a Buffer or a Tensor, not {type(buffer).__name__}")
+    if buffer.device is not dev:
+        raise BindError("the buffer belongs to another device; copy it to this one first")
+    if not 0 <= offset <= buffer.nbytes - needs.size:
+        raise BindError(
+            f"a native tensor of {needs.size} bytes at offset {offset} does not lie within the "
+            f"buffer's {buffer.nbytes}; use a smaller shape or offset"
+        )
+    if (buffer.gpu_address + offset) % needs.align:
+        raise BindError(
+            f"offset {offset} is not aligned for this native tensor; "
+            f"its address must be a multiple of {needs.align}"
+        )

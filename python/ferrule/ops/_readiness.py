@@ -1,0 +1,35 @@
+"""What `Device.quant_readiness` reports, found by trying each quantized type on the device."""
+
+import numpy as np
+
+from ferrule._dtypes import BLOCK, QuantDType, f32
+from ferrule._runtime.device import Device
+from ferrule._runtime.native_tensor import PACKED_PITCH, QuantReadiness
+from ferrule.errors import UnavailableError
+from ferrule.ops import _portable
+from ferrule.ops._choice import choose
+from ferrule.ops._product import Product
+from ferrule.ops._weights import Weights
+
+
+def readiness(dev: Device) -> dict[QuantDType, QuantReadiness]:
+    return {q: QuantReadiness(_has_native_type(dev, q), *_kernel_names(dev, q)) for q in QuantDType}
+
+
+def _has_native_type(dev: Device, qdtype: QuantDType) -> bool:
+    try:
+        dev.native_tensor((2, 2 * PACKED_PITCH), qdtype)
+    except UnavailableError:
+        return False
+    return True
+
+
+def _kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
+    """The kernels that multiply one f32 row, and many, by weights of this type."""
+    size = 2 * BLOCK
+    w = dev.quantize(np.zeros((size, size), np.float32), qdtype)
+    weights = Weights(qdtype.value, w.shape, w.data, w.scales)
+    x, out = dev.zeros((size, size), f32), dev.zeros((size, size), f32)
+    one = choose(dev.backend, _portable.matvec, Product(x[:1], weights, out[:1]))
+    many = choose(dev.backend, _portable.matmul, Product(x, weights, out))
+    return one.kernel.__name__, many.kernel.__name__
