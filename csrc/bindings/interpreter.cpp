@@ -43,7 +43,7 @@ void survive_exit_in_destructors() {
 struct Mailbox {
   struct Served {
     std::deque<Errand> errands;
-    Bell bell;
+    Notifier notifier;
     bool has_thread = false;
   };
 
@@ -74,12 +74,12 @@ void serve(Lane lane) {
   Mailbox::Served& served = mailbox[lane];
   serves_callbacks = lane == Lane::Callbacks;
   for (PythonWaiter waiter;;) {
-    const uint64_t rings = served.bell.rings();
+    const uint64_t seen = served.notifier.count();
     if (serves_callbacks) {
       run_releases();
       mailbox.callback_began = Waiter::Clock::now();
     }
-    if (!run_next(served.errands)) waiter.unlocked([&] { served.bell.wait(rings, 24h); });
+    if (!run_next(served.errands)) waiter.unlocked([&] { served.notifier.wait(seen, 24h); });
   }
 }
 
@@ -206,7 +206,7 @@ void expect_errands(Lane lane) {
 
 void post(Lane lane, Errand errand) {
   if (std::lock_guard lock(mailbox.mutex); true) mailbox[lane].errands.push_back(errand);
-  mailbox[lane].bell.ring();
+  mailbox[lane].notifier.notify();
 }
 
 void make_room_for_callback(Waiter& waiter) {
@@ -231,7 +231,7 @@ std::shared_ptr<void> released_later(Errand release) {
               mailbox.releases.push_back(release);
               mailbox.has_releases = true;
             }
-            mailbox.callbacks.bell.ring();
+            mailbox.callbacks.notifier.notify();
           }};
 }
 

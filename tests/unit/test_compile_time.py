@@ -7,7 +7,7 @@ import pytest
 
 import ferrule as fr
 from ferrule._compile.compiler import Compiler
-from ferrule.ir._uniformity import Uniformity
+from ferrule.ir._uniformity import UniformityAnalysis
 from programs import python_source
 
 HEAD = """\
@@ -75,7 +75,7 @@ def test_four_times_the_loop_carried_variables(tmp_path, monkeypatch):
 
 def test_the_uniformity_of_a_delay_line_takes_a_few_passes(tmp_path):
     with mock.patch.object(
-        Uniformity, "_loop", autospec=True, side_effect=Uniformity._loop
+        UniformityAnalysis, "_loop", autospec=True, side_effect=UniformityAnalysis._loop
     ) as visit:
         delay_line(tmp_path, 300).validate()
     assert 0 < visit.call_count < 10

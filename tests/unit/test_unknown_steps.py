@@ -10,7 +10,7 @@ from ferrule._compile.emit.metal import _Metal
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._lower import lower
-from ferrule.ir._uniformity import Uniformity
+from ferrule.ir._uniformity import UniformityAnalysis
 
 KERNEL = ir.lower_for_emit(saxpy.program)
 
@@ -26,7 +26,7 @@ CONSUMERS = {
     "results": d.results_of,
     "blocks": d.blocks_of,
     "cost": lambda step: cost((step,)),
-    "uniformity": lambda step: Uniformity((step,), None, d.SIMD_WIDTH),
+    "uniformity": lambda step: UniformityAnalysis((step,), None, d.SIMD_WIDTH),
     "gpu printer": lambda step: _Metal(KERNEL)._step(step),
     "cpu printer": print_for_the_cpu,
 }

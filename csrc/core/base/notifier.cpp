@@ -2,20 +2,20 @@
 
 namespace ferrule {
 
-uint64_t Bell::rings() const {
+uint64_t Notifier::count() const {
   std::lock_guard lock(mutex_);
-  return rings_;
+  return count_;
 }
 
-void Bell::ring() {
+void Notifier::notify() {
   std::lock_guard lock(mutex_);
-  ++rings_;
-  rung_.notify_all();
+  ++count_;
+  changed_.notify_all();
 }
 
-void Bell::wait(uint64_t rings, std::chrono::nanoseconds timeout) {
+void Notifier::wait(uint64_t seen, std::chrono::nanoseconds timeout) {
   std::unique_lock lock(mutex_);
-  rung_.wait_for(lock, timeout, [&] { return rings_ != rings; });
+  changed_.wait_for(lock, timeout, [&] { return count_ != seen; });
 }
 
 }  // namespace ferrule

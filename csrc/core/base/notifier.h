@@ -9,17 +9,17 @@
 namespace ferrule {
 
 // Wakes threads that sleep until something may have changed. Its lock is taken last of all.
-class Bell {
+class Notifier {
  public:
   // Read this before looking at the state, and give it to `wait`: no ring is then missed.
-  uint64_t rings() const;
-  void ring();
-  void wait(uint64_t rings, std::chrono::nanoseconds timeout);
+  uint64_t count() const;
+  void notify();
+  void wait(uint64_t seen, std::chrono::nanoseconds timeout);
 
  private:
   mutable std::mutex mutex_;
-  std::condition_variable rung_;
-  uint64_t rings_ = 0;
+  std::condition_variable changed_;
+  uint64_t count_ = 0;
 };
 
 }  // namespace ferrule

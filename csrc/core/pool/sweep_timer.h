@@ -17,11 +17,12 @@ class SweepTimer {
   static constexpr std::chrono::seconds kPeriod{1};
 
   // Rung at a request, for the one thread that sweeps.
-  const std::shared_ptr<Bell>& bell() const { return bell_; }
+  const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
 
   // Any thread may call it, with any lock held. It costs one load while a request stands.
   void request() {
-    if (!requested_.load(std::memory_order_relaxed) && !requested_.exchange(true)) bell_->ring();
+    if (!requested_.load(std::memory_order_relaxed) && !requested_.exchange(true))
+      notifier_->notify();
   }
 
   // Whether to sweep now. That ends the request.
@@ -42,7 +43,7 @@ class SweepTimer {
  private:
   using Clock = std::chrono::steady_clock;
 
-  const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  const std::shared_ptr<Notifier> notifier_ = std::make_shared<Notifier>();
   std::atomic<bool> requested_ = false;
   std::optional<Clock::time_point> due_;  // the sweeping thread's own
 };

@@ -25,17 +25,17 @@ class Event {
   uint64_t value() const;
   void signal(uint64_t value);
   void fail(Failure failure);
-  // Unless the result is settled, `bell` rings at the next change.
-  Status poll(uint64_t value, const std::shared_ptr<Bell>& bell);
+  // Unless the result is settled, `notifier` rings at the next change.
+  Status poll(uint64_t value, const std::shared_ptr<Notifier>& notifier);
 
  private:
-  void ring_all();
+  void notify_all();
 
   const std::string name_;
   mutable std::mutex mutex_;
   uint64_t value_ = 0;
   Failure failure_;
-  std::vector<std::shared_ptr<Bell>> bells_;
+  std::vector<std::shared_ptr<Notifier>> notifiers_;
 };
 
 using EventRef = std::shared_ptr<Event>;

@@ -35,7 +35,7 @@ void Queue::stop() {
   stopped_ = true;
   const Thread joined_on_return = std::move(monitor_);
   lock.unlock();
-  bell_->ring();
+  notifier_->notify();
 }
 
 void Queue::refuse() const {
@@ -61,7 +61,7 @@ JobRef Queue::submit(std::span<Step> steps) {
   }
   // After the start, so that the device works while the host tidies up.
   pump();
-  if (std::exchange(monitor_asleep_, false) || started_ < end_position()) bell_->ring();
+  if (std::exchange(monitor_asleep_, false) || started_ < end_position()) notifier_->notify();
   return job;
 }
 
@@ -89,7 +89,7 @@ bool Queue::start_next() {
   if (job.skips || (entry.kind == Step::Kind::Gate && closed_)) {
     // It only takes its turn.
   } else if (is_wait || entry.kind == Step::Kind::Gate) {
-    Event::Status status = entry.event->poll(entry.value, bell_);
+    Event::Status status = entry.event->poll(entry.value, notifier_);
     if (!status.settled() && closed_ && started_ == ended_) {
       status.failure = std::make_shared<Error>(
           Errc::State, concat("the device was closed while this work waited for ",
@@ -117,7 +117,7 @@ bool Queue::start_next() {
   }
   entry.serial = submitted_serial_;
   ++started_;
-  if (entry.kind == Step::Kind::Signal || !job.watchers.empty()) bell_->ring();
+  if (entry.kind == Step::Kind::Signal || !job.watchers.empty()) notifier_->notify();
   return true;
 }
 
@@ -169,7 +169,7 @@ void Queue::lose(const Error& error) {
     retire(entry);
   }
   started_ = ended_;
-  bell_->ring();
+  notifier_->notify();
 }
 
 // The serial whose end somebody is relying on the monitor to notice, or 0.
@@ -186,8 +186,8 @@ uint64_t Queue::urgent_serial() const {
   return 0;
 }
 
-void Queue::nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longest) {
-  if (serial == 0) return bell_->wait(rings, longest);
+void Queue::nap(uint64_t serial, uint64_t notified, std::chrono::nanoseconds longest) {
+  if (serial == 0) return notifier_->wait(notified, longest);
   try {
     backend_->wait(serial, longest);
   } catch (const Error&) {
@@ -197,7 +197,7 @@ void Queue::nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longes
 
 void Queue::monitor(const std::function<void(bool idle)>& sweep) {
   for (uint64_t seen = 0;;) {
-    const uint64_t rings = bell_->rings();
+    const uint64_t notified = notifier_->count();
     Lock lock(mutex_);
     if (stopped_) return;
     std::shared_ptr<void> owner = busy_owner_;
@@ -211,7 +211,7 @@ void Queue::monitor(const std::function<void(bool idle)>& sweep) {
     lock.unlock();
     owner.reset();
     if (sweep_timer_->take_due()) sweep(idle);
-    nap(serial, rings, sweep_timer_->shorten(serial ? 5ms : asleep ? 24h : Waiter::kSlice));
+    nap(serial, notified, sweep_timer_->shorten(serial ? 5ms : asleep ? 24h : Waiter::kSlice));
   }
 }
 
@@ -253,7 +253,7 @@ bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
   constexpr auto kNever = Waiter::Clock::time_point::max();
   auto held_since = kNever;
   for (bool warned = false;;) {
-    const uint64_t rings = bell_->rings();
+    const uint64_t notified = notifier_->count();
     Lock lock(mutex_);
     pump();
     if (done()) return true;
@@ -269,7 +269,7 @@ bool Queue::wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on) {
       waiter.warn(concat("this wait has been stuck for ten seconds behind work that waits for ",
                          *obstacle));
     }
-    if (!waiter.sleep([&](auto longest) { nap(serial, rings, longest); })) return false;
+    if (!waiter.sleep([&](auto longest) { nap(serial, notified, longest); })) return false;
   }
 }
 
@@ -287,7 +287,7 @@ bool Queue::wait(const Job& job, Waiter& waiter) { return wait_for_position(job.
 
 bool Queue::wait(Event& event, uint64_t value, Waiter& waiter) {
   Event::Status status;
-  const auto settled = [&] { return (status = event.poll(value, bell_)).settled(); };
+  const auto settled = [&] { return (status = event.poll(value, notifier_)).settled(); };
   wait_until(waiter, settled, [&] { return check_may_wait(waiter), uint64_t{0}; });
   if (status.failure) throw *status.failure;
   return status.reached;
@@ -295,7 +295,7 @@ bool Queue::wait(Event& event, uint64_t value, Waiter& waiter) {
 
 bool Queue::wait_while_open(Event& event, uint64_t value, Waiter& waiter) {
   const auto over = [&] {
-    return event.poll(value, bell_).settled() || (closed_ && entries_.empty());
+    return event.poll(value, notifier_).settled() || (closed_ && entries_.empty());
   };
   return wait_until(waiter, over, [&] { return check_may_wait(waiter), uint64_t{0}; });
 }
@@ -352,7 +352,7 @@ uint64_t Queue::watch(Job& job, std::function<void()> watcher) {
   Lock lock(mutex_);
   if (ended_ >= job.end) return watcher(), 0;
   job.watchers.emplace(++last_ticket_, std::move(watcher));
-  bell_->ring();
+  notifier_->notify();
   return last_ticket_;
 }
 
@@ -369,7 +369,7 @@ bool Queue::close(Waiter& waiter) {
     if (!entries_.empty()) waiter.check_may_wait();  // a refusal leaves it open
     unusable_ = closed_ = true;  // `closed_` first, since `refuse` takes no lock
   }
-  bell_->ring();
+  notifier_->notify();
   return wait_for_all(waiter);
 }
 
@@ -417,7 +417,8 @@ Queue::HostAccess::HostAccess(Queue& queue, const Span& span, bool writes) : que
 Queue::HostAccess::~HostAccess() {
   Lock lock(queue_.mutex_);
   queue_.guards_.erase(guard_);
-  if (queue_.started_ < queue_.end_position() || !queue_.guards_.empty()) queue_.bell_->ring();
+  if (queue_.started_ < queue_.end_position() || !queue_.guards_.empty())
+    queue_.notifier_->notify();
 }
 
 void Queue::HostAccess::wait_for_writers(Waiter& waiter) {

@@ -46,7 +46,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   class HostAccess;
 
   Queue(std::shared_ptr<Backend> backend, std::shared_ptr<SweepTimer> timer)
-      : backend_(std::move(backend)), sweep_timer_(std::move(timer)), bell_(sweep_timer_->bell()) {}
+      : backend_(std::move(backend)),
+        sweep_timer_(std::move(timer)),
+        notifier_(sweep_timer_->notifier()) {}
   ~Queue();
 
   // Starts the monitor. `owner` is kept alive whenever there is work, and calls `stop` as it dies.
@@ -129,7 +131,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::optional<std::string> obstacle_locked() const;
   void check_may_wait(Waiter& waiter) const;
   void check_not_interrupting() const;
-  void nap(uint64_t serial, uint64_t rings, std::chrono::nanoseconds longest);
+  void nap(uint64_t serial, uint64_t notified, std::chrono::nanoseconds longest);
   template <class Done, class Serial>
   bool wait_until(Waiter& waiter, Done done, Serial serial_to_sleep_on);
   void wait_for_start(uint64_t position, Waiter& waiter);
@@ -137,7 +139,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   const std::shared_ptr<Backend> backend_;
   const std::shared_ptr<SweepTimer> sweep_timer_;
-  const std::shared_ptr<Bell> bell_;
+  const std::shared_ptr<Notifier> notifier_;
   std::atomic<bool> unusable_ = false, closed_ = false;
   Thread monitor_;
 

@@ -21,7 +21,7 @@ def _of_step(step: d.Step) -> int:
             return _HEAVY.get(op, op not in _FREE)
         case d.Read(items) | d.Write(_, items):
             return len(items)
-        case d.Update():
+        case d.Atomic():
             return 64
         case d.Branch(_, then, otherwise):
             return max(cost(then), cost(otherwise))
@@ -29,7 +29,7 @@ def _of_step(step: d.Step) -> int:
             return trips * cost(body)
         case d.Repeat(body=body) | d.Forever(body):
             return cost(body) * (_UNKNOWN_TRIPS if d.can_repeat(body) else 1)
-        case d.Declare() | d.Set() | d.Check() | d.Touch() | d.Jump() | d.Sync():
+        case d.Declare() | d.Set() | d.Check() | d.Prefetch() | d.Jump() | d.Sync():
             return 0
         case _:
             assert_never(step)

@@ -155,7 +155,7 @@ class Write:
 
 
 @internal
-class Update:
+class Atomic:
     result: Value
     op: AtomicOp
     place: Place
@@ -163,7 +163,7 @@ class Update:
 
 
 @internal
-class Touch:
+class Prefetch:
     """A prefetch. The index is unchecked and may be anything."""
 
     place: Place
@@ -208,8 +208,8 @@ Step: TypeAlias = (
     | Check
     | Read
     | Write
-    | Update
-    | Touch
+    | Atomic
+    | Prefetch
     | Branch
     | Repeat
     | Forever
@@ -217,10 +217,21 @@ Step: TypeAlias = (
     | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
-_SIMPLE = (Compute, Declare, Set, Check, Read, Write, Update, Touch, Jump, Sync)  # without blocks
+_SIMPLE = (
+    Compute,
+    Declare,
+    Set,
+    Check,
+    Read,
+    Write,
+    Atomic,
+    Prefetch,
+    Jump,
+    Sync,
+)  # without blocks
 
 
-class Spread(IntEnum):
+class Uniformity(IntEnum):
     """How a value differs between the threads that are active together."""
 
     GROUP = 0  # the same in the whole workgroup
@@ -231,7 +242,7 @@ class Spread(IntEnum):
 
     @property
     def is_uniform(self) -> bool:
-        return self <= Spread.SIMD
+        return self <= Uniformity.SIMD
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,13 +258,13 @@ class KernelDescriptor:
     sites: tuple[Site, ...]
     has_barriers: bool
     has_simd: bool
-    # How many threads `Spread` takes for a SIMD group. Without SIMD operations it may be fewer than
-    # SIMD_WIDTH, so that they lie in one row of the workgroup.
+    # How many threads `Uniformity` takes for a SIMD group. Without SIMD operations it may be fewer
+    # than SIMD_WIDTH, so that they lie in one row of the workgroup.
     lockstep: int
-    spreads: Mapping[Value, Spread]
+    uniformities: Mapping[Value, Uniformity]
     partial_sets: frozenset[Set]  # those that some of the threads that see the variable may skip
     # How far threads can disagree on whether to run another iteration.
-    loop_spreads: Mapping[Forever, Spread]
+    loop_uniformities: Mapping[Forever, Uniformity]
     # Those that the threads of a SIMD group may enter together and yet leave, or continue, apart.
     divergent_loops: frozenset[Repeat | Forever]
 
@@ -262,8 +273,8 @@ class KernelDescriptor:
         shares = any(array.space is Space.SHARED for array in self.arrays)
         return shares or self.has_barriers or self.has_simd
 
-    def spread(self, operand: Operand) -> Spread:
-        return Spread.GROUP if isinstance(operand, Const) else self.spreads[operand]
+    def uniformity(self, operand: Operand) -> Uniformity:
+        return Uniformity.GROUP if isinstance(operand, Const) else self.uniformities[operand]
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
@@ -284,9 +295,9 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
             return (value,)
         case Set(a, b) | Check(_, a, b):
             return a, b
-        case Read(_, place) | Touch(place):
+        case Read(_, place) | Prefetch(place):
             return (place.index,)
-        case Write(place, operands) | Update(_, _, place, operands):
+        case Write(place, operands) | Atomic(_, _, place, operands):
             return place.index, *operands
         case Forever() | Jump() | Sync():
             return ()
@@ -296,11 +307,11 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
 
 def results_of(step: Step) -> tuple[Value, ...]:
     match step:
-        case Compute(result) | Declare(result) | Update(result) | Repeat(result):
+        case Compute(result) | Declare(result) | Atomic(result) | Repeat(result):
             return (result,)
         case Read(results):
             return results
-        case Set() | Check() | Write() | Touch() | Branch() | Forever() | Jump() | Sync():
+        case Set() | Check() | Write() | Prefetch() | Branch() | Forever() | Jump() | Sync():
             return ()
         case _:
             assert_never(step)

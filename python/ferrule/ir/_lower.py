@@ -16,7 +16,7 @@ from ferrule.ir._builder import Builder
 from ferrule.ir._layout import Memory, check_workgroup, lay_out
 from ferrule.ir._power import integer_power
 from ferrule.ir._typing import INTEGERS, result_type
-from ferrule.ir._uniformity import Uniformity
+from ferrule.ir._uniformity import UniformityAnalysis
 from ferrule.ir._walk import nodes
 
 VECTOR_WIDTHS = (2, 4, 8, 16)
@@ -52,12 +52,12 @@ def lower(
     except ProgramError as error:
         raise n.error_at(builder.location, str(error)) from None
 
-    uniformity = Uniformity(
+    analysis = UniformityAnalysis(
         (*builder.prologue, *body),
         workgroup_size if lowering.cooperative else None,
         lowering.lockstep,
     )
-    if (step := uniformity.divergent) is not None:
+    if (step := analysis.divergent) is not None:
         what, who = (
             ("a barrier", "the workgroup")
             if isinstance(step, d.Sync)
@@ -91,10 +91,10 @@ def lower(
         has_barriers=any(isinstance(step, d.Sync) for step in builder.collectives),
         has_simd=has_simd,
         lockstep=lowering.lockstep,
-        spreads=uniformity.spreads,
-        partial_sets=frozenset(uniformity.partial_sets),
-        loop_spreads=uniformity.loop_spreads,
-        divergent_loops=frozenset(uniformity.divergent_loops),
+        uniformities=analysis.uniformities,
+        partial_sets=frozenset(analysis.partial_sets),
+        loop_uniformities=analysis.loop_uniformities,
+        divergent_loops=frozenset(analysis.divergent_loops),
     )
 
 
@@ -200,7 +200,7 @@ class _Lowering:
             case n.Prefetch(buffer, indices):
                 place = self._place(self._memory(buffer), self._each(indices), checked=False)
                 if place.array.space is d.Space.GLOBAL:
-                    add(d.Touch(place))
+                    add(d.Prefetch(place))
             case n.If(condition, then, otherwise):
                 test, dtype = self._expression(condition)
                 if dtype is not bool_:
@@ -371,7 +371,7 @@ class _Lowering:
         operands = tuple(self._converted(operand, element) for operand in atomic.operands)
         old = self.builder.value(element)
         self.builder.add(
-            d.Update(old, atomic.op, self._place(memory, self._each(atomic.indices)), operands)
+            d.Atomic(old, atomic.op, self._place(memory, self._each(atomic.indices)), operands)
         )
         self._declare(atomic.name, _Typed(old, element))
 

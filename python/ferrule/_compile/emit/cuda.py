@@ -27,7 +27,7 @@ def emit(kernel: d.KernelDescriptor) -> str:
 
 
 def _must_follow_wait(step: d.Step) -> bool:
-    if isinstance(step, d.Read | d.Write | d.Update):
+    if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
     return isinstance(step, d.Jump) and step.keyword == "return"
 
@@ -43,7 +43,7 @@ def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
     uses: Counter[d.Operand | d.Check] = Counter()
     for step in d.walk(block):
         uses.update(d.inputs_of(step))
-        if isinstance(step, d.Read | d.Write | d.Update | d.Touch):
+        if isinstance(step, d.Read | d.Write | d.Atomic | d.Prefetch):
             uses.update((step.place.length, *step.place.checks))
     return uses
 

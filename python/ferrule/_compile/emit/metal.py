@@ -59,8 +59,8 @@ class _Metal(ThreadPrinter):
         """Whether some loop will ask `any_in_group`."""
         kernel = self.kernel
         return bool(kernel.sites and kernel.has_barriers) and any(
-            loop.ends_on_fault and spread is d.Spread.GROUP
-            for loop, spread in kernel.loop_spreads.items()
+            loop.ends_on_fault and uniformity is d.Uniformity.GROUP
+            for loop, uniformity in kernel.loop_uniformities.items()
         )
 
     def word(self, position: int) -> str:

@@ -186,7 +186,7 @@ class ThreadPrinter(Printer):
             case d.Check(site, index, limit):
                 bounds = f"{self.operand(index)}, {self.operand(limit)}"
                 self._define(step, f"fr_check(fault, {site}u, {bounds})")
-            case d.Read() | d.Write() | d.Update() | d.Touch():
+            case d.Read() | d.Write() | d.Atomic() | d.Prefetch():
                 self._access(step)
             case d.Branch(condition, then, otherwise):
                 with self.braces(f"if ({self.operand(condition)})"):
@@ -253,12 +253,16 @@ class ThreadPrinter(Printer):
 
     def _faulted(self, loop: d.Forever) -> str:
         """Threads that were proven to leave a loop together must do so after a fault too."""
-        spread, mine = self.kernel.loop_spreads[loop], "fault.site != 0u"
-        if spread is d.Spread.GROUP and self.kernel.has_barriers:
+        uniformity, mine = self.kernel.loop_uniformities[loop], "fault.site != 0u"
+        if uniformity is d.Uniformity.GROUP and self.kernel.has_barriers:
             return self.any_in_group(mine)
-        return f"fr_simd_any({mine})" if spread.is_uniform and self.kernel.has_simd else f"({mine})"
+        return (
+            f"fr_simd_any({mine})"
+            if uniformity.is_uniform and self.kernel.has_simd
+            else f"({mine})"
+        )
 
-    def _access(self, step: d.Read | d.Write | d.Update | d.Touch) -> None:
+    def _access(self, step: d.Read | d.Write | d.Atomic | d.Prefetch) -> None:
         place = step.place
         name, index, storage = (
             array_name(place.array),
@@ -289,10 +293,10 @@ class ThreadPrinter(Printer):
                 items = ", ".join(self.cast(storage, self.operand(value)) for value in values)
                 vector = f"FrVector<{storage.name}, {len(values)}>{{{{{items}}}}}"
                 self.line(f"{guard}fr_store({name} + {index}, {vector});")
-            case d.Update(result, op, _, operands):
+            case d.Atomic(result, op, _, operands):
                 args = ", ".join(map(self.operand, operands))
                 or_zero(result, f"fr_atomic_{op.name.lower()}({name} + {index}, {args})")
-            case d.Touch():
+            case d.Prefetch():
                 wide = unsigned(place.index.dtype)
                 inside = f"{self.cast(wide, index)} < {self.cast(wide, self.operand(place.length))}"
                 self.line(f"if ({inside}) fr_prefetch({name} + {index});")

@@ -41,7 +41,7 @@ class _Survey:
                 self._values[step.counter] = _Loops({step})
             elif isinstance(step, d.Compute) and not step.op.startswith("simd_"):
                 self._values[step.result] = _union(*map(self._loops_of, step.operands))
-            elif isinstance(step, d.Read | d.Write | d.Update):
+            elif isinstance(step, d.Read | d.Write | d.Atomic):
                 array = step.place.array
                 if array.space is d.Space.LOCAL and array.count <= MAX_REGISTER_ARRAY:
                     earlier = self.arrays.get(array, _Loops())

@@ -130,10 +130,10 @@ class ControlPrinter(MemoryPrinter):
                     self.read(step, self._lanes(place))
                 case d.Write(place):
                     self.write(step, self._lanes(place))
-                case d.Update(_, _, place):
+                case d.Atomic(_, _, place):
                     self.update(step, self._lanes(place))
-                case d.Touch():
-                    self.touch(step)
+                case d.Prefetch():
+                    self.prefetch(step)
                 case d.Branch(condition) if self._masked and not self.is_uniform(condition):
                     self._part_ways(step, number)
                 case d.Branch():
@@ -196,7 +196,7 @@ class ControlPrinter(MemoryPrinter):
 
     def hoist(self, body: d.Block, counters: Sequence[d.Value]) -> Hoisted:
         """A proof is made from lane 0, so it says nothing of a value that varies."""
-        return hoist(body, counters, lambda x: self.kernel.spread(x) is d.Spread.VARYING)
+        return hoist(body, counters, lambda x: self.kernel.uniformity(x) is d.Uniformity.VARYING)
 
     def prove(
         self, flag: str, hoisted: Hoisted, counter: str, values: tuple[str, str], trips: str

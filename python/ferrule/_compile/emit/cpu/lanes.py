@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from ferrule._compile.emit.printer import INFIX, THREAD_IDS, Printer, type_name
 from ferrule._dtypes import DType, bool_, f32, u32
 from ferrule.ir import _descriptor as d
-from ferrule.ir._descriptor import Spread
+from ferrule.ir._descriptor import Uniformity
 from ferrule.ir._nodes import Const
 
 # Each comparison of a counting value with a uniform one, from `lt` and `eq`; and its mirror image.
@@ -55,10 +55,10 @@ class LanePrinter(Printer):
         return f"fr_block[{position}]"
 
     def varies(self, x: d.Operand) -> bool:
-        return self.kernel.spread(x) is Spread.VARYING
+        return self.kernel.uniformity(x) is Uniformity.VARYING
 
     def is_uniform(self, x: d.Operand) -> bool:
-        return self.kernel.spread(x).is_uniform
+        return self.kernel.uniformity(x).is_uniform
 
     def counts(self, x: d.Operand) -> bool:
         return not (self.varies(x) or self.is_uniform(x))

@@ -39,7 +39,7 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
             )
             if is_loop := isinstance(step, d.Repeat | d.Forever):
                 loops.append(_Loop(now, list(d.results_of(step))))
-            checks = step.place.checks if isinstance(step, d.Read | d.Write | d.Update) else ()
+            checks = step.place.checks if isinstance(step, d.Read | d.Write | d.Atomic) else ()
             for held in *d.inputs_of(step), *checks:
                 use(held, now)
             if isinstance(step, d.Sync):

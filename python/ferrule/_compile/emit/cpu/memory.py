@@ -165,7 +165,7 @@ class MemoryPrinter(LanePrinter):
                 else:
                     self.line(f"fr_store_{kind}({address(part)}, {value});")
 
-    def update(self, step: d.Update, lanes: str | None) -> None:
+    def update(self, step: d.Atomic, lanes: str | None) -> None:
         place, kind = step.place, step.result.dtype.name
         self.instances[f"FR_ATOMIC_{step.op.name}({kind})"] = None
         is_global = "true" if place.array.space is d.Space.GLOBAL else "false"
@@ -178,7 +178,7 @@ class MemoryPrinter(LanePrinter):
             ),
         )
 
-    def touch(self, step: d.Touch) -> None:
+    def prefetch(self, step: d.Prefetch) -> None:
         """A prefetch cannot fault, so it needs no bounds."""
         index, name = step.place.index, array_name(step.place.array)
         if self.varies(index):
