@@ -28,7 +28,7 @@ class Mock:
         ctypes.c_int.in_dll(self.library, name).value = value
 
 def install_only(*majors, candidates=nvrtc._candidates):
-    nvrtc._candidates = lambda: [path for path in candidates() if int(path.suffix[1:]) in majors]
+    nvrtc._candidates = lambda: [p for p in candidates() if nvrtc._load(p).version[0] in majors]
 
 def eventually(condition):
     deadline = time.monotonic() + 60
@@ -120,6 +120,22 @@ def test_of_two_compilers_the_one_that_serves_is_taken(
         assert dev._compiled.compiler._toolchain.identity()[1].startswith("NVRTC {major}.")
         """,
         needs=[12, 13],
+    )
+
+
+def test_nvrtc_is_found_in_a_conda_environment(on_mock, tmp_path):
+    library = next(nvrtc._candidates())
+    (tmp_path / "lib").mkdir()
+    for file in library.parent.glob("libnvrtc*"):
+        (tmp_path / "lib" / file.name).symlink_to(file)
+    on_mock(
+        f"""
+        import site
+        site.getsitepackages, site.ENABLE_USER_SITE = list, False  # hides the wheels
+        os.environ["CONDA_PREFIX"] = "{tmp_path}"
+        assert str(next(nvrtc._candidates()).parent) == "{tmp_path}/lib"
+        assert fr.Device().backend == "cuda"
+        """
     )
 
 

@@ -2,7 +2,8 @@
 
 An entry is one file, named by its key, that holds a checksum and then a binary. The checksum covers
 the key too, so a file that was damaged, cut short or copied under another name is a miss. Entries
-are renamed into place, so processes share the directory without a lock. No failure is an error.
+are renamed into place, so processes share the directory without a lock. A failed read or write is
+never an error: the kernel is compiled again.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ from blake3 import blake3
 MAX_BYTES = 4 << 30
 MAX_ENTRY_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
-_MOST_BETWEEN_SCANS = 16 << 20  # bytes; other processes are writing too
-# The directory may be one that the user keeps other things in; only such files are ever removed.
+# Other processes fill the cache too, so a process rescans it after writing this many bytes.
+_MOST_BETWEEN_SCANS = 16 << 20
+# The user may keep other files in the directory. Only files with a name like this are removed.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.tmp)?")
-_room: dict[Path, int] = {}
+_room: dict[Path, int] = {}  # bytes that this process may write to a directory before it rescans
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Usage:
 
 
 def directory() -> Path | None:
-    """None if it lies in a home folder that this user does not have."""
+    """The cache's directory, or None if that is under a home folder and the user has none."""
     if chosen := os.environ.get("FERRULE_CACHE_DIR"):
         expanded = os.path.expanduser(chosen)
         return None if expanded.startswith("~") else Path(expanded)
@@ -43,7 +45,7 @@ def directory() -> Path | None:
 
     try:
         default = platformdirs.user_cache_path("ferrule")
-    except RuntimeError:  # its older releases leave the "~" in place instead
+    except RuntimeError:  # no home; older platformdirs returns a relative "~" path instead
         return None
     return default if default.is_absolute() else None
 
@@ -65,7 +67,7 @@ def load(key: bytes) -> bytes | None:
     if checksum != blake3(image, key=key).digest():
         return None
     with suppress(OSError):
-        os.utime(path)  # recently used
+        os.utime(path)  # `trim` evicts by modification time
     return image
 
 

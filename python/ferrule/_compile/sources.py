@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1]
 KERNELS = (
     PACKAGE / "kernels" if (PACKAGE / "kernels").is_dir() else PACKAGE.parent.parent / "kernels"
 )
-# All the Python that stands between a kernel's digest and its binary.
+# The Python files that decide which binary a Program becomes. Their text is in every cache key.
 GENERATOR = (
     *("ir/**/*.py", "_compile/*.py", "_compile/emit/**/*.py", "_compile/toolchain/**/*.py"),
     *("_dtypes.py", "_lang/kernel.py"),
@@ -30,15 +30,15 @@ def kernel_source(name: str) -> str:
 
 @cache
 def generator_digest(backend: str) -> bytes | None:
-    """A hash of `GENERATOR` and the backend's preludes, so that no version is raised by hand.
+    """A hash of `GENERATOR` and the backend's preludes: any edit to them invalidates the cache.
 
-    It is None in a frozen app, which has bytecode and no sources to hash.
+    The result is None in a frozen app, which has bytecode and no sources to hash.
     """
     if not (PACKAGE / "__init__.py").exists():
         return None
     hasher = blake3()
     for root, pattern in (*((PACKAGE, part) for part in GENERATOR), (KERNELS, f"{backend}/*.h")):
-        # An editor's lock file is a dangling link.
+        # Skips hidden files: an editor's lock file (.#name.py) is a dangling link.
         paths = sorted(path for path in root.glob(pattern) if not path.name.startswith("."))
         if not paths:
             raise _missing(pattern if root is PACKAGE else f"kernels/{pattern}")

@@ -9,17 +9,25 @@ from ferrule.ir._descriptor import KernelDescriptor
 
 
 class Toolchain(ABC):
-    """Emitters and compilers are imported only on a cache miss, which keeps a warm start quick."""
+    """One backend's emitter and compiler.
+
+    Subclasses import their emitter inside the methods, so that a process which finds all its
+    kernels in the cache never loads an emitter.
+    """
 
     @abstractmethod
     def identity(self) -> tuple[str, ...]:
-        """The target, the compiler and its options. Raises `UnavailableError` if there is none."""
+        """The target, the compiler and its options, for the cache key.
+
+        Raises `UnavailableError` if no compiler is installed.
+        """
 
     def check_device(self) -> None:  # noqa: B027
         """Raises `UnavailableError` if the installed compiler is the wrong one for the device."""
 
     @abstractmethod
-    def emit(self, kernel: KernelDescriptor) -> str: ...
+    def emit(self, kernel: KernelDescriptor) -> str:
+        """The whole text to compile for a generated kernel."""
 
     def wrap(self, kernel: NativeKernel, source: str) -> str:
         """The whole text to compile for a native kernel."""
@@ -31,4 +39,4 @@ class Toolchain(ABC):
 
     @abstractmethod
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
-        """Raises `CompileError` with the compiler's log."""
+        """The image for the backend to load. Raises `CompileError` with the compiler's log."""

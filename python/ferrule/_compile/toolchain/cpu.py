@@ -21,10 +21,11 @@ from ferrule.ir._descriptor import ENTRY, KernelDescriptor
 class _Isa(NamedTuple):
     width: int  # 32-bit lanes in a vector
     flag: str
-    needs: tuple[str, ...] = ()  # as /proc/cpuinfo spells them
+    needs: tuple[str, ...] = ()  # processor features, as /proc/cpuinfo spells them
 
 
-# Best first. `FERRULE_CPU_ISA` or a target of one of these names replaces tuning for this machine.
+# Best first. Kernels are tuned for the host (-march=native), unless `FERRULE_CPU_ISA` or the
+# target names one of these instruction sets.
 ISAS = {
     "avx512": _Isa(16, "-march=x86-64-v4", ("avx512bw", "avx512dq", "avx512vl")),
     "avx2": _Isa(8, "-march=x86-64-v3", ("avx2", "fma", "f16c")),
@@ -37,7 +38,7 @@ _FLAGS = (
     *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
 )
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features")
-# What changes the headers, libraries or tools that one compiler uses.
+# Environment variables that change which headers, libraries or tools a compiler uses.
 _COMPILER_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
     *("CCC_OVERRIDE_OPTIONS", "SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
@@ -80,7 +81,7 @@ def _processor() -> list[str]:
             with open("/proc/cpuinfo") as lines:
                 fields = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
         except (FileNotFoundError, PermissionError):
-            # The compiler's macros, such as __AVX2__, spell the features that we look for alike.
+            # No /proc. The compiler's macros name the same features: __AVX2__ becomes "avx2".
             compiler = _find_compiler(os.environ.get("CC", "").strip())
             macros = _output(*compiler, _native_flag(), "-x", "c", "-dM", "-E", "-")
             return sorted(word.strip("_").lower() for word in macros.split())
@@ -90,7 +91,7 @@ def _processor() -> list[str]:
 
 
 def _libc() -> str:
-    """A binary asks for the symbol versions of the glibc that it was linked with."""
+    """The glibc version. A cached library may not load with an older glibc than built it."""
     with suppress(ValueError, OSError):  # another C library
         return os.confstr("CS_GNU_LIBC_VERSION") or ""
     return ""
@@ -125,7 +126,11 @@ class CpuToolchain(Toolchain):
 
     @cached_property
     def _version(self) -> tuple[str, ...]:
-        """A compiler's file stands for its version, unless it only launches another."""
+        """Identifies the compiler by its file's size and time, which is quicker than running it.
+
+        A launcher (ccache, a script, Xcode's shim) stays the same when the compiler behind it is
+        upgraded, so a launcher is asked for its `--version` too.
+        """
         path = Path(self._command[0]).resolve()
         status = path.stat()
         with path.open("rb") as file:

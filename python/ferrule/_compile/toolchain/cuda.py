@@ -59,7 +59,8 @@ class CudaToolchain(Toolchain):
             "--use_fast_math" if fast_math else "--fmad=false",
         ]
         if source.startswith(IS_CUT) and self._nvrtc.version >= (13, 0):
-            options.append("--Ofast-compile=min")  # or ptxas works on all the pieces at once
+            # Otherwise ptxas optimises across all the pieces, and cutting saves no compile time.
+            options.append("--Ofast-compile=min")
         nvrtc.nvrtcCreateProgram(
             ctypes.byref(program),
             source.encode(),
@@ -68,7 +69,8 @@ class CudaToolchain(Toolchain):
             _strings([f"#pragma once\n{kernel_source(f'cuda/{name}')}" for name in _HEADERS]),
             _strings([f"ferrule/{name}" for name in _HEADERS]),
         )
-        # NVRTC 12.4 leaves its thread in the C locale, where Python's open() would take ASCII.
+        # NVRTC 12.4 switches the calling thread to the C locale, which would make ASCII the default
+        # encoding of Python's open(). The locale is restored below.
         thread_locale = _uselocale(None)
         try:
             if status := nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):

@@ -1,4 +1,4 @@
-"""Metal compiles source text itself, in the backend, so the image is that text."""
+"""The Metal backend compiles MSL when it loads a kernel, so the image is the source text."""
 
 from __future__ import annotations
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from pathlib import Path
 
 from ferrule.errors import UnavailableError
 
-_MAJORS = (13, 12)  # in the order of preference
-_OLDEST_IN_13 = 75  # sm_75; NVRTC 12 goes back further
+_WHEELS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")  # of the extras `cuda` and `cuda12`
+_LIBRARY = "libnvrtc.so.1[23]"
+_OLDEST_IN_13 = 75  # NVRTC 13 needs sm_75 or later; NVRTC 12 also compiles for sm_70
 _FIRST_DRIVER_FOR_13 = 580
 
 
@@ -23,7 +23,7 @@ class Nvrtc:
     """One loaded library."""
 
     library: ctypes.CDLL
-    nbytes: int  # tells apart patch releases, which report one version
+    nbytes: int  # the file's size, which tells apart patch releases that report the same version
     version: tuple[int, int]
     architectures: tuple[int, ...]  # 90 is sm_90
 
@@ -32,14 +32,14 @@ class Nvrtc:
 
 
 def installed() -> Iterator[Nvrtc]:
-    """Best first. Each is loaded only when the iteration reaches it."""
+    """The libraries in the order of preference. Each is loaded when the iteration reaches it."""
     for path in _candidates():
         with suppress(OSError):
             yield _load(path)
 
 
 def choose(target: str, driver_version: int) -> Nvrtc:
-    """The best one that serves, or `UnavailableError` with the reason and the fix.
+    """The first library that suits the GPU and the driver, or `UnavailableError` with the fix.
 
     `driver_version` counts as CUDA does, where 12040 is 12.4. With 0, any driver will do.
     """
@@ -48,13 +48,12 @@ def choose(target: str, driver_version: int) -> Nvrtc:
         try:
             nvrtc = _load(path)
         except OSError as error:
-            if path.parent.name:  # a bare name is only a guess
-                objections.append(f"{path} could not be loaded ({error})")
+            objections.append(f"{path} could not be loaded ({error})")
             continue
         if architecture not in nvrtc.architectures:
             known = f"sm_{min(nvrtc.architectures)} to sm_{max(nvrtc.architectures)}"
             objections.append(f"{nvrtc} cannot compile for sm_{architecture} (it has {known})")
-        elif 0 < driver_version < 1000 * nvrtc.version[0]:  # any minor version's cubins load
+        elif 0 < driver_version < 1000 * nvrtc.version[0]:  # only the major version matters
             objections.append(
                 f"{nvrtc} needs a driver for CUDA {nvrtc.version[0]}, and this one is for CUDA "
                 f"{driver_version // 1000}.{driver_version % 1000 // 10}"
@@ -81,36 +80,33 @@ def _fix(architecture: int, driver_version: int) -> str:
 
 
 def _candidates() -> Iterator[Path]:
-    """NVIDIA's wheels, the toolkit, and then whatever the dynamic loader knows."""
-    wheels = [Path(entry, "nvidia") for entry in sys.path]
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64")
-    for major in _MAJORS:
-        name = f"libnvrtc.so.{major}"
-        folders = [
-            wheel / part / "lib" for wheel in wheels for part in (f"cu{major}", "cuda_nvrtc")
-        ]
-        yield from filter(os.path.exists, (folder / name for folder in (*folders, toolkit)))
-    yield from (Path(f"libnvrtc.so.{major}") for major in _MAJORS)
+    """cuda-pathfinder's choice, and then the other versions that a user may have installed."""
+    from cuda import pathfinder  # slow to import
+
+    with suppress(RuntimeError):  # not found, or not loadable
+        yield Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+    # cuda-pathfinder gives one version for the whole process, whatever the GPU and the driver
+    # need. The rest runs only if that version cannot serve them.
+    from importlib import metadata
+
+    for wheel in _WHEELS:
+        with suppress(metadata.PackageNotFoundError):
+            files = metadata.files(wheel) or ()
+            yield from (Path(file.locate()) for file in files if file.match(_LIBRARY))
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    yield from toolkit.glob(f"lib64/{_LIBRARY}")
 
 
 @cache
 def _load(path: Path) -> Nvrtc:
-    # NVRTC opens its builtins by name, and a wheel's folder is on no search path.
-    if path.parent.name:
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(builtins))
+    # NVRTC opens its builtins library by name, and a wheel's folder is on no search path.
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
     library = ctypes.CDLL(str(path))
     major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     architectures = (ctypes.c_int * count.value)()
     library.nvrtcGetSupportedArchs(architectures)
-    nbytes = os.path.getsize(_file_of(library))
-    return Nvrtc(library, nbytes, (major.value, minor.value), tuple(architectures))
-
-
-def _file_of(library: ctypes.CDLL) -> bytes:
-    """Its path, even if the dynamic loader found it by name."""
-    info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the path
-    ctypes.CDLL(None).dladdr(library.nvrtcVersion, info)
-    return info[0] or b""
+    return Nvrtc(library, path.stat().st_size, (major.value, minor.value), tuple(architectures))

@@ -22,8 +22,9 @@ def build(command: Sequence[str], source: str, entry: str) -> bytes:
 
     Raises `UnavailableError` where the system is at fault, and otherwise `CompileError`.
     """
-    # Files, and no TemporaryDirectory: a child that another thread forks meanwhile would hold a
-    # pipe open, and would delete the folder at its exit.
+    # Another thread may fork during the compile. The child would hold a pipe's end open, so the
+    # compiler reads and writes files; and the child would delete a TemporaryDirectory at its exit,
+    # so the folder is removed by hand.
     with _os_errors("make a temporary folder for the C compiler", _FIX):
         folder = Path(tempfile.mkdtemp(prefix="ferrule-"))
     code, log, output = (folder / name for name in ("kernel.c", "log", "kernel.so"))
@@ -38,7 +39,7 @@ def build(command: Sequence[str], source: str, entry: str) -> bytes:
         ending = f"signal {-status}" if status < 0 else f"status {status}"
         failure = f"{command[0]} could not compile {entry} ({ending})"
         text = log.read_text("utf-8", errors="replace")
-        # A compiler cannot log to a full disk that the disk is full.
+        # If the disk is full, the compiler could not write that to its log. So test for room.
         try:
             (folder / "probe").write_bytes(bytes(_ENOUGH_BYTES))
         except OSError as error:
@@ -52,8 +53,9 @@ def build(command: Sequence[str], source: str, entry: str) -> bytes:
 
 
 def _run(command: Sequence[str], code: Path, log: Path) -> int:
-    # In a process group of its own, a terminal's Ctrl-C reaches only Python, whose handler decides
-    # whether the compile goes on. The compiler's own temporary files go when our folder does.
+    # The compiler gets its own process group, so a terminal's Ctrl-C reaches only Python, whose
+    # signal handler decides whether the compile goes on. TMPDIR puts the compiler's temporary
+    # files in our folder, so they are removed with the folder.
     environment = os.environ | {"TMPDIR": str(code.parent)}
     with code.open("rb") as stdin, log.open("wb") as out:
         process = subprocess.Popen(
@@ -61,8 +63,8 @@ def _run(command: Sequence[str], code: Path, log: Path) -> int:
         )
         try:
             processes.running.add(process.pid)
-            # Popen.wait would hold Ctrl-C back for a quarter of a second.
-            with suppress(ChildProcessError):  # the program ignores SIGCHLD
+            # Popen.wait would delay a KeyboardInterrupt by a quarter of a second.
+            with suppress(ChildProcessError):  # the user's program ignores SIGCHLD
                 process.returncode = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
         except BaseException:
             processes.kill(process.pid)
