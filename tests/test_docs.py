@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and it names all that is public."""
 
+import doctest
 import re
 import runpy
 from pathlib import Path
@@ -9,23 +10,58 @@ import pytest
 import ferrule as fr
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page: page.read_text("utf-8")
+    for pattern in ("*.md", "docs/*.md", "examples/*.md")
+    for page in sorted(ROOT.glob(pattern))
+}
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL))
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs_as_one_program(page, backend, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def run(backend, tmp_path, monkeypatch):
+    """Runs a page's Python as one program, and gives its globals."""
     monkeypatch.setenv("FERRULE_DEVICE", backend)
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / f"{page.stem}.py"
-    script.write_text(code_of(page))
-    runpy.run_path(str(script))["dev"].synchronize()
+
+    def run(page):
+        script = tmp_path / f"{page.stem}.py"
+        script.write_text("\n".join(blocks(page, "python")))
+        names = runpy.run_path(str(script))
+        names["dev"].synchronize()
+        return names
+
+    return run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+def test_the_code_of_a_page_runs_as_one_program(page, run):
+    run(page)
+
+
+def test_the_readme_shows_what_its_code_prints_and_draws(run, capsys):
+    readme = ROOT / "README.md"
+    picture = run(readme)["explanation"].svg()
+    shown, printed = "".join(blocks(readme, "text")), capsys.readouterr().out
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+    assert picture == (ROOT / "docs/explain.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_files_that_a_page_names_exist(page):
+    folders = "csrc|kernels|python|tests|benchmarks|examples|docs"
+    paths = re.findall(rf"`((?:{folders})/[\w./]*)`", PAGES[page])
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = (page.parent / path).resolve() if path else page
