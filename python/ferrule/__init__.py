@@ -1,9 +1,43 @@
-"""A compute runtime for Python model code, on Metal 4, CUDA and the CPU."""
+"""A compute runtime for Python model code, on Metal 4, CUDA and the CPU.
+
+Write a kernel once, in Python, record dispatches of it in a command buffer, and commit them.
+ferrule compiles the kernel for the device, and places the barriers between the dispatches. The
+Metal backend is tested only against a stand-in, and has never run on Apple hardware.
+
+Example:
+    >>> import numpy as np
+    >>> import ferrule as fr
+    >>> dev = fr.Device()
+    >>> @fr.kernel
+    ... def scale(x: fr.In[fr.f32], out: fr.Out[fr.f32], a: fr.f32):
+    ...     i = fr.global_id()
+    ...     out[i] = a * x[i]
+    >>> x, out = dev.tensor(np.arange(4.0)), dev.empty(4, fr.f32)
+    >>> with dev.command_buffer() as cb:
+    ...     cb.dispatch(scale, [x, out, 10.0], threads=4)
+    >>> out.numpy().tolist()
+    [0.0, 10.0, 20.0, 30.0]
+
+The examples in all other docstrings assume `np`, `fr` and `dev`, as the first three lines above
+define them.
+
+Where to look next:
+    Memory: `Device`, `Tensor`, `Buffer`, `DType`, `QuantTensor`.
+    Writing kernels: `kernel`, `func`, `In`, `Out`, `InOut`, and the functions that work only
+        inside a kernel, such as `global_id`, `shared` and `simd_sum`. `NativeKernel` takes
+        hand-written MSL, CUDA C++ or C.
+    Ready-made kernels: `ops` has matrix products, attention, norms and sampling.
+    Running work: `CommandBuffer` runs it once, a `Tape` replays it, and an `Event` orders it with
+        other threads and devices. `Binder` encodes in Metal's style.
+    Inspecting work: `CommandBuffer.explain`, `Device.profile`, `Device.stats`.
+    Building kernels as data: `ir`.
+    Failures: `Error` and its subclasses.
+"""
 
 import importlib as _importlib
 import typing as _typing
 
-from ferrule import _hooks as _hooks  # registers the exit handler before any of the user's
+from ferrule import _hooks as _hooks  # first, so that its atexit handler runs after the user's
 from ferrule import ir
 from ferrule._core import (
     ArgumentTable,
@@ -72,7 +106,7 @@ from ferrule._lang.intrinsics import (
     tanh,
 )
 from ferrule._lang.kernel import Kernel, NativeKernel, func, kernel
-from ferrule._runtime import dynamo as _dynamo  # noqa: F401
+from ferrule._runtime import dynamo as _dynamo  # noqa: F401 (importing it installs a hook)
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.device import Availability, Device, Limits, Stats, devices
 from ferrule._runtime.explain import Barrier, Explanation
@@ -98,7 +132,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The ops are loaded when they are first used."""
+        """Imports `fr.ops` at its first use, which keeps `import ferrule` quick."""
         if name != "ops":
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
         return _importlib.import_module("ferrule.ops")

@@ -1,4 +1,4 @@
-"""`python -m ferrule`: what this machine has, and whether it all works."""
+"""`python -m ferrule`: lists the devices, runs the selftest, or shows the compile cache."""
 
 import argparse
 import dataclasses
@@ -33,7 +33,7 @@ def _show_cache(options: argparse.Namespace) -> int:
 
 
 def _cache_report(*, clear: bool = False) -> str:
-    """Empties the cache if asked to, and gives the text to print."""
+    """Returns the cache's location and size as text. With `clear`, it empties the cache first."""
     if (directory := cache.directory()) is None:
         return "there is no home folder, so no kernels are cached; set FERRULE_CACHE_DIR"
     before = cache.usage()
@@ -52,7 +52,8 @@ def _seconds(text: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m ferrule", description=fr.__doc__)
+    summary = fr.__doc__.splitlines()[0] if fr.__doc__ else None  # `python -OO` drops docstrings
+    parser = argparse.ArgumentParser(prog="python -m ferrule", description=summary)
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="list the devices and their limits").set_defaults(run=_info)
 

@@ -12,27 +12,49 @@ import numpy as np
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
-    # Kernel values mix freely with Python's numbers; ferrule checks them, not the type checker.
+    # A base of `Any` lets type checkers accept any arithmetic on an `fr.f32` and the rest.
+    # ferrule checks a kernel's types itself.
     _KernelValue: Any
 else:
     _KernelValue = object
 
 
 class DType(type):
-    """The type of `fr.f32`, `fr.i32` and the rest. Inside a kernel, calling one casts."""
+    """An element type: the type of `fr.f32`, `fr.i32` and the rest. You never make a new one.
+
+    The twelve are `f32`, `f16`, `bf16`, `i8`, `u8`, `i16`, `u16`, `i32`, `u32`, `i64`, `u64` and
+    `bool_`. There is no 64-bit float. A function that takes a dtype also takes the NumPy or
+    ml_dtypes type, or either name, such as "f32" or "float32".
+
+    A dtype can annotate a kernel's parameter or variable. Calling one is a cast: inside a kernel,
+    `fr.i32(x)` converts `x`, and a float is truncated and saturated. Outside a kernel, the call
+    gives a NumPy scalar.
+
+    Attributes:
+        itemsize: The size of one element, in bytes.
+
+    Example:
+        >>> fr.f16.name, fr.f16.itemsize, fr.f16.dtype
+        ('f16', 2, dtype('float16'))
+        >>> dev.zeros(3, np.int32).dtype is fr.i32
+        True
+    """
+
+    __module__ = "ferrule"
 
     itemsize: int
-    _numpy: str  # its name there
-    _tag: int  # in the wire format, the digest and csrc/core/base/dtype.h
-    _kind: str  # "f", "i", "u" or "b"
+    _numpy: str  # the type's name in NumPy or ml_dtypes
+    _tag: int  # the type's number in the wire format, the digest and csrc/core/base/dtype.h
+    _kind: str  # "f" (float), "i" (signed), "u" (unsigned) or "b" (bool)
 
     @property
     def name(cls) -> str:
+        """The type's name in ferrule, such as "f32"."""
         return cls.__name__
 
     @property
     def dtype(cls) -> np.dtype[Any]:
-        """Under this name, NumPy accepts a DType wherever it takes its own."""
+        """The equivalent NumPy dtype. Through this attribute, NumPy takes a `DType` as a dtype."""
         return numpy_dtype(cls._numpy)
 
     def __repr__(cls) -> str:
@@ -45,24 +67,56 @@ class _Scalar(_KernelValue, metaclass=DType):  # type: ignore[misc]
         cls._tag, cls._kind, cls._numpy, cls.itemsize = tag, kind, numpy, itemsize
 
     def __new__(cls, value: Any) -> Any:
-        """Outside a kernel, a cast gives the NumPy scalar, which a kernel takes as typed."""
+        """Outside a kernel, a cast gives a NumPy scalar, which a kernel reads as a typed value."""
         return cls.dtype.type(value)
 
 
-# fmt: off
-class f32(_Scalar, tag=0, kind="f", numpy="float32", itemsize=4): ...
-class f16(_Scalar, tag=1, kind="f", numpy="float16", itemsize=2): ...
-class bf16(_Scalar, tag=2, kind="f", numpy="bfloat16", itemsize=2): ...
-class i8(_Scalar, tag=3, kind="i", numpy="int8", itemsize=1): ...
-class u8(_Scalar, tag=4, kind="u", numpy="uint8", itemsize=1): ...
-class i16(_Scalar, tag=5, kind="i", numpy="int16", itemsize=2): ...
-class u16(_Scalar, tag=6, kind="u", numpy="uint16", itemsize=2): ...
-class i32(_Scalar, tag=7, kind="i", numpy="int32", itemsize=4): ...
-class u32(_Scalar, tag=8, kind="u", numpy="uint32", itemsize=4): ...
-class i64(_Scalar, tag=9, kind="i", numpy="int64", itemsize=8): ...
-class u64(_Scalar, tag=10, kind="u", numpy="uint64", itemsize=8): ...
-class bool_(_Scalar, tag=11, kind="b", numpy="bool", itemsize=1): ...
-# fmt: on
+class f32(_Scalar, tag=0, kind="f", numpy="float32", itemsize=4):
+    """A 32-bit IEEE 754 float. Kernels do all floating-point arithmetic in this type."""
+
+
+class f16(_Scalar, tag=1, kind="f", numpy="float16", itemsize=2):
+    """A 16-bit IEEE 754 float. Kernels widen it to f32 for arithmetic."""
+
+
+class bf16(_Scalar, tag=2, kind="f", numpy="bfloat16", itemsize=2):
+    """bfloat16: 16 bits with the range of f32. Kernels widen it to f32 for arithmetic."""
+
+
+class i8(_Scalar, tag=3, kind="i", numpy="int8", itemsize=1):
+    """An 8-bit signed integer. Kernels widen it to 32 bits for arithmetic."""
+
+
+class u8(_Scalar, tag=4, kind="u", numpy="uint8", itemsize=1):
+    """An 8-bit unsigned integer. Kernels widen it to 32 bits for arithmetic."""
+
+
+class i16(_Scalar, tag=5, kind="i", numpy="int16", itemsize=2):
+    """A 16-bit signed integer. Kernels widen it to 32 bits for arithmetic."""
+
+
+class u16(_Scalar, tag=6, kind="u", numpy="uint16", itemsize=2):
+    """A 16-bit unsigned integer. Kernels widen it to 32 bits for arithmetic."""
+
+
+class i32(_Scalar, tag=7, kind="i", numpy="int32", itemsize=4):
+    """A 32-bit signed integer. Arithmetic on it wraps. By default, ids and lengths are i32."""
+
+
+class u32(_Scalar, tag=8, kind="u", numpy="uint32", itemsize=4):
+    """A 32-bit unsigned integer. Arithmetic on it wraps."""
+
+
+class i64(_Scalar, tag=9, kind="i", numpy="int64", itemsize=8):
+    """A 64-bit signed integer. Arithmetic on it wraps."""
+
+
+class u64(_Scalar, tag=10, kind="u", numpy="uint64", itemsize=8):
+    """A 64-bit unsigned integer. Arithmetic on it wraps."""
+
+
+class bool_(_Scalar, tag=11, kind="b", numpy="bool", itemsize=1):
+    """True or False, stored in one byte."""
 
 
 ALL: tuple[DType, ...] = (f32, f16, bf16, i8, u8, i16, u16, i32, u32, i64, u64, bool_)
@@ -76,7 +130,7 @@ _BY_NUMPY_NAME = {dtype._numpy: dtype for dtype in ALL}
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if hasattr(np, name):
         return np.dtype(name)
-    import ml_dtypes  # only now, since it takes longer to load than all of ferrule
+    import ml_dtypes  # lazily: it takes longer to import than all of ferrule
 
     scalar: type[np.generic] = getattr(ml_dtypes, name)
     return np.dtype(scalar)
@@ -84,7 +138,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @cache
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
-    """In either byte order."""
+    """The DType for a NumPy dtype of either byte order, or None if ferrule has no such type."""
     return _BY_NUMPY_NAME.get(dtype.name)
 
 
@@ -94,7 +148,7 @@ def as_dtype(value: DTypeLike) -> DType:
         if value not in ALL:
             raise BindError(f"{value} is an element of the IR only; use fr.u8")
         return value
-    # Our names come first: to NumPy, "i8" is eight bytes.
+    # ferrule's names are tried first, because NumPy reads "i8" as an integer of eight bytes.
     if isinstance(value, str) and (named := _BY_NAME.get(value) or _BY_NUMPY_NAME.get(value)):
         return named
     if not isinstance(value, str | type | np.dtype):
@@ -130,17 +184,23 @@ BLOCK = 32  # quantized values that share one scale
 
 
 class QuantDType(enum.Enum):
-    """How a block of 32 values is stored."""
+    """The format of a `QuantTensor`: how each block of 32 values and its scale are stored.
+
+    Attributes:
+        INT8: 8-bit integers with an f16 scale. The values are those of GGUF's Q8_0.
+        INT4: 4-bit integers, two to a byte, with an f16 scale. The values are those of GGUF's Q4_0.
+        FP8_E8M0: E4M3 8-bit floats with a power-of-two (E8M0) scale. This is OCP's MXFP8.
+    """
 
     __module__ = "ferrule"
 
-    INT8 = "int8"  # GGUF's Q8_0
-    INT4 = "int4"  # GGUF's Q4_0
-    FP8_E8M0 = "fp8"  # OCP's MXFP8: E4M3 values with a power-of-two scale
+    INT8 = "int8"
+    INT4 = "int4"
+    FP8_E8M0 = "fp8"
 
     @property
     def bytes_per_element(self) -> float:
-        """The size of one value, without its share of the block's scale."""
+        """The bytes that one value takes, not counting the block's scale: 0.5 for INT4, else 1."""
         return 0.5 if self is QuantDType.INT4 else 1
 
 
@@ -153,13 +213,13 @@ PLANE_TYPES: dict[QuantDType, tuple[DType, DType]] = {
 
 
 class Packing(enum.IntEnum):
-    """What the bytes of a u8 native tensor hold, as in csrc/core/base/dtype.h."""
+    """The format that a native tensor's u8 bytes encode. It mirrors csrc/core/base/dtype.h."""
 
     NONE, INT4, FP8_E8M0 = range(3)
 
 
 def tensor_element(dtype: DTypeLike | QuantDType) -> tuple[DType, Packing]:
-    """How a native tensor of this type is stored. Scales are never part of it."""
+    """The dtype and packing of a native tensor. For a `QuantDType`, those of its data plane."""
     if not isinstance(dtype, QuantDType):
         return as_dtype(dtype), Packing.NONE
     return PLANE_TYPES[dtype][0], Packing.NONE if dtype is QuantDType.INT8 else Packing[dtype.name]

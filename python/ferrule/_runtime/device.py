@@ -1,4 +1,4 @@
-"""Devices: opening one, and making its tensors and pipelines. Encoding is all native."""
+"""`Device`: opening a backend, and making tensors and pipelines. Recording work is in C++."""
 
 from __future__ import annotations
 
@@ -9,29 +9,45 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ferrule import _core
 from ferrule._compile.traits import TRAITS, Traits
-from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
+from ferrule._dtypes import DType, QuantDType, as_dtype, f32
+from ferrule._lang.kernel import Kernel, NativeKernel
 from ferrule._runtime import dlpack, native_tensor, quant
 from ferrule._runtime.arrays import Buffer, Tensor
-from ferrule._runtime.host import Shape, ShapeLike, as_array, as_shape, raw
+from ferrule._runtime.host import Shape, as_array, as_shape, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
-from ferrule._runtime.pipelines import Compilable, Pipeline, Pipelines, compiler_for
+from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
 from ferrule._runtime.quant import QuantTensor
 from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
-
-if TYPE_CHECKING:
-    from ferrule._hints import Barriers
+from ferrule.ir import Program
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a device can take, from `Device.limits`. A call that exceeds a limit is refused.
+
+    Attributes:
+        max_buffer_bytes: The size of the largest buffer or tensor.
+        max_threads_per_group: The most threads in one workgroup. A kernel's own limit,
+            `Pipeline.max_threads`, may be lower.
+        max_group_size: The largest extent of a workgroup along x, y and z.
+        max_groups: The most workgroups in a grid along x, y and z.
+        max_threadgroup_memory: The bytes of shared memory that one workgroup may use.
+        compute_units: The number of worker threads on the CPU, and of multiprocessors on CUDA.
+            Metal does not report its GPU's cores, so there it is a fixed lower bound.
+        max_slots: The most arguments that one dispatch can bind.
+        max_constant_bytes: The most bytes for one `Binder.bind_bytes` or `materialize_bytes`.
+        max_inline_bytes: The most bytes in a `bytes` argument of a dispatch.
+        max_commands: The most commands in a command buffer, tape or indirect command buffer.
+    """
+
     __module__ = "ferrule"
 
     max_buffer_bytes: int
@@ -39,7 +55,7 @@ class Limits:
     max_group_size: tuple[int, int, int]
     max_groups: tuple[int, int, int]
     max_threadgroup_memory: int
-    compute_units: int  # worker threads, multiprocessors or GPU cores
+    compute_units: int
     max_slots: int
     max_constant_bytes: int
     max_inline_bytes: int
@@ -48,7 +64,18 @@ class Limits:
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals since the device was opened, except for the bytes in use and in the pool."""
+    """A snapshot of a device's counters, from `Device.stats`. Counts start when the device opens.
+
+    Attributes:
+        dispatches: The kernel dispatches submitted. Copies and fills are not counted.
+        barriers: The barriers in the submitted work.
+        submissions: The commits and replays.
+        compiles: The kernels for which the backend's compiler was run.
+        cache_hits: The kernels whose binary was found in a cache instead.
+        bytes_in_use: The memory that tensors, buffers and unfinished work hold now.
+        bytes_pooled: The freed memory that is kept for reuse now. `==` ignores this field, because
+            the pool shrinks by itself while the device is idle.
+    """
 
     __module__ = "ferrule"
 
@@ -58,12 +85,18 @@ class Stats:
     compiles: int
     cache_hits: int
     bytes_in_use: int
-    bytes_pooled: int = field(default=0, compare=False)  # it falls while the device is idle
+    bytes_pooled: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class Availability:
-    """A backend's `name` for its device if it works here, or else the `reason` why not."""
+    """Whether one backend works on this machine. `fr.devices` returns one for each backend.
+
+    Attributes:
+        backend: "metal", "cuda" or "cpu".
+        name: The name of the backend's first device, or None if the backend is unavailable.
+        reason: Why the backend is unavailable, or None if it works.
+    """
 
     __module__ = "ferrule"
 
@@ -73,18 +106,41 @@ class Availability:
 
     @property
     def available(self) -> bool:
+        """Whether the backend can open a device and has a compiler for kernels."""
         return self.reason is None
 
 
 class Device(_core.Device):
-    """One runtime, on "metal", "cuda", "cuda:1" or "cpu".
+    """A GPU or the CPU, with its memory, its compiled kernels and one in-order queue of work.
 
-    The default is FERRULE_DEVICE, or else the first of those that works.
+    Each `Device` is a separate runtime, even on the same hardware, and takes only its own tensors.
+    It is thread-safe. `with fr.Device() as dev:` closes it at the end of the block. After that,
+    calls that allocate, record or copy raise `StateError`.
+
+    Args:
+        backend: "metal", "cuda", "cuda:N" for GPU number N, or "cpu". The default is the
+            environment variable FERRULE_DEVICE, or else the first of Metal, CUDA and the CPU that
+            works. A named backend never falls back to another.
+        barriers: The default for this device's command buffers. "auto" places a barrier only where
+            commands have a hazard, and "always" places one between all commands. The default is
+            FERRULE_BARRIERS, or else "auto".
+
+    Raises:
+        UnavailableError: There is no such backend, or it cannot be opened here.
+        DispatchError: `barriers`, FERRULE_BARRIERS or FERRULE_SHUFFLE has a bad value.
+        StateError: This process was forked from one that had opened a device.
+
+    Example:
+        >>> with fr.Device("cpu") as cpu:
+        ...     print(cpu.backend, cpu.zeros(3).numpy())
+        cpu [0. 0. 0.]
     """
 
     __module__ = "ferrule"
 
-    def __init__(self, backend: str | None = None, *, barriers: Barriers = None) -> None:
+    def __init__(
+        self, backend: str | None = None, *, barriers: Literal["auto", "always"] | None = None
+    ) -> None:
         if backend is None:
             backend = os.environ.get("FERRULE_DEVICE") or _default_backend()
         self._backend, ordinal = _parse(backend)
@@ -96,14 +152,17 @@ class Device(_core.Device):
 
     @property
     def backend(self) -> str:
+        """The backend's name: "metal", "cuda" or "cpu", with no GPU number."""
         return self._backend
 
     @property
     def name(self) -> str:
+        """The name of the GPU or the processor, for people to read."""
         return self._name
 
     @property
     def limits(self) -> Limits:
+        """The largest buffers, grids and workgroups that this device takes. See `Limits`."""
         return self._limits
 
     @property
@@ -111,6 +170,7 @@ class Device(_core.Device):
         return TRAITS[self._backend]
 
     def stats(self) -> Stats:
+        """Returns `Stats`: the work submitted so far and the memory held now. It does not wait."""
         dispatches, barriers, submissions, *nbytes = self._counts()
         built = self._compiled.counts
         return Stats(
@@ -120,28 +180,105 @@ class Device(_core.Device):
     # Memory
 
     def buffer(self, nbytes: int) -> Buffer:
-        """Raw bytes, which start as zeros."""
+        """Allocates a `Buffer` filled with zeros. `Buffer.view` divides it into tensors.
+
+        Args:
+            nbytes: The size in bytes.
+
+        Raises:
+            BindError: `nbytes` is negative.
+            OutOfMemoryError: The device has no room for the buffer.
+        """
         if operator.index(nbytes) < 0:
             raise BindError(f"nbytes is {nbytes}; it must be at least 0")
         return self._allocate(operator.index(nbytes), zeroed=True)
 
-    def empty(self, shape: ShapeLike, dtype: DTypeLike = f32) -> Tensor:
+    def empty(
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: DType | str | type | np.dtype[Any] = f32,
+    ) -> Tensor:
+        """Allocates a tensor and leaves its elements uninitialised.
+
+        Args:
+            shape: A tuple of up to 32 extents, or one integer.
+            dtype: The element type: a `DType`, a NumPy type, or the name of either.
+
+        Raises:
+            BindError: An extent is negative, there are too many, or ferrule has no such dtype.
+            OutOfMemoryError: The device has no room for the tensor.
+        """
         return self._tensor(as_shape(shape), as_dtype(dtype), zeroed=False)
 
-    def zeros(self, shape: ShapeLike, dtype: DTypeLike = f32) -> Tensor:
+    def zeros(
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: DType | str | type | np.dtype[Any] = f32,
+    ) -> Tensor:
+        """Allocates a tensor of zeros.
+
+        Args:
+            shape: A tuple of up to 32 extents, or one integer.
+            dtype: The element type: a `DType`, a NumPy type, or the name of either.
+
+        Raises:
+            BindError: An extent is negative, there are too many, or ferrule has no such dtype.
+            OutOfMemoryError: The device has no room for the tensor.
+
+        Example:
+            >>> dev.zeros((2, 2), fr.i32).numpy().tolist()
+            [[0, 0], [0, 0]]
+        """
         return self._tensor(as_shape(shape), as_dtype(dtype), zeroed=True)
 
-    def tensor(self, data: Any, dtype: DTypeLike | None = None) -> Tensor:
-        """A copy of `data`. float64 becomes f32."""
+    def tensor(self, data: Any, dtype: DType | str | type | np.dtype[Any] | None = None) -> Tensor:
+        """Copies host data into a new tensor. To share memory instead, use `from_dlpack`.
+
+        Args:
+            data: Real numbers in any form that `np.asarray` takes, with any strides or byte order.
+                `bytes` are read as u8.
+            dtype: The type to convert to. By default it is the type that NumPy finds, so Python
+                integers become i64, except that float64 becomes f32.
+
+        Raises:
+            BindError: An integer `dtype` cannot hold one of the values exactly.
+            TypeError: `data` does not hold real numbers.
+            OutOfMemoryError: The device has no room for the tensor.
+
+        Example:
+            >>> dev.tensor([0.5, 1.5]).dtype
+            f32
+            >>> dev.tensor([[1, 2], [3, 4]], fr.f16).numpy().tolist()
+            [[1.0, 2.0], [3.0, 4.0]]
+        """
         values, dtype = as_array(data, None if dtype is None else as_dtype(dtype))
         tensor = self._tensor(as_shape(values.shape), dtype, zeroed=False)
-        _core.write(self, tensor, raw(values), False)  # no work can be using new memory
+        _core.write(self, tensor, raw(values), False)  # unordered: no work uses new memory
         return tensor
 
     def from_dlpack(self, x: Any, *, copy: bool | None = None) -> Tensor:
-        """Shares the memory of `x` and keeps it alive, or raises `BufferError`.
+        """Returns a tensor that shares the memory of another library's array, and keeps it alive.
 
-        Only `copy=True` copies, and it also takes a host array that cannot be shared.
+        The other library does not know of ferrule's work. Before it uses the memory again, wait for
+        that work, or on CUDA submit the work inside `ordered_with`.
+
+        Args:
+            x: An array with `__dlpack__`, such as NumPy's, PyTorch's, CuPy's or MLX's, or a DLPack
+                capsule. It must be contiguous, aligned, and in memory that this device can address.
+            copy: True makes a copy, and then also takes a host array that could not be shared. None
+                and False never copy.
+
+        Raises:
+            BufferError: The memory cannot be shared: it is strided, misaligned, of a type such as
+                float64, or on another device.
+            TypeError: `x` does not support DLPack.
+
+        Example:
+            >>> array = np.zeros(3, np.float32)
+            >>> with fr.Device("cpu") as cpu:
+            ...     cpu.from_dlpack(array).write(7)
+            >>> array.tolist()
+            [7.0, 7.0, 7.0]
         """
         self._check()
         if isinstance(x, Tensor) and x.device is self:
@@ -152,38 +289,107 @@ class Device(_core.Device):
             if not copy or not hasattr(x, "__dlpack__"):  # a capsule can be read only once
                 raise
             return self.tensor(x if hasattr(x, "dtype") else np.from_dlpack(x))
-        if memory is None:
+        if memory is None:  # the array has no elements
             return self.empty(shape, dtype)
         shared = Tensor(Buffer(self, memory), dtype, shape, 0)
         if copy:
             shared = dlpack.duplicate(shared)
-            _core.share(self, shared, 0)  # the caller may change `x` once this returns
+            # Wait on the host for the copy, since the caller may change `x` once this returns.
+            _core.share(self, shared, dlpack.HOST_WAIT)
         return shared
 
     def quantize(self, array: ArrayLike, qdtype: QuantDType) -> QuantTensor:
-        """In blocks of 32 along the last axis."""
+        """Quantizes an array on the host, in blocks of 32 along its last axis, and uploads it.
+
+        Args:
+            array: Finite real numbers. The last axis must be a multiple of 32.
+            qdtype: The format.
+
+        Returns:
+            A `QuantTensor` of the array's shape, which the ops take as weights.
+
+        Raises:
+            BindError: The last axis is not a multiple of 32, or a value is NaN, infinite or too
+                large for the format's f16 scale.
+
+        Example:
+            >>> weights = np.linspace(-1, 1, 128).reshape(2, 64)
+            >>> q = dev.quantize(weights, fr.QuantDType.INT8)
+            >>> q.shape, q.nbytes
+            ((2, 64), 136)
+            >>> np.allclose(q.dequantize(), weights, atol=0.01)
+            True
+        """
         return quant.quantize(self, array, qdtype)
 
     def from_gguf(self, blocks: Any, qdtype: QuantDType, shape: Sequence[int]) -> QuantTensor:
-        """From the bytes of GGUF's Q8_0 or Q4_0 blocks."""
+        """Uploads a Q8_0 or Q4_0 tensor from a GGUF file as a `QuantTensor`, with the same values.
+
+        Check the tensor's type in the file first. Q4_K and IQ4_NL have as many bytes as Q4_0, and
+        read as INT4 they are noise.
+
+        Args:
+            blocks: The tensor's bytes as the file stores them, in a bytes-like object or an array.
+            qdtype: `QuantDType.INT8` for Q8_0, or `QuantDType.INT4` for Q4_0.
+            shape: The shape of the values in NumPy's order, which is the reverse of the file's.
+
+        Raises:
+            BindError: The size or the rows of `blocks` contradict `shape`, a scale is not finite,
+                or `qdtype` is FP8_E8M0, which GGUF lacks.
+        """
         return quant.from_gguf(self, blocks, qdtype, shape)
 
-    def tensor_support(self, shape: ShapeLike, dtype: DTypeLike | QuantDType) -> TensorSupport:
-        """The room that `native_tensor` needs in a buffer."""
+    def tensor_support(
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: DType | str | type | np.dtype[Any] | QuantDType,
+    ) -> TensorSupport:
+        """Returns the size and alignment that `native_tensor` needs to place a tensor in a buffer.
+
+        Args:
+            shape: The shape, as for `native_tensor`.
+            dtype: The element type, as for `native_tensor`.
+
+        Raises:
+            BindError: A native tensor cannot have this shape or dtype.
+        """
         return native_tensor.support(self, shape, dtype)
 
     def native_tensor(
         self,
-        shape: ShapeLike,
-        dtype: DTypeLike | QuantDType,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: DType | str | type | np.dtype[Any] | QuantDType,
         buffer: Buffer | Tensor | None = None,
         offset: int = 0,
     ) -> NativeTensor:
-        """On Metal, an MTLTensor: over `buffer` from `offset` bytes in, or over new zeros."""
+        """Makes a `NativeTensor`: on Metal an MTLTensor, and elsewhere plain memory.
+
+        Args:
+            shape: 1 to 16 extents in NumPy's order, none of them 0. MSL sees them innermost first.
+            dtype: A number type of up to 32 bits, or a `QuantDType` for the data plane of that
+                format. The last axis must then be a multiple of 256 for INT4 and of 128 for
+                FP8_E8M0, or of 32 if it is the only axis.
+            buffer: The memory to use. By default, new memory filled with zeros.
+            offset: Where the tensor starts in `buffer`, in bytes. `tensor_support` gives the
+                alignment and the size that it needs.
+
+        Raises:
+            BindError: The shape or dtype breaks these rules, or `buffer` is too small, misaligned
+                or another device's.
+            UnavailableError: This version of macOS has no tensor type for the `QuantDType`.
+            OutOfMemoryError: The device has no room for the tensor.
+
+        Example:
+            >>> needs = dev.tensor_support((3, 5), fr.f16)
+            >>> buffer = dev.buffer(needs.align + needs.size)
+            >>> t = dev.native_tensor((3, 5), fr.f16, buffer, offset=needs.align)
+            >>> t.shape, t.buffer is buffer
+            ((3, 5), True)
+        """
         return native_tensor.create(self, shape, dtype, buffer, offset)
 
     def quant_readiness(self) -> dict[QuantDType, QuantReadiness]:
-        """Tries each type on this device."""
+        """Tries each `QuantDType` on this device, and returns a `QuantReadiness` for each."""
         from ferrule.ops._readiness import readiness  # the one upward import: see pyproject.toml
 
         return readiness(self)
@@ -193,7 +399,7 @@ class Device(_core.Device):
         return Tensor(buffer, dtype, shape, 0)
 
     def _allocate(self, nbytes: int, *, zeroed: bool) -> Buffer:
-        if nbytes >= 2**64:  # the core refuses the sizes that it can be told
+        if nbytes >= 2**64:  # too large to pass to the core, which checks all smaller sizes
             raise OutOfMemoryError(
                 f"a buffer of {nbytes} bytes is above this device's limit of "
                 f"{self._limits.max_buffer_bytes}; use a smaller one"
@@ -202,20 +408,49 @@ class Device(_core.Device):
 
     # Work
 
-    def pipeline(self, kernel: Compilable | Pipeline) -> Pipeline:
-        """Compiles ahead of use."""
+    def pipeline(self, kernel: Kernel | NativeKernel | Program | Pipeline) -> Pipeline:
+        """Compiles a kernel for this device now, so that its first dispatch does not have to.
+
+        The binary is cached on disk for later processes.
+
+        Args:
+            kernel: What to compile. A `Pipeline` of this device is returned as it is.
+
+        Returns:
+            A `Pipeline`, which can be dispatched wherever the kernel can.
+
+        Raises:
+            CompileError: The backend's compiler refused the kernel.
+            ProgramError: The `Program` is not valid.
+            UnavailableError: There is no compiler, or a `NativeKernel` has no source for this
+                backend.
+            DispatchError: The `Pipeline` belongs to another device.
+        """
         if not isinstance(kernel, Pipeline):
             return Pipeline(self, self._compiled, kernel)
         if kernel._identity[0] != self._id:
             raise DispatchError(f"{kernel!r} belongs to another device; pass the kernel itself")
         return kernel
 
-    def _pipeline_id(self, kernel: Compilable) -> int:
+    def _pipeline_id(self, kernel: Kernel | NativeKernel | Program) -> int:
+        """Called from C++ to compile a kernel at its first dispatch on this device."""
         return self._compiled.number(self, kernel)
 
     @contextlib.contextmanager
     def ordered_with(self, stream: Any) -> Iterator[None]:
-        """Puts what this thread submits after a CUDA stream's earlier work and before its later."""
+        """A context manager that orders this thread's submissions with a CUDA stream, on the GPU.
+
+        Each submission in the block runs after the work that is already on the stream, and before
+        the work that is put there later. The host does not wait for any of that work to end.
+
+        Args:
+            stream: A PyTorch, CuPy or cuda.core stream, or the driver's handle as an integer.
+
+        Raises:
+            UnavailableError: This is not a CUDA device.
+            StateError: The stream is being captured into a CUDA graph, or a submission in the block
+                would be held behind an event or a `Deferred`.
+        """
         self._check()
         if not self._info.stream:
             raise UnavailableError(
@@ -229,7 +464,26 @@ class Device(_core.Device):
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
-        """Times what any thread submits in the block. Exit waits for what has started."""
+        """A context manager that times each command that any thread submits in the block.
+
+        A clean exit waits for that work, except for work that an event or a `Deferred` still holds.
+        Commands run one at a time while they are timed, so their sum is more than the work takes
+        otherwise.
+
+        Yields:
+            A `Profile`, which fills as the work ends.
+
+        Raises:
+            StateError: The device is already being profiled.
+
+        Example:
+            >>> x, y = dev.empty(1024), dev.empty(1024)
+            >>> with dev.profile() as profile, dev.command_buffer() as cb:
+            ...     cb.fill(x, 1.0)
+            ...     cb.copy(x, y)
+            >>> [(timing.name, timing.level) for timing in profile.timings]
+            [('fill', 0), ('copy', 1)]
+        """
         self._check()
         if self._profiled:
             raise StateError("this device is being profiled already; leave that block first")
@@ -255,11 +509,16 @@ class Device(_core.Device):
 
 
 def devices() -> list[Availability]:
-    """Every backend, in the order of preference, with the reason for each that is unavailable."""
-    return [_try(backend) for backend in TRAITS]
+    """Tries each backend, and returns an `Availability` for each, in the order of preference.
+
+    Example:
+        >>> [found.backend for found in fr.devices()]
+        ['metal', 'cuda', 'cpu']
+    """
+    return [_availability(backend) for backend in TRAITS]
 
 
-def _try(backend: str) -> Availability:
+def _availability(backend: str) -> Availability:
     try:
         info = _core.Device(backend, 0, None, 0)._info
         compiler_for(backend, info).check()
@@ -269,12 +528,13 @@ def _try(backend: str) -> Availability:
 
 
 def _default_backend() -> str:
-    # The last one, the CPU, always opens. If it has no compiler, its first kernel says so.
+    # The last backend, the CPU, always opens. A missing C compiler is reported by the first kernel.
     *preferred, last = TRAITS
-    return next((backend for backend in preferred if _try(backend).available), last)
+    return next((backend for backend in preferred if _availability(backend).available), last)
 
 
 def _parse(backend: str) -> tuple[str, int]:
+    """Splits "cuda:1" into the backend and the device's index, which is 0 by default."""
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a str such as 'cpu', not {type(backend).__name__}")
     match = re.fullmatch(rf"({'|'.join(TRAITS)})(?::([0-9]{{1,6}}))?", backend)

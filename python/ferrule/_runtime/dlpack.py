@@ -1,4 +1,4 @@
-"""Sharing memory with other libraries: what may cross, and how it is ordered."""
+"""DLPack: which memory can be shared with other libraries, and how work on it is ordered."""
 
 from __future__ import annotations
 
@@ -18,28 +18,33 @@ from ferrule.errors import UnavailableError
 if TYPE_CHECKING:
     from ferrule._runtime.arrays import Tensor
 
-_CUDA, _CUDA_HOST, _CUDA_MANAGED = 2, 3, 13
+_CUDA, _CUDA_HOST, _CUDA_MANAGED = 2, 3, 13  # values of DLDeviceType
 _DEVICE_NAMES = {1: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", 8: "metal", _CUDA_MANAGED: "cuda"}
-_NO_SYNC, _HOST_WAIT, LEGACY_STREAM = -1, 0, 1
-_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+# Stream numbers with a special meaning.
+_NO_SYNC = -1  # from a consumer: do not order the export after any work
+HOST_WAIT = 0  # to the core: block the calling thread instead of ordering a stream
+LEGACY_STREAM = 1  # CUDA's legacy default stream
+_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # DLDataTypeCode by `DType._kind`; bfloat is 4
 
 
 def _type_of(dtype: DType) -> tuple[int, int]:
+    """DLPack's (type code, bits) for a dtype."""
     return 4 if dtype is bf16 else _CODES[dtype._kind], 8 * dtype.itemsize
 
 
-_DTYPES = {(*_type_of(dtype), 1): dtype for dtype in ALL}
+_DTYPES = {(*_type_of(dtype), 1): dtype for dtype in ALL}  # by DLPack's (code, bits, lanes)
 
 
 def device_of(device: _core.Device) -> tuple[int, int]:
+    """DLPack's (device type, device index) for a device."""
     return device._info.dlpack_type, device._info.ordinal
 
 
 def stream_handle(stream: Any) -> int:
-    """From a PyTorch, CuPy or cuda.core stream, or the driver's own handle."""
+    """The driver's handle for a PyTorch, CuPy or cuda.core stream, or for an integer handle."""
     torch = sys.modules.get("torch")
     if torch and type(stream) is torch.Stream and stream.device.type == "cuda":
-        # The generic kind, which torch.compile and torch.accelerator give, does not show a handle.
+        # torch.compile and torch.accelerator give a generic torch.Stream, which hides its handle.
         stream = torch.cuda.Stream(
             stream_id=stream.stream_id,
             device_index=stream.device_index,
@@ -54,7 +59,7 @@ def stream_handle(stream: Any) -> int:
     return operator.index(handle) or LEGACY_STREAM
 
 
-# Out
+# Export
 
 
 def export(
@@ -64,6 +69,7 @@ def export(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
+    """Makes the capsule for `Tensor.__dlpack__`, which describes the arguments."""
     device = tensor.device
     own = device_of(device)
     wanted = own if dl_device is None else (int(dl_device[0]), dl_device[1])
@@ -79,7 +85,7 @@ def export(
     order = _ordering(stream, on_cuda=own[0] == _CUDA)
     if copy:
         tensor = duplicate(tensor)
-        order = _HOST_WAIT if order is None else order
+        order = HOST_WAIT if order is None else order
     if tensor.read_only and not versioned:
         raise BufferError(
             "the tensor is read-only, which a legacy DLPack capsule cannot say; "
@@ -91,6 +97,7 @@ def export(
 
 
 def duplicate(tensor: Tensor) -> Tensor:
+    """Returns a new tensor, and submits a copy of `tensor` into it without waiting."""
     copy = tensor.device.empty(tensor.shape, tensor.dtype)
     with tensor.device.command_buffer() as cb:
         cb.copy(tensor, copy)
@@ -98,8 +105,9 @@ def duplicate(tensor: Tensor) -> Tensor:
 
 
 def _ordering(stream: int | None, *, on_cuda: bool) -> int | None:
+    """What an export syncs: the consumer's stream, the host (HOST_WAIT), or nothing (None)."""
     if stream is None:
-        return LEGACY_STREAM if on_cuda else _HOST_WAIT
+        return LEGACY_STREAM if on_cuda else HOST_WAIT
     if stream == _NO_SYNC:
         return None
     if on_cuda and operator.index(stream) > 0:
@@ -109,6 +117,7 @@ def _ordering(stream: int | None, *, on_cuda: bool) -> int | None:
 
 
 def shared_array(tensor: Tensor) -> NDArray[Any]:
+    """A NumPy array over the tensor's memory, exported as u8 since NumPy cannot import bf16."""
     if device_of(tensor.device)[0] == _CUDA:
         raise ValueError("a CUDA tensor cannot become a NumPy array without a copy; use numpy()")
     memory = np.from_dlpack(tensor.reshape(tensor.size).view(u8), device="cpu")
@@ -129,11 +138,11 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-# In
+# Import
 
 
 def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType, Shape]:
-    """The producer's memory, or None if it has no elements, with its type and shape."""
+    """Imports `source` without a copy. Returns its memory (None if empty), dtype and shape."""
     if (
         isinstance(source, np.ndarray)
         and from_numpy(source.dtype) is bf16
@@ -171,6 +180,7 @@ def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType
 
 
 def _capsule(device: _core.Device, source: Any) -> Any:
+    """Asks `source` for a DLPack capsule. On CUDA the producer orders our stream after its work."""
     if type(source).__name__ == "PyCapsule":
         return source
     if not hasattr(source, "__dlpack__"):
@@ -185,7 +195,10 @@ def _capsule(device: _core.Device, source: Any) -> Any:
 
 
 def _is_on_host(device: _core.Device, place: tuple[int, int]) -> bool:
-    """Refuses memory that this device's kernels cannot address."""
+    """Whether memory on the DLPack device `place` is host memory, as opposed to `device`'s own.
+
+    Raises `BufferError` if kernels on `device` cannot address that memory.
+    """
     own, kind = device_of(device), int(place[0])
     if kind in (HOST[0], _CUDA_HOST) and own[0] != _CUDA:
         return True

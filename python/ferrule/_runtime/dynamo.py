@@ -1,6 +1,6 @@
-"""Makes `torch.compile` break its graph at ferrule's calls, and run them as they are.
+"""Makes `torch.compile` break its graph at each call into ferrule, and run that call eagerly.
 
-Nothing here imports torch. It takes effect once the program has imported torch's tracer, Dynamo.
+Nothing here imports torch. An import hook waits until the program imports torch's tracer, Dynamo.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ferrule._runtime.device import Availability, Device
 from ferrule._runtime.quant import QuantTensor
 
 _DYNAMO = "torch._dynamo"
+# Members that only read Python attributes, so Dynamo may trace them without a graph break.
 _PLAIN_ACCESSORS = {
     Availability: ("available",),
     Device: ("backend", "limits", "name"),
@@ -32,25 +33,26 @@ _PLAIN_ACCESSORS = {
 
 
 def _bind(method: Any, instance: object, owner: type | None = None) -> Any:
+    """A `__get__` in Python for nanobind's methods, which binds `self` as a function's does."""
     return method if instance is None else functools.partial(method, instance)
 
 
-def _keep_out(dynamo: Any) -> None:
+def _exclude_from_tracing(dynamo: Any) -> None:
     # Dynamo takes a nanobind method for a plain attribute and calls it without `self`, unless the
     # method's type has a `__get__` that is written in Python.
     _core.describe_binding(type(_core.Device._check), _bind)
-    # Inside our Python, it would put torch's calls in place of NumPy's.
-    with contextlib.suppress(AttributeError):  # a torch without this must still import
+    # Dynamo must skip ferrule's Python files, or it would replace their NumPy calls with torch's.
+    with contextlib.suppress(AttributeError):  # a torch without this private API must still import
         dynamo.trace_rules.add("ferrule")
-    # Dynamo cannot resume after an attribute that it may not trace, and leaves the rest of the
-    # caller uncompiled. The rule above goes by file name, so these trivial functions get another.
+    # After a property that it must skip, Dynamo leaves the rest of the caller uncompiled. It skips
+    # by file name, so a made-up file name makes these trivial functions traceable again.
     members = [getattr(cls, name) for cls, names in _PLAIN_ACCESSORS.items() for name in names]
     for function in _bind, *(getattr(member, "fget", member) for member in members):
         function.__code__ = function.__code__.replace(co_filename="<ferrule>")
 
 
 class _Finder:
-    """Finds Dynamo as the other finders do, with a loader that calls `_keep_out` at the end."""
+    """An import hook that lets the other finders locate Dynamo, then wraps its loader."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -65,6 +67,8 @@ class _Finder:
 
 
 class _Loader:
+    """Loads Dynamo with its real loader, then calls `_exclude_from_tracing`."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -74,10 +78,11 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         self._loader.exec_module(module)
-        _keep_out(module)
+        _exclude_from_tracing(module)
 
 
 if sys.modules.get(_DYNAMO):
-    _keep_out(importlib.import_module(_DYNAMO))  # which waits, if another thread is importing it
+    # `import_module` blocks if another thread is still in the middle of importing Dynamo.
+    _exclude_from_tracing(importlib.import_module(_DYNAMO))
 else:
     sys.meta_path.insert(0, _Finder())

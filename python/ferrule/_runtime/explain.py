@@ -7,31 +7,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# By whether the earlier command writes, and whether the later one does.
 _HAZARDS = {
     (True, False): "read after write",
     (False, True): "write after read",
     (True, True): "write after write",
 }
 _ASKED_FOR = "asked for by the barrier mode or by barrier()"
-_MAX_SUSPECTS = 32  # of a level, so that explaining is not quadratic
+_MAX_SEARCHED = 32  # commands of a level to search for a hazard, so the search is not quadratic
 _MAX_ROWS, _MAX_COLUMNS, _MAX_LABEL = 100, 6, 20
 _BOX_WIDTH, _BOX_HEIGHT, _GAP, _ROW_HEIGHT, _MARGIN = 160, 26, 8, 54, 64
 _COLOURS = ("#dbeafe", "#dcfce7", "#fef3c7", "#fce7f3", "#ede9fe", "#cffafe")
 
 
 class Command(NamedTuple):
+    """One recorded command, as the core describes it for `explain()`."""
+
     name: str
     level: int
-    ordered_by_hand: bool
-    uses: list[tuple[str, int, int, bool]]  # parameter, first address, end address, written
+    ordered_by_hand: bool  # the barrier mode or `barrier()` constrains it, not only its hazards
+    uses: list[tuple[str, int, int, bool]]  # (parameter, start address, end address, is written)
 
 
 @dataclass(frozen=True)
 class Barrier:
-    """The barrier before `level`, and one pair of commands, by recorded order, that needs it.
+    """One barrier of an `Explanation`, with a pair of commands whose hazard makes it necessary.
 
-    `span` is the bytes that they share, counted from the start of the later one's `parameter`.
-    Where no hazard calls for the barrier, only `level` and `reason` are set.
+    If the barrier mode or `Binder.barrier` asked for the barrier, and no hazard is found, only
+    `level` and `reason` are set.
+
+    Attributes:
+        level: The level that the barrier comes before, as an index into `Explanation.levels`.
+        reason: Why the barrier is there, as a sentence.
+        hazard: "read after write", "write after read" or "write after write".
+        earlier: The command before the barrier. Commands are numbered from 0 in recorded order.
+        later: The command after the barrier.
+        parameter: The name of the later command's parameter that has the hazard.
+        span: The bytes that both commands use, counted from the start of that parameter's memory.
     """
 
     __module__ = "ferrule"
@@ -46,13 +58,38 @@ class Barrier:
 
 
 class Explanation:
-    """What `explain()` gives. Jupyter draws it, and printing it lists the barriers."""
+    """How recorded work is scheduled. `CommandBuffer.explain` and `Tape.explain` make one.
+
+    A level is a set of commands with no barrier between them, which may run at the same time.
+    Printing an explanation lists the barriers between the levels, with their reasons, and Jupyter
+    draws it.
+
+    Attributes:
+        levels: For each level, its commands, numbered from 0 in recorded order. The commands of an
+            indirect command buffer are placed one by one, as in a tape, which may need fewer
+            barriers than `commit` does.
+        barriers: A `Barrier` for each barrier. An event also separates two levels, with no
+            `Barrier`.
+
+    Example:
+        >>> x, y, z = dev.empty(4), dev.empty(4), dev.empty(4)
+        >>> with dev.command_buffer() as cb:
+        ...     cb.fill(x, 1.0)
+        ...     cb.copy(x, y)
+        ...     cb.fill(z, 2.0)
+        ...     explanation = cb.explain()
+        >>> explanation.levels
+        [[0, 2], [1]]
+        >>> print(explanation)
+        3 commands in 2 levels, with 1 barriers
+        before level 1, read after write: #1 copy reads bytes 0 to 16 of source, which #0 fill ...
+    """
 
     __module__ = "ferrule"
 
     def __init__(self, batches: list[list[Command]]) -> None:
         self._commands = list(itertools.chain.from_iterable(batches))
-        self.levels: list[list[int]] = []  # the commands of each, by recorded order
+        self.levels: list[list[int]] = []
         self.barriers: list[Barrier] = []
         numbers = itertools.count()
         for batch in batches:  # an event separates two batches, not a barrier
@@ -63,9 +100,10 @@ class Explanation:
             self.barriers += map(self._barrier, range(first + 1, len(self.levels)))
 
     def _barrier(self, level: int) -> Barrier:
-        # Unless it was asked for, the first command of a level shows why that level exists.
-        suspects = self.levels[level][:_MAX_SUSPECTS], reversed(self.levels[level - 1])
-        for later, earlier in itertools.product(*suspects):
+        """Explains the barrier before `level` by the first hazard found across that barrier."""
+        # If a hazard made this level, then the level's first command has that hazard.
+        candidates = self.levels[level][:_MAX_SEARCHED], reversed(self.levels[level - 1])
+        for later, earlier in itertools.product(*candidates):
             pairs = itertools.product(self._commands[earlier].uses, self._commands[later].uses)
             for (old, begin, end, wrote), (new, start, stop, writes) in pairs:
                 span = range(max(begin, start) - start, min(end, stop) - start)
@@ -89,7 +127,7 @@ class Explanation:
         return "\n".join(lines)
 
     def svg(self) -> str:
-        """One row for each of the first 100 levels, with the reasons on the lines between."""
+        """Returns an SVG drawing: a row for each of the first 100 levels, with barriers between."""
         rows = self.levels[:_MAX_ROWS]
         width = 2 * _MARGIN + _MAX_COLUMNS * (_BOX_WIDTH + _GAP)
         height = _ROW_HEIGHT * max(len(rows) + (len(self.levels) > _MAX_ROWS), 1)
@@ -137,5 +175,5 @@ def _text(x: int, y: int, text: str, colour: str = "#111827") -> str:
 def _escape(text: str) -> str:
     import html
 
-    # XML has no way at all to write most control characters.
+    # XML cannot hold most control characters, even as entities, so use Python's escapes.
     return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))

@@ -1,4 +1,4 @@
-"""Shapes and host data as users give them, checked and made plain."""
+"""Checks the shapes and host data that users pass, and converts them to tuples and NumPy arrays."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
-HOST = (1, 0)  # as DLPack names it
+HOST = (1, 0)  # DLPack's (device type, device index) for host memory
 _MAX_EXTENT = 2**63 - 1
 
 
 def extents(shape: ShapeLike) -> Shape:
+    """`shape` as a tuple of ints. Unlike `as_shape`, it checks no range, so -1 passes."""
     many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
     try:
         return tuple(map(operator.index, shape if many else (shape,)))  # type: ignore[arg-type]
@@ -54,7 +55,10 @@ def to_numpy(data: Any) -> NDArray[Any]:
 
 
 def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
-    """The values of `data`, contiguous and in `dtype` or their own. It may share their memory."""
+    """Converts `data` to a contiguous array of `dtype`, or of its own type if that is None.
+
+    Returns the array, which may share the memory of `data`, and its DType.
+    """
     if isinstance(data, bytes | bytearray) and dtype not in (None, u8):
         raise TypeError(
             f"{len(data)} bytes were given for {dtype} values; "
@@ -62,7 +66,7 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
         )
     array = to_numpy(data)
     if dtype and not is_float(dtype) and isinstance(data, Sequence) and array.dtype.kind in "fO":
-        array = np.array(data, object)  # to NumPy, a list of large integers is floats
+        array = np.array(data, object)  # NumPy may have rounded large integers to float64
     if array.dtype == object:
         numbers = all(isinstance(v, int | float | np.number | np.bool_) for v in array.flat)
     else:
@@ -80,15 +84,17 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
 
 
 def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """bfloat16 has no buffer format, so memory always crosses as bytes."""
+    """A flat uint8 view, as the core takes host memory: the buffer protocol has no bfloat16."""
     return array.reshape(-1).view(np.uint8)
 
 
 def _check_whole(array: NDArray[Any], dtype: DType) -> None:
+    """Raises `BindError` unless every value is a whole number in the range of `dtype`."""
     if array.size == 0:
         return
     allowed = range(2) if dtype is bool_ else integer_range(dtype)
     with np.errstate(invalid="ignore"):
+        # Only the smallest value, the largest and the first with a fraction need testing.
         suspects = [array.argmin(), array.argmax()]
         if array.dtype.kind not in "iu":
             suspects.append(np.argmax(array % 1 != 0))

@@ -1,6 +1,6 @@
 """Native tensors: memory that the backend knows by shape and type. On Metal, MTLTensors.
 
-Metal's rules hold on every backend, so that a program which runs on one runs on the others.
+Every backend enforces Metal's rules on shapes and types, so that programs stay portable.
 """
 
 from __future__ import annotations
@@ -20,12 +20,17 @@ if TYPE_CHECKING:
     from ferrule._runtime.device import Device
 
 _MAX_RANK = 16
-PACKED_PITCH = 128  # bytes from one row of 4-bit or FP8 values to the next
+PACKED_PITCH = 128  # a row of INT4 or FP8 values must take a multiple of this many bytes
 
 
 @dataclass(frozen=True)
 class TensorSupport:
-    """The bytes that a native tensor takes in a buffer, and what its offset is a multiple of."""
+    """What a native tensor needs of the buffer that holds it, from `Device.tensor_support`.
+
+    Attributes:
+        size: The bytes that the tensor takes.
+        align: The tensor's address must be a multiple of this many bytes.
+    """
 
     __module__ = "ferrule"
 
@@ -35,7 +40,13 @@ class TensorSupport:
 
 @dataclass(frozen=True)
 class QuantReadiness:
-    """Whether `native_tensor` takes a type, and the kernels that multiply one row and many."""
+    """How a device supports one `QuantDType`, from `Device.quant_readiness`.
+
+    Attributes:
+        native_tensor: Whether `Device.native_tensor` takes the type. The ops work either way.
+        decode_kernel: The name of the kernel that `ops.matmul` uses for one f32 row of input.
+        prefill_kernel: The name of the kernel that it uses for many rows.
+    """
 
     __module__ = "ferrule"
 
@@ -45,9 +56,14 @@ class QuantReadiness:
 
 
 class NativeTensor(Tensor):
-    """A tensor that can also be given to an `fr.TensorArg`. Its slices and views are plain.
+    """A tensor whose shape and type the backend knows. `Device.native_tensor` makes one.
 
-    One of a `QuantDType` has the `dtype` and `shape` of a `QuantTensor`'s data plane.
+    On Metal it is an MTLTensor, and elsewhere plain memory. It works wherever a `Tensor` does, and
+    is also the argument for a `NativeKernel`'s `fr.TensorArg`. Its slices and views are ordinary
+    tensors.
+
+    If it was made with a `QuantDType`, its `dtype` and `shape` are those of `QuantTensor.data`: an
+    INT4 tensor of shape (2, 256) reports u8 and (2, 128). The scales are a separate tensor.
     """
 
     __module__ = "ferrule"
@@ -60,7 +76,7 @@ class NativeTensor(Tensor):
 
     @property
     def resource_id(self) -> int:
-        """For `Binder.bind_resource_id`. A later tensor may get the same number."""
+        """The number that `Binder.bind_resource_id` takes. A freed tensor's may be reused."""
         return self._resource_id
 
     def __repr__(self) -> str:
@@ -74,6 +90,7 @@ class _Layout(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
+        """The shape in elements of `dtype`. INT4 packs two values in each, so its rows halve."""
         return (*self.shape[:-1], self.shape[-1] // (2 if self.packing is Packing.INT4 else 1))
 
 

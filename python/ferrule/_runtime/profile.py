@@ -11,12 +11,21 @@ from typing import Any
 
 from ferrule import _core
 
-_TRACKS = {"submissions": 1, "barriers": 2, "commands": 3}
+_TRACKS = {"submissions": 1, "barriers": 2, "commands": 3}  # each is a thread id in the trace
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One command. Times are microseconds, and `start` counts from the profile's first command."""
+    """When one command ran on the device. `Profile.timings` has one for each command.
+
+    Attributes:
+        name: The kernel's name, or "copy" or "fill".
+        submission: The submission that held the command, numbered from 0 within the profile. An
+            event inside a command buffer starts a new one.
+        level: The command's level in that submission. Barriers stand between levels.
+        start: Microseconds from the start of the profile's first command.
+        duration: How long the command ran, in microseconds.
+    """
 
     __module__ = "ferrule"
 
@@ -28,7 +37,10 @@ class Timing:
 
 
 class Profile:
-    """What `dev.profile()` measured. Printing it gives a table by kernel."""
+    """The timings of the commands submitted in a `Device.profile` block, which makes one.
+
+    Printing it gives a table of calls and times by kernel, with the largest total first.
+    """
 
     __module__ = "ferrule"
 
@@ -37,7 +49,7 @@ class Profile:
 
     @property
     def timings(self) -> list[Timing]:
-        """The commands that have ended, in the order in which they ran."""
+        """A `Timing` for each command that has ended, in the order in which the commands ran."""
         samples = self._samples.all()
         origin = min((begin for *_, begin, _ in samples), default=0)
         return [
@@ -46,7 +58,13 @@ class Profile:
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a Chrome trace, which Perfetto opens."""
+        """Writes the timings as a Chrome trace, a JSON file that Perfetto opens.
+
+        The trace has a track each for submissions, barriers and commands.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+        """
         import json
 
         events = [_metadata("process_name", 0, self._device_name)]

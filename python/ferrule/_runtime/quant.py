@@ -25,12 +25,38 @@ _E8M0_BIAS = 127
 _E4M3_MAX, _E4M3_TOP_EXPONENT = 448, 8
 
 _Floats = NDArray[np.float32]
-_Planes = tuple[NDArray[Any], NDArray[Any]]
+_Planes = tuple[NDArray[Any], NDArray[Any]]  # data and scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantTensor:
-    """Values in blocks of 32 along the last axis, as two tensors that kernels can bind."""
+    """Quantized values in blocks of 32 along the last axis, with one scale for each block.
+
+    `Device.quantize` and `Device.from_gguf` make one from host data. The constructor wraps two
+    tensors, or planes, that are already on a device, such as slices of another `QuantTensor`'s.
+
+    Element `k` of a row is its code in `data` times `scales[..., k // 32]`. `ops.matmul`,
+    `ops.gated_matmul` and `ops.embedding` take a `QuantTensor` as weights, and your own kernels can
+    bind the two planes. The arguments below, for a shape of (..., K), are attributes too.
+
+    Args:
+        qdtype: The format.
+        data: The codes. INT8 has i8 (..., K). INT4 has u8 (..., K / 2), with element `2j` in the
+            low half of byte `j` and element `2j + 1` in the high half, each in two's complement.
+            FP8_E8M0 has u8 (..., K), the bits of `float8_e4m3fn`.
+        scales: The scales, of shape (..., K / 32). INT8 and INT4 have f16. FP8_E8M0 has a u8 `e`,
+            which stands for `2 ** (e - 127)`.
+
+    Raises:
+        BindError: The dtypes or shapes of the planes do not fit the format.
+
+    Example:
+        >>> q = dev.quantize(np.ones((4, 64)), fr.QuantDType.INT4)
+        >>> q.data.shape, q.scales.shape
+        ((4, 32), (4, 2))
+        >>> fr.QuantTensor(q.qdtype, q.data[:3], q.scales[:3])
+        <ferrule.QuantTensor INT4 (3, 64)>
+    """
 
     __module__ = "ferrule"
 
@@ -53,15 +79,17 @@ class QuantTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values, as `dequantize` returns them."""
         *leading, blocks = self.scales.shape
         return (*leading, blocks * BLOCK)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that `data` and `scales` take together."""
         return self.data.nbytes + self.scales.nbytes
 
-    def dequantize(self) -> _Floats:
-        """The exact values that the planes stand for."""
+    def dequantize(self) -> NDArray[np.float32]:
+        """Copies the planes to the host, and returns each code times its scale, exactly, as f32."""
         codes, scales = self.data.numpy(), self.scales.numpy()
         if self.qdtype is QuantDType.INT4:
             codes = np.stack([codes << 4, codes], axis=-1).view(np.int8) >> 4
@@ -124,7 +152,7 @@ def from_gguf(dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]
             f"the scale of block {np.isfinite(scales).argmin()} is NaN or infinity; "
             f"these bytes are damaged, or are not {qdtype.name}"
         )
-    if qdtype is QuantDType.INT4:  # GGUF pairs element j with element j + 16
+    if qdtype is QuantDType.INT4:  # GGUF's byte j holds elements j and j + 16 of the block
         data = _pack_nibbles(np.concatenate([codes & 15, codes >> 4], axis=1))
     else:
         data = codes.view(np.int8)
@@ -132,12 +160,15 @@ def from_gguf(dev: Device, blocks: Any, qdtype: QuantDType, shape: Sequence[int]
 
 
 def _check_rows(blocks: NDArray[Any], qdtype: QuantDType, shape: tuple[int, ...]) -> None:
-    """Refuses a `shape` that the array's own contradicts, if the array has the tensor's rows."""
+    """Refuses a `shape` that contradicts the shape of `blocks`, such as one in GGUF's order.
+
+    A flat array, or one whose rows are not whole blocks, says nothing about the shape, and passes.
+    """
     if blocks.ndim < 2 or not blocks.size:
         return
     *leading, last = blocks.shape
     row_blocks, rest = divmod(last * blocks.itemsize, 2 + _block_bytes(qdtype))
-    if row_blocks == 1 and shape[-1] != BLOCK:  # the last axis is a block, and the one before a row
+    if row_blocks == 1 and shape[-1] != BLOCK:  # `blocks` is (..., blocks in a row, one block)
         row_blocks = leading.pop()
     if rest or math.prod(leading) == 1:
         return
@@ -157,10 +188,12 @@ def _checked(qdtype: QuantDType) -> QuantDType:
 
 
 def _block_bytes(qdtype: QuantDType) -> int:
+    """The bytes of one block's codes, without its scale."""
     return int(BLOCK * qdtype.bytes_per_element)
 
 
 def _plane_shapes(qdtype: QuantDType, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The shapes of the data plane and the scale plane, for values of this shape."""
     if not shape or shape[-1] % BLOCK or min(shape) < 0:
         raise BindError(
             f"the shape is {shape}; its last axis must be a multiple of {BLOCK}, "
@@ -177,25 +210,26 @@ def _upload(
 
 
 def _refusal(values: NDArray[Any], flat: int, reason: str) -> BindError:
+    """The error for the element of `values` at the flat index `flat`."""
     index = tuple(map(int, np.unravel_index(flat, values.shape)))
     return BindError(f"element {index} is {values[index]}; {reason}")
 
 
 def _divide(blocks: _Floats, scales: _Floats) -> _Floats:
-    """GGUF multiplies by the reciprocal, which rounds differently from a division."""
+    """`blocks / scales` as GGUF rounds it, by multiplying by the reciprocal. A 0 scale gives 0."""
     inverse = 1 / scales
     return blocks * np.where(np.isfinite(inverse), inverse, 0)
 
 
 def _pack_nibbles(biased: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Takes values plus 8, and gives two's complement, with even elements in the low halves."""
+    """Packs 4-bit codes, given as code + 8, in two's complement. Even ones are low nibbles."""
     return (biased[:, 0::2] | biased[:, 1::2] << np.uint8(4)) ^ np.uint8(0x88)
 
 
 def _encode_int8(blocks: _Floats) -> _Planes:
     scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
     scaled = _divide(blocks, scales)
-    # Halves go away from zero. Doubling is exact, where adding 0.5 could round.
+    # trunc(2x) - trunc(x) rounds x half away from zero, and is exact, while x + 0.5 could round.
     return (2 * scaled).astype(np.int16) - scaled.astype(np.int16), scales
 
 
@@ -206,7 +240,7 @@ def _encode_int4(blocks: _Floats) -> _Planes:
 
 
 def _encode_fp8(blocks: _Floats) -> _Planes:
-    # The exponent field of an f32 is floor(log2), with the same bias as E8M0.
+    # The exponent field of an f32 is floor(log2(x)) + 127, and E8M0 has the same bias.
     largest = np.abs(blocks).max(axis=1, keepdims=True).view(np.int32) >> 23
     scales = np.maximum(largest - _E4M3_TOP_EXPONENT, 0)
     scaled = np.clip(np.ldexp(blocks, _E8M0_BIAS - scales), -_E4M3_MAX, _E4M3_MAX)
