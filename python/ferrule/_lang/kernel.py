@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast, overload
 
-from ferrule._dtypes import DType, DTypeLike, as_dtype, i32
+import numpy as np
+
+from ferrule._dtypes import DType, as_dtype, i32
 from ferrule._lang.annotations import TensorType
 from ferrule._lang.source import Helper, Source
 from ferrule._lang.translate import Options, parameter_type, translate
@@ -19,12 +21,15 @@ from ferrule.ir import Access, Program
 from ferrule.ir._descriptor import Parameter
 from ferrule.ir._layout import MAX_PARAMETERS, check_workgroup
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Size = int | Sequence[int]
+T = TypeVar("T", bound=Callable[..., Any])
 
 
 class Origin(enum.IntEnum):
-    """As in csrc/core/seam/pipeline.h."""
+    """Whether a kernel is a user's or an op's. It mirrors `Origin` in csrc/core/seam/pipeline.h.
+
+    `Tape.rebind` uses it to keep an op's output from overlapping the op's other tensors. The output
+    of an elementwise op may be exactly one of its inputs.
+    """
 
     USER = 0
     OP = 1
@@ -32,17 +37,20 @@ class Origin(enum.IntEnum):
 
 
 class _Dispatchable:
+    """What `Kernel` and `NativeKernel` have in common: a name, and a pipeline on each device."""
+
     _origin = Origin.USER
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
-        # From a device's id to its number for the pipeline. Dispatch reads it natively.
+        # Device id -> this kernel's pipeline id on that device. C++ reads it at dispatch.
         self._pipelines: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        """Raises `TypeError`. Run a kernel with `CommandBuffer.dispatch`."""
         name = self.__name__
         raise TypeError(
             f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, "
@@ -54,7 +62,19 @@ class _Dispatchable:
 
 
 class Kernel(_Dispatchable):
-    """A named `Program`. `@fr.kernel` makes one from a function."""
+    """An `ir.Program` with a name, ready to dispatch. `@fr.kernel` makes one from a function.
+
+    A kernel belongs to no device. It is compiled at its first use on each, and it can be pickled.
+    Call the constructor to name a program that you built with `fr.ir` or read with
+    `Program.from_wire`.
+
+    Args:
+        program: The kernel's code.
+        name: The name that errors, profiles and explanations show.
+
+    Raises:
+        TypeError: `program` is not an `ir.Program`.
+    """
 
     __module__ = "ferrule"
 
@@ -66,13 +86,15 @@ class Kernel(_Dispatchable):
 
     @property
     def program(self) -> Program:
+        """The kernel's code, as an immutable `ir.Program`."""
         return self._program
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._program, self.__name__), {"__doc__": self.__doc__}
 
 
-def _three(size: _Size) -> tuple[int, int, int]:
+def _three(size: int | Sequence[int]) -> tuple[int, int, int]:
+    """Checks a workgroup size, and pads it with ones to (x, y, z)."""
     sizes = tuple(size) if isinstance(size, Sequence) else (size,)
     if not all(hasattr(extent, "__index__") for extent in sizes):
         raise TypeError(f"workgroup_size must be an integer or a tuple of them, not {size!r}")
@@ -88,24 +110,57 @@ def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
     *,
-    workgroup_size: _Size = 256,
+    workgroup_size: int | Sequence[int] = 256,
     checked: bool = True,
     fast_math: bool = False,
-    index: DTypeLike = i32,
+    index: DType | str | type | np.dtype[Any] = i32,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     function: Callable[..., None] | None = None,
     /,
     *,
-    workgroup_size: _Size = 256,
+    workgroup_size: int | Sequence[int] = 256,
     checked: bool = True,
     fast_math: bool = False,
-    index: DTypeLike = i32,
+    index: DType | str | type | np.dtype[Any] = i32,
 ) -> Kernel | Callable[[Callable[..., None]], Kernel]:
-    """Translates a function to a kernel, now, reading its globals and closure as constants.
+    """A decorator that translates a Python function into a `Kernel` for every backend.
 
-    `checked=False` drops the bounds checks. `fast_math=True` lets the compiler fuse and
-    approximate. `index` is the type of ids and lengths: `fr.i32` or `fr.i64`.
+    The function's body is what one thread does. Annotate each parameter as an array, with `fr.In`,
+    `fr.Out` or `fr.InOut`, or as a scalar, with a dtype such as `fr.f32`. The body may use
+    assignments, `if`, `for` over `range`, `while`, Python's operators, helpers marked `@fr.func`,
+    and intrinsics such as `fr.global_id`. docs/kernels.md describes the language.
+
+    Translation happens when the function is defined, and reads its globals and closed-over values
+    as constants. Each device compiles the kernel at its first use. Write `@fr.kernel`, or
+    `@fr.kernel(...)` to give options.
+
+    Args:
+        function: A function defined with `def`, whose source can be read. It has at most 30
+            parameters, with no defaults.
+        workgroup_size: The threads in a workgroup, at most 1,024: a number, or a tuple for up to
+            three axes. A kernel with shared memory, barriers or SIMD operations runs only in whole
+            workgroups of this size. For any other kernel it is a default.
+        checked: Whether array indices are bounds-checked. A bad index then touches no memory, and
+            fails the submission with `KernelError`. Without checks it can corrupt any memory.
+        fast_math: Whether the compiler may fuse and approximate floating-point operations.
+        index: The type of ids and lengths, `fr.i32` or `fr.i64`. A grid or a tensor too large for
+            it is refused at dispatch.
+
+    Raises:
+        ProgramError: An option is out of range, or the function is not a valid kernel. The message
+            then quotes the line at fault.
+
+    Example:
+        >>> @fr.kernel
+        ... def saxpy(a: fr.f32, x: fr.In[fr.f32], y: fr.InOut[fr.f32]):
+        ...     i = fr.global_id()
+        ...     y[i] += a * x[i]
+        >>> x, y = dev.tensor([1.0, 2.0, 3.0]), dev.tensor([0.5, 0.5, 0.5])
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch(saxpy, [10.0, x, y], threads=3)
+        >>> y.numpy().tolist()
+        [10.5, 20.5, 30.5]
     """
     options = Options(_three(workgroup_size), bool(checked), bool(fast_math), as_dtype(index))
 
@@ -117,16 +172,40 @@ def kernel(
     return define if function is None else define(function)
 
 
-def func(function: _Function) -> _Function:
-    """Marks a helper that kernels may call. It is inlined, and may take arrays."""
-    return cast(_Function, Helper(function))
+def func(function: T) -> T:
+    """A decorator that marks a helper function, which kernels and other helpers may call.
+
+    The helper is inlined at each call, so mistakes in its body are reported when a kernel that
+    calls it is defined. Calling it outside a kernel raises `ProgramError`.
+
+    Args:
+        function: A function defined with `def`, in the same language as a kernel. It may take
+            arrays, defaults and keywords, and return values. Annotations are optional, and a scalar
+            annotation converts the value.
+
+    Example:
+        >>> @fr.func
+        ... def clamp(value, low=0.0, high=1.0):
+        ...     return min(max(value, low), high)
+        >>> @fr.kernel
+        ... def relu6(x: fr.InOut[fr.f32]):
+        ...     i = fr.global_id()
+        ...     x[i] = clamp(x[i], high=6.0)
+        >>> x = dev.tensor([-1.0, 2.5, 9.0])
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch(relu6, [x], threads=3)
+        >>> x.numpy().tolist()
+        [0.0, 2.5, 6.0]
+    """
+    return cast(T, Helper(function))
 
 
 class Template:
-    """A family of an op's kernels, each translated when it is first asked for.
+    """An op's kernel that is generic over dtypes and constants, as a C++ template is.
 
-    A call takes, by name, the dtype of each parameter annotated `In[Any]` (or `Any`, for a
-    scalar), the value of each keyword-only parameter, and any option of `kernel` to override.
+    Calling it returns one specialisation, which is translated at the first such call and then
+    cached. The call's keywords give the dtype of each parameter annotated `In[Any]` (or `Any`, for
+    a scalar), the value of each keyword-only parameter, and any option of `kernel` to override.
     """
 
     def __init__(
@@ -153,18 +232,70 @@ class Template:
 def template(
     origin: Origin = Origin.OP, **options: Any
 ) -> Callable[[Callable[..., None]], Template]:
+    """A decorator that makes a `Template`. `options` are defaults for the options of `kernel`."""
     return lambda function: Template(function, origin, options)
 
 
 class NativeKernel(_Dispatchable):
-    """Hand-written source for one or more backends. It is unchecked and runs in whole groups.
+    """A kernel from hand-written MSL, CUDA C++ or C, which is dispatched like any other.
 
-    `signature` lists the parameters' types, as in `[fr.In[fr.f32], fr.Out[fr.f32], fr.u32]`.
-    `dynamic_shared` counts the threadgroup arrays that a dispatch sizes. `cost` is a rough count of
-    operations per thread, by which the CPU decides whether to wake its workers. `cuda_awaits`
-    promises that every CUDA thread calls `fr_await_predecessors()`, so that it may start early.
-    A `cooperative` kernel is refused any group but `workgroup_size`; Metal's `matmul2d` needs that.
-    docs/kernels.md gives each backend's entry convention.
+    It has no bounds checks and always runs whole workgroups, so the source must test its own
+    bounds. ferrule trusts `signature` when it places barriers. The source is compiled at its first
+    use on a device, which raises `CompileError` with the compiler's log, or `UnavailableError` if
+    there is no source for that backend. docs/kernels.md gives each backend's calling convention in
+    full.
+
+    Args:
+        entry: The name of the entry function in each source.
+        signature: The types of up to 31 parameters, as in
+            `[fr.In[fr.f32], fr.Out[fr.f32], fr.u32]`. `fr.TensorArg[T]` declares a native tensor.
+        metal: MSL 4.0. The entry runs once for each thread, with parameter n at `[[buffer(n)]]`.
+        cuda: CUDA C++17. The entry is `extern "C" __global__` and runs once for each thread. Arrays
+            are pointers, and scalars are passed by value.
+        cpu: GNU C11. The entry runs once for each workgroup, and loops over the threads itself. Its
+            last parameter is a `const FrGroup*`, with `id[3]`, `count[3]` and `size[3]`.
+        workgroup_size: The default threads in a workgroup: a number, or a tuple for up to three
+            axes.
+        fast_math: Whether the compiler may fuse and approximate floating-point operations.
+        dynamic_shared: How many shared arrays a dispatch must size with `threadgroup_memory`.
+        cost: A rough count of operations per thread. The CPU backend uses it to decide whether a
+            dispatch is worth waking its worker threads.
+        cooperative: Whether to refuse any workgroup size but `workgroup_size`. Metal's `matmul2d`
+            needs that.
+        cuda_awaits: A promise that every CUDA thread calls `fr_await_predecessors()`, from
+            "ferrule/abi.h", before it touches global memory or exits. The kernel may then start
+            while the kernel before it still runs (programmatic dependent launch).
+
+    Raises:
+        ProgramError: There is no source, `entry` is not a C identifier, or `signature`,
+            `workgroup_size` or `dynamic_shared` is not valid.
+
+    Example:
+        >>> halve = fr.NativeKernel(
+        ...     "halve",
+        ...     [fr.InOut[fr.f32], fr.u32],
+        ...     metal='''
+        ...         #include <metal_stdlib>
+        ...         kernel void halve(device float* x [[buffer(0)]], constant uint& n [[buffer(1)]],
+        ...                           uint i [[thread_position_in_grid]]) {
+        ...           if (i < n) x[i] /= 2;
+        ...         }''',
+        ...     cuda='''
+        ...         extern "C" __global__ void halve(float* x, unsigned n) {
+        ...           const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+        ...           if (i < n) x[i] /= 2;
+        ...         }''',
+        ...     cpu='''
+        ...         void halve(float* x, unsigned n, const FrGroup* group) {
+        ...           const unsigned first = group->id[0] * group->size[0];
+        ...           for (unsigned i = first; i < first + group->size[0] && i < n; ++i) x[i] /= 2;
+        ...         }''',
+        ... )
+        >>> x = dev.tensor([2.0, 4.0, 6.0])
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch(halve, [x, 3], threads=3)
+        >>> x.numpy().tolist()
+        [1.0, 2.0, 3.0]
     """
 
     __module__ = "ferrule"
@@ -177,7 +308,7 @@ class NativeKernel(_Dispatchable):
         cuda: str | None = None,
         cpu: str | None = None,
         *,
-        workgroup_size: _Size = 256,
+        workgroup_size: int | Sequence[int] = 256,
         fast_math: bool = False,
         dynamic_shared: int = 0,
         cost: int = 64,
