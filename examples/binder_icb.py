@@ -26,7 +26,7 @@ def main() -> None:
             binder.bind_tensor(heat, 1)
             binder.dispatch_1d(256)
 
-    # Ten steps, encoded once. The runtime finds the barriers between them.
+    # Ten steps, encoded once and executed five times. ferrule places the barriers between them.
     icb = dev.indirect_command_buffer(10)
     for step in range(10):
         icb.set(step, diffuse, [b, a, 0.25] if step % 2 == 0 else [a, b, 0.25], 1, 256)

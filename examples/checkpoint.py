@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from llama import Config
 
-# Settings that llama.py does not implement, each with the value that leaves it off.
+# Settings for which llama.py implements only one value, and that value.
 _PLAIN = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -42,7 +42,10 @@ class CheckpointError(Exception):
 
 @contextmanager
 def _reading(what: object) -> Iterator[None]:
-    """The libraries here raise many types, `Exception` itself among them."""
+    """Turns any failure to read `what` into a `CheckpointError`.
+
+    It catches `Exception`, because the libraries used here raise many types, including that one.
+    """
     try:
         yield
     except CheckpointError:
@@ -87,6 +90,7 @@ def parse_config(settings: dict[str, Any]) -> Config:
 
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
+    """RoPE's angle per position for each pair of a head's elements, after any RoPE scaling."""
     plain: NDArray[Any] = rope.get("rope_theta", 10_000.0) ** -(
         np.arange(0, head_dim, 2) / head_dim
     )
@@ -97,7 +101,8 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
         return plain / float(rope["factor"])
     if kind != "llama3":
         raise CheckpointError(f"RoPE scaling is {kind!r}, and only linear and llama3 are supported")
-    # Pairs that turn often within the original context keep their speed, and slow ones are slowed.
+    # Llama 3 keeps the high frequencies, divides the low ones by `factor`, and blends in between.
+    # `turns` is the number of full rotations over the original context length.
     turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
     band = rope["low_freq_factor"], rope["high_freq_factor"]
     scaled: NDArray[Any] = plain * np.interp(turns, band, (1 / rope["factor"], 1))
@@ -105,7 +110,7 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[Any]:
 
 
 def _load_tokenizer(path: Path) -> Any:
-    """A truncation saved in the file would silently shorten prompts, so it is turned off."""
+    """Loads a tokenizer without its saved truncation or padding, which would change prompts."""
     tokenizer: Any = Tokenizer.from_str(path.read_text("utf-8-sig"))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0; transformers still installs 0.x
         tokenizer.truncation = tokenizer.padding = None
@@ -116,6 +121,8 @@ def _load_tokenizer(path: Path) -> Any:
 
 
 class Checkpoint:
+    """A model's configuration, tokenizer and weights. `model` is a folder or an id on the Hub."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._folder = self._fetch("*.json", "*.jinja")
@@ -132,14 +139,15 @@ class Checkpoint:
 
         self._folder = self._fetch("*.json", "*.jinja", "model*.safetensors")
         self._stored = dict(self._weights())
-        # As in transformers, a stored head beats a tied one, and either of a tied pair will do.
+        # As in transformers: tied weights may be stored under either name, and if both the
+        # embedding and the output head are stored, they are not tied, whatever config.json says.
         if self.config.tied and _EMBEDDING not in self._stored and _HEAD in self._stored:
             self._stored[_EMBEDDING] = self._stored.pop(_HEAD)
         if _HEAD in self._stored:
             self.config = dataclasses.replace(self.config, tied=False)
 
     def _files(self) -> dict[str, str]:
-        """The file of each stored name. As in transformers, one file beats an index."""
+        """Maps each stored weight to its file. As in transformers, one file overrides an index."""
         single, index = "model.safetensors", "model.safetensors.index.json"
         if (self._folder / index).exists() and not (self._folder / single).exists():
             with _reading(self._folder / index):
@@ -148,19 +156,20 @@ class Checkpoint:
             return dict.fromkeys(file.keys(), single)
 
     def _weights(self) -> Iterator[tuple[str, tuple[str, str]]]:
-        """Each weight's name in llama.py, with its file and its name there."""
+        """Yields (name in llama.py, (file, name in that file)) for each weight."""
         for stored, file in self._files().items():
             name = stored if stored.startswith(("model.", "lm_head.")) else f"model.{stored}"
             known = _WEIGHT.fullmatch(name)
             if known and int(known["layer"] or 0) < self.config.layers:
                 yield name, (file, stored)
-            elif not name.endswith("rotary_emb.inv_freq"):  # config.json implies it
+            elif not name.endswith("rotary_emb.inv_freq"):  # unused: `_frequencies` computes it
                 raise CheckpointError(
                     f"{self._model} has {stored}, which a Llama of {self.config.layers} layers "
                     "does not use; it is another architecture, or config.json is not its own"
                 )
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        """Loads one weight by its name in llama.py, and checks that it is floats of this shape."""
         if name not in self._stored:
             raise CheckpointError(f"{self._model} lacks {name}, which config.json implies")
         file_name, stored = self._stored[name]
@@ -176,7 +185,7 @@ class Checkpoint:
         return array
 
     def encode(self, prompt: str, *, chat: bool) -> list[int]:
-        """With `chat`, the prompt is a user's turn in the model's template, if it has one."""
+        """Returns token ids. `chat` wraps the prompt in the model's chat template, if any."""
         turn = self._render(prompt) if chat else None
         text = prompt if turn is None else turn
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=turn is None).ids
@@ -188,6 +197,7 @@ class Checkpoint:
         return ids
 
     def _render(self, prompt: str) -> str | None:
+        """The prompt as a user's turn in the chat template, or None if there is no template."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         def refuse(message: str) -> NoReturn:
@@ -211,7 +221,8 @@ class Checkpoint:
             jinja = ImmutableSandboxedEnvironment(
                 trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             )
-            # As transformers has them. Its `generation` block only marks text for training.
+            # Templates expect transformers' `tojson` filter and its `{% generation %}` block. The
+            # block only marks text for training, so a plain `{% with %}` can replace it.
             jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
             template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
             return jinja.from_string(template).render(
@@ -225,6 +236,7 @@ class Checkpoint:
             )
 
     def _fetch(self, *patterns: str) -> Path:
+        """Returns the model's folder. For an id on the Hub, it downloads the files that match."""
         if Path(self._model).is_dir():
             return Path(self._model)
         if Path(self._model).exists() or self._model.startswith(("/", ".", "~")):

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
 
 @contextmanager
 def progress(dev: fr.Device) -> Iterator[None]:
-    """Shows loading and compiling on one line of a terminal. A log gets its end state."""
+    """Shows loading and compiling on stderr: live on a terminal, otherwise once at the end."""
     began, done = time.perf_counter(), threading.Event()
 
     def show(end: str) -> None:
@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> None:
         times.append(time.perf_counter())
         ids.append(token)
         if not args.json:
-            # A character may take several tokens, and decodes as U+FFFD until the last.
+            # A character may take several tokens, and decodes as U+FFFD until all have arrived.
             text = checkpoint.tokenizer.decode(ids).rstrip("\ufffd")
             print(text[shown:], end="", flush=True)
             shown = max(shown, len(text))
@@ -127,7 +127,7 @@ def main() -> None:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # the reader has had enough, and a flush at exit would fail too
+    except BrokenPipeError:  # stdout was closed, so skip the flush at exit, which would fail too
         os._exit(141)
 
 

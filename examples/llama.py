@@ -1,7 +1,8 @@
 """A Llama-family model on ferrule's public API. generate.py runs it on a checkpoint.
 
-The prompt is recorded and run in batches. After that, one tape makes each token: it reads the last
-token from the device and writes the next one there, so the host never stands between two of them.
+The prompt is recorded and run in batches. After that, each replay of one tape makes a token: it
+reads the last token from device memory and writes the next one there, so the device never waits
+for the host between tokens.
 """
 
 from collections import deque
@@ -16,11 +17,11 @@ import ferrule as fr
 from ferrule import ops
 
 BATCH = 512  # rows of the prompt that go through the layers together
-AHEAD = 3  # tokens in the queue while the host looks at an earlier one
+AHEAD = 3  # decode steps kept queued beyond the token that the host is waiting for
 QUANTIZED = {"int8": fr.QuantDType.INT8, "int4": fr.QuantDType.INT4, "fp8": fr.QuantDType.FP8_E8M0}
 
 Matrix = fr.Tensor | fr.QuantTensor
-Reader = Callable[[str, tuple[int, ...]], NDArray[Any]]  # a weight, by its name and its shape
+Reader = Callable[[str, tuple[int, ...]], NDArray[Any]]  # loads a weight, given its name and shape
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Config:
     kv_heads: int
     head_dim: int
     eps: float
-    tied: bool  # the embedding is the output matrix too
-    frequencies: NDArray[np.float32]  # of RoPE, one for each pair of a head's elements
+    tied: bool  # whether the embedding table is also the output matrix
+    frequencies: NDArray[np.float32]  # RoPE's frequency for each pair of a head's elements
 
 
 def upload(dev: fr.Device, array: NDArray[Any], weights: str | None) -> Matrix:
@@ -100,7 +101,7 @@ class Llama:
         self.step = cb.capture()
 
     def forward(self, cb: fr.CommandBuffer, position: int | fr.Param, rows: int) -> fr.Tensor:
-        """Records the layers for `rows` tokens from `position` on. ferrule places the barriers."""
+        """Records the layers for `rows` tokens from `position` on, and returns the activations."""
         c, dev = self.config, self.dev
         x, hidden = (dev.empty((rows, c.width), fr.f32), dev.empty((rows, c.hidden), fr.f32))
         qkv = dev.empty((rows, c.heads + 2 * c.kv_heads, c.head_dim), fr.f32)
@@ -117,7 +118,7 @@ class Llama:
         return x
 
     def predict(self, cb: fr.CommandBuffer, x: fr.Tensor, position: int | fr.Param) -> None:
-        """Records the choice of the token at `position`, from the row before it."""
+        """Records choosing the token at `position` from `x`, the previous token's activations."""
         ops.matmul(cb, x, self.head, self.logits, norm=self.norm, eps=self.config.eps)
         if self.temperature:
             heat, seed = self.temperature, self.seed
@@ -126,7 +127,7 @@ class Llama:
             ops.argmax(cb, self.logits, self.tokens, position)
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        """Records the prompt now. The `count` tokens that follow it are made as you iterate."""
+        """Records the prompt's work, and returns an iterator that makes the next `count` tokens."""
         start, capacity = len(prompt), self.tokens.shape[0]
         if not 0 < start < start + count <= capacity:
             raise ValueError(

@@ -1,7 +1,8 @@
-"""Runs a model that does not fit, by loading each layer while the one before it computes.
+"""Runs a model too large for the device, by loading each layer while the one before it computes.
 
-All the work is committed at once. Two events keep the loader and the device in step: `loaded`
-counts the layers that have arrived, and `used` those whose slot may be overwritten.
+The weights take turns in two slots of device memory. All the work is committed at once, and two
+events keep the loader and the device in step: `loaded` counts the layers whose weights have
+arrived, and `used` counts the layers that have run, whose slot may be overwritten.
 """
 
 import threading
@@ -14,7 +15,7 @@ LAYERS, WIDTH = 12, 256
 
 
 def read_layer(layer: int) -> np.ndarray:
-    """Stands for a read from disk."""
+    """Makes up a layer's weights, in place of a read from disk."""
     return np.random.default_rng(layer).normal(0, WIDTH**-0.5, (WIDTH, WIDTH))
 
 
@@ -22,11 +23,11 @@ def load(slots: fr.Tensor, loaded: fr.Event, used: fr.Event) -> None:
     try:
         for layer in range(LAYERS):
             weights = read_layer(layer)
-            used.wait(max(layer - 1, 0))
-            slots[layer % 2].write(weights, ordered=False)  # beside the running work
+            used.wait(max(layer - 1, 0))  # until this slot's last user, layer - 2, has run
+            slots[layer % 2].write(weights, ordered=False)  # now, not behind the queued work
             loaded.signal(layer + 1)
     except Exception as error:
-        loaded.fail(error)  # the held work is skipped, and its wait raises this
+        loaded.fail(error)  # skips the waiting work, and `work.wait()` raises the error
 
 
 def main() -> None:

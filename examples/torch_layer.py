@@ -29,7 +29,7 @@ class SquaredReLU(torch.nn.Module):
             with self.dev.ordered_with(torch.cuda.current_stream()):
                 cb.commit()
         else:
-            cb.commit().wait()  # on the CPU, the next layer reads at once
+            cb.commit().wait()  # the CPU has no stream to order with, so wait for the kernel
         return x
 
 

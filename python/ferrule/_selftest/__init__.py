@@ -16,7 +16,7 @@ CHECKS = [*runtime.CHECKS, *language.CHECKS, *model.CHECKS]
 
 
 def run(device: str | None, probe_seconds: float) -> bool:
-    """Whether every check passed. A probe's answer is information, and never a failure."""
+    """Prints the report, and returns whether every check passed. Metal's probes cannot fail it."""
     with fr.Device(device) as dev:
         backend, name, needs_probes = dev.backend, dev.name, dev._traits.needs_probes
     print(f"ferrule {fr.__version__} on {backend}: {name}")
@@ -31,7 +31,7 @@ def run(device: str | None, probe_seconds: float) -> bool:
     else:
         print("\nSpeed")
     failures += sum(not _passes(figure, device) for figure in figures.CHECKS)
-    # Last, since one may leave the GPU unwell.
+    # The probes come last, since a probe may hang or fault the GPU.
     if needs_probes and probe_seconds:
         print("\nOpen questions about Metal 4; ferrule relies on none of the answers")
         for question, answer in probes.answers(probe_seconds):
@@ -43,11 +43,12 @@ def run(device: str | None, probe_seconds: float) -> bool:
 
 
 def _passes(check: Check, device: str | None) -> bool:
-    # The name comes first, so that a crash or a hang shows where it was.
+    """Runs one check on a new device, prints its line of the report, and says whether it passed."""
+    # Print the name before running the check, so that a crash or a hang shows which check it was.
     print(f"  {check.__name__.replace('_', ' '):28}", end="", flush=True)
     start = time.perf_counter()
     try:
-        with fr.Device(device) as dev:  # its own, so that one fault does not fail the rest
+        with fr.Device(device) as dev:  # a new device, so that a fault fails only this check
             note = check(dev)
             dev.synchronize()
     except Exception as error:

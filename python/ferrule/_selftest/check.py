@@ -1,4 +1,4 @@
-"""What the checks share. They raise for themselves, since `python -O` drops an `assert`."""
+"""Helpers for the selftest's checks. They raise `Mismatch`, since `python -O` drops an `assert`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +8,19 @@ from numpy.typing import ArrayLike, NDArray
 
 import ferrule as fr
 
-# It raises if the device is wrong, and may return a note for the report.
+# A check raises if the device gives a wrong result. It may return a note for the report.
 Check = Callable[[fr.Device], str | None]
 
 
 class Mismatch(Exception):
-    pass
+    """The device gave a wrong result."""
 
 
 def expect(got: Any, wanted: ArrayLike, tolerance: float = 0.0) -> None:
-    """`tolerance` is a share of the largest wanted value. NaN equals NaN."""
+    """Raises `Mismatch` unless `got` equals `wanted`. NaN equals NaN.
+
+    `tolerance` is the error allowed, as a fraction of the largest finite magnitude in `wanted`.
+    """
     seen, right = np.asarray(got), np.asarray(wanted)
     if tolerance:
         seen, right = seen.astype(np.float64), right.astype(np.float64)
@@ -43,4 +46,5 @@ def expect_error(kind: type[Exception], call: Callable[[], object]) -> None:
 
 
 def normal(*shape: int) -> NDArray[np.float32]:
+    """Normally distributed values. The shape is the seed, so every run gets the same values."""
     return np.random.default_rng(shape).standard_normal(shape, np.float32)

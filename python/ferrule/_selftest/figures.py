@@ -9,7 +9,7 @@ import ferrule as fr
 from ferrule import ops
 from ferrule._selftest.check import Check, expect
 
-_CHAIN = 1000
+_CHAIN = 1000  # dispatches, each of which depends on the one before
 _ENOUGH_SECONDS = 0.02  # a problem grows until it takes this long, or reaches its limit
 
 
@@ -20,7 +20,7 @@ def _add_one(x: fr.In[fr.u32], y: fr.Out[fr.u32]) -> None:
 
 
 def _best(work: Callable[[], object], rounds: int = 5) -> float:
-    """The first round compiles, so the least is the warm time."""
+    """The shortest time of `work`, in seconds. That leaves out the first round, which compiles."""
     times = []
     for _ in range(rounds):
         start = time.perf_counter()
@@ -30,6 +30,7 @@ def _best(work: Callable[[], object], rounds: int = 5) -> float:
 
 
 def _timed(dev: fr.Device, record: Callable[[fr.CommandBuffer], object]) -> float:
+    """The shortest time to replay a tape of the work that `record` records."""
     cb = dev.command_buffer()
     record(cb)
     tape = cb.capture()
@@ -37,6 +38,7 @@ def _timed(dev: fr.Device, record: Callable[[fr.CommandBuffer], object]) -> floa
 
 
 def _grown(measure: Callable[[int], float], size: int, limit: int) -> tuple[int, float]:
+    """Doubles `size` until `measure(size)` is long enough to trust. Returns the size and time."""
     while (seconds := measure(size)) < _ENOUGH_SECONDS and size < limit:
         size *= 2
     return size, seconds
@@ -53,7 +55,7 @@ def dispatch(dev: fr.Device) -> str:
     alone = _best(lambda: chain(dev.command_buffer(), 1).commit().wait(), 50)
     fresh = _best(lambda: chain(dev.command_buffer(), _CHAIN).commit().wait()) / _CHAIN
     replayed = _timed(dev, lambda cb: chain(cb, _CHAIN)) / _CHAIN
-    expect(x, 50 + 10 * _CHAIN)
+    expect(x, 50 + 10 * _CHAIN)  # 50 single dispatches, 5 recorded chains and 5 replayed ones
     return (
         f"{alone * 1e6:.3g} us with its own wait; in a chain of {_CHAIN}, "
         f"{fresh * 1e6:.3g} us recorded afresh and {replayed * 1e6:.3g} us from a tape"
@@ -72,7 +74,7 @@ def bandwidth(dev: fr.Device) -> str:
 
 
 def _product(dev: fr.Device, rows: int, size: int) -> float:
-    """Of ones with int8 weights that are all 1."""
+    """Times a matmul of `rows` rows of ones by `size` x `size` INT8 weights, which are all 1."""
     codes, scales = dev.empty((size, size), fr.i8), dev.empty((size, size // 32), fr.f16)
     x, out = dev.tensor(np.ones((rows, size), np.float32)), dev.zeros((rows, size), fr.f32)
     with dev.command_buffer() as cb:

@@ -1,4 +1,4 @@
-"""Checks of the kernel language, which is to say of this machine's compiler."""
+"""Checks of the kernel language. They test this machine's compiler on the code that we emit."""
 
 import math
 from typing import Literal

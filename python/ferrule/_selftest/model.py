@@ -80,7 +80,11 @@ def attention(dev: fr.Device) -> None:
 
 
 def trials() -> str:
-    """How the tuned kernels fared that had a trial to pass. One that failed was not used."""
+    """Reports how many tuned kernels passed their trial, and why each of the others failed.
+
+    A trial compares a tuned kernel with the portable one at first use. A kernel that fails is not
+    used.
+    """
     refused = {f"\n      {kernel!r}: {why[:400]}" for kernel, why in _trial.verdicts.items() if why}
     passed = sum(not why for why in _trial.verdicts.values())
     return f"{passed} of {len(_trial.verdicts)} tuned kernels passed their trial" + "".join(

@@ -1,6 +1,6 @@
-"""Asks the GPU what Apple's documents leave open. csrc/metal/probe.h has most of the experiments.
+"""Probes: experiments on a Metal GPU, for behaviour that Apple's documentation does not specify.
 
-One may fault or abort, so each runs in a process of its own.
+Most are in csrc/metal/probe.h. A probe may fault or abort, so each runs in its own process.
 """
 
 import subprocess
@@ -12,7 +12,7 @@ import numpy as np
 import ferrule as fr
 from ferrule import _core
 
-# The mildest first.
+# By probe name. The probes that are most likely to hang or fault the GPU come last.
 QUESTIONS = {
     "archive": "How much compile time does a pipeline archive save?",
     "int4_order": "Which half of a byte is the first element of an Int4 tensor?",
@@ -58,6 +58,7 @@ _FIRST_COLUMN = fr.NativeKernel(
 
 
 def answers(seconds: float) -> Iterator[tuple[str, str]]:
+    """Runs each probe in a child process, and yields its question and its answer."""
     for name, question in QUESTIONS.items():
         command = [sys.executable, "-m", "ferrule._selftest", name, str(seconds)]
         limit = 2 * seconds + 45
@@ -72,6 +73,7 @@ def answers(seconds: float) -> Iterator[tuple[str, str]]:
 
 
 def ask(name: str, seconds: float) -> str:
+    """Runs one probe in this process. It may hold the GPU for about `seconds`."""
     try:
         return _int4_order() if name == "int4_order" else _core._metal_probe(name, seconds)  # type: ignore[attr-defined]
     except fr.Error as error:
@@ -79,6 +81,7 @@ def ask(name: str, seconds: float) -> str:
 
 
 def _int4_order() -> str:
+    """Multiplies Int4 codes by an identity matrix, to see which half of a byte comes first."""
     with fr.Device("metal") as dev:
         codes = dev.native_tensor((32, 256), fr.QuantDType.INT4)
         out = dev.zeros(32, fr.f32)

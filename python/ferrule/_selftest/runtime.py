@@ -19,16 +19,21 @@ def mix(x: fr.In[fr.u32], y: fr.InOut[fr.u32], salt: fr.u32) -> None:
 
 
 class Pair:
-    """Two tensors that `mix` stirs into each other. No two steps commute, so any race shows."""
+    """Two tensors that `mix` updates from each other in turn, and their expected values in NumPy.
+
+    Swapping any two steps changes the result, so a missing barrier or a wrong order shows.
+    """
 
     def __init__(self, dev: fr.Device) -> None:
         self.wanted = np.arange(2 * COUNT, dtype=np.uint32).reshape(2, COUNT)
         self.both = dev.tensor(self.wanted)
 
     def args(self, step: int, salt: Any = None) -> list[Any]:
+        """The arguments of `mix` for one step. The two tensors swap roles at every step."""
         return [self.both[step % 2], self.both[1 - step % 2], step if salt is None else salt]
 
     def model(self, step: int, salt: int | None = None) -> None:
+        """Applies one step to the expected values."""
         x, y = self.wanted[step % 2], self.wanted[1 - step % 2]
         y[:] = y * 31 + x[::-1] + (step if salt is None else salt)
 
