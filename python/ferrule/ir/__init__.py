@@ -1,5 +1,39 @@
-"""The kernel IR: immutable values that `@fr.kernel` builds and that can be built by hand."""
+"""The kernel IR: immutable values that `@fr.kernel` builds and that can be built by hand.
 
+A `Program` is one kernel. It declares its memory with `BufferDecl`s, and its body is a tree of
+statements (subclasses of `Stmt`) and expressions (the classes in the union `Expr`). A
+`ShapePredicate`, such as `MultipleOf(4)`, restricts the size of a buffer. `help(fr.ir.Program)` has
+an example.
+
+Nodes compare by value, and accept a list wherever they hold a tuple. Building a node checks
+nothing: `Program.validate` checks the whole program.
+
+Operands are never converted implicitly. Only `Assign`, the stores and `Atomic` convert their
+values, as `Cast` does. A variable is visible from its declaration to the end of that block.
+
+`WIRE_VERSION` is the version of the format that `Program.to_wire` writes, and
+`CACHE_DIGEST_VERSION` is the label that `Program.cache_digest` hashes first.
+"""
+
+# The map of this package.
+#
+#   What a program is       _program, _nodes, _buffers, _predicates; _frozen and _walk serve them
+#   Its bytes and digest    _wire has the schema, which _codec writes and reads
+#   What an emitter reads   _descriptor
+#
+# `lower_for_emit` runs these passes, in order:
+#
+#   1. _codec         writes the wire form, which checks each field's type and the size limits
+#   2. _layout        checks the declarations, and lays out the argument block
+#   3. _lower         type-checks the body (_typing), and flattens it to three-address steps.
+#                     _arithmetic, _power and _addressing expand operators and array accesses.
+#                     _builder merges repeated steps, and drops checks that _intervals proves.
+#   4. _uniformity    finds which values threads share, and any barrier that only some reach
+#   5. _disciplines   enforces the fields of a BufferDecl that only restrict its use
+#
+# The compiler then asks _cost for an estimate of the work in one thread.
+
+from ferrule._dtypes import DType  # noqa: F401 (`typing.get_type_hints` looks it up here)
 from ferrule.ir._buffers import BYTES, Access, BufferDecl, LinearType, MemoryKind
 from ferrule.ir._nodes import (
     Apply,
@@ -99,3 +133,9 @@ __all__ = [
     "Var",
     "lower_for_emit",
 ]
+
+# help() and pickles then name the public path. Leave each class in the private module that defines
+# it, because existing pickles of lone nodes name that module.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,4 +1,8 @@
-"""The decorators that make the IR's classes immutable."""
+"""The decorators that make the IR's classes immutable.
+
+Give each decorated class a docstring. `dataclasses` would otherwise generate one from the class's
+signature, which slows the import.
+"""
 
 import dataclasses
 from operator import attrgetter
@@ -9,7 +13,7 @@ _Class = TypeVar("_Class", bound=type)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: _Class) -> _Class:
-    """A frozen dataclass with slots, which keeps a list given for a tuple as a tuple."""
+    """Makes a frozen dataclass with slots. A list passed for a tuple field becomes a tuple."""
     sequences = [
         name for name, kind in cls.__annotations__.items() if str(kind).startswith("tuple")
     ]
@@ -19,9 +23,8 @@ def frozen(cls: _Class) -> _Class:
 
     if sequences:
         cls.__post_init__ = freeze  # type: ignore[attr-defined]
-    cls.__doc__ = cls.__doc__ or cls.__name__
     made: Any = dataclasses.dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
-    # dataclasses would compile these three for each class, which is much of the time to import.
+    # Closures, because `dataclasses` would compile three methods per class and slow the import.
     names = [field.name for field in dataclasses.fields(made) if field.compare]
     key = attrgetter("__class__", *names)
     made.__eq__ = lambda a, b: key(a) == key(b) if type(a) is type(b) else NotImplemented
@@ -34,12 +37,15 @@ def frozen(cls: _Class) -> _Class:
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 def internal(cls: _Class) -> _Class:
-    """Compared by identity, and frozen only to mypy, which makes it quick to define and build."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclasses would work one out, slowly
+    """Makes a dataclass for the compiler's own records, which compare and hash by identity.
+
+    Only mypy treats the class as frozen: a truly frozen one is slower to define and to construct.
+    """
     return cast(_Class, dataclasses.dataclass(slots=True, eq=False)(cls))
 
 
 def freeze_lists(owner: object, *names: str) -> None:
+    """Turns each named field of a frozen dataclass into a tuple, if the field holds a list."""
     for name in names:
         if isinstance(value := getattr(owner, name), list):
             object.__setattr__(owner, name, tuple(value))

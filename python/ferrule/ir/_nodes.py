@@ -1,8 +1,4 @@
-"""Expressions and statements. Enum values are wire tags: never renumber one.
-
-Expressions have no side effects. Operands are never converted implicitly; only `Assign` and the
-stores convert, as `Cast` does. A name is visible from its `Let` to the end of that block.
-"""
+"""The IR's expressions and statements. Enum values are wire tags: never renumber one."""
 
 from __future__ import annotations
 
@@ -16,12 +12,20 @@ from ferrule._dtypes import DType, bool_, integer_range, is_float, is_integer, i
 from ferrule.errors import ProgramError
 from ferrule.ir._frozen import frozen
 
-_WIDEST_LITERAL = 128  # bits; f32 ends there
+_WIDEST_LITERAL = 128  # in bits: no type holds a wider integer, not even f32
 
 
 @frozen
 class Location:
-    """Where a statement came from. It appears in messages and in no identity."""
+    """The line of source that a statement came from.
+
+    Error messages quote it. It is no part of a program's digest, fingerprint or equality.
+
+    Attributes:
+        file: The path of the source file.
+        line: The line's number, from 1.
+        text: The line's text.
+    """
 
     file: str
     line: int
@@ -32,11 +36,41 @@ class Location:
 
 
 def error_at(location: Location | None, message: str) -> ProgramError:
+    """An error whose message quotes the line of source, if there is one."""
     return ProgramError(f"{message}\n  {location}" if location else message)
 
 
 class Op(Enum):
-    """Integers wrap, and `//`, `%` and the shifts give what NumPy gives."""
+    """The operator of an `Apply`.
+
+    Unless an entry says otherwise, the operands have one type, which is also the result's. An
+    integer here is i32, u32, i64 or u64, and a number is such an integer or an f32; `Cast` narrower
+    types first. Integer arithmetic wraps.
+
+    Attributes:
+        ADD, SUB, MUL: The sum, difference and product of two numbers.
+        DIV: The quotient of two f32.
+        FLOOR_DIV, MOD: `//` and `%` on two numbers, as in NumPy. An integer divided by 0 gives 0.
+        POW: `**` on two numbers. On integers, a negative exponent gives 0 and is a fault in a
+            checked program, unless the base is 1 or -1.
+        MIN, MAX: The smaller and the larger of two numbers; NaN if either is NaN.
+        AND, OR, XOR: Logical on two bool_, and bitwise on two integers.
+        SHL, SHR: `<<` and `>>` on two integers, as in NumPy. A count that is negative or too large
+            shifts every bit out.
+        EQ, NE, LT, LE, GT, GE: Compare two numbers, and give a bool_.
+        NEG, ABS: The negation and the absolute value of a number.
+        NOT: Logical on a bool_, and bitwise on an integer.
+        EXP, LOG, SQRT, RSQRT, TANH, SIN, COS, ERF, FLOOR: `fr.exp` and so on, of an f32.
+        ISNAN: Whether an f32 is NaN, as a bool_.
+        FMA: `a * b + c` on three f32, rounded once.
+        SELECT: Takes a bool_, the value if true and the value if false. The two values may be of
+            any one type, and both are evaluated.
+        RANDOM: Takes a u64 seed and a u64 counter, and gives an f32 in [0, 1).
+        SIMD_SUM, SIMD_MAX, SIMD_MIN: Reduce a number over the 32 lanes of a SIMD group. Every
+            lane must reach the operation, and every lane gets the result.
+        SIMD_SHUFFLE: Takes a number and an i32 lane, and gives the number that lane `lane % 32`
+            passed. Every lane must reach the operation.
+    """
 
     ADD = 0
     SUB = 1
@@ -44,7 +78,7 @@ class Op(Enum):
     DIV = 3
     FLOOR_DIV = 4
     MOD = 5
-    POW = 6  # on integers, a negative exponent is a fault unless the base is 1 or -1
+    POW = 6
     MIN = 7
     MAX = 8
     AND = 9
@@ -59,7 +93,7 @@ class Op(Enum):
     GT = 18
     GE = 19
     NEG = 20
-    NOT = 21  # logical on bool_, bitwise on integers
+    NOT = 21
     ABS = 22
     EXP = 23
     LOG = 24
@@ -72,15 +106,25 @@ class Op(Enum):
     FLOOR = 31
     ISNAN = 32
     FMA = 33
-    SELECT = 34  # (condition, if true, if false); both sides are evaluated
-    RANDOM = 35  # (u64 seed, u64 counter) to f32 in [0, 1)
+    SELECT = 34
+    RANDOM = 35
     SIMD_SUM = 36
     SIMD_MAX = 37
     SIMD_MIN = 38
-    SIMD_SHUFFLE = 39  # (value, i32 lane modulo 32)
+    SIMD_SHUFFLE = 39
 
 
 class IdKind(Enum):
+    """Which position or count an `Id` reads.
+
+    Attributes:
+        GLOBAL_ID: The thread's position in the grid.
+        LOCAL_ID: The thread's position in its workgroup.
+        GROUP_ID: The workgroup's position in the grid.
+        GROUP_COUNT: How many workgroups the grid has.
+        LANE_ID: The thread's position in its SIMD group, 0 to 31. It is the same for any axis.
+    """
+
     GLOBAL_ID = 0
     LOCAL_ID = 1
     GROUP_ID = 2
@@ -89,6 +133,16 @@ class IdKind(Enum):
 
 
 class AtomicOp(Enum):
+    """What an `Atomic` does to its element.
+
+    Attributes:
+        ADD: Adds the operand.
+        MIN: Stores the operand if that is smaller.
+        MAX: Stores the operand if that is larger.
+        CAS: Compare and swap. Takes (expected, desired), and stores `desired` if the element equals
+            `expected`.
+    """
+
     ADD = 0
     MIN = 1
     MAX = 2
@@ -97,13 +151,33 @@ class AtomicOp(Enum):
 
 @frozen
 class Const:
-    """A constant, held as its bits so that -0.0 and each NaN keep their identity."""
+    """A constant. `Const.of` makes one from a Python number.
+
+    Attributes:
+        dtype: The constant's type.
+        bits: Its bit pattern, as an unsigned integer. Constants compare by their bits, so -0.0
+            differs from 0.0, and a NaN equals itself.
+    """
 
     dtype: DType
     bits: int
 
     @staticmethod
     def of(value: float, dtype: DType) -> Const:
+        """Makes a constant from a number.
+
+        Args:
+            value: The number. A float type rounds it to nearest, and bool_ takes its truth.
+            dtype: The constant's type.
+
+        Raises:
+            ProgramError: If `dtype` is an integer type and `value` is not an integer in its range,
+                or if `value` is an integer of more than 128 bits.
+
+        Example:
+            >>> fr.ir.Const.of(-1, fr.i8)
+            Const(dtype=i8, bits=255)
+        """
         if isinstance(value, np.integer):
             value = int(value)
         if isinstance(value, int) and value.bit_length() > _WIDEST_LITERAL:
@@ -128,6 +202,7 @@ class Const:
 
     @property
     def value(self) -> int | float:
+        """The constant as a Python number. A bool_ gives 0 or 1."""
         raw = self.bits.to_bytes(self.dtype.itemsize, "little")
         if is_float(self.dtype):
             return float(np.frombuffer(raw, self.dtype)[0])
@@ -136,31 +211,63 @@ class Const:
 
 @frozen
 class Var:
+    """The current value of a variable.
+
+    Attributes:
+        name: The name that a `Let`, `For`, `LoadVector` or `Atomic` declared.
+    """
+
     name: str
 
 
 @frozen
 class Id:
+    """A position in the grid or a count of workgroups, of the program's `index` type.
+
+    Attributes:
+        kind: Which position or count.
+        axis: 0, 1 or 2, for x, y or z.
+    """
+
     kind: IdKind
     axis: int = 0
 
 
 @frozen
 class Length:
-    """How many elements an array has in all."""
+    """How many elements an array has over all its axes, of the program's `index` type.
+
+    Attributes:
+        buffer: The array's name.
+    """
 
     buffer: str
 
 
 @frozen
 class Extent:
+    """The size of one axis of an array, of the program's `index` type.
+
+    Attributes:
+        buffer: The array's name.
+        axis: From 0 to the array's rank less one. The rank is 1 unless a `DeclareRank` sets it.
+    """
+
     buffer: str
     axis: int
 
 
 @frozen
 class Load:
-    """One index per axis; none for a `PUSH` scalar."""
+    """An element of an array, or the value of a scalar parameter.
+
+    In a checked program, an index out of bounds gives 0, and the submission fails with a
+    `KernelError`.
+
+    Attributes:
+        buffer: The name of the array or the scalar.
+        indices: One integer for each axis of an array, and none for a scalar.
+    """
 
     buffer: str
     indices: tuple[Expr, ...] = ()
@@ -168,13 +275,28 @@ class Load:
 
 @frozen
 class Apply:
+    """An operator applied to operands.
+
+    Attributes:
+        op: The operator. `Op` lists the types that each one takes and gives.
+        operands: Evaluated from left to right.
+    """
+
     op: Op
     operands: tuple[Expr, ...]
 
 
 @frozen
 class Cast:
-    """Floats round to nearest; float to integer truncates and saturates; integers wrap."""
+    """A value converted to another type.
+
+    A conversion to a float rounds to nearest. A float to an integer truncates and saturates, and
+    NaN gives 0. An integer to another integer wraps. A conversion to bool_ tests for not zero.
+
+    Attributes:
+        dtype: The result's type.
+        value: The value to convert.
+    """
 
     dtype: DType
     value: Expr
@@ -182,6 +304,13 @@ class Cast:
 
 @frozen
 class Bitcast:
+    """The bits of a value, read as another type of the same size. Neither type may be bool_.
+
+    Attributes:
+        dtype: The result's type.
+        value: The value whose bits are read.
+    """
+
     dtype: DType
     value: Expr
 
@@ -191,12 +320,26 @@ Expr: TypeAlias = Const | Var | Id | Length | Extent | Load | Apply | Cast | Bit
 
 @frozen
 class Stmt:
+    """The base class of the statements.
+
+    Attributes:
+        location: The line of source that errors quote for this statement, or None. It is passed
+            by keyword, and `==` ignores it.
+    """
+
     location: Location | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @frozen
 class DeclareRank(Stmt):
-    """Gives an array parameter more than one axis. It stands in the entry block."""
+    """Sets how many axes an array parameter has. Without this, the array is flat.
+
+    It must stand directly in the program's `entry`, outside any branch or loop.
+
+    Attributes:
+        buffer: The array's name.
+        rank: From 1 to 8.
+    """
 
     buffer: str
     rank: int
@@ -204,18 +347,43 @@ class DeclareRank(Stmt):
 
 @frozen
 class Let(Stmt):
+    """Declares a variable, which is visible to the end of the enclosing block.
+
+    Attributes:
+        name: A name that no visible variable has.
+        value: The initial value, which also gives the variable its type.
+    """
+
     name: str
     value: Expr
 
 
 @frozen
 class Assign(Stmt):
+    """Changes a variable.
+
+    Attributes:
+        name: The name of a visible variable.
+        value: The new value. It is converted to the variable's type, as by `Cast`.
+    """
+
     name: str
     value: Expr
 
 
 @frozen
 class Store(Stmt):
+    """Writes one element of an array.
+
+    In a checked program, an index out of bounds writes nothing, and the submission fails with a
+    `KernelError`.
+
+    Attributes:
+        buffer: The name of a writable array.
+        indices: One integer for each axis.
+        value: It is converted to the element type, as by `Cast`.
+    """
+
     buffer: str
     indices: tuple[Expr, ...]
     value: Expr
@@ -223,7 +391,17 @@ class Store(Stmt):
 
 @frozen
 class LoadVector(Stmt):
-    """Declares `names` with consecutive elements along the last axis."""
+    """Reads consecutive elements along an array's last axis into new variables.
+
+    In a checked program, if any element is out of bounds, every variable gets 0 and the submission
+    fails with a `KernelError`.
+
+    Attributes:
+        names: The 2, 4, 8 or 16 variables to declare.
+        buffer: The array's name.
+        indices: The first element's position, with one integer for each axis. It needs no
+            alignment.
+    """
 
     names: tuple[str, ...]
     buffer: str
@@ -232,6 +410,18 @@ class LoadVector(Stmt):
 
 @frozen
 class StoreVector(Stmt):
+    """Writes consecutive elements along an array's last axis.
+
+    In a checked program, if any element is out of bounds, nothing is written and the submission
+    fails with a `KernelError`.
+
+    Attributes:
+        buffer: The name of a writable array.
+        indices: The first element's position, with one integer for each axis. It needs no
+            alignment.
+        values: 2, 4, 8 or 16 values. Each is converted to the element type, as by `Cast`.
+    """
+
     buffer: str
     indices: tuple[Expr, ...]
     values: tuple[Expr, ...]
@@ -239,7 +429,19 @@ class StoreVector(Stmt):
 
 @frozen
 class Atomic(Stmt):
-    """Declares `name` with the element's old value. `CAS` takes (expected, desired)."""
+    """An atomic read-modify-write of one element, with relaxed ordering.
+
+    The array must be a writable tensor or a shared array, of i32 or u32. `AtomicOp.ADD` also works
+    on a tensor of f32.
+
+    Attributes:
+        name: The variable to declare, which gets the element's old value.
+        op: What to do to the element.
+        buffer: The array's name.
+        indices: One integer for each axis.
+        operands: One value, or (expected, desired) for `AtomicOp.CAS`. Each is converted to the
+            element type, as by `Cast`.
+    """
 
     name: str
     op: AtomicOp
@@ -250,7 +452,12 @@ class Atomic(Stmt):
 
 @frozen
 class Prefetch(Stmt):
-    """A hint that an element will be read soon. It never faults."""
+    """A hint that an element will be read soon. It does nothing for a shared or local array.
+
+    Attributes:
+        buffer: The array's name.
+        indices: One integer for each axis. A position out of bounds is harmless.
+    """
 
     buffer: str
     indices: tuple[Expr, ...]
@@ -258,6 +465,14 @@ class Prefetch(Stmt):
 
 @frozen
 class If(Stmt):
+    """Runs one of two blocks.
+
+    Attributes:
+        condition: A bool_.
+        then: The statements to run if the condition is true.
+        otherwise: The statements to run if it is false.
+    """
+
     condition: Expr
     then: tuple[Stmt, ...]
     otherwise: tuple[Stmt, ...] = ()
@@ -265,7 +480,18 @@ class If(Stmt):
 
 @frozen
 class For(Stmt):
-    """Python's `range`, evaluated once. A step of 0 runs no iteration."""
+    """A loop like Python's `for name in range(start, stop, step)`.
+
+    The three bounds are evaluated once, before the loop. They must have one type: i32, u32, i64
+    or u64.
+
+    Attributes:
+        name: The loop's variable, which is visible only in `body`.
+        start: The variable's first value.
+        stop: The loop ends before the variable reaches or passes this value.
+        step: The increment. A negative step counts down, and a step of 0 runs no iteration.
+        body: The statements of one iteration.
+    """
 
     name: str
     start: Expr
@@ -276,26 +502,35 @@ class For(Stmt):
 
 @frozen
 class Loop(Stmt):
-    """Repeats until `Break` or `Return`."""
+    """Repeats a block until a `Break` or a `Return`.
+
+    In a checked program, a failed bounds check also ends the loop, before its next iteration.
+
+    Attributes:
+        body: The statements of one iteration.
+    """
 
     body: tuple[Stmt, ...]
 
 
 @frozen
 class Break(Stmt):
-    pass
+    """Leaves the innermost `For` or `Loop`."""
 
 
 @frozen
 class Continue(Stmt):
-    pass
+    """Goes on to the next iteration of the innermost `For` or `Loop`."""
 
 
 @frozen
 class Return(Stmt):
-    pass
+    """Ends the thread."""
 
 
 @frozen
 class Barrier(Stmt):
-    """The workgroup meets here, and then sees its own earlier writes."""
+    """Waits for every thread of the workgroup, whose earlier writes are then visible.
+
+    Validation refuses a barrier that some threads of the workgroup might skip.
+    """

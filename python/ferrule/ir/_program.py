@@ -1,4 +1,4 @@
-"""`Program`: one kernel as an immutable value, and its three identities."""
+"""`Program`: one kernel as an immutable value, with its wire form, digest and fingerprint."""
 
 from __future__ import annotations
 
@@ -25,9 +25,39 @@ _HEADER = WIRE_MAGIC + WIRE_VERSION.to_bytes(4, "little")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Two programs are equal if their wire forms are, which leaves out only source locations."""
+    """One kernel, as an immutable value.
 
-    __module__ = "ferrule.ir"
+    `kernel.program` gives the program that `@fr.kernel` made. A program that is built by hand can
+    be dispatched as it is, or be given a name with `fr.Kernel(program, name)`. The constructor
+    checks nothing; `validate` does, and so does the first dispatch.
+
+    Programs can be hashed and pickled. Two are equal if they differ at most in their statements'
+    source locations. Each argument is also an attribute.
+
+    Args:
+        buffers: The declarations of the parameters, and of the shared and local arrays.
+        workgroup_size: The threads in a workgroup along x, y and z; at most 1,024 in all.
+        entry: The statements that each thread runs.
+        entry_op_id: The kernel's name in errors and profiles, when the program is dispatched as
+            it is. None gives "program".
+        checked: Whether array accesses have bounds checks.
+        fast_math: Whether the compiler may fuse and approximate float arithmetic.
+        index: The type of ids, lengths and extents: `fr.i32` or `fr.i64`.
+
+    Example:
+        >>> from ferrule import ir
+        >>> out = ir.BufferDecl("out", 0, ir.Access.WRITE_ONLY, ir.MemoryKind.GLOBAL, fr.i32)
+        >>> i = ir.Id(ir.IdKind.GLOBAL_ID)
+        >>> store = ir.Store("out", [i], ir.Apply(ir.Op.MUL, [i, i]))  # out[i] = i * i
+        >>> squares = ir.Program([out], (64, 1, 1), [store])
+        >>> t = dev.empty(4, fr.i32)
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch(squares, [t], threads=4)
+        >>> t.numpy().tolist()
+        [0, 1, 4, 9]
+        >>> ir.Program.from_wire(squares.to_wire()) == squares
+        True
+    """
 
     buffers: tuple[BufferDecl, ...]
     workgroup_size: tuple[int, int, int]
@@ -41,23 +71,60 @@ class Program:
         freeze_lists(self, "buffers", "workgroup_size", "entry")
 
     def validate(self) -> None:
-        """Raises `ProgramError` unless it can be compiled and keeps its buffers' disciplines."""
+        """Checks that the program can be compiled. It needs no device.
+
+        Raises:
+            ProgramError: If a field or an operand has the wrong type, a name is not declared, a
+                limit is exceeded, some threads might skip a barrier or a SIMD operation, or the
+                body breaks a restriction in a `BufferDecl`.
+        """
         lower_for_emit(self)
 
     def cache_digest(self) -> bytes:
-        """32 bytes that differ between any two programs that compile differently."""
+        """A 32-byte hash that identifies the program in the compile cache.
+
+        Programs with the same digest compile to the same code. The digest leaves out source
+        locations, the `count` of parameters, and the last three fields of each `BufferDecl`. It is
+        the same in every process.
+
+        Raises:
+            ProgramError: If `to_wire` would raise it.
+        """
         return self._digest
 
     def fingerprint(self) -> bytes:
-        """32 bytes that differ between any two programs that are not equal."""
+        """A 32-byte hash of the wire form, which two programs share only if they are equal.
+
+        Raises:
+            ProgramError: If `to_wire` would raise it.
+        """
         return self._fingerprint
 
     def to_wire(self) -> bytes:
+        """The program as bytes, which `from_wire` reads in this release and in every later one.
+
+        Source locations are left out. A pickle keeps them.
+
+        Raises:
+            ProgramError: If a field has the wrong type, or the program has more than 1,048,576
+                nodes, 200 nested blocks or 64 MiB.
+        """
         return self._wire
 
     @classmethod
     def from_wire(cls, data: bytes | bytearray | memoryview) -> Program:
-        """Any bytes give a `ProgramError` or a program, which may yet fail `validate`."""
+        """Reads a program from bytes. Unlike a pickle, the bytes need not be trusted.
+
+        Args:
+            data: What `to_wire` returned.
+
+        Returns:
+            The program, which has not been validated.
+
+        Raises:
+            ProgramError: If the data is damaged, exceeds the limits that `to_wire` gives, or is in
+                a newer version of the format.
+        """
         view = memoryview(data)
         _codec.check_size(view.nbytes)
         data = view.tobytes()
@@ -74,17 +141,15 @@ class Program:
         return cls(*_codec.read(PROGRAM, data, len(_HEADER)))
 
     def __eq__(self, other: object) -> bool:
-        return (
-            self is other or self._wire == other._wire
-            if isinstance(other, Program)
-            else NotImplemented
-        )
+        if not isinstance(other, Program):
+            return NotImplemented
+        return self is other or self._wire == other._wire
 
     def __hash__(self) -> int:
         return hash(self._wire)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The wire form and the locations, so that a worker's errors still quote the source."""
+        """Pickles the wire form, and the locations so that errors still quote the source."""
         wire = self._wire
         places = [node.location for node in nodes(self.entry) if isinstance(node, Stmt)]
         rows = {place: place and dataclasses.astuple(place) for place in set(places)}
@@ -95,11 +160,11 @@ class Program:
         for statement, row in zip(statements, locations, strict=True):
             object.__setattr__(statement, "location", row and Location(*row))
 
-    # A cached_property remembers no failure, and a frozen value cannot make it stale.
+    # Each of these is computed once, which is safe as the program is frozen. Errors are not cached.
 
     @cached_property
     def _wire(self) -> bytes:
-        """Making it also proves that every field has its type, and that the IR's limits hold."""
+        """Writing the wire form also checks each field's type and the IR's limits."""
         wire = _HEADER + _codec.write(PROGRAM, self)
         _codec.check_size(len(wire))
         return wire
@@ -110,7 +175,7 @@ class Program:
 
     @cached_property
     def _digest(self) -> bytes:
-        self.to_wire()
+        self.to_wire()  # checks the fields' types
         buffers = tuple(map(digested, self.buffers))
         reduced = self if buffers == self.buffers else dataclasses.replace(self, buffers=buffers)
         label = CACHE_DIGEST_VERSION.encode()
@@ -120,7 +185,7 @@ class Program:
 
     @cached_property
     def _descriptor(self) -> KernelDescriptor:
-        self.to_wire()
+        self.to_wire()  # checks the fields' types, on which lowering relies
         descriptor = lower(
             tuple(map(digested, self.buffers)),
             self.workgroup_size,
@@ -134,10 +199,25 @@ class Program:
 
     @cached_property
     def _pipelines(self) -> dict[int, int]:
-        """By device id, as a `Kernel` has, since a program can be dispatched as it is."""
+        """From a device's id to its pipeline number. Dispatch reads this, as for a `Kernel`."""
         return {}
 
 
 def lower_for_emit(program: Program) -> KernelDescriptor:
-    """The only way from a program to an emitter. The result's layout is not a stable interface."""
+    """Validates a program, and lowers it to the form from which each backend's source is printed.
+
+    A dispatch does this for you. The result is computed once for each program.
+
+    Args:
+        program: The program to lower.
+
+    Returns:
+        The lowered kernel. Its type and layout are private, and may change in any release.
+
+    Raises:
+        ProgramError: If the program is not valid; see `Program.validate`.
+    """
     return program._descriptor
+
+
+lower_for_emit.__annotations__["return"] = "object"  # so that help() shows no private type
