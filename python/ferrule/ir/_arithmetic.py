@@ -1,11 +1,16 @@
-"""Spells out the IR's arithmetic in primitives, once, so that every backend gets the same result.
+"""Expands the IR's operators and casts into the descriptor's primitives.
 
-A value of a narrow type travels in 32 bits: an integer extended, a float as its raw bits.
+The backends' languages disagree on division by zero, wide shifts, out-of-range conversions and NaN.
+Those cases are written out here, once, so that every backend gets the same result.
+
+A value of a type under 32 bits is carried in 32: an integer is sign- or zero-extended, and an f16
+or bf16 is its bit pattern in a u32.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ferrule._dtypes import (
     DType,
@@ -25,11 +30,18 @@ from ferrule._dtypes import (
 from ferrule.ir._descriptor import Operand
 from ferrule.ir._nodes import Const, Op
 
-_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class Typed(NamedTuple):
+    """A lowered expression."""
+
+    operand: Operand
+    dtype: DType  # its type in the IR; the operand's own type is `carrier(dtype)`
 
 
 def carrier(dtype: DType) -> DType:
-    """The type in which a value of `dtype` travels."""
+    """The type of the descriptor's values that carry a `dtype`."""
     if dtype is bool_ or dtype.itemsize >= 4:
         return dtype
     return i32 if is_signed(dtype) else u32
@@ -44,11 +56,13 @@ def wrapped(value: int, dtype: DType) -> Const:
 
 
 class Arithmetic:
+    """Builds primitives through `compute`, which adds one step and returns its result."""
+
     def __init__(self, compute: Callable[[str, DType, tuple[Operand, ...]], Operand]) -> None:
         self._compute = compute
 
     def __call__(self, op: str, *operands: Operand | float) -> Operand:
-        """A primitive whose operands share a type, which Python numbers take."""
+        """One primitive, simplified if it is trivial. A Python number takes the others' type."""
         alike = operands[1:] if op == "select" else operands
         dtype = next(x.dtype for x in alike if not isinstance(x, int | float))
         typed = tuple(Const.of(x, dtype) if isinstance(x, int | float) else x for x in operands)
@@ -62,15 +76,16 @@ class Arithmetic:
             neutral = Const(dtype, int(op == "mul"))
             if b == neutral or (a == neutral and op != "sub"):
                 return a if b == neutral else b
-        if op == "select" and dtype is bool_:  # how `and`, `or` and `a < b < c` arrive
+        if op == "select" and dtype is bool_:  # the front end's `and`, `or` and `a < b < c`
             condition, then, otherwise = typed
             if otherwise in (condition, Const(bool_, 0)):
                 return self("and", condition, then)
             if then in (condition, Const(bool_, 1)):
                 return self("or", condition, otherwise)
-        return self._compute(op, bool_ if op in _PREDICATES else dtype, typed)
+        return self._compute(op, bool_ if op in _COMPARISONS else dtype, typed)
 
     def convert(self, x: Operand, dtype: DType) -> Operand:
+        """C's conversion between carrier types. A float must be in the integer's range."""
         if x.dtype is dtype:
             return x
         if isinstance(x, Const) and is_integer(x.dtype) and is_integer(dtype):
@@ -85,6 +100,7 @@ class Arithmetic:
         return self._truncate(x, target)
 
     def apply(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        """An `ir.Apply`. An operator with no case here is the primitive of the same name."""
         a, b = operands[0], operands[-1]
         match op:
             case Op.FLOOR_DIV | Op.MOD:
@@ -111,6 +127,7 @@ class Arithmetic:
         return self(op.name.lower(), *operands)
 
     def cast(self, x: Operand, source: DType, target: DType) -> Operand:
+        """An `ir.Cast` between any two of the IR's types."""
         if source is target:
             return x
         if source is bool_:
@@ -129,7 +146,10 @@ class Arithmetic:
         return self._round_to_bf16(x) if target is bf16 else x
 
     def trip_count(self, start: Operand, stop: Operand, step: Operand) -> Operand:
-        """`len(range(start, stop, step))`, unsigned, so that no loop can wrap and run for ever."""
+        """`len(range(start, stop, step))`, as an unsigned number; 0 if the step is 0.
+
+        A loop that compared its variable with `stop` could wrap past it and run for ever.
+        """
         count = unsigned(start.dtype)
         if isinstance(start, Const) and isinstance(stop, Const) and isinstance(step, Const):
             distance, stride = int(stop.value - start.value), int(step.value)
@@ -152,10 +172,12 @@ class Arithmetic:
         return self("select", self("gt", step, 0), up, down)
 
     def _truncate(self, x: Operand, target: DType) -> Operand:
+        """Wraps an integer to `target`, and extends the result to fill its carrier."""
         x, spare = self.convert(x, carrier(target)), 32 - 8 * target.itemsize
         return self("shr", self("shl", x, spare), spare) if spare > 0 else x
 
     def _saturate(self, x: Operand, target: DType) -> Operand:
+        """Converts an f32 to an integer type, clamped to that type's range."""
         limits, wide = integer_range(target), carrier(target)
         low, high = self("le", x, float(limits.start)), self("ge", x, float(limits.stop))
         inside = self("and", self("gt", x, float(limits.start)), self("lt", x, float(limits.stop)))
@@ -163,6 +185,7 @@ class Arithmetic:
         return self("select", high, limits.stop - 1, self("select", low, limits.start, exact))
 
     def _round_to_bf16(self, x: Operand) -> Operand:
+        """Rounds to nearest, ties to even. A NaN gets its quiet bit, so that it stays a NaN."""
         bits = self.bitcast(x, f32, u32)
         upper = self("shr", bits, 16)
         to_even = self("add", self("and", upper, 1), 0x7FFF)
@@ -170,6 +193,7 @@ class Arithmetic:
         return self("select", self.apply(Op.ISNAN, [x]), self("or", upper, 0x40), rounded)
 
     def _shift(self, op: str, a: Operand, count: Operand) -> Operand:
+        """A count that is negative, or is the width or more, shifts every bit out."""
         width = 8 * a.dtype.itemsize
         if isinstance(count, Const) and count.bits < width:
             return self(op, a, count)
@@ -178,6 +202,7 @@ class Arithmetic:
         return shifted if op == "shr" and is_signed(a.dtype) else self("select", fits, shifted, 0)
 
     def _integer_divmod(self, a: Operand, b: Operand, modulo: bool) -> Operand:
+        """Python's `a % b` or `a // b`, which round down, from C's, which round towards zero."""
         if isinstance(b, Const) and b.value > 0 and b.bits & (b.bits - 1) == 0:
             return self("and", a, b.bits - 1) if modulo else self("shr", a, b.bits.bit_length() - 1)
         if isinstance(b, Const) and b.value > 0:
@@ -192,23 +217,27 @@ class Arithmetic:
             quotient = self("select", unsafe, self("mul", a, b), self("div", a, divisor))
         if not is_signed(a.dtype):
             return remainder if modulo else quotient
-        overshot = self("and", self("ne", remainder, 0), self("lt", self("xor", remainder, b), 0))
+        rounded_up = self("and", self("ne", remainder, 0), self("lt", self("xor", remainder, b), 0))
         if modulo:
-            return self("select", overshot, self("add", remainder, b), remainder)
-        return self("select", overshot, self("sub", quotient, 1), quotient)
+            return self("select", rounded_up, self("add", remainder, b), remainder)
+        return self("select", rounded_up, self("sub", quotient, 1), quotient)
 
     def _float_divmod(self, a: Operand, b: Operand, modulo: bool) -> Operand:
+        """`a % b` or `a // b` on f32, with NumPy's rounding and signs of zero."""
+
         def zero_signed_like(x: Operand) -> Operand:
             return self.bitcast(self("and", self.bitcast(x, f32, u32), 1 << 31), u32, f32)
 
         remainder = self("fmod", a, b)
         inexact = self("ne", remainder, 0.0)
-        overshot = self("and", inexact, self("xor", self("lt", b, 0.0), self("lt", remainder, 0.0)))
+        rounded_up = self(
+            "and", inexact, self("xor", self("lt", b, 0.0), self("lt", remainder, 0.0))
+        )
         if modulo:
-            remainder = self("select", overshot, self("add", remainder, b), remainder)
+            remainder = self("select", rounded_up, self("add", remainder, b), remainder)
             return self("select", inexact, remainder, zero_signed_like(b))
         ratio, near = self("div", a, b), self("div", self("sub", a, remainder), b)
-        near = self("select", overshot, self("sub", near, 1.0), near)
+        near = self("select", rounded_up, self("sub", near, 1.0), near)
         below = self("floor", near)
         whole = self(
             "select", self("gt", self("sub", near, below), 0.5), self("add", below, 1.0), below
@@ -217,7 +246,7 @@ class Arithmetic:
         return self("select", self("eq", b, 0.0), ratio, whole)
 
     def _random(self, seed: Operand, counter: Operand) -> Operand:
-        """Output `counter` of a SplitMix64 stream that starts at the scrambled seed."""
+        """Number `counter` of the SplitMix64 sequence whose state starts as the scrambled seed."""
 
         def scramble(z: Operand) -> Operand:
             z = self("mul", self("xor", z, self("shr", z, 30)), 0xBF58_476D_1CE4_E5B9)

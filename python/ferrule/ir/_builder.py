@@ -1,4 +1,8 @@
-"""Collects a descriptor's steps, computing each value and making each check only once."""
+"""Collects the steps of a descriptor as lowering makes them, and leaves out redundant ones.
+
+A computation or a check is reused if an identical one stands earlier in the same block or in an
+enclosing one (common subexpression elimination). A check that `Intervals` proves is dropped.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from ferrule.ir._intervals import Intervals
 from ferrule.ir._nodes import Location
 
 
-def _is_stable(*operands: d.Operand) -> bool:
+def _is_immutable(*operands: d.Operand) -> bool:
     return not any(isinstance(x, d.Value) and x.mutable for x in operands)
 
 
@@ -20,13 +24,14 @@ class Builder:
     def __init__(self) -> None:
         self.prologue: list[d.Step] = []
         self.sites: list[d.Site] = []
-        self.location: Location | None = None
-        self.collectives: dict[d.Step, Location | None] = {}
+        self.location: Location | None = None  # of the statement that is being lowered
+        self.collectives: dict[d.Step, Location | None] = {}  # the barriers and SIMD operations
         self.intervals = Intervals()
-        self._steps: list[d.Step] = []
+        self._steps: list[d.Step] = []  # of the innermost open block
         self._ids = itertools.count()
         self._inputs: dict[Hashable, d.Value] = {}
-        self._known: dict[Hashable, d.Value | d.Check] = {}  # in the open blocks, oldest first
+        # What the open blocks have computed and checked, oldest first, for `block` to pop.
+        self._reusable: dict[Hashable, d.Value | d.Check] = {}
 
     def value(self, dtype: DType, *, mutable: bool = False) -> d.Value:
         return d.Value(next(self._ids), dtype, mutable)
@@ -38,14 +43,16 @@ class Builder:
 
     @contextmanager
     def block(self) -> Iterator[list[d.Step]]:
-        outer, self._steps, known = self._steps, [], len(self._known)
+        """Opens a nested block, and yields the list that collects its steps."""
+        outer, reusable_outside = self._steps, len(self._reusable)
+        self._steps = []
         yield self._steps
         self._steps = outer
-        while len(self._known) > known:
-            self._known.popitem()
+        while len(self._reusable) > reusable_outside:
+            self._reusable.popitem()
 
     def input(self, op: str, dtype: DType, *operands: d.Operand) -> d.Value:
-        """A value that is fixed for the thread, and so computed in the prologue."""
+        """A value that never changes in a thread, such as an id. The prologue computes it once."""
         key = (op, dtype, operands)
         if key not in self._inputs:
             self._inputs[key] = self.value(dtype)
@@ -54,27 +61,30 @@ class Builder:
 
     def compute(self, op: str, dtype: DType, operands: tuple[d.Operand, ...]) -> d.Operand:
         key = (op, dtype, operands)
-        result = self._known.get(key)
+        result = self._reusable.get(key)
         if not isinstance(result, d.Value):
             result = self.value(dtype)
             self.add(step := d.Compute(result, op, operands))
             self.intervals.derive(step)
-            if _is_stable(*operands):
-                self._known[key] = result
+            if _is_immutable(*operands):
+                self._reusable[key] = result
         return result
 
     def snapshot(self, operand: d.Operand) -> d.Operand:
-        """The operand's present value, safe from later assignments."""
-        return operand if _is_stable(operand) else self.compute("copy", operand.dtype, (operand,))
+        """The operand's current value: a copy if it is a variable, which may be assigned later."""
+        return (
+            operand if _is_immutable(operand) else self.compute("copy", operand.dtype, (operand,))
+        )
 
     def check(self, index: d.Operand, limit: d.Operand, site: d.Site) -> tuple[d.Check, ...]:
+        """The check that `index < limit`, or an empty tuple if that always holds."""
         if self.intervals[index].high < self.intervals[limit].low:
             return ()
-        check = self._known.get((index, limit))
+        check = self._reusable.get((index, limit))
         if not isinstance(check, d.Check):
             self.sites.append(site)
             check = d.Check(len(self.sites), index, limit)
             self.add(check)
-            if _is_stable(index):
-                self._known[index, limit] = check
+            if _is_immutable(index):
+                self._reusable[index, limit] = check
         return (check,)

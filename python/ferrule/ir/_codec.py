@@ -1,7 +1,8 @@
-"""Writes and reads typed trees as bytes, without recursion and within the IR's limits.
+"""Writes a tree as bytes and reads it back, without recursion and within the IR's limits.
 
-Integers are little-endian, text and sequences have a u32 length first, and a choice has a one-byte
-tag first. So a value has one encoding, and no field can pass for its neighbour.
+A schema, made of `Integer`, `Text`, `Choice` and `Many`, gives the kind of each field. Integers are
+little-endian, text and sequences start with a u32 length, and a choice starts with a one-byte tag.
+So each value has one encoding, and two different trees never have the same bytes.
 """
 
 from __future__ import annotations
@@ -29,11 +30,15 @@ class Integer:
 class Text:
     """UTF-8, with lone surrogates let through, since a Python string may hold them."""
 
-    optional: bool = False  # None is a length that no text has
+    optional: bool = False  # whether None is allowed; it is written as the length 2**32 - 1
 
 
 class Choice:
-    """One of a few constants, or a record. Records may be added later, for recursive kinds."""
+    """A tagged union of constants and records. A record is an instance of a class, with fields.
+
+    Records are added after construction, so that a record's field can be the choice itself. `what`
+    describes the choice in errors. With `nests`, each of its records counts towards `MAX_DEPTH`.
+    """
 
     def __init__(
         self, what: str, constants: Mapping[int, object] | None = None, *, nests: bool = False
@@ -58,21 +63,26 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Many:
+    """A tuple of items of one kind."""
+
     item: Kind
-    length: int | None = None  # if it is fixed
+    length: int | None = None  # None allows any length
 
 
 Kind: TypeAlias = Integer | Text | Choice | Many
 
 
 class _Budget:
+    """Enforces `MAX_NODES` and `MAX_DEPTH` during one read or write."""
+
     def __init__(self) -> None:
         self._nodes = 0
 
     def expect(self, count: int, item: Kind) -> None:
-        """Refuses a long sequence before its items are read. Only records then count themselves."""
+        """Refuses a sequence that would pass the limit, before any of its items is read."""
         self.spend(count)
-        self._nodes -= 0 if isinstance(item, Text) else count
+        if not isinstance(item, Text):  # strings count now; records count as each one is reached
+            self._nodes -= count
 
     def spend(self, nodes: int, depth: int = 0) -> None:
         self._nodes += nodes
@@ -80,7 +90,7 @@ class _Budget:
             raise ProgramError(
                 f"the program has more than {MAX_NODES} nodes, which is the limit; split it"
             )
-        if depth > MAX_DEPTH + 1:  # the outermost one is inside nothing
+        if depth > MAX_DEPTH + 1:  # a top-level statement has depth 1, and is not nested
             raise ProgramError(
                 f"the program nests more than {MAX_DEPTH} deep, which is the limit; flatten it"
             )
@@ -94,7 +104,7 @@ def check_size(nbytes: int) -> None:
 
 
 def write(fields: Mapping[str, Kind], owner: object) -> bytes:
-    """Refuses any field of `owner` that is not of its kind."""
+    """Encodes these fields of `owner`. A value of the wrong kind raises `ProgramError`."""
     out, budget = bytearray(), _Budget()
     stack: list[tuple[Kind, Any, int, object, str]] = []
 
@@ -150,16 +160,16 @@ def _describe(kind: Kind) -> str:
 
 
 class _Open(NamedTuple):
-    """A record or sequence that has been read in part."""
+    """A record or a sequence that `read` has begun and not finished."""
 
-    build: Callable[..., Any] | None  # None for a tuple
-    rest: Iterator[Kind]
-    parts: list[Any]
+    build: Callable[..., Any] | None  # the record's class, or None for a sequence
+    rest: Iterator[Kind]  # the kinds of the parts that are still to be read
+    parts: list[Any]  # the values read so far
     depth: int
 
 
 def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
-    """The fields' values, which must take up exactly `data[at:]`."""
+    """Decodes the values of `fields`, which must take up exactly `data[at:]`."""
 
     def take(count: int) -> bytes:
         nonlocal at

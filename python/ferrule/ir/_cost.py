@@ -1,18 +1,22 @@
-"""A rough count of the operations in one thread, by which the CPU decides to wake its workers."""
+"""Estimates the operations in one thread.
+
+The CPU backend uses the estimate to decide whether a dispatch is worth waking its workers for.
+"""
 
 from typing import assert_never
 
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
-_UNKNOWN_TRIPS = 32
-_MOST = 1 << 24
+_UNKNOWN_TRIPS = 32  # assumed for a loop whose trip count is not a constant
+_MAX_COST = 1 << 24
+# A primitive costs 1, unless it is listed here.
 _HEAVY = dict.fromkeys(("exp", "log", "tanh", "sin", "cos", "erf"), 16) | {"pow": 200, "fmod": 200}
 _FREE = ("copy", "convert", "bitcast")
 
 
 def cost(block: d.Block) -> int:
-    return min(max(sum(map(_of_step, block)), 1), _MOST)
+    return min(max(sum(map(_of_step, block)), 1), _MAX_COST)
 
 
 def _of_step(step: d.Step) -> int:

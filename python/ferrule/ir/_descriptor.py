@@ -1,8 +1,11 @@
-"""The `KernelDescriptor`: all that an emitter may read.
+"""The `KernelDescriptor`: the result of lowering, and all that an emitter may read.
 
-Its body is three-address code over six types (bool_, i32, u32, i64, u64, f32). Python's arithmetic
-is already spelled out in primitives that mean the same on every backend, narrow elements are loaded
-as the integers that store them, and every bounds check is explicit.
+Its body is a tree of steps: three-address code inside structured branches and loops. Each value has
+one of six types (bool_, i32, u32, i64, u64, f32). Operators are already expanded into primitives
+that mean the same on every backend, narrow elements are loaded as the integers that store them,
+and every bounds check is a step.
+
+Values and steps compare by identity, so an analysis can use them as dictionary keys.
 """
 
 from __future__ import annotations
@@ -17,13 +20,20 @@ from ferrule.ir._buffers import Access
 from ferrule.ir._frozen import internal
 from ferrule.ir._nodes import AtomicOp, Const, Location
 
-ENTRY = "fr_main"
+ENTRY = "fr_main"  # the name of a generated kernel's entry point
 SIMD_WIDTH = 32
-LAUNCH_WORDS = 8  # kLaunchWords in csrc/core/base/abi.h, which gives the argument block's layout
+# The argument block is the array of 64-bit words from which a kernel reads its grid and arguments.
+# csrc/core/base/abi.h gives its layout.
+LAUNCH_WORDS = 8  # kLaunchWords there: the words before the first parameter
 
 
 @internal
 class Value:
+    """A virtual register, which one step defines.
+
+    A mutable value is a variable: `Declare` defines it, and `Set` may change it.
+    """
+
     id: int
     dtype: DType
     mutable: bool = False
@@ -33,6 +43,8 @@ Operand: TypeAlias = Value | Const
 
 
 class Space(Enum):
+    """An array's address space: a tensor parameter, one per workgroup, or one per thread."""
+
     GLOBAL = auto()
     SHARED = auto()
     LOCAL = auto()
@@ -40,68 +52,92 @@ class Space(Enum):
 
 @internal
 class Array:
-    id: int  # a global array's slot
+    """An array that steps access. It is flat: lowering has combined the indices of its axes."""
+
+    id: int  # unique in the kernel; for a global array, its parameter's slot
     space: Space
-    storage: DType  # f32 or an integer type
+    storage: DType  # the element type in memory; f16, bf16 and bool_ are unsigned integers here
     writable: bool
-    count: int = 0  # of a static shared or local array
-    word: int = 0  # in the argument block: a global array's address, or a dynamic array's size
+    count: int = 0  # the length of a shared or local array; 0 if the dispatch decides the length
+    word: int = 0  # which word of the argument block has its address or, if dynamic, its bytes
 
     @property
     def is_dynamic(self) -> bool:
+        """Whether this is a shared array whose size the dispatch gives."""
         return self.space is Space.SHARED and self.count == 0
 
     @property
     def shared_bytes(self) -> int:
-        """The static threadgroup memory that it takes, padded to 16 bytes."""
+        """The size of a static shared array, padded to 16 bytes; 0 for any other array."""
         nbytes = self.count * self.storage.itemsize if self.space is Space.SHARED else 0
         return -(-nbytes // 16) * 16
 
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
+    """One of a kernel's parameters, as the host checks and passes it."""
+
     name: str
     dtype: DType
     access: Access | None  # None for a scalar
     rank: int = 1
-    is_tensor: bool = False  # a native kernel's MTLTensor
-    packing: int = 0  # of that tensor
+    is_tensor: bool = False  # a native kernel's `fr.TensorArg`, which is an MTLTensor on Metal
+    packing: int = 0  # the `Packing` of such a tensor's elements
 
     @property
     def words(self) -> int:
-        """How much of the argument block it takes."""
+        """Its words in the argument block: a scalar's bits, or an address, length and extents."""
         return 1 if self.access is None else 2 + (self.rank if self.rank > 1 else 0)
 
 
 class SiteKind(IntEnum):
     """What a check tests. The numbers are those of `Site::Kind` in csrc/core/seam/pipeline.h."""
 
-    BOUNDS = 0
-    EXPONENT = 1
+    BOUNDS = 0  # an index is inside its array
+    EXPONENT = 1  # the exponent of an integer power is not negative
 
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """What the host says about a failed check. Emitters use only the site's number."""
+    """A check in the source, with what the host needs to word the error if the check fails.
 
-    array: str
+    Generated code reports only the site's number, so a site can change without a recompile.
+    """
+
+    array: str  # the array's name, and the axis if it has several
     location: Location | None
-    is_signed: bool
-    index_bits: int
-    width: int
+    is_signed: bool  # whether to print the index as a signed number
+    index_bits: int  # 32 or 64: the width at which the index was compared
+    width: int  # how many consecutive elements the access covers
     kind: SiteKind = SiteKind.BOUNDS
 
 
 @internal
 class Compute:
-    """`result = op(operands)`, with no effect.
+    """`result = op(operands)`, with no side effect. The primitives that `op` may name are:
 
-    Operators: add sub mul (wrapping), div rem (truncating; the divisor is safe), and or xor not
-    neg, shl shr (the count is in range), eq ne lt le gt ge, select, copy, convert (the value is in
-    range, or wraps between integers), bitcast. On f32: abs floor sqrt exp log tanh sin cos erf pow
-    fmod fma, half_to_float and float_to_half (to and from bits in a u32). Across 32 lanes: simd_sum
-    simd_max simd_min simd_shuffle. Inputs, which take a constant word or axis and stand in the
-    prologue: word, global_id local_id group_id group_count group_size, lane_id.
+        add sub mul neg      On integers, they wrap.
+        div rem              On integers, they truncate, and lowering keeps them from trapping.
+                             `div` also takes f32.
+        and or xor not       Logical on bool_, and bitwise on integers.
+        shl shr              The count is less than the width. A signed `shr` keeps the sign.
+        eq ne lt le gt ge    They give a bool_.
+        select               (condition, value if true, value if false)
+        copy                 The operand's value at this point.
+        convert              To the result's type. An integer wraps, and a float is in range.
+        bitcast              Between f32 and a 32-bit integer.
+        abs pow fmod fma     On f32, as in C.
+        exp sqrt floor ...   On f32: each of `_typing.FLOAT_FUNCTIONS` but rsqrt, in lower case.
+        half_to_float        From the bits of an f16, in a u32. `float_to_half` is the reverse.
+        simd_sum simd_max    Across the 32 lanes of a SIMD group, as are `simd_min` and
+                             `simd_shuffle`.
+
+    These read a thread's inputs, and appear only in the prologue:
+
+        word                 The word of the argument block at a constant position.
+        global_id local_id   Along a constant axis, as are `group_id`, `group_count` and
+                             `group_size`.
+        lane_id              It has no operand.
     """
 
     result: Value
@@ -111,38 +147,46 @@ class Compute:
 
 @internal
 class Declare:
+    """Defines a mutable value, which is visible to the end of the block, and initialises it."""
+
     variable: Value
     value: Operand
 
 
 @internal
 class Set:
+    """Assigns to a mutable value."""
+
     variable: Value
     value: Operand
 
 
 @internal
 class Check:
-    """Passes if `index < limit` as unsigned numbers of one width, and else reports `site`."""
+    """Tests that `index < limit`. Both are u32 or both u64, so a negative index fails too.
 
-    site: int  # from 1
+    A failure is recorded as a fault at `site`. The thread goes on, but skips each access whose
+    `Place` lists this check.
+    """
+
+    site: int  # 1 + a position in `KernelDescriptor.sites`
     index: Operand
     limit: Operand
 
 
 @internal
 class Place:
-    """An element, which may be touched only if every one of the earlier `checks` passed."""
+    """The element that a step accesses: `array[index]`. This is not a step itself."""
 
     array: Array
     index: Operand
-    length: Operand
-    checks: tuple[Check, ...]
+    length: Operand  # the array's total number of elements
+    checks: tuple[Check, ...]  # earlier steps, all of which must have passed for the access to run
 
 
 @internal
 class Read:
-    """Loads consecutive elements, extended to the results' type; zeros if a check failed."""
+    """Loads consecutive elements, extended to the results' type. A failed check gives zeros."""
 
     results: tuple[Value, ...]
     place: Place
@@ -150,12 +194,16 @@ class Read:
 
 @internal
 class Write:
+    """Stores consecutive elements, narrowed to the storage type, unless a check failed."""
+
     place: Place
     values: tuple[Operand, ...]
 
 
 @internal
 class Atomic:
+    """An atomic read-modify-write. `result` is the old element, or 0 if a check failed."""
+
     result: Value
     op: AtomicOp
     place: Place
@@ -164,13 +212,15 @@ class Atomic:
 
 @internal
 class Prefetch:
-    """A prefetch. The index is unchecked and may be anything."""
+    """Hints that an element of a global array will be read. The index may be out of bounds."""
 
     place: Place
 
 
 @internal
 class Branch:
+    """Runs `then` if the bool_ `condition` is true, and `otherwise` if it is false."""
+
     condition: Operand
     then: Block
     otherwise: Block
@@ -178,7 +228,7 @@ class Branch:
 
 @internal
 class Repeat:
-    """Counts from 0 to below `count`, both unsigned."""
+    """A counted loop: `for counter in range(count)`. Both are unsigned, and `count` is fixed."""
 
     counter: Value
     count: Operand
@@ -187,18 +237,24 @@ class Repeat:
 
 @internal
 class Forever:
+    """A loop with no condition, which a `Jump` leaves."""
+
     body: Block
-    ends_on_fault: bool  # a thread with a failed check must not start another iteration
+    # Whether a thread that has failed a check must leave before the next iteration. Its skipped
+    # loads give 0, so the loop's own exit might never be taken.
+    ends_on_fault: bool
 
 
 @internal
 class Jump:
+    """Leaves or continues the innermost loop, or ends the thread."""
+
     keyword: str  # "break", "continue" or "return"
 
 
 @internal
 class Sync:
-    pass
+    """A workgroup barrier. Uniformity analysis has proved that every thread reaches it."""
 
 
 Step: TypeAlias = (
@@ -217,59 +273,63 @@ Step: TypeAlias = (
     | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
-_SIMPLE = (
-    Compute,
-    Declare,
-    Set,
-    Check,
-    Read,
-    Write,
-    Atomic,
-    Prefetch,
-    Jump,
-    Sync,
-)  # without blocks
+_WITHOUT_BLOCKS = (Compute, Declare, Set, Check, Read, Write, Atomic, Prefetch, Jump, Sync)
 
 
 class Uniformity(IntEnum):
-    """How a value differs between the threads that are active together."""
+    """How a value differs between the threads that execute a step together.
 
-    GROUP = 0  # the same in the whole workgroup
-    SIMD = 1  # the same in a SIMD group
-    ALIGNED = 2  # a multiple of 32, plus the lane
-    CONTIGUOUS = 3  # some number, plus the lane
-    VARYING = 4
+    The order matters: a higher member promises less. For a branch or a loop, it is the uniformity
+    of the decision to enter it or to repeat it.
+    """
+
+    GROUP = 0  # uniform in the whole workgroup
+    SIMD = 1  # uniform in each SIMD group
+    ALIGNED = 2  # base + lane, where base is uniform and a multiple of 32
+    CONTIGUOUS = 3  # base + lane, where base is uniform
+    VARYING = 4  # nothing is known
 
     @property
     def is_uniform(self) -> bool:
+        """Whether every lane of a SIMD group has the same value."""
         return self <= Uniformity.SIMD
 
 
 @dataclass(frozen=True, eq=False)
 class KernelDescriptor:
-    parameters: tuple[Parameter, ...]
-    arrays: tuple[Array, ...]
-    workgroup_size: tuple[int, int, int]
-    index: DType
+    """A lowered kernel."""
+
+    parameters: tuple[Parameter, ...]  # in slot order
+    arrays: tuple[Array, ...]  # without the local arrays that became variables
+    workgroup_size: tuple[int, int, int]  # only a default, unless the kernel is `cooperative`
+    index: DType  # the type of ids and lengths: i32 or i64
     fast_math: bool
-    words: int  # in the argument block
-    prologue: Block  # only `Compute`, on inputs that are fixed for a thread
+    words: int  # the length of the argument block
+    prologue: Block  # `Compute` steps that read the ids and the arguments; it runs before `body`
     body: Block
-    sites: tuple[Site, ...]
+    sites: tuple[Site, ...]  # one for each `Check`
     has_barriers: bool
-    has_simd: bool
-    # How many threads `Uniformity` takes for a SIMD group. Without SIMD operations it may be fewer
-    # than SIMD_WIDTH, so that they lie in one row of the workgroup.
-    lockstep: int
+    has_simd: bool  # whether any step is a SIMD reduction or shuffle
+
+    # From uniformity analysis, for every emitter.
     uniformities: Mapping[Value, Uniformity]
-    partial_sets: frozenset[Set]  # those that some of the threads that see the variable may skip
-    # How far threads can disagree on whether to run another iteration.
+    # How widely threads agree on running each iteration of a loop. An emitter that ends the loop
+    # after a fault must keep that agreement, since the loop may hold a barrier or SIMD operation.
     loop_uniformities: Mapping[Forever, Uniformity]
-    # Those that the threads of a SIMD group may enter together and yet leave, or continue, apart.
+
+    # For the CPU emitter only, which runs a gang of threads in lockstep under a lane mask.
+    # The gang's size in a cooperative kernel, which uniformity analysis took as the size of a SIMD
+    # group. It is SIMD_WIDTH, or 8 or 16 if that keeps each gang in one row of the workgroup.
+    lockstep: int
+    # The assignments that need the mask: they stand in a divergent branch or loop, and their
+    # variable is declared outside it, so the inactive lanes must keep their old values.
+    partial_sets: frozenset[Set]
+    # The loops whose lanes may disagree on the trip count, or on taking a `Jump`.
     divergent_loops: frozenset[Repeat | Forever]
 
     @property
     def cooperative(self) -> bool:
+        """Whether threads communicate. If so, every group has exactly `workgroup_size`."""
         shares = any(array.space is Space.SHARED for array in self.arrays)
         return shares or self.has_barriers or self.has_simd
 
@@ -278,7 +338,8 @@ class KernelDescriptor:
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
-    if isinstance(step, _SIMPLE):
+    """The blocks directly inside a step."""
+    if isinstance(step, _WITHOUT_BLOCKS):
         return ()
     if isinstance(step, Branch):
         return step.then, step.otherwise
@@ -288,6 +349,7 @@ def blocks_of(step: Step) -> tuple[Block, ...]:
 
 
 def inputs_of(step: Step) -> tuple[Operand, ...]:
+    """The operands that a step uses, apart from its inner blocks. A `Set` uses its variable."""
     match step:
         case Compute(_, _, operands):
             return operands
@@ -306,6 +368,7 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
 
 
 def results_of(step: Step) -> tuple[Value, ...]:
+    """The values that a step defines, apart from its inner blocks."""
     match step:
         case Compute(result) | Declare(result) | Atomic(result) | Repeat(result):
             return (result,)
@@ -318,13 +381,17 @@ def results_of(step: Step) -> tuple[Value, ...]:
 
 
 def can_repeat(body: Block) -> bool:
-    """False for a loop that is only there to be broken out of, as a helper's early return is."""
+    """Whether a loop with this body might start a second iteration.
+
+    A body that ends in `break` or `return`, and has no `continue`, cannot. The front end uses such
+    a loop as a forward jump, for a helper's early return.
+    """
     ends = bool(body) and isinstance(body[-1], Jump)
     return not ends or any(isinstance(s, Jump) and s.keyword == "continue" for s in walk(body))
 
 
 def walk(block: Sequence[Step]) -> Iterator[Step]:
-    """Every step, in source order."""
+    """Every step, including those of inner blocks, in source order."""
     stack = list(reversed(block))
     while stack:
         step = stack.pop()

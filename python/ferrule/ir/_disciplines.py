@@ -1,4 +1,8 @@
-"""Enforces `bytes_extraction`, `linear_type` and `shape_predicate`, which lowering never sees."""
+"""Enforces the fields of a `BufferDecl` that only restrict how the buffer is used.
+
+They are `bytes_extraction`, `linear_type` and `shape_predicate`. The digest leaves them out, so
+they are checked here and hidden from lowering.
+"""
 
 from __future__ import annotations
 
@@ -47,16 +51,22 @@ def _check_shape(decl: BufferDecl) -> None:
 
 
 class _Uses(NamedTuple):
-    """The buffers (a bit each) that some path of a set accesses never, once, and more often."""
+    """How often the paths through a piece of code access each buffer.
+
+    Each field is a bit set, with one bit for each buffer. A buffer is in `never` if some path does
+    not access it, in `once` if some path does so once, and in `more` if some path does so twice.
+    """
 
     never: int
     once: int
     more: int
 
     def either(self, other: _Uses) -> _Uses:
+        """The paths of both pieces of code, as alternatives."""
         return _Uses(self.never | other.never, self.once | other.once, self.more | other.more)
 
     def then(self, other: _Uses) -> _Uses:
+        """Each of these paths, followed by each of `other`'s."""
         if _NO_PATH in (self, other):
             return _NO_PATH
         once = self.never & other.once | self.once & other.never
@@ -65,10 +75,10 @@ class _Uses(NamedTuple):
         )
 
 
-_NO_PATH, _UNUSED = _Uses(0, 0, 0), _Uses(-1, 0, 0)
-_Exits = dict[
-    type[n.Stmt] | None, _Uses
-]  # by the jump that ends the paths, or None for falling through
+_NO_PATH = _Uses(0, 0, 0)  # unreachable code
+_UNUSED = _Uses(-1, 0, 0)  # a path that accesses no buffer
+# Paths, grouped by the class of the jump that ends them; None for those that reach the code's end.
+_Exits = dict[type[n.Stmt] | None, _Uses]
 
 
 def _check_linearity(restricted: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None:
@@ -90,6 +100,7 @@ def _check_linearity(restricted: Sequence[BufferDecl], entry: Sequence[n.Stmt]) 
 
 
 def _paths(block: Sequence[n.Stmt], positions: dict[str, int]) -> _Exits:
+    """The paths through a block. `positions` gives each restricted buffer's bit number."""
     exits: _Exits = {None: _UNUSED, n.Break: _NO_PATH, n.Continue: _NO_PATH, n.Return: _NO_PATH}
     for statement in block:
         before = exits[None]
@@ -104,6 +115,7 @@ def _paths(block: Sequence[n.Stmt], positions: dict[str, int]) -> _Exits:
 
 
 def _control(statement: n.Stmt, positions: dict[str, int]) -> _Exits:
+    """The paths through one statement, without the accesses in its own expressions."""
     match statement:
         case n.If(_, then, otherwise):
             first, second = _paths(then, positions), _paths(otherwise, positions)
@@ -111,6 +123,7 @@ def _control(statement: n.Stmt, positions: dict[str, int]) -> _Exits:
         case n.For(body=body) | n.Loop(body):
             exits = _paths(body, positions)
             one = exits[None].either(exits[n.Continue])
+            # Zero, one or two iterations: counts stop at two, so more would add nothing.
             rounds = _UNUSED.either(one).either(one.then(one))
             leaving = exits[n.Break].either(_UNUSED if isinstance(statement, n.For) else _NO_PATH)
             return {None: rounds.then(leaving), n.Return: rounds.then(exits[n.Return])}

@@ -1,7 +1,8 @@
-"""The least and the greatest number that an integer value can hold.
+"""Interval analysis: the least and the greatest number that each integer value can hold.
 
-A check whose index is below its limit whatever the inputs is never emitted. That covers most
-accesses to shared and local arrays, whose indices come from local ids and counted loops.
+Lowering gives the bounds of local ids and loop variables, and each arithmetic step derives its
+result's bounds from its operands'. A bounds check is dropped if the greatest index is below the
+least limit. That covers most accesses to shared and local arrays.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ class Interval(NamedTuple):
     high: int  # inclusive
 
 
-# Each is monotonic in either operand, so its extremes lie at the corners.
+# These are monotonic in each operand, so the result's extremes come from the operands' extremes.
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -32,7 +33,10 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
 
 
 class Intervals:
-    """Holds for the threads that compute a value. A variable may hold anything of its type."""
+    """The interval of each value. An unknown value, such as a variable, has its type's range.
+
+    An interval holds only in the threads that execute the step that defines the value.
+    """
 
     def __init__(self) -> None:
         self._known: dict[d.Operand, Interval] = {}
@@ -44,12 +48,13 @@ class Intervals:
         return self._known.get(x, Interval(whole.start, whole.stop - 1))
 
     def assume(self, value: d.Operand, low: int, high: int) -> None:
-        """Ignores bounds that do not fit the type: the value may then have wrapped."""
+        """Records bounds, unless they overflow the type: the value may then have wrapped."""
         whole = integer_range(value.dtype)
         if whole.start <= low <= high < whole.stop:
             self._known[value] = Interval(low, high)
 
     def derive(self, step: d.Compute) -> None:
+        """Records the interval of a step's result, if its operands' intervals give one."""
         operands = step.operands[1:] if step.op == "select" else step.operands
         if not all(is_integer(x.dtype) for x in (step.result, *operands)):
             return
@@ -58,6 +63,7 @@ class Intervals:
 
 
 def _result(op: str, operands: Sequence[Interval]) -> Interval | None:
+    """Bounds on the result before any wrapping, or None if there is no rule."""
     a, b = operands[0], operands[-1]
     if op in ("copy", "convert", "select"):
         return Interval(min(a.low, b.low), max(a.high, b.high))

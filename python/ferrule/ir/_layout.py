@@ -1,4 +1,8 @@
-"""Checks a program's declarations and gives each its place in the kernel ABI."""
+"""Checks a program's buffer declarations, and lays out its argument block.
+
+The block holds the grid, then each parameter in slot order, then the size of each dynamic shared
+array. csrc/core/base/abi.h gives the same layout for the host.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +26,19 @@ MAX_SHARED_BYTES = 1 << 20  # no device has more; each enforces its own limit
 
 @dataclass(frozen=True)
 class Memory:
+    """A declared buffer, and where the kernel finds it."""
+
     decl: BufferDecl
     rank: int  # 0 for a scalar
-    word: int
+    word: int  # its first word in the argument block, if it has any there
     array: d.Array | None  # None for a scalar
 
 
 @dataclass(frozen=True)
 class Layout:
-    memories: Mapping[str, Memory]
+    memories: Mapping[str, Memory]  # by the buffer's name
     parameters: tuple[d.Parameter, ...]
-    words: int
+    words: int  # the length of the argument block
 
 
 def check_workgroup(size: tuple[int, int, int]) -> None:
@@ -41,6 +47,7 @@ def check_workgroup(size: tuple[int, int, int]) -> None:
 
 
 def storage_of(element: DType) -> DType:
+    """The type of an element in generated code: f32, or an integer of the element's size."""
     return f32 if element is f32 else integer_type(element.itemsize, signed=is_signed(element))
 
 
@@ -78,6 +85,7 @@ def check_rank(name: str, rank: int) -> None:
 
 
 def check_scratch(buffers: Sequence[BufferDecl]) -> None:
+    """Enforces the limits on shared and local arrays."""
     for kind, limit in (MemoryKind.LOCAL, MAX_LOCAL_BYTES), (MemoryKind.SHARED, MAX_SHARED_BYTES):
         total = sum(b.count * b.element.itemsize for b in buffers if b.kind is kind)
         if total > limit:

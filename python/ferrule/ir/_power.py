@@ -12,7 +12,7 @@ from ferrule.ir._nodes import Const
 def integer_power(
     builder: Builder, base: d.Operand, exponent: d.Operand, *, checked: bool
 ) -> d.Operand:
-    """`base ** exponent`, wrapping.
+    """`base ** exponent`, by repeated squaring. The result wraps.
 
     With a negative exponent the true result is whole only for a base of 1 or -1. Any other base
     gives 0, and in a checked kernel a fault.
@@ -26,11 +26,13 @@ def integer_power(
         return builder.snapshot(power)
 
     if is_signed(dtype):
+        # A power of 1 or -1 depends only on the exponent's low bit, so drop the sign for them.
         is_unit = math("or", math("eq", base, 1), math("eq", base, -1))
         exponent = math("select", is_unit, math("and", exponent, 1), exponent)
         if checked:
             bits = 8 * dtype.itemsize
             site = d.Site("", builder.location, True, bits, 1, d.SiteKind.EXPONENT)
+            # As an unsigned number, an exponent that is not negative is below the sign bit.
             sign_bit = Const(unsigned(dtype), 1 << bits - 1)
             builder.check(math.convert(exponent, unsigned(dtype)), sign_bit, site)
         is_fraction = math("lt", exponent, 0)

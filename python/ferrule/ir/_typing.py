@@ -1,4 +1,4 @@
-"""Which operand types each operator takes, and what it gives."""
+"""The type rules of `ir.Op`: which operand types each operator takes, and its result's type."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,12 @@ from ferrule.ir._nodes import Op
 INTEGERS = (i32, u32, i64, u64)
 NUMBERS = (f32, *INTEGERS)
 COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE, Op.GT, Op.GE)
+# The functions from one f32 to an f32. Listing an operator here gives it its type rule, and makes
+# the front end translate the intrinsic of the same name (`Op.EXP` for `fr.exp`) to it.
 FLOAT_FUNCTIONS = (Op.EXP, Op.LOG, Op.SQRT, Op.RSQRT, Op.TANH, Op.SIN, Op.COS, Op.ERF, Op.FLOOR)
 SIMD_REDUCTIONS = (Op.SIMD_SUM, Op.SIMD_MAX, Op.SIMD_MIN)
 
-# Operators whose operands all have one type: how many there are, and the types allowed.
+# Operators whose operands all have one type: the number of operands, and the types allowed.
 _RULES: dict[Op, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX), (2, NUMBERS)),
     Op.DIV: (2, (f32,)),
@@ -29,6 +31,7 @@ _RULES: dict[Op, tuple[int, tuple[DType, ...]]] = {
 
 
 def result_type(op: Op, types: Sequence[DType]) -> DType:
+    """Raises `ProgramError` if `op` does not take operands of these types."""
     if op is Op.SELECT:
         if len(types) == 3 and types[0] is bool_ and types[1] is types[2]:
             return types[1]

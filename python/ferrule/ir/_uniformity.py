@@ -1,7 +1,13 @@
-"""Finds which values threads share, which count up with the lane, and which vary freely.
+"""Uniformity analysis: which values are the same in all threads, or count up with the lane.
 
-Validation uses this to refuse a barrier that only some threads reach, and the CPU emitter to keep
-scalars scalar and to turn per-thread loads into vector loads.
+Validation uses the result to refuse a barrier or a SIMD operation that only some threads reach. The
+CPU emitter uses it to keep a uniform value in a scalar, and to make a contiguous access one vector
+load or store.
+
+A value's uniformity follows from its operands', starting at the thread ids. A variable also becomes
+varying if it is assigned under divergent control flow, and a loop becomes divergent if only some
+threads jump out of it. Either can affect earlier steps of a loop, so the analysis starts from the
+best case and repeats until nothing changes.
 """
 
 from __future__ import annotations
@@ -15,46 +21,48 @@ from ferrule.ir import _descriptor as d
 from ferrule.ir._descriptor import SIMD_WIDTH, Uniformity
 from ferrule.ir._nodes import Const
 
-_COUNTING = (Uniformity.ALIGNED, Uniformity.CONTIGUOUS)
+_CONSECUTIVE = (Uniformity.ALIGNED, Uniformity.CONTIGUOUS)
 
 
-def _mixed(uniformities: Iterable[Uniformity]) -> Uniformity:
-    """The uniformity of an arbitrary function of these values."""
+def _combined(uniformities: Iterable[Uniformity]) -> Uniformity:
+    """The uniformity of an arbitrary function of values that have these uniformities."""
     worst = max(uniformities, default=Uniformity.GROUP)
     return worst if worst.is_uniform else Uniformity.VARYING
 
 
-def _either(a: Uniformity, b: Uniformity) -> Uniformity:
+def _join(a: Uniformity, b: Uniformity) -> Uniformity:
+    """The uniformity of a variable that holds an `a` at one time and a `b` at another."""
     return max(a, b) if a.is_uniform == b.is_uniform else Uniformity.VARYING
 
 
 @dataclass
 class _Control:
-    """An enclosing branch or loop, and how far threads can disagree about it."""
+    """An enclosing branch or loop, and the uniformity of the decision to enter or repeat it."""
 
     uniformity: Uniformity
-    loop: d.Repeat | d.Forever | None = None
+    loop: d.Repeat | d.Forever | None = None  # None for a branch
 
 
 class UniformityAnalysis:
+    """Constructing one runs the analysis. `KernelDescriptor` describes the results."""
+
     def __init__(self, block: d.Block, group: tuple[int, int, int] | None, lockstep: int) -> None:
-        """`group` is the workgroup size if the kernel is cooperative, since it is then fixed."""
-        self.partial_sets: set[d.Set] = set()
-        self._lockstep = lockstep
+        """`group` is the workgroup size, or None if a dispatch may choose another."""
         self.uniformities: dict[d.Value, Uniformity] = {}
         self.loop_uniformities: dict[d.Forever, Uniformity] = {}
+        self.partial_sets: set[d.Set] = set()
         self.divergent_loops: set[d.Repeat | d.Forever] = set()
-        self.divergent: d.Step | None = None  # the first collective that is not reached together
-        self._group = group
-        self._exits: dict[d.Step, Uniformity] = {}
-        self._multiples: set[d.Value] = set()  # of SIMD_WIDTH
-        self._depths: dict[d.Value, int] = {}
-        self._control: list[_Control] = []
-        self._users: dict[d.Operand, list[d.Compute | d.Declare | d.Set]] = {}
+        self.divergent: d.Step | None = None  # a barrier or SIMD step that some threads may skip
+        self._group, self._lockstep = group, lockstep
+        self._exits: dict[d.Step, Uniformity] = {}  # by loop: its least uniform jump
+        self._multiples_of_width: set[d.Value] = set()
+        self._control: list[_Control] = []  # around the current step, outermost first
+        self._depths: dict[d.Value, int] = {}  # by variable: `len(_control)` at its declaration
+        self._users: dict[d.Operand, list[d.Compute | d.Declare | d.Set]] = {}  # by operand
         self._changed = True
         while self._changed:
             self._changed = False
-            self._returned = Uniformity.GROUP
+            self._returned = Uniformity.GROUP  # the least uniform return so far in this pass
             self._block(block)
             if self._changed and not self._users:
                 self._find_users(block)
@@ -69,12 +77,14 @@ class UniformityAnalysis:
         return Uniformity.GROUP if isinstance(operand, Const) else self.uniformities[operand]
 
     def _is_multiple(self, operand: d.Operand) -> bool:
+        """Whether an operand is known to be a multiple of SIMD_WIDTH."""
         if isinstance(operand, Const):
             return is_integer(operand.dtype) and operand.bits % SIMD_WIDTH == 0
-        return operand in self._multiples
+        return operand in self._multiples_of_width
 
     def _divergence(self, depth: int = 0) -> Uniformity:
-        return _mixed(control.uniformity for control in self._control[depth:])
+        """How uniformly threads get here, from inside the `depth` outermost `_Control`s."""
+        return _combined(control.uniformity for control in self._control[depth:])
 
     def _block(self, block: d.Block) -> None:
         for step in block:
@@ -82,26 +92,18 @@ class UniformityAnalysis:
                 case d.Compute(result, op):
                     self.uniformities[result] = self._compute(step)
                     if op.startswith("simd_"):
-                        self._require(step, Uniformity.SIMD)
+                        self._require_convergence(step, Uniformity.SIMD)
                 case d.Declare(variable, value):
                     self._depths[variable] = len(self._control)
                     self._widen(variable, self._of(value))
-                case d.Set(variable, value):
-                    # Threads that skip the assignment keep the old value, if they can see it.
-                    control, uniformity = self._divergence(self._depths[variable]), self._of(value)
-                    agreed = max(uniformity, control) if control.is_uniform else Uniformity.VARYING
-                    self._widen(variable, agreed)
-                    if not control.is_uniform:
-                        self.partial_sets.add(step)
+                case d.Set():
+                    self._set(step)
                 case d.Read(results, place):
-                    inputs = (place.index, *(check.index for check in place.checks))
-                    private = place.array.space is d.Space.LOCAL
-                    uniformity = Uniformity.VARYING if private else _mixed(map(self._of, inputs))
-                    self.uniformities.update(dict.fromkeys(results, uniformity))
+                    self.uniformities.update(dict.fromkeys(results, self._loaded(place)))
                 case d.Atomic(result):
                     self.uniformities[result] = Uniformity.VARYING
                 case d.Branch(condition, then, otherwise):
-                    self._nested(_Control(_mixed([self._of(condition)])), then + otherwise)
+                    self._nested(_Control(_combined([self._of(condition)])), then + otherwise)
                 case d.Repeat(counter, count):
                     self.uniformities[counter] = Uniformity.GROUP
                     self._loop(step, self._of(count))
@@ -110,11 +112,28 @@ class UniformityAnalysis:
                 case d.Jump(keyword):
                     self._jump(keyword)
                 case d.Sync():
-                    self._require(step, Uniformity.GROUP)
+                    self._require_convergence(step, Uniformity.GROUP)
                 case d.Check() | d.Write() | d.Prefetch():
                     pass
                 case _:
                     assert_never(step)
+
+    def _set(self, step: d.Set) -> None:
+        # Only control flow inside the variable's scope matters: a thread that skipped the
+        # declaration has no old value to keep.
+        control = self._divergence(self._depths[step.variable])
+        if control.is_uniform:
+            self._widen(step.variable, max(self._of(step.value), control))
+        else:
+            self._widen(step.variable, Uniformity.VARYING)
+            self.partial_sets.add(step)
+
+    def _loaded(self, place: d.Place) -> Uniformity:
+        if place.array.space is d.Space.LOCAL:  # each thread has its own copy
+            return Uniformity.VARYING
+        # The checks count too, since a thread that fails one reads 0.
+        indices = (place.index, *(check.index for check in place.checks))
+        return _combined(map(self._of, indices))
 
     def _nested(self, control: _Control, block: d.Block) -> None:
         self._control.append(control)
@@ -122,7 +141,7 @@ class UniformityAnalysis:
         self._control.pop()
 
     def _loop(self, loop: d.Repeat | d.Forever, trips: Uniformity) -> None:
-        uniformity = _mixed([trips, self._exits.get(loop, Uniformity.GROUP)])
+        uniformity = _combined([trips, self._exits.get(loop, Uniformity.GROUP)])
         if not uniformity.is_uniform:
             self.divergent_loops.add(loop)
         if isinstance(loop, d.Forever):
@@ -130,6 +149,7 @@ class UniformityAnalysis:
         self._nested(_Control(uniformity, loop), loop.body)
 
     def _jump(self, keyword: str) -> None:
+        """Notes how uniformly threads jump out of the innermost loop, or all for a return."""
         if keyword == "return":
             self._returned = max(self._returned, self._divergence())
         for depth in reversed(range(len(self._control))):
@@ -144,14 +164,18 @@ class UniformityAnalysis:
                 break
 
     def _widen(self, variable: d.Value, uniformity: Uniformity) -> None:
+        """Notes that `variable` may hold a value of this uniformity."""
         before = self.uniformities.get(variable)
-        self.uniformities[variable] = uniformity if before is None else _either(before, uniformity)
+        self.uniformities[variable] = uniformity if before is None else _join(before, uniformity)
         if before is not None and self.uniformities[variable] is not before:
             self._changed = True
             self._propagate(variable)
 
     def _propagate(self, widened: d.Value) -> None:
-        """Follows assignments backwards too. A delay line would otherwise take a pass per stage."""
+        """Updates at once every value that is computed from `widened`, even at an earlier step.
+
+        A loop that shifts n variables, as in `a = b; b = c; ...`, would otherwise take n passes.
+        """
         pending = [widened]
         while pending:
             for step in self._users.get(pending.pop(), ()):
@@ -159,70 +183,91 @@ class UniformityAnalysis:
                     target, uniformity = step.result, self._compute(step)
                 else:
                     target = step.variable
-                    uniformity = _either(self.uniformities[target], self._of(step.value))
+                    uniformity = _join(self.uniformities[target], self._of(step.value))
                 if uniformity is not self.uniformities[target]:
                     self.uniformities[target] = uniformity
                     pending.append(target)
 
-    def _require(self, step: d.Step, agreement: Uniformity) -> None:
-        if max(self._divergence(), self._returned) > agreement:
+    def _require_convergence(self, step: d.Step, scope: Uniformity) -> None:
+        """Reports `step` unless the whole workgroup or SIMD group reaches it together."""
+        if max(self._divergence(), self._returned) > scope:
             self.divergent = self.divergent or step
 
     def _compute(self, step: d.Compute) -> Uniformity:
-        op, operands = step.op, step.operands
-        uniformities = [self._of(operand) for operand in operands]
-        last = operands[-1].bits if operands and isinstance(operands[-1], Const) else None
+        op = step.op
+        inputs = [self._of(operand) for operand in step.operands]
         if op == "lane_id":
             return Uniformity.ALIGNED
         if op in ("local_id", "global_id"):
-            return self._thread_id(op, last or 0)
-        if op == "simd_shuffle":
-            return min(_mixed(uniformities[:1]), max(Uniformity.SIMD, _mixed(uniformities[1:])))
+            return self._thread_id(op, _last_constant(step) or 0)
+        if op == "simd_shuffle":  # uniform if the value is, or if all lanes read the same lane
+            return min(_combined(inputs[:1]), max(Uniformity.SIMD, _combined(inputs[1:])))
         if op.startswith("simd_"):
-            return min(_mixed(uniformities), Uniformity.SIMD)
+            return min(_combined(inputs), Uniformity.SIMD)
         if op == "copy":
-            return uniformities[0]
-        whole = [self._is_multiple(operand) for operand in operands]
-        if op in ("lt", "ge", "gt", "le"):  # as in `if fr.local_id() < 32`
-            counting, bound = (0, 1) if op in ("lt", "ge") else (1, 0)
-            if (
-                uniformities[counting] is Uniformity.ALIGNED
-                and whole[bound]
-                and uniformities[bound].is_uniform
-            ):
+            return inputs[0]
+        if op in ("lt", "ge", "gt", "le") and self._splits_between_simd_groups(step, inputs):
+            return Uniformity.SIMD
+        if is_integer(step.result.dtype):
+            return self._integer_arithmetic(step, inputs)
+        return _combined(inputs)
+
+    def _splits_between_simd_groups(self, step: d.Compute, inputs: list[Uniformity]) -> bool:
+        """Whether a comparison is like `fr.local_id() < 32`, on which a SIMD group agrees."""
+        aligned, bound = (0, 1) if step.op in ("lt", "ge") else (1, 0)
+        return (
+            inputs[aligned] is Uniformity.ALIGNED
+            and inputs[bound].is_uniform
+            and self._is_multiple(step.operands[bound])
+        )
+
+    def _integer_arithmetic(self, step: d.Compute, inputs: list[Uniformity]) -> Uniformity:
+        """Follows `base + lane` through the operations that keep that form or remove the lane."""
+        op = step.op
+        multiples = [self._is_multiple(operand) for operand in step.operands]
+        if (op == "mul" and any(multiples)) or (op in ("add", "sub", "convert") and all(multiples)):
+            self._multiples_of_width.add(step.result)
+        if op == "add" and min(inputs).is_uniform and max(inputs) in _CONSECUTIVE:
+            return max(inputs) if any(multiples) else Uniformity.CONTIGUOUS
+        if not inputs or inputs[0] not in _CONSECUTIVE:
+            return _combined(inputs)
+
+        is_aligned = inputs[0] is Uniformity.ALIGNED
+        if op == "sub" and inputs[1].is_uniform:
+            return Uniformity.CONTIGUOUS
+        if op == "convert":
+            # `base + lane` may wrap between two lanes, which are then far apart in a wider type.
+            # An aligned value cannot wrap inside a SIMD group.
+            widens = step.result.dtype.itemsize > step.operands[0].dtype.itemsize
+            if is_aligned or not widens:
+                return inputs[0]
+        if is_aligned and (constant := _last_constant(step)) is not None:
+            # The lane is the low five bits, which a shift or a mask may drop or keep whole.
+            if op == "shr" and 1 << constant >= SIMD_WIDTH:
                 return Uniformity.SIMD
-        if not is_integer(step.result.dtype):
-            return _mixed(uniformities)
-        if (op == "mul" and any(whole)) or (op in ("add", "sub", "convert") and all(whole)):
-            self._multiples.add(step.result)
-        if op == "add" and min(uniformities).is_uniform and max(uniformities) in _COUNTING:
-            return max(uniformities) if any(whole) else Uniformity.CONTIGUOUS
-        if uniformities and uniformities[0] in _COUNTING:
-            if op == "sub" and uniformities[1].is_uniform:
-                return Uniformity.CONTIGUOUS
-            # Widening would hide a wrap between two lanes, which an aligned value cannot have.
-            if op == "convert" and (
-                uniformities[0] is Uniformity.ALIGNED
-                or step.result.dtype.itemsize <= operands[0].dtype.itemsize
-            ):
-                return uniformities[0]
-            if uniformities[0] is Uniformity.ALIGNED and last is not None:
-                if op == "shr" and 1 << last >= SIMD_WIDTH:
-                    return Uniformity.SIMD
-                if op == "and" and last % SIMD_WIDTH in (0, SIMD_WIDTH - 1):
-                    return Uniformity.ALIGNED if last % SIMD_WIDTH else Uniformity.SIMD
-        return _mixed(uniformities)
+            if op == "and" and constant % SIMD_WIDTH == 0:
+                return Uniformity.SIMD
+            if op == "and" and constant % SIMD_WIDTH == SIMD_WIDTH - 1:
+                return Uniformity.ALIGNED
+        return _combined(inputs)
 
     def _thread_id(self, op: str, axis: int) -> Uniformity:
-        if self._group is None:  # any group size; the CPU runs its lanes along one row
+        """The uniformity of a local or global id. Threads fill a SIMD group along x first."""
+        if self._group is None:  # only the CPU needs the answer, and its gangs lie in one row
             return Uniformity.SIMD if axis else Uniformity.CONTIGUOUS
         x, y, z = self._group
         if self._group[axis] == 1:
             return Uniformity.GROUP
-        if x % SIMD_WIDTH == 0:
+        if x % SIMD_WIDTH == 0:  # a row is a whole number of SIMD groups
             return Uniformity.SIMD if axis else Uniformity.ALIGNED
-        if self._lockstep < SIMD_WIDTH:
+        if self._lockstep < SIMD_WIDTH:  # a row is a whole number of smaller gangs
             return Uniformity.SIMD if axis else Uniformity.CONTIGUOUS
-        if y == z == 1:
+        if y == z == 1:  # there is one row, but a workgroup may start at any global id
             return Uniformity.ALIGNED if op == "local_id" else Uniformity.CONTIGUOUS
         return Uniformity.VARYING
+
+
+def _last_constant(step: d.Compute) -> int | None:
+    """The bits of a step's last operand, if that is a constant."""
+    last = step.operands[-1] if step.operands else None
+    return last.bits if isinstance(last, Const) else None

@@ -8,7 +8,7 @@ _NODES = (Stmt, *Expr.__args__)
 
 
 def nodes(body: Sequence[Stmt], *, into_blocks: bool = True) -> Iterator[Stmt | Expr]:
-    """Each node before its parts, in source order."""
+    """Pre-order, in source order. `into_blocks=False` skips the statements nested in `body`'s."""
     stack: list[Stmt | Expr] = list(reversed(body))
     entered = _NODES if into_blocks else _NODES[1:]
     while stack:

@@ -1,7 +1,9 @@
 """The IR's schema: every tag and field of the wire format, in order.
 
-Tags are written out, so that adding or moving a class renumbers nothing. To change what is here,
-raise `WIRE_VERSION` and `CACHE_DIGEST_VERSION`, and keep reading the old form.
+The same schema checks a program's fields, and gives the bytes that its digest, fingerprint and
+pickle are made from. A node's tag is written out here, so that adding or moving a class renumbers
+nothing; an enum member's tag is its value. To change what is here, raise
+`WIRE_VERSION` and `CACHE_DIGEST_VERSION`, and keep reading the old form.
 """
 
 from __future__ import annotations
