@@ -1,4 +1,7 @@
-"""The program under construction: its declarations and its open blocks."""
+"""The program under construction: its buffers, and the block to which statements are added.
+
+One `Body` serves a kernel and every helper inlined into it, for one attempt at translation.
+"""
 
 from __future__ import annotations
 
@@ -34,16 +37,17 @@ class Body:
         self.index, self.plan = index, plan
         self.buffers: dict[str, ir.BufferDecl] = {}
         self.statements: list[ir.Stmt] = []  # of the innermost open block
-        self.location: ir.Location | None = None
-        self.picks = 0  # how many run-time indices into vectors and tuples there have been
+        self.location: ir.Location | None = None  # the line that is being translated
+        self.picks = 0  # how many times a vector or tuple has been indexed at run time
         self.new_shared: list[str] = []  # the shared arrays declared in the innermost open loop
-        # The short loops that would, if expanded, make each of these variables a constant.
-        self.counted: dict[str, frozenset[Hashable]] = {}
-        self._mutable: set[str] = set()
+        # For each IR variable computed only from constants and short loops' counters: those loops.
+        self.counter_loops: dict[str, frozenset[Hashable]] = {}
+        self._mutable: set[str] = set()  # the IR variables that `variable` declared
         self._names = itertools.count()
         self._count = 0
 
     def add(self, kind: type[ir.Stmt], *fields: Any) -> None:
+        """Appends the statement `kind(*fields)`, at the current location."""
         self._count += 1
         if self._count > MAX_STATEMENTS:
             raise ProgramError(
@@ -53,31 +57,33 @@ class Body:
 
     @contextmanager
     def block(self) -> Iterator[list[ir.Stmt]]:
+        """Collects the statements added inside the `with` in a new list, which it yields."""
         outer, self.statements, location = self.statements, [], self.location
         yield self.statements
         self.statements, self.location = outer, location
 
     def name(self) -> str:
-        """Variables are numbered, so that renaming one in Python costs no recompile."""
+        """A fresh IR name. It is a number, so renaming a Python variable causes no recompile."""
         return f"v{next(self._names)}"
 
     def let(self, value: Scalar) -> Scalar:
+        """Evaluates `value` here, into an IR variable that is never assigned again."""
         name = self.name()
         self.add(ir.Let, name, value.expr)
         if loops := self._loops_behind(value.expr):
-            self.counted[name] = loops
+            self.counter_loops[name] = loops
         return Scalar(ir.Var(name), value.dtype, value.choice, from_u64=value.from_u64)
 
     def _loops_behind(self, *expressions: Any) -> frozenset[Hashable] | None:
-        """The short loops whose counters the expressions use. None if they use other variables."""
+        """The short loops whose expansion would make the expressions constant, or None."""
         if not self.plan.open_loops:
             return None
         loops: frozenset[Hashable] = frozenset()
         pending = list(expressions)
         while pending:
             match pending.pop():
-                case ir.Var(name) if name in self.counted:
-                    loops |= self.counted[name]
+                case ir.Var(name) if name in self.counter_loops:
+                    loops |= self.counter_loops[name]
                 case ir.Apply(_, operands):
                     pending += operands
                 case ir.Cast(_, operand):
@@ -90,16 +96,23 @@ class Body:
                     return None
         return loops
 
-    def make_constant(self, *selectors: ir.Expr) -> None:
-        """Asks for the loops to be expanded whose counters the selectors are made of."""
+    def expand_loops_behind(self, *selectors: ir.Expr) -> None:
+        """Asks the plan to expand the loops that would make `selectors` constant, if any."""
         if loops := self._loops_behind(*selectors):
             self.plan.expand(loops)
 
-    def keep_literal(self, result: Any, operands: Sequence[Any], *conditions: ir.Expr) -> None:
-        """`T[j + 1] - T[j]` is no single choice of literals, so only expanding keeps it exact."""
+    def keep_exact(self, result: Any, operands: Sequence[Any], *conditions: ir.Expr) -> None:
+        """Asks for loops to be expanded if an operation on literals gave a typed `result`.
+
+        With a tuple `T` of literals, `T[j]` is a `Choice`, which still has Python's unbounded
+        arithmetic. `T[j + 1] - T[j]` combines two selectors, so it is an i32 or f32 and may wrap or
+        round. If `j` is a short loop's counter, expanding the loop makes the result a literal.
+        """
         if isinstance(result, Scalar) and not result.choice and all(map(literals, operands)):
             choices = (x.choice for x in operands if isinstance(x, Scalar))
-            self.make_constant(*conditions, *(choice.selector for choice in choices if choice))
+            self.expand_loops_behind(
+                *conditions, *(choice.selector for choice in choices if choice)
+            )
 
     def variable(self, value: Scalar) -> Scalar:
         """Declares a variable that will be assigned again."""
@@ -107,12 +120,15 @@ class Body:
         self.add(ir.Let, name, value.expr)
         return Scalar(ir.Var(name), value.dtype)
 
-    def hold(self, value: Any) -> Any:
-        """Evaluates now, and once, what would otherwise be evaluated at each use."""
+    def materialise(self, value: Any) -> Any:
+        """Evaluates `value` here, so that later uses neither repeat it nor see later assignments.
+
+        A `Scalar` holds an expression tree, which is otherwise evaluated wherever it is used.
+        """
         match value:
             case Scalar(present=present) if present:
-                flag = self.hold(Scalar(present, bool_))
-                return replace(self.hold(replace(value, present=None)), present=flag.expr)
+                flag = self.materialise(Scalar(present, bool_))
+                return replace(self.materialise(replace(value, present=None)), present=flag.expr)
             case Scalar(ir.Var(name)):
                 return self.let(value) if name in self._mutable else value
             case Scalar(ir.Const()):
@@ -120,12 +136,13 @@ class Body:
             case Scalar(_, _, choice) if not choice or is_looked_up(value):
                 return self.let(value)
             case Vector(items):
-                return Vector(tuple(map(self.hold, items)))
+                return Vector(tuple(map(self.materialise, items)))
             case tuple() if not is_constant(value):
-                return tuple(map(self.hold, value))
+                return tuple(map(self.materialise, value))
         return value
 
     def scratch(self, name: str, kind: ir.MemoryKind, element: DType, count: int) -> Array:
+        """Declares a shared or local array. If `name` is taken, a number is added to it."""
         numbered = (f"{name}#{n}" for n in itertools.count(len(self.buffers)))
         name = next(n for n in itertools.chain([name], numbered) if n not in self.buffers)
         self.buffers[name] = ir.BufferDecl(name, 0, ir.Access.READ_WRITE, kind, element, count)
@@ -135,7 +152,7 @@ class Body:
         return Array(self.buffers[name], 1)
 
     def element(self, array: Any, index: Any) -> tuple[str, tuple[ir.Expr, ...]]:
-        """The buffer and indices fields of a statement that accesses `array[index]`."""
+        """The `buffer` and `indices` fields of a node that accesses `array[index]`."""
         if not isinstance(array, Array):
             raise ProgramError(f"an array is needed here, not {describe(array)}")
         indices = index if isinstance(index, tuple) else (index,)
@@ -150,7 +167,7 @@ class Body:
         return array.decl.name, tuple(self.position(i).expr for i in indices)
 
     def position(self, index: Any) -> Scalar:
-        """An index, as an integer."""
+        """An index as an integer `Scalar`. A bool or a literal takes the kernel's index type."""
         typed = scalar(index, self.index)
         if typed.dtype is not bool_ and not is_integer(typed.dtype):
             raise ProgramError(
@@ -159,15 +176,15 @@ class Body:
         return cast(typed, self.index if typed.dtype is bool_ else typed.dtype)
 
     def load(self, array: Array, index: Any) -> Scalar:
-        # Held at once, since a helper called later in the expression may store to the array.
+        # Load at once, since a helper called later in the expression may store to the array.
         return self.let(Scalar(ir.Load(*self.element(array, index)), array.decl.element))
 
 
 def is_pure(statement: ir.Stmt) -> bool:
-    """Whether a statement may run on a path that does not need it.
+    """Whether a statement is safe to run speculatively, outside the branch that guards it.
 
-    Loads and integer powers can fault, and SIMD operations need every lane. Each is held as it is
-    made, so only the outer node can be one.
+    Loads and integer powers can fault, and SIMD operations need every lane. The front end gives
+    each of these a `Let` of its own, so only the root of an expression has to be examined.
     """
     match statement:
         case ir.Let(_, ir.Apply(ir.Op.POW, (_, exponent))):

@@ -1,4 +1,9 @@
-"""What each intrinsic and built-in function means inside a kernel."""
+"""Translates a call to an intrinsic, a dtype or one of Python's built-in functions.
+
+`_HANDLERS`, at the end, maps each function to its handler. A handler takes the `Body` and then the
+call's arguments as values, and returns the result's value. Functions are matched by identity, so
+the name under which a kernel imported one does not matter.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +25,10 @@ from ferrule.ir import Op
 from ferrule.ir._typing import FLOAT_FUNCTIONS, SIMD_REDUCTIONS
 
 _EVALUATED_ON_CONSTANTS = (int, float, bool, len, round, pow, divmod, min, max, abs)
-_FUNCTION_NAMES = [op.name.lower() for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)]
 
 
 def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], target: str) -> Any:
-    """`target` names the variable that takes the result, and so a new array."""
+    """`target` is the variable that the result is assigned to, or "". It names a new array."""
     name = getattr(function, "__name__", None) or v.describe(function)
     from_math = getattr(math, name, None) is function
     try:
@@ -49,7 +53,7 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
 def _on_constants(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if function in (min, max) and not kwargs:
         items = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
-        if len(items) > 1:  # NaN wins, as it does at run time
+        if len(items) > 1:  # propagate NaN, as at run time
             return functools.reduce(
                 partial(operators.apply, Op.MIN if function is min else Op.MAX), items
             )
@@ -58,9 +62,10 @@ def _on_constants(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _instead_of(function: Any, name: str) -> str:
+    """Advice for the error about a function that a kernel cannot call."""
     if function is print:
         return "store the value in an fr.Out array, and print that after the dispatch"
-    if name in _FUNCTION_NAMES or name == "random":
+    if name in _MATH_FUNCTIONS or name == "random":
         return f"use fr.{name}"
     if inspect.isfunction(function):
         return "mark a helper with @fr.func"
@@ -68,7 +73,7 @@ def _instead_of(function: Any, name: str) -> str:
 
 
 def available_functions() -> str:
-    return f"kernels have abs, min, max and fr.{', fr.'.join(_FUNCTION_NAMES)}"
+    return f"kernels have abs, min, max and fr.{', fr.'.join(_MATH_FUNCTIONS)}"
 
 
 def _handler(function: Any) -> Callable[..., Any] | None:
@@ -79,7 +84,7 @@ def _handler(function: Any) -> Callable[..., Any] | None:
 
 @functools.cache
 def _signature(function: Any) -> inspect.Signature:
-    """An intrinsic's is its declaration's, and a built-in function's is its handler's."""
+    """What a call is bound against: an intrinsic's own signature, or else its handler's."""
     handler = _handler(function)
     assert handler
     is_intrinsic = hasattr(function, "__wrapped__")
@@ -98,7 +103,7 @@ def _cast(dtype: DType, body: Body, value: Any) -> Any:
 
 
 def _int(body: Body, value: Any) -> Any:
-    """An integer keeps its value, in a type that has a sign as Python's does."""
+    """`int(value)`. The result is signed, as in Python, so a u32 or a u64 becomes an i64."""
 
     def one(item: v.Scalar) -> v.Scalar:
         if item.choice and is_integer(item.dtype):
@@ -113,7 +118,7 @@ def _int(body: Body, value: Any) -> Any:
 
 
 def truncated(body: Body, value: Any) -> Any:
-    """What an `int` annotation makes of a value: it converts a float, and nothing else."""
+    """Applies an `int` annotation: a float is truncated, and any other value is unchanged."""
     if isinstance(value, float):
         return int(value) if math.isfinite(value) else v.cast(value, i32)
     first = value.items[0] if isinstance(value, v.Vector) else value
@@ -147,11 +152,12 @@ def _apply(op: Op, body: Body, *operands: Any) -> Any:
 
 
 def _collective(op: Op, body: Body, value: Any) -> Any:
-    return body.hold(operators.apply(op, value))
+    """A SIMD reduction. It is evaluated here, since a later use may be in a divergent branch."""
+    return body.materialise(operators.apply(op, value))
 
 
 def _shuffle(body: Body, value: Any, lane: Any) -> Any:
-    source = body.hold(v.cast(_integer(lane, "a lane"), i32))
+    source = body.materialise(v.cast(_integer(lane, "a lane"), i32))
 
     def one(item: Any) -> v.Scalar:
         dtype = v.scalar(item).dtype
@@ -177,7 +183,7 @@ def _random(body: Body, seed: Any, counter: Any) -> Any:
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
     operands = first, second, *more
     result = functools.reduce(partial(operators.apply, op), operands)
-    body.keep_literal(result, operands)
+    body.keep_exact(result, operands)
     return result
 
 
@@ -221,11 +227,16 @@ def _atomic(op: ir.AtomicOp, body: Body, array: Any, index: Any, *operands: Any)
     return v.Scalar(ir.Var(name), element)
 
 
+# The handler of each math intrinsic, by name. Error messages list these names.
+_MATH_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    op.name.lower(): partial(_apply, op) for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)
+}
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(fr, kind.name.lower()): partial(_id, kind) for kind in ir.IdKind},
     **{getattr(fr, f"atomic_{op.name.lower()}"): partial(_atomic, op) for op in ir.AtomicOp},
     **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
-    **{getattr(fr, name): partial(_apply, Op[name.upper()]) for name in _FUNCTION_NAMES},
+    **{getattr(fr, name): handler for name, handler in _MATH_FUNCTIONS.items()},
     fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
     fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
     fr.barrier: lambda body: body.add(ir.Barrier),

@@ -1,4 +1,8 @@
-"""Arithmetic that is done during translation: Python's on literals, the IR's on typed constants."""
+"""Constant folding.
+
+`PYTHON_OPERATORS` computes on literals, exactly as Python does. `fold` and `fold_cast` compute on
+typed integer constants, and wrap as the kernel would. Operations on typed floats are not folded.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from ferrule.ir._typing import COMPARISONS
 
 TRUE, FALSE = ir.Const(bool_, 1), ir.Const(bool_, 0)
 
-# Python's operators, except where the manual states otherwise: NaN wins, and `~` negates a bool.
+# Unlike Python's, and as at run time, MIN and MAX propagate NaN, and NOT on a bool is logical.
 PYTHON_OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
@@ -45,8 +49,8 @@ def wrapped(number: int, dtype: DType) -> ir.Const:
     return ir.Const(dtype, number % (1 << 8 * dtype.itemsize))
 
 
-def is_exact(expression: object) -> bool:
-    """Whether it is a constant integer or bool. Floats are left to the backend's compiler."""
+def is_integral(expression: object) -> bool:
+    """Whether `expression` is an integer or bool constant, and so can be folded."""
     return isinstance(expression, ir.Const) and not is_float(expression.dtype)
 
 
@@ -55,7 +59,7 @@ def fold(op: Op, operands: Sequence[Any]) -> ir.Expr:
     if op is Op.SELECT and isinstance(operands[0], ir.Const):
         chosen: ir.Expr = operands[1 if operands[0].bits else 2]
         return chosen
-    if op not in PYTHON_OPERATORS or not all(map(is_exact, operands)):
+    if op not in PYTHON_OPERATORS or not all(map(is_integral, operands)):
         return ir.Apply(op, tuple(operands))
     dtype = operands[0].dtype
     numbers = [bool(x.bits) if dtype is bool_ else x.value for x in operands]
@@ -73,6 +77,6 @@ def fold(op: Op, operands: Sequence[Any]) -> ir.Expr:
 
 def fold_cast(dtype: DType, value: Any) -> ir.Expr:
     """`ir.Cast(dtype, value)`, or the constant that it gives at run time."""
-    if is_float(dtype) or not is_exact(value):
+    if is_float(dtype) or not is_integral(value):
         return ir.Cast(dtype, value)
     return wrapped(bool(value.bits) if dtype is bool_ else value.value, dtype)

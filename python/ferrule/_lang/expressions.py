@@ -1,4 +1,9 @@
-"""Translates Python expressions."""
+"""Evaluates a Python expression to one of the kinds in `values`.
+
+Constants are computed in Python. Run-time arithmetic builds an IR expression tree in the result,
+and adds no statement. Whatever must happen in order, such as a load, a helper's body or a
+short-circuit branch, is added to the `Body` as it is met.
+"""
 
 from __future__ import annotations
 
@@ -64,25 +69,24 @@ class Expressions:
         source: Source,
         variables: Variables,
         inline: Inliner,
-        rehearse: Callable[[ast.expr], Any],
+        dry_run: Callable[[ast.expr], Any],
     ) -> None:
-        """`rehearse` translates an expression apart from the kernel, to learn its type."""
+        """`inline` translates a call to a helper. `dry_run` evaluates an expression without adding
+        to the kernel, to learn its type."""
         self._body, self._source, self._variables = body, source, variables
-        self._inline, self._rehearse = inline, rehearse
+        self._inline, self._dry_run = inline, dry_run
         self._outer = source.outer_names()
 
     def __call__(self, node: ast.expr, target: ast.expr | None = None) -> Any:
-        """`target` is what the value will be assigned to, after which a new array is named."""
+        """Evaluates `node`. If it is assigned to a `target`, a new array takes that name."""
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
                 return self._name(name)
-            case ast.Tuple(items) if isinstance(target, ast.Tuple) and len(target.elts) == len(
-                items
-            ):
-                return tuple(map(self, items, target.elts))
             case ast.Tuple(items):
+                if isinstance(target, ast.Tuple) and len(target.elts) == len(items):
+                    return tuple(map(self, items, target.elts))
                 return tuple(map(self, items))
             case ast.Attribute(owner, name):
                 return self._attribute(self(owner), name)
@@ -103,9 +107,9 @@ class Expressions:
             case ast.IfExp(test, then, otherwise):
                 condition = operators.truth(self(test))
                 if not isinstance(condition, bool):
-                    return self._choose(condition, lambda: self(then), lambda: self(otherwise))
-                taken, untaken = (then, otherwise) if condition else (otherwise, then)
-                return self._as_wide_as(self(taken), test, untaken)
+                    return self._conditional(condition, lambda: self(then), lambda: self(otherwise))
+                taken, skipped = (then, otherwise) if condition else (otherwise, then)
+                return self._as_wide_as(self(taken), test, skipped)
             case ast.Call(callee, arguments, keywords) if all(k.arg for k in keywords):
                 function, args = self(callee), [self(argument) for argument in arguments]
                 kwargs = {str(keyword.arg): self(keyword.value) for keyword in keywords}
@@ -117,12 +121,12 @@ class Expressions:
     def condition(self, node: ast.expr) -> v.Scalar | bool:
         return operators.truth(self(node))
 
-    def is_incidental(self, test: ast.expr) -> bool:
-        """Whether a constant test reads a numeric variable, which might have been a run-time one.
+    def tests_a_local(self, test: ast.expr) -> bool:
+        """Whether a constant test reads a local number, and so must be typed like a run-time test.
 
-        Such a test must not change a type. A test of globals alone selects a template's variant.
+        Any other constant test selects a variant of a template, and the skipped side is ignored.
         """
-        if not self._body.plan.keeps_types:
+        if not self._body.plan.runtime_typing:
             return False
         names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
         visible = self._variables.visible() if names & self._source.scopes.locals else {}
@@ -140,15 +144,18 @@ class Expressions:
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
         if isinstance(operator, ast.Pow):
-            # A power uses its operands several times, and one of integers can fault.
-            return self._body.hold(self._apply(Op.POW, self._body.hold(operands)))
+            # A power may repeat its operands. An integer one can fault, so it needs its own `Let`.
+            return self._body.materialise(self._apply(Op.POW, self._body.materialise(operands)))
         if any(isinstance(x, v.Vector) or operators.is_from_u64(x) for x in operands):
-            operands = tuple(self._body.hold(x) if isinstance(x, v.Scalar) else x for x in operands)
+            # The scalars will be used more than once: for each element, or in two alternatives.
+            operands = tuple(
+                self._body.materialise(x) if isinstance(x, v.Scalar) else x for x in operands
+            )
         return self._apply(_OPERATORS[type(operator)], operands)
 
     def _apply(self, op: Op, operands: tuple[Any, ...]) -> Any:
         result = operators.apply(op, *operands)
-        self._body.keep_literal(result, operands)
+        self._body.keep_exact(result, operands)
         return result
 
     def subscript(self, owner: Any, index: Any) -> Any:
@@ -166,19 +173,22 @@ class Expressions:
         return v.from_python(sequence[position])
 
     def _pick(self, items: tuple[Any, ...], index: Any) -> v.Scalar:
+        """An element of a tuple or a vector, at a run-time index."""
         self._body.picks += 1
         position = self._body.position(index)
-        position = self._body.hold(v.cast(position, v.widened(position.dtype)))
+        position = self._body.materialise(v.cast(position, v.widened(position.dtype)))
         picked = v.pick(items, position)
         if len({x.dtype if isinstance(x, v.Scalar) else type(v.elastic(x)) for x in items}) > 1:
-            self._body.make_constant(position.expr)  # so that each keeps its own type
+            # The items differ in type, and only a constant index lets each keep its own.
+            self._body.expand_loops_behind(position.expr)
         if v.is_constant(items):
             choice = v.Choice(position.expr, position.dtype, tuple(map(v.elastic, items)))
             picked = replace(picked, choice=choice)
         return self._body.let(picked)
 
     def _binary(self, node: ast.expr) -> Any:
-        # A long sum leans left; walking it in a loop keeps both this and the IR shallow.
+        # `a + b + c + ...` is a tree as deep as it is long. Walk its left edge without recursion,
+        # and cut the IR expression every 16 operators so that it stays shallow too.
         spine = []
         while isinstance(node, ast.BinOp):
             spine.append(node)
@@ -186,7 +196,8 @@ class Expressions:
         value = self(node)
         for depth, link in enumerate(reversed(spine), 1):
             value = self.operate(link.op, value, self(link.right))
-            value = value if depth % 16 else self._body.hold(value)
+            if depth % 16 == 0:
+                value = self._body.materialise(value)
         return value
 
     def _name(self, name: str) -> Any:
@@ -213,22 +224,23 @@ class Expressions:
         hint = calls.available_functions() if owner.__name__ == "ferrule" else "check its spelling"
         raise ProgramError(f"{owner.__name__} has no attribute {name!r}; {hint}")
 
-    def _as_wide_as(self, value: Any, test: ast.expr, untaken: ast.expr) -> Any:
-        if not (v.may_widen(value) and self.is_incidental(test)):
+    def _as_wide_as(self, value: Any, test: ast.expr, skipped: ast.expr) -> Any:
+        """Widens the `value` that a constant `test` selected, as if `skipped` could have been."""
+        if not (v.may_widen(value) and self.tests_a_local(test)):
             return value
-        result = v.as_wide_as(value, self._rehearse(untaken))
-        self._body.plan.kept_a_type |= result != value
+        result = v.as_wide_as(value, self._dry_run(skipped))
+        self._body.plan.used_runtime_typing |= result != value
         return result
 
     def _short_circuit(self, operator: ast.boolop, operands: list[ast.expr]) -> Any:
-        first = self._body.hold(self(operands[0]))
+        first = self._body.materialise(self(operands[0]))
         if len(operands) == 1:
             return first
         is_and, rest = isinstance(operator, ast.And), ast.BoolOp(operator, operands[1:])
         condition = operators.truth(first)
         if not isinstance(condition, bool):
             sides = [lambda: self(rest), lambda: first]
-            return self._choose(condition, *(sides if is_and else reversed(sides)))
+            return self._conditional(condition, *(sides if is_and else reversed(sides)))
         if condition == is_and:
             return self._as_wide_as(self(rest), operands[0], operands[0])
         return self._as_wide_as(first, operands[0], rest)
@@ -236,30 +248,39 @@ class Expressions:
     def _compare(self, left: Any, comparisons: list[ast.cmpop], rights: list[ast.expr]) -> Any:
         if len(rights) == 1:
             return self.operate(comparisons[0], left, self(rights[0]))
-        middle = self._body.hold(self(rights[0]))
+        middle = self._body.materialise(self(rights[0]))
         condition = operators.truth(self.operate(comparisons[0], left, middle))
         if isinstance(condition, bool):
             return condition and self._compare(middle, comparisons[1:], rights[1:])
-        return self._choose(
+        return self._conditional(
             condition, lambda: self._compare(middle, comparisons[1:], rights[1:]), lambda: False
         )
 
-    def _choose(self, condition: v.Scalar, *sides: Callable[[], Any]) -> Any:
-        """`sides[0]() if condition else sides[1]()`. Only the chosen side may touch memory."""
+    def _conditional(self, condition: v.Scalar, *sides: Callable[[], Any]) -> Any:
+        """`sides[0]() if condition else sides[1]()`, for a run-time condition.
+
+        It is a `SELECT` if both sides are safe to evaluate, and otherwise an `If`.
+        """
         blocks, results, picks = [], [], self._body.picks
         for side in sides:
             with self._body.block() as statements:
                 results.append(side())
             blocks.append(statements)
         lets = [s for block in blocks for s in block]
-        if picks == self._body.picks and all(map(is_pure, lets)):
+        has_pick = self._body.picks > picks  # which may become a load, and so may fault
+        if not has_pick and all(map(is_pure, lets)):
             self._body.statements += lets
-            selected = operators.select(self._body.hold(condition), *results)
-            self._body.keep_literal(selected, results, condition.expr)
+            selected = operators.select(self._body.materialise(condition), *results)
+            self._body.keep_exact(selected, results, condition.expr)
             return selected
+        return self._branch(condition, blocks, results)
+
+    def _branch(self, condition: v.Scalar, blocks: list[list[ir.Stmt]], results: list[Any]) -> Any:
+        """Adds an `If` of two blocks, each of which ends by assigning its result to variables."""
 
         def variable(items: list[v.Scalar]) -> ir.Var:
-            self._body.add(ir.Let, name := self._body.name(), ir.Const(items[0].dtype, 0))
+            name = self._body.name()
+            self._body.add(ir.Let, name, ir.Const(items[0].dtype, 0))
             for block, item in zip(blocks, items, strict=True):
                 block.append(ir.Assign(name, item.expr, location=self._body.location))
             return ir.Var(name)
@@ -272,7 +293,7 @@ class Expressions:
             return replace(merged, present=variable([v.Scalar(flag, bool_) for flag in flags]))
 
         merged = v.elementwise(merge, *results)
-        self._body.keep_literal(merged, results, condition.expr)
+        self._body.keep_exact(merged, results, condition.expr)
         self._body.add(ir.If, condition.expr, *map(tuple, blocks))
         return merged
 

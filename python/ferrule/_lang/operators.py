@@ -1,4 +1,8 @@
-"""What each operator makes of the values that it is given."""
+"""Applies an operator to values: chooses the type, converts the operands and builds the IR.
+
+`apply` tries three ways in turn. Constants are computed in Python. A `Choice` of literals is
+computed in Python for each item. Anything else becomes typed IR, for each element of a vector.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,15 @@ from ferrule.errors import ProgramError
 from ferrule.ir import Op
 from ferrule.ir._typing import COMPARISONS, FLOAT_FUNCTIONS, result_type
 
-_MAX_MULTIPLIED_POWER = 8
-_MAX_LITERAL_BITS = 1 << 13
-_MAX_FLOAT_TABLE = 32  # each thread fills its own copy of every table
-_ON_FLOATS = (Op.DIV, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)
-_ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT, Op.MIN, Op.MAX)
+_MAX_MULTIPLIED_POWER = 8  # an integer power up to this is written as multiplications
+_MAX_LITERAL_BITS = 1 << 13  # so that `9 ** 9 ** 9` cannot hang the translation
+_MAX_FLOAT_TABLE = 32  # items of a computed table, which costs each thread a store for each item
+_ON_FLOATS = (Op.DIV, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)  # their operands are converted to f32
+_ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT, Op.MIN, Op.MAX)  # on bools alone, they give a bool
 _FOR_BOOLS = {Op.MIN: Op.AND, Op.MAX: Op.OR}
-# The low bits of their results depend only on the low bits of their operands.
+# A literal operand of these may wrap: the result's low bits depend only on the operands' low bits.
 _MODULAR = (Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.OR, Op.XOR)
-_NO_ANSWER = object()
+_NEEDS_RUN_TIME = object()  # returned in place of a result that Python cannot compute
 
 
 def apply(op: Op, *values: Any) -> Any:
@@ -34,58 +38,64 @@ def apply(op: Op, *values: Any) -> Any:
             result = _in_python(op, values)
         else:
             result = _on_each_choice(op, values)
-        if result is not _NO_ANSWER:
+        if result is not _NEEDS_RUN_TIME:
             return result
     return v.elementwise(lambda *items: _typed(op, items), *values)
 
 
 def _in_python(op: Op, values: Sequence[Any]) -> Any:
-    """Where Python gives no real number, the kernel's arithmetic has an answer."""
+    """`op` on constants. Cases such as `1 // 0` are left to the kernel, which defines them."""
     is_elastic = any(isinstance(value, v.Elastic) for value in values)
     if op in (Op.POW, Op.SHL) and all(isinstance(value, int) for value in values):
         base, count = values
         growth = (abs(base).bit_length() - 1) * count if op is Op.POW else bool(base) * count
         if count > 0 and growth > _MAX_LITERAL_BITS:
             if is_elastic:
-                return _NO_ANSWER
+                return _NEEDS_RUN_TIME
             raise ProgramError(f"a constant of over {growth} bits fits no type; use a float")
     try:
         result = PYTHON_OPERATORS[op](*values)
     except (ZeroDivisionError, OverflowError, ValueError):
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     except TypeError as error:
         raise ProgramError(str(error).replace(v.Elastic.__name__, "int")) from None
     if isinstance(result, complex) and all(map(v.is_numeric, values)):
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     return v.elastic(result) if is_elastic else v.from_python(result)
 
 
 def _on_each_choice(op: Op, values: Sequence[Any]) -> Any:
-    """`1 << TABLE[j]` is one of several literals, as `TABLE[j]` is."""
+    """Applies `op` to each item of a `Choice`, so that `1 << TABLE[j]` is again a `Choice`.
+
+    Every operand must be a literal or a `Choice`, and the choices must have the same selector.
+    """
     if not all(isinstance(x, int | float) or getattr(x, "choice", None) for x in values):
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     like, *others = (value for value in values if isinstance(value, v.Scalar))
     count = len(v.literals(like))
     assert like.choice
     if any(x.choice and x.choice[:2] != like.choice[:2] for x in others):
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     columns = [v.literals(x) if isinstance(x, v.Scalar) else (x,) * count for x in values]
     if any(len(column) != count for column in columns):
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     results = [_in_python(op, row) for row in zip(*columns, strict=True)]
     try:
         result = v.chosen(like, results)
     except ProgramError:  # one of the results is not a number that a type holds
-        return _NO_ANSWER
+        return _NEEDS_RUN_TIME
     if not v.is_looked_up(like):
         return result
     if is_float(result.dtype):
-        return result if count <= _MAX_FLOAT_TABLE else _NO_ANSWER
+        return result if count <= _MAX_FLOAT_TABLE else _NEEDS_RUN_TIME
     return _without_a_table(op, values, result) or result
 
 
 def _without_a_table(op: Op, values: Sequence[Any], result: v.Scalar) -> v.Scalar | None:
-    """`result` by run-time arithmetic, which is Python's in a type that holds every number."""
+    """Computes the `Choice` in `result` from its operands at run time, to save a second table.
+
+    That is exact if one integer type holds every operand and every result. None if there is none.
+    """
     numbers = [number for value in values for number in v.literals(value)]
     if op is Op.POW or not all(isinstance(n, int) and not isinstance(n, bool) for n in numbers):
         return None
@@ -98,6 +108,7 @@ def _without_a_table(op: Op, values: Sequence[Any], result: v.Scalar) -> v.Scala
 
 
 def _typed(op: Op, values: Sequence[Any]) -> v.Scalar:
+    """`op` as IR, with the operands converted to their common type."""
     if op in (Op.EQ, Op.NE) and any(map(v.may_be_none, values)):
         return _equality_with_none(op, values)
     if any(map(is_from_u64, values)) and (unsigned := _on_int_of_u64(op, values)):
@@ -125,9 +136,10 @@ def is_from_u64(value: Any) -> bool:
 
 
 def _on_int_of_u64(op: Op, values: Sequence[Any]) -> v.Scalar | None:
-    """Computes `op` in u64, so that `int()` of 2^63 or more stays positive.
+    """`op` where an operand is `int(x)` of a u64 `x`. None to use i64 or float arithmetic instead.
 
-    None where the operation is left to i64 or float arithmetic.
+    Such an operand has the type i64, but Python's `int(x)` is positive even from 2**63 up. So the
+    operation is done in u64 where that gives Python's answer.
     """
     plain = [v.cast(x, u64) if is_from_u64(x) else x for x in values]
     partner = next((v.elastic(x) for x in values if not is_from_u64(x)), 0)
@@ -143,7 +155,8 @@ def _on_int_of_u64(op: Op, values: Sequence[Any]) -> v.Scalar | None:
     result = v.int_of_u64(result) if result.dtype is u64 else result
     if signed is None or op in (Op.SHL, Op.SHR):
         return result
-    # A negative partner needs the signed operation. It compares with any u64 as it does with 0.
+    # If the signed operand is negative at run time, use the i64 operation instead. A comparison
+    # then uses 0 in place of `int(x)`, since a negative number is below every u64.
     others = [
         x if not is_from_u64(x) else v.cast(0 if op in COMPARISONS else x, i64) for x in values
     ]
@@ -161,7 +174,10 @@ def _has_sign(value: Any) -> bool:
 
 
 def _extremes(op: Op, values: Sequence[Any]) -> list[Any]:
-    """The results that bound `A[i] * B[j]` and its like, which as literals must not wrap."""
+    """The extreme results of an operation on choices of literals, such as `A[i] * B[j]`.
+
+    The caller picks a type that holds them too, since arithmetic on literals must not wrap.
+    """
     choices = list(map(v.literals, values))
     if op not in (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.POW) or not all(choices):
         return []
@@ -171,12 +187,13 @@ def _extremes(op: Op, values: Sequence[Any]) -> list[Any]:
 
 
 def _as_product(base: v.Scalar, exponent: v.Scalar) -> v.Scalar | None:
+    """A float's square or an integer's small power as multiplications; None to use `POW`."""
     count = v.known(exponent)
     if is_float(base.dtype):
         square = _typed(Op.MUL, (base, base))
         if not isinstance(count, v.Scalar):
             return square if count == 2 else None
-        # A square is rounded the same whether or not its exponent is a constant.
+        # `POW` is less accurate than `x * x`. A run-time exponent of 2 must match a constant 2.
         power = v.Scalar(ir.Apply(Op.POW, (base.expr, exponent.expr)), f32)
         return _selected(_typed(Op.EQ, (exponent, 2)), square, power)
     if isinstance(count, v.Scalar) or not 0 <= count <= _MAX_MULTIPLIED_POWER:
@@ -188,6 +205,7 @@ def _as_product(base: v.Scalar, exponent: v.Scalar) -> v.Scalar | None:
 
 
 def _equality_with_none(op: Op, values: Sequence[Any]) -> v.Scalar:
+    """`==` or `!=` where an operand may be None, which equals only None."""
     alike = _typed(op, [v.Scalar(v.presence(value), bool_) for value in values])
     if any(value is None for value in values):
         return alike
@@ -225,7 +243,7 @@ def negate(condition: v.Scalar | bool) -> v.Scalar | bool:
 
 
 def select(condition: v.Scalar, then: Any, otherwise: Any) -> Any:
-    """`then if condition else otherwise`, for a condition that is held."""
+    """`then if condition else otherwise`. Materialise the condition first: it may be reused."""
     if isinstance(then, int | float) and isinstance(otherwise, int | float):
         like = replace(condition, choice=v.Choice(condition.expr, None, ()))
         return v.chosen(like, (then, otherwise))

@@ -1,8 +1,15 @@
-"""What one attempt at translating a kernel learns for the next.
+"""The decisions that one attempt at translating a kernel passes to the next.
 
-A variable's type can depend on an assignment further down, and a few loops have a meaning only
-when their counter is a constant. The first attempt assumes neither, which is right for most
-kernels. Where it is wrong, the plan is corrected and translation starts again.
+Translation goes from top to bottom, but two things cannot be known in that order:
+
+- A variable's type. After `total = 0`, a later loop may add floats to `total`.
+- Whether a short loop must be expanded, that is, translated once for each value of its counter.
+  `fr.global_id(axis)` is valid only if `axis` is a constant.
+
+The first attempt gives each variable the type of its first value and expands no loop, which is
+right for most kernels. An attempt that finds otherwise updates the `Plan`, and translation starts
+again. An error inside a short loop also causes a retry with the loop expanded, so the decision
+depends on what the body does, and not on how the body is spelled.
 """
 
 from __future__ import annotations
@@ -14,58 +21,80 @@ from typing import NamedTuple
 
 from ferrule._dtypes import DType
 
-MAX_EXACT_STEPS = 1024  # of a nest of loops that is expanded only to keep constants exact
+MAX_EXACT_ITERATIONS = 1024  # in a nest of loops that is expanded only to keep constants exact
 
 
-class Form(NamedTuple):
-    """What a variable needs to hold every value that a branch or loop gives it."""
+class Requirement(NamedTuple):
+    """What a variable must be, in order to take every value that a branch or loop assigns to it."""
 
-    dtype: DType | None  # None: it starts as None, and then holds something other than a number
-    optional: bool = False  # it may be None
+    dtype: DType | None  # None if it starts as None, and is then assigned something not a number
+    optional: bool = False  # whether the variable may be None at run time
 
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """It lasts for all the attempts at one kernel."""
+    """One plan serves every attempt at a kernel.
 
-    forms: dict[Hashable, Form] = field(default_factory=dict)
-    outdated: bool = False  # `forms` or `exact` changed during this attempt
-    expanded: set[Hashable] = field(default_factory=set)  # loops translated once for each step
-    exact: set[Hashable] = field(default_factory=set)  # loops that every later attempt expands
-    lengths: dict[Hashable, int] = field(default_factory=dict)  # each expandable loop's steps
-    open_loops: list[Hashable] = field(default_factory=list)  # the expandable ones, outermost first
-    steps: list[int] = field(default_factory=list)  # of the open loops that are expanded
-    # A constant branch or a short loop converts what it assigns, as any branch or loop does.
-    keeps_types: bool = True
-    kept_a_type: bool = False
+    A short loop is one that could be expanded: it has a few iterations, constant bounds, and no
+    `break` or `continue`. Loops and variables are identified by keys that last across attempts.
+    """
 
-    def require(self, variable: Hashable, form: Form) -> None:
-        self.forms[variable], self.outdated = form, True
+    requirements: dict[Hashable, Requirement] = field(default_factory=dict)  # by variable
+    expanded: set[Hashable] = field(default_factory=set)  # the loops that this attempt expands
+    always_expanded: set[Hashable] = field(default_factory=set)  # those that `expand` asked for
+    outdated: bool = False  # whether this attempt has changed the plan, and so must be repeated
+
+    # Where the current attempt is.
+    open_loops: list[Hashable] = field(default_factory=list)  # the short ones, outermost first
+    counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
+    trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
+
+    # Whether a branch that folds away and a short loop give their variables the types that a
+    # run-time branch or loop would. If that makes translation fail, `revise` turns it off.
+    runtime_typing: bool = True
+    used_runtime_typing: bool = False  # whether that rule has changed any value's type
+
+    def require(self, variable: Hashable, requirement: Requirement) -> None:
+        self.requirements[variable] = requirement
+        self.outdated = True
 
     def expand(self, loops: frozenset[Hashable]) -> None:
-        """Has the next attempt expand `loops`, unless one has ended or the nest gets too large."""
-        nest = (loops | self.exact | self.expanded).intersection(self.open_loops)
-        if loops <= nest and math.prod(self.lengths[loop] for loop in nest) <= MAX_EXACT_STEPS:
-            self.outdated |= not loops <= self.exact
-            self.exact |= loops
+        """Makes later attempts expand `loops`, if all are still open and the nest stays small."""
+        nest = (loops | self.always_expanded | self.expanded).intersection(self.open_loops)
+        iterations = math.prod(self.trip_counts[loop] for loop in nest)
+        if loops <= nest and iterations <= MAX_EXACT_ITERATIONS:
+            self.outdated |= not loops <= self.always_expanded
+            self.always_expanded |= loops
 
     def can_expand(self) -> bool:
+        """Whether an error at this point would cause a retry with another loop expanded."""
         return any(loop not in self.expanded for loop in self.open_loops)
 
     def revise(self) -> bool:
-        """Prepares the attempt after one that failed. False if nothing is left to try."""
-        loops, self.open_loops, self.steps = self.open_loops, [], []
-        self.expanded |= self.exact
+        """Prepares the next attempt, after an outdated or failed one. False if none is left."""
+        loops_at_error = self.open_loops
+        self.open_loops, self.counters = [], []
+        self.expanded |= self.always_expanded
         if self.outdated:
             self.outdated = False
             return True
-        self.forms.clear()
-        # As a binary counter counts, so that no loop is expanded only for being inside another.
-        for depth, loop in reversed(list(enumerate(loops))):
-            if loop not in self.expanded:
-                self.expanded = (self.expanded | {loop}).difference(loops[depth + 1 :]) | self.exact
-                return True
-        if self.keeps_types and self.kept_a_type:
-            self.keeps_types = False
+        self.requirements.clear()
+        if self._expand_next_subset(loops_at_error):
             return True
+        if self.runtime_typing and self.used_runtime_typing:
+            self.runtime_typing = False
+            return True
+        return False
+
+    def _expand_next_subset(self, nest: list[Hashable]) -> bool:
+        """Expands the innermost loop that is not expanded, and stops expanding those inside it.
+
+        Repeated calls try each subset of the nest, as a binary counter would. So an inner loop
+        does not stay expanded when only an outer one had to be. False if all are expanded.
+        """
+        for depth, loop in reversed(list(enumerate(nest))):
+            if loop not in self.expanded:
+                self.expanded.add(loop)
+                self.expanded -= set(nest[depth + 1 :]) - self.always_expanded
+                return True
         return False

@@ -1,6 +1,15 @@
-"""The `return` statements of one inlined call, and the one result that they make.
+"""Merges the `return` statements of an inlined helper into one result.
 
-A helper that returns early runs inside a loop of one step, which `return` breaks out of.
+The IR has no calls and no `goto`. If a helper's only `return` is at its top level, the result is
+simply that value. Otherwise the helper's body is wrapped in a loop that runs once, and each
+`return` assigns the result's variables and breaks out:
+
+    if x < 0:            result = 0
+        return 0         loop:
+    return x * 2             if x < 0: result = 0; break
+                             result = x * 2; break
+
+A `return` inside one of the helper's own loops also sets a flag, which is tested after that loop.
 """
 
 from __future__ import annotations
@@ -19,18 +28,19 @@ from ferrule.errors import ProgramError
 
 class Returns:
     def __init__(self, body: Body, function: str) -> None:
-        self.values: list[Any] = []  # of each `return` that breaks out
-        self.untaken: list[Any] = []  # of those on paths that an incidental constant ruled out
+        self.values: list[Any] = []  # the value of each `return` that breaks out
+        self.skipped: list[Any] = []  # the values returned in dry runs, which affect only the type
         self._body, self._function = body, function
-        self._only: Any = None  # the value of a `return` that is sure to be the one
-        self._names: list[str] = []  # a variable for each number in the result
-        self._presence: dict[str, str] = {}  # and a flag for each of them that may be None
-        self._returned: str | None = None  # a flag that carries a return through inner loops
+        self._only: Any = None  # the value of the top-level `return`, if no other came before it
+        self._names: list[str] = []  # an IR variable for each number in the result
+        self._presence: dict[str, str] = {}  # by such a variable: its "is not None" flag, if any
+        self._returned: str | None = None  # the flag that a `return` inside a loop sets
 
     def add(self, value: Any, *, nested: bool, in_loop: bool) -> None:
+        """Translates `return value`. `nested` is True inside a run-time branch or loop."""
         body = self._body
         if not nested and not self.values:
-            self._only = body.hold(value)
+            self._only = body.materialise(value)
             return
         leaves = _leaves(value)
         self._names += (body.name() for _ in leaves[len(self._names) :])
@@ -45,15 +55,19 @@ class Returns:
         body.add(ir.Break)
 
     def leave_loop(self) -> None:
-        """Follows a loop that holds a `return`."""
+        """Call after a loop that contains a `return`, to break out of the next loop too."""
         if self._returned:
             self._body.add(ir.If, ir.Var(self._returned), (ir.Break(),))
 
     def may_widen(self) -> bool:
+        """Whether a value in `skipped` could still change the result's type."""
         return v.may_widen((self._only, *self.values))
 
     def finish(self, statements: list[ir.Stmt], ended: bool) -> Any:
-        """Adds the helper's statements to the open block, and gives its result."""
+        """Adds the function's statements to the open block, and returns its result.
+
+        `ended` is False if control can reach the end of the statements without a `return`.
+        """
         body, result = self._body, self._only
         if self.values:
             if not ended and any(value is not None for value in self.values):
@@ -64,12 +78,12 @@ class Returns:
             body.add(ir.Loop, (*statements, ir.Break()))
         else:
             body.statements += statements
-        widened = functools.reduce(v.as_wide_as, self.untaken, result)
-        body.plan.kept_a_type |= widened is not result
+        widened = functools.reduce(v.as_wide_as, self.skipped, result)
+        body.plan.used_runtime_typing |= widened is not result
         return widened
 
     def _merge(self, values: list[Any], names: Iterator[str]) -> Any:
-        """Declares the variables that the returns assigned, whose types are known at last."""
+        """Declares the result's variables, with types that hold every one of `values`."""
         shapes = {(isinstance(x, v.Vector), len(_parts(x)), x is None) for x in values}
         if len(shapes) > 1:
             raise ProgramError(f"{self._function} must return the same kind of value each time")
@@ -89,10 +103,13 @@ class Returns:
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
-    return value.items if isinstance(value, v.Vector) else value if isinstance(value, tuple) else ()
+    if isinstance(value, v.Vector):
+        return value.items
+    return value if isinstance(value, tuple) else ()
 
 
 def _leaves(value: Any) -> list[Any]:
+    """The numbers in a value, through any nesting of tuples and vectors."""
     if parts := _parts(value):
         return [leaf for part in parts for leaf in _leaves(part)]
     return [] if value is None else [value]

@@ -18,10 +18,12 @@ from ferrule._lang.text import Text, text_of
 from ferrule.errors import Error, ProgramError
 from ferrule.ir import Location
 
-UNBOUND = object()  # a variable of the enclosing function that has no value yet
+UNBOUND = object()  # stands for a closed-over variable that has no value yet
 
 
 class Source:
+    """A kernel's or a helper's function. Its text is read at once, and parsed at first use."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"a function defined with `def` is needed, not {function!r}")
@@ -57,11 +59,14 @@ class Source:
         return ChainMap(closed, self.function.__globals__, vars(builtins))
 
     def annotation(self, name: str) -> object:
-        """Of a parameter, or of "return"."""
+        """The evaluated annotation of a parameter, or of "return"; None if there is none."""
         return self.evaluate(self.function.__annotations__.get(name), name)
 
     def evaluate(self, annotation: object, name: str) -> object:
-        """An annotation that may be text: quoted, or postponed, or both. Prose means nothing."""
+        """Evaluates an annotation that may be a string. Text that does not parse gives None.
+
+        Under `from __future__ import annotations`, a quoted annotation is a string in a string.
+        """
         while isinstance(annotation, str):
             names = ChainMap(self._enclosing, *self.outer_names().maps)
             try:
@@ -81,7 +86,11 @@ def _compiled(annotation: str) -> CodeType:
 
 
 def _defining_locals(function: FunctionType, text: Text) -> dict[str, Any]:
-    """What annotations may name in the enclosing function or class, which no closure records."""
+    """The locals of the enclosing function or class that `function`'s annotations name.
+
+    A name that only a string annotation uses is not in the closure. So it is copied now, from the
+    frame that is executing the `def`.
+    """
     code = function.__code__
     if "." not in code.co_qualname:
         return {}

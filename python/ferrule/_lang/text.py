@@ -1,7 +1,8 @@
-"""A function's text, and the proof that it is the text that Python is running.
+"""Finds and parses a function's source, and checks that it matches the code that Python runs.
 
-A file can change under a running process, so the text is compiled again and compared with the
-function's code.
+Python keeps a function's bytecode but not its source, and the file may have been edited since the
+import. Translating the edited text would silently give another kernel. So the text is compiled
+again, and the result is compared with the function's code object.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _IMPORTED_AT = time.time()
 
 
 class Text:
-    """The lines of a function's file, and the function's syntax once it is asked for."""
+    """The lines of a function's file, and the function's syntax tree, parsed at first use."""
 
     def __init__(self, function: FunctionType) -> None:
         code = function.__code__
@@ -40,7 +41,11 @@ class Text:
         self._parsed: tuple[ast.FunctionDef, Scopes] | None = None
 
     def postponed_annotations(self) -> list[str]:
-        """The text of locals' annotations that Python did not compile, found without parsing."""
+        """The text of each quoted or postponed annotation in the function, by a rough search.
+
+        This runs at the `def`, before the function is parsed. Extra matches do no harm, since the
+        caller only collects the names in them.
+        """
         text = "".join(self._lines[self._first - 1 : self._last])
         found = re.findall(r"\w *:([^=:\n]+)=(?!=)", text)
         return [x for x in found if self._postpones or x.strip().startswith(("'", '"'))]
@@ -54,12 +59,13 @@ class Text:
             with suppress(ProgramError):
                 tree = self._tree(function)
             if tree is None:
-                self._lines = _lines_of_file(function)  # the file may have been put back
+                self._lines = _lines_of_file(function)  # the edit may have been undone since
                 tree = self._tree(function)
             self._parsed = tree, Scopes(tree)
         return self._parsed
 
     def _tree(self, function: FunctionType) -> ast.FunctionDef:
+        """Parses the function. Raises `ProgramError` if the text is missing or has changed."""
         code = function.__code__
         if code.co_name == "<lambda>":
             raise ProgramError("a lambda cannot be a kernel or a helper; define it with `def`")
@@ -82,13 +88,18 @@ class Text:
         )
 
     def _first_statement(self) -> ast.stmt | None:
-        """It ends at a line that is indented no deeper, unless that is in a string or brackets."""
+        """Parses only the statement at the function's first line. None if there is none.
+
+        The statement ends before a line that is indented no deeper than its first. Such a line may
+        also be inside a string or brackets, so each is tried until the text before it parses.
+        """
         lines, start = self._lines, self._first - 1
         indent = len(lines[start]) - len(lines[start].lstrip())
         for end in range(min(self._last, len(lines)), len(lines) + 1):
             code = lines[end].lstrip() if end < len(lines) else None
             if code is None or (code[:1] not in "#" and len(lines[end]) - len(code) <= indent):
-                # Dedenting would break a multi-line string, so an indented function gets a parent.
+                # Blank lines keep the line numbers. An indented `def` goes under `if True:`, since
+                # dedenting it would change its multi-line strings.
                 with suppress(SyntaxError, ValueError, IndexError):
                     above = "\n" * (start - 1) + "if True:\n" if indent else "\n" * start
                     tree = ast.parse(above + "".join(lines[start:end]), self._file).body[0]
@@ -96,11 +107,11 @@ class Text:
         return None
 
 
-_texts: dict[int, Text] = {}  # by the identity of the code, which a factory's functions share
+_texts: dict[int, Text] = {}  # by `id` of the code object, which a factory's closures share
 
 
 def text_of(function: FunctionType) -> Text:
-    """The text as it was when this code was first seen, since the file may be edited later."""
+    """The text as it was when the function's code was first seen, before any later edit."""
     key = id(function.__code__)
     if not (text := _texts.get(key)):
         text = _texts[key] = Text(function)
@@ -117,7 +128,7 @@ def _lines_of_file(function: FunctionType) -> list[str]:
 
 
 def _mangle(tree: ast.FunctionDef, qualified_name: str) -> None:
-    """Inside a class, Python knows `__name` as `_Class__name`."""
+    """Applies Python's name mangling to `tree`: inside a class, `__x` means `_Class__x`."""
     scopes = re.sub(r"[^.]+\.<locals>\.", "", qualified_name).split(".")[:-1]
     for node in ast.walk(tree) if scopes and scopes[-1].lstrip("_") else ():
         if field := _NAME_FIELDS.get(type(node)):
@@ -129,10 +140,11 @@ def _mangle(tree: ast.FunctionDef, qualified_name: str) -> None:
 def _recompiled(
     function: FunctionType, tree: ast.FunctionDef, lines: list[str]
 ) -> Iterator[CodeType]:
-    """The text's code in each setting that it may have been compiled in, the cheapest first.
+    """Yields code objects compiled from the text, of which one should match the function's.
 
-    Python compiles `name.f()` differently if the file imports `name`, and a notebook compiles each
-    statement as if nothing were imported.
+    Bytecode depends on context: `name.f()` compiles differently if the file imports `name`, and a
+    notebook compiles each statement with no imports in sight. So this compiles the function alone
+    with its modules imported, then with none, and last the whole file, which is the slowest.
     """
     code = function.__code__
     outer = function.__globals__
@@ -140,6 +152,7 @@ def _recompiled(
     imported = [name for name in used if isinstance(outer.get(name), ModuleType)]
 
     def compiled(module: ast.Module | str) -> Iterator[CodeType]:
+        """Every code object in `module`, at any depth; none if it does not compile."""
         flags = code.co_flags & _POSTPONED | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         stack = []
         with suppress(SyntaxError, ValueError, RecursionError):
@@ -149,6 +162,7 @@ def _recompiled(
             stack += (x for x in found.co_consts if isinstance(x, CodeType))
 
     for names in imported, []:
+        # An enclosing function supplies the closed-over variables, as its parameters.
         imports = "".join(f"import {name}\n" for name in names)
         module = ast.parse(f"{imports}def enclosing({', '.join(code.co_freevars)}): pass")
         enclosing = module.body[-1]
@@ -161,6 +175,7 @@ def _recompiled(
 
 
 def _is_same(running: CodeType, other: CodeType) -> bool:
+    """Whether two code objects are equal, apart from their flags and line numbers."""
     if other.co_name != running.co_name:
         return False
     placed = other.replace(
@@ -168,7 +183,8 @@ def _is_same(running: CodeType, other: CodeType) -> bool:
         co_firstlineno=running.co_firstlineno,
         co_linetable=running.co_linetable,
     )
-    # A local's annotation leaves no trace in the code, except that it moves the value's columns.
+    # Compare columns too. A local's annotation compiles to no bytecode, so an edit to it shows
+    # only as a shift in the columns of the assigned value.
     return placed == running and (
         other.co_linetable == running.co_linetable
         or all(
@@ -179,7 +195,10 @@ def _is_same(running: CodeType, other: CodeType) -> bool:
 
 
 def _is_only_rewritten(function: FunctionType) -> bool:
-    """Whether an import hook, such as pytest's, made the code from a file that has not changed."""
+    """Whether a mismatch can be blamed on an import hook, such as pytest's, and not on an edit.
+
+    That is so if the module has a custom loader, and its file is older than ferrule's import.
+    """
     loader = function.__globals__.get("__loader__")
     try:
         unchanged = os.path.getmtime(function.__code__.co_filename) < _IMPORTED_AT

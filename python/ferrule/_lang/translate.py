@@ -1,4 +1,4 @@
-"""From a kernel function to a validated `Program`."""
+"""Runs the front end's passes, from a kernel's source to a validated `Program`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from ferrule._lang.annotations import ArrayType, scalar_type
 from ferrule._lang.body import Body
 from ferrule._lang.plan import Plan
 from ferrule._lang.source import Source
-from ferrule._lang.statements import Call
-from ferrule._lang.unrolling import BUDGET, Survey, Unroller
+from ferrule._lang.statements import FunctionTranslator
+from ferrule._lang.unroll_survey import BUDGET, Survey
+from ferrule._lang.unrolling import Unroller
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
@@ -23,6 +24,8 @@ from ferrule.ir._nodes import error_at
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords of `@fr.kernel`."""
+
     workgroup_size: tuple[int, int, int] = (256, 1, 1)
     checked: bool = True
     fast_math: bool = False
@@ -43,8 +46,11 @@ def parameter_type(annotation: object) -> ArrayType | DType:
 def translate(
     source: Source, options: Options, given: Mapping[str, Any] | None = None
 ) -> ir.Program:
-    """`given` makes a template concrete: it has the element type of each `In[Any]` parameter, and
-    the value of each keyword-only one."""
+    """Translates a kernel, in as many attempts as its `Plan` needs.
+
+    For a template, `given` has the element type of each `In[Any]` parameter, and the value of each
+    keyword-only parameter.
+    """
     plan, definition = Plan(), source.locate(source.tree)
     while True:
         body = Body(options.index, plan)
@@ -55,7 +61,8 @@ def translate(
                 return _program(body, options)
         except ProgramError as error:
             if not plan.revise():
-                raise error if "\n" in str(error) else error_at(definition, str(error)) from None
+                quotes_a_line = "\n" in str(error)
+                raise error if quotes_a_line else error_at(definition, str(error)) from None
         except RecursionError:
             raise error_at(body.location, "this is nested too deeply; split it up") from None
         else:
@@ -64,41 +71,47 @@ def translate(
 
 def _translate_body(body: Body, source: Source, given: Mapping[str, Any]) -> None:
     try:
-        Call(body, source).run(_parameters(body, source, source.tree.args, given))
+        FunctionTranslator(body, source).run(_parameters(body, source, source.tree.args, given))
     except ProgramError as error:
         raise error_at(body.location, str(error)) from None
 
 
 def _program(body: Body, options: Options) -> ir.Program:
-    def validated(entry: Sequence[ir.Stmt]) -> ir.Program:
-        program = ir.Program(
-            tuple(body.buffers.values()),
-            options.workgroup_size,
-            tuple(entry),
-            checked=options.checked,
-            fast_math=options.fast_math,
-            index=options.index,
-        )
-        program.validate()
-        return program
-
+    """Unrolls the translated body, if anything could gain from that, and validates the result."""
     if not body.picks and all(b.kind is not ir.MemoryKind.LOCAL for b in body.buffers.values()):
-        return validated(body.statements)
+        return _validated(body, body.statements, options)
     survey, rolled, buffers = Survey(body), body.statements, dict(body.buffers)
     chosen = survey.choose(BUDGET)
     try:
-        return validated(Unroller(body, survey.assigned, chosen).entry(rolled))
+        return _validated(body, Unroller(body, survey.assigned, chosen).entry(rolled), options)
     except ProgramError:
-        # Registers take no local memory, and only they can be seen to agree at a barrier.
-        if (more := survey.choose(16 * BUDGET)) == chosen:
+        # More unrolling can make a kernel valid. A `Pick` that is not folded takes local memory,
+        # which is limited. And a load from a local array counts as varying between threads, so a
+        # barrier under a test of such a value is refused.
+        more = survey.choose(16 * BUDGET)
+        if more == chosen:
             raise
-    body.buffers = buffers
-    return validated(Unroller(body, survey.assigned, more).entry(rolled))
+    body.buffers = buffers  # without the arrays that the first try added
+    return _validated(body, Unroller(body, survey.assigned, more).entry(rolled), options)
+
+
+def _validated(body: Body, entry: Sequence[ir.Stmt], options: Options) -> ir.Program:
+    program = ir.Program(
+        tuple(body.buffers.values()),
+        options.workgroup_size,
+        tuple(entry),
+        checked=options.checked,
+        fast_math=options.fast_math,
+        index=options.index,
+    )
+    program.validate()
+    return program
 
 
 def _parameters(
     body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Declares the kernel's parameters in `body`, and returns the value of each by name."""
     arguments = {a.arg: v.from_python(given[a.arg]) for a in declared.kwonlyargs if a.arg in given}
     if (
         declared.vararg

@@ -1,7 +1,8 @@
-"""What an expression stands for during translation, and the types that it takes.
+"""The values that expressions have during translation, and the rules for their types.
 
-A value is a `Scalar`, a `Vector`, an `Array`, a tuple of values, or any Python constant. A Python
-number is a literal: it has no type until it meets one.
+A value is a `Scalar`, a `Vector`, an `Array`, a tuple of values, or any other Python object, which
+is a constant. A Python number is a literal: arithmetic on literals is Python's own, and a literal
+takes a kernel type only when it is combined with a typed value, stored or cast.
 """
 
 from __future__ import annotations
@@ -35,24 +36,30 @@ from ferrule.ir._frozen import internal
 
 
 class Elastic(int):
-    """An integer literal that came from a variable, or was computed from one that did.
+    """An integer literal that was read from a variable, or computed from one that was.
 
-    Where a plain literal is refused for not fitting the type that it meets, this one does what a
-    run-time i64 would: it widens the arithmetic, and wraps in a cast or a store.
+    A plain literal that does not fit the other operand's type is an error. An elastic one acts as
+    a run-time i64 would: it widens the operation to 64 bits, and wraps in a cast or a store.
     """
 
 
 class Choice(NamedTuple):
-    """Literals of which one is chosen at run time. Each still has no type until it meets one."""
+    """Several literals, of which one is selected at run time, as in `TABLE[i]` or `8 if c else 40`.
 
-    selector: ir.Expr  # an index, or a condition that chooses the first of two
+    Arithmetic with another literal is applied to each item in Python, so the result is still exact.
+    """
+
+    selector: ir.Expr  # an index into `items`, or a condition: true selects the first of two
     index_type: DType | None  # None for a condition
     items: tuple[int | float, ...]
 
 
 @internal
 class Pick:
-    """`items[index]`. It stands in for an IR expression until `unrolling` replaces it."""
+    """`items[index]`, for a run-time index.
+
+    The IR has no such node. This stands in for an `ir.Expr` until `unrolling` replaces it.
+    """
 
     dtype: DType
     items: tuple[ir.Expr, ...]
@@ -62,13 +69,14 @@ class Pick:
 
 @dataclass(frozen=True)
 class Scalar:
-    """One number of a kernel's type."""
+    """One typed number: an IR expression, and its type."""
 
     expr: ir.Expr
     dtype: DType
-    choice: Choice | None = None
-    present: ir.Expr | None = None  # if the value may be None: false then, and `expr` is 0
-    from_u64: bool = False  # an i64 that `int()` made of a u64: a set top bit is not a sign
+    choice: Choice | None = None  # set if the value is one of some literals; `dtype` is a default
+    # Set if the value may be None: a run-time flag that is false for None, when `expr` is 0.
+    present: ir.Expr | None = None
+    from_u64: bool = False  # an i64 that `int()` made from a u64, so its top bit is not a sign
 
 
 @dataclass(frozen=True)
@@ -87,9 +95,9 @@ class Array:
 
 
 class Listed(tuple[Any, ...]):
-    """A list, which a kernel uses as it does a tuple. It still equals no tuple."""
+    """A Python list, as a tuple. Like the list, it is not equal to any plain tuple."""
 
-    origin: list[Any]
+    origin: list[Any]  # the list itself, for `is`
     __hash__ = tuple.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -100,7 +108,7 @@ class Listed(tuple[Any, ...]):
 
 
 def from_python(value: Any) -> Any:
-    """A global or closed-over value. NumPy scalars keep their type, except float64."""
+    """A Python object as a value. A NumPy scalar keeps its type, but a float64 is a literal."""
     if isinstance(value, np.generic):
         if dtype := from_numpy(value.dtype):
             return Scalar(ir.Const(dtype, int.from_bytes(value.tobytes(), "little")), dtype)
@@ -116,6 +124,7 @@ def from_python(value: Any) -> Any:
 
 
 def is_constant(value: Any) -> bool:
+    """Whether `value` is plain Python. A `Scalar` is not, even if it holds an `ir.Const`."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
     return not isinstance(value, Scalar | Vector | Array)
@@ -126,7 +135,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def literals(value: Any) -> tuple[Any, ...]:
-    """The literals that a value may be; none if it has a type."""
+    """The literals that `value` may be: itself, the items of its `Choice`, or none."""
     if isinstance(value, Scalar):
         return value.choice.items if value.choice else ()
     return (value,) if isinstance(value, int | float) else ()
@@ -166,7 +175,7 @@ def constant_int(value: Any, what: str) -> int:
 
 
 def presence(value: Any) -> ir.Expr:
-    """Whether the value is something other than None."""
+    """The run-time condition `value is not None`."""
     if isinstance(value, Scalar) and value.present:
         return value.present
     return FALSE if value is None else TRUE
@@ -186,7 +195,10 @@ def pick(items: Sequence[Any], index: Scalar) -> Scalar:
 
 
 def chosen(like: Scalar, items: Sequence[Any], dtype: DType | None = None) -> Scalar:
-    """The one of `items` that the selector of `like` chooses: a literal, unless given `dtype`."""
+    """Selects among the literals `items`, with the selector of the `Choice` in `like`.
+
+    The result is again a `Choice`, unless `dtype` gives it a fixed type.
+    """
     assert like.choice
     choice = None if dtype else like.choice._replace(items=tuple(map(elastic, items)))
     dtype = dtype or unified_type(items)
@@ -198,12 +210,15 @@ def chosen(like: Scalar, items: Sequence[Any], dtype: DType | None = None) -> Sc
 
 
 def is_looked_up(value: Any) -> bool:
-    """Whether `value` is chosen by an index, so that new literals would need a new table."""
+    """Whether `value` is a `Choice` by index. Each different set of items then costs a table."""
     return isinstance(value, Scalar) and bool(value.choice and value.choice.index_type)
 
 
 def scalar(value: Any, dtype: DType | None = None) -> Scalar:
-    """Gives a literal `dtype`, or else its own: bool_, i32 or f32. A float stays a float."""
+    """`value` as a `Scalar`. A literal takes `dtype`, or by default bool_, i32 or f32.
+
+    A float literal never takes an integer type, and an `Elastic` that does not fit takes 64 bits.
+    """
     if isinstance(value, Scalar):
         return value
     if not isinstance(value, int | float):
@@ -218,6 +233,7 @@ def scalar(value: Any, dtype: DType | None = None) -> Scalar:
 
 
 def cast(value: Any, dtype: DType) -> Scalar:
+    """An explicit cast, as `fr.i32(value)` is. A `Scalar` that is None at run time gives 0."""
     if isinstance(value, float) and not is_float(dtype):
         value = _truncated(value, dtype) if is_integer(dtype) else bool(value)
     typed = scalar(value, dtype)
@@ -239,13 +255,13 @@ def int_of_u64(value: Scalar) -> Scalar:
 
 
 def converted(value: Any, dtype: DType) -> Scalar:
-    """A cast that is not written out, and so leaves None as None."""
+    """An implicit conversion, as an annotation makes. Unlike `cast`, it leaves None as None."""
     result = cast(0 if value is None else value, dtype)
     return replace(result, present=presence(value)) if may_be_none(value) else result
 
 
 def stored(value: Any, dtype: DType) -> ir.Expr:
-    """The operand of a store to an array of `dtype`. The store converts a value that has a type."""
+    """The operand of a store to an array of `dtype`. `ir.Store` itself converts typed values."""
     return (cast(value, dtype) if literals(value) else scalar(value)).expr
 
 
@@ -260,7 +276,10 @@ def _holds(dtype: DType, number: int) -> bool:
 
 
 def widened(dtype: DType) -> DType:
-    return dtype if dtype.itemsize >= 4 else f32 if is_float(dtype) else i32
+    """The type in which arithmetic on `dtype` is done: narrow types become f32 or i32."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return f32 if is_float(dtype) else i32
 
 
 def common_type(values: Sequence[Any]) -> DType:
@@ -276,7 +295,7 @@ def common_type(values: Sequence[Any]) -> DType:
             types.append(typing.cast(Scalar, value).dtype)
     if any(map(is_float, types)) or any(isinstance(number, float) for number in numbers):
         return f32
-    # An unsigned value fits every wider type, so it sides with the other operand.
+    # Take the widest type. A narrower unsigned operand fits it whether it is signed or not.
     size = max([4, *(t.itemsize for t in types)])
     widest = {t for t in types if t.itemsize == size} or {i32}
     dtype = widest.pop()
@@ -295,11 +314,11 @@ def require_fit(values: Sequence[Any], dtype: DType) -> None:
     for value in values if is_integer(dtype) else ():
         for number in literals(value):
             if not _holds(dtype, number):
-                ir.Const.of(number, dtype)
+                ir.Const.of(number, dtype)  # raises the error
 
 
 def unified_type(values: Sequence[Any]) -> DType:
-    """The type of something that may be any of these: theirs, if they agree."""
+    """The type of a value that may be any of `values`. If they share a type, it is not widened."""
     types = {
         v.dtype if isinstance(v, Scalar) else bool_ if type(v) is bool else None for v in values
     }
@@ -311,7 +330,7 @@ def unified_type(values: Sequence[Any]) -> DType:
 
 
 def fits(value: Any, dtype: DType) -> bool:
-    """Whether a variable of `dtype` can take a number without a cast."""
+    """Whether a variable of `dtype` can be assigned `value` without an explicit cast."""
     if numbers := literals(value):
         if is_integer(dtype):
             return all(isinstance(n, int) and _holds(dtype, n) for n in numbers)
@@ -324,7 +343,7 @@ def fits(value: Any, dtype: DType) -> bool:
 
 
 def kept_wide(value: Any, dtype: DType) -> Any:
-    """An integer as `dtype`, if that is a wider integer type. Any other value as it is."""
+    """Converts an integer that fits the integer type `dtype`. Any other value is unchanged."""
     is_number = isinstance(value, Scalar | int)
     if not (is_number and is_integer(dtype) and fits(value, dtype)):
         return value
@@ -332,7 +351,10 @@ def kept_wide(value: Any, dtype: DType) -> Any:
 
 
 def as_wide_as(value: Any, other: Any) -> Any:
-    """Gives `value` the 64-bit integer types of `other`, which a constant condition passed over."""
+    """Widens the integers in `value` to 64 bits wherever the matching part of `other` has 64.
+
+    `other` is the value on the side that a constant condition skipped.
+    """
     match value, other:
         case tuple(), tuple() if len(value) == len(other) and not is_constant(other):
             return tuple(map(as_wide_as, value, other))
@@ -344,7 +366,7 @@ def as_wide_as(value: Any, other: Any) -> Any:
 
 
 def may_widen(value: Any) -> bool:
-    """Whether `as_wide_as` could change it."""
+    """Whether `value` has an integer that `as_wide_as` could widen."""
     if isinstance(value, Vector | tuple):
         return any(map(may_widen, value.items if isinstance(value, Vector) else value))
     if isinstance(value, Scalar):
@@ -353,6 +375,7 @@ def may_widen(value: Any) -> bool:
 
 
 def elementwise(function: Callable[..., Any], *values: Any) -> Any:
+    """Calls `function`, once for each element if any value is a vector. Scalars are broadcast."""
     widths = {len(v.items) for v in values if isinstance(v, Vector)}
     if not widths:
         return function(*values)
