@@ -1,4 +1,9 @@
-"""Random well-typed programs, and the plain interpreter that says what they must give."""
+"""Random kernels for differential tests, each with an independent reference.
+
+`generator` builds IR programs from `expressions`, and `interpreter` says what they must give. The
+`python_*` modules write kernels as Python text, and CPython says what those must give. `running`
+runs a case on a device, and `targets` on each instruction set and C compiler.
+"""
 
 import os
 
@@ -11,5 +16,5 @@ __all__ = ["Case", "assert_same_bits", "generate", "interpret", "seeds"]
 
 
 def seeds(count, first=0):
-    """FERRULE_TEST_PROGRAMS=N asks each test for N programs, for a long run."""
+    """The seeds of `count` programs. FERRULE_TEST_PROGRAMS overrides `count`, for a long run."""
     return range(first, first + int(os.environ.get("FERRULE_TEST_PROGRAMS", count)))

@@ -1,4 +1,4 @@
-"""A program with everything that one dispatch of it needs, and what comes of that dispatch."""
+"""A test case (a program with its arguments and grid), and the outcome of dispatching it."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Outcome:
     faulted: bool
 
     def assert_equals(self, expected, program):
-        """Bit for bit, except that any NaN stands for any other, and for inexact functions."""
+        """Compares bits, but all NaNs are equal, and inexact functions get their tolerance."""
         assert self.faulted == expected.faulted
         names = {b.binding: b.name for b in program.buffers if not b.has_static_element_count}
         for slot, (got, want) in enumerate(zip(self.args, expected.args, strict=True)):

@@ -1,4 +1,4 @@
-"""Random expressions whose results are exactly defined."""
+"""Random IR expressions whose results are defined bit for bit."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ from ferrule import ir
 from ferrule.ir import Op
 from programs.values import DTYPES, FLOATS, INTEGERS, NUMBERS, sample
 
-# Which threads must agree on a value: the workgroup, a SIMD group, or none.
+# A `level` here is a uniformity: a value is the same in the whole workgroup, the same in each SIMD
+# group, or free to differ in each thread.
 GROUP, SIMD, THREAD = range(3)
 
 _ARITHMETIC = (Op.ADD, Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX)
@@ -24,7 +25,7 @@ class Variable:
     name: str
     dtype: fr.DType
     level: int
-    control: int | None = None  # the level of the block that declares it, if it may be assigned
+    control: int | None = None  # for a mutable variable, the level of the block that declares it
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Array:
     name: str
     dtype: fr.DType
     shape: tuple
-    level: int = GROUP  # of an element at an index that all threads share
+    level: int = GROUP  # the level of an element that is loaded at a uniform index
 
 
 class Expressions:
@@ -86,7 +87,7 @@ class Expressions:
             return apply(op, *operands(*types))
         if dtype in INTEGERS and self.chance(0.05):
             base, exponent = operands(dtype, dtype)
-            if not self.faults:  # a negative exponent is one
+            if not self.faults:  # a negative exponent would fault
                 exponent = apply(Op.AND, exponent, ir.Const.of(pick([3, 63]), dtype))
             return apply(Op.POW, base, exponent)
         binary = (Op.DIV, Op.MUL) if dtype is fr.f32 else (*_BITWISE, Op.SHL, Op.SHR)
@@ -94,7 +95,7 @@ class Expressions:
 
     def condition(self, level, depth=2):
         pick, roll = self.random.choice, self.random.random()
-        if roll < 0.3:  # as guards are written
+        if roll < 0.3:  # an id against a constant, as in a kernel's usual guard
             sides = [self.counting(level), self.number(pick([0, 1, 5, 16, 31, 32, 33, 64, 70]))]
             return apply(pick(_COMPARISONS), *self.random.sample(sides, 2))
         if roll < 0.45:
@@ -122,7 +123,7 @@ class Expressions:
         )
 
     def counting(self, level):
-        """An id or a length, perhaps moved or masked: what the CPU's analysis reasons about."""
+        """An id or a length, perhaps offset, scaled or masked, to exercise uniformity analysis."""
         pick, axis = self.random.choice, self.random.choice([0, 0, 0, 0, 1, 2])
         if level < THREAD or self.chance(0.15):
             array = pick(self.readable)

@@ -1,4 +1,4 @@
-"""The float functions whose results are not exact, and how close they must come."""
+"""The float functions whose results are not exact, with their references and tolerances."""
 
 import math
 
@@ -8,7 +8,7 @@ import ferrule as fr
 from ferrule.ir import Op
 from programs.values import assert_same_bits, edges
 
-# The largest error that docs/kernels.md allows, in units of the result's last place.
+# For each: the intrinsic, a float64 reference, and the error in ULPs that docs/kernels.md allows.
 FUNCTIONS = {
     "exp": (fr.exp, np.exp, 4),
     "log": (fr.log, np.log, 4),
@@ -18,7 +18,8 @@ FUNCTIONS = {
     "cos": (fr.cos, np.cos, 4),
     "erf": (fr.erf, np.vectorize(math.erf), 4),
 }
-# The operators that a generated program may not build on, with the rows of the output for them.
+# The operators whose bits differ between backends, each with its reference and ULPs. A generated
+# program stores their results in INEXACT_OUTPUT, one row for each, and computes nothing from them.
 INEXACT = {Op[name.upper()]: rest for name, (_, *rest) in FUNCTIONS.items() if name != "rsqrt"}
 INEXACT[Op.POW] = [np.power, 16]
 INEXACT_OUTPUT = "inexact"

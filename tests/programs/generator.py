@@ -1,9 +1,9 @@
 """Seeded programs that are well typed, free of races, and sure to end.
 
-A thread writes only elements that it owns, atomics on a common element commute, and shared memory
-is read only between two barriers. Some programs index out of bounds on purpose; those have no
-`Loop`, since a fault may cut one short. The result of an inexact function goes to an output of its
-own, and nothing else depends on it.
+A thread writes only its own elements, atomics on a contended element commute, and shared memory is
+read only between two barriers. Some programs index out of bounds on purpose. Those have no `Loop`,
+since a fault may end a `Loop` early. The result of an inexact function goes to an output of its
+own, and nothing else depends on that result.
 """
 
 import itertools
@@ -72,7 +72,8 @@ class _Generator(Expressions):
         self.buffers, self.args, self.dynamic, self.body = [], [], [], []
         self.outputs, self.locals, self.shareds, self.counters = [], [], [], []
         self.names = (f"v{number}" for number in itertools.count())
-        # How far threads may have parted: here, at each open loop's exits, and by returning.
+        # Three levels of divergence: of the current block, of each open loop (which limits the
+        # jumps inside it), and of the returns so far.
         self.control, self.loops, self.returned = GROUP, [], GROUP
 
     def case(self, statements):
@@ -81,7 +82,7 @@ class _Generator(Expressions):
         while self.budget > 0:
             self._statement(depth=0)
         if self.cooperative and self.returned == GROUP:
-            self.body.append(ir.Barrier())  # all that is recorded below must outlast it
+            self.body.append(ir.Barrier())  # the values recorded below must survive a barrier
         self._record_all(self.variables[-10:])
         for local in self.locals:
             self._record_array(local)
@@ -153,14 +154,14 @@ class _Generator(Expressions):
             )
 
     def _declare_local(self):
-        """Its elements differ from thread to thread, or one thread could read another's unseen."""
+        """Fills a local array differently in each thread, so that reading another's copy shows."""
         local = self._scratch(MemoryKind.LOCAL, self.random.choice([2, 5, 9]))
         for j in range(*local.shape):
             mixed = apply(Op.MUL, ir.Var("thread"), self.number(self.random.randrange(1, 99, 2)))
             own = apply(Op.MOD, mixed, self.number(2 if local.dtype is fr.bool_ else 127))
             self.body.append(ir.Store(local.name, [self.number(j)], own))
         self.locals.append(local)
-        self.readable += [local] * self.chance(0.7)  # and so indexed at run time
+        self.readable += [local] * self.chance(0.7)  # readable ones get run-time indices
 
     # Statements
 
@@ -209,7 +210,7 @@ class _Generator(Expressions):
         self.random.choices(list(weights), list(weights.values()))[0](depth)
 
     def _record_all(self, variables):
-        """Folds values into the thread's trace, so that a wrong one cannot go unseen."""
+        """Hashes the variables into the thread's `trace` element, so that a wrong value shows."""
         for variable in variables:
             value = ir.Var(variable.name)
             if variable.dtype in (fr.f32, fr.f16, fr.bf16):
@@ -237,7 +238,7 @@ class _Generator(Expressions):
 
     def _new_variable(self, depth):
         dtype, level = self.random.choice([*NUMBERS, *DTYPES]), self._level()
-        # At or below the block's level, a loop that some threads have left could not assign it.
+        # `_assign` changes a mutable variable only in blocks that are at least as uniform as it is.
         self._let(self.of(dtype, level), dtype, level, mutable=self.chance(0.6))
 
     def _assign(self, depth):
@@ -324,7 +325,7 @@ class _Generator(Expressions):
 
     def _atomic(self, depth):
         name = next(self.names)
-        if self.chance(0.5):  # the old value of a common element would depend on the order
+        if self.chance(0.5):  # a contended element: its old value depends on order, so is unused
             array, op = self.random.choice(self.counters)
             self.body.append(
                 ir.Atomic(
@@ -357,7 +358,7 @@ class _Generator(Expressions):
         self.body.append(ir.If(condition, *blocks))
 
     def _jump(self, depth):
-        """A jump may part threads only as far as the loops around it were told to expect."""
+        """Adds a conditional jump that is no more divergent than the loops that it leaves."""
         kind = (
             self.random.choice([ir.Break, ir.Break, ir.Continue, ir.Continue, ir.Return])
             if self.loops
@@ -393,7 +394,7 @@ class _Generator(Expressions):
         size *= self.random.choice([1, 1, -1]) if signed else 1
         step = ir.Const.of(size, dtype)
         span = apply(Op.MUL, ir.Cast(dtype, self.below(4, level)), step)
-        if self.chance(0.2):  # a step that is known late, and may be 0
+        if self.chance(0.2):  # a run-time step, which may be 0
             step = apply(Op.MUL, step, ir.Cast(dtype, self.below(3, level)))
         with self._loop(level) as block:
             self.variables.append(Variable(name, dtype, level))

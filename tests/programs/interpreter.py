@@ -1,7 +1,7 @@
-"""Runs a program one thread at a time, with NumPy's scalar arithmetic.
+"""The reference interpreter: runs a program one thread at a time, in NumPy's scalar arithmetic.
 
-It shares nothing with lowering. Each thread is a generator that stops at a barrier or a SIMD
-operation; the latter must be the whole value of a `Let`.
+It shares no code with lowering. Each thread is a Python generator that yields at a barrier or a
+SIMD operation. A SIMD operation is supported only as the whole value of a `Let`.
 """
 
 import functools
@@ -34,7 +34,7 @@ def cast(value, dtype):
 
 
 def fma(a, b, c):
-    """The product is exact in a double. An inexact sum is made odd, so it may round twice."""
+    """The product is exact in a double. Rounding the sum to odd makes the second rounding safe."""
     product, addend = float(a) * float(b), float(c)
     total = product + addend
     lost = math.isfinite(total) and math.fsum([product, addend, -total])
@@ -143,7 +143,7 @@ class _Thread:
         return np.uint64(pow(int(base), abs(int(exponent)), 2**64)).astype(base.dtype)
 
     def elements(self, buffer, indices, width=1):
-        """A view of the array or, out of bounds, some zeros that belong to nothing."""
+        """A view of `width` elements. Out of bounds, it notes a fault and gives throwaway zeros."""
         array, (*rows, start) = self.memory[buffer], [int(self.value(index)) for index in indices]
         rows_exist = all(0 <= row < n for row, n in zip(rows, array.shape, strict=False))
         if rows_exist and 0 <= start <= array.shape[-1] - width:
@@ -210,7 +210,7 @@ class _Thread:
 
 
 def _run_simd_group(lanes):
-    """To the next barrier, or to the end. True at a barrier."""
+    """Runs one SIMD group's threads to their next barrier (True) or to their end (False)."""
 
     def resume(lane, answer):
         try:

@@ -1,7 +1,8 @@
 """Random expressions that mean the same to CPython and to a kernel.
 
-Each kind of value stays in a range where the kernel's arithmetic is exact, provided that the value
-has its kind's type. Many forms overflow a narrower type, so that a wrong type shows in the result.
+A "kind" is the type that the front end should infer for a value. Values of each kind stay in the
+range below, where that type's arithmetic is exact. Many expressions would overflow a narrower type,
+so a wrongly inferred type shows in the result.
 
     bool
     i32   up to 100,000 in size, so that a square needs 64 bits
@@ -17,7 +18,7 @@ KINDS = ("bool", "i32", "u32", "i64", "u64", "f32")
 # What a variable or a result of each kind can take without a cast.
 NARROWER = {"i64": ("i32", "i32", "u32"), "u64": ("u32",)}
 
-# The globals, and the factory's arguments, that the forms name.
+# The globals that the expressions use.
 GLOBALS = """\
 ON, OFF, NOTHING = True, False, None
 TABLE, SHIFTS, WEIGHTS = (3, -1, 40000), (5, 33, 40), (0.5, -2, 1.25)
@@ -159,11 +160,11 @@ class Expressions:
         return re.sub(r"\{(\w+)\}", part, form)
 
     def test(self, depth=1):
-        """It may be constant, but it must not change a type as a test of globals may."""
+        """A condition that reads a local, so that it is typed as at run time even if constant."""
         name = self.random.choice(self.named("i32"))
         form = self.random.choice(["({} % 2 == 0)", "({} > {{i32}})", "({} % 3 != {{i32}} % 3)"])
         return self.fill(form.format(name), depth)
 
     def narrower(self, kind, depth=1):
-        """A value that becomes a `kind` only because it meets one."""
+        """An expression of `kind`, or of a narrower kind that converts to `kind` implicitly."""
         return self.of(self.random.choice([kind, *NARROWER.get(kind, ())]), depth)

@@ -1,4 +1,4 @@
-"""Seeded kernels in Python, for which CPython, running the same text, says what they must give."""
+"""Seeded kernels as Python text. CPython runs the same text to give the expected result."""
 
 import ast
 import enum
@@ -38,7 +38,7 @@ def load(path, source):
 
 
 def module(seed, length=6):
-    """Defines `make()`, a factory for a kernel that takes `arguments(seed)`."""
+    """The text of a module whose `make()` returns a kernel that takes `arguments(seed)`."""
     rng, helpers, lines = random.Random(seed), [], []
     for number in range(rng.randint(1, (length + 1) // 2)):
         helper, written = python_statements.helper(rng, f"helper{number}", helpers[:1])
@@ -47,7 +47,7 @@ def module(seed, length=6):
     function = Function(rng, helpers, {f"my_{kind}": kind for kind in _ARRAYS})
     function.values.variables |= {"count": "i32", "scale": "f32"}
     function.fixed |= {"count", "scale"}
-    # A test of a closed-over value alone would select a template's variant, so a local holds each.
+    # Copy the closed-over values to locals: a test of a closed-over value is typed as a template's.
     body = ["count, scale = given_count, given_scale"]
     body += [f"my_{kind} = {kind}s[position()]" for kind in _ARRAYS]
     body += [*function.block(length), *function.show_all()]
@@ -84,7 +84,7 @@ def in_cpython(source, args):
 
 
 def _exactly(dtype):
-    """A cast, which the generator must never ask to wrap or to round."""
+    """A cast for plain Python numbers. It asserts that the value needs no wrapping or rounding."""
 
     def cast(value):
         number = (float if np.dtype(dtype).kind == "f" else int)(value)
@@ -108,7 +108,7 @@ _PLAIN = SimpleNamespace(
 
 
 class _Conversions(ast.NodeTransformer):
-    """Drops the imports, and writes out the manual's rule that an annotation converts."""
+    """Drops the imports, and turns each annotation into the cast that it means in a kernel."""
 
     def visit_Import(self, node):
         return None

@@ -1,6 +1,7 @@
 """Random functions over the expressions of python_expressions.py.
 
-Each variable keeps one kind. Values reach the result through `note`, which hashes them in order.
+Each variable keeps one kind. Generated code passes values to `note`, which hashes them in order
+into the kernel's output.
 """
 
 import itertools
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 from programs.python_expressions import KINDS, NARROWER, Expressions
 
-_LONG = (31, 32, 33, 40)  # steps, on both sides of the unrolling limit
+_LONG = (31, 32, 33, 40)  # trip counts, on both sides of the unrolling limit
 _TYPES = {"bool": "fr.bool_", **{kind: f"fr.{kind}" for kind in KINDS[1:]}}
 _AS_I64 = {"u64": "fr.i64({} % 1000003)", "f32": "int({} * 4)"}
 # These overflow if the value has a narrower type than its kind.
@@ -40,7 +41,7 @@ class Helper:
                 value = expressions.of(rng.choice(["f32", "i32"]), rng.choice([0, depth]))
             else:
                 value = (expressions.narrower if annotation else expressions.of)(kind, depth)
-            if kind == "i32" and rng.random() < 0.4:  # so that its tests become constant
+            if kind == "i32" and rng.random() < 0.4:  # a literal, so the helper's tests fold
                 value = rng.choice(["2", "3", "2.5" if annotation else "4"])
             by_name |= rng.random() < 0.15
             arguments.append(f"{name}={value}" if by_name else value)
@@ -276,7 +277,7 @@ class Function:
         return [f"{name} = 0", *loop, self.show(name)]
 
     def rare(self):
-        """Loops that mean something only with a constant counter, and one in a triangle."""
+        """Loops that are right only if expanded, including a triangular nest."""
         j, k, pairs = self.name("j"), self.name("j"), self.name("t")
         return self.random.choice(
             [
@@ -297,7 +298,7 @@ class Function:
 
 
 def helper(rng, name, helpers):
-    """Gives a `Helper` and its lines."""
+    """Returns a random `Helper`, and the lines that define it."""
     kinds = ["i32", *rng.choices(KINDS, k=rng.randint(1, 2))]
     parameters, written = [], ["log"]
     for number, kind in enumerate(kinds):

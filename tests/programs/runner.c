@@ -2,7 +2,7 @@
 //
 // Standard input has 64-bit numbers: the counts of groups, words and arrays; the argument block;
 // and for each array its word, its size in bytes and then its bytes. Standard output gets the fault
-// record and the arrays. Each array ends at a page that cannot be touched.
+// record and the arrays. A guard page follows each array, so that an overrun crashes.
 
 #include <dlfcn.h>
 #include <stdio.h>

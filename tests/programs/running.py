@@ -15,7 +15,7 @@ def _download(args):
 
 
 def run(dev, kernel, *args, threads=1, groups=None, **options):
-    """Dispatches `groups` whole groups, or else exactly `threads`, and gives the last array."""
+    """Dispatches `groups` whole groups, or else exactly `threads`, and returns the last array."""
     bound, cb = _upload(dev, args), dev.command_buffer()
     if groups is not None:
         cb.dispatch_groups(kernel, bound, groups, **options)

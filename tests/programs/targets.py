@@ -77,7 +77,7 @@ class Target:
 
 
 def argument_block(case):
-    """The words of csrc/core/base/abi.h, and the word at which each array's address belongs."""
+    """The argument block (csrc/core/base/abi.h), and where each array's address goes in it."""
     words = list(
         struct.unpack("8Q", struct.pack("4Q8I", 0, *case.grid, *case.groups, *case.group, 0, 0))
     )

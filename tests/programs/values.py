@@ -1,4 +1,4 @@
-"""Test data that is thick with the values on which arithmetic goes wrong."""
+"""Random test data with many edge cases: limits, zeros, infinities and NaN."""
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def edges(dtype):
 
 
 def sample(rng, dtype, shape):
-    """A quarter edges, a quarter spread widely, and the rest small."""
+    """An array in which a quarter are edge cases, a quarter are large, and the rest are small."""
     if dtype in FLOATS:
         small, wide = (
             rng.normal(0, 4, shape).astype(dtype),
