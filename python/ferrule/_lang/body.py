@@ -1,6 +1,7 @@
 """The program under construction: its buffers, and the block to which statements are added.
 
-One `Body` serves a kernel and every helper inlined into it, for one attempt at translation.
+One `Body` serves a kernel and every helper inlined into it, for one attempt at translation. A
+"short loop" is a loop that the `Plan` could expand, which would make its counter a constant.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ class Body:
         self.statements, self.location = outer, location
 
     def name(self) -> str:
-        """A fresh IR name. It is a number, so renaming a Python variable causes no recompile."""
+        """A fresh name. Names are numbered, so renaming a Python variable causes no recompile."""
         return f"v{next(self._names)}"
 
     def let(self, value: Scalar) -> Scalar:

@@ -147,7 +147,7 @@ class Expressions:
             # A power may repeat its operands. An integer one can fault, so it needs its own `Let`.
             return self._body.materialise(self._apply(Op.POW, self._body.materialise(operands)))
         if any(isinstance(x, v.Vector) or operators.is_from_u64(x) for x in operands):
-            # The scalars will be used more than once: for each element, or in two alternatives.
+            # A scalar is reused: for each element of a vector, or in both a u64 and an i64 result.
             operands = tuple(
                 self._body.materialise(x) if isinstance(x, v.Scalar) else x for x in operands
             )
@@ -225,7 +225,7 @@ class Expressions:
         raise ProgramError(f"{owner.__name__} has no attribute {name!r}; {hint}")
 
     def _as_wide_as(self, value: Any, test: ast.expr, skipped: ast.expr) -> Any:
-        """Widens the `value` that a constant `test` selected, as if `skipped` could have been."""
+        """Widens the `value` that a constant `test` selected to the 64-bit type of `skipped`."""
         if not (v.may_widen(value) and self.tests_a_local(test)):
             return value
         result = v.as_wide_as(value, self._dry_run(skipped))
@@ -267,7 +267,7 @@ class Expressions:
                 results.append(side())
             blocks.append(statements)
         lets = [s for block in blocks for s in block]
-        has_pick = self._body.picks > picks  # which may become a load, and so may fault
+        has_pick = self._body.picks > picks  # a `Pick` may become a load, which can fault
         if not has_pick and all(map(is_pure, lets)):
             self._body.statements += lets
             selected = operators.select(self._body.materialise(condition), *results)

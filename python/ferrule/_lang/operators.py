@@ -23,7 +23,7 @@ from ferrule.ir._typing import COMPARISONS, FLOAT_FUNCTIONS, result_type
 
 _MAX_MULTIPLIED_POWER = 8  # an integer power up to this is written as multiplications
 _MAX_LITERAL_BITS = 1 << 13  # so that `9 ** 9 ** 9` cannot hang the translation
-_MAX_FLOAT_TABLE = 32  # items of a computed table, which costs each thread a store for each item
+_MAX_FLOAT_TABLE = 32  # the longest `Choice` of floats to compute: each thread stores every item
 _ON_FLOATS = (Op.DIV, Op.FMA, Op.ISNAN, *FLOAT_FUNCTIONS)  # their operands are converted to f32
 _ON_BOOLS = (Op.AND, Op.OR, Op.XOR, Op.NOT, Op.MIN, Op.MAX)  # on bools alone, they give a bool
 _FOR_BOOLS = {Op.MIN: Op.AND, Op.MAX: Op.OR}

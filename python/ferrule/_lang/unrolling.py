@@ -75,7 +75,7 @@ class Unroller:
     """Copies the kernel's statements, with the chosen loops unrolled and fresh variable names."""
 
     def __init__(self, body: Body, assigned: set[str], chosen: frozenset[str]) -> None:
-        """`assigned` has the variables that an `Assign` changes, and `chosen` the counters."""
+        """`assigned` has the variables that an `Assign` changes, `chosen` the loops to unroll."""
         self._body, self._assigned, self._chosen = body, assigned, chosen
         self._replacements: dict[str, Any] = {}  # by original variable: a `Var` or a `Const`
         self._depths: dict[str, int] = {}  # by original variable: the depth of its declaration
@@ -83,7 +83,7 @@ class Unroller:
         self._spills = 0  # how many `Pick`s have become loads
         # A table is a local array that holds a tuple of constants, for all `Pick`s of that tuple.
         self._tables: dict[tuple[ir.Expr, ...], str] = {}
-        self._table_stores: list[ir.Stmt] = []  # which fill the new tables
+        self._table_stores: list[ir.Stmt] = []  # the stores that fill the newest tables
 
     def entry(self, statements: Sequence[ir.Stmt]) -> tuple[ir.Stmt, ...]:
         """Copies the entry block. A table is filled before the top-level statement that uses it."""
