@@ -69,7 +69,7 @@ nb::object explain(std::span<const std::shared_ptr<const Recording>> batches) {
 }
 
 void rebind(PyTape& self, nb::handle old, nb::handle fresh) {
-  const nb::list pairs(call_hook("pairs", old, fresh));
+  const nb::list pairs(call_hook("rebind_pairs", old, fresh));
   std::vector<Move> moves;
   for (nb::handle pair : pairs)
     moves.push_back({&to_view(pair[0], "old"), &to_view(pair[1], "new")});

@@ -7,17 +7,21 @@
 namespace ferrule::python {
 namespace {
 
-// Has the lane's thread run `errand()` once the job has ended. Returns the watcher's ticket.
+// Posts `function` to `thread` once the work has ended. Returns a ticket for Queue::unwatch.
 template <class Function>
-uint64_t when_ended(const Submitted& work, Lane lane, Function errand) {
-  // The watcher owns the errand until it posts it.
-  const auto owned = std::make_shared<std::unique_ptr<Function>>(new Function(std::move(errand)));
-  const auto run = [](void* argument) {
-    (*std::unique_ptr<Function>(static_cast<Function*>(argument)))();
+uint64_t when_ended(const Submitted& work, TaskThread thread, Function function) {
+  // The watcher owns `function` until it posts the task, which then takes over. The shared_ptr is
+  // there because a watcher is a std::function, and so must be copyable.
+  const auto owned = std::make_shared<std::unique_ptr<Function>>(new Function(std::move(function)));
+  const auto run_and_delete = [](void* argument) {
+    const std::unique_ptr<Function> posted(static_cast<Function*>(argument));
+    (*posted)();
   };
-  return work.device->queue().watch(*work.job, [=] { post(lane, {run, owned->release()}); });
+  const auto watcher = [=] { post(thread, {run_and_delete, owned->release()}); };
+  return work.device->queue().watch(*work.job, watcher);
 }
 
+// Calls `function(argument())`, and sends any Python exception to sys.unraisablehook.
 void call_unraisable(nb::handle function, const std::function<nb::object()>& argument) {
   try {
     call(function, argument());
@@ -34,11 +38,11 @@ bool is_done(const Submitted& work) {
 void wait(const Submitted& work, nb::handle timeout) {
   Queue& queue = work.device->queue();
   PythonWaiter waiter(timeout);
-  // Callbacks run in turn, so one of them cannot wait for another.
+  // All callbacks run on one thread, so a callback that waited for another would deadlock.
   const bool awaits_callback = work.called_back && !on_callback_thread();
   if (!queue.wait(*work.job, waiter) ||
       (awaits_callback && !queue.wait(*work.called_back, 1, waiter))) {
-    raise(call_hook("timeout", timeout, nb::str(queue.obstacle().value_or("").c_str())));
+    raise(call_hook("timeout_error", timeout, nb::str(queue.obstacle().value_or("").c_str())));
   }
   queue.report(*work.job);
 }
@@ -48,13 +52,14 @@ bool wait_for_event(PyEvent& self, nb::handle given, nb::handle timeout) {
   Event& event = *self.core;
   PythonWaiter waiter(timeout);
   const uint64_t value = to_unsigned(given, "an event's value");
-  const bool over = queue.wait_while_open(event, value, waiter);
-  // At exit a daemon thread goes on waiting, as it would on Python's own locks, and prints nothing.
-  Waiter at_once(std::chrono::nanoseconds(0));
-  const bool parks = over && is_exiting(),
-             reached = queue.wait(event, value, parks ? waiter : at_once);
+  const bool timed_out = !queue.wait_while_open(event, value, waiter);
+  // The second wait only reads the outcome, except at exit. There the exit handler has closed the
+  // device, and a daemon thread should stay blocked, as on a threading.Event, and print no error.
+  Waiter no_wait(std::chrono::nanoseconds(0));
+  const bool stays_blocked = !timed_out && is_exiting();
+  const bool reached = queue.wait(event, value, stays_blocked ? waiter : no_wait);
   queue.throw_unreported();
-  if (reached || !over) return reached;
+  if (reached || timed_out) return reached;
   fail(Errc::State, "the device of ", event.name(), " was closed with the event at ", event.value(),
        ", short of ", value, "; signal it before closing");
 }
@@ -81,9 +86,9 @@ void bind_event(nb::module_& module) {
             refuse_if_forked();
             if (!PyExceptionInstance_Check(error.ptr()))
               refuse_type("error", "an exception", error);
-            expect_errands();
-            const nb::bytes text(call_hook("describe", error));
-            const auto origin = released_later(call_hook("entrust", self, error));
+            ensure_started(TaskThread::Callbacks);
+            const nb::bytes text(call_hook("describe_exception", error));
+            const auto origin = released_later(call_hook("weak_exception", self, error));
             nb::cast<PyEvent&>(self).core->fail(
                 std::make_shared<Error>(Errc::State, text.c_str(), origin));
           },
@@ -105,13 +110,13 @@ Submitted commit(PyCommandBuffer& commands) {
 Pending commit_then(PyCommandBuffer& commands, nb::handle on_complete, EventRef gate) {
   if (!PyCallable_Check(on_complete.ptr())) refuse_type("on_complete", "callable", on_complete);
   refuse_if_forked();
-  expect_errands();
+  ensure_started(TaskThread::Callbacks);
   PythonWaiter waiter;
   make_room_for_callback(waiter);
   const Pending work{{nb::inst_ptr<PyDevice>(commands.device)->core,
                       commands.core.commit(waiter, std::move(gate)),
                       std::make_shared<Event>("a callback")}};
-  when_ended(work, Lane::Callbacks, [work, callback = nb::borrow(on_complete)] {
+  when_ended(work, TaskThread::Callbacks, [work, callback = nb::borrow(on_complete)] {
     const Failure& failure = work.job->failure;
     if (failure) work.device->queue().mark_reported(*work.job);
     call_unraisable(callback, [&] { return failure ? to_exception(*failure) : nb::none(); });
@@ -136,21 +141,22 @@ void bind_completion(nb::module_& module) {
           },
           nb::sig("def __exit__(self, *args: object) -> None"))
       .def(
-          "__await__", [](nb::handle self) { return call_hook("awaiting", self); },
+          "__await__", [](nb::handle self) { return call_hook("await_work", self); },
           nb::sig("def __await__(self) -> collections.abc.Generator[typing.Any, None, None]"))
       .def(
-          "_notify",
+          "_watch",
           [](const Submitted& self, nb::object wake) {
             refuse_if_forked();
-            // A Pending is done only after its callback, which is ahead in that lane.
-            const Lane lane = self.called_back ? Lane::Callbacks : Lane::Wakes;
-            expect_errands(lane);
-            return when_ended(self, lane,
+            // A Pending is done only once its callback has returned, so `wake` must queue behind
+            // it.
+            const TaskThread thread = self.called_back ? TaskThread::Callbacks : TaskThread::Wakes;
+            ensure_started(thread);
+            return when_ended(self, thread,
                               [wake] { call_unraisable(wake, [] { return nb::object(); }); });
           },
           "wake"_a)
       .def(
-          "_cancel_notice",
+          "_unwatch",
           [](const Submitted& self, uint64_t ticket) {
             if (!forked) self.device->queue().unwatch(*self.job, ticket);
           },

@@ -142,7 +142,7 @@ std::optional<Foreign> take(nb::handle capsule) {
 
 void init_foreign(Foreign* self, nb::handle capsule) {
   refuse_if_forked();
-  expect_errands();
+  ensure_started(TaskThread::Callbacks);
   std::optional<Foreign> foreign = take<Versioned>(capsule);
   if (!foreign) foreign = take<Legacy>(capsule);
   if (!foreign) throw nb::buffer_error("this is not a DLPack capsule, or it was consumed already");

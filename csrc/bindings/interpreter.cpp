@@ -13,95 +13,124 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMaxWaitingCallbacks = 1024;
-// A callback that takes longer may be waiting for the very thread that submits.
+// A callback that has run for this long may be waiting for the thread that submits. Back-pressure
+// then stops blocking that thread, which would be a deadlock.
 constexpr auto kStuckAfter = 1s;
 
-// Python ends a daemon thread that wants the lock during exit by unwinding its stack, and that
-// aborts the process on the way through C++. Such a thread stops here instead.
-template <class Call>
-auto surviving_exit(Call python_call) {
-  struct Park {
-    bool armed = true;
-    ~Park() {
-      while (armed) pause();
-    }
-  } park;
-  const auto result = python_call();
-  park.armed = false;
-  return result;
+// Daemon threads during interpreter shutdown
+//
+// Once CPython is finalizing, it kills any other thread that tries to take the GIL by calling
+// pthread_exit. glibc implements that by unwinding the stack as if for an exception. Unwinding C++
+// frames runs destructors without the GIL, and aborts the process at a `noexcept` function or at
+// nanobind's `catch (...)`. So we stop the unwinding and block the thread until the process ends,
+// as CPython itself does from 3.14 on.
+
+[[noreturn]] void block_forever() {
+  while (true) pause();
 }
 
-// The same for a destructor that runs Python, where the unwinding gets no further than `noexcept`.
-void survive_exit_in_destructors() {
-  static const pthread_t exiting_thread = pthread_self();
-  static const std::terminate_handler usual = std::set_terminate([] {
-    while (!std::current_exception() && !pthread_equal(pthread_self(), exiting_thread)) pause();
-    usual();
+// Runs `may_take_gil`, which must not throw, and blocks the thread if pthread_exit unwinds it.
+// A `catch (...)` would not do: libstdc++ aborts if it catches pthread_exit's unwinding while
+// another exception is being handled, and we call Python from exception handlers.
+template <class Function>
+void with_shutdown_guard(Function may_take_gil) {
+  struct Guard {
+    bool returned = false;
+    ~Guard() {
+      if (!returned) block_forever();
+    }
+  } guard;
+  may_take_gil();
+  guard.returned = true;
+}
+
+// Any destructor that drops a Python object may run Python code, with no guard around it. There
+// the unwinding hits the destructor's `noexcept` and calls std::terminate, with no C++ exception.
+// This installs a handler that blocks the thread in that case, and otherwise calls the previous
+// handler. It is process-wide, so it is installed only at exit, by the thread that will finalize.
+void install_shutdown_terminate_handler() {
+  static const pthread_t finalizing_thread = pthread_self();
+  static const std::terminate_handler previous = std::set_terminate([] {
+    const bool is_other_thread = !pthread_equal(pthread_self(), finalizing_thread);
+    if (is_other_thread && !std::current_exception()) block_forever();
+    previous();
   });
 }
 
-struct Mailbox {
-  struct Served {
-    std::deque<Errand> errands;
-    Notifier notifier;
-    bool has_thread = false;
-  };
+// Task threads
 
-  Served& operator[](Lane lane) { return lane == Lane::Wakes ? wakes : callbacks; }
-
-  std::mutex mutex;
-  Served callbacks, wakes;
-  std::deque<Errand> releases;
-  std::atomic<bool> has_releases = false;
-  Waiter::Clock::time_point callback_began;  // guarded by the interpreter's lock
+struct TaskQueue {
+  std::deque<Task> tasks;
+  Notifier notifier;        // wakes the queue's thread
+  bool has_thread = false;  // guarded by the GIL
 };
 
-Mailbox& mailbox = *new Mailbox;  // never destroyed: the core's threads may outlive statics
-thread_local bool serves_callbacks = false;
+struct TaskQueues {
+  TaskQueue& of(TaskThread thread) { return thread == TaskThread::Wakes ? wakes : callbacks; }
+
+  std::mutex mutex;  // guards the three deques
+  TaskQueue callbacks, wakes;
+  std::deque<Task> releases;
+  std::atomic<bool> has_releases = false;    // lets `run_releases` skip the mutex
+  Waiter::Clock::time_point callback_began;  // guarded by the GIL
+};
+
+TaskQueues& queues = *new TaskQueues;  // never destroyed: the core's threads may outlive statics
+thread_local bool is_callback_thread = false;
 std::atomic<bool> exiting = false;
 
-bool run_next(std::deque<Errand>& list) {
-  std::unique_lock lock(mailbox.mutex);
-  if (list.empty()) return false;
-  const Errand errand = list.front();
-  list.pop_front();
-  mailbox.has_releases = !mailbox.releases.empty();
+// Runs the oldest task, and returns false if there is none.
+bool run_next(std::deque<Task>& tasks) {
+  std::unique_lock lock(queues.mutex);
+  if (tasks.empty()) return false;
+  const Task task = tasks.front();
+  tasks.pop_front();
+  queues.has_releases = !queues.releases.empty();
   lock.unlock();
-  return surviving_exit([&] { return errand.run(errand.argument), true; });
+  with_shutdown_guard([&] { task.run(task.argument); });
+  return true;
 }
 
-void serve(Lane lane) {
-  Mailbox::Served& served = mailbox[lane];
-  serves_callbacks = lane == Lane::Callbacks;
-  for (PythonWaiter waiter;;) {
-    const uint64_t seen = served.notifier.count();
-    if (serves_callbacks) {
+// The body of a task thread. It never returns.
+void run_tasks(TaskThread thread) {
+  TaskQueue& queue = queues.of(thread);
+  is_callback_thread = thread == TaskThread::Callbacks;
+  PythonWaiter waiter;
+  while (true) {
+    const uint64_t seen = queue.notifier.count();  // read first, so that no wake-up is lost
+    if (is_callback_thread) {
       run_releases();
-      mailbox.callback_began = Waiter::Clock::now();
+      queues.callback_began = Waiter::Clock::now();
     }
-    if (!run_next(served.errands)) waiter.unlocked([&] { served.notifier.wait(seen, 24h); });
+    if (!run_next(queue.tasks)) waiter.unlocked([&] { queue.notifier.wait(seen, 24h); });
   }
 }
 
-// Gives running work and its callbacks a moment to end, and returns the errors that nobody saw.
+// Waits until the callbacks that are queued now have run, or until the waiter's deadline.
+void drain_callbacks(Waiter& waiter) {
+  if (!queues.callbacks.has_thread || forked) return;
+  static std::atomic<bool> drained;  // static, since the task may run after the deadline
+  drained = false;
+  post(TaskThread::Callbacks, {[](void*) { drained = true; }, nullptr});
+  while (!drained && waiter.sleep([](auto) { usleep(200); })) {
+  }
+}
+
+// Closes every device, gives running work and its callbacks `grace` seconds to end, and returns
+// the errors that nobody has seen.
 nb::list shut_down(nb::handle grace) {
   exiting = true;
-  survive_exit_in_destructors();
+  install_shutdown_terminate_handler();
   nb::list unseen;
   const auto devices = Device::all();
   PythonWaiter waiter(grace);
+  // Close all before waiting for any, since one device's work may wait for another's event.
   for (const auto& device : devices) {
-    Waiter at_once(0ns);
-    device->queue().close(at_once);
+    Waiter no_wait(0ns);
+    device->queue().close(no_wait);
   }
   for (const auto& device : devices) device->queue().close(waiter);
-  if (mailbox.callbacks.has_thread && !forked) {
-    static std::atomic<bool> drained;
-    drained = false;
-    post(Lane::Callbacks, {[](void*) { drained = true; }, nullptr});
-    while (!drained && waiter.sleep([](auto) { usleep(200); })) {
-    }
-  }
+  drain_callbacks(waiter);
   for (const auto& device : devices) {
     while (const Failure failure = device->queue().take_unreported()) {
       unseen.append(to_exception(*failure));
@@ -110,8 +139,9 @@ nb::list shut_down(nb::handle grace) {
   return unseen;
 }
 
-// For ferrule/_dynamo.py. Only code that inspects `type` sees `get`: the interpreter binds methods
-// through the type's C slot, which stays as it is.
+// Stores `get` as `__get__` in the dictionary of `type`, for ferrule/_runtime/dynamo.py. Only code
+// that inspects the type, as torch.compile does, finds it there. The interpreter binds methods
+// through the tp_descr_get slot, which this leaves alone.
 void describe_binding(nb::type_object type, nb::handle get) {
   const nb::object members = nb::steal(PyObject_GenericGetDict(type.ptr(), nullptr));
   if (!members.is_valid()) throw nb::python_error();
@@ -132,24 +162,28 @@ std::optional<Waiter::Clock::duration> to_duration(nb::handle timeout) {
 }  // namespace
 
 nb::object call(nb::handle function, nb::handle first, nb::handle second) {
-  PyObject* const result = surviving_exit([&] {
-    return PyObject_CallFunctionObjArgs(function.ptr(), first.ptr(), second.ptr(), nullptr);
+  PyObject* result = nullptr;
+  with_shutdown_guard([&] {
+    result = PyObject_CallFunctionObjArgs(function.ptr(), first.ptr(), second.ptr(), nullptr);
   });
   if (!result) throw nb::python_error();
   return nb::steal(result);
 }
 
 nb::object call_hook(const char* name, nb::handle first, nb::handle second) {
-  static PyObject* hooks = nullptr;  // guarded by the interpreter's lock, which an import may drop
+  // Not imported by the static's initialiser: an import may release the GIL, and a thread that then
+  // took the GIL and waited for the initialiser to finish would deadlock.
+  static PyObject* hooks = nullptr;
   if (!hooks) hooks = nb::module_::import_("ferrule._hooks").release().ptr();
   return call(nb::getattr(hooks, name), first, second);
 }
 
 nb::object to_exception(const Error& error) {
-  if (error.origin()) {  // from _hooks.entrust
-    if (nb::object own = call(static_cast<PyObject*>(error.origin())); !own.is_none()) return own;
+  if (error.origin()) {  // the getter from _hooks.weak_exception, for an error from Event.fail
+    nb::object exception = call(static_cast<PyObject*>(error.origin()));
+    if (!exception.is_none()) return exception;
   }
-  return call_hook("exception", nb::int_(int(error.code())), nb::bytes(error.what()));
+  return call_hook("make_exception", nb::int_(int(error.code())), nb::bytes(error.what()));
 }
 
 void raise(nb::handle exception) {
@@ -173,7 +207,7 @@ void PythonWaiter::unlocked(const std::function<void()>& slow) {
   } catch (...) {
     failure = std::current_exception();
   }
-  surviving_exit([&] { return PyEval_RestoreThread(state), true; });
+  with_shutdown_guard([&] { PyEval_RestoreThread(state); });
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -183,7 +217,7 @@ void PythonWaiter::check_interrupt() {
 }
 
 void PythonWaiter::check_may_wait() {
-  if (!serves_callbacks) return;
+  if (!is_callback_thread) return;
   fail(Errc::State,
        "a completion callback cannot wait for unfinished work, since other callbacks "
        "would wait behind it; use commit_then for that work, or another thread");
@@ -193,60 +227,69 @@ void PythonWaiter::warn(const std::string& message) {
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw nb::python_error();
 }
 
-void expect_errands(Lane lane) {
-  if (std::exchange(mailbox[lane].has_thread, true)) return;
+void ensure_started(TaskThread thread) {
+  TaskQueue& queue = queues.of(thread);
+  if (queue.has_thread) return;
+  queue.has_thread = true;  // set first, since starting a thread releases the GIL
   try {
-    call_hook("start_thread", nb::str(lane == Lane::Wakes ? "ferrule-wakes" : "ferrule-callbacks"),
-              nb::cpp_function([lane] { serve(lane); }));
+    const char* name = thread == TaskThread::Wakes ? "ferrule-wakes" : "ferrule-callbacks";
+    call_hook("start_thread", nb::str(name), nb::cpp_function([thread] { run_tasks(thread); }));
   } catch (...) {
-    mailbox[lane].has_thread = false;
+    queue.has_thread = false;
     throw;
   }
 }
 
-void post(Lane lane, Errand errand) {
-  if (std::lock_guard lock(mailbox.mutex); true) mailbox[lane].errands.push_back(errand);
-  mailbox[lane].notifier.notify();
+void post(TaskThread thread, Task task) {
+  TaskQueue& queue = queues.of(thread);
+  {
+    std::lock_guard lock(queues.mutex);
+    queue.tasks.push_back(task);
+  }
+  queue.notifier.notify();
 }
 
 void make_room_for_callback(Waiter& waiter) {
+  if (is_callback_thread) return;  // it would wait for itself
   const auto is_full = [] {
-    std::lock_guard lock(mailbox.mutex);
-    return mailbox.callbacks.errands.size() >= kMaxWaitingCallbacks;
+    std::lock_guard lock(queues.mutex);
+    return queues.callbacks.tasks.size() >= kMaxWaitingCallbacks;
   };
-  while (!serves_callbacks && is_full() &&
-         Waiter::Clock::now() - mailbox.callback_began < kStuckAfter) {
+  while (is_full() && Waiter::Clock::now() - queues.callback_began < kStuckAfter) {
     waiter.sleep([](auto) { usleep(200); });
   }
 }
 
-bool on_callback_thread() { return serves_callbacks; }
+bool on_callback_thread() { return is_callback_thread; }
 
 bool is_exiting() { return exiting; }
 
-std::shared_ptr<void> released_later(Errand release) {
-  return {release.argument, [release](void*) {
-            if (forked) return;
-            if (std::lock_guard lock(mailbox.mutex); true) {
-              mailbox.releases.push_back(release);
-              mailbox.has_releases = true;
-            }
-            mailbox.callbacks.notifier.notify();
-          }};
+std::shared_ptr<void> released_later(Task release) {
+  const auto add_to_pending = [release](void*) {
+    if (forked) return;
+    {
+      std::lock_guard lock(queues.mutex);
+      queues.releases.push_back(release);
+      queues.has_releases = true;
+    }
+    queues.callbacks.notifier.notify();
+  };
+  return {release.argument, add_to_pending};
 }
 
 std::shared_ptr<void> released_later(nb::object object) {
   return released_later(
-      {[](void* held) { Py_DECREF(static_cast<PyObject*>(held)); }, object.release().ptr()});
+      {[](void* owned) { Py_DECREF(static_cast<PyObject*>(owned)); }, object.release().ptr()});
 }
 
 void run_releases() noexcept {
-  // A release may free a tensor and so come back here; a long chain must not become a deep stack.
+  // A release may destroy a tensor, whose destructor calls this function again. The outer call runs
+  // all the releases, so that a long chain of imports cannot overflow the stack.
   thread_local bool running = false;
-  if (!mailbox.has_releases.load(std::memory_order_relaxed) || forked || running) return;
+  if (!queues.has_releases.load(std::memory_order_relaxed) || forked || running) return;
   const nb::error_scope keep_pending_exception;
   running = true;
-  while (run_next(mailbox.releases)) {
+  while (run_next(queues.releases)) {
   }
   running = false;
 }

@@ -1,7 +1,8 @@
-// Living with the interpreter: its lock, its signals, its exceptions and its exit.
+// What the bindings need of CPython: the GIL, signals, exceptions and interpreter shutdown.
 //
-// The core is called with the lock held, and gives it up only to sleep or do something slow. No
-// thread of the core ever takes it: what must run in Python is posted to a thread of Python's.
+// Python calls the core with the GIL held, and the core releases it only to sleep or to do
+// something slow. The core's own threads never take the GIL. When they need Python code to run,
+// they post a Task to a Python daemon thread.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,18 +15,22 @@ namespace ferrule::python {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+// Calls Python code. Use this and not nanobind's operator(), through which a daemon thread can
+// abort the process during interpreter shutdown: see interpreter.cpp.
+nb::object call(nb::handle function, nb::handle first = {}, nb::handle second = {});
 // Calls the function of this name in ferrule._hooks.
 nb::object call_hook(const char* name, nb::handle first = {}, nb::handle second = {});
-nb::object call(nb::handle function, nb::handle first = {}, nb::handle second = {});
 
 nb::object to_exception(const Error& error);
 [[noreturn]] void raise(nb::handle exception);
+// Raises TypeError("`what` must be `expected`, not <the type of `given`>").
 [[noreturn]] void refuse_type(const char* what, const char* expected, nb::handle given);
 
+// Releases the GIL while the core blocks, and checks for Ctrl-C between sleeps.
 class PythonWaiter final : public Waiter {
  public:
   PythonWaiter() = default;
-  // None, or seconds.
+  // `timeout` is in seconds, or None for no limit.
   explicit PythonWaiter(nb::handle timeout);
   ~PythonWaiter() override;
 
@@ -35,34 +40,39 @@ class PythonWaiter final : public Waiter {
   void warn(const std::string& message) override;
 };
 
-// Something to run once, with the lock held. Any thread may post one.
-struct Errand {
+// A function to run once, with the GIL held. It must not throw.
+struct Task {
   void (*run)(void* argument);
   void* argument;
 };
 
-// Each has a thread that runs its errands in order.
-enum class Lane {
-  Callbacks,  // the user's code, which may take any time; and releases
-  Wakes,      // errands that never block, and must not wait for a callback
+// The two Python daemon threads that run tasks, each in the order in which they were posted.
+enum class TaskThread {
+  Callbacks,  // runs the user's completion callbacks, which may be slow, and pending releases
+  Wakes,      // wakes coroutines that await work, so that a slow callback does not delay them
 };
 
-// Starts the lane's thread, which `post` needs, unless it runs already.
-void expect_errands(Lane lane = Lane::Callbacks);
-void post(Lane lane, Errand errand);
-// Blocks while many callbacks wait their turn, but not behind one that is stuck.
+// Starts the thread unless it is running already. Needs the GIL, and must come before `post`.
+void ensure_started(TaskThread thread);
+// Any thread may call this, with or without the GIL.
+void post(TaskThread thread, Task task);
+// Back-pressure: blocks while the callback thread's queue is full, unless that could deadlock.
 void make_room_for_callback(Waiter& waiter);
 bool on_callback_thread();
-// Whether the interpreter is exiting, and has closed the devices for that.
+// Whether ferrule's atexit handler, which closes every device, has begun.
 bool is_exiting();
 
-// Shares something that must be released with the lock held. Its last owner only posts `release`.
-std::shared_ptr<void> released_later(Errand release);
+// A shared_ptr for a resource that must be freed with the GIL held, such as a Python object or a
+// DLPack producer's tensor. Any thread may drop the last copy, which only adds the `release` task
+// to the pending releases. The callback thread runs those, unless `run_releases` does so first.
+std::shared_ptr<void> released_later(Task release);
 std::shared_ptr<void> released_later(nb::object object);
-// Runs the posted releases on this thread, so that what a call let go is gone when it returns.
+// Runs the pending releases on this thread, which holds the GIL. A binding calls this so that the
+// memory that it dropped has been freed by the time it returns.
 void run_releases() noexcept;
 
-// The first member of a Python object that may be the last user of imported memory.
+// The first base of a bound class whose members may hold the last reference to imported memory.
+// A base is destroyed after the members, so this runs the releases that destroying them added.
 struct RunsReleases {
   ~RunsReleases() { run_releases(); }
 };

@@ -157,7 +157,7 @@ void bind_device(nb::class_<PyDevice>& device) {
           [](PyDevice& self, nb::handle timeout) {
             PythonWaiter waiter(timeout);
             if (self.core->synchronize(waiter)) return;
-            raise(call_hook("timeout", timeout,
+            raise(call_hook("timeout_error", timeout,
                             nb::str(self.core->queue().obstacle().value_or("").c_str())));
           },
           "timeout"_a = nb::none(),
