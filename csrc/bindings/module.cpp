@@ -1,9 +1,7 @@
-// The module ferrule._core, with its devices and pipelines.
-#include <nanobind/stl/array.h>
+// The module ferrule._core, and the native base of ferrule.Device.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
 #include "core/base/cgroup.h"
@@ -38,64 +36,6 @@ void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::ha
   new (self) PyDevice{{}, std::move(device)};
 }
 
-template <class T>
-T field(nb::handle record, const char* name) {
-  return nb::cast<T>(record.attr(name));
-}
-
-// From a ferrule._compile.compiler.Description.
-Signature to_signature(nb::handle description) {
-  Signature signature{.parameters = {},
-                      .workgroup_size = field<Dim3>(description, "workgroup_size"),
-                      .native = field<bool>(description, "native"),
-                      .cooperative = field<bool>(description, "cooperative"),
-                      .awaits = field<bool>(description, "awaits"),
-                      .wide_index = field<bool>(description, "wide_index"),
-                      .shared_bytes = field<uint32_t>(description, "shared_bytes"),
-                      .dynamic_shared = field<uint32_t>(description, "dynamic_shared"),
-                      .cost = uint32_t(std::min(field<double>(description, "cost"), 4e9))};
-  for (nb::handle given : description.attr("parameters")) {
-    Parameter& parameter = signature.parameters.emplace_back(
-        Parameter{field<std::string>(given, "name"), Parameter::Kind(field<uint8_t>(given, "kind")),
-                  DType(field<uint8_t>(given, "dtype")), field<uint8_t>(given, "rank")});
-    parameter.packing = Packing(field<uint8_t>(given, "packing"));
-    parameter.predicate.text = field<std::string>(given, "predicate_text");
-    for (const auto& test : field<std::vector<std::array<uint64_t, 5>>>(given, "predicate")) {
-      parameter.predicate.tests.push_back(std::bit_cast<Predicate::Test>(test));
-    }
-  }
-  if (signature.dynamic_shared > kMaxSlots) {
-    fail(Errc::Dispatch, "the kernel has ", signature.dynamic_shared,
-         " dynamic shared arrays, and the limit is ", kMaxSlots, "; merge some");
-  }
-  return signature;
-}
-
-std::string key_of(nb::handle description) {
-  const nb::bytes key(description.attr("key"));
-  return {key.c_str(), key.size()};
-}
-
-uint32_t add_pipeline(PyDevice& self, const std::string& name, nb::handle description,
-                      uint8_t origin) {
-  std::vector<Site> sites;
-  for (nb::handle site : description.attr("sites")) {
-    sites.push_back({field<std::string>(site, "array"), field<std::string>(site, "location"),
-                     field<bool>(site, "is_signed"), field<uint32_t>(site, "index_bits"),
-                     field<uint32_t>(site, "width"), Site::Kind(field<uint8_t>(site, "kind"))});
-  }
-  Signature signature = to_signature(description);
-  signature.origin = Origin(origin);
-  return self.core->add_pipeline(key_of(description), name, signature, sites).id;
-}
-
-void load(PyDevice& self, nb::handle description, const nb::bytes& image) {
-  PythonWaiter waiter;
-  self.core->load(key_of(description), {image.c_str(), image.size()},
-                  field<std::string>(description, "entry"), to_signature(description),
-                  field<bool>(description, "fast_math"), waiter);
-}
-
 struct Samples {
   std::shared_ptr<Profile> profile = std::make_shared<Profile>();
 };
@@ -126,18 +66,6 @@ void bind_facts(nb::module_& module) {
   nb::class_<Samples>(module, "Samples")
       .def(nb::init<>())
       .def("all", samples, nb::sig("def all(self) -> list[tuple[str, int, int, int, int]]"));
-  remembered(nb::class_<PyPipeline>(module, "Pipeline"))
-      .def(
-          "__init__",
-          [](PyPipeline* self, PyDevice& device, uint32_t id) {
-            new (self) PyPipeline{device.core, &device.core->pipeline(id)};
-          },
-          "device"_a, "id"_a)
-      .def_prop_ro("name", [](const PyPipeline& self) { return self.core->name; })
-      .def_prop_ro(
-          "max_threads", [](const PyPipeline& self) { return self.core->max_threads; },
-          "The most threads that one of its groups may have.")
-      .def_prop_ro("simd_width", [](const PyPipeline& self) { return self.core->simd_width; });
 }
 
 void bind_device(nb::class_<PyDevice>& device) {
@@ -189,12 +117,6 @@ void bind_device(nb::class_<PyDevice>& device) {
              return std::tuple(stats.dispatches, stats.barriers, stats.submissions,
                                stats.bytes_in_use, stats.bytes_pooled);
            })
-      .def("_is_loaded",
-           [](const PyDevice& self, nb::handle description) {
-             return self.core->has_executable(key_of(description));
-           })
-      .def("_load", load)
-      .def("_add_pipeline", add_pipeline)
       .def(
           "_order_with",
           [](PyDevice& self, std::optional<uintptr_t> stream) {
@@ -215,18 +137,6 @@ void bind_device(nb::class_<PyDevice>& device) {
 
 }  // namespace
 
-const Pipeline& find_pipeline(nb::handle device, nb::handle subject) {
-  if (const PyPipeline* pipeline = as<PyPipeline>(subject)) return *pipeline->core;
-  static PyObject* const known_name = PyUnicode_InternFromString("_pipelines");
-  const Device& core = *nb::inst_ptr<PyDevice>(device)->core;
-  const nb::object known = nb::getattr(subject, known_name, nb::none());
-  nb::object id = nb::borrow(PyDict_CheckExact(known.ptr())
-                                 ? PyDict_GetItem(known.ptr(), nb::int_(core.id()).ptr())
-                                 : nullptr);
-  if (!id.is_valid()) id = call(device.attr("_pipeline_id"), subject);
-  return core.pipeline(nb::cast<uint32_t>(id));
-}
-
 }  // namespace ferrule::python
 
 NB_MODULE(_core, module) {
@@ -236,6 +146,7 @@ NB_MODULE(_core, module) {
   nb::class_<PyDevice> device(module, "Device");
   bind_interpreter(module);
   bind_facts(module);
+  bind_pipelines(module, device);
   bind_memory(module);
   bind_dlpack(module);
   bind_arguments(module);

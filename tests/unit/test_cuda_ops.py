@@ -8,6 +8,7 @@ import pytest
 import ferrule as fr
 from ferrule import ops
 from ferrule._compile.compiler import Compiler
+from ferrule._runtime.pipelines import Pipelines
 from impostor import Impostor
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
@@ -15,22 +16,32 @@ TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
 HOPPER = TUNED | {"matmul_wgmma", "gemm_i8_wgmma"}
 
 
+class CheckingCompiler(Compiler):
+    """Compiles each kernel with NVRTC, but returns an empty CPU kernel, which the host can load."""
+
+    def __init__(self, target, driver_version, cpu):
+        super().__init__("cuda", target, driver_version)
+        self._entry, self._binary = cpu.describe(NOTHING).entry, cpu.build(NOTHING)
+
+    def describe(self, subject):
+        return dataclasses.replace(super().describe(subject), entry=self._entry)
+
+    def build(self, subject):
+        assert super().build(subject).image.startswith(b"\x7fELF")
+        return self._binary
+
+
 class CompilingImpostor(Impostor):
-    """Compiles each kernel that is recorded with NVRTC, and runs none."""
+    """Compiles the kernels that are recorded on it for CUDA, and lists their names in `built`."""
 
     def __init__(self, target, driver_version):
         super().__init__("cuda", target)
-        self.compiler, self.built = Compiler("cuda", target, driver_version), set()
-        self._nothing = self._compiled.compiler.build(NOTHING).image
+        self.compiler = CheckingCompiler(target, driver_version, self._compiled.compiler)
+        self._compiled, self.built = Pipelines(self.compiler), set()
 
     def _pipeline_id(self, kernel):
-        subject = kernel.program if isinstance(kernel, fr.Kernel) else kernel
-        assert self.compiler.build(subject).image.startswith(b"\x7fELF")
         self.built.add(kernel.__name__)
-        description = self.compiler.describe(subject)
-        if not self._is_loaded(description):
-            self._load(dataclasses.replace(description, entry="fr_main"), self._nothing)
-        return self._add_pipeline(kernel.__name__, description, kernel._origin)
+        return super()._pipeline_id(kernel)
 
 
 def record_products(dev, cb):
@@ -42,9 +53,9 @@ def record_products(dev, cb):
         ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
     halves = dev.tensor(values, fr.f16)
-    for result in out, dev.empty(out.shape, fr.f16):  # wgmma sums differently for each
+    for result in out, dev.empty(out.shape, fr.f16):  # the wgmma kernel differs by output dtype
         ops.matmul(cb, halves[:8], halves, result)
-    for depth in 64, 33:  # wgmma takes only the first
+    for depth in 64, 33:  # wgmma takes a depth of 64, but not of 33
         a, b = dev.empty((8, depth), fr.i8), dev.empty((depth, 64), fr.i8)
         ops.gemm_i8_dequant(cb, a, b, out, 0.5, norm)
 
@@ -81,7 +92,7 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
             pytest.skip(str(error))
         cb = dev.command_buffer()
         record_products(dev, cb)
-        if (target, driver_version) == ("sm_90a", 0):  # these kernels are the same for all
+        if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
         cb.abandon()
     assert {name for name in dev.built if name.endswith(("mma", "streamed"))} == tuned

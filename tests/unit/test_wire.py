@@ -83,7 +83,7 @@ def test_a_pickle_from_the_first_release_loads():
     assert [b.name for b in kernel.program.buffers] == ["x", "y", "a"]
     assert kernel.program.fingerprint().hex().startswith("980d4e6c3c51065b9365b175dfbe61da")
     sites = Compiler("metal", "").describe(kernel.program).sites
-    assert sites[0].location == 'File "saxpy.py", line 8\n    y[i] = a * x[i] + y[i]'
+    assert str(sites[0].location) == 'File "saxpy.py", line 8\n    y[i] = a * x[i] + y[i]'
     with fr.Device("cpu") as dev:
         y = dev.tensor([1.0, 2.0])
         with dev.command_buffer() as cb:

@@ -1,10 +1,11 @@
-"""From a kernel to what a device needs: its description, and its binary through the caches."""
+"""Turns a kernel into the two things that a device needs: a description and a cached binary."""
 
 from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -15,56 +16,44 @@ from ferrule._compile.traits import TRAITS
 from ferrule._dtypes import i64
 from ferrule._lang.kernel import NativeKernel
 from ferrule.errors import UnavailableError, _os_errors
-from ferrule.ir import Access, Program, ShapePredicate, lower_for_emit
+from ferrule.ir import Program, lower_for_emit
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._predicates import Test, flatten
 
 Subject = Program | NativeKernel
 
-# Parameter::Kind in csrc/core/seam/pipeline.h
-_KINDS = {None: 0, Access.READ_ONLY: 1, Access.WRITE_ONLY: 2, Access.READ_WRITE: 3}
-_TENSOR_KIND = 4
 
+class LengthCondition(NamedTuple):
+    """A parameter's `shape_predicate`, in the form that the core checks at each dispatch."""
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    kind: int
-    dtype: int
-    rank: int
-    predicate: tuple[Test, ...] = ()  # on the length of the array that is bound
-    predicate_text: str = ""
-    packing: int = 0  # of a native tensor
-
-
-@dataclass(frozen=True)
-class Site:
-    array: str
-    location: str
-    is_signed: bool
-    index_bits: int
-    width: int
-    kind: d.SiteKind
+    slot: int
+    tests: tuple[Test, ...]
+    text: str  # for the error message
 
 
 @dataclass(frozen=True)
 class Description:
-    """The fields of `Signature` in csrc/core/seam/pipeline.h. Equal keys share an executable."""
+    """What the core needs to load a kernel, check its dispatches and report its faults.
 
-    key: bytes
-    entry: str
+    csrc/bindings/pipelines.cpp reads these fields by name. Those from `parameters` to
+    `shared_bytes` are explained at `Signature`, in csrc/core/seam/pipeline.h.
+    """
+
+    key: bytes  # of the binary, in the caches; kernels with equal keys share one executable
+    entry: str  # the function's name in the binary
     fast_math: bool
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[d.Parameter, ...]
     workgroup_size: tuple[int, int, int]
     native: bool
     dynamic_shared: int
     cost: int
-    awaits: bool  # on CUDA it calls fr_await_predecessors, so it may start early
-    cooperative: bool = False
+    awaits: bool
+    cooperative: bool
     wide_index: bool = False
     shared_bytes: int = 0
-    sites: tuple[Site, ...] = ()
+    length_conditions: tuple[LengthCondition, ...] = ()
+    sites: tuple[d.Site, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,12 +63,15 @@ class Binary:
 
 
 class Compiler:
-    """Thread-safe. Different kernels compile at the same time, and each only once."""
+    """Compiles kernels for one backend and target. It needs no device.
+
+    Thread-safe: different kernels compile in parallel, and each kernel compiles only once.
+    """
 
     def __init__(self, backend: str, target: str, driver_version: int = 0) -> None:
         self._backend, self._target, self._driver_version = backend, target, driver_version
-        self._images: dict[bytes, bytes] = {}
-        self._locks: dict[bytes, threading.Lock] = {}
+        self._images: dict[bytes, bytes] = {}  # by key: the cache in memory
+        self._locks: dict[bytes, threading.Lock] = {}  # by key: held while that kernel builds
 
     def check(self) -> None:
         """Raises `UnavailableError`, saying what to install, if kernels cannot be compiled."""
@@ -91,12 +83,13 @@ class Compiler:
         self._toolchain.check_device()
 
     def describe(self, subject: Subject) -> Description:
+        """Lowers a `Program`, but compiles nothing."""
         if isinstance(subject, NativeKernel):
             return Description(
                 key=self._key(subject),
                 entry=self._toolchain.native_entry(subject),
                 fast_math=subject._fast_math,
-                parameters=tuple(map(_parameter, subject._parameters)),
+                parameters=subject._parameters,
                 workgroup_size=subject._workgroup_size,
                 native=True,
                 dynamic_shared=subject._dynamic_shared,
@@ -105,47 +98,52 @@ class Compiler:
                 cooperative=subject._cooperative,
             )
         kernel = lower_for_emit(subject)
-        predicates = {decl.name: decl.shape_predicate for decl in subject.buffers}
         shared = [array for array in kernel.arrays if array.space is d.Space.SHARED]
         return Description(
             key=self._key(subject),
             entry=d.ENTRY,
             fast_math=kernel.fast_math,
-            parameters=tuple(_parameter(p, predicates[p.name]) for p in kernel.parameters),
+            parameters=kernel.parameters,
             workgroup_size=kernel.workgroup_size,
             native=False,
             dynamic_shared=sum(array.is_dynamic for array in shared),
             cost=cost(kernel.body),
-            awaits=True,
+            awaits=True,  # generated CUDA code always calls fr_await_predecessors()
             cooperative=kernel.cooperative,
             wide_index=kernel.index is i64,
             shared_bytes=sum(array.shared_bytes for array in shared),
-            sites=tuple(map(_site, kernel.sites)),
+            length_conditions=_length_conditions(subject, kernel.parameters),
+            sites=kernel.sites,
         )
 
     def source(self, subject: Subject) -> str:
+        """The text that the backend's compiler is given."""
         if isinstance(subject, NativeKernel):
             return self._toolchain.wrap(subject, self._native_text(subject))
         return self._toolchain.emit(lower_for_emit(subject))
 
     def build(self, subject: Subject) -> Binary:
+        """Takes the binary from memory or from the disk cache, and otherwise compiles it."""
         key = self._key(subject)
-        # Without our own sources in it, a key could name another release's binary.
-        on_disk = generator_digest(self._backend) is not None
+        # A frozen app has none of ferrule's source files to hash into the key. Its keys could then
+        # match binaries from another release, so it does not use the disk cache.
+        use_disk = generator_digest(self._backend) is not None
         with self._locks.setdefault(key, threading.Lock()):
-            image = self._images.get(key) or (cache.load(key) if on_disk else None)
+            image = self._images.get(key) or (cache.load(key) if use_disk else None)
             compiled = image is None
             if image is None:
-                entry, fast_math = (
-                    (subject.__name__, subject._fast_math)
-                    if isinstance(subject, NativeKernel)
-                    else (d.ENTRY, subject.fast_math)
-                )
-                image = self._toolchain.compile(self.source(subject), entry, fast_math=fast_math)
-                if on_disk:
+                image = self._compile(subject)
+                if use_disk:
                     cache.store(key, image)
             self._images[key] = image
         return Binary(image, compiled)
+
+    def _compile(self, subject: Subject) -> bytes:
+        if isinstance(subject, NativeKernel):
+            entry, fast_math = subject.__name__, subject._fast_math
+        else:
+            entry, fast_math = d.ENTRY, subject.fast_math
+        return self._toolchain.compile(self.source(subject), entry, fast_math=fast_math)
 
     @cached_property
     def _toolchain(self) -> Toolchain:
@@ -153,7 +151,7 @@ class Compiler:
 
     @cached_property
     def _environment(self) -> bytes:
-        """Everything that shapes a binary, other than the kernel."""
+        """A hash of all that affects a binary besides the kernel: target, compiler and emitter."""
         named = _encode(self._backend, self._target, self._toolchain.identity())
         return blake3(named, key=generator_digest(self._backend) or bytes(32)).digest()
 
@@ -161,14 +159,16 @@ class Compiler:
         if isinstance(subject, Program):
             subject.validate()  # an invalid program may share its digest with a valid one
             return blake3(subject.cache_digest(), key=self._environment).digest()
-        shape = tuple((p.kind, p.dtype, p.rank) for p in map(_parameter, subject._parameters))
+        types = tuple(
+            (str(p.access), p.is_tensor, p.dtype.name, p.rank) for p in subject._parameters
+        )
         options = (
             subject._workgroup_size,
             subject._fast_math,
             subject._dynamic_shared,
             subject._cooperative,
         )
-        fields = _encode(subject.__name__, self._native_text(subject), shape, options)
+        fields = _encode(subject.__name__, self._native_text(subject), types, options)
         return blake3(b"native" + blake3(fields).digest(), key=self._environment).digest()
 
     def _native_text(self, kernel: NativeKernel) -> str:
@@ -181,29 +181,18 @@ class Compiler:
         return kernel._sources[backend]
 
 
-def _parameter(parameter: d.Parameter, predicate: ShapePredicate | None = None) -> Parameter:
-    kind = _TENSOR_KIND if parameter.is_tensor else _KINDS[parameter.access]
-    return Parameter(
-        _text(parameter.name),
-        kind,
-        parameter.dtype._tag,
-        parameter.rank,
-        flatten(predicate),
-        str(predicate or ""),
-        parameter.packing,
+def _length_conditions(
+    program: Program, parameters: tuple[d.Parameter, ...]
+) -> tuple[LengthCondition, ...]:
+    by_name = {decl.name: decl.shape_predicate for decl in program.buffers}
+    predicates = (by_name[parameter.name] for parameter in parameters)
+    return tuple(
+        LengthCondition(slot, flatten(predicate), str(predicate))
+        for slot, predicate in enumerate(predicates)
+        if predicate is not None
     )
 
 
-def _site(site: d.Site) -> Site:
-    array, location = _text(site.array), _text(site.location or "")
-    return Site(array, location, site.is_signed, site.index_bits, site.width, site.kind)
-
-
 def _encode(*fields: object) -> bytes:
-    """Of strings, numbers and tuples, whose literals say where each one ends."""
+    """Serialises strings, numbers and tuples as Python literals, so no two inputs collide."""
     return ascii(fields).encode()
-
-
-def _text(value: object) -> str:
-    """A file's name may hold bytes that are not UTF-8, which the core would refuse."""
-    return str(value).encode(errors="backslashreplace").decode()

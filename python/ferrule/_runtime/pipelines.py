@@ -1,4 +1,19 @@
-"""The kernels that one device has compiled."""
+"""Pipelines: kernels that are compiled and loaded on one device, where each has an integer id.
+
+A dispatch finds a kernel's pipeline in C++. It looks in the command buffer's small cache, and then
+`find_pipeline` in csrc/bindings/pipelines.cpp looks in `kernel._pipelines`, which maps a device's
+id to the pipeline's. Only a kernel's first use on a device misses both and comes to Python:
+
+    find_pipeline                 C++
+      Device._pipeline_id
+        Pipelines.number          stores the id in `kernel._pipelines`
+          Compiler.describe       lowers the kernel, for its parameters and its bounds checks
+          Compiler.build          takes the binary from memory or disk, or compiles it
+          Device._install         C++: loads the binary, adds the pipeline and returns its id
+
+`dev.pipeline(kernel)` takes the same path from `Pipelines.number` on. Kernels that differ only in
+their names or source lines get a pipeline each, for their error messages, and share one binary.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +33,24 @@ Compilable = Kernel | NativeKernel | Program
 
 
 class Pipeline(_core.Pipeline):
-    """A kernel, compiled for one device. `dev.pipeline` makes one."""
+    """A kernel that is compiled and loaded on one device.
+
+    `Device.pipeline` makes one, so that the first dispatch need not wait for the compiler. It can
+    be used on that device wherever a kernel can. Pipelines of the same kernel and device are equal.
+
+    Example:
+        >>> @fr.kernel
+        ... def double(x: fr.InOut[fr.f32]):
+        ...     x[fr.global_id()] *= 2
+        >>> pipeline = dev.pipeline(double)
+        >>> pipeline.name
+        'double'
+        >>> x = dev.tensor([1.0, 2.0])
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch(pipeline, [x], threads=2)
+        >>> x.numpy().tolist()
+        [2.0, 4.0]
+    """
 
     __module__ = "ferrule"
 
@@ -29,7 +61,7 @@ class Pipeline(_core.Pipeline):
 
     @property
     def source(self) -> str:
-        """The code that the backend's compiler was given."""
+        """The code that the backend's compiler was given: MSL, CUDA C++ or C."""
         return self._compiler.source(self._subject)
 
     def __eq__(self, other: object) -> bool:
@@ -43,15 +75,18 @@ class Pipeline(_core.Pipeline):
 
 
 class Pipelines:
-    """Thread-safe. Different kernels compile at the same time, and each only once."""
+    """One device's pipelines. Thread-safe: different kernels compile and load in parallel."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
-        self.counts: Counter[str] = Counter()
-        self._numbers: dict[tuple[str, Description, Origin], int] = {}
-        self._lock = threading.Lock()
+        self.counts: Counter[str] = Counter()  # "compiles" and "cache_hits", for `Device.stats`
+        self._counts_lock = threading.Lock()
+        # Equal kernels share a pipeline. A device never frees one, so without this table a function
+        # that defines the same kernel at each call would leak.
+        self._ids: dict[tuple[str, Description, Origin], int] = {}
 
     def number(self, device: _core.Device, kernel: Compilable) -> int:
+        """The id of the kernel's pipeline, which is compiled and loaded if need be."""
         device._check()
         if not isinstance(kernel, Compilable):
             raise TypeError(
@@ -64,30 +99,33 @@ class Pipelines:
         return kernel._pipelines[device._id]
 
     def _add(self, device: _core.Device, kernel: Compilable) -> int:
-        subject, compiled = _subject(kernel), False
-        name = (kernel.entry_op_id or "program") if isinstance(kernel, Program) else kernel.__name__
-        name = name.encode(errors="backslashreplace").decode()
+        if isinstance(kernel, Program):
+            name, origin = kernel.entry_op_id or "program", Origin.USER
+        else:
+            name, origin = kernel.__name__, kernel._origin
+        subject = _subject(kernel)
         description = self.compiler.describe(subject)
-        key = name, description, Origin.USER if isinstance(kernel, Program) else kernel._origin
-        if not device._is_loaded(description):
+        key, compiled = (name, description, origin), False
+        pipeline_id = self._ids.get(key)
+        if pipeline_id is None:
             binary = self.compiler.build(subject)
-            device._load(description, binary.image)
             compiled = binary.compiled
-        with self._lock:
+            # No lock is held, since loading is slow. Threads that race all use the first id stored.
+            installed = device._install(name, description, origin, binary.image)
+            pipeline_id = self._ids.setdefault(key, installed)
+        with self._counts_lock:
             self.counts["compiles" if compiled else "cache_hits"] += 1
-            # A factory that defines one kernel again and again adds nothing to the device.
-            if key not in self._numbers:
-                self._numbers[key] = device._add_pipeline(*key)
-            return self._numbers[key]
+        return pipeline_id
 
 
 @_os_errors("load the compiler")
 def compiler_for(backend: str, info: _core.DeviceInfo) -> Compiler:
-    """Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve.
+    """The compiler for a device that is being opened.
 
-    A compiler that is missing altogether is reported by the first kernel, since copies need none.
+    Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve. If no compiler
+    is installed at all, the first kernel raises instead, since tensors and copies work without one.
     """
-    from ferrule._compile.compiler import Compiler  # with the cache, slow to import
+    from ferrule._compile.compiler import Compiler  # here, to keep `import ferrule` quick
 
     compiler = Compiler(backend, info.target, info.driver_version)
     compiler.check_device()
