@@ -1,42 +1,29 @@
-// DLPack capsules, versioned and legacy. ferrule/_runtime/dlpack.py decides what may cross.
+// Makes and consumes DLPack capsules, both versioned and legacy. ferrule/_runtime/dlpack.py checks
+// which tensors can be shared.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/dlpack_abi.h"
 #include "bindings/objects.h"
 
 namespace ferrule::python {
 namespace {
 
-// The layouts of DLPack 1.x.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_id;
-  int32_t ndim;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
+using dlpack::DLTensor;
+using Legacy = dlpack::DLManagedTensor;
+using Versioned = dlpack::DLManagedTensorVersioned;
 
-struct Legacy {
-  static constexpr const char *kName = "dltensor", *kUsedName = "used_dltensor";
-  DLTensor tensor;
-  void* context;
-  void (*deleter)(Legacy*);
-};
+template <class Managed>
+constexpr bool kIsVersioned = std::is_same_v<Managed, Versioned>;
 
-struct Versioned {
-  static constexpr const char *kName = "dltensor_versioned", *kUsedName = "used_dltensor_versioned";
-  uint32_t major, minor;
-  void* context;
-  void (*deleter)(Versioned*);
-  uint64_t flags;
-  DLTensor tensor;
-};
-
-constexpr uint64_t kReadOnly = 1, kCopied = 2;
-constexpr int kHost = 1, kMetal = 8;
+// A consumer takes ownership of a capsule's tensor by renaming the capsule from the first of these
+// names to the second.
+template <class Managed>
+constexpr const char* kCapsuleName = kIsVersioned<Managed> ? "dltensor_versioned" : "dltensor";
+template <class Managed>
+constexpr const char* kUsedCapsuleName =
+    kIsVersioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
 
 template <class Managed>
 void call_deleter(void* pointer) {
@@ -44,7 +31,8 @@ void call_deleter(void* pointer) {
   if (managed->deleter) managed->deleter(managed);
 }
 
-// Its deleter touches nothing of Python's, so it may run on any thread, or after exit.
+// What an exported tensor owns. It holds no Python object, so the consumer may call the deleter on
+// any thread, or after the interpreter has exited.
 template <class Managed>
 struct Exported {
   Managed managed = {};
@@ -52,6 +40,7 @@ struct Exported {
   std::vector<int64_t> shape, strides;
 };
 
+// Fills in the shape and strides of `tensor` from `view`. A legacy capsule has no room for `flags`.
 template <class Managed>
 nb::object make_capsule(const View& view, DLTensor tensor, uint64_t flags) {
   auto owned = std::make_unique<Exported<Managed>>();
@@ -65,13 +54,18 @@ nb::object make_capsule(const View& view, DLTensor tensor, uint64_t flags) {
   tensor.shape = owned->shape.data();
   tensor.strides = owned->strides.data();
   Managed& managed = owned->managed;
-  managed.tensor = tensor;
-  managed.context = owned.get();
-  managed.deleter = [](Managed* self) { delete static_cast<Exported<Managed>*>(self->context); };
-  if constexpr (std::is_same_v<Managed, Versioned>) managed.major = 1, managed.flags = flags;
-  PyObject* const capsule = PyCapsule_New(&managed, Managed::kName, [](PyObject* self) {
-    if (!PyCapsule_IsValid(self, Managed::kName)) return;  // a consumer took it
-    call_deleter<Managed>(PyCapsule_GetPointer(self, Managed::kName));
+  managed.dl_tensor = tensor;
+  managed.manager_ctx = owned.get();
+  managed.deleter = [](Managed* self) {
+    delete static_cast<Exported<Managed>*>(self->manager_ctx);
+  };
+  if constexpr (kIsVersioned<Managed>) {
+    managed.version.major = dlpack::kMajorVersion;
+    managed.flags = flags;
+  }
+  PyObject* const capsule = PyCapsule_New(&managed, kCapsuleName<Managed>, [](PyObject* self) {
+    if (!PyCapsule_IsValid(self, kCapsuleName<Managed>)) return;  // a consumer owns the tensor
+    call_deleter<Managed>(PyCapsule_GetPointer(self, kCapsuleName<Managed>));
     run_releases();
   });
   if (!capsule) throw nb::python_error();
@@ -79,26 +73,32 @@ nb::object make_capsule(const View& view, DLTensor tensor, uint64_t flags) {
   return nb::steal(capsule);
 }
 
+// Shares the view's own memory. `stream` is as for Device::share. With `as_host`, memory that the
+// host can address is presented as a CPU tensor.
 nb::object export_view(PyDevice& owner, const PyView& view, uint8_t code, uint8_t bits,
                        std::optional<uintptr_t> stream, bool as_host, bool versioned, bool copied) {
   Device& device = *owner.core;
   PythonWaiter waiter;
   Shared shared = device.share(view, stream, waiter);
   if (as_host) shared = {view.buffer->memory.host, view.offset};
-  const int type = as_host ? kHost : device.info().dlpack_type;
-  // Some consumers drop the offset, so it is folded in wherever `data` is a plain pointer.
-  if (type != kMetal) {
-    shared = {view.nbytes ? static_cast<std::byte*>(shared.data) + shared.offset : nullptr, 0};
+  DLTensor tensor = {};
+  tensor.dtype = {code, bits, 1};
+  tensor.device = {dlpack::kDLCPU, 0};
+  if (!as_host) tensor.device = {device.info().dlpack_type, device.info().ordinal};
+  if (tensor.device.device_type == dlpack::kDLMetal) {
+    tensor.data = shared.data;
+    tensor.byte_offset = shared.offset;
+  } else if (view.nbytes) {
+    // Some consumers ignore `byte_offset`, so the offset goes into the pointer.
+    tensor.data = static_cast<std::byte*>(shared.data) + shared.offset;
   }
-  const DLTensor tensor{
-      shared.data, type,         as_host ? 0 : device.info().ordinal, 0, code, bits, 1, nullptr,
-      nullptr,     shared.offset};
-  const uint64_t flags = (view.buffer->read_only ? kReadOnly : 0) | (copied ? kCopied : 0);
+  const uint64_t flags =
+      (view.buffer->read_only ? dlpack::kReadOnly : 0) | (copied ? dlpack::kIsCopied : 0);
   return versioned ? make_capsule<Versioned>(view, tensor, flags)
                    : make_capsule<Legacy>(view, tensor, flags);
 }
 
-// For a consumer on the host, of memory that the host cannot address.
+// Exports a copy in host memory, for a CPU consumer of a tensor that the host cannot address.
 nb::object export_host_copy(PyDevice& owner, const PyView& view, uint8_t code, uint8_t bits,
                             bool versioned) {
   static constexpr std::align_val_t kAlignment{256};  // as DLPack asks
@@ -111,31 +111,37 @@ nb::object export_host_copy(PyDevice& owner, const PyView& view, uint8_t code, u
   owner.core->read(view, buffer->memory.host, true, waiter);
   View copy = view;
   copy.buffer = buffer;
-  const DLTensor tensor{
-      view.nbytes ? buffer->memory.host : nullptr, kHost, 0, 0, code, bits, 1, nullptr, nullptr, 0};
-  return versioned ? make_capsule<Versioned>(copy, tensor, kCopied)
-                   : make_capsule<Legacy>(copy, tensor, kCopied);
+  DLTensor tensor = {};
+  tensor.data = view.nbytes ? buffer->memory.host : nullptr;
+  tensor.device = {dlpack::kDLCPU, 0};
+  tensor.dtype = {code, bits, 1};
+  return versioned ? make_capsule<Versioned>(copy, tensor, dlpack::kIsCopied)
+                   : make_capsule<Legacy>(copy, tensor, dlpack::kIsCopied);
 }
 
-// A producer's tensor, whose deleter runs once this and every buffer made from it are gone.
+// A tensor that was imported from another library. The producer's deleter runs once this object and
+// every buffer that `attach` made from it are gone.
 struct Foreign : RunsReleases {
   std::shared_ptr<void> owner;
   const DLTensor* tensor;
   bool read_only;
 };
 
+// Takes ownership of the capsule's tensor, or returns nothing if it is not an unused `Managed`.
 template <class Managed>
 std::optional<Foreign> take(nb::handle capsule) {
-  if (!PyCapsule_IsValid(capsule.ptr(), Managed::kName)) return std::nullopt;
-  auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
-  PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
-  Foreign foreign{{}, released_later({call_deleter<Managed>, managed}), &managed->tensor, false};
-  if constexpr (std::is_same_v<Managed, Versioned>) {
-    if (managed->major != 1) {
+  if (!PyCapsule_IsValid(capsule.ptr(), kCapsuleName<Managed>)) return std::nullopt;
+  auto* const managed =
+      static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName<Managed>));
+  PyCapsule_SetName(capsule.ptr(), kUsedCapsuleName<Managed>);
+  Foreign foreign{{}, released_later({call_deleter<Managed>, managed}), &managed->dl_tensor, false};
+  if constexpr (kIsVersioned<Managed>) {
+    if (managed->version.major != dlpack::kMajorVersion) {
       throw nb::buffer_error(
-          concat("the producer speaks DLPack ", managed->major, ", and ferrule speaks 1").c_str());
+          concat("the producer speaks DLPack ", managed->version.major, ", and ferrule speaks 1")
+              .c_str());
     }
-    foreign.read_only = managed->flags & kReadOnly;
+    foreign.read_only = managed->flags & dlpack::kReadOnly;
   }
   return foreign;
 }
@@ -171,12 +177,14 @@ void bind_dlpack(nb::module_& module) {
 
   nb::class_<Foreign>(module, "Foreign")
       .def("__init__", init_foreign, "capsule"_a)
-      .def_prop_ro(
-          "device",
-          [](const Foreign& f) { return std::tuple(f.tensor->device_type, f.tensor->device_id); })
+      .def_prop_ro("device",
+                   [](const Foreign& f) {
+                     return std::tuple(f.tensor->device.device_type, f.tensor->device.device_id);
+                   })
       .def_prop_ro("dtype",
                    [](const Foreign& f) {
-                     return std::tuple(f.tensor->code, f.tensor->bits, f.tensor->lanes);
+                     return std::tuple(f.tensor->dtype.code, f.tensor->dtype.bits,
+                                       f.tensor->dtype.lanes);
                    })
       .def_prop_ro("address",
                    [](const Foreign& f) {
