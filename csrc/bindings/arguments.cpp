@@ -4,6 +4,9 @@
 
 #include <limits>
 
+#include "bindings/help/arguments.h"
+#include "bindings/help/types.h"
+
 namespace ferrule::python {
 namespace {
 
@@ -11,6 +14,8 @@ struct PyRead : Qualified {};
 struct PyWrite : Qualified {};
 struct PySame : Qualified {};
 
+// Exact for an integer that fits i64 or u64. A larger one is rounded to a double, so that it can
+// still be a float argument, or appear in an error message.
 Number from_long(PyObject* value) {
   int overflow;
   const long long small = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -24,7 +29,8 @@ Number from_long(PyObject* value) {
   return Number::rounded(overflow * std::numeric_limits<double>::max());
 }
 
-// False for anything whose conversion would run Python code.
+// Constructs `*slot` from `item`, which it may point into. Returns false for any type whose
+// conversion would run Python code.
 bool borrow_argument(PyObject* item, Argument* slot) {
   if (PyFloat_CheckExact(item)) {
     new (slot) Argument(Argument::of(Number::of(PyFloat_AsDouble(item))));
@@ -66,7 +72,8 @@ void bind_access(nb::module_& module, const char* name, Argument::Intent intent,
             argument.offset = to_unsigned(offset, "offset");
             new (self) T{{nb::borrow(x), argument}};
           },
-          "x"_a, "offset"_a = 0, nb::sig("def __init__(self, x: View, offset: int = 0) -> None"))
+          "x"_a, "offset"_a = 0,
+          nb::sig("def __init__(self, x: " FR_MEMORY ", offset: int = 0) -> None"))
       .def("__repr__", [name](const T& self) {
         return concat(name, "(", nb::repr(self.target).c_str(), ", ", self.argument.offset, ")");
       });
@@ -81,7 +88,8 @@ void bind_operator(nb::class_<Expression>& param, const std::string& name, Expre
           given ? *given : Expression(to_integer(other, "a Param's operand"));
       return reflected ? Expression(op, operand, self) : Expression(op, self, operand);
     };
-    const std::string signature = concat("def ", method, "(self, other: int | Param, /) -> Param");
+    const std::string signature =
+        concat("def ", method, "(self, other: int | ferrule.Param, /) -> ferrule.Param");
     param.def(method.c_str(), apply, nb::sig(signature.c_str()));
   }
 }
@@ -174,28 +182,25 @@ bool Arguments::borrow_from(nb::handle list) {
 
 Arguments::Arguments(nb::handle list) {
   if (borrow_from(list)) return;
-  plain_ = call_hook("plain_arguments", list);
-  if (!borrow_from(plain_)) fail(Errc::Type, "an argument was made without calling its __init__");
+  converted_ = call_hook("plain_arguments", list);
+  if (!borrow_from(converted_))
+    fail(Errc::Type, "an argument was made without calling its __init__");
 }
 
 void bind_arguments(nb::module_& module) {
-  auto param = remembered(nb::class_<Expression>(
-      module, "Param",
-      "A scalar argument or grid extent that each replay of a tape gives a value."));
+  auto param = with_cached_type(nb::class_<Expression>(module, "Param", help::kParam));
   param.def(nb::init<std::string>(), "name"_a).def("__repr__", &Expression::text);
-  param.attr("__array_ufunc__") = nb::none();  // a NumPy integer on the left then defers to us
+  // With this, NumPy leaves `np.int32(2) * param` to Param.__rmul__.
+  param.attr("__array_ufunc__") = nb::none();
   bind_operator(param, "add", Expression::Op::Add);
   bind_operator(param, "sub", Expression::Op::Subtract);
   bind_operator(param, "mul", Expression::Op::Multiply);
   bind_operator(param, "floordiv", Expression::Op::FloorDivide);
 
-  remembered(nb::class_<Qualified>(module, "Qualified"));
-  bind_access<PyRead>(module, "Read", Argument::Intent::Read,
-                      "`x` from a byte offset on, for a parameter that is only read.");
-  bind_access<PyWrite>(module, "Write", Argument::Intent::Write,
-                       "`x` from a byte offset on, tracked as written.");
-  nb::class_<PySame, Qualified>(module, "Same",
-                                "The written argument at `index` again, from a byte offset on.")
+  with_cached_type(nb::class_<Qualified>(module, "Qualified"));
+  bind_access<PyRead>(module, "Read", Argument::Intent::Read, help::kRead);
+  bind_access<PyWrite>(module, "Write", Argument::Intent::Write, help::kWrite);
+  nb::class_<PySame, Qualified>(module, "Same", help::kSame)
       .def(
           "__init__",
           [](PySame* self, nb::handle index, nb::handle offset) {

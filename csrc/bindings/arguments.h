@@ -1,4 +1,5 @@
-// Python values as the core takes them. These check Python types only; the core checks the values.
+// Converts Python values to the core's types. A wrong Python type is refused here, and the core
+// checks most values. `what` names the value in an error message.
 #pragma once
 
 #include "bindings/objects.h"
@@ -7,18 +8,20 @@ namespace ferrule::python {
 
 Number to_number(nb::handle value, const char* what);
 Number to_integer(nb::handle value, const char* what);
-// Refuses, with a BindError, what is negative or beyond 64 bits.
+// Raises BindError for an integer that is negative or needs more than 64 bits.
 uint64_t to_unsigned(nb::handle value, const char* what);
-// A number or a Param.
+// `value` is a number or a Param.
 Expression to_expression(nb::handle value, const char* what);
 std::optional<Barriers> to_barriers(nb::handle mode);
 
-// Each extent may be a Param. `extents` and `group` are one integer, or a sequence of up to three.
+// `extent` is an integer or a Param.
 void set_extent(Grid& grid, size_t axis, nb::handle extent);
+// `extents` and `group` are each one value, or a list or tuple of up to three. `group` may be None.
 Grid to_grid(Grid::Unit unit, nb::handle extents, nb::handle group);
 std::vector<uint64_t> to_sizes(nb::handle threadgroup_memory);
 
-// A list of arguments. It borrows from the list, so no Python code may run while it is in use.
+// A dispatch's `args`, converted on the stack. The result points into the list's items without
+// owning them, so no Python code, which could change the list, may run while it is in use.
 class Arguments {
  public:
   explicit Arguments(nb::handle list);
@@ -26,12 +29,13 @@ class Arguments {
   operator std::span<const Argument>() const { return {slots_, count_}; }
 
  private:
+  // Returns false if `list`, or one of its items, must first be converted in Python.
   bool borrow_from(nb::handle list);
 
-  nb::object plain_;  // the list again, if some of it had to be converted first
+  nb::object converted_;  // owns the result of that conversion, if there was one
   size_t count_;
   union {
-    Argument slots_[kMaxSlots];  // left unconstructed until used
+    Argument slots_[kMaxSlots];  // in a union, so that unused slots are never constructed
   };
 };
 

@@ -4,6 +4,8 @@
 
 #include "bindings/arguments.h"
 #include "bindings/completion.h"
+#include "bindings/help/binder.h"
+#include "bindings/help/types.h"
 
 namespace ferrule::python {
 namespace {
@@ -16,21 +18,23 @@ struct PyIcb : RunsReleases {
   std::unique_ptr<IndirectCommandBuffer> core;
 };
 
+// ferrule.Binder. Its `with` block is one scope of the core's Binder.
 struct PyBinder : RunsReleases {
-  PyBinder(nb::object target, std::optional<Barriers> barriers, bool own)
-      : owner(std::move(target)),
+  PyBinder(nb::object command_buffer, std::optional<Barriers> barriers, bool is_private)
+      : owner(std::move(command_buffer)),
         commands(nb::cast<PyCommandBuffer&>(owner)),
         mode(barriers.value_or(commands.core.mode())),
-        commits(own) {}
+        commits(is_private) {}
 
-  nb::object owner;  // of `commands`
+  nb::object owner;  // the Python object that keeps `commands` alive
   PyCommandBuffer& commands;
   const Barriers mode;
-  const bool commits;
-  std::unique_ptr<Binder> core;
-  nb::object failure;
+  const bool commits;  // for `dev.binder()`, whose private command buffer is committed on exit
+  std::unique_ptr<Binder> core;  // null until `__enter__`
+  nb::object failure;            // the scope's first exception, which every later call raises again
   std::optional<Submitted> submitted;
 
+  // The core's Binder. Throws if the scope has failed or is not open.
   Binder& scope() {
     if (failure.is_valid()) raise(failure);
     if (!core)
@@ -44,31 +48,34 @@ struct PyBinder : RunsReleases {
     core = std::make_unique<Binder>(commands.core, mode);
   }
 
-  void leave(nb::args thrown) {
+  // `__exit__`: keeps the scope's work only if neither the block nor any call in it raised.
+  void exit(nb::args exception_info) {
     if (!core) return;
-    const nb::object first = std::exchange(failure, {});
-    const bool raising = !thrown[0].is_none(), keep = !raising && !first.is_valid();
+    const nb::object first_failure = std::exchange(failure, {});
+    const bool block_raised = !exception_info[0].is_none();
+    const bool keep = !block_raised && !first_failure.is_valid();
     core->end(keep);
     if (commits && keep) {
       try {
         submitted = commit(commands);
       } catch (...) {
-        abandon();
+        abandon_if_uncommitted();
         throw;
       }
     }
-    abandon();
-    if (!raising && !keep) raise(first);
+    abandon_if_uncommitted();
+    if (!block_raised && first_failure.is_valid()) raise(first_failure);
   }
 
-  void abandon() {
+  void abandon_if_uncommitted() {
     if (commits && !forked && !commands.core.is_closed()) commands.core.abandon();
   }
 };
 
-// Makes a method of `body(self, binder, arguments...)`, whose first failure sticks.
+// Turns `body(self, binder, arguments...)` into a method of ferrule.Binder with a sticky error: an
+// exception from `body` is stored in `failure`, and later calls raise it instead of running.
 template <class Result, class... Handles>
-auto sticking(Result (*body)(PyBinder&, Binder&, Handles...)) {
+auto sticky(Result (*body)(PyBinder&, Binder&, Handles...)) {
   return [body](PyBinder& self, Handles... arguments) -> Result {
     Binder& binder = self.scope();
     try {
@@ -104,111 +111,124 @@ void dispatch_threads(PyBinder&, Binder& binder, Handles... extents) {
   binder.dispatch(grid, true);
 }
 
-// None reaches the method like any other wrong type, so that its failure sticks too.
-auto any(const char* name) { return nb::arg(name).none(); }
+// An argument that accepts None. nanobind would otherwise refuse None before the method runs, and
+// that TypeError would not be sticky.
+auto any_arg(const char* name) { return nb::arg(name).none(); }
 
 void bind_slots(nb::class_<PyBinder>& binder) {
   binder
-      .def("set_pipeline", sticking(+[](PyBinder& self, Binder& b, handle p) {
+      .def("set_pipeline", sticky(+[](PyBinder& self, Binder& b, handle p) {
              b.set_pipeline(self.commands.pipeline(p));
            }),
-           any("p"), nb::sig("def set_pipeline(self, p: ferrule._hints.Runnable) -> None"))
-      .def("bind_tensor", sticking(+[](PyBinder&, Binder& b, handle t, handle slot) {
+           any_arg("p"), nb::sig("def set_pipeline(self, p: " FR_KERNEL ") -> None"),
+           help::binder::kSetPipeline)
+      .def("bind_tensor", sticky(+[](PyBinder&, Binder& b, handle t, handle slot) {
              b.bind(to_view(t, "t"), to_slot(slot), {});
            }),
-           any("t"), any("slot"), nb::sig("def bind_tensor(self, t: View, slot: int) -> None"))
-      .def("bind_buffer",
-           sticking(+[](PyBinder&, Binder& b, handle buf, handle slot, handle offset) {
+           any_arg("t"), any_arg("slot"),
+           nb::sig("def bind_tensor(self, t: " FR_MEMORY ", slot: int) -> None"),
+           help::binder::kBindTensor)
+      .def("bind_buffer", sticky(+[](PyBinder&, Binder& b, handle buf, handle slot, handle offset) {
              b.bind(to_view(buf, "buf"), to_slot(slot), to_integer(offset, "offset"));
            }),
-           any("buf"), any("slot"), any("offset") = 0,
-           nb::sig("def bind_buffer(self, buf: View, slot: int, offset: int = 0) -> None"))
-      .def("bind_u32", sticking(bind_scalar<DType::U32>), any("v"), any("slot"),
-           nb::sig("def bind_u32(self, v: ferrule._hints.Extent, slot: int) -> None"))
-      .def("bind_i32", sticking(bind_scalar<DType::I32>), any("v"), any("slot"),
-           nb::sig("def bind_i32(self, v: ferrule._hints.Extent, slot: int) -> None"))
-      .def("bind_f32", sticking(bind_scalar<DType::F32>), any("v"), any("slot"),
-           nb::sig("def bind_f32(self, v: ferrule._hints.Number | Param, slot: int) -> None"))
-      .def("bind_bytes", sticking(+[](PyBinder&, Binder& b, handle data, handle slot) {
+           any_arg("buf"), any_arg("slot"), any_arg("offset") = 0,
+           nb::sig("def bind_buffer(self, buf: " FR_MEMORY ", slot: int, offset: int = 0) -> None"),
+           help::binder::kBindBuffer)
+      .def("bind_u32", sticky(bind_scalar<DType::U32>), any_arg("v"), any_arg("slot"),
+           nb::sig("def bind_u32(self, v: " FR_INT_OR_PARAM ", slot: int) -> None"),
+           help::binder::kBindU32)
+      .def("bind_i32", sticky(bind_scalar<DType::I32>), any_arg("v"), any_arg("slot"),
+           nb::sig("def bind_i32(self, v: " FR_INT_OR_PARAM ", slot: int) -> None"),
+           help::binder::kBindI32)
+      .def("bind_f32", sticky(bind_scalar<DType::F32>), any_arg("v"), any_arg("slot"),
+           nb::sig("def bind_f32(self, v: " FR_NUMBER " | ferrule.Param, slot: int) -> None"),
+           help::binder::kBindF32)
+      .def("bind_bytes", sticky(+[](PyBinder&, Binder& b, handle data, handle slot) {
              return b.bind_bytes(Bytes(data).span(), to_slot(slot));
            }),
-           any("data"), any("slot"),
-           nb::sig("def bind_bytes(self, data: ferrule._hints.Data, slot: int) -> int"),
-           "Binds a copy of `data`, and returns its address, which lasts for the scope.")
-      .def("materialize_bytes", sticking(+[](PyBinder&, Binder& b, handle data) {
+           any_arg("data"), any_arg("slot"),
+           nb::sig("def bind_bytes(self, data: " FR_BYTES ", slot: int) -> int"),
+           help::binder::kBindBytes)
+      .def("materialize_bytes", sticky(+[](PyBinder&, Binder& b, handle data) {
              return b.materialize(Bytes(data).span());
            }),
-           any("data"), nb::sig("def materialize_bytes(self, data: ferrule._hints.Data) -> int"),
-           "Returns the address of a copy of `data`, which lasts for the scope.")
-      .def("bind_addr", sticking(+[](PyBinder&, Binder& b, handle address, handle slot) {
+           any_arg("data"), nb::sig("def materialize_bytes(self, data: " FR_BYTES ") -> int"),
+           help::binder::kMaterializeBytes)
+      .def("bind_addr", sticky(+[](PyBinder&, Binder& b, handle address, handle slot) {
              b.bind_address(to_integer(address, "address"), to_slot(slot));
            }),
-           any("address"), any("slot"),
-           nb::sig("def bind_addr(self, address: int, slot: int) -> None"),
-           "Binds from `address` to the end of the live buffer or constant that holds it.")
-      .def("bind_resource_id", sticking(+[](PyBinder&, Binder& b, handle id, handle slot) {
+           any_arg("address"), any_arg("slot"),
+           nb::sig("def bind_addr(self, address: int, slot: int) -> None"), help::binder::kBindAddr)
+      .def("bind_resource_id", sticky(+[](PyBinder&, Binder& b, handle id, handle slot) {
              b.bind_resource_id(to_integer(id, "id"), to_slot(slot));
            }),
-           any("id"), any("slot"),
+           any_arg("id"), any_arg("slot"),
            nb::sig("def bind_resource_id(self, id: int, slot: int) -> None"),
-           "Binds the live native tensor that has this `resource_id`.")
-      .def("set_threadgroup_memory",
-           sticking(+[](PyBinder&, Binder& b, handle index, handle nbytes) {
+           help::binder::kBindResourceId)
+      .def("set_threadgroup_memory", sticky(+[](PyBinder&, Binder& b, handle index, handle nbytes) {
              b.set_threadgroup_memory(to_integer(index, "index"), to_integer(nbytes, "nbytes"));
            }),
-           any("index"), any("nbytes"),
-           nb::sig("def set_threadgroup_memory(self, index: int, nbytes: int) -> None"))
-      .def("adopt_argument_table", sticking(+[](PyBinder&, Binder& b, handle table) {
+           any_arg("index"), any_arg("nbytes"),
+           nb::sig("def set_threadgroup_memory(self, index: int, nbytes: int) -> None"),
+           help::binder::kSetThreadgroupMemory)
+      .def("adopt_argument_table", sticky(+[](PyBinder&, Binder& b, handle table) {
              return b.adopt(expect<PyTable>(table, "table", "an ArgumentTable").core);
            }),
-           any("table"), nb::sig("def adopt_argument_table(self, table: ArgumentTable) -> bool"),
-           "Makes all slots those of `table`. False if they are already.")
-      .def("latch_argument_table", sticking(+[](PyBinder&, Binder&) {}),
-           "Keeps the table in use, adopted or the scope's own. Every dispatch latches it anyway.");
+           any_arg("table"),
+           nb::sig("def adopt_argument_table(self, table: ferrule.ArgumentTable) -> bool"),
+           help::binder::kAdoptArgumentTable)
+      .def("latch_argument_table", sticky(+[](PyBinder&, Binder&) {}),
+           help::binder::kLatchArgumentTable);
 }
 
 void bind_dispatches(nb::class_<PyBinder>& binder) {
   binder
-      .def("dispatch", sticking(+[](PyBinder&, Binder& b, handle groups, handle threads) {
+      .def("dispatch", sticky(+[](PyBinder&, Binder& b, handle groups, handle threads) {
              b.dispatch(to_grid(Unit::Groups, groups, threads), false);
            }),
-           any("groups"), "threads"_a = nb::none(),
-           nb::sig("def dispatch(self, groups: ferrule._hints.Grid, threads: ferrule._hints.Group "
-                   "= None) -> None"))
-      .def("dispatch_1d", sticking(dispatch_threads<handle>), any("n"),
-           nb::sig("def dispatch_1d(self, n: ferrule._hints.Extent) -> None"))
-      .def("dispatch_2d", sticking(dispatch_threads<handle, handle>), any("nx"), any("ny"),
-           nb::sig("def dispatch_2d(self, nx: ferrule._hints.Extent, ny: ferrule._hints.Extent) -> "
-                   "None"))
-      .def(
-          "dispatch_3d", sticking(dispatch_threads<handle, handle, handle>), any("nx"), any("ny"),
-          any("nz"),
-          nb::sig("def dispatch_3d(self, nx: ferrule._hints.Extent, ny: ferrule._hints.Extent, nz: "
-                  "ferrule._hints.Extent) -> None"))
+           any_arg("groups"), "threads"_a = nb::none(),
+           nb::sig("def dispatch(self, groups: " FR_GRID ", threads: " FR_GROUP
+                   " | None = None) -> None"),
+           help::binder::kDispatch)
+      .def("dispatch_1d", sticky(dispatch_threads<handle>), any_arg("n"),
+           nb::sig("def dispatch_1d(self, n: " FR_INT_OR_PARAM ") -> None"),
+           help::binder::kDispatch1d)
+      .def("dispatch_2d", sticky(dispatch_threads<handle, handle>), any_arg("nx"), any_arg("ny"),
+           nb::sig("def dispatch_2d(self, nx: " FR_INT_OR_PARAM ", ny: " FR_INT_OR_PARAM
+                   ") -> None"),
+           help::binder::kDispatch2d)
+      .def("dispatch_3d", sticky(dispatch_threads<handle, handle, handle>), any_arg("nx"),
+           any_arg("ny"), any_arg("nz"),
+           nb::sig("def dispatch_3d(self, nx: " FR_INT_OR_PARAM ", ny: " FR_INT_OR_PARAM
+                   ", nz: " FR_INT_OR_PARAM ") -> None"),
+           help::binder::kDispatch3d)
       .def("dispatch_2d_tg",
-           sticking(+[](PyBinder&, Binder& b, handle gx, handle gy, handle threads) {
+           sticky(+[](PyBinder&, Binder& b, handle gx, handle gy, handle threads) {
              b.dispatch(to_grid(Unit::Groups, nb::make_tuple(gx, gy), threads), true);
            }),
-           any("gx"), any("gy"), any("threads"),
-           nb::sig("def dispatch_2d_tg(self, gx: ferrule._hints.Extent, gy: ferrule._hints.Extent, "
-                   "threads: int) -> None"))
-      .def("barrier", sticking(+[](PyBinder&, Binder& b) { b.barrier(); }))
-      .def("execute_icb",
-           sticking(+[](PyBinder&, Binder& b, handle icb, handle start, handle count,
-                        handle inherit) {
-             const Number first = to_integer(start, "start"), length = to_integer(count, "count");
-             b.execute(to_icb(icb), first, length, bool(nb::bool_(inherit)));
-           }),
-           any("icb"), any("start"), any("count"), "inherit_arg_table"_a = true,
-           nb::sig("def execute_icb(self, icb: IndirectCommandBuffer, start: int, count: int, "
-                   "inherit_arg_table: bool = True) -> None"))
+           any_arg("gx"), any_arg("gy"), any_arg("threads"),
+           nb::sig("def dispatch_2d_tg(self, gx: " FR_INT_OR_PARAM ", gy: " FR_INT_OR_PARAM
+                   ", threads: int) -> None"),
+           help::binder::kDispatch2dTg)
+      .def("barrier", sticky(+[](PyBinder&, Binder& b) { b.barrier(); }), help::binder::kBarrier)
+      .def(
+          "execute_icb",
+          sticky(+[](PyBinder&, Binder& b, handle icb, handle start, handle count, handle inherit) {
+            const Number first = to_integer(start, "start"), length = to_integer(count, "count");
+            b.execute(to_icb(icb), first, length, bool(nb::bool_(inherit)));
+          }),
+          any_arg("icb"), any_arg("start"), any_arg("count"), "inherit_arg_table"_a = true,
+          nb::sig("def execute_icb(self, icb: ferrule.IndirectCommandBuffer, start: int, count: "
+                  "int, inherit_arg_table: bool = True) -> None"),
+          help::binder::kExecuteIcb)
       .def("optimize_icb",
-           sticking(+[](PyBinder&, Binder& b, handle icb, handle start, handle count) {
+           sticky(+[](PyBinder&, Binder& b, handle icb, handle start, handle count) {
              b.optimize(to_icb(icb), to_integer(start, "start"), to_integer(count, "count"));
            }),
-           any("icb"), any("start"), any("count"),
-           nb::sig("def optimize_icb(self, icb: IndirectCommandBuffer, start: int, count: int) -> "
-                   "None"));
+           any_arg("icb"), any_arg("start"), any_arg("count"),
+           nb::sig("def optimize_icb(self, icb: ferrule.IndirectCommandBuffer, start: int, count: "
+                   "int) -> None"),
+           help::binder::kOptimizeIcb);
 }
 
 void set_command(PyIcb& self, handle index, handle subject, handle args, handle groups,
@@ -226,51 +246,55 @@ void set_command(PyIcb& self, handle index, handle subject, handle args, handle 
 
 void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
                  nb::class_<PyCommandBuffer>& commands) {
-  remembered(
-      nb::class_<PyTable>(module, "ArgumentTable", "A prebuilt set of slots. It never changes."))
+  with_cached_type(nb::class_<PyTable>(module, "ArgumentTable", help::table::kClass))
       .def("__repr__", [](const PyTable&) { return "<ferrule.ArgumentTable>"; });
-  remembered(nb::class_<PyIcb>(module, "IndirectCommandBuffer",
-                               "Dispatches that are set by index and executed by range.",
-                               holding<PyIcb, &PyIcb::device>()))
+  with_cached_type(nb::class_<PyIcb>(module, "IndirectCommandBuffer", help::icb::kClass,
+                                     gc_visits<PyIcb, &PyIcb::device>()))
       .def("set", set_command, "index"_a, "pipeline"_a, "args"_a.none(), "groups"_a,
            "threads"_a = nb::none(), "threadgroup_memory"_a = nb::none(),
-           nb::sig("def set(self, index: int, pipeline: ferrule._hints.Runnable, args: "
-                   "ferrule._hints.Arguments | None, groups: ferrule._hints.Grid, threads: "
-                   "ferrule._hints.Group = None, threadgroup_memory: ferrule._hints.Sizes = None) "
-                   "-> None"),
-           "Sets one command. With `args=None` it takes the Binder's slots when it is executed.")
+           nb::sig("def set(self, index: int, pipeline: " FR_KERNEL ", args: " FR_ARGUMENTS
+                   " | None, groups: " FR_GRID ", threads: " FR_GROUP
+                   " | None = None, threadgroup_memory: " FR_INTS " | None = None) -> None"),
+           help::icb::kSet)
       .def("__len__", [](const PyIcb& self) { return self.core->size(); })
       .def("__repr__", [](const PyIcb& self) {
         return concat("<ferrule.IndirectCommandBuffer of ", self.core->size(), " commands>");
       });
 
-  nb::class_<PyBinder> binder(module, "Binder",
-                              "A scope of binds and dispatches. Its first failure sticks.",
-                              holding<PyBinder, &PyBinder::owner, &PyBinder::failure>());
+  nb::class_<PyBinder> binder(module, "Binder", help::binder::kClass,
+                              gc_visits<PyBinder, &PyBinder::owner, &PyBinder::failure>());
   binder
       .def(
-          "__enter__", [](nb::object self) { return nb::cast<PyBinder&>(self).enter(), self; },
+          "__enter__",
+          [](nb::object self) {
+            nb::cast<PyBinder&>(self).enter();
+            return self;
+          },
           nb::sig("def __enter__(self) -> typing.Self"))
-      .def("__exit__", &PyBinder::leave, nb::sig("def __exit__(self, *args: object) -> None"))
-      .def_prop_ro("needs_explicit_barriers",
-                   [](const PyBinder& self) { return self.mode == Barriers::Explicit; })
+      .def("__exit__", &PyBinder::exit, nb::sig("def __exit__(self, *args: object) -> None"))
+      .def_prop_ro(
+          "needs_explicit_barriers",
+          [](const PyBinder& self) { return self.mode == Barriers::Explicit; },
+          help::binder::kNeedsExplicitBarriers)
       .def_prop_ro(
           "submitted", [](const PyBinder& self) { return self.submitted; },
-          "What `dev.binder()` committed on exit.")
+          help::binder::kSubmitted)
       .def("__repr__", [](const PyBinder& self) {
         return concat("<ferrule.Binder on ", nb::repr(self.owner).c_str(), ">");
       });
   bind_slots(binder);
   bind_dispatches(binder);
 
-  const nb::sig opens("def binder(self, barriers: ferrule._hints.ScopeBarriers = None) -> Binder");
+  const nb::sig signature(
+      "def binder(self, barriers: typing.Literal['auto', 'always', 'explicit'] | None = None) -> "
+      "ferrule.Binder");
   commands.def(
       "binder",
       [](nb::object self, handle barriers) {
-        nb::cast<PyCommandBuffer&>(self).core.recorder();
+        nb::cast<PyCommandBuffer&>(self).check_open();
         return new PyBinder(self, to_barriers(barriers), false);
       },
-      "barriers"_a = nb::none(), opens, "A scope that joins this command buffer on a clean exit.");
+      "barriers"_a = nb::none(), signature, help::binder::kOfCommandBuffer);
   device
       .def(
           "binder",
@@ -279,14 +303,15 @@ void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
             return new PyBinder(
                 nb::cast(new PyCommandBuffer(self, {}), nb::rv_policy::take_ownership), mode, true);
           },
-          "barriers"_a = nb::none(), opens, "A scope that is committed on a clean exit.")
+          "barriers"_a = nb::none(), signature, help::binder::kOfDevice)
       .def(
           "argument_table",
           [](PyDevice& self, handle args) {
             return PyTable{{}, std::make_shared<PrebuiltTable>(*self.core, Arguments(args))};
           },
           "args"_a,
-          nb::sig("def argument_table(self, args: ferrule._hints.Arguments) -> ArgumentTable"))
+          nb::sig("def argument_table(self, args: " FR_ARGUMENTS ") -> ferrule.ArgumentTable"),
+          help::table::kOfDevice)
       .def(
           "indirect_command_buffer",
           [](nb::object self, handle size) {
@@ -295,7 +320,8 @@ void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
                 {}, self, std::make_unique<IndirectCommandBuffer>(core, to_integer(size, "size"))};
           },
           "size"_a,
-          nb::sig("def indirect_command_buffer(self, size: int) -> IndirectCommandBuffer"));
+          nb::sig("def indirect_command_buffer(self, size: int) -> ferrule.IndirectCommandBuffer"),
+          help::icb::kOfDevice);
 }
 
 }  // namespace ferrule::python

@@ -5,6 +5,8 @@
 
 #include "bindings/arguments.h"
 #include "bindings/completion.h"
+#include "bindings/help/commands.h"
+#include "bindings/help/types.h"
 
 namespace ferrule::python {
 namespace {
@@ -16,8 +18,8 @@ struct PyTape : RunsReleases {
   std::shared_ptr<Tape> core;
 };
 
-// Arguments are converted last: until then Python code may run, and change the list or close
-// `self`.
+// `args` is converted last, because Arguments borrows from it. The steps before may run Python
+// code, which could change the list or close the command buffer.
 void dispatch(PyCommandBuffer& self, nb::handle subject, nb::handle args, const Grid& grid,
               nb::handle threadgroup_memory) {
   const Pipeline& pipeline = self.pipeline(subject);
@@ -26,6 +28,7 @@ void dispatch(PyCommandBuffer& self, nb::handle subject, nb::handle args, const 
   self.core.recorder().dispatch(pipeline, arguments, grid, shared);
 }
 
+// The names and values of `**params`. The names point into the dictionary's strings.
 template <class Value>
 struct Keywords {
   Keywords(const nb::kwargs& given, Value (*convert)(nb::handle, const char*)) {
@@ -39,7 +42,8 @@ struct Keywords {
   std::vector<Value> values;
 };
 
-// For ferrule/_explain.py: (name, level, ordered by hand, [(role, begin, end, writes)]) by command.
+// For each command, the fields of `Command` in ferrule/_runtime/explain.py: (name, level, whether
+// the user set its order, [(parameter name, begin address, end address, is written)]).
 nb::list describe(const Batch& batch) {
   nb::list commands;
   for (const Command& command : batch.commands) {
@@ -68,8 +72,8 @@ nb::object explain(std::span<const std::shared_ptr<const Recording>> batches) {
   return call_hook("explain", described);
 }
 
-void rebind(PyTape& self, nb::handle old, nb::handle fresh) {
-  const nb::list pairs(call_hook("rebind_pairs", old, fresh));
+void rebind(PyTape& self, nb::handle old, nb::handle replacement) {
+  const nb::list pairs(call_hook("rebind_pairs", old, replacement));
   std::vector<Move> moves;
   for (nb::handle pair : pairs)
     moves.push_back({&to_view(pair[0], "old"), &to_view(pair[1], "new")});
@@ -78,11 +82,11 @@ void rebind(PyTape& self, nb::handle old, nb::handle fresh) {
 }
 
 void bind_tape(nb::module_& module) {
-  remembered(nb::class_<PyTape>(module, "Tape",
-                                "Captured work, which keeps alive all that it uses.",
-                                holding<PyTape, &PyTape::device>(), nb::is_weak_referenceable()))
-      .def_ro("device", &PyTape::device,
-              nb::sig("def device(self) -> ferrule._runtime.device.Device"))
+  with_cached_type(nb::class_<PyTape>(module, "Tape", help::tape::kClass,
+                                      gc_visits<PyTape, &PyTape::device>(),
+                                      nb::is_weak_referenceable()))
+      .def_ro("device", &PyTape::device, nb::sig("def device(self) -> ferrule.Device"),
+              "The `Device` that the tape runs on.")
       .def(
           "replay",
           [](PyTape& self, const nb::kwargs& params) {
@@ -91,17 +95,18 @@ void bind_tape(nb::module_& module) {
             return Submitted{nb::inst_ptr<PyDevice>(self.device)->core,
                              self.core->replay(given.names, given.values, waiter)};
           },
-          nb::sig("def replay(self, /, **params: ferrule._hints.Number) -> Submitted"),
-          "Queues the work with these values, without waiting for earlier replays.")
+          nb::sig("def replay(self, /, **params: " FR_NUMBER ") -> ferrule.Submitted"),
+          help::tape::kReplay)
       .def("rebind", rebind, "old"_a, "new"_a = nb::none(),
-           nb::sig("def rebind(self, old: View | collections.abc.Iterable[tuple[View, View]], "
-                   "new: View | None = None) -> None"),
-           "Moves every binding inside `old` to the same place in `new`, for later replays.")
-      .def("barriers", [](const PyTape& self) { return self.core->recording()->barriers; })
+           nb::sig("def rebind(self, old: " FR_MEMORY " | collections.abc.Iterable[tuple[" FR_MEMORY
+                   ", " FR_MEMORY "]], new: " FR_MEMORY " | None = None) -> None"),
+           help::tape::kRebind)
+      .def(
+          "barriers", [](const PyTape& self) { return self.core->recording()->barriers; },
+          help::tape::kBarriers)
       .def(
           "explain", [](const PyTape& self) { return explain(std::array{self.core->recording()}); },
-          nb::sig("def explain(self) -> ferrule._runtime.explain.Explanation"),
-          "Why each barrier is there.")
+          nb::sig("def explain(self) -> ferrule.Explanation"), help::tape::kExplain)
       .def("__len__", [](const PyTape& self) { return self.core->recording()->commands.size(); })
       .def("__repr__", [](const PyTape& self) {
         const auto recording = self.core->recording();
@@ -118,10 +123,14 @@ void add_event(PyCommandBuffer& self, nb::handle event, nb::handle value) {
                    to_unsigned(value, "an event's value"));
 }
 
-void leave(PyCommandBuffer& self, nb::args failure) {
+// `__exit__`: commits, or abandons if the block raised.
+void exit_command_buffer(PyCommandBuffer& self, nb::args exception_info) {
   if (self.core.is_closed()) return;
-  if (!failure[0].is_none()) return forked ? void() : self.core.abandon();
-  commit(self);
+  if (exception_info[0].is_none()) {
+    commit(self);
+  } else if (!forked) {
+    self.core.abandon();
+  }
 }
 
 }  // namespace
@@ -129,11 +138,10 @@ void leave(PyCommandBuffer& self, nb::args failure) {
 nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
   bind_tape(module);
   using Self = PyCommandBuffer;
-  return nb::class_<Self>(module, "CommandBuffer",
-                          "Work being recorded. A refused call raises and changes nothing.",
-                          holding<Self, &Self::device>(), nb::is_weak_referenceable())
-      .def_ro("device", &Self::device,
-              nb::sig("def device(self) -> ferrule._runtime.device.Device"))
+  return nb::class_<Self>(module, "CommandBuffer", help::commands::kClass,
+                          gc_visits<Self, &Self::device>(), nb::is_weak_referenceable())
+      .def_ro("device", &Self::device, nb::sig("def device(self) -> ferrule.Device"),
+              "The `Device` that the command buffer records for.")
       .def(
           "dispatch",
           [](Self& self, nb::handle pipeline, nb::handle args, nb::handle threads,
@@ -143,10 +151,10 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
             dispatch(self, pipeline, args, grid, shared);
           },
           "pipeline"_a, "args"_a, "threads"_a, "threadgroup_memory"_a = nb::none(),
-          nb::sig("def dispatch(self, pipeline: ferrule._hints.Runnable, args: "
-                  "ferrule._hints.Arguments, threads: ferrule._hints.Extent, threadgroup_memory: "
-                  "ferrule._hints.Sizes = None) -> None"),
-          "Runs exactly `threads` threads in one dimension.")
+          nb::sig("def dispatch(self, pipeline: " FR_KERNEL ", args: " FR_ARGUMENTS
+                  ", threads: " FR_INT_OR_PARAM ", threadgroup_memory: " FR_INTS
+                  " | None = None) -> None"),
+          help::commands::kDispatch)
       .def(
           "dispatch_groups",
           [](Self& self, nb::handle pipeline, nb::handle args, nb::handle groups,
@@ -155,11 +163,10 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
           },
           "pipeline"_a, "args"_a, "groups"_a, "threads"_a = nb::none(),
           "threadgroup_memory"_a = nb::none(),
-          nb::sig("def dispatch_groups(self, pipeline: ferrule._hints.Runnable, args: "
-                  "ferrule._hints.Arguments, groups: ferrule._hints.Grid, threads: "
-                  "ferrule._hints.Group = None, threadgroup_memory: ferrule._hints.Sizes = None) "
-                  "-> None"),
-          "Runs whole groups of `threads`, which is the kernel's workgroup size by default.")
+          nb::sig("def dispatch_groups(self, pipeline: " FR_KERNEL ", args: " FR_ARGUMENTS
+                  ", groups: " FR_GRID ", threads: " FR_GROUP
+                  " | None = None, threadgroup_memory: " FR_INTS " | None = None) -> None"),
+          help::commands::kDispatchGroups)
       .def(
           "dispatch_threads",
           [](Self& self, nb::handle pipeline, nb::handle args, nb::handle grid, nb::handle group,
@@ -168,18 +175,18 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
           },
           "pipeline"_a, "args"_a, "grid"_a, "group"_a = nb::none(),
           "threadgroup_memory"_a = nb::none(),
-          nb::sig("def dispatch_threads(self, pipeline: ferrule._hints.Runnable, args: "
-                  "ferrule._hints.Arguments, grid: ferrule._hints.Grid, group: "
-                  "ferrule._hints.Group = None, threadgroup_memory: ferrule._hints.Sizes = None) "
-                  "-> None"),
-          "Runs exactly `grid` threads. Groups at the edges are partial.")
+          nb::sig("def dispatch_threads(self, pipeline: " FR_KERNEL ", args: " FR_ARGUMENTS
+                  ", grid: " FR_GRID ", group: " FR_GROUP
+                  " | None = None, threadgroup_memory: " FR_INTS " | None = None) -> None"),
+          help::commands::kDispatchThreads)
       .def(
           "copy",
           [](Self& self, nb::handle source, nb::handle destination) {
             self.core.recorder().copy(to_view(source, "src"), to_view(destination, "dst"));
           },
-          "src"_a, "dst"_a, nb::sig("def copy(self, src: View, dst: View) -> None"),
-          "Copies bytes. Ranges that overlap copy as memmove does.")
+          "src"_a, "dst"_a,
+          nb::sig("def copy(self, src: " FR_MEMORY ", dst: " FR_MEMORY ") -> None"),
+          help::commands::kCopy)
       .def(
           "fill",
           [](Self& self, nb::handle target, nb::handle value) {
@@ -187,8 +194,8 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
             self.core.recorder().fill(to_view(target, "t"), number);
           },
           "t"_a, "value"_a,
-          nb::sig("def fill(self, t: View, value: ferrule._hints.Number) -> None"),
-          "Sets every element of a tensor, or every byte of a buffer.")
+          nb::sig("def fill(self, t: " FR_MEMORY ", value: " FR_NUMBER ") -> None"),
+          help::commands::kFill)
       .def(
           "execute",
           [](Self& self, nb::handle tape, const nb::kwargs& params) {
@@ -196,31 +203,29 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
             self.core.execute(*expect<PyTape>(tape, "tape", "a Tape").core, given.names,
                               given.values);
           },
-          nb::sig(
-              "def execute(self, tape: Tape, /, **params: ferrule._hints.Number | Param) -> None"),
-          "Records a tape's work here, with a number or another Param for each of its Params.")
+          nb::sig("def execute(self, tape: ferrule.Tape, /, **params: " FR_NUMBER
+                  " | ferrule.Param) -> None"),
+          help::commands::kExecute)
       .def(
-          "barriers", [](Self& self) { return self.core.barriers(); },
-          "How many barriers the work so far needs.")
+          "barriers", [](Self& self) { return self.core.barriers(); }, help::commands::kBarriers)
       .def(
           "explain", [](Self& self) { return explain(self.core.batches()); },
-          nb::sig("def explain(self) -> ferrule._runtime.explain.Explanation"),
-          "Why each barrier is there.")
+          nb::sig("def explain(self) -> ferrule.Explanation"), help::commands::kExplain)
       .def("signal_event", add_event<&CommandBuffer::signal_event>, "event"_a, "value"_a,
-           nb::sig("def signal_event(self, event: Event, value: int) -> None"),
-           "Raises the event to `value` once all work so far has ended.")
+           nb::sig("def signal_event(self, event: ferrule.Event, value: int) -> None"),
+           help::commands::kSignalEvent)
       .def("wait_event", add_event<&CommandBuffer::wait_event>, "event"_a, "value"_a,
-           nb::sig("def wait_event(self, event: Event, value: int) -> None"),
-           "Holds all later work, of later submissions too, until the event reaches `value`.")
-      .def("commit", commit, "Queues the work and returns at once.")
+           nb::sig("def wait_event(self, event: ferrule.Event, value: int) -> None"),
+           help::commands::kWaitEvent)
+      .def("commit", commit, help::commands::kCommit)
       .def(
           "commit_then",
           [](Self& self, nb::handle on_complete) {
             return commit_then(self, on_complete, nullptr);
           },
           "on_complete"_a,
-          nb::sig("def commit_then(self, on_complete: ferrule._hints.Callback) -> Pending"),
-          "Commits, and calls `on_complete(error or None)` once, on ferrule's callback thread.")
+          nb::sig("def commit_then(self, on_complete: " FR_CALLBACK ") -> ferrule.Pending"),
+          help::commands::kCommitThen)
       .def(
           "enqueue_then",
           [](Self& self, nb::handle on_complete) {
@@ -230,18 +235,27 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
             return std::pair(std::move(pending), std::move(deferred));
           },
           "on_complete"_a,
-          nb::sig("def enqueue_then(self, on_complete: ferrule._hints.Callback) -> tuple[Pending, "
-                  "Deferred]"),
-          "Takes a place in the queue now, and starts once the Deferred is committed or dropped.")
+          nb::sig("def enqueue_then(self, on_complete: " FR_CALLBACK
+                  ") -> tuple[ferrule.Pending, ferrule.Deferred]"),
+          help::commands::kEnqueueThen)
       .def(
           "capture", [](Self& self) { return PyTape{{}, self.device, self.core.capture()}; },
-          "Turns the work into a Tape, and runs none of it.")
+          help::commands::kCapture)
       .def(
-          "abandon", [](Self& self) { self.core.abandon(), run_releases(); }, "Drops the work.")
+          "abandon",
+          [](Self& self) {
+            self.core.abandon();
+            run_releases();
+          },
+          help::commands::kAbandon)
       .def(
-          "__enter__", [](nb::object self) { return nb::cast<Self&>(self).core.recorder(), self; },
+          "__enter__",
+          [](nb::object self) {
+            nb::cast<Self&>(self).check_open();
+            return self;
+          },
           nb::sig("def __enter__(self) -> typing.Self"))
-      .def("__exit__", leave, nb::sig("def __exit__(self, *args: object) -> None"))
+      .def("__exit__", exit_command_buffer, nb::sig("def __exit__(self, *args: object) -> None"))
       .def("__repr__", [](const Self& self) {
         return concat("<ferrule.CommandBuffer of ", self.core.size(), " commands, ",
                       self.core.is_closed() ? "closed>" : "open>");

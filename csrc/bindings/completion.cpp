@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/arguments.h"
+#include "bindings/help/completion.h"
 
 namespace ferrule::python {
 namespace {
@@ -47,6 +48,11 @@ void wait(const Submitted& work, nb::handle timeout) {
   queue.report(*work.job);
 }
 
+uint64_t event_value(const PyEvent& self) {
+  refuse_if_forked();
+  return self.core->value();
+}
+
 bool wait_for_event(PyEvent& self, nb::handle given, nb::handle timeout) {
   Queue& queue = self.device->queue();
   Event& event = *self.core;
@@ -65,21 +71,19 @@ bool wait_for_event(PyEvent& self, nb::handle given, nb::handle timeout) {
 }
 
 void bind_event(nb::module_& module) {
-  remembered(nb::class_<PyEvent>(module, "Event", "A timeline that starts at 0 and only rises.",
-                                 nb::dynamic_attr()))
-      .def_prop_ro("value",
-                   [](const PyEvent& self) { return refuse_if_forked(), self.core->value(); })
+  // An Event has a `__dict__` so that _hooks.weak_exception can keep the exception there.
+  with_cached_type(nb::class_<PyEvent>(module, "Event", help::event::kClass, nb::dynamic_attr()))
+      .def_prop_ro("value", event_value, help::event::kValue)
       .def(
           "signal",
           [](PyEvent& self, nb::handle value) {
             refuse_if_forked();
             self.core->signal(to_unsigned(value, "an event's value"));
           },
-          "value"_a, nb::sig("def signal(self, value: int) -> None"),
-          "Raises the event to `value`, unless it is there already.")
+          "value"_a, nb::sig("def signal(self, value: int) -> None"), help::event::kSignal)
       .def("wait", wait_for_event, "value"_a, "timeout"_a = nb::none(),
            nb::sig("def wait(self, value: int, timeout: float | None = None) -> bool"),
-           "Waits for the event to reach `value`, and says whether it did in time.")
+           help::event::kWait)
       .def(
           "fail",
           [](nb::handle_t<PyEvent> self, nb::handle error) {
@@ -92,11 +96,9 @@ void bind_event(nb::module_& module) {
             nb::cast<PyEvent&>(self).core->fail(
                 std::make_shared<Error>(Errc::State, text.c_str(), origin));
           },
-          "error"_a, nb::sig("def fail(self, error: BaseException) -> None"),
-          "Gives `error` to every wait for a value that was not reached, now and later.")
+          "error"_a, nb::sig("def fail(self, error: BaseException) -> None"), help::event::kFail)
       .def("__repr__", [](const PyEvent& self) {
-        return concat("<ferrule.Event '", self.core->name(), "' at ",
-                      (refuse_if_forked(), self.core->value()), ">");
+        return concat("<ferrule.Event '", self.core->name(), "' at ", event_value(self), ">");
       });
 }
 
@@ -126,18 +128,17 @@ Pending commit_then(PyCommandBuffer& commands, nb::handle on_complete, EventRef 
 }
 
 void bind_completion(nb::module_& module) {
-  nb::class_<Submitted>(module, "Submitted", "Work in the queue. Dropping this never blocks.")
+  nb::class_<Submitted>(module, "Submitted", help::submitted::kClass)
       .def("wait", wait, "timeout"_a = nb::none(),
-           nb::sig("def wait(self, timeout: float | None = None) -> None"),
-           "Waits for the work to end. Raises its error, or TimeoutError.")
-      .def_prop_ro("done", is_done)
+           nb::sig("def wait(self, timeout: float | None = None) -> None"), help::submitted::kWait)
+      .def_prop_ro("done", is_done, help::submitted::kDone)
       .def(
           "__enter__", [](nb::object self) { return self; },
           nb::sig("def __enter__(self) -> typing.Self"))
       .def(
           "__exit__",
-          [](const Submitted& self, nb::args failure) {
-            if (failure[0].is_none()) wait(self, nb::none());
+          [](const Submitted& self, nb::args exception_info) {
+            if (exception_info[0].is_none()) wait(self, nb::none());
           },
           nb::sig("def __exit__(self, *args: object) -> None"))
       .def(
@@ -165,13 +166,15 @@ void bind_completion(nb::module_& module) {
         const char* state = !is_done(self) ? "unfinished" : self.job->failure ? "failed" : "done";
         return concat("<ferrule.", self.called_back ? "Pending " : "Submitted ", state, ">");
       });
-  nb::class_<Pending, Submitted>(
-      module, "Pending", "Work with a callback, which has returned by the time `wait` does.");
-  nb::class_<Deferred>(module, "Deferred",
-                       "Holds work in the queue until it is committed or dropped.")
+  nb::class_<Pending, Submitted>(module, "Pending", help::submitted::kPending);
+  nb::class_<Deferred>(module, "Deferred", help::deferred::kClass)
       .def(
-          "commit", [](Deferred& self) { refuse_if_forked(), self.gate->signal(1); },
-          "Lets the work start.")
+          "commit",
+          [](Deferred& self) {
+            refuse_if_forked();
+            self.gate->signal(1);
+          },
+          help::deferred::kCommit)
       .def("__repr__",
            [](const Deferred& self) { return concat("<ferrule.", self.gate->name(), ">"); });
   bind_event(module);

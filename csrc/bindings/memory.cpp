@@ -1,9 +1,10 @@
-// Views, and moving bytes between them and the host.
+// View, the native base of Tensor and Buffer: allocating one, and copying to and from the host.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
+#include "bindings/help/types.h"
 
 namespace ferrule::python {
 namespace {
@@ -18,7 +19,8 @@ void init_view(PyView* self, const PyView& parent, size_t offset, size_t nbytes,
   new (self) PyView({span, dtype ? std::optional(DType(*dtype)) : std::nullopt, std::move(shape)});
 }
 
-std::byte* whole(const Bytes& host, const View& view) {
+// The start of `host`, which must have exactly as many bytes as `view`.
+std::byte* host_data(const Bytes& host, const View& view) {
   if (host.span().size() == view.nbytes) return host.span().data();
   fail(Errc::Bind, "the data has ", host.span().size(), " bytes, and the memory ", view.nbytes);
 }
@@ -26,16 +28,20 @@ std::byte* whole(const Bytes& host, const View& view) {
 }  // namespace
 
 void bind_memory(nb::module_& module) {
-  remembered(nb::class_<PyView>(module, "View", nb::is_weak_referenceable()))
+  with_cached_type(nb::class_<PyView>(module, "View", nb::is_weak_referenceable()))
       .def("__init__", init_view, "parent"_a, "offset"_a, "nbytes"_a, "dtype"_a.none(), "shape"_a)
-      .def_prop_ro("nbytes", [](const PyView& self) { return self.nbytes; })
+      .def_prop_ro(
+          "nbytes", [](const PyView& self) { return self.nbytes; }, "The size in bytes.")
       .def_prop_ro(
           "gpu_address", [](const PyView& self) { return self.address(); },
-          "The address of the first byte, as kernels see it.")
-      .def_prop_ro("read_only", [](const PyView& self) { return self.buffer->read_only; })
+          "The address of the first byte, as this device's kernels see it.")
+      .def_prop_ro(
+          "read_only", [](const PyView& self) { return self.buffer->read_only; },
+          "Whether writing is refused, as it is for read-only memory imported through DLPack.")
       .def(
           "overlaps", [](const PyView& self, const PyView& other) { return self.overlaps(other); },
-          "other"_a, "Whether the two have a byte in common.");
+          "other"_a, nb::sig("def overlaps(self, other: " FR_MEMORY ") -> bool"),
+          "Returns whether this memory and `other`, a tensor or a buffer, have a byte in common.");
 
   module.def("allocate", [](PyDevice& device, size_t nbytes, bool zeroed) {
     PythonWaiter waiter;
@@ -55,12 +61,12 @@ void bind_memory(nb::module_& module) {
   module.def("read", [](PyDevice& device, const PyView& view, nb::handle to, bool ordered) {
     const Bytes host(to, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     PythonWaiter waiter;
-    device.core->read(view, whole(host, view), ordered, waiter);
+    device.core->read(view, host_data(host, view), ordered, waiter);
   });
   module.def("write", [](PyDevice& device, const PyView& view, nb::handle from, bool ordered) {
     const Bytes host(from);
     PythonWaiter waiter;
-    device.core->write(view, whole(host, view), ordered, waiter);
+    device.core->write(view, host_data(host, view), ordered, waiter);
   });
 }
 

@@ -3,7 +3,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
+#include <cstdlib>
+
 #include "bindings/arguments.h"
+#include "bindings/help/module.h"
 #include "core/base/cgroup.h"
 
 #ifdef FERRULE_WITH_METAL
@@ -13,6 +16,7 @@
 namespace ferrule::python {
 namespace {
 
+// ferrule.Device has checked that `name` is one of the three.
 std::shared_ptr<Backend> open_backend(const std::string& name, int ordinal) {
   if (name == "cpu") return open_cpu(ordinal);
   if (name == "cuda") return open_cuda(ordinal);
@@ -36,6 +40,7 @@ void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::ha
   new (self) PyDevice{{}, std::move(device)};
 }
 
+// The timings that one `dev.profile()` block collects.
 struct Samples {
   std::shared_ptr<Profile> profile = std::make_shared<Profile>();
 };
@@ -48,7 +53,7 @@ nb::list samples(const Samples& self) {
   return list;
 }
 
-void bind_facts(nb::module_& module) {
+void bind_reports(nb::module_& module) {
   nb::class_<DeviceInfo>(module, "DeviceInfo")
       .def_ro("name", &DeviceInfo::name)
       .def_ro("target", &DeviceInfo::target)
@@ -57,6 +62,7 @@ void bind_facts(nb::module_& module) {
       .def_ro("stream", &DeviceInfo::stream)
       .def_ro("driver_version", &DeviceInfo::driver_version)
       .def_prop_ro("limits", [](const DeviceInfo& info) {
+        // In the order of ferrule.Limits's fields.
         const Limits& l = info.limits;
         const auto three = [](const Dim3& d) { return std::tuple(d[0], d[1], d[2]); };
         return std::tuple(l.max_buffer_bytes, l.max_threads_per_group, three(l.max_group_size),
@@ -77,9 +83,12 @@ void bind_device(nb::class_<PyDevice>& device) {
             return new PyCommandBuffer(self, to_barriers(barriers));
           },
           "barriers"_a = nb::none(),
-          nb::sig("def command_buffer(self, barriers: ferrule._hints.Barriers = None) -> "
-                  "CommandBuffer"))
-      .def("event", [](PyDevice& self) { return PyEvent{self.core, self.core->event()}; })
+          nb::sig("def command_buffer(self, barriers: typing.Literal['auto', 'always'] | None = "
+                  "None) -> ferrule.CommandBuffer"),
+          help::device::kCommandBuffer)
+      .def(
+          "event", [](PyDevice& self) { return PyEvent{self.core, self.core->event()}; },
+          help::device::kEvent)
       .def(
           "synchronize",
           [](PyDevice& self, nb::handle timeout) {
@@ -90,22 +99,21 @@ void bind_device(nb::class_<PyDevice>& device) {
           },
           "timeout"_a = nb::none(),
           nb::sig("def synchronize(self, timeout: float | None = None) -> None"),
-          "Waits for all submitted work, and raises any error that nobody has seen.")
+          help::device::kSynchronize)
       .def(
           "close",
           [](PyDevice& self) {
             PythonWaiter waiter;
             self.core->close(waiter);
           },
-          "Commits Deferreds, fails waits that are not met, and drains the queue.")
+          help::device::kClose)
       .def(
           "empty_cache",
           [](PyDevice& self) {
             PythonWaiter waiter;
             self.core->empty_cache(waiter);
           },
-          "Gives the freed memory that is kept for reuse back to the system. Live tensors and "
-          "unfinished work keep theirs.")
+          help::device::kEmptyCache)
       .def_prop_ro("_id", [](const PyDevice& self) { return self.core->id(); })
       .def_prop_ro("_info", [](const PyDevice& self) { return self.core->info(); })
       .def_prop_ro("_closed",
@@ -135,17 +143,27 @@ void bind_device(nb::class_<PyDevice>& device) {
       });
 }
 
-}  // namespace
+// Makes help() and repr() name the public classes as users import them. stubgen leaves out a class
+// that reports another module, so this is skipped under stubgen, which sets NB_STUBGEN.
+void set_public_module(nb::module_& module) {
+  if (std::getenv("NB_STUBGEN")) return;
+  for (const char* name :
+       {"ArgumentTable", "Binder", "CommandBuffer", "Deferred", "Event", "IndirectCommandBuffer",
+        "Param", "Pending", "Read", "Same", "Submitted", "Tape", "Write"}) {
+    module.attr(name).attr("__module__") = "ferrule";
+  }
+}
 
+}  // namespace
 }  // namespace ferrule::python
 
 NB_MODULE(_core, module) {
   using namespace ferrule::python;
-  // Daemon threads and exported tensors may rightly outlive the interpreter.
+  // Objects that daemon threads or DLPack consumers still hold at exit are not leaks.
   nb::set_leak_warnings(false);
   nb::class_<PyDevice> device(module, "Device");
   bind_interpreter(module);
-  bind_facts(module);
+  bind_reports(module);
   bind_pipelines(module, device);
   bind_memory(module);
   bind_dlpack(module);
@@ -154,6 +172,7 @@ NB_MODULE(_core, module) {
   nb::class_<PyCommandBuffer> commands = bind_commands(module);
   bind_device(device);
   bind_binder(module, device, commands);
+  set_public_module(module);
   module.def("_mock_cgroups", ferrule::Cgroups::mock, "root"_a);
 #ifdef FERRULE_WITH_METAL
   module.def("_metal_probe", ferrule::metal::probe, nb::call_guard<nb::gil_scoped_release>());

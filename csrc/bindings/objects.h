@@ -1,4 +1,4 @@
-// The native parts of the Python objects that more than one file takes as arguments.
+// The C++ structs behind the Python classes that several binding files use, and fast casts to them.
 #pragma once
 
 #include "bindings/interpreter.h"
@@ -22,12 +22,13 @@ struct PyPipeline {
   const Pipeline* core;
 };
 
-// fr.Read, fr.Write or fr.Same.
+// The base of fr.Read, fr.Write and fr.Same: an argument with a byte offset.
 struct Qualified {
-  nb::object target;
+  nb::object target;  // keeps alive the tensor that `argument` points to; null for fr.Same
   Argument argument;
 };
 
+// ferrule.ArgumentTable.
 struct PyTable : RunsReleases {
   std::shared_ptr<const PrebuiltTable> core;
 };
@@ -37,48 +38,57 @@ struct PyEvent {
   EventRef core;
 };
 
-// Finds the pipeline of a kernel, a Program or a Pipeline, compiling it if need be.
+// The device's pipeline for `subject`: a kernel, a Program or a Pipeline. Compiles it if need be.
 const Pipeline& find_pipeline(nb::handle device, nb::handle subject);
 
 struct PyCommandBuffer : RunsReleases {
   PyCommandBuffer(nb::handle owner, std::optional<Barriers> mode)
       : device(nb::borrow(owner)), core(nb::cast<PyDevice&>(owner).core, mode) {}
 
-  // A loop uses few kernels, so most lookups end here without touching a dictionary.
+  // Throws if the command buffer is closed, or is inside a Binder's scope.
+  void check_open() { core.recorder(); }
+
+  // `find_pipeline` behind a direct-mapped cache. A loop uses few kernels, so most dispatches hit.
   const Pipeline& pipeline(nb::handle subject) {
-    Known& known = recent[(reinterpret_cast<uintptr_t>(subject.ptr()) * 0x9E3779B97F4A7C15) >> 60];
-    if (!known.subject.is(subject)) {
+    // Fibonacci hashing: the product's top four bits choose one of the 16 entries.
+    CacheEntry& entry =
+        recent[(reinterpret_cast<uintptr_t>(subject.ptr()) * 0x9E3779B97F4A7C15) >> 60];
+    if (!entry.subject.is(subject)) {
       const Pipeline& found = find_pipeline(device, subject);
-      const Known evicted = std::exchange(known, {nb::borrow(subject), &found});
+      // Dropping the evicted kernel may run Python code, so the entry is replaced first.
+      const CacheEntry evicted = std::exchange(entry, {nb::borrow(subject), &found});
       return found;
     }
-    return *known.pipeline;
+    return *entry.pipeline;
   }
 
-  struct Known {
-    nb::object subject;
+  struct CacheEntry {
+    nb::object subject;  // a strong reference, so that no other kernel can reuse its address
     const Pipeline* pipeline;
   };
 
   nb::object device;
   CommandBuffer core;
-  Known recent[16];
+  CacheEntry recent[16];
 };
 
-// Set when the class is bound. Comparing types directly is several times quicker than a cast.
+// The Python class that T is bound as. `as<T>` tests against it, which is several times quicker
+// than nb::cast.
 template <class T>
 inline PyTypeObject* python_type = nullptr;
 
+// Sets `python_type` from an nb::class_, and returns the class. `as<T>` needs this for its T.
 template <class Class>
-Class&& remembered(Class&& bound) {
+Class&& with_cached_type(Class&& bound) {
   python_type<typename std::decay_t<Class>::Type> = reinterpret_cast<PyTypeObject*>(bound.ptr());
   return std::forward<Class>(bound);
 }
 
-// Shows the collector the objects that a T holds. They may lead back to it: a user can keep it on
-// its device, and an exception has its frames.
+// A tp_traverse slot that shows these members of T to the garbage collector, so that it can free
+// reference cycles through them: a user may store a tape on its own device, and a Binder's stored
+// exception has a traceback whose frames refer to the Binder.
 template <class T, nb::object T::*... members>
-nb::type_slots holding() {
+nb::type_slots gc_visits() {
   const traverseproc traverse = [](PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     if (!nb::inst_ready(self)) return 0;
@@ -89,13 +99,14 @@ nb::type_slots holding() {
   return nb::type_slots(slots);
 }
 
-// Null unless `object` is an initialised T.
+// The T inside `object`, or null if `object` is of another class or its `__init__` has not run.
 template <class T>
 T* as(nb::handle object) {
-  const bool is_one = PyType_IsSubtype(Py_TYPE(object.ptr()), python_type<T>);
-  return is_one && nb::inst_ready(object) ? nb::inst_ptr<T>(object) : nullptr;
+  const bool is_instance = PyType_IsSubtype(Py_TYPE(object.ptr()), python_type<T>);
+  return is_instance && nb::inst_ready(object) ? nb::inst_ptr<T>(object) : nullptr;
 }
 
+// Like `as`, but raises TypeError instead of returning null.
 template <class T>
 T& expect(nb::handle object, const char* what, const char* expected) {
   T* const found = as<T>(object);

@@ -125,7 +125,7 @@ const Pipeline& find_pipeline(nb::handle device, nb::handle subject) {
 
 void bind_pipelines(nb::module_& module, nb::class_<PyDevice>& device) {
   device.def("_install", install, "name"_a, "description"_a, "origin"_a, "image"_a);
-  remembered(nb::class_<PyPipeline>(module, "Pipeline"))
+  with_cached_type(nb::class_<PyPipeline>(module, "Pipeline"))
       .def(
           "__init__",
           [](PyPipeline* self, PyDevice& device, uint32_t id) {
