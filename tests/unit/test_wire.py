@@ -24,6 +24,8 @@ GOLDEN = Path(__file__).with_name("golden")
 HEADER = b"ferrule\0\1\0\0\0"
 EMPTY = ir.Program((), (1, 1, 1), ()).to_wire()
 BEFORE_BODY = EMPTY[: len(HEADER) + 4 + 28]
+# The tag of each operator that is newer than the golden file, by name.
+ADDED_OPS = {}
 
 
 def vocabulary():
@@ -41,7 +43,7 @@ def vocabulary():
     buffers.append(dataclasses.replace(base, shape_predicate=ir.And(ir.And(*leaves), more)))
     values = ir.Var("a"), ir.Length("b"), ir.Extent("c", 2), ir.Load("d", [one])
     body = [
-        *(ir.Let(op.name, ir.Apply(op, [one])) for op in ir.Op),
+        *(ir.Let(op.name, ir.Apply(op, [one])) for op in ir.Op if op.name not in ADDED_OPS),
         *(ir.Let(kind.name, ir.Id(kind, 1)) for kind in ir.IdKind),
         *(ir.Atomic(op.name, op, "e", [one], values[:1]) for op in ir.AtomicOp),
         ir.DeclareRank("f", 3),
@@ -67,6 +69,7 @@ def parts(value):
 def test_the_golden_file_pins_every_tag():
     golden = (GOLDEN / f"vocabulary.v{ir.WIRE_VERSION}.wire").read_bytes()
     assert vocabulary().to_wire() == golden
+    assert {name: ir.Op[name].value for name in ADDED_OPS} == ADDED_OPS
     choices = _wire.STATEMENT, _wire.EXPRESSION, _wire.PREDICATE_OR_NONE
     assert {r.cls for c in choices for r in c.records.values()} <= set(parts(vocabulary()))
 

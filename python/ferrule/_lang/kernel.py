@@ -90,7 +90,8 @@ class Kernel(_Dispatchable):
         return self._program
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self._program, self.__name__), {"__doc__": self.__doc__}
+        own_docstring = {"__doc__": self.__doc__} if "__doc__" in vars(self) else None
+        return Kernel, (self._program, self.__name__), own_docstring
 
 
 def _three(size: int | Sequence[int]) -> tuple[int, int, int]:

@@ -2,8 +2,11 @@
 
 The same schema checks a program's fields, and gives the bytes that its digest, fingerprint and
 pickle are made from. A node's tag is written out here, so that adding or moving a class renumbers
-nothing; an enum member's tag is its value. To change what is here, raise
-`WIRE_VERSION` and `CACHE_DIGEST_VERSION`, and keep reading the old form.
+nothing; an enum member's tag is its value.
+
+A new node or enum member takes an unused tag and needs no new version, since old bytes keep their
+meaning. To change an existing tag or field, raise `WIRE_VERSION` and `CACHE_DIGEST_VERSION`, teach
+`Program.from_wire` to read the old form, and add a golden file.
 """
 
 from __future__ import annotations
