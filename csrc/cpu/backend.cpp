@@ -15,8 +15,8 @@
 
 #include "core/base/cgroup.h"
 #include "core/base/spin.h"
+#include "cpu/huge_page_allocator.h"
 #include "cpu/library.h"
-#include "cpu/pages.h"
 #include "cpu/runner.h"
 
 namespace ferrule::cpu {
@@ -25,8 +25,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned kMaxThreads = 1024;
-constexpr size_t kWorthTrimming = 8 << 20;
-constexpr auto kExpectMoreWork = 400us, kExpectEnd = 200us;
+constexpr size_t kTrimThreshold = 8 << 20;
+constexpr auto kSpinForWork = 400us, kSpinForEnd = 200us;
 
 unsigned usable_cores() {
 #ifdef __linux__
@@ -48,7 +48,7 @@ unsigned thread_count() {
 }
 
 // A count that only rises, and threads that sleep until it reaches theirs.
-class Counter {
+class WaitableCounter {
  public:
   uint64_t value() const { return value_.load(); }
 
@@ -77,13 +77,13 @@ class Counter {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() : team_(thread_count()) {
-    info_.name = concat("CPU, ", team_.size(), team_.size() == 1 ? " thread" : " threads");
+  CpuBackend() : pool_(thread_count()) {
+    info_.name = concat("CPU, ", pool_.size(), pool_.size() == 1 ? " thread" : " threads");
     info_.target = "native";
     info_.uses_host_memory = true;
     info_.limits.max_buffer_bytes = uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
     info_.limits.max_threadgroup_memory = 256 << 10;
-    info_.limits.compute_units = team_.size();
+    info_.limits.compute_units = pool_.size();
     leader_ = Thread("ferrule-leader", [this] { run_submissions(); });
   }
 
@@ -92,9 +92,9 @@ class CpuBackend final : public Backend {
   const DeviceInfo& info() const override { return info_; }
 
   Memory allocate(size_t nbytes, Placement) override {
-    const bool mapped = nbytes >= Pages::kSmallest;
+    const bool mapped = nbytes >= HugePageAllocator::kMinBytes;
     std::byte* const host =
-        mapped ? pages_.map(nbytes)
+        mapped ? huge_pages_.map(nbytes)
                : static_cast<std::byte*>(std::aligned_alloc(256, (nbytes + 255) & ~255));
     if (!host) {
       fail(Errc::OutOfMemory, "the system refused ", nbytes,
@@ -109,14 +109,15 @@ class CpuBackend final : public Backend {
 
   void release(const Memory& memory) noexcept override {
     if (!memory.handle) return;
-    if (memory.size >= Pages::kSmallest) return Pages::unmap(memory.handle, memory.size);
+    if (memory.size >= HugePageAllocator::kMinBytes)
+      return HugePageAllocator::unmap(memory.handle, memory.size);
     std::free(memory.handle);
     freed_to_malloc_.fetch_add(memory.size, std::memory_order_relaxed);
   }
 
   // glibc keeps the pages of freed blocks, and finding them takes a walk of the whole heap.
   void trim() noexcept override {
-    if (freed_to_malloc_ < kWorthTrimming) return;
+    if (freed_to_malloc_ < kTrimThreshold) return;
     freed_to_malloc_ = 0;
 #ifdef __GLIBC__
     malloc_trim(0);
@@ -139,8 +140,8 @@ class CpuBackend final : public Backend {
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
     if (timeout <= 0ns) return ended_.value();
     // Spinning beside a busy team would take a core from it.
-    const auto stop = [&] { return ended_.value() >= serial || !team_.is_resting(); };
-    spin_until(stop, std::min<std::chrono::nanoseconds>(timeout, kExpectEnd));
+    const auto stop = [&] { return ended_.value() >= serial || !pool_.all_workers_asleep(); };
+    spin_until(stop, std::min<std::chrono::nanoseconds>(timeout, kSpinForEnd));
     if (ended_.value() < serial) ended_.sleep_until(serial, timeout);
     return ended_.value();
   }
@@ -157,10 +158,10 @@ class CpuBackend final : public Backend {
   };
 
   void run_submissions() {
-    Runner runner(team_);
+    Runner runner(pool_);
     for (uint64_t serial = 1;; ++serial) {
       const auto arrived = [&] { return submitted_.value() >= serial; };
-      spin_until(arrived, kExpectMoreWork);
+      spin_until(arrived, kSpinForWork);
       while (!arrived()) submitted_.sleep_until(serial, 24h);
       if (submitted_.value() == UINT64_MAX) return;
       Slot& slot = slots_[serial % kMaxInFlight];
@@ -170,10 +171,10 @@ class CpuBackend final : public Backend {
   }
 
   DeviceInfo info_;
-  Pages pages_;
+  HugePageAllocator huge_pages_;
   std::atomic<size_t> freed_to_malloc_ = 0;
-  Team team_;
-  Counter submitted_, ended_;
+  ThreadPool pool_;
+  WaitableCounter submitted_, ended_;
   std::array<Slot, kMaxInFlight> slots_ = {};
   Thread leader_;
 };

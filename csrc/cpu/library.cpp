@@ -21,9 +21,9 @@ namespace {
 
 // A file that the loader can open and that is gone afterwards. It is in memory where the system
 // allows, so that neither a full nor a noexec temporary folder matters.
-class Staged {
+class TemporaryFile {
  public:
-  Staged() {
+  TemporaryFile() {
     if (open_in_memory()) return;
     const char* const chosen = std::getenv("TMPDIR");
     folder_ = chosen && access(chosen, W_OK) == 0 ? chosen : "/tmp";
@@ -31,11 +31,11 @@ class Staged {
     descriptor_ = mkostemp(path_.data(), O_CLOEXEC);
     if (descriptor_ < 0) refuse_to_stage(folder_);
   }
-  ~Staged() {
+  ~TemporaryFile() {
     close(descriptor_);
     if (!folder_.empty()) unlink(path_.c_str());
   }
-  Staged(const Staged&) = delete;
+  TemporaryFile(const TemporaryFile&) = delete;
 
   void* load(std::string_view image) const {
     while (!image.empty()) {
@@ -71,7 +71,7 @@ class Staged {
 }  // namespace
 
 Library::Library(std::string_view image, const std::string& entry_name) {
-  handle = Staged().load(image);
+  handle = TemporaryFile().load(image);
   entry = reinterpret_cast<Entry>(dlsym(handle, entry_name.c_str()));
   if (!entry) {
     dlclose(handle);

@@ -13,8 +13,8 @@ using Kind = Command::Kind;
 
 constexpr uint64_t kBlockBytes = 16 << 10;
 // About two microseconds of work: below it, handing over costs more than it saves.
-constexpr double kWorthSharing = 1 << 16;
-constexpr double kSmallestPiece = kWorthSharing / 4;
+constexpr double kMinParallelCost = 1 << 16;
+constexpr double kMinChunkCost = kMinParallelCost / 4;
 constexpr size_t kMaxTasks = 4096;
 
 template <class Args>
@@ -47,7 +47,7 @@ inline Runner::Task Runner::plan(const Submission& submission, const Command& co
   return {&command, block, (nbytes + kBlockBytes - 1) / kBlockBytes, double(nbytes)};
 }
 
-inline void Runner::run(const Task& task, uint64_t first, uint64_t end) const {
+inline void Runner::run_part(const Task& task, uint64_t first, uint64_t end) const {
   if (task.command->kind == Kind::Dispatch) {
     const auto& library = *static_cast<const Library*>(task.command->pipeline->executable);
     return library.entry(task.block, first, end, fault_);
@@ -71,7 +71,7 @@ void Runner::run(uint64_t first, uint64_t end) const {
   auto task = std::prev(std::ranges::upper_bound(tasks_, first, {}, &Task::start));
   for (; first < end; ++task) {
     const uint64_t stop = std::min(end, task->start + task->units);
-    run(*task, first - task->start, stop - task->start);
+    run_part(*task, first - task->start, stop - task->start);
     first = stop;
   }
 }
@@ -84,10 +84,10 @@ void Runner::run_tasks() {
     task.start = std::exchange(units, units + task.units);
     cost += task.cost;
   }
-  if (cost < kWorthSharing || units == 1 || team_.size() == 1) {
+  if (cost < kMinParallelCost || units == 1 || pool_.size() == 1) {
     run(0, units);
   } else {
-    team_.run(*this, units, 1 + uint64_t(kSmallestPiece / cost * double(units)));
+    pool_.run(*this, units, 1 + uint64_t(kMinChunkCost / cost * double(units)));
   }
   tasks_.clear();
 }
@@ -102,7 +102,7 @@ inline void Runner::run_level(const Submission& submission, std::span<const uint
     }
     const Task task = plan(submission, command);
     if (task.units == 0) continue;
-    if (level.size() == 1 && task.cost < kWorthSharing) return run(task, 0, task.units);
+    if (level.size() == 1 && task.cost < kMinParallelCost) return run_part(task, 0, task.units);
     tasks_.push_back(task);
     if (tasks_.size() == kMaxTasks) run_tasks();
   }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "core/seam/batch.h"
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 namespace ferrule::cpu {
 
-class Runner final : Team::Work {
+class Runner final : ThreadPool::Work {
  public:
-  explicit Runner(Team& team) : team_(team) {}
+  explicit Runner(ThreadPool& pool) : pool_(pool) {}
 
   void run(const Submission& submission, Fault& fault);
 
@@ -26,9 +26,9 @@ class Runner final : Team::Work {
   void run_level(const Submission& submission, std::span<const uint32_t> level);
   void run_tasks();
   void run(uint64_t first, uint64_t end) const override;
-  void run(const Task& task, uint64_t first, uint64_t end) const;
+  void run_part(const Task& task, uint64_t first, uint64_t end) const;
 
-  Team& team_;
+  ThreadPool& pool_;
   Fault* fault_ = nullptr;
   std::vector<Task> tasks_;
 };

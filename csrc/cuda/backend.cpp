@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "cuda/janitor.h"
+#include "cuda/deferred_free.h"
 #include "cuda/timeline.h"
 
 namespace ferrule::cuda {
@@ -13,9 +13,9 @@ namespace {
 constexpr int kDLCUDA = 2;
 
 // What opening a device finds out. The context is retained for good: making one takes long.
-struct Card {
-  explicit Card(int ordinal) : driver_version(load_driver()) {
-    const Relaxed relaxed;
+struct PhysicalDevice {
+  explicit PhysicalDevice(int ordinal) : driver_version(load_driver()) {
+    const RelaxedCaptureScope relaxed;
     int count;
     check(cu.DeviceGetCount(&count), "counting devices", Errc::Unavailable);
     if (ordinal >= count) {
@@ -63,18 +63,18 @@ struct Card {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const Card& card, int ordinal)
-      : context_(card.context), info_(card.describe(ordinal)) {
-    timeline_.emplace(context_, card.attribute(kMajor) >= 9, info_.limits.compute_units,
-                      card.can_write_values());
+  CudaBackend(const PhysicalDevice& gpu, int ordinal)
+      : context_(gpu.context), info_(gpu.describe(ordinal)) {
+    timeline_.emplace(context_, gpu.attribute(kMajor) >= 9, info_.limits.compute_units,
+                      gpu.can_write_values());
     info_.stream = reinterpret_cast<uintptr_t>(imports_.get());
   }
 
   ~CudaBackend() override {
-    const Current current(context_);
-    janitor_.reset();
+    const ContextScope scope(context_);
+    deferred_free_.reset();
     timeline_.reset();
-    marker_.reset();
+    event_.reset();
     imports_.reset();
     transfers_.reset();
   }
@@ -82,7 +82,7 @@ class CudaBackend final : public Backend {
   const DeviceInfo& info() const override { return info_; }
 
   Memory allocate(size_t nbytes, Placement placement) override {
-    const Current current(context_);
+    const ContextScope scope(context_);
     Memory memory{.size = nbytes, .handle = this};
     void* host = nullptr;
     const auto attempt = [&] {
@@ -90,7 +90,7 @@ class CudaBackend final : public Backend {
                                             : cu.MemHostAlloc(&host, nbytes, kPortableAndMapped);
     };
     Status status = attempt();
-    if (status == Status::OutOfMemory) status = (janitor_->drain(), attempt());
+    if (status == Status::OutOfMemory) status = (deferred_free_->drain(), attempt());
     if (status == Status::OutOfMemory) {
       fail(Errc::OutOfMemory, info_.name, " has no room for ", nbytes, " more bytes, of its ",
            info_.limits.max_buffer_bytes, "; free other tensors");
@@ -110,19 +110,19 @@ class CudaBackend final : public Backend {
   }
 
   Shared share(const Memory& memory) const override {
-    if (memory.handle) janitor_->note_export(memory);
+    if (memory.handle) deferred_free_->note_export(memory);
     return Backend::share(memory);
   }
 
   void release(const Memory& memory) noexcept override {
-    if (memory.handle) janitor_->free(memory);
+    if (memory.handle) deferred_free_->free(memory);
   }
 
-  void await_releases() noexcept override { janitor_->drain(); }
+  void await_releases() noexcept override { deferred_free_->drain(); }
 
   void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes,
                 bool to_device) override {
-    const Current current(context_);
+    const ContextScope scope(context_);
     const uint64_t address = memory.address + offset;
     const Stream stream = transfers_.get();
     check(!host       ? cu.MemsetD8Async(address, 0, nbytes, stream)
@@ -134,7 +134,7 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
                                    const Signature& signature, bool) override {
-    const Current current(context_);
+    const ContextScope scope(context_);
     auto kernel = std::make_unique<Kernel>(context_, std::string(image), entry);
     if (signature.native) kernel->check_parameters(entry, signature);
     kernel->plan_shared_memory(signature, info_.limits.max_threadgroup_memory);
@@ -156,7 +156,7 @@ class CudaBackend final : public Backend {
   std::optional<Fault> finish(uint64_t serial) override { return timeline_->finish(serial); }
 
   void follow(uintptr_t stream) override {
-    const Current current(context_);
+    const ContextScope scope(context_);
     const Stream foreign = reinterpret_cast<Stream>(stream);
     // Waiting for it would pull our streams into the capture, where their work would never run.
     if (is_capturing(foreign)) {
@@ -164,25 +164,25 @@ class CudaBackend final : public Backend {
            "the other library's stream is capturing a CUDA graph, which ferrule's work "
            "cannot be part of; call from_dlpack and ordered_with outside the capture");
     }
-    order(foreign, {timeline_->stream(), transfers_.get()});
+    order_streams(foreign, {timeline_->stream(), transfers_.get()});
   }
 
   bool lead(uintptr_t stream, std::chrono::nanoseconds timeout) override {
     if (!timeline_->flush(timeout)) return false;
-    const Current current(context_);
+    const ContextScope scope(context_);
     const Stream foreign = reinterpret_cast<Stream>(stream);
     // A capturing stream may not wait for work outside its graph, so the host waits in its place.
     if (is_capturing(foreign)) return timeline_->drain(timeout);
-    order(timeline_->stream(), {foreign});
+    order_streams(timeline_->stream(), {foreign});
     return true;
   }
 
  private:
-  void order(Stream first, std::initializer_list<Stream> later) {
-    std::lock_guard lock(marker_mutex_);
-    check(cu.EventRecord(marker_.get(), first), "ordering with another stream", Errc::Bind);
+  void order_streams(Stream first, std::initializer_list<Stream> later) {
+    std::lock_guard lock(event_mutex_);
+    check(cu.EventRecord(event_.get(), first), "ordering with another stream", Errc::Bind);
     for (Stream stream : later) {
-      check(cu.StreamWaitEvent(stream, marker_.get(), 0), "ordering with another stream",
+      check(cu.StreamWaitEvent(stream, event_.get(), 0), "ordering with another stream",
             Errc::Bind);
     }
   }
@@ -193,17 +193,17 @@ class CudaBackend final : public Backend {
   // Producers order this one after their work. It runs nothing, since one may pull it into a
   // capture.
   OwnedStream imports_ = make_stream();
-  std::mutex marker_mutex_;
-  OwnedMarker marker_ = make_marker(kNoTiming);
+  std::mutex event_mutex_;
+  OwnedEvent event_ = make_event(kNoTiming);
   std::optional<Timeline> timeline_;
-  mutable std::optional<Janitor> janitor_{std::in_place, context_};
+  mutable std::optional<DeferredFree> deferred_free_{std::in_place, context_};
 };
 
 }  // namespace
 }  // namespace ferrule::cuda
 
 std::shared_ptr<ferrule::Backend> ferrule::open_cuda(int ordinal) {
-  const cuda::Card card(ordinal);
-  const cuda::Current current(card.context);
-  return std::make_shared<cuda::CudaBackend>(card, ordinal);
+  const cuda::PhysicalDevice gpu(ordinal);
+  const cuda::ContextScope scope(gpu.context);
+  return std::make_shared<cuda::CudaBackend>(gpu, ordinal);
 }

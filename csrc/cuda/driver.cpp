@@ -46,12 +46,12 @@ std::string describe(Status status) {
   return name && text ? concat(text, " (", name, ")") : concat("error ", int(status));
 }
 
-void refuse(Status status, const char* doing, Errc otherwise) {
+void throw_error(Status status, const char* doing, Errc otherwise) {
   const bool full = status == Status::OutOfMemory && otherwise != Errc::Unavailable;
   fail(full ? Errc::OutOfMemory : otherwise, "CUDA failed while ", doing, ": ", describe(status));
 }
 
-void report(Status status, const char* doing) noexcept {
+void print_failure(Status status, const char* doing) noexcept {
   if (status == Status::Success || is_sticky(status)) return;
   std::fprintf(stderr, "ferrule: CUDA failed while %s: %s\n", doing, describe(status).c_str());
 }

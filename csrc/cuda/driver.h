@@ -27,7 +27,7 @@ enum class Status : int {
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
-using Marker = struct OpaqueEvent*;  // a CUevent; Event is the core's timeline
+using CudaEvent = struct OpaqueEvent*;  // a CUevent; Event is the core's timeline
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using GraphHandle = struct OpaqueGraph*;
@@ -106,13 +106,13 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(StreamIsCapturing, "", Stream, CaptureStatus*)                                               \
   X(StreamQuery, "", Stream)                                                                     \
   X(StreamSynchronize, "", Stream)                                                               \
-  X(StreamWaitEvent, "", Stream, Marker, unsigned)                                               \
+  X(StreamWaitEvent, "", Stream, CudaEvent, unsigned)                                            \
   X(StreamWriteValue64, "_v2", Stream, uint64_t, uint64_t, unsigned)                             \
-  X(EventCreate, "", Marker*, unsigned)                                                          \
-  X(EventDestroy, "_v2", Marker)                                                                 \
-  X(EventRecord, "", Marker, Stream)                                                             \
-  X(EventSynchronize, "", Marker)                                                                \
-  X(EventElapsedTime, "", float*, Marker, Marker)                                                \
+  X(EventCreate, "", CudaEvent*, unsigned)                                                       \
+  X(EventDestroy, "_v2", CudaEvent)                                                              \
+  X(EventRecord, "", CudaEvent, Stream)                                                          \
+  X(EventSynchronize, "", CudaEvent)                                                             \
+  X(EventElapsedTime, "", float*, CudaEvent, CudaEvent)                                          \
   X(ModuleLoadData, "", Module*, const void*)                                                    \
   X(ModuleUnload, "", Module)                                                                    \
   X(ModuleGetFunction, "", Function*, Module, const char*)                                       \
@@ -123,7 +123,7 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(GraphCreate, "", GraphHandle*, unsigned)                                                     \
   X(GraphDestroy, "", GraphHandle)                                                               \
   X(GraphAddKernelNode, "_v2", Node*, GraphHandle, const Node*, size_t, const NodeParams*)       \
-  X(GraphAddEventRecordNode, "", Node*, GraphHandle, const Node*, size_t, Marker)                \
+  X(GraphAddEventRecordNode, "", Node*, GraphHandle, const Node*, size_t, CudaEvent)             \
   X(GraphAddDependencies, "_v2", GraphHandle, const Node*, const Node*, const EdgeData*, size_t) \
   X(GraphInstantiateWithFlags, "", GraphExec*, GraphHandle, unsigned long long)                  \
   X(GraphExecKernelNodeSetParams, "_v2", GraphExec, Node, const NodeParams*)                     \
@@ -142,16 +142,16 @@ inline Driver cu;
 int load_driver();
 
 std::string describe(Status status);
-[[noreturn]] void refuse(Status status, const char* doing, Errc otherwise);
+[[noreturn]] void throw_error(Status status, const char* doing, Errc otherwise);
 
 // Throws OutOfMemory if that is the cause, or else `otherwise`.
 inline void check(Status status, const char* doing, Errc otherwise = Errc::DeviceLost) {
-  if (status != Status::Success) refuse(status, doing, otherwise);
+  if (status != Status::Success) throw_error(status, doing, otherwise);
 }
 
 // For a call whose failure has no caller to throw to: prints the failure, unless it is sticky,
 // which every later call reports anyway.
-void report(Status status, const char* doing) noexcept;
+void print_failure(Status status, const char* doing) noexcept;
 
 inline bool is_capture_error(Status status) {
   return status >= Status::CaptureUnsupported && status <= Status::CaptureWrongThread;
@@ -167,13 +167,14 @@ bool is_capturing(Stream stream);
 // While any thread captures a graph in the global mode, as PyTorch does by default, calls such as
 // cuMemAlloc and cuStreamQuery fail and invalidate the capture, unless their thread is relaxed.
 // Ours are safe to allow, since we never put work on a stream that is being captured.
-class Relaxed {
+class RelaxedCaptureScope {
  public:
-  Relaxed() : exchanged_(cu.ThreadExchangeStreamCaptureMode(&mode_) == Status::Success) {}
-  ~Relaxed() {
+  RelaxedCaptureScope()
+      : exchanged_(cu.ThreadExchangeStreamCaptureMode(&mode_) == Status::Success) {}
+  ~RelaxedCaptureScope() {
     if (exchanged_) cu.ThreadExchangeStreamCaptureMode(&mode_);
   }
-  Relaxed(const Relaxed&) = delete;
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
 
  private:
   CaptureMode mode_ = kRelaxedCapture;
@@ -182,36 +183,36 @@ class Relaxed {
 
 // Makes a context current and relaxes the thread, and then gives the thread back as another library
 // left it. Every driver call on a context is made inside one.
-class Current {
+class ContextScope {
  public:
-  explicit Current(Context context) : pushed_(cu.CtxPushCurrent(context) == Status::Success) {}
-  ~Current() {
+  explicit ContextScope(Context context) : pushed_(cu.CtxPushCurrent(context) == Status::Success) {}
+  ~ContextScope() {
     if (Context popped; pushed_) cu.CtxPopCurrent(&popped);
   }
-  Current(const Current&) = delete;
+  ContextScope(const ContextScope&) = delete;
 
  private:
   const bool pushed_;
-  const Relaxed relaxed_;
+  const RelaxedCaptureScope relaxed_;
 };
 
 template <auto destroy>
 struct Destroy {
   template <class Handle>
   void operator()(Handle handle) const {
-    report((cu.*destroy)(handle), "releasing a resource");
+    print_failure((cu.*destroy)(handle), "releasing a resource");
   }
 };
 
 template <class Handle, auto destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 
-using OwnedMarker = Owned<Marker, &Driver::EventDestroy>;
+using OwnedEvent = Owned<CudaEvent, &Driver::EventDestroy>;
 
-inline OwnedMarker make_marker(unsigned flags) {
-  Marker marker;
-  check(cu.EventCreate(&marker, flags), "creating an event");
-  return OwnedMarker(marker);
+inline OwnedEvent make_event(unsigned flags) {
+  CudaEvent event;
+  check(cu.EventCreate(&event, flags), "creating an event");
+  return OwnedEvent(event);
 }
 
 }  // namespace ferrule::cuda

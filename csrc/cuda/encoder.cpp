@@ -8,14 +8,14 @@ namespace ferrule::cuda {
 namespace {
 
 // Below the first a plain launch is quicker; above the second a graph takes too much memory.
-constexpr size_t kFewestNodes = 2, kMostNodes = 1 << 17;
+constexpr size_t kMinNodes = 2, kMaxNodes = 1 << 17;
 constexpr size_t kTimedPerGraph = 512;
 
 // Built at the first replay, which has real values for the nodes that vary.
 struct Replay final : Prepared {
   explicit Replay(Context owner) : context(owner) {}
   ~Replay() override {
-    const Current current(context);
+    const ContextScope scope(context);
     graph.reset();
   }
 
@@ -35,15 +35,15 @@ const Command& in_stream_order(const Batch& batch, size_t position) {
 
 std::shared_ptr<Prepared> prepare_graph(Context context, const Batch& batch) {
   const size_t size = batch.commands.size();
-  return size < kFewestNodes || size > kMostNodes ? nullptr : std::make_shared<Replay>(context);
+  return size < kMinNodes || size > kMaxNodes ? nullptr : std::make_shared<Replay>(context);
 }
 
-size_t Encoder::weight(const Submission& submission) {
+size_t Encoder::queue_entries(const Submission& submission) {
   const size_t commands = submission.batch->commands.size();
   const auto* replay = static_cast<const Replay*>(submission.prepared.get());
   if (replay && replay->built) return 1 + commands / 16;
   size_t total = commands;
-  for (const Submission& inner : submission.batch->indirect) total += weight(inner);
+  for (const Submission& inner : submission.batch->indirect) total += queue_entries(inner);
   return total;
 }
 
@@ -52,32 +52,33 @@ void Encoder::replay(const Submission& submission) {
   const std::vector<Command>& commands = submission.batch->commands;
   if (replay.built) {
     for (uint32_t index : replay.varying) {
-      replay.graph->patch(index, Call(target_, submission, commands[index]));
+      replay.graph->patch(index, LaunchParams(target_, submission, commands[index]));
     }
     return replay.graph->launch(stream_);
   }
   replay.graph = std::make_unique<Graph>();
   replay.varying.clear();
   for (uint32_t index = 0; index < commands.size(); ++index) {
-    replay.graph->add(Call(target_, submission, commands[index]));
+    replay.graph->add(LaunchParams(target_, submission, commands[index]));
     if (commands[index].varies) replay.varying.push_back(index);
   }
   const auto predecessors = find_predecessors(*submission.batch);
   for (uint32_t index = 0; index < commands.size(); ++index) {
     // The programmatic wait is documented for one kernel ahead, so a join takes ordinary edges.
-    const bool early =
-        predecessors[index].size() == 1 && Call::may_start_early(target_, commands[index]);
-    for (uint32_t earlier : predecessors[index]) replay.graph->order(earlier, index, early);
+    const bool programmatic =
+        predecessors[index].size() == 1 && LaunchParams::may_start_early(target_, commands[index]);
+    for (uint32_t earlier : predecessors[index])
+      replay.graph->add_edge(earlier, index, programmatic);
   }
   replay.graph->launch(stream_);
   replay.built = true;
 }
 
 void Encoder::launch(const Submission& submission, const Command& command) {
-  const Call call(target_, submission, command);
-  const LaunchConfig config{call.params.geometry, stream_, &kProgrammaticLaunch,
-                            Call::may_start_early(target_, command)};
-  check(cu.LaunchKernelEx(&config, call.params.function, call.params.arguments, nullptr),
+  const LaunchParams params(target_, submission, command);
+  const LaunchConfig config{params.node.geometry, stream_, &kProgrammaticLaunch,
+                            LaunchParams::may_start_early(target_, command)};
+  check(cu.LaunchKernelEx(&config, params.node.function, params.node.arguments, nullptr),
         "launching a kernel");
 }
 
@@ -85,15 +86,16 @@ void Encoder::launch_chain(const Submission& submission, size_t first, size_t le
                            std::unique_ptr<Graph>& chain) {
   auto fresh = chain ? nullptr : std::make_unique<Graph>();
   for (size_t node = 0; node < length; ++node) {
-    const Call call(target_, submission, in_stream_order(*submission.batch, first + node));
-    fresh ? fresh->add(call) : chain->patch(node, call);
-    if (fresh && node) fresh->order(node - 1, node, target_.programmatic);
+    const LaunchParams params(target_, submission,
+                              in_stream_order(*submission.batch, first + node));
+    fresh ? fresh->add(params) : chain->patch(node, params);
+    if (fresh && node) fresh->add_edge(node - 1, node, target_.programmatic);
   }
   (fresh ? fresh : chain)->launch(stream_);
   if (fresh) chain = std::move(fresh);
 }
 
-void Encoder::encode_run(const Submission& submission, size_t first, size_t end) {
+void Encoder::launch_range(const Submission& submission, size_t first, size_t end) {
   for (size_t size = kChainLengths; size-- > 0;) {
     for (const size_t length = kShortestChain << size; end - first >= length; first += length) {
       launch_chain(submission, first, length, chains_[size]);
@@ -105,35 +107,36 @@ void Encoder::encode_run(const Submission& submission, size_t first, size_t end)
 void Encoder::encode(const Submission& submission) {
   if (submission.prepared) return replay(submission);
   const Batch& batch = *submission.batch;
-  size_t run_start = 0;
+  size_t range_start = 0;
   for (size_t position = 0; position < batch.commands.size(); ++position) {
     const Command& command = in_stream_order(batch, position);
     const bool is_indirect = command.kind == Command::Kind::Indirect;
-    if (!is_indirect && Call::may_start_early(target_, command) == target_.programmatic) continue;
-    encode_run(submission, run_start, position);
+    if (!is_indirect && LaunchParams::may_start_early(target_, command) == target_.programmatic)
+      continue;
+    launch_range(submission, range_start, position);
     is_indirect ? encode(batch.indirect[command.first_word]) : launch(submission, command);
-    run_start = position + 1;
+    range_start = position + 1;
   }
-  encode_run(submission, run_start, batch.commands.size());
+  launch_range(submission, range_start, batch.commands.size());
 }
 
 // In a graph, so that the gaps between the host's launches are not counted as the kernels' time.
-std::vector<OwnedMarker> Encoder::encode_timed(const Submission& submission) {
-  std::vector<OwnedMarker> markers;
+std::vector<OwnedEvent> Encoder::encode_timed(const Submission& submission) {
+  std::vector<OwnedEvent> events;
   const Batch& batch = *submission.batch;
   for (size_t first = 0; first < batch.order.size(); first += kTimedPerGraph) {
     Graph graph;
     size_t nodes = 0;
     for (size_t at = first; at < std::min(first + kTimedPerGraph, batch.order.size()); ++at) {
-      graph.add(markers.emplace_back(make_marker(0)).get());
-      graph.add(Call(target_, submission, batch.commands[batch.order[at]]));
-      graph.add(markers.emplace_back(make_marker(0)).get());
+      graph.add(events.emplace_back(make_event(0)).get());
+      graph.add(LaunchParams(target_, submission, batch.commands[batch.order[at]]));
+      graph.add(events.emplace_back(make_event(0)).get());
       nodes += 3;
     }
-    for (size_t node = 1; node < nodes; ++node) graph.order(node - 1, node, false);
+    for (size_t node = 1; node < nodes; ++node) graph.add_edge(node - 1, node, false);
     graph.launch(stream_);
   }
-  return markers;
+  return events;
 }
 
 }  // namespace ferrule::cuda

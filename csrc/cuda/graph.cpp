@@ -8,34 +8,35 @@ Graph::Graph() {
   graph_.reset(graph);
 }
 
-void Graph::add(const Call& call) {
+void Graph::add(const LaunchParams& params) {
   Node node;
-  check(cu.GraphAddKernelNode(&node, graph_.get(), nullptr, 0, &call.params),
+  check(cu.GraphAddKernelNode(&node, graph_.get(), nullptr, 0, &params.node),
         "adding a kernel to a graph");
-  entries_.push_back({node, call.params.function, {call.words, call.words + call.word_count}});
+  entries_.push_back(
+      {node, params.node.function, {params.words, params.words + params.word_count}});
 }
 
-void Graph::add(Marker marker) {
+void Graph::add(CudaEvent event) {
   Node node;
-  check(cu.GraphAddEventRecordNode(&node, graph_.get(), nullptr, 0, marker),
+  check(cu.GraphAddEventRecordNode(&node, graph_.get(), nullptr, 0, event),
         "adding an event to a graph");
   entries_.push_back({node, nullptr, {}});
 }
 
-void Graph::order(size_t from, size_t to, bool early) {
+void Graph::add_edge(size_t from, size_t to, bool programmatic) {
   check(cu.GraphAddDependencies(graph_.get(), &entries_[from].node, &entries_[to].node,
-                                early ? &kProgrammaticEdge : nullptr, 1),
+                                programmatic ? &kProgrammaticEdge : nullptr, 1),
         "adding an edge to a graph");
 }
 
-void Graph::patch(size_t node, const Call& call) {
+void Graph::patch(size_t node, const LaunchParams& params) {
   Entry& entry = entries_[node];
-  const std::span words(call.words, call.word_count);
-  if (entry.function == call.params.function && std::ranges::equal(entry.words, words)) return;
+  const std::span words(params.words, params.word_count);
+  if (entry.function == params.node.function && std::ranges::equal(entry.words, words)) return;
   entry.function = nullptr;  // unknown, if the driver refuses
-  check(cu.GraphExecKernelNodeSetParams(exec_.get(), entry.node, &call.params), "patching a graph");
+  check(cu.GraphExecKernelNodeSetParams(exec_.get(), entry.node, &params.node), "patching a graph");
   entry.words.assign(words.begin(), words.end());
-  entry.function = call.params.function;
+  entry.function = params.node.function;
 }
 
 void Graph::launch(Stream stream) {

@@ -10,12 +10,12 @@ class Graph {
  public:
   Graph();
 
-  void add(const Call& call);
-  void add(Marker marker);
+  void add(const LaunchParams& params);
+  void add(CudaEvent event);
   // If `early`, `to` starts as soon as `from` lets it, and itself waits for `from` to end.
-  void order(size_t from, size_t to, bool early);
+  void add_edge(size_t from, size_t to, bool programmatic);
   // Only after the first launch. Launches that are already queued keep what they had.
-  void patch(size_t node, const Call& call);
+  void patch(size_t node, const LaunchParams& params);
   void launch(Stream stream);
 
  private:

@@ -5,11 +5,11 @@
 namespace ferrule::cuda {
 namespace {
 
-constexpr unsigned kMoverThreads = 256, kMoverGroupsPerMultiprocessor = 32;
+constexpr unsigned kCopyFillThreads = 256, kCopyFillGroupsPerMultiprocessor = 32;
 
 // PTX, which the driver compiles itself. It moves `width` bytes a thread while whole units remain,
 // and then single bytes. A source of 0 means a fill with `pattern`, which repeats every 8 bytes.
-constexpr char kMoverOpening[] = R"(
+constexpr char kCopyFillPrologue[] = R"(
 .address_size 64
 .visible .entry mover(.param .u64 p_to, .param .u64 p_from, .param .u64 p_nbytes,
                       .param .u64 p_pattern, .param .u64 p_width) {
@@ -37,12 +37,12 @@ constexpr char kMoverOpening[] = R"(
   setp.eq.u64 words, width, 4;
 )";
 
-constexpr char kMoverAwait[] = R"(
+constexpr char kCopyFillWait[] = R"(
   griddepcontrol.wait;
   griddepcontrol.launch_dependents;
 )";
 
-constexpr char kMoverBody[] = R"(
+constexpr char kCopyFillBody[] = R"(
   @!wide bra NARROW;
   mov.u64 low, pattern;
   mov.u64 high, pattern;
@@ -85,7 +85,7 @@ AFTER:
 }
 )";
 
-constexpr char kPublisher[] = R"(
+constexpr char kWriteValueSource[] = R"(
 .version 7.8
 .target sm_70
 .address_size 64
@@ -111,7 +111,7 @@ Kernel::Kernel(Context owner, const std::string& image, const std::string& entry
 }
 
 Kernel::~Kernel() {
-  const Current current(context);
+  const ContextScope scope(context);
   module.reset();
 }
 
@@ -145,44 +145,47 @@ void Kernel::plan_shared_memory(const Signature& signature, uint32_t limit) {
         "allowing a kernel its shared memory", Errc::Compile);
 }
 
-std::unique_ptr<Kernel> load_mover(Context context, bool programmatic) {
-  const std::string source = concat(".version 7.8\n.target sm_", programmatic ? 90 : 70,
-                                    kMoverOpening, programmatic ? kMoverAwait : "", kMoverBody);
+std::unique_ptr<Kernel> load_copy_fill_kernel(Context context, bool programmatic) {
+  const std::string source =
+      concat(".version 7.8\n.target sm_", programmatic ? 90 : 70, kCopyFillPrologue,
+             programmatic ? kCopyFillWait : "", kCopyFillBody);
   return std::make_unique<Kernel>(context, source, "mover");
 }
 
-std::unique_ptr<Kernel> load_publisher(Context context) {
-  return std::make_unique<Kernel>(context, kPublisher, "publish");
+std::unique_ptr<Kernel> load_write_value_kernel(Context context) {
+  return std::make_unique<Kernel>(context, kWriteValueSource, "publish");
 }
 
-void Call::move(const Target& target, uint64_t to, uint64_t from, uint64_t nbytes,
-                uint64_t pattern) {
+void LaunchParams::set_copy_fill(const LaunchTarget& target, uint64_t to, uint64_t from,
+                                 uint64_t nbytes, uint64_t pattern) {
   const uint64_t width = (to | from) % 16 == 0 ? 16 : (to | from) % 4 == 0 ? 4 : 1;
-  const uint64_t groups = std::min<uint64_t>(
-      nbytes / width / kMoverThreads + 1, target.multiprocessors * kMoverGroupsPerMultiprocessor);
+  const uint64_t groups =
+      std::min<uint64_t>(nbytes / width / kCopyFillThreads + 1,
+                         target.multiprocessors * kCopyFillGroupsPerMultiprocessor);
   word_count = 0;
   for (Word word : {to, from, nbytes, pattern, width}) {
     arguments_[word_count] = words + word_count;
     words[word_count++] = word;
   }
-  params = {target.mover, {{unsigned(groups), 1, 1}, {kMoverThreads, 1, 1}, 0}, arguments_};
+  node = {target.copy_fill, {{unsigned(groups), 1, 1}, {kCopyFillThreads, 1, 1}, 0}, arguments_};
 }
 
-Call::Call(const Target& target, const Submission& submission, const Command& command) {
+LaunchParams::LaunchParams(const LaunchTarget& target, const Submission& submission,
+                           const Command& command) {
   if (command.kind == Command::Kind::Copy) {
     const auto [source, destination, nbytes] = submission.args<CopyArgs>(command);
-    move(target, destination, source, nbytes, 0);
+    set_copy_fill(target, destination, source, nbytes, 0);
     return;
   }
   if (command.kind == Command::Kind::Fill) {
     auto [destination, nbytes, pattern, width] = submission.args<FillArgs>(command);
     for (; width < 8; width *= 2) pattern |= pattern << 8 * width;
-    move(target, destination, 0, nbytes, pattern);
+    set_copy_fill(target, destination, 0, nbytes, pattern);
     return;
   }
   const Launch& launch = submission.args<Launch>(command);
   if (launch.empty()) {
-    move(target, 0, 0, 0, 0);
+    set_copy_fill(target, 0, 0, 0, 0);
     return;
   }
   const Signature& signature = command.pipeline->signature;
@@ -196,11 +199,11 @@ Call::Call(const Target& target, const Submission& submission, const Command& co
     }
   }
   const Kernel& kernel = *static_cast<const Kernel*>(command.pipeline->executable);
-  params = {kernel.function, {{}, {}, kernel.static_bytes_in_dynamic}, arguments_};
-  std::ranges::copy(launch.groups, params.geometry.groups);
-  std::ranges::copy(launch.group, params.geometry.group);
+  node = {kernel.function, {{}, {}, kernel.static_bytes_in_dynamic}, arguments_};
+  std::ranges::copy(launch.groups, node.geometry.groups);
+  std::ranges::copy(launch.group, node.geometry.group);
   for (size_t index = 0; index < signature.dynamic_shared; ++index) {
-    params.geometry.shared_bytes += unsigned(words[signature.shared_word + index] + 15) & ~15u;
+    node.geometry.shared_bytes += unsigned(words[signature.shared_word + index] + 15) & ~15u;
   }
 }
 

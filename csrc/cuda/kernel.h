@@ -28,38 +28,39 @@ struct Kernel final : Executable {
 };
 
 // What every call on one device needs.
-struct Target {
+struct LaunchTarget {
   Context context;
   bool programmatic;  // sm_90 or later
   uint32_t multiprocessors;
   uint64_t fault_log;
-  Function mover;
+  Function copy_fill;
 };
 
 // Copies and fills are a kernel too, so that every command is one kind of graph node and may start
 // early. With no bytes to move, it stands in for a dispatch whose grid turned out empty.
-std::unique_ptr<Kernel> load_mover(Context context, bool programmatic);
+std::unique_ptr<Kernel> load_copy_fill_kernel(Context context, bool programmatic);
 
 // publish(address, value) stores 8 bytes at once, after making all earlier writes visible to the
 // host.
-std::unique_ptr<Kernel> load_publisher(Context context);
+std::unique_ptr<Kernel> load_write_value_kernel(Context context);
 
 // One kernel launch. It points into itself, so it stays where it is made.
-struct Call {
-  Call(const Target& target, const Submission& submission, const Command& command);
-  Call(const Call&) = delete;
+struct LaunchParams {
+  LaunchParams(const LaunchTarget& target, const Submission& submission, const Command& command);
+  LaunchParams(const LaunchParams&) = delete;
 
-  static bool may_start_early(const Target& target, const Command& command) {
+  static bool may_start_early(const LaunchTarget& target, const Command& command) {
     return target.programmatic && (!command.pipeline || command.pipeline->signature.awaits);
   }
 
-  NodeParams params;
+  NodeParams node;
   // Together with the function, these determine all of `params`.
   Word words[kMaxBlockWords];
   size_t word_count;
 
  private:
-  void move(const Target& target, uint64_t to, uint64_t from, uint64_t nbytes, uint64_t pattern);
+  void set_copy_fill(const LaunchTarget& target, uint64_t to, uint64_t from, uint64_t nbytes,
+                     uint64_t pattern);
 
   void* arguments_[kMaxSlots];
 };

@@ -11,10 +11,10 @@ using namespace std::chrono_literals;
 
 // The caller launches for itself only what is short. Nobody launches into a queue that may be full:
 // that call blocks, and holds up other threads' calls, where Ctrl-C cannot reach them.
-constexpr size_t kMostWeightInline = 64, kMostWeightInFlight = 256;
-constexpr std::chrono::nanoseconds kLongestSpin = 4ms, kNap = 50us, kBetweenHealthChecks = 2ms;
+constexpr size_t kMaxInlineEntries = 64, kMaxQueuedEntries = 256;
+constexpr std::chrono::nanoseconds kMaxSpin = 4ms, kPollInterval = 50us, kHealthCheckInterval = 2ms;
 
-uint64_t nanoseconds_between(const OwnedMarker& from, const OwnedMarker& to) {
+uint64_t nanoseconds_between(const OwnedEvent& from, const OwnedEvent& to) {
   float milliseconds;
   check(cu.EventElapsedTime(&milliseconds, from.get(), to.get()), "reading a timestamp");
   return uint64_t(std::max(milliseconds, 0.f) * 1e6);
@@ -30,12 +30,12 @@ OwnedStream make_stream() {
 
 Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
                    bool can_write_values)
-    : mover_(load_mover(context, programmatic)),
-      publisher_(can_write_values ? nullptr : load_publisher(context)),
-      target_{context, programmatic, multiprocessors, 0, mover_->function} {
+    : copy_fill_kernel_(load_copy_fill_kernel(context, programmatic)),
+      write_value_kernel_(can_write_values ? nullptr : load_write_value_kernel(context)),
+      target_{context, programmatic, multiprocessors, 0, copy_fill_kernel_->function} {
   void* pinned;
-  check(cu.MemHostAlloc(&pinned, sizeof(Pinned), kPortableAndMapped), "pinning host memory");
-  pinned_.reset(new (pinned) Pinned{});
+  check(cu.MemHostAlloc(&pinned, sizeof(PinnedState), kPortableAndMapped), "pinning host memory");
+  pinned_.reset(new (pinned) PinnedState{});
   const void* const log[] = {nullptr, &pinned_->ended, pinned_->faults};
   check(cu.MemAlloc(&target_.fault_log, sizeof log), "allocating the fault log");
   check(cu.MemcpyHtoDAsync(target_.fault_log, log, sizeof log, stream()), "writing the fault log");
@@ -45,85 +45,86 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
 Timeline::~Timeline() {
   launcher_.drain();
   // The last serial is seen a moment before its writer has ended.
-  report(cu.StreamSynchronize(stream()), "closing the device");
-  report(cu.MemFree(target_.fault_log), "freeing the fault log");
+  print_failure(cu.StreamSynchronize(stream()), "closing the device");
+  print_failure(cu.MemFree(target_.fault_log), "freeing the fault log");
 }
 
 void Timeline::submit(const Submission& submission, uint64_t serial) {
-  const size_t weight = 1 + Encoder::weight(submission);
+  const size_t entries = 1 + Encoder::queue_entries(submission);
   std::unique_lock lock(mutex_);
-  slots_[serial % kMaxInFlight] = {&submission, total_weight_};
-  const bool at_once =
-      launched_ == serial - 1 && weight <= kMostWeightInline && driver_has_room(serial);
-  if (!at_once) {
+  slots_[serial % kMaxInFlight] = {&submission, total_entries_};
+  const bool launch_inline =
+      launched_ == serial - 1 && entries <= kMaxInlineEntries && driver_has_room(serial);
+  if (!launch_inline) {
     launcher_.post([this, serial] {
       wait_for_room(serial);
       launch(serial);
     });
   }
-  total_weight_ += weight;
+  total_entries_ += entries;
   submitted_ = serial;
   lock.unlock();
-  if (at_once) launch(serial);
+  if (launch_inline) launch(serial);
 }
 
 // The running submission is not counted, so that the next is always ready behind it.
 bool Timeline::driver_has_room(uint64_t serial) const {
   const uint64_t first_waiting = std::min(ended() + 2, serial);
-  return slots_[serial % kMaxInFlight].weight_before -
-             slots_[first_waiting % kMaxInFlight].weight_before <=
-         kMostWeightInFlight;
+  return slots_[serial % kMaxInFlight].entries_before -
+             slots_[first_waiting % kMaxInFlight].entries_before <=
+         kMaxQueuedEntries;
 }
 
 void Timeline::wait_for_room(uint64_t serial) {
   for (; fatal_ == Status::Success; check_health()) {
     if (std::lock_guard lock(mutex_); driver_has_room(serial)) return;
-    std::this_thread::sleep_for(kNap);
+    std::this_thread::sleep_for(kPollInterval);
   }
 }
 
 void Timeline::launch(uint64_t serial) {
-  const Current current(target_.context);
-  std::lock_guard reading(encoding_);
+  const ContextScope scope(target_.context);
+  std::lock_guard encoding(encoding_mutex_);
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight];
   lock.unlock();
 
-  std::vector<OwnedMarker> markers;
-  std::optional<Error> refusal;
+  std::vector<OwnedEvent> events;
+  std::optional<Error> launch_error;
   try {
     if (fatal_ != Status::Success) {
       // The submission may be gone.
     } else if (slot.submission->timings) {
-      markers = encoder_.encode_timed(*slot.submission);
+      events = encoder_.encode_timed(*slot.submission);
     } else {
       encoder_.encode(*slot.submission);
     }
   } catch (const Error& error) {
     // If the fault was the context's, the next call fails too, and the submission never ends.
-    refusal.emplace(error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch,
-                    error.what());
+    launch_error.emplace(error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch,
+                         error.what());
   } catch (const std::bad_alloc&) {
-    refusal.emplace(Errc::OutOfMemory, "the host ran out of memory while it launched the work");
+    launch_error.emplace(Errc::OutOfMemory,
+                         "the host ran out of memory while it launched the work");
   }
-  if (refusal || !markers.empty()) {
+  if (launch_error || !events.empty()) {
     std::lock_guard relock(mutex_);
-    slot.markers = std::move(markers);
-    slot.refusal = std::move(refusal);
+    slot.events = std::move(events);
+    slot.launch_error = std::move(launch_error);
   }
   // Sticky or not, this failure leaves the submission with no end to wait for.
-  if (const Status status = mark_end(serial); status != Status::Success) fatal_ = status;
+  if (const Status status = signal_end(serial); status != Status::Success) fatal_ = status;
   lock.lock();
   launched_ = serial;
   launched_one_.notify_all();
 }
 
-Status Timeline::mark_end(uint64_t serial) {
+Status Timeline::signal_end(uint64_t serial) {
   uint64_t address = reinterpret_cast<uintptr_t>(&pinned_->ended);
-  if (!publisher_) return cu.StreamWriteValue64(stream(), address, serial, 0);
+  if (!write_value_kernel_) return cu.StreamWriteValue64(stream(), address, serial, 0);
   const LaunchConfig one_thread{{{1, 1, 1}, {1, 1, 1}, 0}, stream(), nullptr, 0};
   void* arguments[] = {&address, &serial};
-  return cu.LaunchKernelEx(&one_thread, publisher_->function, arguments, nullptr);
+  return cu.LaunchKernelEx(&one_thread, write_value_kernel_->function, arguments, nullptr);
 }
 
 bool Timeline::flush(std::chrono::nanoseconds timeout) {
@@ -144,10 +145,10 @@ void Timeline::check_health() {
   const Clock::time_point now = Clock::now();
   if (fatal_ != Status::Success || now < next_health_check_.load()) return;
   // A long launch may be blocked in the driver, and will itself see a fault.
-  const std::unique_lock idle(encoding_, std::try_to_lock);
-  if (!idle) return;
-  next_health_check_ = now + kBetweenHealthChecks;
-  const Current current(target_.context);
+  const std::unique_lock encoding(encoding_mutex_, std::try_to_lock);
+  if (!encoding) return;
+  next_health_check_ = now + kHealthCheckInterval;
+  const ContextScope scope(target_.context);
   if (const Status status = cu.StreamQuery(stream()); is_sticky(status)) fatal_ = status;
 }
 
@@ -156,30 +157,30 @@ uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
   if (has_ended()) return ended();
   const Clock::time_point deadline = Clock::now() + timeout;
   if (timeout > 0ns && spun_for_.exchange(serial) != serial) {
-    spin_until(has_ended, std::min(timeout, kLongestSpin));
+    spin_until(has_ended, std::min(timeout, kMaxSpin));
   }
   while (!has_ended()) {
     check_health();
     if (fatal_ != Status::Success && !has_ended()) {
-      std::lock_guard no_longer_reading(encoding_);
+      std::lock_guard encoding(encoding_mutex_);
       fail(Errc::DeviceLost, "the GPU faulted: ", describe(fatal_),
            "; look at unchecked and native kernels, and restart the process to use CUDA again");
     }
     if (Clock::now() >= deadline) break;
-    std::this_thread::sleep_for(kNap);
+    std::this_thread::sleep_for(kPollInterval);
   }
   return ended();
 }
 
 void Timeline::read_timings(Slot& slot) {
-  const Current current(target_.context);
-  std::vector<OwnedMarker> markers = std::move(slot.markers);
-  const auto time_of = [&](OwnedMarker& marker) {
-    if (last_marker_) clock_ += nanoseconds_between(last_marker_, marker);
-    last_marker_ = std::move(marker);
+  const ContextScope scope(target_.context);
+  std::vector<OwnedEvent> events = std::move(slot.events);
+  const auto time_of = [&](OwnedEvent& event) {
+    if (last_event_) clock_ += nanoseconds_between(last_event_, event);
+    last_event_ = std::move(event);
     return clock_;
   };
-  auto next = markers.begin();
+  auto next = events.begin();
   for (uint32_t index : slot.submission->batch->order) {
     slot.submission->timings[index] = {time_of(*next++), time_of(*next++)};
   }
@@ -190,8 +191,8 @@ std::optional<Fault> Timeline::finish(uint64_t serial) {
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight];
   lock.unlock();
-  if (slot.refusal) throw *slot.refusal;
-  if (!slot.markers.empty()) read_timings(slot);
+  if (slot.launch_error) throw *slot.launch_error;
+  if (!slot.events.empty()) read_timings(slot);
   return fault.site ? std::optional(fault) : std::nullopt;
 }
 

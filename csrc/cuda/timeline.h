@@ -33,43 +33,43 @@ class Timeline {
   using Clock = std::chrono::steady_clock;
 
   // What the device writes: the other side is FrFaultLog in kernels/cuda/abi.h.
-  struct Pinned {
+  struct PinnedState {
     std::atomic<uint64_t> ended;
     Fault faults[kMaxInFlight];
   };
   struct Slot {
     const Submission* submission = nullptr;
-    uint64_t weight_before = 0;  // of all earlier submissions
-    std::vector<OwnedMarker> markers = {};
-    std::optional<Error> refusal = {};
+    uint64_t entries_before = 0;  // of all earlier submissions
+    std::vector<OwnedEvent> events = {};
+    std::optional<Error> launch_error = {};
   };
 
   uint64_t ended() const { return pinned_->ended.load(std::memory_order_acquire); }
   bool driver_has_room(uint64_t serial) const;
   void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
-  Status mark_end(uint64_t serial);
+  Status signal_end(uint64_t serial);
   void check_health();
   void read_timings(Slot& slot);
 
-  const std::unique_ptr<Kernel> mover_;
-  const std::unique_ptr<Kernel> publisher_;  // null if the stream can write values
+  const std::unique_ptr<Kernel> copy_fill_kernel_;
+  const std::unique_ptr<Kernel> write_value_kernel_;  // null if the stream can write values
   const OwnedStream stream_ = make_stream();
-  Owned<Pinned*, &Driver::MemFreeHost> pinned_;
-  Target target_;
+  Owned<PinnedState*, &Driver::MemFreeHost> pinned_;
+  LaunchTarget target_;
   Encoder encoder_{target_, stream_.get()};
 
-  std::mutex encoding_;  // held while a submission is being read
+  std::mutex encoding_mutex_;  // held while a submission is being read
   std::mutex mutex_;
   std::condition_variable launched_one_;
   std::array<Slot, kMaxInFlight> slots_;
   uint64_t submitted_ = 0, launched_ = 0;
-  uint64_t total_weight_ = 0;
+  uint64_t total_entries_ = 0;
   std::atomic<Status> fatal_ = Status::Success;
   std::atomic<Clock::time_point> next_health_check_ = Clock::time_point();
   std::atomic<uint64_t> spun_for_ = 0;
 
-  OwnedMarker last_marker_;  // at `clock_` nanoseconds
+  OwnedEvent last_event_;  // at `clock_` nanoseconds
   uint64_t clock_ = 0;
   Worker launcher_{"ferrule-launch"};
 };

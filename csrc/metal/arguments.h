@@ -15,9 +15,9 @@ namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
 // Hands out 16-byte-aligned constants from memory that the caller has sized with `footprint`.
-class Arena {
+class ConstantWriter {
  public:
-  explicit Arena(const Memory& memory) : host_(memory.host), address_(memory.address) {}
+  explicit ConstantWriter(const Memory& memory) : host_(memory.host), address_(memory.address) {}
 
   static constexpr size_t footprint(size_t nbytes) { return round_up(nbytes, 16); }
   static size_t footprint(const Signature& signature) {
@@ -50,8 +50,8 @@ class Arena {
 // Calls `bind(slot, address, array)` for each slot of a dispatch whose block's copy is at `copy`.
 // `array` is the parameter's range, or null if the address lies in that copy.
 template <class Bind>
-void for_each_slot(const Batch& batch, const Command& command, const Word* block, uint64_t copy,
-                   Bind&& bind) {
+void for_each_slot(const Batch& batch, const Command& command, const Word* block,
+                   uint64_t block_address, Bind&& bind) {
   const Signature& signature = command.pipeline->signature;
   const Binding* binding = batch.bindings_of(command).data();
   size_t slot = 0;
@@ -60,13 +60,13 @@ void for_each_slot(const Batch& batch, const Command& command, const Word* block
       const Range* array = &batch.ranges[(binding++)->range];
       // An empty array may point at no buffer, which Metal refuses. Any valid address will do.
       const bool empty = block[parameter.word + 1] == 0;
-      bind(slot, empty ? copy : block[parameter.word], empty ? nullptr : array);
+      bind(slot, empty ? block_address : block[parameter.word], empty ? nullptr : array);
     } else if (signature.native) {
-      bind(slot, copy + parameter.word * sizeof(Word), nullptr);
+      bind(slot, block_address + parameter.word * sizeof(Word), nullptr);
     }
     ++slot;
   }
-  if (!signature.native) bind(kBlockSlot, copy, nullptr);
+  if (!signature.native) bind(kBlockSlot, block_address, nullptr);
 }
 
 // What Metal is told of a dispatch's shape.
@@ -83,9 +83,9 @@ struct Geometry {
 
 // An argument table that knows what it holds. Metal captures the slots at each dispatch, so one
 // table can be rewritten for the next.
-class Table {
+class ArgumentTable {
  public:
-  explicit Table(id<MTLDevice> device);
+  explicit ArgumentTable(id<MTLDevice> device);
 
   void bind(size_t slot, uint64_t address) {
     if (slots_[slot] == address) return;
@@ -98,7 +98,7 @@ class Table {
     [table_ setResource:tensor atBufferIndex:slot];
   }
   // `copy` is where the GPU finds the command's argument block.
-  void bind(const Batch& batch, const Command& command, const Word* block, uint64_t copy);
+  void bind(const Batch& batch, const Command& command, const Word* block, uint64_t block_address);
 
   id<MTL4ArgumentTable> native() const { return table_; }
 

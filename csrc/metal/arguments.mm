@@ -5,7 +5,7 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-Table::Table(id<MTLDevice> device) {
+ArgumentTable::ArgumentTable(id<MTLDevice> device) {
   MTL4ArgumentTableDescriptor* descriptor = [MTL4ArgumentTableDescriptor new];
   descriptor.maxBufferBindCount = kMaxSlots;
   descriptor.initializeBindings = YES;
@@ -14,9 +14,10 @@ Table::Table(id<MTLDevice> device) {
   require(table_, Errc::OutOfMemory, "an argument table", error);
 }
 
-void Table::bind(const Batch& batch, const Command& command, const Word* block, uint64_t copy) {
+void ArgumentTable::bind(const Batch& batch, const Command& command, const Word* block,
+                         uint64_t block_address) {
   const std::vector<Parameter>& parameters = command.pipeline->signature.parameters;
-  for_each_slot(batch, command, block, copy,
+  for_each_slot(batch, command, block, block_address,
                 [&](size_t slot, uint64_t address, const Range* array) {
                   if (array && parameters[slot].kind == Parameter::Kind::Tensor) {
                     bind(slot, MTLResourceID{array->buffer->tensor->resource_id});

@@ -7,8 +7,8 @@
 
 #include "metal/device.h"
 #include "metal/encoder.h"
-#include "metal/frame.h"
 #include "metal/kernel.h"
+#include "metal/submission_resources.h"
 #include "metal/tensor.h"
 #include "metal/timeline.h"
 #include "metal/trial.h"
@@ -37,71 +37,73 @@ class MetalBackend final : public Backend {
       : device_(device),
         info_(describe_device(device)),
         queue_(require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue")),
-        commands_(require([device newCommandBuffer], Errc::Unavailable, "a command buffer")),
+        command_buffer_(require([device newCommandBuffer], Errc::Unavailable, "a command buffer")),
         compiler_(Compiler::shared(device)),
         builtins_(*compiler_),
         table_(device),
-        heap_(device, queue_),
-        standing_fault_(heap_, sizeof(Fault)),
-        frames_(device, heap_),
+        manager_(device, queue_),
+        replay_fault_(manager_, sizeof(Fault)),
+        resource_pool_(device, manager_),
         timeline_(device, queue_),
         icbs_work_(icbs_work) {
-    std::memset(standing_fault_->host, 0, sizeof(Fault));
+    std::memset(replay_fault_->host, 0, sizeof(Fault));
   }
 
   const DeviceInfo& info() const override { return info_; }
 
   // The CPU and the GPU share all memory, so placement makes no difference.
   Memory allocate(size_t nbytes, Placement) override {
-    return pooled([&] { return heap_.allocate(nbytes); });
+    return with_autorelease_pool([&] { return manager_.allocate(nbytes); });
   }
 
   Memory import(std::byte* host, size_t nbytes, bool /*read_only*/) override {
-    return pooled([&] { return heap_.import(host, nbytes); });
+    return with_autorelease_pool([&] { return manager_.import(host, nbytes); });
   }
 
   // DLPack names Metal memory by the buffer object, never by a pointer.
   Memory adopt(Shared shared, size_t nbytes) override {
-    return pooled(
-        [&] { return heap_.import((__bridge id<MTLBuffer>)shared.data, shared.offset, nbytes); });
+    return with_autorelease_pool([&] {
+      return manager_.import((__bridge id<MTLBuffer>)shared.data, shared.offset, nbytes);
+    });
   }
 
   Shared share(const Memory& memory) const override {
-    return pooled([&] { return Shared{memory.handle, Heap::offset_of(memory, memory.address)}; });
+    return with_autorelease_pool(
+        [&] { return Shared{memory.handle, MemoryManager::offset_of(memory, memory.address)}; });
   }
 
-  void release(const Memory& memory) noexcept override { heap_.release(memory); }
+  void release(const Memory& memory) noexcept override { manager_.release(memory); }
 
   // The residency set holds a released buffer until its next commit.
   void trim() noexcept override {
     @autoreleasepool {
-      frames_.clear();
-      heap_.commit();
+      resource_pool_.clear();
+      manager_.commit();
     }
   }
 
   TensorSupport tensor_support(const TensorLayout& layout) override {
-    return pooled([&] { return support_for(device_, layout); });
+    return with_autorelease_pool([&] { return support_for(device_, layout); });
   }
 
   std::unique_ptr<NativeTensor> make_tensor(const Memory& memory, size_t offset,
                                             const TensorLayout& layout) override {
-    return pooled(
-        [&] { return std::make_unique<Tensor>(heap_, new_tensor(memory, offset, layout)); });
+    return with_autorelease_pool(
+        [&] { return std::make_unique<Tensor>(manager_, new_tensor(memory, offset, layout)); });
   }
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
                                    const Signature& signature, bool fast_math) override {
-    return pooled([&] {
+    return with_autorelease_pool([&] {
       id<MTLLibrary> library = compiler_->library(std::string(image), fast_math);
       return std::make_unique<Kernel>(*compiler_, library, entry, signature);
     });
   }
 
   std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) override {
-    return pooled([&] {
-      auto replay = std::make_shared<Replay>(heap_, batch, standing_fault_->address);
-      if (reuse != Reuse::Tape && icbs_work() && replay->build_icbs(device_, heap_, batch)) {
+    return with_autorelease_pool([&] {
+      auto replay = std::make_shared<Replay>(manager_, batch, replay_fault_->address);
+      if (reuse != Reuse::Tape && icbs_work() && replay->build_icbs(device_, manager_, batch)) {
         replay->wants_optimizing = reuse == Reuse::OptimizedIndirect;
       } else {
         replay->build_tables(device_, batch);
@@ -111,67 +113,70 @@ class MetalBackend final : public Backend {
   }
 
   void submit(const Submission& submission, uint64_t serial) override {
-    pooled([&] {
-      std::unique_ptr<Frame> frame = frames_.take(Encoder::constant_bytes(submission));
-      encode(submission, *frame);
-      heap_.commit();
+    with_autorelease_pool([&] {
+      std::unique_ptr<SubmissionResources> resources =
+          resource_pool_.take(Encoder::constant_bytes(submission));
+      encode(submission, *resources);
+      manager_.commit();
       // Held across the commit, since another thread may finish this serial at once.
       const std::lock_guard lock(mutex_);
-      timeline_.commit(commands_, serial);
-      in_flight_.push_back(std::move(frame));
+      timeline_.commit(command_buffer_, serial);
+      in_flight_.push_back(std::move(resources));
     });
   }
 
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
-    return pooled([&] { return timeline_.wait(serial, timeout); });
+    return with_autorelease_pool([&] { return timeline_.wait(serial, timeout); });
   }
 
   std::optional<Fault> finish(uint64_t /*serial*/) override {
-    return pooled([&] {
+    return with_autorelease_pool([&] {
       std::unique_lock lock(mutex_);
-      std::unique_ptr<Frame> frame = std::move(in_flight_.front());
+      std::unique_ptr<SubmissionResources> resources = std::move(in_flight_.front());
       in_flight_.pop_front();
       lock.unlock();
-      const Fault fault = frame->fault();
-      if (frame->timed) stopwatch_->read(frame->stamps(), *frame->timed);
-      frames_.recycle(std::move(frame));
+      const Fault fault = resources->fault();
+      if (resources->timed) timer_->read(resources->timestamps(), *resources->timed);
+      resource_pool_.recycle(std::move(resources));
       return fault.site ? std::optional(fault) : std::nullopt;
     });
   }
 
  private:
-  void encode(const Submission& submission, Frame& frame) {
-    frame.timed = submission.timings ? &submission : nullptr;
-    if (frame.timed && !stopwatch_) stopwatch_.emplace(device_);
-    Encoder encoder({commands_, builtins_, table_, standing_fault_->address, heap_.may_alias()},
-                    frame);
-    frame.timed ? encoder.encode_timed(submission, *stopwatch_) : encoder.encode(submission);
+  void encode(const Submission& submission, SubmissionResources& resources) {
+    resources.timed = submission.timings ? &submission : nullptr;
+    if (resources.timed && !timer_) timer_.emplace(device_);
+    Encoder encoder(
+        {command_buffer_, builtins_, table_, replay_fault_->address, manager_.may_alias()},
+        resources);
+    resources.timed ? encoder.encode_timed(submission, *timer_) : encoder.encode(submission);
   }
 
   bool icbs_work() {
     const std::lock_guard lock(trial_mutex_);
-    if (!icbs_work_) icbs_work_ = icb_trouble(device_).empty();
+    if (!icbs_work_) icbs_work_ = icb_trial_failure(device_).empty();
     return *icbs_work_;
   }
 
   id<MTLDevice> device_;
   const DeviceInfo info_;
   id<MTL4CommandQueue> queue_;
-  id<MTL4CommandBuffer> commands_;  // begun afresh for each submission; allocators hold the work
+  id<MTL4CommandBuffer>
+      command_buffer_;  // begun afresh for each submission; allocators hold the work
   const std::shared_ptr<const Compiler> compiler_;
   const Builtins builtins_;
-  Table table_;
-  Heap heap_;
-  const Scratch standing_fault_;
-  FramePool frames_;
+  ArgumentTable table_;
+  MemoryManager manager_;
+  const InternalBuffer replay_fault_;
+  SubmissionResourcePool resource_pool_;
   Timeline timeline_;
-  std::optional<Stopwatch> stopwatch_;  // from the first timed submission on
+  std::optional<GpuTimer> timer_;  // from the first timed submission on
 
   std::mutex trial_mutex_;
   std::optional<bool> icbs_work_;
 
   std::mutex mutex_;
-  std::deque<std::unique_ptr<Frame>> in_flight_;  // by serial
+  std::deque<std::unique_ptr<SubmissionResources>> in_flight_;  // by serial
 };
 
 void destroy(MetalBackend* backend) {
@@ -182,10 +187,10 @@ void destroy(MetalBackend* backend) {
 
 }  // namespace
 
-std::string icb_trouble(id<MTLDevice> device) {
+std::string icb_trial_failure(id<MTLDevice> device) {
   // On a queue of its own, so that a fault costs the user's device nothing.
-  MetalBackend trusting(device, true);
-  return compare_indirect_with_direct(trusting);
+  MetalBackend trial_backend(device, true);
+  return compare_indirect_with_direct(trial_backend);
 }
 
 API_AVAILABLE_END
@@ -197,7 +202,7 @@ std::shared_ptr<Backend> open_metal(int ordinal) {
   if (ordinal != 0) {
     fail(Errc::Unavailable, "there is no metal:", ordinal, ", since a Mac has one GPU; use metal");
   }
-  return metal::pooled([]() -> std::shared_ptr<Backend> {
+  return metal::with_autorelease_pool([]() -> std::shared_ptr<Backend> {
     if (__builtin_available(macOS 26.0, *)) {
       return {new metal::MetalBackend(metal::system_device(), std::nullopt), metal::destroy};
     }

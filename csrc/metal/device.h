@@ -25,6 +25,6 @@ API_AVAILABLE(macos(26.0)) inline id<MTLDevice> system_device() {
 }
 
 // Tries indirect command buffers on this GPU, and says what went wrong, if anything.
-API_AVAILABLE(macos(26.0)) std::string icb_trouble(id<MTLDevice> device);
+API_AVAILABLE(macos(26.0)) std::string icb_trial_failure(id<MTLDevice> device);
 
 }  // namespace ferrule::metal

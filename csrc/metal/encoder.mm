@@ -10,9 +10,9 @@ API_AVAILABLE_BEGIN(macos(26.0))
 namespace {
 
 // Metal 3 wanted blits in whole words. Metal 4 does not say, so kernels take the rest.
-constexpr uint64_t kBlitUnit = 4;
+constexpr uint64_t kBlitAlignment = 4;
 // A blit of 4 GiB has been seen to do nothing.
-constexpr uint64_t kLongestBlit = uint64_t{1} << 31;
+constexpr uint64_t kMaxBlitBytes = uint64_t{1} << 31;
 
 constexpr uint64_t kBuiltinGroup = 256;
 constexpr uint64_t kMaxBuiltinThreads = 1 << 20;
@@ -27,85 +27,87 @@ size_t argument_bytes(const Submission& submission) {
     if (command.kind == Command::Kind::Indirect) {
       nbytes += argument_bytes(submission.batch->indirect[command.first_word]);
     } else if (!command.pipeline) {
-      nbytes += Arena::footprint(sizeof(ByteRange));
+      nbytes += ConstantWriter::footprint(sizeof(ByteRange));
     } else if (!replay || !replay->table(index)) {
-      nbytes += Arena::footprint(command.pipeline->signature);
+      nbytes += ConstantWriter::footprint(command.pipeline->signature);
     }
   }
   return nbytes;
 }
 
-bool has_standing_checks(const Submission& submission) {
+bool replay_may_fault(const Submission& submission) {
   const Replay* replay = Replay::of(submission);
   return replay ? replay->may_fault()
-                : std::ranges::any_of(submission.batch->indirect, has_standing_checks);
+                : std::ranges::any_of(submission.batch->indirect, replay_may_fault);
 }
 
 }  // namespace
 
 size_t Encoder::constant_bytes(const Submission& submission) {
-  static_assert(Arena::footprint(sizeof(Fault)) == Frame::kStampsOffset);
-  const size_t stamps = submission.timings ? Stopwatch::bytes_for(*submission.batch) : 0;
-  return Frame::kStampsOffset + Arena::footprint(stamps) + argument_bytes(submission);
+  static_assert(ConstantWriter::footprint(sizeof(Fault)) == SubmissionResources::kTimestampsOffset);
+  const size_t timestamp_bytes = submission.timings ? GpuTimer::bytes_for(*submission.batch) : 0;
+  return SubmissionResources::kTimestampsOffset + ConstantWriter::footprint(timestamp_bytes) +
+         argument_bytes(submission);
 }
 
-Encoder::Encoder(const Context& context, const Frame& frame)
+Encoder::Encoder(const Context& context, const SubmissionResources& resources)
     : context_(context),
       visibility_(context.may_alias ? MTL4VisibilityOptionDevice | MTL4VisibilityOptionResourceAlias
                                     : MTL4VisibilityOptionDevice),
-      arena_(*frame.constants) {
+      constants_(*resources.constants) {
   const Fault none{};
-  fault_ = own_fault_ = arena_.push(&none, sizeof none);
-  [context_.commands beginCommandBufferWithAllocator:frame.allocator];
+  fault_ = submission_fault_ = constants_.push(&none, sizeof none);
+  [context_.command_buffer beginCommandBufferWithAllocator:resources.allocator];
 }
 
 Encoder::~Encoder() {
-  close();
-  [context_.commands endCommandBuffer];
+  end_encoder();
+  [context_.command_buffer endCommandBuffer];
 }
 
 void Encoder::encode(const Submission& submission) {
   // All kernels report to one record, so that the first fault is the one kept.
-  if (has_standing_checks(submission)) fault_ = context_.standing_fault;
-  open();
+  if (replay_may_fault(submission)) fault_ = context_.replay_fault;
+  begin_encoder();
   run_levels(submission);
-  if (fault_ == own_fault_) return;
+  if (fault_ == submission_fault_) return;
   barrier();
   context_.table.bind(0, fault_);
-  context_.table.bind(1, own_fault_);
+  context_.table.bind(1, submission_fault_);
   run_builtin(context_.builtins.move_fault, 1);
 }
 
 // Commands run one at a time here, so that each interval is one command's.
-void Encoder::encode_timed(const Submission& submission, const Stopwatch& stopwatch) {
-  uint64_t stamps = arena_.skip(Stopwatch::bytes_for(*submission.batch));
+void Encoder::encode_timed(const Submission& submission, const GpuTimer& timer) {
+  uint64_t destination = constants_.skip(GpuTimer::bytes_for(*submission.batch));
   for (std::span<const uint32_t> left = submission.batch->order; !left.empty();) {
-    const size_t count = std::min(left.size(), Stopwatch::kRoundCommands);
-    open();
+    const size_t count = std::min(left.size(), GpuTimer::kRoundCommands);
+    begin_encoder();
     run_builtin(context_.builtins.idle, 1);  // or the first stamp would read 0
-    stopwatch.stamp(encoder_, 0);
+    timer.write_timestamp(encoder_, 0);
     for (size_t n = 0; n < count; ++n) {
       barrier();
       run(submission, left[n]);
-      stopwatch.stamp(encoder_, n + 1);
+      timer.write_timestamp(encoder_, n + 1);
     }
-    stopwatch.stop(encoder_);
-    close();
-    stopwatch.copy_out(context_.commands, count + 1, stamps);
-    stamps += (count + 1) * sizeof(uint64_t);
+    timer.update_fence(encoder_);
+    end_encoder();
+    timer.resolve(context_.command_buffer, count + 1, destination);
+    destination += (count + 1) * sizeof(uint64_t);
     left = left.subspan(count);
   }
 }
 
-void Encoder::open() {
-  close();
-  encoder_ = require([context_.commands computeCommandEncoder], Errc::OutOfMemory, "an encoder");
-  given_ = {};
+void Encoder::begin_encoder() {
+  end_encoder();
+  encoder_ =
+      require([context_.command_buffer computeCommandEncoder], Errc::OutOfMemory, "an encoder");
+  bound_ = {};
   // Metal 4 orders nothing by itself, not even one commit after another.
   [encoder_ barrierAfterQueueStages:kStages beforeStages:kStages visibilityOptions:visibility_];
 }
 
-void Encoder::close() {
+void Encoder::end_encoder() {
   [encoder_ endEncoding];
   encoder_ = nil;
 }
@@ -136,7 +138,7 @@ void Encoder::run(const Submission& submission, uint32_t index) {
     case Command::Kind::Dispatch: return dispatch(submission, index);
     case Command::Kind::Copy: return copy(submission.args<CopyArgs>(command), range(0), range(1));
     case Command::Kind::Fill: return fill(submission.args<FillArgs>(command), range(0));
-    case Command::Kind::Indirect: return execute(batch.indirect[command.first_word]);
+    case Command::Kind::Indirect: return execute_indirect(batch.indirect[command.first_word]);
   }
 }
 
@@ -149,11 +151,11 @@ void Encoder::dispatch(const Submission& submission, uint32_t index) {
   const Replay* replay = Replay::of(submission);
   id<MTL4ArgumentTable> table = replay ? replay->table(index) : nil;
   if (!table) {
-    const uint64_t copy = arena_.push_block(signature, block, fault_);
-    context_.table.bind(*submission.batch, command, block, copy);
+    const uint64_t block_address = constants_.push_block(signature, block, fault_);
+    context_.table.bind(*submission.batch, command, block, block_address);
     table = context_.table.native();
   }
-  use(Kernel::of(*command.pipeline).state(), table);
+  set_state(Kernel::of(*command.pipeline).state(), table);
 
   const Geometry shape(signature, block);
   size_threadgroup_memory(shape.threadgroup_bytes);
@@ -164,14 +166,14 @@ void Encoder::dispatch(const Submission& submission, uint32_t index) {
   }
 }
 
-void Encoder::execute(const Submission& range) {
+void Encoder::execute_indirect(const Submission& range) {
   Replay* replay = Replay::of(range);
   if (!replay || replay->icbs().empty()) return run_levels(range);
 
   // Seen on hardware: a table, once set, overrides the buffers in an ICB, and an encoder with no
   // pipeline runs nothing although the ICB names its own.
-  if (given_.table) open();
-  use(context_.builtins.idle, nil);
+  if (bound_.table) begin_encoder();
+  set_state(context_.builtins.idle, nil);
 
   const bool optimizes = std::exchange(replay->wants_optimizing, false);
   for (const Replay::Icb& icb : replay->icbs()) {
@@ -180,34 +182,34 @@ void Encoder::execute(const Submission& range) {
     if (optimizes || &icb != &replay->icbs().front()) barrier();
     [encoder_ executeCommandsInBuffer:icb.get() withRange:whole];
   }
-  given_.state = nil;  // what an ICB leaves in the encoder is not documented
+  bound_.state = nil;  // what an ICB leaves in the encoder is not documented
 }
 
 void Encoder::copy(const CopyArgs& args, const Span& source, const Span& destination) {
-  const bool aligned = (args.source | args.destination) % kBlitUnit == 0;
-  const uint64_t blitted = aligned ? args.nbytes - args.nbytes % kBlitUnit : 0;
-  for (uint64_t done = 0; done < blitted; done += kLongestBlit) {
+  const bool aligned = (args.source | args.destination) % kBlitAlignment == 0;
+  const uint64_t blitted = aligned ? args.nbytes - args.nbytes % kBlitAlignment : 0;
+  for (uint64_t done = 0; done < blitted; done += kMaxBlitBytes) {
     const Memory &from = source.buffer->memory, &to = destination.buffer->memory;
-    [encoder_ copyFromBuffer:Heap::buffer_of(from)
-                sourceOffset:Heap::offset_of(from, args.source + done)
-                    toBuffer:Heap::buffer_of(to)
-           destinationOffset:Heap::offset_of(to, args.destination + done)
-                        size:std::min(blitted - done, kLongestBlit)];
+    [encoder_ copyFromBuffer:MemoryManager::buffer_of(from)
+                sourceOffset:MemoryManager::offset_of(from, args.source + done)
+                    toBuffer:MemoryManager::buffer_of(to)
+           destinationOffset:MemoryManager::offset_of(to, args.destination + done)
+                        size:std::min(blitted - done, kMaxBlitBytes)];
   }
   if (blitted < args.nbytes) {
     context_.table.bind(0, args.source);
     context_.table.bind(1, args.destination);
-    stride_over(context_.builtins.copy, {blitted, args.nbytes, 0}, args.nbytes - blitted);
+    run_grid_stride(context_.builtins.copy, {blitted, args.nbytes, 0}, args.nbytes - blitted);
   }
 }
 
 void Encoder::fill(const FillArgs& args, const Span& destination) {
-  if (args.width == 1 && (args.destination | args.nbytes) % kBlitUnit == 0) {
-    id<MTLBuffer> buffer = Heap::buffer_of(destination.buffer->memory);
+  if (args.width == 1 && (args.destination | args.nbytes) % kBlitAlignment == 0) {
+    id<MTLBuffer> buffer = MemoryManager::buffer_of(destination.buffer->memory);
     const uint64_t offset = args.destination - buffer.gpuAddress;
-    for (uint64_t done = 0; done < args.nbytes; done += kLongestBlit) {
+    for (uint64_t done = 0; done < args.nbytes; done += kMaxBlitBytes) {
       [encoder_ fillBuffer:buffer
-                     range:NSMakeRange(offset + done, std::min(args.nbytes - done, kLongestBlit))
+                     range:NSMakeRange(offset + done, std::min(args.nbytes - done, kMaxBlitBytes))
                      value:static_cast<uint8_t>(args.pattern)];
     }
     return;
@@ -217,36 +219,36 @@ void Encoder::fill(const FillArgs& args, const Span& destination) {
   for (uint64_t bits = 8 * args.width; bits < 64; bits *= 2) word |= word << bits;
   const uint64_t begin = args.destination % 8, end = begin + args.nbytes;
   context_.table.bind(0, args.destination - begin);
-  stride_over(context_.builtins.fill, {begin, end, word}, round_up(end, 8) / 8);
+  run_grid_stride(context_.builtins.fill, {begin, end, word}, round_up(end, 8) / 8);
 }
 
-void Encoder::stride_over(id<MTLComputePipelineState> builtin, const ByteRange& range,
-                          uint64_t items) {
-  context_.table.bind(kBlockSlot, arena_.push(&range, sizeof range));
+void Encoder::run_grid_stride(id<MTLComputePipelineState> builtin, const ByteRange& range,
+                              uint64_t items) {
+  context_.table.bind(kBlockSlot, constants_.push(&range, sizeof range));
   run_builtin(builtin, std::min(items, kMaxBuiltinThreads));
 }
 
 void Encoder::run_builtin(id<MTLComputePipelineState> builtin, uint64_t threads) {
-  use(builtin, context_.table.native());
+  set_state(builtin, context_.table.native());
   [encoder_ dispatchThreads:MTLSizeMake(threads, 1, 1)
       threadsPerThreadgroup:MTLSizeMake(std::min(threads, kBuiltinGroup), 1, 1)];
 }
 
-void Encoder::use(id<MTLComputePipelineState> state, id<MTL4ArgumentTable> table) {
-  if (state != given_.state) [encoder_ setComputePipelineState:state];
-  if (table != given_.table) [encoder_ setArgumentTable:table];
-  given_.state = state;
-  given_.table = table;
+void Encoder::set_state(id<MTLComputePipelineState> state, id<MTL4ArgumentTable> table) {
+  if (state != bound_.state) [encoder_ setComputePipelineState:state];
+  if (table != bound_.table) [encoder_ setArgumentTable:table];
+  bound_.state = state;
+  bound_.table = table;
 }
 
 // Lengths left by an earlier kernel are cleared, lest they count against this one's limit.
 void Encoder::size_threadgroup_memory(std::span<const Word> sizes) {
-  for (size_t index = 0; index < std::max(sizes.size(), given_.threadgroup_arrays); ++index) {
+  for (size_t index = 0; index < std::max(sizes.size(), bound_.threadgroup_arrays); ++index) {
     const uint64_t nbytes = index < sizes.size() ? Geometry::threadgroup_length(sizes[index]) : 0;
-    if (std::exchange(given_.threadgroup_bytes[index], nbytes) == nbytes) continue;
+    if (std::exchange(bound_.threadgroup_bytes[index], nbytes) == nbytes) continue;
     [encoder_ setThreadgroupMemoryLength:nbytes atIndex:index];
   }
-  given_.threadgroup_arrays = sizes.size();
+  bound_.threadgroup_arrays = sizes.size();
 }
 
 API_AVAILABLE_END

@@ -6,7 +6,7 @@
 
 #include "core/seam/pipeline.h"
 #include "metal/compiler.h"
-#include "metal/heap.h"
+#include "metal/memory_manager.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -23,7 +23,7 @@ class Kernel final : public Executable {
 
   id<MTLComputePipelineState> state() const { return state_; }
   // Built when first asked for, since most kernels never enter an ICB. Nil if Metal refuses.
-  id<MTLComputePipelineState> indirect_state(Heap& heap) const;
+  id<MTLComputePipelineState> indirect_state(MemoryManager& manager) const;
 
  private:
   const Compiler& compiler_;

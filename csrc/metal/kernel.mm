@@ -34,14 +34,14 @@ Kernel::~Kernel() {
   }
 }
 
-id<MTLComputePipelineState> Kernel::indirect_state(Heap& heap) const {
+id<MTLComputePipelineState> Kernel::indirect_state(MemoryManager& manager) const {
   const std::lock_guard lock(mutex_);
   if (!std::exchange(tried_indirect_, true)) {
     descriptor_.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
     try {
       id<MTLComputePipelineState> state = compiler_.pipeline(descriptor_);
       // Only the ICB will name it, which M1 and M2 have been seen not to count as a use.
-      if (state.supportIndirectCommandBuffers) indirect_.emplace(heap, state);
+      if (state.supportIndirectCommandBuffers) indirect_.emplace(manager, state);
     } catch (const Error&) {
       // Some kernels compile only without that support. They are dispatched directly.
     }

@@ -20,7 +20,7 @@ namespace ferrule::metal {
 // Runs `body` in an autorelease pool, which a caller's thread may not have. An exception that
 // leaves @autoreleasepool skips the drain, so it is carried out by hand.
 template <class Body>
-auto pooled(Body&& body) {
+auto with_autorelease_pool(Body&& body) {
   std::exception_ptr error;
   @autoreleasepool {
     try {

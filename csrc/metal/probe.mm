@@ -13,7 +13,7 @@
 #include "metal/arguments.h"
 #include "metal/compiler.h"
 #include "metal/device.h"
-#include "metal/heap.h"
+#include "metal/memory_manager.h"
 #include "metal/tensor.h"
 
 namespace ferrule::metal {
@@ -23,7 +23,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-typedef id<MTL4ComputeCommandEncoder> Commands;  // clang checks a `using` before it is annotated
+typedef id<MTL4ComputeCommandEncoder>
+    ComputeEncoder;  // clang checks a `using` before it is annotated
 
 constexpr const char* kProbeSource = R"msl(
 #include <metal_stdlib>
@@ -54,7 +55,7 @@ double seconds_of(Body&& body) {
 }
 
 // A queue that reports on each commit and, unlike Timeline, carries on after a fault.
-class Rig {
+class Harness {
  public:
   static constexpr size_t kBytes = 128;
 
@@ -63,28 +64,28 @@ class Rig {
     bool signalled;
   };
 
-  explicit Rig(id<MTLDevice> device)
+  explicit Harness(id<MTLDevice> device)
       : queue(require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue")),
-        heap(device, queue),
-        memory(heap, kBytes),
-        buffer(Heap::buffer_of(*memory)),
+        manager(device, queue),
+        memory(manager, kBytes),
+        buffer(MemoryManager::buffer_of(*memory)),
         device_(device),
         compiler_(device),
         table_(device),
         event_([device newSharedEvent]) {
-    heap.commit();
+    manager.commit();
     table_.bind(0, memory->address);
   }
 
   template <class Encode>
-  Outcome run(Encode&& encode, Seconds patience = Seconds(30)) {
+  Outcome run(Encode&& encode, Seconds timeout = Seconds(30)) {
     id<MTL4CommandAllocator> allocator = [device_ newCommandAllocator];
-    id<MTL4CommandBuffer> commands = [device_ newCommandBuffer];
-    [commands beginCommandBufferWithAllocator:allocator];
-    Commands encoder = [commands computeCommandEncoder];
+    id<MTL4CommandBuffer> command_buffer = [device_ newCommandBuffer];
+    [command_buffer beginCommandBufferWithAllocator:allocator];
+    ComputeEncoder encoder = [command_buffer computeCommandEncoder];
     encode(encoder);
     [encoder endEncoding];
-    [commands endCommandBuffer];
+    [command_buffer endCommandBuffer];
     allocators_.push_back(allocator);
 
     const auto report = std::make_shared<std::promise<std::string>>();
@@ -94,9 +95,9 @@ class Rig {
       NSError* failure = feedback.error;
       report->set_value(failure ? concat("code ", failure.code, " (", describe(failure), ")") : "");
     }];
-    [queue commit:&commands count:1 options:options];
+    [queue commit:&command_buffer count:1 options:options];
     [queue signalEvent:event_ value:++serial_];
-    const bool reported = error.wait_for(patience) == std::future_status::ready;
+    const bool reported = error.wait_for(timeout) == std::future_status::ready;
     return {reported ? error.get() : "no feedback", [event_ waitUntilSignaledValue:serial_
                                                                          timeoutMS:1000] != NO};
   }
@@ -104,7 +105,7 @@ class Rig {
   // Runs one thread of a kernel on `memory`, whose first word is `argument`.
   Outcome run_kernel(id<MTLComputePipelineState> state, uint64_t argument) {
     std::memcpy(memory->host, &argument, sizeof argument);
-    return run([&](Commands encoder) {
+    return run([&](ComputeEncoder encoder) {
       const MTLSize one = MTLSizeMake(1, 1, 1);
       [encoder setComputePipelineState:state];
       [encoder setArgumentTable:table_.native()];
@@ -113,12 +114,12 @@ class Rig {
   }
 
   // Empty if a small fill works.
-  std::string try_fill(Seconds patience) {
+  std::string try_fill(Seconds timeout) {
     memory->host[0] = std::byte{0};
-    const auto fill = [&](Commands encoder) {
+    const auto fill = [&](ComputeEncoder encoder) {
       [encoder fillBuffer:buffer range:NSMakeRange(0, 4) value:7];
     };
-    const std::string error = run(fill, patience).error;
+    const std::string error = run(fill, timeout).error;
     return error.empty() && memory->host[0] != std::byte{7} ? "nothing written" : error;
   }
 
@@ -130,82 +131,83 @@ class Rig {
   }
 
   // Slot 0 starts out as `memory`.
-  Table& table() { return table_; }
+  ArgumentTable& table() { return table_; }
 
   id<MTL4CommandQueue> queue;
-  Heap heap;
-  const Scratch memory;
+  MemoryManager manager;
+  const InternalBuffer memory;
   id<MTLBuffer> buffer;
 
  private:
   id<MTLDevice> device_;
   const Compiler compiler_;
-  Table table_;
+  ArgumentTable table_;
   id<MTLSharedEvent> event_;
   uint64_t serial_ = 0;
   std::vector<id<MTL4CommandAllocator>> allocators_;
   std::vector<id<MTLComputePipelineState>> pipelines_;
 };
 
-std::string aftermath(Rig& rig, const Rig::Outcome& failed) {
-  const std::string next = rig.try_fill(Seconds(5));
+std::string describe_failure(Harness& harness, const Harness::Outcome& failed) {
+  const std::string next = harness.try_fill(Seconds(5));
   return concat(failed.error, "; the queue's signal ", failed.signalled ? "fired" : "did not fire",
                 "; the next commit ", next.empty() ? "worked" : "failed: ", next);
 }
 
 std::string failed_commit(id<MTLDevice> device) {
-  Rig rig(device);
+  Harness harness(device);
   constexpr uint64_t kUnmapped = 0x1000;
-  const Rig::Outcome outcome = rig.run_kernel(rig.kernel("store_through"), kUnmapped);
+  const Harness::Outcome outcome = harness.run_kernel(harness.kernel("store_through"), kUnmapped);
   if (outcome.error.empty()) return "a store to an unmapped address did not fail its commit";
-  return "a store to an unmapped address gave " + aftermath(rig, outcome);
+  return "a store to an unmapped address gave " + describe_failure(harness, outcome);
 }
 
 std::string queue_wait(id<MTLDevice> device, double seconds) {
-  Rig rig(device);
+  Harness harness(device);
   id<MTLSharedEvent> gate = [device newSharedEvent];
-  [rig.queue waitForEvent:gate value:1];
+  [harness.queue waitForEvent:gate value:1];
   std::thread host([&] {
     std::this_thread::sleep_for(Seconds(seconds));
-    pooled([&] { gate.signaledValue = 1; });
+    with_autorelease_pool([&] { gate.signaledValue = 1; });
   });
-  const std::string error = rig.try_fill(Seconds(seconds + 5));
+  const std::string error = harness.try_fill(Seconds(seconds + 5));
   host.join();
   return concat("work held for ", seconds, " s ", error.empty() ? "ran" : "failed: ", error);
 }
 
 std::string watchdog(id<MTLDevice> device, double seconds) {
-  Rig rig(device);
-  id<MTLComputePipelineState> spin = rig.kernel("spin");
+  Harness harness(device);
+  id<MTLComputePipelineState> spin = harness.kernel("spin");
   for (uint64_t turns = 1 << 20;; turns *= 2) {
-    Rig::Outcome outcome;
-    const double took = seconds_of([&] { outcome = rig.run_kernel(spin, turns); });
+    Harness::Outcome outcome;
+    const double took = seconds_of([&] { outcome = harness.run_kernel(spin, turns); });
     const double rounded = std::round(took * 100) / 100;
     if (!outcome.error.empty()) {
-      return concat("a dispatch ended after ", rounded, " s with ", aftermath(rig, outcome));
+      return concat("a dispatch ended after ", rounded, " s with ",
+                    describe_failure(harness, outcome));
     }
     if (2 * took > seconds) return concat("a dispatch of ", rounded, " s was left to finish");
   }
 }
 
 std::string odd_blits(id<MTLDevice> device) {
-  Rig rig(device);
-  auto* bytes = reinterpret_cast<uint8_t*>(rig.memory->host);
+  Harness harness(device);
+  auto* bytes = reinterpret_cast<uint8_t*>(harness.memory->host);
   int tried = 0, wrong = 0;
   for (size_t from = 0; from < 4; ++from) {
     for (size_t to = 32; to < 36; ++to) {
       for (size_t size = 1; size < 8; ++size, ++tried) {
-        std::iota(bytes, bytes + Rig::kBytes, uint8_t{0});
-        std::vector<uint8_t> expected(bytes, bytes + Rig::kBytes);
+        std::iota(bytes, bytes + Harness::kBytes, uint8_t{0});
+        std::vector<uint8_t> expected(bytes, bytes + Harness::kBytes);
         std::copy_n(bytes + from, size, &expected[to]);
         std::fill_n(&expected[to + 32], size, uint8_t{0xff});
-        const Rig::Outcome outcome = rig.run([&](Commands encoder) {
-          [encoder copyFromBuffer:rig.buffer
+        const Harness::Outcome outcome = harness.run([&](ComputeEncoder encoder) {
+          [encoder copyFromBuffer:harness.buffer
                      sourceOffset:from
-                         toBuffer:rig.buffer
+                         toBuffer:harness.buffer
                 destinationOffset:to
                              size:size];
-          [encoder fillBuffer:rig.buffer range:NSMakeRange(to + 32, size) value:0xff];
+          [encoder fillBuffer:harness.buffer range:NSMakeRange(to + 32, size) value:0xff];
         });
         if (!outcome.error.empty()) return "an odd blit gave " + outcome.error;
         wrong += !std::equal(expected.begin(), expected.end(), bytes);
@@ -216,9 +218,9 @@ std::string odd_blits(id<MTLDevice> device) {
 }
 
 std::string icbs(id<MTLDevice> device) {
-  const std::string trouble = icb_trouble(device);
-  return trouble.empty() ? "they match direct dispatch, and are used"
-                         : trouble + ", so their commands are dispatched directly";
+  const std::string failure = icb_trial_failure(device);
+  return failure.empty() ? "they match direct dispatch, and are used"
+                         : failure + ", so their commands are dispatched directly";
 }
 
 // The backend's own way with an ICB, unless one of these is changed.
@@ -229,8 +231,8 @@ struct IcbUse {
 
 // Has an ICB mark one byte of its own buffer, and says where the mark went.
 std::string mark_by_icb(id<MTLDevice> device, const IcbUse& use) {
-  Rig rig(device);
-  const Scratch own(rig.heap, use.offset + Rig::kBytes);
+  Harness harness(device);
+  const InternalBuffer own(harness.manager, use.offset + Harness::kBytes);
   auto* descriptor = [MTLIndirectCommandBufferDescriptor new];
   descriptor.commandTypes = MTLIndirectCommandTypeConcurrentDispatch;
   descriptor.inheritPipelineState = NO;
@@ -240,39 +242,40 @@ std::string mark_by_icb(id<MTLDevice> device, const IcbUse& use) {
       [device newIndirectCommandBufferWithDescriptor:descriptor
                                      maxCommandCount:1
                                              options:MTLResourceStorageModeShared];
-  const Resident resident(rig.heap, require(icb, Errc::OutOfMemory, "an indirect command buffer"));
-  id<MTLComputePipelineState> mark = rig.kernel("mark", true), unused = rig.kernel("spin");
+  const Resident resident(harness.manager,
+                          require(icb, Errc::OutOfMemory, "an indirect command buffer"));
+  id<MTLComputePipelineState> mark = harness.kernel("mark", true), unused = harness.kernel("spin");
   std::optional<Resident<id<MTLComputePipelineState>>> resident_mark;
-  if (use.pipeline_resident) resident_mark.emplace(rig.heap, mark);
-  rig.heap.commit();
+  if (use.pipeline_resident) resident_mark.emplace(harness.manager, mark);
+  harness.manager.commit();
 
   const MTLSize one = MTLSizeMake(1, 1, 1);
   id<MTLIndirectComputeCommand> command = [icb indirectComputeCommandAtIndex:0];
   [command setComputePipelineState:mark];
-  [command setKernelBuffer:Heap::buffer_of(*own) offset:use.offset atIndex:0];
+  [command setKernelBuffer:MemoryManager::buffer_of(*own) offset:use.offset atIndex:0];
   [command concurrentDispatchThreadgroups:one threadsPerThreadgroup:one];
-  const Rig::Outcome outcome = rig.run([&](Commands encoder) {
+  const Harness::Outcome outcome = harness.run([&](ComputeEncoder encoder) {
     [encoder setComputePipelineState:unused];
-    if (use.sets_table) [encoder setArgumentTable:rig.table().native()];
+    if (use.sets_table) [encoder setArgumentTable:harness.table().native()];
     [encoder executeCommandsInBuffer:icb withRange:NSMakeRange(0, 1)];
   });
   if (!outcome.error.empty()) return "the commit failed with " + outcome.error;
   const auto marked = [](const std::byte& byte) { return byte != std::byte{0}; };
   if (marked(own->host[use.offset])) return "the ICB wrote where it was told to";
   if (marked(own->host[use.offset & UINT32_MAX])) return "the ICB's offset was cut to 32 bits";
-  return marked(rig.memory->host[0]) ? "the ICB wrote to the table's buffer"
-                                     : "the ICB wrote nothing";
+  return marked(harness.memory->host[0]) ? "the ICB wrote to the table's buffer"
+                                         : "the ICB wrote nothing";
 }
 
 std::string tensor_residency(id<MTLDevice> device) {
-  Rig rig(device);
+  Harness harness(device);
   __attribute__((objc_precise_lifetime)) id<MTLTensor> tensor =
-      new_tensor(*rig.memory, 0, {DType::U8, Packing::None, {Rig::kBytes}});
-  rig.table().bind(0, tensor.gpuResourceID);
-  const Rig::Outcome outcome = rig.run_kernel(rig.kernel("mark_tensor"), 0);
+      new_tensor(*harness.memory, 0, {DType::U8, Packing::None, {Harness::kBytes}});
+  harness.table().bind(0, tensor.gpuResourceID);
+  const Harness::Outcome outcome = harness.run_kernel(harness.kernel("mark_tensor"), 0);
   if (!outcome.error.empty()) return "the commit failed with " + outcome.error;
   return concat("with only its buffer resident, the tensor was ",
-                rig.memory->host[8] == std::byte{1} ? "written" : "not written");
+                harness.memory->host[8] == std::byte{1} ? "written" : "not written");
 }
 
 std::string archive(id<MTLDevice> device) {
@@ -314,7 +317,7 @@ std::string archive(id<MTLDevice> device) {
 API_AVAILABLE_END
 
 std::string probe(const std::string& question, double seconds) {
-  return pooled([&]() -> std::string {
+  return with_autorelease_pool([&]() -> std::string {
     if (__builtin_available(macOS 26.0, *)) {
       if (question == "failed_commit") return failed_commit(system_device());
       if (question == "queue_wait") return queue_wait(system_device(), seconds);

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "metal/arguments.h"
-#include "metal/heap.h"
+#include "metal/memory_manager.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -19,7 +19,7 @@ class Replay final : public Prepared {
   using Icb = Resident<id<MTLIndirectCommandBuffer>>;
 
   // Copies the argument blocks, with `fault` in each. Call one of the next two on the result.
-  Replay(Heap& heap, const Batch& batch, uint64_t fault);
+  Replay(MemoryManager& manager, const Batch& batch, uint64_t fault);
   ~Replay() override;
 
   static Replay* of(const Submission& submission) {
@@ -29,7 +29,7 @@ class Replay final : public Prepared {
   // An argument table for each dispatch that does not vary.
   void build_tables(id<MTLDevice> device, const Batch& batch);
   // False, with nothing built, if some command cannot be in an MTLIndirectCommandBuffer.
-  bool build_icbs(id<MTLDevice> device, Heap& heap, const Batch& batch);
+  bool build_icbs(id<MTLDevice> device, MemoryManager& manager, const Batch& batch);
 
   // The table of `batch.commands[index]`, or nil if its arguments are bound for each run.
   id<MTL4ArgumentTable> table(size_t index) const {
@@ -44,10 +44,11 @@ class Replay final : public Prepared {
   bool wants_optimizing = false;
 
  private:
-  void encode(id<MTLIndirectComputeCommand> target, Heap& heap, const Batch& batch, uint32_t index);
+  void encode(id<MTLIndirectComputeCommand> target, MemoryManager& manager, const Batch& batch,
+              uint32_t index);
 
-  std::optional<Scratch> blocks_;
-  std::vector<uint64_t> copies_;  // by command: its block's address, or 0 if it varies
+  std::optional<InternalBuffer> blocks_;
+  std::vector<uint64_t> block_addresses_;  // by command: its block's address, or 0 if it varies
   std::vector<id<MTL4ArgumentTable>> tables_;
   std::deque<Icb> icbs_;
   bool may_fault_ = false;

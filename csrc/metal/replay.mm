@@ -20,18 +20,18 @@ const Word* block_of(const Batch& batch, const Command& command) {
   return batch.words.data() + command.first_word;
 }
 
-bool fits_icb(Heap& heap, const Batch& batch, const Command& command) {
+bool fits_icb(MemoryManager& manager, const Batch& batch, const Command& command) {
   for (const Parameter& parameter : command.pipeline->signature.parameters) {
     if (parameter.kind == Parameter::Kind::Tensor) return false;  // an ICB binds only buffers
   }
   const Word* block = block_of(batch, command);
   const MTLSize group = Geometry(command.pipeline->signature, block).group;
-  id<MTLComputePipelineState> state = Kernel::of(*command.pipeline).indirect_state(heap);
+  id<MTLComputePipelineState> state = Kernel::of(*command.pipeline).indirect_state(manager);
   bool fits =
       state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
   for_each_slot(batch, command, block, 0, [&](size_t, uint64_t address, const Range* array) {
     // An ICB keeps 32 bits of an offset.
-    if (array) fits &= Heap::offset_of(array->buffer->memory, address) <= UINT32_MAX;
+    if (array) fits &= MemoryManager::offset_of(array->buffer->memory, address) <= UINT32_MAX;
   });
   return fits;
 }
@@ -59,19 +59,21 @@ id<MTLIndirectCommandBuffer> new_icb(id<MTLDevice> device, const Batch& batch, s
 
 }  // namespace
 
-Replay::Replay(Heap& heap, const Batch& batch, uint64_t fault) : copies_(batch.commands.size()) {
+Replay::Replay(MemoryManager& manager, const Batch& batch, uint64_t fault)
+    : block_addresses_(batch.commands.size()) {
   size_t nbytes = 0;
   for (const Command& command : batch.commands) {
     may_fault_ |= command.pipeline && !command.pipeline->sites.empty();
-    if (is_fixed(command)) nbytes += Arena::footprint(command.pipeline->signature);
+    if (is_fixed(command)) nbytes += ConstantWriter::footprint(command.pipeline->signature);
   }
   if (nbytes == 0) return;
 
-  Arena arena(*blocks_.emplace(heap, nbytes));
-  for (size_t index = 0; index < copies_.size(); ++index) {
+  ConstantWriter writer(*blocks_.emplace(manager, nbytes));
+  for (size_t index = 0; index < block_addresses_.size(); ++index) {
     const Command& command = batch.commands[index];
     if (!is_fixed(command)) continue;
-    copies_[index] = arena.push_block(command.pipeline->signature, block_of(batch, command), fault);
+    block_addresses_[index] =
+        writer.push_block(command.pipeline->signature, block_of(batch, command), fault);
   }
 }
 
@@ -82,45 +84,46 @@ Replay::~Replay() {
 }
 
 void Replay::build_tables(id<MTLDevice> device, const Batch& batch) {
-  tables_.resize(std::min(copies_.size(), kMaxTables));
+  tables_.resize(std::min(block_addresses_.size(), kMaxTables));
   for (size_t index = 0; index < tables_.size(); ++index) {
-    if (!copies_[index]) continue;
+    if (!block_addresses_[index]) continue;
     const Command& command = batch.commands[index];
-    Table table(device);
-    table.bind(batch, command, block_of(batch, command), copies_[index]);
+    ArgumentTable table(device);
+    table.bind(batch, command, block_of(batch, command), block_addresses_[index]);
     tables_[index] = table.native();
   }
 }
 
-bool Replay::build_icbs(id<MTLDevice> device, Heap& heap, const Batch& batch) {
-  const auto fits = [&](const Command& command) { return fits_icb(heap, batch, command); };
+bool Replay::build_icbs(id<MTLDevice> device, MemoryManager& manager, const Batch& batch) {
+  const auto fits = [&](const Command& command) { return fits_icb(manager, batch, command); };
   if (!blocks_ || (*blocks_)->size > UINT32_MAX || !std::ranges::all_of(batch.commands, fits)) {
     return false;
   }
   for (size_t first = 0; first < batch.order.size(); first += kMaxIcbCommands) {
     const size_t count = std::min(batch.order.size() - first, kMaxIcbCommands);
     id<MTLIndirectCommandBuffer> icb =
-        icbs_.emplace_back(heap, new_icb(device, batch, first, count)).get();
+        icbs_.emplace_back(manager, new_icb(device, batch, first, count)).get();
     const uint32_t lowest = batch.commands[batch.order[first]].level;
     for (size_t n = 0; n < count; ++n) {
       const uint32_t index = batch.order[first + n];
       id<MTLIndirectComputeCommand> target = [icb indirectComputeCommandAtIndex:n];
       // A barrier holds back only the command that has it, so every consumer gets one.
       if (batch.commands[index].level > lowest) [target setBarrier];
-      encode(target, heap, batch, index);
+      encode(target, manager, batch, index);
     }
   }
   return true;
 }
 
-void Replay::encode(id<MTLIndirectComputeCommand> target, Heap& heap, const Batch& batch,
-                    uint32_t index) {
+void Replay::encode(id<MTLIndirectComputeCommand> target, MemoryManager& manager,
+                    const Batch& batch, uint32_t index) {
   const Command& command = batch.commands[index];
   const Word* block = block_of(batch, command);
-  [target setComputePipelineState:Kernel::of(*command.pipeline).indirect_state(heap)];
-  for_each_slot(batch, command, block, copies_[index],
+  [target setComputePipelineState:Kernel::of(*command.pipeline).indirect_state(manager)];
+  for_each_slot(batch, command, block, block_addresses_[index],
                 [&](size_t slot, uint64_t address, const Range* array) {
-                  id<MTLBuffer> buffer = Heap::buffer_of(array ? array->buffer->memory : **blocks_);
+                  id<MTLBuffer> buffer =
+                      MemoryManager::buffer_of(array ? array->buffer->memory : **blocks_);
                   [target setKernelBuffer:buffer offset:address - buffer.gpuAddress atIndex:slot];
                 });
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/seam/tensor.h"
-#include "metal/heap.h"
+#include "metal/memory_manager.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -14,7 +14,7 @@ id<MTLTensor> new_tensor(const Memory& memory, size_t offset, const TensorLayout
 class Tensor final : public NativeTensor {
  public:
   // Its buffer is resident already. Whether that suffices is not documented.
-  Tensor(Heap& heap, id<MTLTensor> tensor) : resident_(heap, tensor) {
+  Tensor(MemoryManager& manager, id<MTLTensor> tensor) : resident_(manager, tensor) {
     resource_id = tensor.gpuResourceID._impl;
   }
 

@@ -61,11 +61,11 @@ TensorSupport support_for(id<MTLDevice> device, const TensorLayout& layout) {
 }
 
 id<MTLTensor> new_tensor(const Memory& memory, size_t offset, const TensorLayout& layout) {
-  id<MTLBuffer> buffer = Heap::buffer_of(memory);
+  id<MTLBuffer> buffer = MemoryManager::buffer_of(memory);
   NSError* error = nil;
   id<MTLTensor> tensor =
       [buffer newTensorWithDescriptor:describe_tensor(layout, buffer.resourceOptions)
-                               offset:Heap::offset_of(memory, memory.address + offset)
+                               offset:MemoryManager::offset_of(memory, memory.address + offset)
                                 error:&error];
   return require(tensor, Errc::Unavailable, "a tensor", error);
 }

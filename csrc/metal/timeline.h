@@ -17,16 +17,17 @@ class Timeline {
   Timeline(id<MTLDevice> device, id<MTL4CommandQueue> queue);
 
   // Throws DeviceLost, and commits nothing, after a fault.
-  void commit(id<MTL4CommandBuffer> commands, uint64_t serial);
+  void commit(id<MTL4CommandBuffer> command_buffer, uint64_t serial);
   // As Backend::wait. Whoever hears of a fault frees what the queue was using, so the news is held
   // back until the commits behind the failed one have reported too, or have had time to.
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
 
  private:
-  struct Reports;
+  struct FeedbackState;
 
   id<MTL4CommandQueue> queue_;
-  const std::shared_ptr<Reports> reports_;  // shared with handlers, which may outlive this object
+  const std::shared_ptr<FeedbackState>
+      state_;  // shared with handlers, which may outlive this object
 };
 
 API_AVAILABLE_END

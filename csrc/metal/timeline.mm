@@ -13,7 +13,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kDrainTime{5};
-constexpr std::chrono::hours kLongestWait{24 * 365};  // keeps a deadline from overflowing
+constexpr std::chrono::hours kMaxWait{24 * 365};  // keeps a deadline from overflowing
 
 const char* explain(NSInteger code) {
   switch (code) {
@@ -29,17 +29,17 @@ const char* explain(NSInteger code) {
 
 }  // namespace
 
-struct Timeline::Reports {
+struct Timeline::FeedbackState {
   // Runs on Metal's feedback queue, so it must neither block for long nor throw.
   void receive(uint64_t serial, NSError* error) noexcept {
     const std::lock_guard lock(mutex);
     --unreported;
     if (!error) {
-      early.insert(serial);
-      while (early.erase(succeeded + 1)) ++succeeded;
+      out_of_order.insert(serial);
+      while (out_of_order.erase(succeeded + 1)) ++succeeded;
     } else if (!failed()) {
-      fault = concat("Metal failed submission ", serial, " with code ", error.code, " (",
-                     describe(error), "): ", explain(error.code));
+      failure = concat("Metal failed submission ", serial, " with code ", error.code, " (",
+                       describe(error), "): ", explain(error.code));
       drain_deadline = Clock::now() + kDrainTime;
       // The queue may never signal again, and a waiter may be asleep on the event.
       event.signaledValue = UINT64_MAX;
@@ -47,65 +47,65 @@ struct Timeline::Reports {
     changed.notify_all();
   }
 
-  bool failed() const { return !fault.empty(); }
+  bool failed() const { return !failure.empty(); }
 
   // Throws the fault once the queue has drained, or returns at `deadline`.
   void raise_when_drained(std::unique_lock<std::mutex>& lock, Clock::time_point deadline) {
     changed.wait_until(lock, std::min(deadline, drain_deadline), [&] { return unreported == 0; });
-    if (unreported == 0 || Clock::now() >= drain_deadline) fail(Errc::DeviceLost, fault);
+    if (unreported == 0 || Clock::now() >= drain_deadline) fail(Errc::DeviceLost, failure);
   }
 
   id<MTLSharedEvent> event;  // private, since its value frees memory
   std::mutex mutex;
   std::condition_variable changed;
-  uint64_t succeeded = 0;    // every serial up to this one has reported success
-  std::set<uint64_t> early;  // those that did so out of turn
+  uint64_t succeeded = 0;           // every serial up to this one has reported success
+  std::set<uint64_t> out_of_order;  // those that did so out of turn
   size_t unreported = 0;
-  std::string fault;
+  std::string failure;
   Clock::time_point drain_deadline;
 };
 
 Timeline::Timeline(id<MTLDevice> device, id<MTL4CommandQueue> queue)
-    : queue_(queue), reports_(std::make_shared<Reports>()) {
-  reports_->event = require([device newSharedEvent], Errc::Unavailable, "a shared event");
+    : queue_(queue), state_(std::make_shared<FeedbackState>()) {
+  state_->event = require([device newSharedEvent], Errc::Unavailable, "a shared event");
 }
 
-void Timeline::commit(id<MTL4CommandBuffer> commands, uint64_t serial) {
-  const std::shared_ptr<Reports> reports = reports_;
+void Timeline::commit(id<MTL4CommandBuffer> command_buffer, uint64_t serial) {
+  const std::shared_ptr<FeedbackState> state = state_;
   {
-    std::unique_lock lock(reports->mutex);
-    while (reports->failed()) reports->raise_when_drained(lock, Clock::time_point::max());
-    ++reports->unreported;
+    std::unique_lock lock(state->mutex);
+    while (state->failed()) state->raise_when_drained(lock, Clock::time_point::max());
+    ++state->unreported;
   }
   // Options that are used again report only their first commit.
   MTL4CommitOptions* options = [MTL4CommitOptions new];
   [options addFeedbackHandler:^(id<MTL4CommitFeedback> feedback) {
     @autoreleasepool {
-      reports->receive(serial, feedback.error);
+      state->receive(serial, feedback.error);
     }
   }];
-  [queue_ commit:&commands count:1 options:options];
-  [queue_ signalEvent:reports->event value:serial];
+  [queue_ commit:&command_buffer count:1 options:options];
+  [queue_ signalEvent:state->event value:serial];
 }
 
 uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
-  Reports& reports = *reports_;
-  const auto deadline = Clock::now() + std::min<std::chrono::nanoseconds>(timeout, kLongestWait);
-  const auto reported = [&] { return reports.succeeded >= serial || reports.failed(); };
+  FeedbackState& state = *state_;
+  const auto deadline = Clock::now() + std::min<std::chrono::nanoseconds>(timeout, kMaxWait);
+  const auto reported = [&] { return state.succeeded >= serial || state.failed(); };
 
-  std::unique_lock lock(reports.mutex);
+  std::unique_lock lock(state.mutex);
   if (timeout.count() > 0) {
-    reports.changed.wait_until(lock, deadline, reported);
+    state.changed.wait_until(lock, deadline, reported);
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    if (!reports.failed() && reports.event.signaledValue < serial && left.count() > 0) {
+    if (!state.failed() && state.event.signaledValue < serial && left.count() > 0) {
       lock.unlock();
-      [reports.event waitUntilSignaledValue:serial timeoutMS:static_cast<uint64_t>(left.count())];
+      [state.event waitUntilSignaledValue:serial timeoutMS:static_cast<uint64_t>(left.count())];
       lock.lock();
     }
   }
-  if (!reports.failed()) return std::min(reports.succeeded, reports.event.signaledValue);
-  if (reports.succeeded < serial) reports.raise_when_drained(lock, deadline);
-  return reports.succeeded;
+  if (!state.failed()) return std::min(state.succeeded, state.event.signaledValue);
+  if (state.succeeded < serial) state.raise_when_drained(lock, deadline);
+  return state.succeeded;
 }
 
 API_AVAILABLE_END

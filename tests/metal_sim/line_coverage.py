@@ -18,6 +18,6 @@ export = ["llvm-cov-19", "export", "--summary-only", f"--instr-profile={merged}"
 
 rows = [(Path(file["filename"]).name, file["summary"]["lines"]) for file in report["files"]]
 for name, lines in [*rows, ("csrc/metal", report["totals"]["lines"])]:
-    print(f"{name:14} {lines['covered']:4} of {lines['count']:4} lines {lines['percent']:6.1f}%")
+    print(f"{name:24} {lines['covered']:4} of {lines['count']:4} lines {lines['percent']:6.1f}%")
 if report["totals"]["lines"]["percent"] < least:
     sys.exit(f"the line coverage of csrc/metal is below {least:g}%")

@@ -28,14 +28,14 @@ MUTATIONS = {
     "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result|no barrier after its optimiz"),
     "residency_commit": (
         "backend.mm",
-        "*frame);\n      heap_.commit();",
-        "*frame);",
+        "*resources);\n      manager_.commit();",
+        "*resources);",
         "is not resident",
     ),
     "keep_alive": (
         "backend.mm",
-        "in_flight_.push_back(std::move(frame));",
-        "in_flight_.push_back(frames_.take(0));",
+        "in_flight_.push_back(std::move(resources));",
+        "in_flight_.push_back(resource_pool_.take(0));",
         "while committed work uses it",
     ),
 }

@@ -20,7 +20,7 @@ _Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_a
 _Atomic int published, launch_shared_bytes, allowed_shared_bytes;
 
 static _Thread_local int mode;
-static char ordinary_kernel, publisher, handle;
+static char ordinary_kernel, write_value_kernel, handle;
 static uint64_t* _Atomic stalled_address;
 static uint64_t stalled_serial;
 
@@ -113,7 +113,7 @@ int cuModuleLoadData(void** module, void* image) { return unsafe_call() ?: (*mod
 int cuModuleUnload(void* module) { return unsafe_call(); }
 
 int cuModuleGetFunction(void** function, void* module, const char* name) {
-  return *function = strcmp(name, "publish") ? &ordinary_kernel : &publisher, 0;
+  return *function = strcmp(name, "publish") ? &ordinary_kernel : &write_value_kernel, 0;
 }
 
 int cuFuncGetAttribute(int* value, int which, void* function) {
@@ -122,6 +122,6 @@ int cuFuncGetAttribute(int* value, int which, void* function) {
 int cuFuncSetAttribute(void* function, int which, int n) { return allowed_shared_bytes = n, 0; }
 
 int cuLaunchKernelEx(const unsigned* config, void* function, void** arguments, void** extra) {
-  if (function != &publisher) return launch_shared_bytes = config[6], 0;
+  if (function != &write_value_kernel) return launch_shared_bytes = config[6], 0;
   return ++published, end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);
 }

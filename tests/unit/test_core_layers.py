@@ -31,5 +31,5 @@ def test_includes_point_down():
 def test_an_upward_or_sideways_include_is_refused():
     assert not is_allowed("core/seam/batch.h", "core/record/marshal.h")
     assert not is_allowed("cuda/kernel.h", "core/record/marshal.h")
-    assert not is_allowed("cuda/kernel.h", "cpu/team.h")
+    assert not is_allowed("cuda/kernel.h", "cpu/thread_pool.h")
     assert not is_allowed("core/api/device.h", "bindings/objects.h")

@@ -50,7 +50,9 @@ struct Controls {
 extern Controls controls;
 
 // True the n-th time that it is asked after `countdown` was set to n.
-inline bool strikes(std::atomic<long>& countdown) { return countdown > 0 && --countdown == 0; }
+inline bool countdown_expires(std::atomic<long>& countdown) {
+  return countdown > 0 && --countdown == 0;
+}
 
 template <class... Parts>
 std::string text(const Parts&... parts) {

@@ -98,7 +98,7 @@
       static_cast<MTL4CommitFeedbackHandler>(handler.get())(feedback);
     }
   };
-  if (sim::strikes(sim::controls.fail_commit)) {
+  if (sim::countdown_expires(sim::controls.fail_commit)) {
     commit.failure = {sim::controls.failure_code, "injected fault"};
   }
   ++sim::controls.commits;

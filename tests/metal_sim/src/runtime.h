@@ -51,7 +51,7 @@ inline std::nullptr_t refuse(NSError** error, NSInteger code, const std::string&
 
 // Whether a factory should return nil, as the setting refuse_object asks.
 inline bool refused(NSError** error = nullptr) {
-  if (!strikes(controls.refuse_object)) return false;
+  if (!countdown_expires(controls.refuse_object)) return false;
   refuse(error, 0, "injected refusal");
   return true;
 }

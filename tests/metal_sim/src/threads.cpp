@@ -46,7 +46,7 @@ struct Fiber {
 
 // The odd size keeps the tops of the stacks out of each other's cache sets.
 constexpr size_t kStackBytes = (256 << 10) + 320;
-constexpr int kRubbish = 0xff;  // a NaN in every float type
+constexpr int kPoisonByte = 0xff;  // a NaN in every float type
 
 // There is one of these, since a kernel's threadgroup memory is static.
 struct Machine {
@@ -199,8 +199,8 @@ void run_groups(const Grid& grid, size_t dynamic_bytes, Random& random) {
   uint64_t step = 1 + random() % total, number = random() % total;
   while (std::gcd(step, total) != 1) ++step;
   for (uint64_t left = total; left > 0; --left, number = (number + step) % total) {
-    std::fill(machine.kernel->static_begin, machine.kernel->static_end, kRubbish);
-    std::memset(machine.dynamic_memory, kRubbish, dynamic_bytes);
+    std::fill(machine.kernel->static_begin, machine.kernel->static_end, kPoisonByte);
+    std::memset(machine.dynamic_memory, kPoisonByte, dynamic_bytes);
     run_group(place_group(grid, groups, number), random);
   }
 }

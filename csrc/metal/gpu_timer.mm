@@ -1,12 +1,12 @@
-#include "metal/stopwatch.h"
+#include "metal/gpu_timer.h"
 
 #include <algorithm>
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-Stopwatch::Stopwatch(id<MTLDevice> device)
-    : stamped_(require([device newFence], Errc::OutOfMemory, "a fence")),
+GpuTimer::GpuTimer(id<MTLDevice> device)
+    : fence_(require([device newFence], Errc::OutOfMemory, "a fence")),
       ticks_per_second_([device queryTimestampFrequency]) {
   MTL4CounterHeapDescriptor* descriptor = [MTL4CounterHeapDescriptor new];
   descriptor.type = MTL4CounterHeapTypeTimestamp;
@@ -16,30 +16,30 @@ Stopwatch::Stopwatch(id<MTLDevice> device)
   require(counters_, Errc::OutOfMemory, "a counter heap", error);
 }
 
-void Stopwatch::stamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const {
+void GpuTimer::write_timestamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const {
   // A relaxed stamp lands only at the edge of an encoder.
   [encoder writeTimestampWithGranularity:MTL4TimestampGranularityPrecise
                                 intoHeap:counters_
                                  atIndex:index];
 }
 
-void Stopwatch::stop(id<MTL4ComputeCommandEncoder> encoder) const {
-  [encoder updateFence:stamped_ afterEncoderStages:kStages];
+void GpuTimer::update_fence(id<MTL4ComputeCommandEncoder> encoder) const {
+  [encoder updateFence:fence_ afterEncoderStages:kStages];
 }
 
-void Stopwatch::copy_out(id<MTL4CommandBuffer> commands, size_t stamps, uint64_t address) const {
+void GpuTimer::resolve(id<MTL4CommandBuffer> command_buffer, size_t count, uint64_t address) const {
   static_assert(sizeof(MTL4TimestampHeapEntry) == sizeof(uint64_t));
-  [commands resolveCounterHeap:counters_
-                     withRange:NSMakeRange(0, stamps)
-                    intoBuffer:MTL4BufferRange{address, stamps * sizeof(uint64_t)}
-                     waitFence:stamped_
-                   updateFence:nil];
+  [command_buffer resolveCounterHeap:counters_
+                           withRange:NSMakeRange(0, count)
+                          intoBuffer:MTL4BufferRange{address, count * sizeof(uint64_t)}
+                           waitFence:fence_
+                         updateFence:nil];
 }
 
-void Stopwatch::read(const uint64_t* stamps, const Submission& submission) {
+void GpuTimer::read(const uint64_t* timestamps, const Submission& submission) {
   // A stamp with no work before it reads 0, and then stands for the one before.
   const auto next = [&] {
-    latest_ = std::max(latest_, *stamps++);
+    latest_ = std::max(latest_, *timestamps++);
     return static_cast<uint64_t>(__uint128_t{latest_} * 1'000'000'000 / ticks_per_second_);
   };
   const std::vector<uint32_t>& order = submission.batch->order;

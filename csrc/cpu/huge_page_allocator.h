@@ -9,12 +9,12 @@
 namespace ferrule::cpu {
 
 // Thread-safe. What it gave stays valid after it is destroyed.
-class Pages {
+class HugePageAllocator {
  public:
   // Anything smaller is better served by malloc.
-  static constexpr size_t kSmallest = 256 << 10;
+  static constexpr size_t kMinBytes = 256 << 10;
 
-  ~Pages() { unmap(spare_.data(), spare_.size()); }
+  ~HugePageAllocator() { unmap(spare_.data(), spare_.size()); }
 
   // Null if the system refuses.
   std::byte* map(size_t nbytes);

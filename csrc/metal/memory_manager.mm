@@ -1,4 +1,4 @@
-#include "metal/heap.h"
+#include "metal/memory_manager.h"
 
 #include <unistd.h>
 
@@ -8,18 +8,19 @@ API_AVAILABLE_BEGIN(macos(26.0))
 constexpr MTLResourceOptions kShared =
     MTLResourceStorageModeShared | MTLResourceHazardTrackingModeUntracked;
 
-constexpr uint64_t kMaxLeavingBytes = 16 << 20;
+constexpr uint64_t kMaxRemovedBytes = 16 << 20;
 
-Heap::Heap(id<MTLDevice> device, id<MTL4CommandQueue> queue) : device_(device) {
+MemoryManager::MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue) : device_(device) {
   NSError* error = nil;
-  resident_ = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new] error:&error];
-  require(resident_, Errc::Unavailable, "a residency set", error);
-  [queue addResidencySet:resident_];
+  residency_set_ = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new]
+                                                   error:&error];
+  require(residency_set_, Errc::Unavailable, "a residency set", error);
+  [queue addResidencySet:residency_set_];
 }
 
-Heap::~Heap() { commit(); }
+MemoryManager::~MemoryManager() { commit(); }
 
-Memory Heap::allocate(size_t nbytes) {
+Memory MemoryManager::allocate(size_t nbytes) {
   // Metal's validation layer aborts on such a length instead of returning nil.
   if (nbytes > device_.maxBufferLength) {
     fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: one Metal buffer holds at most ",
@@ -43,7 +44,7 @@ Memory Heap::allocate(size_t nbytes) {
   return memory;
 }
 
-Memory Heap::import(std::byte* host, size_t nbytes) {
+Memory MemoryManager::import(std::byte* host, size_t nbytes) {
   // Metal wraps whole pages only.
   const auto page = static_cast<size_t>(getpagesize());
   const size_t offset = reinterpret_cast<uintptr_t>(host) % page;
@@ -64,7 +65,7 @@ Memory Heap::import(std::byte* host, size_t nbytes) {
   return adopt(buffer, offset, nbytes, true);
 }
 
-Memory Heap::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
+Memory MemoryManager::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
   if (buffer.storageMode != MTLStorageModeShared) {
     fail(Errc::Unavailable, "this Metal buffer is not in shared storage; copy it to the CPU first");
   }
@@ -75,7 +76,7 @@ Memory Heap::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes) {
   return adopt(buffer, offset, nbytes, true);
 }
 
-Memory Heap::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed) {
+Memory MemoryManager::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed) {
   add(buffer, borrowed);
   return {.address = buffer.gpuAddress + offset,
           .host = static_cast<std::byte*>(buffer.contents) + offset,
@@ -83,44 +84,44 @@ Memory Heap::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borr
           .handle = (__bridge_retained void*)buffer};
 }
 
-void Heap::release(const Memory& memory) noexcept {
+void MemoryManager::release(const Memory& memory) noexcept {
   @autoreleasepool {
     id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)memory.handle;
     remove(buffer, buffer.length);
   }
 }
 
-void Heap::add(id<MTLAllocation> allocation, bool borrowed) {
+void MemoryManager::add(id<MTLAllocation> allocation, bool borrowed) {
   const std::lock_guard lock(mutex_);
   Member& member = members_[(__bridge const void*)allocation];
   if (member.count++ > 0) return;
   member.borrowed = borrowed;
-  [resident_ addAllocation:allocation];
+  [residency_set_ addAllocation:allocation];
   uncommitted_ = true;
 }
 
-void Heap::remove(id<MTLAllocation> allocation, uint64_t nbytes) noexcept {
+void MemoryManager::remove(id<MTLAllocation> allocation, uint64_t nbytes) noexcept {
   const std::lock_guard lock(mutex_);
   const auto member = members_.find((__bridge const void*)allocation);
   if (--member->second.count > 0) return;
   // The owner of borrowed pages may unmap them as soon as this returns.
   const bool borrowed = member->second.borrowed;
   members_.erase(member);
-  [resident_ removeAllocation:allocation];
+  [residency_set_ removeAllocation:allocation];
   uncommitted_ = true;
-  leaving_bytes_ += nbytes;
-  if (borrowed || leaving_bytes_ >= kMaxLeavingBytes) commit_locked();
+  removed_bytes_ += nbytes;
+  if (borrowed || removed_bytes_ >= kMaxRemovedBytes) commit_locked();
 }
 
-void Heap::commit() {
+void MemoryManager::commit() {
   const std::lock_guard lock(mutex_);
   if (uncommitted_) commit_locked();
 }
 
-void Heap::commit_locked() {
-  [resident_ commit];
+void MemoryManager::commit_locked() {
+  [residency_set_ commit];
   uncommitted_ = false;
-  leaving_bytes_ = 0;
+  removed_bytes_ = 0;
 }
 
 API_AVAILABLE_END

@@ -16,10 +16,10 @@ namespace ferrule::cuda {
 // only "may" wait for that work. So exported memory is freed after the legacy stream's work, which
 // follows that of every blocking stream. Nothing more can be waited for: a consumer's own stream
 // may have been destroyed, and a wait for the whole context invalidates any graph capture.
-class Janitor {
+class DeferredFree {
  public:
-  explicit Janitor(Context context) : context_(context) {}
-  ~Janitor();
+  explicit DeferredFree(Context context) : context_(context) {}
+  ~DeferredFree();
 
   void note_export(const Memory& memory);
   void free(const Memory& memory);
@@ -27,20 +27,20 @@ class Janitor {
   void drain();
 
  private:
-  struct Garbage {
+  struct PendingFree {
     Memory memory;
     bool exported;
   };
 
   // On the worker. What a capture is in the way of stays for the next sweep.
-  void sweep();
+  void free_pending();
   Status wait_for_default_streams();
 
   const Context context_;
-  const OwnedMarker marker_ = make_marker(kNoTiming | kBlockingSync);
+  const OwnedEvent event_ = make_event(kNoTiming | kBlockingSync);
   std::mutex mutex_;
   std::unordered_set<uint64_t> exported_;  // addresses, under `mutex_`
-  std::vector<Garbage> garbage_;           // the worker's alone
+  std::vector<PendingFree> pending_;       // the worker's alone
   Worker worker_{"ferrule-free"};
 };
 

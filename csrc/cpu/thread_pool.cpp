@@ -1,4 +1,4 @@
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 #include <algorithm>
 
@@ -10,26 +10,27 @@ namespace {
 using namespace std::chrono_literals;
 
 // Several times what waking a thread takes, so helpers stay up through a tape and between tokens.
-constexpr auto kStayAwake = 400us;
+constexpr auto kSpinBeforeSleep = 400us;
 
 }  // namespace
 
-Team::Team(unsigned size) : size_(size) {
+ThreadPool::ThreadPool(unsigned size) : size_(size) {
   try {
-    while (helpers_.size() + 1 < size) helpers_.emplace_back("ferrule-worker", [this] { help(); });
+    while (workers_.size() + 1 < size)
+      workers_.emplace_back("ferrule-worker", [this] { worker_loop(); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-void Team::stop() {
+void ThreadPool::stop() {
   std::lock_guard lock(mutex_);
   stopped_ = true;
   wake_.notify_all();
 }
 
-void Team::run(const Work& work, uint64_t units, uint64_t grain) {
+void ThreadPool::run(const Work& work, uint64_t units, uint64_t grain) {
   work_ = &work;
   units_ = units;
   grain_.store(grain, std::memory_order_relaxed);
@@ -38,33 +39,33 @@ void Team::run(const Work& work, uint64_t units, uint64_t grain) {
   if (sleepers_.load()) {
     std::lock_guard lock(mutex_);
     sleepers_ = 0;
-    ++wakes_;
+    ++wake_generation_;
     wake_.notify_all();
   }
-  take_pieces();
+  run_chunks();
   const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
   if (spin_until(finished, 5ms)) return;
   while (!finished()) std::this_thread::sleep_for(100us);
 }
 
 // Pieces shrink as the work runs out, so that all threads end together.
-void Team::take_pieces() {
+void ThreadPool::run_chunks() {
   uint64_t left = unclaimed_.load(std::memory_order_relaxed), done = 0;
   while (left) {
     const uint64_t share = left / (size_ + size_ / 2);
-    const uint64_t piece = std::min(left, std::max(share, grain_.load(std::memory_order_relaxed)));
-    if (!unclaimed_.compare_exchange_weak(left, left - piece, std::memory_order_acquire,
+    const uint64_t chunk = std::min(left, std::max(share, grain_.load(std::memory_order_relaxed)));
+    if (!unclaimed_.compare_exchange_weak(left, left - chunk, std::memory_order_acquire,
                                           std::memory_order_relaxed)) {
       continue;
     }
-    work_->run(units_ - left, units_ - left + piece);
-    done += piece;
+    work_->run(units_ - left, units_ - left + chunk);
+    done += chunk;
     left = unclaimed_.load(std::memory_order_relaxed);
   }
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void Team::help() {
+void ThreadPool::worker_loop() {
   const auto has_work = [&] { return unclaimed_.load() != 0; };
   for (;;) {
     if (std::unique_lock lock(mutex_); true) {
@@ -72,11 +73,12 @@ void Team::help() {
       if (has_work()) {
         --sleepers_;
       } else {
-        wake_.wait(lock, [&, seen = wakes_] { return stopped_ || wakes_ != seen; });
+        wake_.wait(lock,
+                   [&, seen = wake_generation_] { return stopped_ || wake_generation_ != seen; });
       }
       if (stopped_) return;
     }
-    while (spin_until(has_work, kStayAwake)) take_pieces();
+    while (spin_until(has_work, kSpinBeforeSleep)) run_chunks();
   }
 }
 

@@ -10,11 +10,11 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-class Stopwatch {
+class GpuTimer {
  public:
   static constexpr size_t kRoundCommands = 4095;
 
-  explicit Stopwatch(id<MTLDevice> device);
+  explicit GpuTimer(id<MTLDevice> device);
 
   // What a batch's stamps take once copied out.
   static size_t bytes_for(const Batch& batch) {
@@ -23,16 +23,16 @@ class Stopwatch {
   }
 
   // One round. `stop` is its encoder's last call, and `copy_out` follows that encoder.
-  void stamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const;
-  void stop(id<MTL4ComputeCommandEncoder> encoder) const;
-  void copy_out(id<MTL4CommandBuffer> commands, size_t stamps, uint64_t address) const;
+  void write_timestamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const;
+  void update_fence(id<MTL4ComputeCommandEncoder> encoder) const;
+  void resolve(id<MTL4CommandBuffer> command_buffer, size_t count, uint64_t address) const;
 
   // Fills in `submission.timings`. Submissions come here in order.
-  void read(const uint64_t* stamps, const Submission& submission);
+  void read(const uint64_t* timestamps, const Submission& submission);
 
  private:
   id<MTL4CounterHeap> counters_;
-  id<MTLFence> stamped_;
+  id<MTLFence> fence_;
   const uint64_t ticks_per_second_;
   uint64_t latest_ = 0;  // in ticks
 };

@@ -12,7 +12,7 @@ namespace ferrule::cpu {
 
 // The leader never waits for a helper to arrive, only for work that one has taken. So a helper that
 // is asleep, or has no core, costs its own share and no more.
-class Team {
+class ThreadPool {
  public:
   struct Work {
     virtual void run(uint64_t first, uint64_t end) const = 0;
@@ -21,17 +21,17 @@ class Team {
     ~Work() = default;
   };
 
-  explicit Team(unsigned size);
-  ~Team() { stop(); }
+  explicit ThreadPool(unsigned size);
+  ~ThreadPool() { stop(); }
 
   unsigned size() const { return size_; }
-  bool is_resting() const { return sleepers_.load(std::memory_order_relaxed) == size_ - 1; }
+  bool all_workers_asleep() const { return sleepers_.load(std::memory_order_relaxed) == size_ - 1; }
   // Runs units [0, units) in pieces of at least `grain`, and returns when all have ended.
   void run(const Work& work, uint64_t units, uint64_t grain);
 
  private:
-  void take_pieces();
-  void help();
+  void run_chunks();
+  void worker_loop();
   void stop();
 
   const unsigned size_;
@@ -44,9 +44,9 @@ class Team {
   alignas(128) std::atomic<unsigned> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
-  uint64_t wakes_ = 0;
+  uint64_t wake_generation_ = 0;
   bool stopped_ = false;
-  std::vector<Thread> helpers_;
+  std::vector<Thread> workers_;
 };
 
 }  // namespace ferrule::cpu

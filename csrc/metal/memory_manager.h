@@ -13,10 +13,10 @@ namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
 // Thread-safe. A Memory's handle is a retained MTLBuffer.
-class Heap {
+class MemoryManager {
  public:
-  Heap(id<MTLDevice> device, id<MTL4CommandQueue> queue);
-  ~Heap();
+  MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue);
+  ~MemoryManager();
 
   Memory allocate(size_t nbytes);
   Memory import(std::byte* host, size_t nbytes);
@@ -55,25 +55,26 @@ class Heap {
 
   id<MTLDevice> device_;
   std::mutex mutex_;  // a residency set is not thread-safe
-  id<MTLResidencySet> resident_;
+  id<MTLResidencySet> residency_set_;
   std::unordered_map<const void*, Member> members_;
   bool uncommitted_ = false;
-  uint64_t leaving_bytes_ = 0;  // removed, but not yet committed
+  uint64_t removed_bytes_ = 0;  // removed, but not yet committed
   std::atomic<bool> imported_{false};
 };
 
 // Memory that the backend keeps for itself.
-class Scratch {
+class InternalBuffer {
  public:
-  Scratch(Heap& heap, size_t nbytes) : heap_(heap), memory_(heap.allocate(nbytes)) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { heap_.release(memory_); }
+  InternalBuffer(MemoryManager& manager, size_t nbytes)
+      : manager_(manager), memory_(manager.allocate(nbytes)) {}
+  InternalBuffer(const InternalBuffer&) = delete;
+  ~InternalBuffer() { manager_.release(memory_); }
 
   const Memory& operator*() const { return memory_; }
   const Memory* operator->() const { return &memory_; }
 
  private:
-  Heap& heap_;
+  MemoryManager& manager_;
   const Memory memory_;
 };
 
@@ -81,11 +82,13 @@ class Scratch {
 template <class Object>
 class Resident {
  public:
-  Resident(Heap& heap, Object object) : heap_(heap), object_(object) { heap.add(object); }
+  Resident(MemoryManager& manager, Object object) : manager_(manager), object_(object) {
+    manager.add(object);
+  }
   Resident(const Resident&) = delete;
   ~Resident() {
     @autoreleasepool {
-      heap_.remove(object_);
+      manager_.remove(object_);
       object_ = nil;
     }
   }
@@ -93,7 +96,7 @@ class Resident {
   Object get() const { return object_; }
 
  private:
-  Heap& heap_;
+  MemoryManager& manager_;
   Object object_;
 };
 

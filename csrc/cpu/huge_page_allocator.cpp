@@ -1,4 +1,4 @@
-#include "cpu/pages.h"
+#include "cpu/huge_page_allocator.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 namespace ferrule::cpu {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kStretch = 16 * kHugePage;
+constexpr size_t kHugePage = 2 << 20, kRegionBytes = 16 * kHugePage;
 
 std::byte* map_aligned(size_t size) {
   void* const area =
@@ -17,8 +17,8 @@ std::byte* map_aligned(size_t size) {
   if (area == MAP_FAILED) return nullptr;
   const size_t skipped = -reinterpret_cast<uintptr_t>(area) % kHugePage;
   std::byte* const start = static_cast<std::byte*>(area) + skipped;
-  Pages::unmap(area, skipped);
-  Pages::unmap(start + size, kHugePage - skipped);
+  HugePageAllocator::unmap(area, skipped);
+  HugePageAllocator::unmap(start + size, kHugePage - skipped);
 #ifdef MADV_HUGEPAGE
   madvise(start, size, MADV_HUGEPAGE);
 #endif
@@ -27,20 +27,20 @@ std::byte* map_aligned(size_t size) {
 
 }  // namespace
 
-std::byte* Pages::map(size_t nbytes) {
+std::byte* HugePageAllocator::map(size_t nbytes) {
   const size_t page = sysconf(_SC_PAGESIZE), size = (nbytes + page - 1) / page * page;
   if (size >= kHugePage) return map_aligned(size);
   std::lock_guard lock(mutex_);
   if (size > spare_.size()) {
-    std::byte* const fresh = map_aligned(kStretch);
+    std::byte* const fresh = map_aligned(kRegionBytes);
     if (!fresh) return nullptr;
     unmap(spare_.data(), spare_.size());
-    spare_ = {fresh, kStretch};
+    spare_ = {fresh, kRegionBytes};
   }
   return std::exchange(spare_, spare_.subspan(size)).data();
 }
 
-void Pages::unmap(void* start, size_t nbytes) {
+void HugePageAllocator::unmap(void* start, size_t nbytes) {
   if (nbytes) munmap(start, nbytes);
 }
 

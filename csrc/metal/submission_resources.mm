@@ -1,0 +1,50 @@
+#include "metal/submission_resources.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace ferrule::metal {
+API_AVAILABLE_BEGIN(macos(26.0))
+
+constexpr size_t kMinBufferBytes = 16 << 10;  // Metal allocates in pages of this size
+constexpr uint64_t kMaxIdleBytes = 64 << 20;
+
+SubmissionResources::SubmissionResources(id<MTLDevice> device, MemoryManager& manager,
+                                         size_t constant_bytes)
+    : constants(manager, std::bit_ceil(std::max(constant_bytes, kMinBufferBytes))),
+      allocator(require([device newCommandAllocator], Errc::OutOfMemory, "a command allocator")) {}
+
+std::unique_ptr<SubmissionResources> SubmissionResourcePool::take(size_t constant_bytes) {
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto it = idle_.end(); it != idle_.begin();) {
+      if ((--it)->resources->constants->size < constant_bytes) continue;
+      std::unique_ptr<SubmissionResources> resources = std::move(it->resources);
+      idle_bytes_ -= it->nbytes;
+      idle_.erase(it);
+      return resources;
+    }
+  }
+  return std::make_unique<SubmissionResources>(device_, manager_, constant_bytes);
+}
+
+void SubmissionResourcePool::recycle(std::unique_ptr<SubmissionResources> resources) {
+  const uint64_t nbytes = resources->constants->size + resources->allocator.allocatedSize;
+  [resources->allocator reset];
+  if (nbytes > kMaxIdleBytes) return;
+
+  const std::lock_guard lock(mutex_);
+  idle_.push_back({std::move(resources), nbytes});
+  for (idle_bytes_ += nbytes; idle_bytes_ > kMaxIdleBytes; idle_.erase(idle_.begin())) {
+    idle_bytes_ -= idle_.front().nbytes;
+  }
+}
+
+void SubmissionResourcePool::clear() {
+  const std::lock_guard lock(mutex_);
+  idle_.clear();
+  idle_bytes_ = 0;
+}
+
+API_AVAILABLE_END
+}  // namespace ferrule::metal
