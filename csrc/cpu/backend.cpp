@@ -39,8 +39,8 @@ unsigned thread_count() {
   const char* text = std::getenv("FERRULE_THREADS");
   if (!text || !*text) return std::min({usable_cores(), Cgroups::own().cpu_quota(), kMaxThreads});
   unsigned count = 0;
-  if (*std::from_chars(text, text + std::strlen(text), count).ptr || count < 1 ||
-      count > kMaxThreads) {
+  const char* const rest = std::from_chars(text, text + std::strlen(text), count).ptr;
+  if (*rest != '\0' || count < 1 || count > kMaxThreads) {
     fail(Errc::Unavailable, "FERRULE_THREADS is '", text, "'; set it to a whole number from 1 to ",
          kMaxThreads, ", or unset it");
   }

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstdint>
-#include <utility>
 
 namespace ferrule::cpu {
 namespace {
@@ -37,7 +36,9 @@ std::byte* HugePageAllocator::map(size_t nbytes) {
     unmap(spare_.data(), spare_.size());
     spare_ = {fresh, kRegionBytes};
   }
-  return std::exchange(spare_, spare_.subspan(size)).data();
+  std::byte* const start = spare_.data();
+  spare_ = spare_.subspan(size);
+  return start;
 }
 
 void HugePageAllocator::unmap(void* start, size_t nbytes) {

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <utility>
 
 #include "cpu/library.h"
 
@@ -81,7 +80,8 @@ void Runner::run_tasks() {
   uint64_t units = 0;
   double cost = 0;
   for (Task& task : tasks_) {
-    task.start = std::exchange(units, units + task.units);
+    task.start = units;
+    units += task.units;
     cost += task.cost;
   }
   if (cost < kMinParallelCost || units == 1 || pool_.size() == 1) {
@@ -123,8 +123,8 @@ void Runner::run(const Submission& submission, Fault& fault) {
   }
   for (size_t first = 0, end = 0; first < order.size(); first = end) {
     const uint32_t level = batch.commands[order[first]].level;
-    while (++end < order.size() && batch.commands[order[end]].level == level) {
-    }
+    end = first + 1;
+    while (end < order.size() && batch.commands[order[end]].level == level) ++end;
     run_level(submission, order.subspan(first, end - first));
   }
 }

@@ -68,7 +68,8 @@ void ThreadPool::run_chunks() {
 void ThreadPool::worker_loop() {
   const auto has_work = [&] { return unclaimed_.load() != 0; };
   for (;;) {
-    if (std::unique_lock lock(mutex_); true) {
+    {
+      std::unique_lock lock(mutex_);
       ++sleepers_;
       if (has_work()) {
         --sleepers_;

@@ -45,10 +45,12 @@ struct PhysicalDevice {
                         .max_groups = {INT32_MAX, UINT16_MAX, UINT16_MAX},
                         .max_threadgroup_memory = attribute(kMaxSharedOptIn),
                         .compute_units = attribute(kMultiprocessors)};
-    return {name,          concat("sm_", capability, capability == 90 ? "a" : ""),
-            limits,        kDLCUDA,
-            ordinal,       0,
-            driver_version};
+    return {.name = name,
+            .target = concat("sm_", capability, capability == 90 ? "a" : ""),
+            .limits = limits,
+            .dlpack_type = kDLCUDA,
+            .ordinal = ordinal,
+            .driver_version = driver_version};
   }
 
   bool can_write_values() const {
@@ -90,14 +92,19 @@ class CudaBackend final : public Backend {
                                             : cu.MemHostAlloc(&host, nbytes, kPortableAndMapped);
     };
     Status status = attempt();
-    if (status == Status::OutOfMemory) status = (deferred_free_->drain(), attempt());
+    if (status == Status::OutOfMemory) {
+      deferred_free_->drain();
+      status = attempt();
+    }
     if (status == Status::OutOfMemory) {
       fail(Errc::OutOfMemory, info_.name, " has no room for ", nbytes, " more bytes, of its ",
            info_.limits.max_buffer_bytes, "; free other tensors");
     }
     check(status, "allocating memory");
-    if (host)
-      memory.address = reinterpret_cast<uintptr_t>(memory.host = static_cast<std::byte*>(host));
+    if (host) {
+      memory.host = static_cast<std::byte*>(host);
+      memory.address = reinterpret_cast<uintptr_t>(host);
+    }
     return memory;
   }
 
@@ -125,10 +132,13 @@ class CudaBackend final : public Backend {
     const ContextScope scope(context_);
     const uint64_t address = memory.address + offset;
     const Stream stream = transfers_.get();
-    check(!host       ? cu.MemsetD8Async(address, 0, nbytes, stream)
-          : to_device ? cu.MemcpyHtoDAsync(address, host, nbytes, stream)
-                      : cu.MemcpyDtoHAsync(host, address, nbytes, stream),
-          "copying memory");
+    if (!host) {
+      check(cu.MemsetD8Async(address, 0, nbytes, stream), "copying memory");
+    } else if (to_device) {
+      check(cu.MemcpyHtoDAsync(address, host, nbytes, stream), "copying memory");
+    } else {
+      check(cu.MemcpyDtoHAsync(host, address, nbytes, stream), "copying memory");
+    }
     check(cu.StreamSynchronize(stream), "copying memory");
   }
 

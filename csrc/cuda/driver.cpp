@@ -36,7 +36,8 @@ int load_driver() {
   FERRULE_CUDA_FUNCTIONS(FERRULE_FIND)
 #undef FERRULE_FIND
   check(cu.Init(0), "starting the driver", Errc::Unavailable);
-  return loaded_version = version;
+  loaded_version = version;
+  return version;
 }
 
 std::string describe(Status status) {

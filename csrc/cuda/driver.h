@@ -187,7 +187,8 @@ class ContextScope {
  public:
   explicit ContextScope(Context context) : pushed_(cu.CtxPushCurrent(context) == Status::Success) {}
   ~ContextScope() {
-    if (Context popped; pushed_) cu.CtxPopCurrent(&popped);
+    Context popped;
+    if (pushed_) cu.CtxPopCurrent(&popped);
   }
   ContextScope(const ContextScope&) = delete;
 

@@ -67,8 +67,9 @@ void Encoder::replay(const Submission& submission) {
     // The programmatic wait is documented for one kernel ahead, so a join takes ordinary edges.
     const bool programmatic =
         predecessors[index].size() == 1 && LaunchParams::may_start_early(target_, commands[index]);
-    for (uint32_t earlier : predecessors[index])
+    for (uint32_t earlier : predecessors[index]) {
       replay.graph->add_edge(earlier, index, programmatic);
+    }
   }
   replay.graph->launch(stream_);
   replay.built = true;
@@ -84,21 +85,28 @@ void Encoder::launch(const Submission& submission, const Command& command) {
 
 void Encoder::launch_chain(const Submission& submission, size_t first, size_t length,
                            std::unique_ptr<Graph>& chain) {
-  auto fresh = chain ? nullptr : std::make_unique<Graph>();
-  for (size_t node = 0; node < length; ++node) {
-    const LaunchParams params(target_, submission,
-                              in_stream_order(*submission.batch, first + node));
-    fresh ? fresh->add(params) : chain->patch(node, params);
-    if (fresh && node) fresh->add_edge(node - 1, node, target_.programmatic);
+  const Batch& batch = *submission.batch;
+  if (chain) {
+    for (size_t node = 0; node < length; ++node) {
+      chain->patch(node, LaunchParams(target_, submission, in_stream_order(batch, first + node)));
+    }
+    chain->launch(stream_);
+    return;
   }
-  (fresh ? fresh : chain)->launch(stream_);
-  if (fresh) chain = std::move(fresh);
+  auto graph = std::make_unique<Graph>();
+  for (size_t node = 0; node < length; ++node) {
+    graph->add(LaunchParams(target_, submission, in_stream_order(batch, first + node)));
+    if (node > 0) graph->add_edge(node - 1, node, target_.programmatic);
+  }
+  graph->launch(stream_);
+  chain = std::move(graph);
 }
 
 void Encoder::launch_range(const Submission& submission, size_t first, size_t end) {
-  for (size_t size = kChainLengths; size-- > 0;) {
-    for (const size_t length = kShortestChain << size; end - first >= length; first += length) {
-      launch_chain(submission, first, length, chains_[size]);
+  for (size_t index = kChainLengths; index-- > 0;) {
+    const size_t length = kShortestChain << index;
+    for (; end - first >= length; first += length) {
+      launch_chain(submission, first, length, chains_[index]);
     }
   }
   for (; first < end; ++first) launch(submission, in_stream_order(*submission.batch, first));
@@ -111,10 +119,15 @@ void Encoder::encode(const Submission& submission) {
   for (size_t position = 0; position < batch.commands.size(); ++position) {
     const Command& command = in_stream_order(batch, position);
     const bool is_indirect = command.kind == Command::Kind::Indirect;
-    if (!is_indirect && LaunchParams::may_start_early(target_, command) == target_.programmatic)
-      continue;
+    const bool fits_chain =
+        !is_indirect && LaunchParams::may_start_early(target_, command) == target_.programmatic;
+    if (fits_chain) continue;
     launch_range(submission, range_start, position);
-    is_indirect ? encode(batch.indirect[command.first_word]) : launch(submission, command);
+    if (is_indirect) {
+      encode(batch.indirect[command.first_word]);
+    } else {
+      launch(submission, command);
+    }
     range_start = position + 1;
   }
   launch_range(submission, range_start, batch.commands.size());

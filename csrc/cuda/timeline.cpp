@@ -76,9 +76,13 @@ bool Timeline::driver_has_room(uint64_t serial) const {
 }
 
 void Timeline::wait_for_room(uint64_t serial) {
-  for (; fatal_ == Status::Success; check_health()) {
-    if (std::lock_guard lock(mutex_); driver_has_room(serial)) return;
+  while (fatal_ == Status::Success) {
+    {
+      std::lock_guard lock(mutex_);
+      if (driver_has_room(serial)) return;
+    }
     std::this_thread::sleep_for(kPollInterval);
+    check_health();
   }
 }
 
@@ -92,12 +96,13 @@ void Timeline::launch(uint64_t serial) {
   std::vector<OwnedEvent> events;
   std::optional<Error> launch_error;
   try {
-    if (fatal_ != Status::Success) {
-      // The submission may be gone.
-    } else if (slot.submission->timings) {
-      events = encoder_.encode_timed(*slot.submission);
-    } else {
-      encoder_.encode(*slot.submission);
+    // The submission may be gone.
+    if (fatal_ == Status::Success) {
+      if (slot.submission->timings) {
+        events = encoder_.encode_timed(*slot.submission);
+      } else {
+        encoder_.encode(*slot.submission);
+      }
     }
   } catch (const Error& error) {
     // If the fault was the context's, the next call fails too, and the submission never ends.
@@ -182,7 +187,9 @@ void Timeline::read_timings(Slot& slot) {
   };
   auto next = events.begin();
   for (uint32_t index : slot.submission->batch->order) {
-    slot.submission->timings[index] = {time_of(*next++), time_of(*next++)};
+    const uint64_t begin = time_of(*next++);
+    const uint64_t end = time_of(*next++);
+    slot.submission->timings[index] = {begin, end};
   }
 }
 

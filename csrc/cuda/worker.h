@@ -28,7 +28,8 @@ class Worker {
 
  private:
   void serve() {
-    for (std::unique_lock lock(mutex_);; ++done_, changed_.notify_all()) {
+    std::unique_lock lock(mutex_);
+    for (;;) {
       changed_.wait(lock, [&] { return !tasks_.empty(); });
       const std::function<void()>& task = tasks_.front();
       if (!task) return;
@@ -36,6 +37,8 @@ class Worker {
       task();
       lock.lock();
       tasks_.pop_front();
+      ++done_;
+      changed_.notify_all();
     }
   }
 

@@ -6,7 +6,6 @@
 
 #include <array>
 #include <cstring>
-#include <utility>
 
 #include "core/seam/batch.h"
 #include "metal/objc.h"
@@ -38,7 +37,9 @@ class ConstantWriter {
 
   // Leaves room for the GPU to write in.
   uint64_t skip(size_t nbytes) {
-    return address_ + std::exchange(used_, used_ + footprint(nbytes));
+    const uint64_t address = address_ + used_;
+    used_ += footprint(nbytes);
+    return address;
   }
 
  private:

@@ -31,8 +31,10 @@ Geometry::Geometry(const Signature& signature, const Word* block)
     : counts_threads(false),
       threadgroup_bytes(block + signature.shared_word, signature.dynamic_shared) {
   const Launch& launch = *reinterpret_cast<const Launch*>(block);
-  for (int axis = 0; axis < 3 && !signature.native; ++axis) {
-    counts_threads |= launch.threads[axis] != uint64_t{launch.groups[axis]} * launch.group[axis];
+  if (!signature.native) {
+    for (int axis = 0; axis < 3; ++axis) {
+      counts_threads |= launch.threads[axis] != uint64_t{launch.groups[axis]} * launch.group[axis];
+    }
   }
   const auto size = [](const auto& extents) {
     return MTLSizeMake(extents[0], extents[1], extents[2]);

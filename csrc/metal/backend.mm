@@ -149,7 +149,11 @@ class MetalBackend final : public Backend {
     Encoder encoder(
         {command_buffer_, builtins_, table_, replay_fault_->address, manager_.may_alias()},
         resources);
-    resources.timed ? encoder.encode_timed(submission, *timer_) : encoder.encode(submission);
+    if (resources.timed) {
+      encoder.encode_timed(submission, *timer_);
+    } else {
+      encoder.encode(submission);
+    }
   }
 
   bool icbs_work() {

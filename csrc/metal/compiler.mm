@@ -18,7 +18,10 @@ std::shared_ptr<const Compiler> Compiler::shared(id<MTLDevice> device) {
   static auto& current = *new std::weak_ptr<const Compiler>;
   const std::lock_guard lock(mutex);
   std::shared_ptr<const Compiler> compiler = current.lock();
-  if (!compiler) current = compiler = std::make_shared<Compiler>(device);
+  if (!compiler) {
+    compiler = std::make_shared<Compiler>(device);
+    current = compiler;
+  }
   return compiler;
 }
 

@@ -1,6 +1,7 @@
 #include "metal/encoder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "metal/kernel.h"
 
@@ -56,7 +57,8 @@ Encoder::Encoder(const Context& context, const SubmissionResources& resources)
                                     : MTL4VisibilityOptionDevice),
       constants_(*resources.constants) {
   const Fault none{};
-  fault_ = submission_fault_ = constants_.push(&none, sizeof none);
+  submission_fault_ = constants_.push(&none, sizeof none);
+  fault_ = submission_fault_;
   [context_.command_buffer beginCommandBufferWithAllocator:resources.allocator];
 }
 
@@ -245,7 +247,8 @@ void Encoder::set_state(id<MTLComputePipelineState> state, id<MTL4ArgumentTable>
 void Encoder::size_threadgroup_memory(std::span<const Word> sizes) {
   for (size_t index = 0; index < std::max(sizes.size(), bound_.threadgroup_arrays); ++index) {
     const uint64_t nbytes = index < sizes.size() ? Geometry::threadgroup_length(sizes[index]) : 0;
-    if (std::exchange(bound_.threadgroup_bytes[index], nbytes) == nbytes) continue;
+    if (bound_.threadgroup_bytes[index] == nbytes) continue;
+    bound_.threadgroup_bytes[index] = nbytes;
     [encoder_ setThreadgroupMemoryLength:nbytes atIndex:index];
   }
   bound_.threadgroup_arrays = sizes.size();

@@ -1,7 +1,5 @@
 #include "metal/kernel.h"
 
-#include <utility>
-
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
@@ -36,7 +34,8 @@ Kernel::~Kernel() {
 
 id<MTLComputePipelineState> Kernel::indirect_state(MemoryManager& manager) const {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(tried_indirect_, true)) {
+  if (!tried_indirect_) {
+    tried_indirect_ = true;
     descriptor_.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
     try {
       id<MTLComputePipelineState> state = compiler_.pipeline(descriptor_);

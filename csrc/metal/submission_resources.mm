@@ -17,11 +17,12 @@ SubmissionResources::SubmissionResources(id<MTLDevice> device, MemoryManager& ma
 std::unique_ptr<SubmissionResources> SubmissionResourcePool::take(size_t constant_bytes) {
   {
     const std::lock_guard lock(mutex_);
-    for (auto it = idle_.end(); it != idle_.begin();) {
-      if ((--it)->resources->constants->size < constant_bytes) continue;
-      std::unique_ptr<SubmissionResources> resources = std::move(it->resources);
-      idle_bytes_ -= it->nbytes;
-      idle_.erase(it);
+    for (size_t index = idle_.size(); index-- > 0;) {
+      Idle& idle = idle_[index];
+      if (idle.resources->constants->size < constant_bytes) continue;
+      std::unique_ptr<SubmissionResources> resources = std::move(idle.resources);
+      idle_bytes_ -= idle.nbytes;
+      idle_.erase(idle_.begin() + index);
       return resources;
     }
   }
@@ -35,8 +36,10 @@ void SubmissionResourcePool::recycle(std::unique_ptr<SubmissionResources> resour
 
   const std::lock_guard lock(mutex_);
   idle_.push_back({std::move(resources), nbytes});
-  for (idle_bytes_ += nbytes; idle_bytes_ > kMaxIdleBytes; idle_.erase(idle_.begin())) {
+  idle_bytes_ += nbytes;
+  while (idle_bytes_ > kMaxIdleBytes) {
     idle_bytes_ -= idle_.front().nbytes;
+    idle_.erase(idle_.begin());
   }
 }
 

@@ -63,7 +63,8 @@ class Trial {
   static Command& add(Batch& batch, Command::Kind kind) {
     Command& command = batch.commands.emplace_back();
     command.kind = kind;
-    batch.order.push_back(command.level = batch.levels++);
+    command.level = batch.levels++;
+    batch.order.push_back(command.level);
     return command;
   }
 
@@ -100,8 +101,9 @@ std::string compare_indirect_with_direct(Backend& backend) {
     Trial trial(backend);
     const std::vector<uint32_t> expected = trial.run(std::nullopt);
     if (trial.run(Reuse::Indirect) != expected) return "an ICB gave a wrong result";
-    if (trial.run(Reuse::OptimizedIndirect) != expected)
+    if (trial.run(Reuse::OptimizedIndirect) != expected) {
       return "an optimized ICB gave a wrong result";
+    }
     return "";
   } catch (const Error& error) {
     if (error.code() == Errc::OutOfMemory) throw;

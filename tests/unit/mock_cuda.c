@@ -27,18 +27,26 @@ static uint64_t stalled_serial;
 int thread_mode(void) { return mode; }
 
 static int unsafe_call(void) {
-  return capturing && mode != kRelaxed ? (++invalidated, kProhibited) : 0;
+  if (!capturing || mode == kRelaxed) return 0;
+  ++invalidated;
+  return kProhibited;
 }
 
 static int use_stream(void* stream) {
   if (!capturing) return 0;
-  if (stream == LEGACY_STREAM && capture_is_blocking) return ++invalidated, kImplicit;
-  return (intptr_t)stream == captured_stream ? (++invalidated, kProhibited) : 0;
+  if (stream == LEGACY_STREAM && capture_is_blocking) {
+    ++invalidated;
+    return kImplicit;
+  }
+  if ((intptr_t)stream != captured_stream) return 0;
+  ++invalidated;
+  return kProhibited;
 }
 
 int cuThreadExchangeStreamCaptureMode(int* other) {
   const int before = mode;
-  mode = *other, *other = before;
+  mode = *other;
+  *other = before;
   return 0;
 }
 
@@ -50,10 +58,26 @@ int cuStreamIsCapturing(void* stream, int* status) {
 
 // NVRTC asks the driver for its cache this way.
 int cuGetExportTable(void** table, void* id) { return kNotSupported; }
-int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
-int cuDeviceGetName(char* name, int size, int device) { return strcpy(name, "Mock GPU"), 0; }
-int cuDeviceTotalMem_v2(size_t* nbytes, int device) { return *nbytes = 16 << 20, 0; }
+
+int cuDriverGetVersion(int* version) {
+  *version = driver_version;
+  return 0;
+}
+
+int cuDeviceGetCount(int* count) {
+  *count = 1;
+  return 0;
+}
+
+int cuDeviceGetName(char* name, int size, int device) {
+  strcpy(name, "Mock GPU");
+  return 0;
+}
+
+int cuDeviceTotalMem_v2(size_t* nbytes, int device) {
+  *nbytes = 16 << 20;
+  return 0;
+}
 
 int cuDeviceGetAttribute(int* value, int which, int device) {
   *value = which == 75    ? capability / 10
@@ -75,26 +99,61 @@ int cuMemFree_v2(void* memory) {
   if (free_error) return free_error;
   legacy_waits_at_last_free = legacy_waits;
   free(memory);
-  return --live_allocations, 0;
+  --live_allocations;
+  return 0;
 }
 
 int cuMemHostAlloc(void** memory, size_t nbytes, unsigned flags) {
-  return unsafe_call() ?: posix_memalign(memory, 256, nbytes);
+  if (unsafe_call()) return kProhibited;
+  return posix_memalign(memory, 256, nbytes);
 }
-int cuMemFreeHost(void* memory) { return unsafe_call() ?: (free(memory), 0); }
-int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t n, void* s) { return memcpy(to, from, n), 0; }
-int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t n, void* s) { return memcpy(to, from, n), 0; }
 
-int cuStreamCreate(void** stream, unsigned flags) { return *stream = &handle, 0; }
+int cuMemFreeHost(void* memory) {
+  if (unsafe_call()) return kProhibited;
+  free(memory);
+  return 0;
+}
+
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t n, void* s) {
+  memcpy(to, from, n);
+  return 0;
+}
+
+int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t n, void* s) {
+  memcpy(to, from, n);
+  return 0;
+}
+
+int cuStreamCreate(void** stream, unsigned flags) {
+  *stream = &handle;
+  return 0;
+}
+
 int cuStreamSynchronize(void* stream) { return unsafe_call(); }
+
 int cuStreamWaitEvent(void* stream, void* event, unsigned flags) { return use_stream(stream); }
-int cuEventCreate(void** event, unsigned flags) { return *event = &handle, 0; }
+
+int cuEventCreate(void** event, unsigned flags) {
+  *event = &handle;
+  return 0;
+}
+
 int cuEventRecord(void* event, void* stream) { return use_stream(stream); }
-int cuEventSynchronize(void* event) { return unsafe_call() ?: (++legacy_waits, 0); }
+
+int cuEventSynchronize(void* event) {
+  if (unsafe_call()) return kProhibited;
+  ++legacy_waits;
+  return 0;
+}
 
 static int end_submission(uint64_t* address, uint64_t serial) {
-  if (stalled) return stalled_serial = serial, stalled_address = address, 0;
-  return __atomic_store_n(address, serial, __ATOMIC_RELEASE), 0;
+  if (stalled) {
+    stalled_serial = serial;
+    stalled_address = address;
+  } else {
+    __atomic_store_n(address, serial, __ATOMIC_RELEASE);
+  }
+  return 0;
 }
 
 int cuStreamWriteValue64_v2(void* stream, uint64_t* address, uint64_t value, unsigned flags) {
@@ -109,19 +168,34 @@ int cuStreamQuery(void* stream) {
   return address ? end_submission(address, stalled_serial) : 0;
 }
 
-int cuModuleLoadData(void** module, void* image) { return unsafe_call() ?: (*module = &handle, 0); }
+int cuModuleLoadData(void** module, void* image) {
+  if (unsafe_call()) return kProhibited;
+  *module = &handle;
+  return 0;
+}
+
 int cuModuleUnload(void* module) { return unsafe_call(); }
 
 int cuModuleGetFunction(void** function, void* module, const char* name) {
-  return *function = strcmp(name, "publish") ? &ordinary_kernel : &write_value_kernel, 0;
+  *function = strcmp(name, "publish") ? &ordinary_kernel : &write_value_kernel;
+  return 0;
 }
 
 int cuFuncGetAttribute(int* value, int which, void* function) {
-  return *value = which ? 0 : 1024, 0;
+  *value = which ? 0 : 1024;
+  return 0;
 }
-int cuFuncSetAttribute(void* function, int which, int n) { return allowed_shared_bytes = n, 0; }
+
+int cuFuncSetAttribute(void* function, int which, int n) {
+  allowed_shared_bytes = n;
+  return 0;
+}
 
 int cuLaunchKernelEx(const unsigned* config, void* function, void** arguments, void** extra) {
-  if (function != &write_value_kernel) return launch_shared_bytes = config[6], 0;
-  return ++published, end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);
+  if (function != &write_value_kernel) {
+    launch_shared_bytes = config[6];
+    return 0;
+  }
+  ++published;
+  return end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);
 }

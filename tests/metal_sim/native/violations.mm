@@ -68,13 +68,19 @@ bool run(std::string_view mistake) {
   if (mistake == "released_in_flight") allocator = nil;
   if (mistake == "reused_options") [queue commit:&commands count:1 options:options];
   if (mistake == "constant_overwritten") words[4] = 8;
-  if (mistake == "evicted_in_flight") [set removeAllocation:buffer], [set commit];
+  if (mistake == "evicted_in_flight") {
+    [set removeAllocation:buffer];
+    [set commit];
+  }
   metal_sim_set("hold", 0);
 
   id<MTLSharedEvent> done = [device newSharedEvent];
   [queue signalEvent:done value:1];
   [done waitUntilSignaledValue:1 timeoutMS:60'000];
-  if (mistake != "left_resident") [set removeAllocation:buffer], [set commit];
+  if (mistake != "left_resident") {
+    [set removeAllocation:buffer];
+    [set commit];
+  }
   return words[0] == 7;
 }
 
