@@ -1,5 +1,7 @@
-// The CPU backend. A leader thread takes submissions in order, so `submit` returns at once and a
-// waiting thread stays free to notice Ctrl-C.
+// The CPU backend. core/seam/backend.h has the contract of each method.
+//
+// One "leader" thread runs the submissions in order, with the thread pool's help. Kernels never run
+// on the caller's thread, so `submit` returns at once and a waiting thread can notice Ctrl-C.
 #include "core/seam/backend.h"
 
 #include <sched.h>
@@ -26,6 +28,8 @@ using namespace std::chrono_literals;
 
 constexpr unsigned kMaxThreads = 1024;
 constexpr size_t kTrimThreshold = 8 << 20;
+// How long a thread spins before it sleeps: the leader, for the next submission to arrive, and a
+// caller of `wait`, for its submission to end.
 constexpr auto kSpinForWork = 400us, kSpinForEnd = 200us;
 
 unsigned usable_cores() {
@@ -47,7 +51,8 @@ unsigned thread_count() {
   return count;
 }
 
-// A count that only rises, and threads that sleep until it reaches theirs.
+// A counter that one thread raises, and on which other threads can sleep until it reaches a value.
+// `raise` takes the mutex only if it has a sleeper to wake.
 class WaitableCounter {
  public:
   uint64_t value() const { return value_.load(); }
@@ -70,7 +75,7 @@ class WaitableCounter {
 
  private:
   alignas(128) std::atomic<uint64_t> value_ = 0;
-  std::atomic<uint64_t> wanted_ = UINT64_MAX;
+  std::atomic<uint64_t> wanted_ = UINT64_MAX;  // the lowest value that a sleeper is waiting for
   std::mutex mutex_;
   std::condition_variable reached_;
 };
@@ -87,7 +92,7 @@ class CpuBackend final : public Backend {
     leader_ = Thread("ferrule-leader", [this] { run_submissions(); });
   }
 
-  ~CpuBackend() override { submitted_.raise(UINT64_MAX); }
+  ~CpuBackend() override { submitted_.raise(UINT64_MAX); }  // tells the leader to exit
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -115,7 +120,8 @@ class CpuBackend final : public Backend {
     freed_to_malloc_.fetch_add(memory.size, std::memory_order_relaxed);
   }
 
-  // glibc keeps the pages of freed blocks, and finding them takes a walk of the whole heap.
+  // glibc keeps the pages of freed blocks. malloc_trim returns them to the system, but walks the
+  // whole heap, so it is called only after kTrimThreshold bytes have been freed.
   void trim() noexcept override {
     if (freed_to_malloc_ < kTrimThreshold) return;
     freed_to_malloc_ = 0;
@@ -129,7 +135,7 @@ class CpuBackend final : public Backend {
     return std::make_unique<Library>(image, entry);
   }
 
-  // A batch is a flat list of calls already.
+  // A batch is already a flat list of function calls, so there is nothing to prepare.
   std::shared_ptr<Prepared> prepare(const Batch&, Reuse) override { return nullptr; }
 
   void submit(const Submission& submission, uint64_t serial) override {
@@ -139,7 +145,7 @@ class CpuBackend final : public Backend {
 
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
     if (timeout <= 0ns) return ended_.value();
-    // Spinning beside a busy team would take a core from it.
+    // Spin only while the pool's workers sleep. Otherwise the spinning would take a core from them.
     const auto stop = [&] { return ended_.value() >= serial || !pool_.all_workers_asleep(); };
     spin_until(stop, std::min<std::chrono::nanoseconds>(timeout, kSpinForEnd));
     if (ended_.value() < serial) ended_.sleep_until(serial, timeout);

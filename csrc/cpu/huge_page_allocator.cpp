@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20, kRegionBytes = 16 * kHugePage;
 
+// Aligns to a huge page by mapping one huge page too many, and unmapping the excess at both ends.
 std::byte* map_aligned(size_t size) {
   void* const area =
       mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

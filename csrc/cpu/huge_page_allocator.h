@@ -1,5 +1,6 @@
-// Zeroed memory that the system can back with huge pages. Buffers smaller than one are cut from a
-// common stretch of addresses, since most of a small model's weights are that small.
+// Zeroed memory that the system can back with transparent huge pages. Buffers smaller than a huge
+// page are cut from a shared region, so that they benefit too: most of a small model's weight
+// tensors are that small.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,8 @@
 
 namespace ferrule::cpu {
 
-// Thread-safe. What it gave stays valid after it is destroyed.
+// Thread-safe. The caller frees each buffer with `unmap`, and may do so after the allocator is
+// destroyed.
 class HugePageAllocator {
  public:
   // Anything smaller is better served by malloc.
@@ -16,13 +18,13 @@ class HugePageAllocator {
 
   ~HugePageAllocator() { unmap(spare_.data(), spare_.size()); }
 
-  // Null if the system refuses.
+  // Returns null if mmap fails.
   std::byte* map(size_t nbytes);
   static void unmap(void* start, size_t nbytes);
 
  private:
   std::mutex mutex_;
-  std::span<std::byte> spare_;
+  std::span<std::byte> spare_;  // the unused end of the current region
 };
 
 }  // namespace ferrule::cpu

@@ -19,8 +19,8 @@ namespace {
   fail(Errc::OutOfMemory, "could not stage a kernel in ", place, " for loading: ", reason);
 }
 
-// A file that the loader can open and that is gone afterwards. It is in memory where the system
-// allows, so that neither a full nor a noexec temporary folder matters.
+// A file for dlopen, deleted on destruction. It is a memfd where the system allows, so that a full
+// or noexec temporary folder does not matter.
 class TemporaryFile {
  public:
   TemporaryFile() {
@@ -54,8 +54,9 @@ class TemporaryFile {
     path_ = "/proc/self/fd";
     if (access(path_.c_str(), F_OK) != 0) return false;
     descriptor_ = memfd_create("ferrule-kernel", MFD_CLOEXEC);
-    // The loader returns its earlier library for a path that it has seen, and descriptors are
-    // reused. So each path spells out a new number, in steps that go nowhere.
+    // dlopen returns the library that it has already loaded for a path, and descriptor numbers are
+    // reused. So make each path unique, by spelling a counter's bits as "/." and "//.", neither of
+    // which changes the file that the path names.
     static std::atomic<uint64_t> count = 0;
     for (uint64_t bits = ++count; bits; bits >>= 1) path_ += bits & 1 ? "/." : "//.";
     path_ += concat("/", descriptor_);

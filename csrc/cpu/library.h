@@ -7,8 +7,10 @@
 
 namespace ferrule::cpu {
 
+// Owns a dlopen handle. The constructor throws Compile if the image does not load, and OutOfMemory
+// if it cannot be written to a temporary file.
 struct Library final : Executable {
-  // kernels/cpu/abi.h
+  // Runs workgroups [first_group, end_group): FR_ENTRY in kernels/cpu/abi.h.
   using Entry = void (*)(const Word* block, uint64_t first_group, uint64_t end_group, Fault*);
 
   Library(std::string_view image, const std::string& entry_name);

@@ -11,7 +11,7 @@ namespace {
 using Kind = Command::Kind;
 
 constexpr uint64_t kBlockBytes = 16 << 10;
-// About two microseconds of work: below it, handing over costs more than it saves.
+// About two microseconds of work. Below this, handing work to the pool costs more than it saves.
 constexpr double kMinParallelCost = 1 << 16;
 constexpr double kMinChunkCost = kMinParallelCost / 4;
 constexpr size_t kMaxTasks = 4096;

@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Several times what waking a thread takes, so helpers stay up through a tape and between tokens.
+// Several times the cost of waking a thread, so that workers stay awake between a tape's levels and
+// between a model's tokens.
 constexpr auto kSpinBeforeSleep = 400us;
 
 }  // namespace
@@ -48,7 +49,7 @@ void ThreadPool::run(const Work& work, uint64_t units, uint64_t grain) {
   while (!finished()) std::this_thread::sleep_for(100us);
 }
 
-// Pieces shrink as the work runs out, so that all threads end together.
+// Guided scheduling: chunks shrink as the work runs out, so that all threads finish together.
 void ThreadPool::run_chunks() {
   uint64_t left = unclaimed_.load(std::memory_order_relaxed), done = 0;
   while (left) {
@@ -70,6 +71,7 @@ void ThreadPool::worker_loop() {
   for (;;) {
     {
       std::unique_lock lock(mutex_);
+      // Count this thread as asleep before checking for work, so that `run` cannot miss waking it.
       ++sleepers_;
       if (has_work()) {
         --sleepers_;

@@ -1,4 +1,4 @@
-// The threads that run kernels: whoever calls `run`, and helpers that join in when they can.
+// The threads that run kernels: the caller of `run`, and workers that join in when they can.
 #pragma once
 
 #include <atomic>
@@ -10,8 +10,11 @@
 
 namespace ferrule::cpu {
 
-// The leader never waits for a helper to arrive, only for work that one has taken. So a helper that
-// is asleep, or has no core, costs its own share and no more.
+// A fork-join pool. Threads claim chunks of the work from a shared counter. `run` waits only for
+// chunks that have been claimed, never for a worker to wake up, so a worker that is asleep or has
+// no core holds nothing up.
+//
+// Only one thread may call `run`, and Work::run must not throw.
 class ThreadPool {
  public:
   struct Work {
@@ -21,12 +24,14 @@ class ThreadPool {
     ~Work() = default;
   };
 
+  // `size` counts the caller of `run`. Throws OutOfMemory if a thread cannot be started.
   explicit ThreadPool(unsigned size);
   ~ThreadPool() { stop(); }
 
   unsigned size() const { return size_; }
   bool all_workers_asleep() const { return sleepers_.load(std::memory_order_relaxed) == size_ - 1; }
-  // Runs units [0, units) in pieces of at least `grain`, and returns when all have ended.
+  // Runs units [0, units), and returns when all have ended. Every chunk but the last has at least
+  // `grain` units.
   void run(const Work& work, uint64_t units, uint64_t grain);
 
  private:
@@ -35,7 +40,8 @@ class ThreadPool {
   void stop();
 
   const unsigned size_;
-  // Whoever lowers `unclaimed_` may read the rest: it cannot change until that piece has ended.
+  // A thread claims a chunk by lowering `unclaimed_`. It may then read `work_` and `units_` without
+  // a lock: only the next `run` changes them, and that cannot begin until the chunk has ended.
   alignas(128) std::atomic<uint64_t> unclaimed_ = 0;
   std::atomic<uint64_t> unfinished_ = 0, grain_ = 1;
   const Work* work_ = nullptr;

@@ -1,5 +1,8 @@
-// The CUDA backend. It uses the device's primary context, so its memory and streams mix with those
-// of PyTorch and CuPy.
+// The CUDA backend. core/seam/backend.h has the contract of each method. Submissions go to
+// Timeline, and frees to DeferredFree.
+//
+// It uses the device's primary context, so its memory and streams work with those of PyTorch and
+// CuPy.
 #include "core/seam/backend.h"
 
 #include <cstdlib>
@@ -12,7 +15,8 @@ namespace {
 
 constexpr int kDLCUDA = 2;
 
-// What opening a device finds out. The context is retained for good: making one takes long.
+// A GPU, with its primary context and its attributes. The context is never released, since creating
+// it again is slow. The methods throw Unavailable.
 struct PhysicalDevice {
   explicit PhysicalDevice(int ordinal) : driver_version(load_driver()) {
     const RelaxedCaptureScope relaxed;
@@ -53,6 +57,7 @@ struct PhysicalDevice {
             .driver_version = driver_version};
   }
 
+  // Whether cuStreamWriteValue64 can be used.
   bool can_write_values() const {
     const char* const allowed = std::getenv("FERRULE_CUDA_MEMOPS");
     return attribute(kCanWriteValue64) && !(allowed && std::string_view(allowed) == "0");
@@ -85,6 +90,7 @@ class CudaBackend final : public Backend {
 
   Memory allocate(size_t nbytes, Placement placement) override {
     const ContextScope scope(context_);
+    // A non-null `handle` marks memory that this backend allocated, and so must free.
     Memory memory{.size = nbytes, .handle = this};
     void* host = nullptr;
     const auto attempt = [&] {
@@ -168,7 +174,8 @@ class CudaBackend final : public Backend {
   void follow(uintptr_t stream) override {
     const ContextScope scope(context_);
     const Stream foreign = reinterpret_cast<Stream>(stream);
-    // Waiting for it would pull our streams into the capture, where their work would never run.
+    // Waiting for a capturing stream would pull our streams into its capture, where their work
+    // would be recorded instead of run.
     if (is_capturing(foreign)) {
       fail(Errc::State,
            "the other library's stream is capturing a CUDA graph, which ferrule's work "
@@ -181,13 +188,14 @@ class CudaBackend final : public Backend {
     if (!timeline_->flush(timeout)) return false;
     const ContextScope scope(context_);
     const Stream foreign = reinterpret_cast<Stream>(stream);
-    // A capturing stream may not wait for work outside its graph, so the host waits in its place.
+    // A capturing stream may not wait for work outside its graph, so the host waits instead.
     if (is_capturing(foreign)) return timeline_->drain(timeout);
     order_streams(timeline_->stream(), {foreign});
     return true;
   }
 
  private:
+  // Makes each of the `later` streams wait for the work that `first` holds now.
   void order_streams(Stream first, std::initializer_list<Stream> later) {
     std::lock_guard lock(event_mutex_);
     check(cu.EventRecord(event_.get(), first), "ordering with another stream", Errc::Bind);
@@ -200,8 +208,8 @@ class CudaBackend final : public Backend {
   const Context context_;
   DeviceInfo info_;
   OwnedStream transfers_ = make_stream();
-  // Producers order this one after their work. It runs nothing, since one may pull it into a
-  // capture.
+  // The stream that we name to DLPack producers, which make it wait for their work. It runs none of
+  // our work, since a capturing producer would pull it into the capture.
   OwnedStream imports_ = make_stream();
   std::mutex event_mutex_;
   OwnedEvent event_ = make_event(kNoTiming);

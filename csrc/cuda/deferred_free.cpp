@@ -11,7 +11,8 @@ Status free_now(const Memory& memory) {
 
 DeferredFree::~DeferredFree() {
   drain();
-  // There is no later sweep to leave these to, and their consumers have let go of them.
+  // A graph capture held up whatever is still pending. There will be no later retry, and the other
+  // library has released this memory, so free it without waiting for the default streams.
   for (const PendingFree& pending : pending_)
     print_failure(free_now(pending.memory), "freeing memory");
 }

@@ -1,4 +1,4 @@
-// Frees memory on a thread of its own, because the driver may wait there for the whole GPU.
+// Frees memory on a background thread, because cuMemFree may block until the whole GPU is idle.
 #pragma once
 
 #include <unordered_set>
@@ -10,20 +10,24 @@
 
 namespace ferrule::cuda {
 
-// Thread-safe. It is made and destroyed with the context current.
+// Thread-safe. Construct and destroy it with the context current. A failed free is printed, not
+// thrown.
 //
-// A consumer may drop exported memory while its work on that memory is still queued, and cuMemFree
-// only "may" wait for that work. So exported memory is freed after the legacy stream's work, which
-// follows that of every blocking stream. Nothing more can be waited for: a consumer's own stream
-// may have been destroyed, and a wait for the whole context invalidates any graph capture.
+// Memory that was exported to another library needs care. That library may release it while its own
+// work on the memory is still queued, and cuMemFree is not guaranteed to wait for that work. So
+// before such a free we wait for the legacy default stream, which itself waits for every blocking
+// stream. We cannot wait for more: the library's own stream may have been destroyed, and
+// synchronizing the whole context invalidates any graph capture in progress.
 class DeferredFree {
  public:
   explicit DeferredFree(Context context) : context_(context) {}
   ~DeferredFree();
 
+  // Records that another library has been given `memory`.
   void note_export(const Memory& memory);
+  // Returns without waiting for the free.
   void free(const Memory& memory);
-  // Returns once all that can be freed now has been.
+  // Blocks until all pending memory is freed, except what a graph capture holds up.
   void drain();
 
  private:
@@ -32,15 +36,16 @@ class DeferredFree {
     bool exported;
   };
 
-  // On the worker. What a capture is in the way of stays for the next sweep.
+  // Runs on the worker thread. Memory that cannot be freed during a graph capture stays pending
+  // until the next call.
   void free_pending();
   Status wait_for_default_streams();
 
   const Context context_;
   const OwnedEvent event_ = make_event(kNoTiming | kBlockingSync);
   std::mutex mutex_;
-  std::unordered_set<uint64_t> exported_;  // addresses, under `mutex_`
-  std::vector<PendingFree> pending_;       // the worker's alone
+  std::unordered_set<uint64_t> exported_;  // addresses; guarded by `mutex_`
+  std::vector<PendingFree> pending_;       // worker thread only, until the destructor
   Worker worker_{"ferrule-free"};
 };
 

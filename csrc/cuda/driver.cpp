@@ -26,7 +26,8 @@ int load_driver() {
   if (!library) fail(Errc::Unavailable, "no NVIDIA driver could be loaded: ", dlerror());
 #define FERRULE_FIND(name, suffix, ...) \
   cu.name = reinterpret_cast<decltype(cu.name)>(find_symbol(library, "cu" #name suffix));
-  // The version says more than the name of a missing function does, so it is read first.
+  // Check the version first: "the driver is too old" is a better error than a missing symbol's
+  // name.
   FERRULE_FIND(DriverGetVersion, "", int*)
   int version = 0;
   if (cu.DriverGetVersion(&version) == Status::Success && version < kOldestDriver) {

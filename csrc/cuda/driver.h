@@ -1,4 +1,4 @@
-// The part of the CUDA driver API that we use, found at run time so that one build works with or
+// The part of the CUDA driver API that we use, loaded with dlopen so that one build works with or
 // without a GPU. tests/unit/test_cuda_header.py checks it against NVIDIA's cuda.h.
 #pragma once
 
@@ -12,6 +12,7 @@ namespace ferrule::cuda {
 // CUDA 12.4, as cuDriverGetVersion counts: the first to have all the functions below.
 inline constexpr int kOldestDriver = 12040;
 
+// CUresult.
 enum class Status : int {
   Success = 0,
   InvalidValue = 1,
@@ -22,12 +23,12 @@ enum class Status : int {
   NotSupported = 801,
   CaptureUnsupported = 900,  // the first of the errors about stream capture
   CaptureImplicit = 906,
-  CaptureWrongThread = 908,  // the last
+  CaptureWrongThread = 908,  // the last of the errors about stream capture
 };
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
-using CudaEvent = struct OpaqueEvent*;  // a CUevent; Event is the core's timeline
+using CudaEvent = struct OpaqueEvent*;  // a CUevent, not the core's Event
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using GraphHandle = struct OpaqueGraph*;
@@ -38,6 +39,7 @@ struct Geometry {
   unsigned groups[3], group[3], shared_bytes;
 };
 
+// CUDA_KERNEL_NODE_PARAMS.
 struct NodeParams {
   Function function;
   Geometry geometry;
@@ -45,11 +47,13 @@ struct NodeParams {
   void* unused[3] = {};
 };
 
+// CUlaunchAttribute.
 struct LaunchAttribute {
   int id;
   alignas(8) int value[16];
 };
 
+// CUlaunchConfig.
 struct LaunchConfig {
   Geometry geometry;
   Stream stream;
@@ -57,11 +61,13 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// CUgraphEdgeData.
 struct EdgeData {
   uint8_t from_port, to_port, type, reserved[5];
 };
 
-// Both let a kernel start before those ahead of it have ended.
+// Programmatic dependent launch (PDL, sm_90 and later), on a stream and as a graph edge. The kernel
+// may start before its predecessor has ended, and must itself wait with griddepcontrol.wait.
 inline constexpr LaunchAttribute kProgrammaticLaunch{6, {1}};
 inline constexpr EdgeData kProgrammaticEdge{1, 0, 1, {}};
 
@@ -79,7 +85,8 @@ inline constexpr unsigned kNonBlocking = 1, kBlockingSync = 1, kNoTiming = 2,
                           kPortableAndMapped = 3;
 inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
 
-// name, the suffix of its symbol, parameters
+// Each row has a function's name without "cu", the version suffix of its symbol, and its
+// parameters.
 #define FERRULE_CUDA_FUNCTIONS(X)                                                                \
   X(Init, "", unsigned)                                                                          \
   X(DriverGetVersion, "", int*)                                                                  \
@@ -136,37 +143,41 @@ struct Driver {
 #undef FERRULE_DECLARE
 };
 
-// Filled in by `load_driver`, which gives the driver's version, or throws Unavailable with the
-// reason.
+// `load_driver` fills in `cu` and returns the driver's version, or throws Unavailable with the
+// reason. It is thread-safe.
 inline Driver cu;
 int load_driver();
 
 std::string describe(Status status);
 [[noreturn]] void throw_error(Status status, const char* doing, Errc otherwise);
 
-// Throws OutOfMemory if that is the cause, or else `otherwise`.
+// Throws unless `status` is Success. The error is `otherwise`, except that a lack of memory is
+// OutOfMemory where `otherwise` is not Unavailable.
 inline void check(Status status, const char* doing, Errc otherwise = Errc::DeviceLost) {
   if (status != Status::Success) throw_error(status, doing, otherwise);
 }
 
-// For a call whose failure has no caller to throw to: prints the failure, unless it is sticky,
-// which every later call reports anyway.
+// For destructors and background threads, which cannot throw: prints the failure to stderr. A
+// sticky error is not printed, since every later call reports it.
 void print_failure(Status status, const char* doing) noexcept;
 
 inline bool is_capture_error(Status status) {
   return status >= Status::CaptureUnsupported && status <= Status::CaptureWrongThread;
 }
 
-// Whether the context is beyond use. An unknown error counts as sticky, so that no wait hangs on
-// it.
+// Whether the error is sticky: the context is unusable, and every later call fails. An unknown
+// error counts as sticky, so that no wait hangs on it.
 bool is_sticky(Status status);
 
-// Whether work on `stream` would join or invalidate a graph capture. Asking harms no capture.
+// Whether work on `stream` would join or invalidate a graph capture. The query itself invalidates
+// no capture.
 bool is_capturing(Stream stream);
 
+// Puts this thread in the relaxed stream capture mode, and restores its mode on exit.
+//
 // While any thread captures a graph in the global mode, as PyTorch does by default, calls such as
-// cuMemAlloc and cuStreamQuery fail and invalidate the capture, unless their thread is relaxed.
-// Ours are safe to allow, since we never put work on a stream that is being captured.
+// cuMemAlloc and cuStreamQuery fail and invalidate the capture, unless the calling thread is in the
+// relaxed mode. That mode is safe for us, since we never put work on a capturing stream.
 class RelaxedCaptureScope {
  public:
   RelaxedCaptureScope()
@@ -181,8 +192,9 @@ class RelaxedCaptureScope {
   const bool exchanged_;
 };
 
-// Makes a context current and relaxes the thread, and then gives the thread back as another library
-// left it. Every driver call on a context is made inside one.
+// Makes a context current, in the relaxed capture mode. On exit it restores the thread's previous
+// context and mode, which may be another library's. Every driver call that needs a context is made
+// inside a ContextScope.
 class ContextScope {
  public:
   explicit ContextScope(Context context) : pushed_(cu.CtxPushCurrent(context) == Status::Success) {}
@@ -205,6 +217,7 @@ struct Destroy {
   }
 };
 
+// Owns a driver handle. The context must be current when it is destroyed.
 template <class Handle, auto destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 

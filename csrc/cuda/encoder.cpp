@@ -7,11 +7,13 @@
 namespace ferrule::cuda {
 namespace {
 
-// Below the first a plain launch is quicker; above the second a graph takes too much memory.
+// With fewer than kMinNodes commands a plain launch is quicker. With more than kMaxNodes a graph
+// takes too much memory.
 constexpr size_t kMinNodes = 2, kMaxNodes = 1 << 17;
 constexpr size_t kTimedPerGraph = 512;
 
-// Built at the first replay, which has real values for the nodes that vary.
+// A prepared batch's graph. It is built at the first replay, since a node that a Param reaches
+// needs real values.
 struct Replay final : Prepared {
   explicit Replay(Context owner) : context(owner) {}
   ~Replay() override {
@@ -21,12 +23,13 @@ struct Replay final : Prepared {
 
   const Context context;
   std::unique_ptr<Graph> graph;
-  std::vector<uint32_t> varying;
+  std::vector<uint32_t> varying;  // the nodes that a Param reaches, patched at each replay
   std::atomic<bool> built = false;
 };
 
-// Work that runs only once is one line on the stream, so levels gain it nothing. Recorded order
-// keeps a consumer next to its producer, where level order would interleave independent chains.
+// The order in which one-shot work is launched. It runs serially, so sorting by level would add no
+// concurrency. Recorded order keeps a consumer right after its producer, where level order would
+// interleave independent work. A shuffled batch keeps its shuffled order.
 const Command& in_stream_order(const Batch& batch, size_t position) {
   return batch.commands[batch.shuffled ? batch.order[position] : position];
 }
@@ -64,7 +67,8 @@ void Encoder::replay(const Submission& submission) {
   }
   const auto predecessors = find_predecessors(*submission.batch);
   for (uint32_t index = 0; index < commands.size(); ++index) {
-    // The programmatic wait is documented for one kernel ahead, so a join takes ordinary edges.
+    // griddepcontrol.wait is documented only for a single predecessor, so a node with several gets
+    // ordinary edges.
     const bool programmatic =
         predecessors[index].size() == 1 && LaunchParams::may_start_early(target_, commands[index]);
     for (uint32_t earlier : predecessors[index]) {
@@ -102,6 +106,8 @@ void Encoder::launch_chain(const Submission& submission, size_t first, size_t le
   chain = std::move(graph);
 }
 
+// Launches the commands at positions [first, end) in chains, longest first, and the rest one by
+// one.
 void Encoder::launch_range(const Submission& submission, size_t first, size_t end) {
   for (size_t index = kChainLengths; index-- > 0;) {
     const size_t length = kShortestChain << index;
@@ -119,6 +125,8 @@ void Encoder::encode(const Submission& submission) {
   for (size_t position = 0; position < batch.commands.size(); ++position) {
     const Command& command = in_stream_order(batch, position);
     const bool is_indirect = command.kind == Command::Kind::Indirect;
+    // A chain's edges are programmatic wherever the GPU supports that. A kernel that does not wait
+    // for its predecessor itself cannot be in such a chain.
     const bool fits_chain =
         !is_indirect && LaunchParams::may_start_early(target_, command) == target_.programmatic;
     if (fits_chain) continue;
@@ -133,7 +141,7 @@ void Encoder::encode(const Submission& submission) {
   launch_range(submission, range_start, batch.commands.size());
 }
 
-// In a graph, so that the gaps between the host's launches are not counted as the kernels' time.
+// Uses graphs, so that the gaps between the host's launches are not counted as kernel time.
 std::vector<OwnedEvent> Encoder::encode_timed(const Submission& submission) {
   std::vector<OwnedEvent> events;
   const Batch& batch = *submission.batch;

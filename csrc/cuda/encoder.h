@@ -1,5 +1,8 @@
-// Puts submissions on the stream. A plain launch costs the driver about 3 µs and patching a graph's
-// node a tenth of that, so all but the shortest work goes through graphs.
+// Puts submissions on the stream. A plain launch costs the driver about 3 µs, and patching a graph
+// node a tenth of that, so all but the shortest work runs as CUDA graphs:
+//
+// - A tape, or a range of an indirect command buffer, gets a graph of its own.
+// - One-shot work is patched into "chains": cached graphs whose nodes form a straight line.
 #pragma once
 
 #include <array>
@@ -8,18 +11,23 @@
 
 namespace ferrule::cuda {
 
-// A tape or an ICB range, as a graph with its true dependencies.
+// Backend::prepare. The result will hold a graph whose edges are the batch's true dependencies. It
+// is null if the batch is too short or too long for a graph, and the batch then runs as one-shot
+// work.
 std::shared_ptr<Prepared> prepare_graph(Context context, const Batch& batch);
 
-// For one thread at a time, with the context current.
+// Use from one thread at a time, with the context current. If a driver call fails, the methods
+// throw Error, and part of the submission may be on the stream already.
 class Encoder {
  public:
   Encoder(const LaunchTarget& target, Stream stream) : target_(target), stream_(stream) {}
 
-  // About how many entries of the driver's queue the work takes. When that is full, launches block.
+  // Estimates how many entries of the driver's launch queue the submission takes. Launches block
+  // when that queue is full.
   static size_t queue_entries(const Submission& submission);
   void encode(const Submission& submission);
-  // Runs the commands one by one, with a marker before and after each.
+  // Runs the commands one at a time. Returns two events for each command, recorded before and after
+  // it, in the order of Batch::order.
   std::vector<OwnedEvent> encode_timed(const Submission& submission);
 
  private:
@@ -33,7 +41,7 @@ class Encoder {
 
   const LaunchTarget& target_;
   const Stream stream_;
-  // Straight lines of 8, 16, 32 and 64 nodes, which work that runs only once is patched into.
+  // The chains of 8, 16, 32 and 64 nodes, each built at its first use.
   std::array<std::unique_ptr<Graph>, kChainLengths> chains_;
 };
 

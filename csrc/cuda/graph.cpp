@@ -33,7 +33,7 @@ void Graph::patch(size_t node, const LaunchParams& params) {
   Entry& entry = entries_[node];
   const std::span words(params.words, params.word_count);
   if (entry.function == params.node.function && std::ranges::equal(entry.words, words)) return;
-  entry.function = nullptr;  // unknown, if the driver refuses
+  entry.function = nullptr;  // if the next call fails, the next patch must not be skipped
   check(cu.GraphExecKernelNodeSetParams(exec_.get(), entry.node, &params.node), "patching a graph");
   entry.words.assign(words.begin(), words.end());
   entry.function = params.node.function;

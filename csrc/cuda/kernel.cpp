@@ -7,8 +7,9 @@ namespace {
 
 constexpr unsigned kCopyFillThreads = 256, kCopyFillGroupsPerMultiprocessor = 32;
 
-// PTX, which the driver compiles itself. It moves `width` bytes a thread while whole units remain,
-// and then single bytes. A source of 0 means a fill with `pattern`, which repeats every 8 bytes.
+// The copy and fill kernel, in PTX, which the driver compiles without NVRTC. It is a grid-stride
+// loop over units of `width` bytes: 16 at WIDE, and 4 or 1 at NARROW. TAIL then sends the bytes
+// left over through NARROW one by one. A `from` of 0 means a fill with the 8-byte `pattern`.
 constexpr char kCopyFillPrologue[] = R"(
 .address_size 64
 .visible .entry mover(.param .u64 p_to, .param .u64 p_from, .param .u64 p_nbytes,
@@ -117,6 +118,7 @@ Kernel::~Kernel() {
 
 void Kernel::check_parameters(const std::string& entry, const Signature& signature) const {
   std::string declared, expected;
+  // The driver has no count of parameters, so ask for each in turn until it refuses.
   for (size_t index = 0, offset, size;
        cu.FuncGetParamInfo(function, index, &offset, &size) == Status::Success; ++index) {
     declared += concat(index ? ", " : "", size);
@@ -179,6 +181,7 @@ LaunchParams::LaunchParams(const LaunchTarget& target, const Submission& submiss
   }
   if (command.kind == Command::Kind::Fill) {
     auto [destination, nbytes, pattern, width] = submission.args<FillArgs>(command);
+    // Repeat the pattern across 8 bytes.
     for (; width < 8; width *= 2) pattern |= pattern << 8 * width;
     set_copy_fill(target, destination, 0, nbytes, pattern);
     return;
@@ -192,6 +195,7 @@ LaunchParams::LaunchParams(const LaunchTarget& target, const Submission& submiss
   word_count = signature.words;
   std::copy_n(submission.block(command), word_count, words);
   words[offsetof(Launch, fault) / sizeof(Word)] = target.fault_log;
+  // A generated kernel takes the whole argument block by value, and a native one each parameter.
   arguments_[0] = words;
   if (signature.native) {
     for (size_t slot = 0; slot < signature.parameters.size(); ++slot) {

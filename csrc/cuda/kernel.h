@@ -1,4 +1,4 @@
-// Loaded kernels, and a command as the call of one.
+// Loaded kernels, and the translation of a command into the parameters of a kernel launch.
 #pragma once
 
 #include "core/base/abi.h"
@@ -8,53 +8,60 @@
 
 namespace ferrule::cuda {
 
-// The most that every GPU lets a kernel declare as __shared__. A generated kernel with more keeps
-// its static arrays at the start of its dynamic shared memory: see _compile/emit/cuda.py.
+// The most static __shared__ memory that a kernel may declare. A generated kernel that needs more
+// puts its static arrays at the start of its dynamic shared memory: see _compile/emit/cuda.py.
 inline constexpr uint32_t kMaxStaticShared = 48 << 10;
 
+// Owns a CUmodule. The constructor and methods need the context to be current, and throw Compile.
 struct Kernel final : Executable {
   Kernel(Context owner, const std::string& image, const std::string& entry);
   ~Kernel() override;
 
-  // Refuses a native kernel whose parameters are not those of its signature.
+  // Throws if a native kernel's parameters differ in number or size from its signature's.
   void check_parameters(const std::string& entry, const Signature& signature) const;
-  // Lets its launches use up to `limit` bytes in all. Refuses static arrays that take more.
+  // If the kernel uses dynamic shared memory, raises its cap to `limit` bytes, static and dynamic
+  // together. Throws if its static arrays alone exceed `limit`.
   void plan_shared_memory(const Signature& signature, uint32_t limit);
 
   const Context context;
   Owned<Module, &Driver::ModuleUnload> module;
   Function function;
-  uint32_t static_bytes_in_dynamic = 0;
+  uint32_t static_bytes_in_dynamic = 0;  // see kMaxStaticShared
 };
 
-// What every call on one device needs.
+// The facts about one device that every launch needs.
 struct LaunchTarget {
   Context context;
-  bool programmatic;  // sm_90 or later
+  bool programmatic;  // has programmatic dependent launch: sm_90 or later
   uint32_t multiprocessors;
-  uint64_t fault_log;
+  uint64_t fault_log;  // the device address of the FrFaultLog of kernels/cuda/abi.h
   Function copy_fill;
 };
 
-// Copies and fills are a kernel too, so that every command is one kind of graph node and may start
-// early. With no bytes to move, it stands in for a dispatch whose grid turned out empty.
+// The kernel that does copies and fills ("mover" in a profiler). With it, every command is a kernel
+// node, which can be patched into a chain and can start early. With 0 bytes it is also the no-op
+// that replaces a dispatch whose grid is empty.
 std::unique_ptr<Kernel> load_copy_fill_kernel(Context context, bool programmatic);
 
-// publish(address, value) stores 8 bytes at once, after making all earlier writes visible to the
-// host.
+// The substitute for cuStreamWriteValue64: publish(address, value) is an 8-byte release store at
+// system scope, so a host that sees the value also sees all earlier writes.
 std::unique_ptr<Kernel> load_write_value_kernel(Context context);
 
-// One kernel launch. It points into itself, so it stays where it is made.
+// The kernel, grid and arguments that run one command. `node` points into this object, so it can be
+// neither copied nor moved.
 struct LaunchParams {
   LaunchParams(const LaunchTarget& target, const Submission& submission, const Command& command);
   LaunchParams(const LaunchParams&) = delete;
 
+  // Whether the command's kernel waits for its predecessors itself, and so may be launched with
+  // programmatic dependent launch.
   static bool may_start_early(const LaunchTarget& target, const Command& command) {
     return target.programmatic && (!command.pipeline || command.pipeline->signature.awaits);
   }
 
   NodeParams node;
-  // Together with the function, these determine all of `params`.
+  // The argument values. With `node.function` they determine the rest of `node`, the grid included,
+  // so Graph::patch compares only these two.
   Word words[kMaxBlockWords];
   size_t word_count;
 

@@ -9,8 +9,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The caller launches for itself only what is short. Nobody launches into a queue that may be full:
-// that call blocks, and holds up other threads' calls, where Ctrl-C cannot reach them.
+// Back-pressure, in entries of the driver's launch queue. A submission of up to kMaxInlineEntries
+// is launched on the caller's thread. No thread launches while more than kMaxQueuedEntries are
+// waiting: a launch into a full queue blocks inside the driver, and blocks other threads' driver
+// calls too, where Ctrl-C cannot interrupt them.
 constexpr size_t kMaxInlineEntries = 64, kMaxQueuedEntries = 256;
 constexpr std::chrono::nanoseconds kMaxSpin = 4ms, kPollInterval = 50us, kHealthCheckInterval = 2ms;
 
@@ -36,6 +38,7 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
   void* pinned;
   check(cu.MemHostAlloc(&pinned, sizeof(PinnedState), kPortableAndMapped), "pinning host memory");
   pinned_.reset(new (pinned) PinnedState{});
+  // An FrFaultLog: `claimed`, `ended` and `records`.
   const void* const log[] = {nullptr, &pinned_->ended, pinned_->faults};
   check(cu.MemAlloc(&target_.fault_log, sizeof log), "allocating the fault log");
   check(cu.MemcpyHtoDAsync(target_.fault_log, log, sizeof log, stream()), "writing the fault log");
@@ -44,7 +47,7 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
 
 Timeline::~Timeline() {
   launcher_.drain();
-  // The last serial is seen a moment before its writer has ended.
+  // The host can see the last serial just before the stream operation that wrote it has completed.
   print_failure(cu.StreamSynchronize(stream()), "closing the device");
   print_failure(cu.MemFree(target_.fault_log), "freeing the fault log");
 }
@@ -67,7 +70,8 @@ void Timeline::submit(const Submission& submission, uint64_t serial) {
   if (launch_inline) launch(serial);
 }
 
-// The running submission is not counted, so that the next is always ready behind it.
+// Counts the entries queued between the running submission and `serial`. The running submission is
+// left out, so that however large it is, the next submission can be queued behind it.
 bool Timeline::driver_has_room(uint64_t serial) const {
   const uint64_t first_waiting = std::min(ended() + 2, serial);
   return slots_[serial % kMaxInFlight].entries_before -
@@ -96,7 +100,7 @@ void Timeline::launch(uint64_t serial) {
   std::vector<OwnedEvent> events;
   std::optional<Error> launch_error;
   try {
-    // The submission may be gone.
+    // Once the device is lost, the core may have freed the submission, so do not read it.
     if (fatal_ == Status::Success) {
       if (slot.submission->timings) {
         events = encoder_.encode_timed(*slot.submission);
@@ -105,7 +109,8 @@ void Timeline::launch(uint64_t serial) {
       }
     }
   } catch (const Error& error) {
-    // If the fault was the context's, the next call fails too, and the submission never ends.
+    // `finish` throws this. If the error was sticky, `signal_end` fails too, the submission never
+    // ends, and `wait` throws DeviceLost instead.
     launch_error.emplace(error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch,
                          error.what());
   } catch (const std::bad_alloc&) {
@@ -117,7 +122,7 @@ void Timeline::launch(uint64_t serial) {
     slot.events = std::move(events);
     slot.launch_error = std::move(launch_error);
   }
-  // Sticky or not, this failure leaves the submission with no end to wait for.
+  // If the serial cannot be written, waiters would hang. So any error here loses the device.
   if (const Status status = signal_end(serial); status != Status::Success) fatal_ = status;
   lock.lock();
   launched_ = serial;
@@ -145,11 +150,13 @@ bool Timeline::drain(std::chrono::nanoseconds timeout) {
   return wait(serial, timeout) >= serial;
 }
 
-// A stream that has faulted writes nothing more, so only asking the driver shows it.
+// A stream that has faulted writes no more serials, so polling the pinned memory would hang. Only a
+// driver call reveals the fault.
 void Timeline::check_health() {
   const Clock::time_point now = Clock::now();
   if (fatal_ != Status::Success || now < next_health_check_.load()) return;
-  // A long launch may be blocked in the driver, and will itself see a fault.
+  // Skip the query during a launch, which may be blocked in the driver, and which will see any
+  // fault itself.
   const std::unique_lock encoding(encoding_mutex_, std::try_to_lock);
   if (!encoding) return;
   next_health_check_ = now + kHealthCheckInterval;
@@ -167,6 +174,7 @@ uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
   while (!has_ended()) {
     check_health();
     if (fatal_ != Status::Success && !has_ended()) {
+      // After DeviceLost the core may free its submissions, so wait until no launch is reading one.
       std::lock_guard encoding(encoding_mutex_);
       fail(Errc::DeviceLost, "the GPU faulted: ", describe(fatal_),
            "; look at unchecked and native kernels, and restart the process to use CUDA again");

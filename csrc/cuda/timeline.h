@@ -1,6 +1,8 @@
-// The stream that submissions run on, and how the host learns that they have ended: the stream
-// writes each serial to pinned memory, which is quicker to see than an event or a host function.
-// Where streams cannot write values, a kernel of one thread does.
+// The stream that submissions run on, and how the host learns that they have ended.
+//
+// After each submission the stream writes its serial to pinned host memory, which the host polls.
+// That has less latency than an event or a host function. Where cuStreamWriteValue64 is
+// unavailable, a one-thread kernel does the write.
 #pragma once
 
 #include <atomic>
@@ -14,7 +16,12 @@ namespace ferrule::cuda {
 using OwnedStream = Owned<Stream, &Driver::StreamDestroy>;
 OwnedStream make_stream();
 
-// The methods are those of Backend. It is made and destroyed with the context current.
+// `submit`, `wait` and `finish` have the contracts of Backend's. Construct and destroy it with the
+// context current.
+//
+// `submit` launches short work on the calling thread, and hands the rest to a launcher thread;
+// launches stay in serial order. If the driver refuses part of a submission, `finish` throws that
+// error. After a sticky error, `wait` throws DeviceLost.
 class Timeline {
  public:
   Timeline(Context context, bool programmatic, uint32_t multiprocessors, bool can_write_values);
@@ -24,27 +31,29 @@ class Timeline {
   void submit(const Submission& submission, uint64_t serial);
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
   std::optional<Fault> finish(uint64_t serial);
-  // Waits until the driver has all that was submitted.
+  // Waits until every submission so far is on the stream. False on a timeout.
   bool flush(std::chrono::nanoseconds timeout);
-  // Waits until all that was submitted has ended.
+  // Waits until every submission so far has ended. False on a timeout.
   bool drain(std::chrono::nanoseconds timeout);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // What the device writes: the other side is FrFaultLog in kernels/cuda/abi.h.
+  // Pinned host memory that the device writes. FrFaultLog in kernels/cuda/abi.h points into it.
   struct PinnedState {
-    std::atomic<uint64_t> ended;
-    Fault faults[kMaxInFlight];
+    std::atomic<uint64_t> ended;  // the highest serial that has ended
+    Fault faults[kMaxInFlight];   // indexed by serial % kMaxInFlight
   };
+  // A submission in flight.
   struct Slot {
     const Submission* submission = nullptr;
-    uint64_t entries_before = 0;  // of all earlier submissions
-    std::vector<OwnedEvent> events = {};
+    uint64_t entries_before = 0;          // the launch queue entries of all earlier submissions
+    std::vector<OwnedEvent> events = {};  // from Encoder::encode_timed
     std::optional<Error> launch_error = {};
   };
 
   uint64_t ended() const { return pinned_->ended.load(std::memory_order_acquire); }
+  // Call with `mutex_` held.
   bool driver_has_room(uint64_t serial) const;
   void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
@@ -53,23 +62,26 @@ class Timeline {
   void read_timings(Slot& slot);
 
   const std::unique_ptr<Kernel> copy_fill_kernel_;
-  const std::unique_ptr<Kernel> write_value_kernel_;  // null if the stream can write values
+  const std::unique_ptr<Kernel> write_value_kernel_;  // null if cuStreamWriteValue64 works
   const OwnedStream stream_ = make_stream();
   Owned<PinnedState*, &Driver::MemFreeHost> pinned_;
   LaunchTarget target_;
   Encoder encoder_{target_, stream_.get()};
 
-  std::mutex encoding_mutex_;  // held while a submission is being read
-  std::mutex mutex_;
+  // Held throughout `launch`, which reads the core's Submission. Taken before `mutex_`.
+  std::mutex encoding_mutex_;
+  std::mutex mutex_;  // guards `slots_`, `submitted_`, `launched_` and `total_entries_`
   std::condition_variable launched_one_;
   std::array<Slot, kMaxInFlight> slots_;
   uint64_t submitted_ = 0, launched_ = 0;
   uint64_t total_entries_ = 0;
-  std::atomic<Status> fatal_ = Status::Success;
+  std::atomic<Status> fatal_ = Status::Success;  // the error that lost the device
   std::atomic<Clock::time_point> next_health_check_ = Clock::time_point();
-  std::atomic<uint64_t> spun_for_ = 0;
+  std::atomic<uint64_t> spun_for_ = 0;  // the last serial that `wait` spun for: it spins only once
 
-  OwnedEvent last_event_;  // at `clock_` nanoseconds
+  // CUDA gives only the time between two events, so the profile's clock is a running sum. `clock_`
+  // is the time of `last_event_`, in nanoseconds.
+  OwnedEvent last_event_;
   uint64_t clock_ = 0;
   Worker launcher_{"ferrule-launch"};
 };

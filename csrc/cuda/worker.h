@@ -9,7 +9,8 @@
 
 namespace ferrule::cuda {
 
-// Runs tasks in order, and all of them before it is destroyed.
+// Thread-safe. It runs tasks in the order posted, and its destructor waits for all of them. Tasks
+// must not throw. An empty task stops the thread.
 class Worker {
  public:
   explicit Worker(const char* name) : thread_(name, [this] { serve(); }) {}
@@ -21,6 +22,7 @@ class Worker {
     changed_.notify_all();
   }
 
+  // Blocks until every task posted so far has run.
   void drain() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&, posted = done_ + tasks_.size()] { return done_ >= posted; });
@@ -44,7 +46,7 @@ class Worker {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;
+  std::deque<std::function<void()>> tasks_;  // the running task stays at the front
   uint64_t done_ = 0;
   Thread thread_;
 };

@@ -1,7 +1,9 @@
-// How a dispatch's arguments reach its kernel: constant memory, and addresses in a table.
+// How a dispatch's arguments reach its kernel. Its argument block (core/base/abi.h) is copied into
+// a buffer of constants, and GPU addresses go into the slots of an MTL4ArgumentTable.
 //
-// Array n is at slot n. A generated kernel finds its argument block (core/base/abi.h) at
-// kBlockSlot; a native one finds scalar n at slot n, which points into that block.
+// Parameter n, if it is an array, is at slot n. A generated kernel reads its scalars from the
+// argument block, at kBlockSlot. A native (hand-written) kernel takes parameter n at slot n even if
+// it is a scalar; that slot then points to the scalar's word in the block.
 #pragma once
 
 #include <array>
@@ -13,7 +15,8 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-// Hands out 16-byte-aligned constants from memory that the caller has sized with `footprint`.
+// A bump allocator that writes 16-byte-aligned constants into a buffer that it does not own. It
+// checks no bounds: the caller sizes the buffer by adding up `footprint`s.
 class ConstantWriter {
  public:
   explicit ConstantWriter(const Memory& memory) : host_(memory.host), address_(memory.address) {}
@@ -23,7 +26,8 @@ class ConstantWriter {
     return footprint(signature.words * sizeof(Word));
   }
 
-  // Each returns the GPU address of its copy.
+  // `push` and `push_block` return the GPU address of the copy. `push_block` also stores `fault`,
+  // the GPU address of a fault record, in the copy's Launch::fault.
   uint64_t push(const void* data, size_t nbytes) {
     std::memcpy(host_ + used_, data, nbytes);
     return skip(nbytes);
@@ -35,7 +39,7 @@ class ConstantWriter {
     return address;
   }
 
-  // Leaves room for the GPU to write in.
+  // Reserves `nbytes` for the GPU to write, and returns their GPU address.
   uint64_t skip(size_t nbytes) {
     const uint64_t address = address_ + used_;
     used_ += footprint(nbytes);
@@ -48,8 +52,9 @@ class ConstantWriter {
   size_t used_ = 0;
 };
 
-// Calls `bind(slot, address, array)` for each slot of a dispatch whose block's copy is at `copy`.
-// `array` is the parameter's range, or null if the address lies in that copy.
+// Calls `bind(slot, address, array)` for each slot that a dispatch uses. `block` is its argument
+// block on the host, and `block_address` is the GPU's copy. `array` is the range bound to the slot,
+// or null if `address` points into the argument block.
 template <class Bind>
 void for_each_slot(const Batch& batch, const Command& command, const Word* block,
                    uint64_t block_address, Bind&& bind) {
@@ -59,7 +64,8 @@ void for_each_slot(const Batch& batch, const Command& command, const Word* block
   for (const Parameter& parameter : signature.parameters) {
     if (parameter.is_array()) {
       const Range* array = &batch.ranges[(binding++)->range];
-      // An empty array may point at no buffer, which Metal refuses. Any valid address will do.
+      // An empty array's address may lie in no buffer, which Metal refuses. The kernel never reads
+      // through the slot, so bind the argument block instead.
       const bool empty = block[parameter.word + 1] == 0;
       bind(slot, empty ? block_address : block[parameter.word], empty ? nullptr : array);
     } else if (signature.native) {
@@ -70,20 +76,23 @@ void for_each_slot(const Batch& batch, const Command& command, const Word* block
   if (!signature.native) bind(kBlockSlot, block_address, nullptr);
 }
 
-// What Metal is told of a dispatch's shape.
+// A dispatch's grid, threadgroup size and threadgroup memory, in Metal's terms.
 struct Geometry {
   Geometry(const Signature& signature, const Word* block);
 
   // Metal takes lengths in multiples of 16, and 0 would leave the array unbound.
   static uint64_t threadgroup_length(Word nbytes) { return round_up(nbytes ? nbytes : 1, 16); }
 
-  bool counts_threads;  // so edge groups are partial; otherwise `grid` counts groups
+  // True for dispatchThreads: `grid` counts threads, and edge threadgroups are partial. False for
+  // dispatchThreadgroups: `grid` counts threadgroups.
+  bool counts_threads;
   MTLSize grid, group;
   std::span<const Word> threadgroup_bytes;
 };
 
-// An argument table that knows what it holds. Metal captures the slots at each dispatch, so one
-// table can be rewritten for the next.
+// Owns an MTL4ArgumentTable, and remembers its slots so as to skip redundant binds. Metal snapshots
+// the slots at each dispatch, so one table can be rewritten for the next dispatch. Not thread-safe.
+// The constructor throws OutOfMemory.
 class ArgumentTable {
  public:
   explicit ArgumentTable(id<MTLDevice> device);
@@ -95,10 +104,10 @@ class ArgumentTable {
   }
   void bind(size_t slot, MTLResourceID tensor) {
     if (slots_[slot] == ~tensor._impl) return;
-    slots_[slot] = ~tensor._impl;  // which no address is
+    slots_[slot] = ~tensor._impl;  // complemented, so that it cannot equal a GPU address
     [table_ setResource:tensor atBufferIndex:slot];
   }
-  // `copy` is where the GPU finds the command's argument block.
+  // Binds all the slots of a dispatch. See `for_each_slot`.
   void bind(const Batch& batch, const Command& command, const Word* block, uint64_t block_address);
 
   id<MTL4ArgumentTable> native() const { return table_; }

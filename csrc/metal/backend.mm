@@ -1,5 +1,16 @@
-// The Metal 4 backend. A command buffer retains nothing and orders nothing, so the core keeps a
-// submission's buffers and pipelines alive, and this file its Frame, until `finish`.
+// The Metal 4 backend. core/seam/backend.h has the contract of each method.
+//
+// A submission is one commit of one MTL4CommandBuffer:
+//   submit  takes SubmissionResources from the pool, encodes (encoder.h), commits the residency
+//           set (memory_manager.h), and commits to the queue (timeline.h).
+//   wait    waits for both the queue's event and the commit's feedback.
+//   finish  reads the fault record and the timestamps, and recycles the SubmissionResources.
+//
+// A Metal 4 command buffer retains nothing. So, until `finish`, the core keeps a submission's
+// buffers and pipelines alive, and this file keeps its SubmissionResources alive.
+//
+// Calls to `submit` never overlap, so the command buffer and the argument table need no lock. Any
+// thread may call in, so each method that calls Metal opens an autorelease pool.
 #include "core/seam/backend.h"
 
 #include <deque>
@@ -27,12 +38,13 @@ DeviceInfo describe_device(id<MTLDevice> device) {
   info.limits.max_threads_per_group = static_cast<uint32_t>(group.width);
   info.limits.max_group_size = {group.width, group.height, group.depth};
   info.limits.max_threadgroup_memory = static_cast<uint32_t>(device.maxThreadgroupMemoryLength);
-  info.limits.compute_units = 7;  // Metal does not count cores; no M-series GPU has fewer
+  info.limits.compute_units = 7;  // Metal reports no core count; M-series GPUs have 7 or more
   return info;
 }
 
 class MetalBackend final : public Backend {
  public:
+  // If `icbs_work` is not given, the first indirect command buffer (ICB) runs the trial of trial.h.
   MetalBackend(id<MTLDevice> device, std::optional<bool> icbs_work)
       : device_(device),
         info_(describe_device(device)),
@@ -74,7 +86,7 @@ class MetalBackend final : public Backend {
 
   void release(const Memory& memory) noexcept override { manager_.release(memory); }
 
-  // The residency set holds a released buffer until its next commit.
+  // The residency set retains a released buffer until the set's next commit, so commit it.
   void trim() noexcept override {
     @autoreleasepool {
       resource_pool_.clear();
@@ -118,7 +130,8 @@ class MetalBackend final : public Backend {
           resource_pool_.take(Encoder::constant_bytes(submission));
       encode(submission, *resources);
       manager_.commit();
-      // Held across the commit, since another thread may finish this serial at once.
+      // Lock before the commit: another thread may call `finish` for this serial as soon as the GPU
+      // is done, and must find the resources in `in_flight_`.
       const std::lock_guard lock(mutex_);
       timeline_.commit(command_buffer_, serial);
       in_flight_.push_back(std::move(resources));
@@ -165,22 +178,24 @@ class MetalBackend final : public Backend {
   id<MTLDevice> device_;
   const DeviceInfo info_;
   id<MTL4CommandQueue> queue_;
-  id<MTL4CommandBuffer>
-      command_buffer_;  // begun afresh for each submission; allocators hold the work
+  // Reused by every submission, whose encoded commands live in its own command allocator.
+  id<MTL4CommandBuffer> command_buffer_;
   const std::shared_ptr<const Compiler> compiler_;
   const Builtins builtins_;
   ArgumentTable table_;
   MemoryManager manager_;
+  // The fault record of all tapes and ICBs: see replay.h.
   const InternalBuffer replay_fault_;
   SubmissionResourcePool resource_pool_;
   Timeline timeline_;
-  std::optional<GpuTimer> timer_;  // from the first timed submission on
+  // Created by the first profiled submission.
+  std::optional<GpuTimer> timer_;
 
-  std::mutex trial_mutex_;
+  std::mutex trial_mutex_;  // guards `icbs_work_`
   std::optional<bool> icbs_work_;
 
-  std::mutex mutex_;
-  std::deque<std::unique_ptr<SubmissionResources>> in_flight_;  // by serial
+  std::mutex mutex_;                                            // guards `in_flight_`
+  std::deque<std::unique_ptr<SubmissionResources>> in_flight_;  // oldest serial first
 };
 
 void destroy(MetalBackend* backend) {
@@ -192,7 +207,8 @@ void destroy(MetalBackend* backend) {
 }  // namespace
 
 std::string icb_trial_failure(id<MTLDevice> device) {
-  // On a queue of its own, so that a fault costs the user's device nothing.
+  // A second backend, with its own queue, so that a GPU fault in the trial does not lose the user's
+  // device. It is told that ICBs work, so it uses them and starts no trial of its own.
   MetalBackend trial_backend(device, true);
   return compare_indirect_with_direct(trial_backend);
 }

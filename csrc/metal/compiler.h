@@ -1,4 +1,4 @@
-// MSL text to pipeline states, with the compiler that is part of macOS.
+// Compiles Metal Shading Language (MSL) source to pipeline states, with the system's MTL4Compiler.
 #pragma once
 
 #include <memory>
@@ -9,12 +9,14 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-// Thread-safe. Its methods throw Compile, with Metal's diagnostics.
+// Thread-safe. The constructor throws Unavailable. `library` and `pipeline` throw Compile, with
+// Metal's diagnostics.
 class Compiler {
  public:
   explicit Compiler(id<MTLDevice> device, MTL4CompilerDescriptor* descriptor = nil);
 
-  // One serves every Device: several compilers at once have been seen to corrupt the heap.
+  // The compiler that all Devices of the process share. Another project reports heap corruption
+  // when several MTL4Compilers are in use at once.
   static std::shared_ptr<const Compiler> shared(id<MTLDevice> device);
 
   id<MTLLibrary> library(const std::string& source, bool fast_math = false) const;

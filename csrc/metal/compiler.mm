@@ -26,10 +26,11 @@ std::shared_ptr<const Compiler> Compiler::shared(id<MTLDevice> device) {
 }
 
 id<MTLLibrary> Compiler::library(const std::string& source, bool fast_math) const {
-  // No default will do: the language follows the SDK that Python was linked with, and math is fast.
+  // Set the language version and both math options explicitly. The default version follows the SDK
+  // that the Python executable was linked with, and the default math is not IEEE-safe.
   MTLCompileOptions* options = [MTLCompileOptions new];
   options.languageVersion = MTLLanguageVersion4_0;
-  // Relaxed, unlike Fast, still honours infinities and NaN.
+  // `fast_math` means Relaxed, since MTLMathModeFast assumes that there is no infinity or NaN.
   options.mathMode = fast_math ? MTLMathModeRelaxed : MTLMathModeSafe;
   options.mathFloatingPointFunctions =
       fast_math ? MTLMathFloatingPointFunctionsFast : MTLMathFloatingPointFunctionsPrecise;

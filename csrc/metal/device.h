@@ -1,4 +1,4 @@
-// Finds the GPU, or says why this Mac cannot run the backend.
+// Finds the GPU, or throws Unavailable with the reason why this Mac cannot run the backend.
 #pragma once
 
 #include "metal/objc.h"
@@ -24,7 +24,8 @@ API_AVAILABLE(macos(26.0)) inline id<MTLDevice> system_device() {
   return device;
 }
 
-// Tries indirect command buffers on this GPU, and says what went wrong, if anything.
+// Runs the indirect command buffer (ICB) trial of trial.h on this GPU. Returns what went wrong, or
+// an empty string if ICBs work.
 API_AVAILABLE(macos(26.0)) std::string icb_trial_failure(id<MTLDevice> device);
 
 }  // namespace ferrule::metal

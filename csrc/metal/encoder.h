@@ -1,5 +1,4 @@
-// Translates one submission into an open command buffer: one compute encoder, unless an ICB or
-// timestamps call for more.
+// Translates one submission into Metal commands.
 #pragma once
 
 #include <array>
@@ -13,25 +12,29 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
+// Lives for one submission, on the submitting thread, and owns nothing but its compute encoder. It
+// uses one compute encoder, except that an indirect command buffer (ICB) may need a new one, and so
+// does each round of timestamps. Levels are separated by encoder barriers.
 class Encoder {
  public:
-  // What the device lends to each encoder in turn.
+  // The backend's objects, which each Encoder borrows in turn.
   struct Context {
     id<MTL4CommandBuffer> command_buffer;
     const Builtins& builtins;
     ArgumentTable& table;
-    uint64_t replay_fault;  // see replay.h
-    bool may_alias;         // Heap::may_alias
+    uint64_t replay_fault;  // the GPU address of the device's replay fault record: see replay.h
+    bool may_alias;         // see MemoryManager::may_alias
   };
 
-  // How much constant memory encoding `submission` takes.
+  // The size that SubmissionResources::constants must have for `submission`.
   static size_t constant_bytes(const Submission& submission);
 
-  // Begins the command buffer, and clears the frame's fault record. The destructor ends it.
+  // Begins the command buffer, and clears the submission's fault record. The destructor ends the
+  // command buffer, even after an exception.
   Encoder(const Context& context, const SubmissionResources& resources);
   ~Encoder();
 
-  // Each throws OutOfMemory if Metal gives no encoder.
+  // Call one of these, once. Both throw OutOfMemory if Metal cannot create a compute encoder.
   void encode(const Submission& submission);
   void encode_timed(const Submission& submission, const GpuTimer& timer);
 
@@ -55,11 +58,13 @@ class Encoder {
   const Context context_;
   const MTL4VisibilityOptions visibility_;
   ConstantWriter constants_;
-  uint64_t submission_fault_;
-  uint64_t fault_;  // where kernels report
+  uint64_t submission_fault_;  // the GPU address of this submission's fault record
+  // The record that kernels write: `submission_fault_`, or Context::replay_fault.
+  uint64_t fault_;
 
   id<MTL4ComputeCommandEncoder> encoder_;
-  // What that encoder was last given, so that repeats are skipped.
+  // The state last set on `encoder_`, so that redundant calls are skipped. The pointers are only
+  // compared, so they need not retain.
   struct BoundState {
     __unsafe_unretained id<MTLComputePipelineState> state = nil;
     __unsafe_unretained id<MTL4ArgumentTable> table = nil;

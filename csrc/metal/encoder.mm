@@ -10,14 +10,16 @@ API_AVAILABLE_BEGIN(macos(26.0))
 
 namespace {
 
-// Metal 3 wanted blits in whole words. Metal 4 does not say, so kernels take the rest.
+// Metal 3 requires a blit's offsets and size to be multiples of 4 bytes. Metal 4's headers do not
+// say, so anything unaligned goes to a builtin kernel.
 constexpr uint64_t kBlitAlignment = 4;
-// A blit of 4 GiB has been seen to do nothing.
+// A blit of 4 GiB is reported to do nothing, so long blits are split.
 constexpr uint64_t kMaxBlitBytes = uint64_t{1} << 31;
 
 constexpr uint64_t kBuiltinGroup = 256;
 constexpr uint64_t kMaxBuiltinThreads = 1 << 20;
 
+// An upper bound on the constants that encoding writes. A Replay holds its own argument blocks.
 size_t argument_bytes(const Submission& submission) {
   const Replay* replay = Replay::of(submission);
   if (replay && !replay->icbs().empty()) return 0;
@@ -36,6 +38,8 @@ size_t argument_bytes(const Submission& submission) {
   return nbytes;
 }
 
+// Whether the submission runs a Replay whose kernels have checks, and so may write the device's
+// replay fault record.
 bool replay_may_fault(const Submission& submission) {
   const Replay* replay = Replay::of(submission);
   return replay ? replay->may_fault()
@@ -68,24 +72,26 @@ Encoder::~Encoder() {
 }
 
 void Encoder::encode(const Submission& submission) {
-  // All kernels report to one record, so that the first fault is the one kept.
+  // If a Replay's kernels write the replay fault record, all other kernels must write it too, so
+  // that the earliest fault is the one kept.
   if (replay_may_fault(submission)) fault_ = context_.replay_fault;
   begin_encoder();
   run_levels(submission);
   if (fault_ == submission_fault_) return;
+  // Move any fault into the submission's own record, where `finish` looks for it.
   barrier();
   context_.table.bind(0, fault_);
   context_.table.bind(1, submission_fault_);
   run_builtin(context_.builtins.move_fault, 1);
 }
 
-// Commands run one at a time here, so that each interval is one command's.
+// Runs one command at a time, so that each interval between timestamps belongs to one command.
 void Encoder::encode_timed(const Submission& submission, const GpuTimer& timer) {
   uint64_t destination = constants_.skip(GpuTimer::bytes_for(*submission.batch));
   for (std::span<const uint32_t> left = submission.batch->order; !left.empty();) {
     const size_t count = std::min(left.size(), GpuTimer::kRoundCommands);
     begin_encoder();
-    run_builtin(context_.builtins.idle, 1);  // or the first stamp would read 0
+    run_builtin(context_.builtins.idle, 1);  // a timestamp with no work before it reads 0
     timer.write_timestamp(encoder_, 0);
     for (size_t n = 0; n < count; ++n) {
       barrier();
@@ -105,7 +111,8 @@ void Encoder::begin_encoder() {
   encoder_ =
       require([context_.command_buffer computeCommandEncoder], Errc::OutOfMemory, "an encoder");
   bound_ = {};
-  // Metal 4 orders nothing by itself, not even one commit after another.
+  // Wait for all earlier encoders on the queue. Metal 4 orders nothing by itself, not even one
+  // commit after another.
   [encoder_ barrierAfterQueueStages:kStages beforeStages:kStages visibilityOptions:visibility_];
 }
 
@@ -168,12 +175,15 @@ void Encoder::dispatch(const Submission& submission, uint32_t index) {
   }
 }
 
+// Runs one range of an ICB: as MTLIndirectCommandBuffers if its Replay has them, and otherwise as
+// direct dispatches.
 void Encoder::execute_indirect(const Submission& range) {
   Replay* replay = Replay::of(range);
   if (!replay || replay->icbs().empty()) return run_levels(range);
 
-  // Seen on hardware: a table, once set, overrides the buffers in an ICB, and an encoder with no
-  // pipeline runs nothing although the ICB names its own.
+  // Two precautions, from another project's notes on hardware. An argument table, once set on an
+  // encoder, overrides the ICB's own buffers, so start a new encoder. And an encoder with no
+  // pipeline state runs nothing, though the ICB's commands name theirs, so set a placeholder.
   if (bound_.table) begin_encoder();
   set_state(context_.builtins.idle, nil);
 
@@ -184,7 +194,7 @@ void Encoder::execute_indirect(const Submission& range) {
     if (optimizes || &icb != &replay->icbs().front()) barrier();
     [encoder_ executeCommandsInBuffer:icb.get() withRange:whole];
   }
-  bound_.state = nil;  // what an ICB leaves in the encoder is not documented
+  bound_.state = nil;  // the pipeline state after an ICB is undocumented, so set it again
 }
 
 void Encoder::copy(const CopyArgs& args, const Span& source, const Span& destination) {
@@ -216,7 +226,8 @@ void Encoder::fill(const FillArgs& args, const Span& destination) {
     }
     return;
   }
-  // The destination is aligned to the pattern, so every aligned word gets the same eight bytes.
+  // Repeat the pattern across 8 bytes. The destination is aligned to the pattern's width, so every
+  // aligned 8-byte word gets that same value.
   uint64_t word = args.pattern & (UINT64_MAX >> (64 - 8 * args.width));
   for (uint64_t bits = 8 * args.width; bits < 64; bits *= 2) word |= word << bits;
   const uint64_t begin = args.destination % 8, end = begin + args.nbytes;
@@ -243,7 +254,8 @@ void Encoder::set_state(id<MTLComputePipelineState> state, id<MTL4ArgumentTable>
   bound_.table = table;
 }
 
-// Lengths left by an earlier kernel are cleared, lest they count against this one's limit.
+// Also zeroes the lengths that an earlier kernel set at higher indices, which would otherwise count
+// against this kernel's threadgroup memory limit.
 void Encoder::size_threadgroup_memory(std::span<const Word> sizes) {
   for (size_t index = 0; index < std::max(sizes.size(), bound_.threadgroup_arrays); ++index) {
     const uint64_t nbytes = index < sizes.size() ? Geometry::threadgroup_length(sizes[index]) : 0;

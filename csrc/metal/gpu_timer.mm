@@ -17,7 +17,7 @@ GpuTimer::GpuTimer(id<MTLDevice> device)
 }
 
 void GpuTimer::write_timestamp(id<MTL4ComputeCommandEncoder> encoder, size_t index) const {
-  // A relaxed stamp lands only at the edge of an encoder.
+  // Precise, since others report that relaxed timestamps are taken only at an encoder's boundaries.
   [encoder writeTimestampWithGranularity:MTL4TimestampGranularityPrecise
                                 intoHeap:counters_
                                  atIndex:index];
@@ -37,7 +37,8 @@ void GpuTimer::resolve(id<MTL4CommandBuffer> command_buffer, size_t count, uint6
 }
 
 void GpuTimer::read(const uint64_t* timestamps, const Submission& submission) {
-  // A stamp with no work before it reads 0, and then stands for the one before.
+  // A timestamp with no work before it reads 0. Use the previous timestamp in its place, so that
+  // time never goes back.
   const auto next = [&] {
     latest_ = std::max(latest_, *timestamps++);
     return static_cast<uint64_t>(__uint128_t{latest_} * 1'000'000'000 / ticks_per_second_);

@@ -1,4 +1,4 @@
-// A loaded kernel: its pipeline state, and a second one for indirect command buffers.
+// A loaded kernel: its pipeline state, and a second one for indirect command buffers (ICBs).
 #pragma once
 
 #include <mutex>
@@ -11,6 +11,7 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
+// Thread-safe. The constructor throws Compile. The Compiler and the MemoryManager must outlive it.
 class Kernel final : public Executable {
  public:
   Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::string& entry,
@@ -22,7 +23,8 @@ class Kernel final : public Executable {
   }
 
   id<MTLComputePipelineState> state() const { return state_; }
-  // Built when first asked for, since most kernels never enter an ICB. Nil if Metal refuses.
+  // The pipeline state with ICB support, or nil if Metal cannot build it. It is compiled at the
+  // first call, since most kernels are never put in an ICB.
   id<MTLComputePipelineState> indirect_state(MemoryManager& manager) const;
 
  private:

@@ -12,7 +12,8 @@ Kernel::Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::stri
   if (signature.cooperative && signature.native) {
     descriptor_.requiredThreadsPerThreadgroup = MTLSizeMake(x, y, z);  // matmul2d needs it
   } else if (signature.cooperative) {
-    // Left alone, Metal may spend so many registers that the kernel's one size is refused.
+    // A cooperative kernel runs at only one threadgroup size. Without this hint, the compiler may
+    // use so many registers that the pipeline's thread limit falls below that size.
     descriptor_.maxTotalThreadsPerThreadgroup = round_up(x * y * z, kSimdWidth);
   }
   state_ = compiler.pipeline(descriptor_);
@@ -39,10 +40,11 @@ id<MTLComputePipelineState> Kernel::indirect_state(MemoryManager& manager) const
     descriptor_.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
     try {
       id<MTLComputePipelineState> state = compiler_.pipeline(descriptor_);
-      // Only the ICB will name it, which M1 and M2 have been seen not to count as a use.
+      // Make the pipeline state resident: on Metal 3, others report crashes on M1 and M2 when only
+      // an ICB refers to a pipeline state.
       if (state.supportIndirectCommandBuffers) indirect_.emplace(manager, state);
     } catch (const Error&) {
-      // Some kernels compile only without that support. They are dispatched directly.
+      // Some kernels do not compile with ICB support. Those kernels are dispatched directly.
     }
   }
   return indirect_ ? indirect_->get() : nil;

@@ -1,4 +1,4 @@
-// Shared-storage buffers, and the residency set that lets the GPU touch them.
+// Buffers and residency. On Metal 4 the GPU may touch only what is in a committed residency set.
 #pragma once
 
 #include <atomic>
@@ -12,34 +12,43 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-// Thread-safe. A Memory's handle is a retained MTLBuffer.
+// Creates and imports shared-storage MTLBuffers (there is no MTLHeap), and owns the queue's one
+// residency set. Thread-safe.
+//
+// Each Memory that it returns holds a retained MTLBuffer in `handle`, until `release`. `allocate`
+// throws OutOfMemory, and `import` throws Unavailable. Call `release` and `remove` only once no
+// committed work uses the object.
 class MemoryManager {
  public:
   MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue);
   ~MemoryManager();
 
   Memory allocate(size_t nbytes);
+  // Wraps host memory without a copy.
   Memory import(std::byte* host, size_t nbytes);
   // Shares a buffer that another library made.
   Memory import(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
   void release(const Memory& memory) noexcept;
 
-  // Counted, since one buffer may be imported twice and a set holds it once.
+  // Adds to the residency set. Additions are reference-counted, since one buffer may be imported
+  // twice and the set holds it only once. `borrowed` means that someone else owns the memory.
   void add(id<MTLAllocation> allocation, bool borrowed = false);
-  // The set lets go at its next commit. That is now if the allocation is borrowed, or if enough
-  // `nbytes` are waiting for one.
+  // Undoes one `add`. The set retains the allocation until the set's next commit, so this commits
+  // at once if the memory is borrowed, or if the `nbytes` of uncommitted removals reach
+  // kMaxRemovedBytes.
   void remove(id<MTLAllocation> allocation, uint64_t nbytes = 0) noexcept;
 
-  // Makes everything allocated or imported so far resident. Call it before each queue commit.
+  // Commits the residency set, if it has changed. Call this before each commit to the queue.
   void commit();
 
-  // Whether some host page may have two GPU addresses, which a barrier has to be told.
+  // True once any host memory has been imported. Two imports can give one page two GPU addresses,
+  // so barriers then need MTL4VisibilityOptionResourceAlias.
   bool may_alias() const { return imported_.load(std::memory_order_relaxed); }
 
   static id<MTLBuffer> buffer_of(const Memory& memory) {
     return (__bridge id<MTLBuffer>)memory.handle;
   }
-  // Where `address`, which lies in `memory`, is in that buffer.
+  // The offset of a GPU address in the MTLBuffer of `memory`.
   static uint64_t offset_of(const Memory& memory, uint64_t address) {
     return address - buffer_of(memory).gpuAddress;
   }
@@ -58,11 +67,11 @@ class MemoryManager {
   id<MTLResidencySet> residency_set_;
   std::unordered_map<const void*, Member> members_;
   bool uncommitted_ = false;
-  uint64_t removed_bytes_ = 0;  // removed, but not yet committed
+  uint64_t removed_bytes_ = 0;  // since the set's last commit
   std::atomic<bool> imported_{false};
 };
 
-// Memory that the backend keeps for itself.
+// Owns a buffer for the backend's own use, such as constants or a fault record.
 class InternalBuffer {
  public:
   InternalBuffer(MemoryManager& manager, size_t nbytes)
@@ -78,7 +87,7 @@ class InternalBuffer {
   const Memory memory_;
 };
 
-// Keeps a pipeline, an ICB or a tensor alive and resident.
+// Keeps a pipeline state, an indirect command buffer or a tensor alive and in the residency set.
 template <class Object>
 class Resident {
  public:

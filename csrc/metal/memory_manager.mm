@@ -21,12 +21,13 @@ MemoryManager::MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue) :
 MemoryManager::~MemoryManager() { commit(); }
 
 Memory MemoryManager::allocate(size_t nbytes) {
-  // Metal's validation layer aborts on such a length instead of returning nil.
+  // Metal's validation layer aborts on a length above the maximum, instead of returning nil.
   if (nbytes > device_.maxBufferLength) {
     fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: one Metal buffer holds at most ",
          device_.maxBufferLength, "; split the tensor");
   }
-  // Metal would grant more, then page until command buffers time out.
+  // Metal allocates beyond the recommended working set, and then pages until command buffers time
+  // out. Before refusing, commit the residency set, which frees the buffers removed from it.
   const uint64_t most = device_.recommendedMaxWorkingSetSize;
   if (device_.currentAllocatedSize + nbytes > most) commit();
   const uint64_t in_use = device_.currentAllocatedSize;
@@ -104,7 +105,7 @@ void MemoryManager::remove(id<MTLAllocation> allocation, uint64_t nbytes) noexce
   const std::lock_guard lock(mutex_);
   const auto member = members_.find((__bridge const void*)allocation);
   if (--member->second.count > 0) return;
-  // The owner of borrowed pages may unmap them as soon as this returns.
+  // Borrowed memory must leave the set now: its owner may unmap it as soon as this returns.
   const bool borrowed = member->second.borrowed;
   members_.erase(member);
   [residency_set_ removeAllocation:allocation];

@@ -1,7 +1,8 @@
-// The meeting of C++ and Objective-C: pools, strings and errors.
+// Objective-C helpers for the Metal backend: autorelease pools, strings and errors.
 //
-// Everything that touches Metal 4 stands between API_AVAILABLE_BEGIN and API_AVAILABLE_END, so that
-// one binary also loads on an older macOS. These files define no Objective-C class.
+// Every use of Metal 4 lies between API_AVAILABLE_BEGIN and API_AVAILABLE_END, so that the same
+// binary also loads on an older macOS. The backend must define no Objective-C class: the stand-in
+// in tests/metal_sim could not load it.
 #pragma once
 
 #import <Metal/Metal.h>
@@ -17,8 +18,9 @@
 
 namespace ferrule::metal {
 
-// Runs `body` in an autorelease pool, which a caller's thread may not have. An exception that
-// leaves @autoreleasepool skips the drain, so it is carried out by hand.
+// Runs `body` in an autorelease pool, since Python's threads have none. @autoreleasepool does not
+// drain when a C++ exception passes through it, so the exception is caught inside and rethrown
+// outside.
 template <class Body>
 auto with_autorelease_pool(Body&& body) {
   std::exception_ptr error;
@@ -41,14 +43,15 @@ inline std::string describe(NSError* error) {
   return error ? error.localizedDescription.UTF8String : "Metal gave no reason";
 }
 
-// Metal's factories return nil when they fail.
+// Returns `object`, or throws `code` if it is nil, which is how Metal's factories fail.
 template <class Object>
 Object require(Object object, Errc code, const char* what, NSError* error = nil) {
   if (!object) fail(code, "Metal could not create ", what, ": ", describe(error));
   return object;
 }
 
-// Copies and fills run in the blit stage, and a barrier orders only the stages that it names.
+// The stages that every barrier names, on both sides. A barrier orders only the stages that it
+// names, and copies and fills run in the blit stage.
 API_AVAILABLE(macos(26.0)) inline constexpr MTLStages kStages = MTLStageDispatch | MTLStageBlit;
 
 constexpr uint64_t round_up(uint64_t value, uint64_t unit) {

@@ -23,8 +23,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-typedef id<MTL4ComputeCommandEncoder>
-    ComputeEncoder;  // clang checks a `using` before it is annotated
+// Not `using`, whose availability clang checks before it applies API_AVAILABLE_BEGIN.
+typedef id<MTL4ComputeCommandEncoder> ComputeEncoder;
 
 constexpr const char* kProbeSource = R"msl(
 #include <metal_stdlib>
@@ -54,14 +54,15 @@ double seconds_of(Body&& body) {
   return Seconds(Clock::now() - start).count();
 }
 
-// A queue that reports on each commit and, unlike Timeline, carries on after a fault.
+// A minimal Metal 4 setup with one small buffer. It reports how each commit ended and, unlike
+// Timeline, carries on after a failed commit.
 class Harness {
  public:
   static constexpr size_t kBytes = 128;
 
   struct Outcome {
-    std::string error;  // empty if it went well
-    bool signalled;
+    std::string error;  // empty on success
+    bool signalled;     // whether the queue signalled its event after the commit
   };
 
   explicit Harness(id<MTLDevice> device)
@@ -102,7 +103,7 @@ class Harness {
                                                                          timeoutMS:1000] != NO};
   }
 
-  // Runs one thread of a kernel on `memory`, whose first word is `argument`.
+  // Stores `argument` in the first word of `memory`, and runs one thread of a kernel on `memory`.
   Outcome run_kernel(id<MTLComputePipelineState> state, uint64_t argument) {
     std::memcpy(memory->host, &argument, sizeof argument);
     return run([&](ComputeEncoder encoder) {
@@ -113,7 +114,7 @@ class Harness {
     });
   }
 
-  // Empty if a small fill works.
+  // Runs a small fill. Returns what went wrong, or an empty string.
   std::string try_fill(Seconds timeout) {
     memory->host[0] = std::byte{0};
     const auto fill = [&](ComputeEncoder encoder) {
@@ -130,7 +131,7 @@ class Harness {
     return pipelines_.emplace_back(compiler_.pipeline(descriptor));
   }
 
-  // Slot 0 starts out as `memory`.
+  // Slot 0 is initially bound to `memory`.
   ArgumentTable& table() { return table_; }
 
   id<MTL4CommandQueue> queue;
@@ -223,13 +224,14 @@ std::string icbs(id<MTLDevice> device) {
                          : failure + ", so their commands are dispatched directly";
 }
 
-// The backend's own way with an ICB, unless one of these is changed.
+// How a probe uses its indirect command buffer (ICB). The defaults are what the backend does.
 struct IcbUse {
   bool sets_table = false, pipeline_resident = true;
   size_t offset = 0;
 };
 
-// Has an ICB mark one byte of its own buffer, and says where the mark went.
+// Runs an ICB whose one command sets a byte of the ICB's own buffer, and says where the write
+// landed.
 std::string mark_by_icb(id<MTLDevice> device, const IcbUse& use) {
   Harness harness(device);
   const InternalBuffer own(harness.manager, use.offset + Harness::kBytes);
@@ -286,7 +288,7 @@ std::string archive(id<MTLDevice> device) {
       [device newPipelineDataSetSerializerWithDescriptor:capture];
   const Compiler compiler(device, descriptor);
 
-  // Code that macOS cannot have in its own cache.
+  // The clock makes the source unique, so that it misses the system's shader cache.
   const std::string source =
       concat("#include <metal_stdlib>\nkernel void fresh(device float* x [[buffer(0)]]) {\n",
              "  x[0] = metal::sin(x[1]) + ", Clock::now().time_since_epoch().count() % 9999991,

@@ -1,7 +1,11 @@
-// What a tape or a range of an ICB builds once, so that running it writes no constant again.
+// What is built once for a batch that runs many times: a tape, or a range of an indirect command
+// buffer (ICB). A command is "fixed" if it is a dispatch that no Param reaches. Fixed commands have
+// their argument blocks written here once, and never for a replay.
 //
-// The argument blocks outlive any one submission, so their kernels report to a fault record that
-// belongs to the device. Each submission ends by moving what is there into its own.
+// An argument block holds the address of a fault record. These blocks outlive any one submission,
+// so they cannot name a submission's record, and name the device's "replay fault record" instead. A
+// submission that may have written that record ends with Builtins::move_fault, which moves it into
+// the submission's own record.
 #pragma once
 
 #include <deque>
@@ -14,11 +18,14 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
+// Owns the argument blocks, and either argument tables or ICBs. Once built it is immutable, except
+// for `wants_optimizing`, which only the submitting thread touches. Building throws OutOfMemory.
 class Replay final : public Prepared {
  public:
   using Icb = Resident<id<MTLIndirectCommandBuffer>>;
 
-  // Copies the argument blocks, with `fault` in each. Call one of the next two on the result.
+  // Copies the fixed commands' argument blocks, with `fault`, the GPU address of the replay fault
+  // record, in each. Then call `build_icbs` or `build_tables`.
   Replay(MemoryManager& manager, const Batch& batch, uint64_t fault);
   ~Replay() override;
 
@@ -26,21 +33,24 @@ class Replay final : public Prepared {
     return static_cast<Replay*>(submission.prepared.get());
   }
 
-  // An argument table for each dispatch that does not vary.
+  // Builds an argument table for each fixed command.
   void build_tables(id<MTLDevice> device, const Batch& batch);
-  // False, with nothing built, if some command cannot be in an MTLIndirectCommandBuffer.
+  // Encodes the batch into MTLIndirectCommandBuffers. Returns false, and builds none, if some
+  // command cannot be in an ICB.
   bool build_icbs(id<MTLDevice> device, MemoryManager& manager, const Batch& batch);
 
   // The table of `batch.commands[index]`, or nil if its arguments are bound for each run.
   id<MTL4ArgumentTable> table(size_t index) const {
     return index < tables_.size() ? tables_[index] : nil;
   }
-  // The whole batch in order, with a barrier wanted between each two; or none.
+  // The ICBs that together hold the batch, or none. Execute them in order, with a barrier between
+  // one and the next.
   const std::deque<Icb>& icbs() const { return icbs_; }
-  // Whether any kernel of the batch checks its indices.
+  // Whether any kernel of the batch has a run-time check, such as a bounds check.
   bool may_fault() const { return may_fault_; }
 
-  // Optimizing is GPU work, so the first submission that executes the ICBs does it.
+  // optimizeIndirectCommandBuffer is itself a GPU command, so the first submission that executes
+  // the ICBs encodes it, and clears this flag.
   bool wants_optimizing = false;
 
  private:
@@ -48,7 +58,8 @@ class Replay final : public Prepared {
               uint32_t index);
 
   std::optional<InternalBuffer> blocks_;
-  std::vector<uint64_t> block_addresses_;  // by command: its block's address, or 0 if it varies
+  // For each command, the GPU address of its argument block, or 0 if the command is not fixed.
+  std::vector<uint64_t> block_addresses_;
   std::vector<id<MTL4ArgumentTable>> tables_;
   std::deque<Icb> icbs_;
   bool may_fault_ = false;

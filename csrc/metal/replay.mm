@@ -9,9 +9,9 @@ API_AVAILABLE_BEGIN(macos(26.0))
 
 namespace {
 
-// Bounds the driver objects that one tape holds. Later commands are bound as they are encoded.
+// Limits the argument tables of one tape. Commands beyond this many are bound at each replay.
 constexpr size_t kMaxTables = 16384;
-// The smallest limit in Apple's tables.
+// The lowest limit on an ICB's length for any GPU family in Apple's Feature Set Tables.
 constexpr size_t kMaxIcbCommands = 16384;
 
 bool is_fixed(const Command& command) { return command.pipeline && !command.varies; }
@@ -30,7 +30,7 @@ bool fits_icb(MemoryManager& manager, const Batch& batch, const Command& command
   bool fits =
       state && group.width * group.height * group.depth <= state.maxTotalThreadsPerThreadgroup;
   for_each_slot(batch, command, block, 0, [&](size_t, uint64_t address, const Range* array) {
-    // An ICB keeps 32 bits of an offset.
+    // On Metal 3, others report that setKernelBuffer truncates its offset to 32 bits.
     if (array) fits &= MemoryManager::offset_of(array->buffer->memory, address) <= UINT32_MAX;
   });
   return fits;
@@ -107,7 +107,8 @@ bool Replay::build_icbs(id<MTLDevice> device, MemoryManager& manager, const Batc
     for (size_t n = 0; n < count; ++n) {
       const uint32_t index = batch.order[first + n];
       id<MTLIndirectComputeCommand> target = [icb indirectComputeCommandAtIndex:n];
-      // A barrier holds back only the command that has it, so every consumer gets one.
+      // setBarrier makes only its own command wait for the earlier commands. So every command above
+      // this ICB's lowest level needs one, not just the first command of each level.
       if (batch.commands[index].level > lowest) [target setBarrier];
       encode(target, manager, batch, index);
     }

@@ -1,4 +1,4 @@
-// What one submission holds while it is in flight, and the pool that recycles it.
+// The Metal objects that one submission needs while it is in flight, and a pool that recycles them.
 #pragma once
 
 #include <memory>
@@ -11,11 +11,13 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
-// Frames share no buffer, since the host may not write one while the GPU writes any part of it.
+// A command allocator and a buffer of constants. Each submission has a whole buffer to itself,
+// since Metal leaves it undefined for the host to write a buffer while the GPU writes any part of
+// that buffer. The constructor throws OutOfMemory.
 struct SubmissionResources {
   SubmissionResources(id<MTLDevice> device, MemoryManager& manager, size_t constant_bytes);
 
-  // The submission's fault record opens its constants, and its timestamps, if any, come next.
+  // The layout of `constants`: the fault record, then any timestamps, then the arguments.
   static constexpr size_t kTimestampsOffset = 32;
   const Fault& fault() const { return *reinterpret_cast<const Fault*>(constants->host); }
   const uint64_t* timestamps() const {
@@ -23,20 +25,20 @@ struct SubmissionResources {
   }
 
   const InternalBuffer constants;
-  const Submission* timed = nullptr;  // the submission, if it wants timings
+  const Submission* timed = nullptr;  // the submission if it is profiled, and otherwise null
   id<MTL4CommandAllocator> allocator;
 };
 
-// Thread-safe. It grows with the work in flight, so taking a frame never waits for the GPU.
+// Thread-safe. `take` allocates when nothing idle is large enough, so it never waits for the GPU.
 class SubmissionResourcePool {
  public:
   SubmissionResourcePool(id<MTLDevice> device, MemoryManager& manager)
       : device_(device), manager_(manager) {}
 
   std::unique_ptr<SubmissionResources> take(size_t constant_bytes);
-  // The GPU has finished with `frame`.
+  // Resets the command allocator, so the GPU must have finished the submission.
   void recycle(std::unique_ptr<SubmissionResources> resources);
-  // Frees the idle frames.
+  // Frees all idle resources.
   void clear();
 
  private:

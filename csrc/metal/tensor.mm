@@ -5,7 +5,7 @@ API_AVAILABLE_BEGIN(macos(26.0))
 
 namespace {
 
-// By number, so that the SDK of macOS 26.0 can build this.
+// MTLTensorDataType values, written as numbers since the macOS 26.0 SDK has no names for them.
 constexpr NSInteger kInt4 = 143, kFloat8E4M3 = 142;
 
 [[noreturn]] void refuse_tensor_type(const char* type, const char* version) {
@@ -36,7 +36,8 @@ MTLTensorDataType data_type(const TensorLayout& layout) {
   }
 }
 
-// Metal lists axes innermost first. Strides are always set: the size query faults without them.
+// Metal lists axes innermost first, the reverse of NumPy. Strides are always set, since
+// tensorSizeAndAlignWithDescriptor is reported to crash without them.
 MTLTensorDescriptor* describe_tensor(const TensorLayout& layout, MTLResourceOptions options) {
   const std::vector<NSInteger> extents(layout.shape.rbegin(), layout.shape.rend());
   std::vector<NSInteger> strides(extents.size());

@@ -1,7 +1,8 @@
-// Commits to the queue, and learns how each commit ended.
+// Commits command buffers to the queue, and tracks which have ended and whether they failed.
 //
-// A shared event says that work is over but not whether it went well. Commit feedback says that,
-// and may come before or after the event. A serial has ended once both have spoken.
+// Metal 4 has two signals of completion. The queue's shared event says that work is over, but not
+// whether it succeeded. The commit's feedback handler gets the error, if any, and may run before or
+// after the event is signalled. A serial has ended once both have arrived.
 #pragma once
 
 #include <chrono>
@@ -12,22 +13,25 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
 
+// Thread-safe, except that calls to `commit` must not overlap. The first failed commit loses the
+// device for good.
 class Timeline {
  public:
   Timeline(id<MTLDevice> device, id<MTL4CommandQueue> queue);
 
-  // Throws DeviceLost, and commits nothing, after a fault.
+  // Once any commit has failed, this throws DeviceLost and commits nothing.
   void commit(id<MTL4CommandBuffer> command_buffer, uint64_t serial);
-  // As Backend::wait. Whoever hears of a fault frees what the queue was using, so the news is held
-  // back until the commits behind the failed one have reported too, or have had time to.
+  // As Backend::wait. A caller that sees DeviceLost may destroy the device, and free memory that
+  // commits behind the failed one are still using. So, here and in `commit`, the throw is delayed
+  // until every commit has delivered its feedback, or until kDrainTime after the failure.
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
 
  private:
   struct FeedbackState;
 
   id<MTL4CommandQueue> queue_;
-  const std::shared_ptr<FeedbackState>
-      state_;  // shared with handlers, which may outlive this object
+  // Shared with the feedback handlers, which may outlive this object.
+  const std::shared_ptr<FeedbackState> state_;
 };
 
 API_AVAILABLE_END

@@ -41,7 +41,8 @@ struct Timeline::FeedbackState {
       failure = concat("Metal failed submission ", serial, " with code ", error.code, " (",
                        describe(error), "): ", explain(error.code));
       drain_deadline = Clock::now() + kDrainTime;
-      // The queue may never signal again, and a waiter may be asleep on the event.
+      // The queue may never signal the event after a failure, so wake any thread that is blocked in
+      // waitUntilSignaledValue.
       event.signaledValue = UINT64_MAX;
     }
     changed.notify_all();
@@ -49,19 +50,21 @@ struct Timeline::FeedbackState {
 
   bool failed() const { return !failure.empty(); }
 
-  // Throws the fault once the queue has drained, or returns at `deadline`.
+  // Throws DeviceLost once every commit has delivered its feedback, or at `drain_deadline`. Returns
+  // instead if `deadline` comes first.
   void raise_when_drained(std::unique_lock<std::mutex>& lock, Clock::time_point deadline) {
     changed.wait_until(lock, std::min(deadline, drain_deadline), [&] { return unreported == 0; });
     if (unreported == 0 || Clock::now() >= drain_deadline) fail(Errc::DeviceLost, failure);
   }
 
-  id<MTLSharedEvent> event;  // private, since its value frees memory
-  std::mutex mutex;
+  // Never exposed to users: its value decides when memory may be reused.
+  id<MTLSharedEvent> event;
+  std::mutex mutex;  // guards the members below
   std::condition_variable changed;
   uint64_t succeeded = 0;           // every serial up to this one has reported success
-  std::set<uint64_t> out_of_order;  // those that did so out of turn
-  size_t unreported = 0;
-  std::string failure;
+  std::set<uint64_t> out_of_order;  // later serials that have reported success already
+  size_t unreported = 0;            // commits whose feedback has not arrived
+  std::string failure;              // the message of the first failed commit, or empty
   Clock::time_point drain_deadline;
 };
 
@@ -77,7 +80,8 @@ void Timeline::commit(id<MTL4CommandBuffer> command_buffer, uint64_t serial) {
     while (state->failed()) state->raise_when_drained(lock, Clock::time_point::max());
     ++state->unreported;
   }
-  // Options that are used again report only their first commit.
+  // New options for each commit: others report that a reused MTL4CommitOptions gives feedback only
+  // for its first commit.
   MTL4CommitOptions* options = [MTL4CommitOptions new];
   [options addFeedbackHandler:^(id<MTL4CommitFeedback> feedback) {
     @autoreleasepool {

@@ -7,7 +7,8 @@
 namespace ferrule::metal {
 namespace {
 
-// It leans on all that an ICB's command carries, and no two steps commute.
+// The result depends on everything that an ICB's command holds: buffers, constants, threadgroup
+// memory and the grid. It also changes if any two steps run out of order.
 constexpr const char* kTrialSource = R"msl(
 #include <metal_stdlib>
 
@@ -25,6 +26,7 @@ kernel void stir(device const uint* x [[buffer(0)]], device uint* y [[buffer(1)]
 
 constexpr uint32_t kGroup = 64, kGroups = 16, kElements = kGroup * kGroups, kSteps = 16;
 
+// Builds batches by hand, and submits them straight to a backend.
 class Trial {
  public:
   explicit Trial(Backend& backend) : backend_(backend) {
@@ -39,11 +41,12 @@ class Trial {
   }
   ~Trial() { backend_.release(buffer_->memory); }
 
-  // With no `reuse`, the inner commands are dispatched directly.
+  // Returns the buffer's final contents. The inner batch runs as an ICB, or as direct dispatches if
+  // `reuse` is empty.
   std::vector<uint32_t> run(std::optional<Reuse> reuse) {
     const auto inner = std::make_shared<Batch>(), outer = std::make_shared<Batch>();
     for (uint32_t step = 0; step < kSteps; ++step) add_step(*inner, step);
-    // Between direct dispatches, so that an argument table has been in use.
+    // Direct dispatches surround the ICB, so that an argument table is in use just before it.
     add_step(*outer, kSteps + 1);
     outer->indirect.push_back({inner, reuse ? backend_.prepare(*inner, *reuse) : nullptr, {}});
     add(*outer, Command::Kind::Indirect);
@@ -59,7 +62,7 @@ class Trial {
   }
 
  private:
-  // Each command has a level of its own.
+  // Gives each command a level of its own, so that barriers separate all the commands.
   static Command& add(Batch& batch, Command::Kind kind) {
     Command& command = batch.commands.emplace_back();
     command.kind = kind;
@@ -68,7 +71,8 @@ class Trial {
     return command;
   }
 
-  // Steps take turns between the halves of the buffer, and between the two kinds of grid.
+  // Each step reads the half of the buffer that the previous step wrote, and writes the other half.
+  // Two steps in three have a partial last threadgroup, which covers both kinds of dispatch.
   void add_step(Batch& batch, uint32_t step) const {
     Command& command = add(batch, Command::Kind::Dispatch);
     command.pipeline = &pipeline_;
