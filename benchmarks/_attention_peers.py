@@ -1,4 +1,4 @@
-"""A row of attention.py: ferrule against each of SDPA's kernels, which run in a CUDA graph."""
+"""One row of attention.py: ferrule against each of torch's SDPA kernels."""
 
 from functools import partial
 from itertools import product
@@ -22,7 +22,7 @@ TYPES = {"cuda": [torch.bfloat16], "cpu": [torch.bfloat16, torch.float32]}
 
 
 def exact(q, keys, values):
-    """The rows of `q` are the last positions of the cache."""
+    """Causal attention in float64. The rows of `q` are the last positions of the cache."""
     (rows, _, dim), length = q.shape, keys.shape[1]
     positions = torch.arange(length, device=q.device)
     unseen, heads = positions > positions[-rows:, None], []
@@ -34,7 +34,7 @@ def exact(q, keys, values):
 
 
 def measure(dev, name, rows, length, dim, rounds):
-    """Decode takes turns with copies of the cache, so that each is read from memory."""
+    """Prints one row. Decode cycles through copies of the KV cache, to read each from memory."""
     device, (copies, repeats) = dev.backend, (4, 40) if rows == 1 else (1, 4)
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
     q, cache = normal(rows, HEADS, dim), normal(2, KV_HEADS, length, dim)

@@ -1,4 +1,8 @@
-"""The peers of dispatch.py. Each yields (name, run, read): each kernel of `run` adds 1."""
+"""The peers of dispatch.py.
+
+Each `with_*` function yields (name, run, read). `run(turn)` launches CHAIN kernels, which add CHAIN
+in all to each element of the array that `read()` returns.
+"""
 
 from functools import partial
 
@@ -13,14 +17,14 @@ def start():
 
 
 def scalars(turn):
-    """Two that sum to 2, and that differ from those of the turn before."""
+    """Two scalars that sum to 2, and change each turn, so that no turn repeats the last one."""
     return 1.0 + turn % 7, 1.0 - turn % 7
 
 
 def with_numpy():
     x, y, b = start()
 
-    def run(_, add=np.add):  # a keyword, and looking `add` up, would each slow it
+    def run(_, add=np.add):  # an `out=` keyword or a global lookup would slow NumPy
         for _ in PAIRS:
             add(x, b, y)
             add(y, b, x)
@@ -55,7 +59,7 @@ def with_warp():
 
 
 def in_cuda_graphs(name, axpy):
-    """`axpy(out, a, b, s)` in a graph of one chain, and in one of a chain on each of 8 streams."""
+    """Yields two CUDA graphs of `axpy(out, a, b, s)`: one chain, and 8 chains on 8 streams."""
     import torch
 
     from _torch_graphs import capture

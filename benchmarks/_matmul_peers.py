@@ -1,4 +1,4 @@
-"""The rows of matmul.py that set ferrule's products against torch's, which run in a CUDA graph."""
+"""The rows of matmul.py that compare ferrule's products with torch's, run in a CUDA graph."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ REPEATS = 24
 
 
 def float_product(dev, rounds, rows, columns, depth, result=torch.bfloat16, copies=1):
-    """Two bf16 operands. With enough `copies` of the weights, each is read from memory."""
+    """A product of bf16 operands. Cycling through `copies` of the weights defeats the cache."""
     normal = partial(torch.randn, dtype=torch.bfloat16, device=dev.backend)
     x, w = normal(rows, depth), normal(columns, depth)
     weights = [w.clone() for _ in range(copies)]
@@ -39,7 +39,7 @@ def float_product(dev, rounds, rows, columns, depth, result=torch.bfloat16, copi
 
 
 def int_products(dev, rounds, n):
-    """torch is given its best layout, a column-major `b`, for both of ours."""
+    """int8 products with `b` in both layouts. torch always gets its best one, column-major."""
     a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, device=dev.backend)
     scales = torch.rand(n, device=dev.backend)
     want = (a.double() @ b.double().T).float() * scales
@@ -52,7 +52,7 @@ def int_products(dev, rounds, n):
         compiled = torch.compile(scaled_product, fullgraph=True, dynamic=False, options=options)
         return _torch_graphs.timed(lambda _: compiled(a, b, scales), REPEATS, dev.backend, check)
 
-    # Inductor's own product takes the scale into its epilogue. cuBLAS's needs a second kernel.
+    # Inductor's own matmul fuses the scale into its epilogue. cuBLAS needs a second kernel for it.
     own_product = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
     peers = forms_of_peer(
         {

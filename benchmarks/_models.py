@@ -29,7 +29,7 @@ GGUF_TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 class LlamaCpp:
-    """llama-bench on the same weights. It feeds random ids, so the file needs no vocabulary."""
+    """Runs llama-bench on the same weights. It uses random ids, so the GGUF has no vocabulary."""
 
     def __init__(self, program, path, config, arrays, weights, threads):
         import gguf
@@ -63,7 +63,7 @@ class LlamaCpp:
         return tokens / row["avg_ts"]
 
     def _forms(self, tokens, *options):
-        """By name, functions that give the seconds, with each of llama.cpp's two attentions."""
+        """Timers by name, with llama.cpp's flash attention on and off. Each returns seconds."""
         return {
             f"llama.cpp, flash attention {flash}": partial(
                 self._seconds, tokens, *options, "-fa", flash
@@ -105,7 +105,7 @@ class Transformers:
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
     def logits(self, ids, last=1):
-        """In float32, after each of the `last` of `ids`."""
+        """The float32 logits at the `last` final positions of `ids`."""
         import torch
 
         ids = torch.tensor([ids], device=self.model.device)

@@ -1,4 +1,8 @@
-"""Times recorded work in turn with a peer, or with the memory's bandwidth."""
+"""Times ferrule against a peer, or against memory bandwidth, alternating between the two.
+
+A peer is another library that does the same work. Its "forms" are the ways to configure it, of
+which the fastest counts. A "timer" is a function that runs the work and returns the seconds taken.
+"""
 
 import contextlib
 import multiprocessing
@@ -13,7 +17,8 @@ import numpy as np
 import ferrule as fr
 
 HAS_TORCH = find_spec("torch") is not None
-CLEARLY_SLOWER = 1.5  # a form of a peer that takes this much longer than another is timed only once
+# A form of a peer that takes this many times as long as the fastest form is left out of the rounds.
+CLEARLY_SLOWER = 1.5
 READ = """
 // gcc keeps a vector wider than the registers in memory, which would slow the read to a third.
 #if defined(__AVX512F__)
@@ -36,7 +41,7 @@ failures = []
 
 @contextlib.contextmanager
 def attempt(name):
-    """Reports a failure in the block, and goes on to the next row. `finish` gives the verdict."""
+    """Prints an exception from the block and carries on. `finish` then exits with an error."""
     try:
         yield
     except Exception:
@@ -49,7 +54,7 @@ def finish():
 
 
 def forms_of_peer(makers):
-    """Makes each form of a peer, by name, and leaves out those that fail here."""
+    """Calls each of `makers`, and returns their timers by name, without those that raised."""
     forms = {}
     for name, make in makers.items():
         with attempt(name):
@@ -58,7 +63,7 @@ def forms_of_peer(makers):
 
 
 def timed(dev, record, repeats):
-    """A function that gives the seconds for one `record(cb, turn)`."""
+    """A timer for one `record(cb, turn)`, averaged over a tape of `repeats` of them."""
     cb = dev.command_buffer()
     for turn in range(repeats):
         record(cb, turn)
@@ -73,7 +78,7 @@ def timed(dev, record, repeats):
 
 
 def bandwidth(dev):
-    """Its name, a function that gives the seconds for one pass, and the gigabytes of a pass."""
+    """A test of memory bandwidth, as (name, timer for one pass, gigabytes moved in a pass)."""
     size = 1 << 28
     if dev.backend == "cuda" and HAS_TORCH:
         import torch
@@ -81,7 +86,7 @@ def bandwidth(dev):
         source = torch.randint(256, (4 * size,), dtype=torch.uint8, device="cuda")
         target = torch.empty_like(source)
 
-        def copy():  # not in a graph, where a copy takes another path
+        def copy():  # not in a CUDA graph, where copies take a different path
             torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(8):
@@ -102,10 +107,11 @@ def bandwidth(dev):
 
 
 def compare(name, unit, amount, ours, peers, rounds, remark=None):
-    """Prints a row: `amount` a second for `ours`, and for the fastest of `peers`, timed in turn.
+    """Prints a row: `amount` per second for `ours` and for the fastest of `peers`, timed in turn.
 
-    Each is a function that gives its seconds, and `peers` has the forms of one peer, by name. The
-    ratio is of speeds. In each round `remark(seconds)` gives more figures, by their formats.
+    `ours` is a timer, and `peers` maps the name of each form of one peer to its timer. The ratio is
+    our speed over the peer's. `remark(seconds)` is called in each round, and returns more figures
+    to print, as {format string: value}.
     """
     ours()
     trials = {}
@@ -152,7 +158,7 @@ def prepare_together(jobs):
         far_end.close()
         workers.append((name, process, pipe))
     for _, _, pipe in workers:
-        with contextlib.suppress(EOFError):  # it has died, which its exit code will show
+        with contextlib.suppress(EOFError):  # the process died, which its exit code will show
             pipe.recv()
     for name, process, pipe in workers:
         with contextlib.suppress(BrokenPipeError):

@@ -1,4 +1,4 @@
-"""Runs torch's work as ferrule's tapes run: recorded once, with no Python between its kernels."""
+"""Runs torch's work like a ferrule tape: recorded once, with no Python between its kernels."""
 
 import time
 
@@ -22,7 +22,7 @@ def capture(work, device="cuda"):
     with torch.cuda.graph(graph):
         result = work()
 
-    def replay(work=work):  # the graph has only the addresses of the tensors that `work` holds
+    def replay(work=work):  # keeps alive the tensors of `work`; the graph has only addresses
         graph.replay()
         return result
 
@@ -30,7 +30,7 @@ def capture(work, device="cuda"):
 
 
 def timed(work, repeats, device, check=None):
-    """A function that gives the seconds for one `work(turn)`, whose result must pass `check`."""
+    """A timer for one `work(turn)`, averaged over `repeats`. The last result must pass `check`."""
 
     def all_turns():
         for turn in range(repeats):
@@ -52,12 +52,12 @@ def timed(work, repeats, device, check=None):
 
 
 def share(dev, tensor):
-    """A torch tensor as ferrule's, once its values are there."""
+    """Waits for torch's pending work, and imports `tensor` into ferrule without a copy."""
     synchronize(dev.backend)
     return dev.from_dlpack(tensor)
 
 
 def check_close(got, want, tolerance):
-    """The relative L2 error is within `tolerance`."""
+    """Asserts that the relative L2 error is within `tolerance`."""
     error = float((got.double() - want.double()).norm() / want.double().norm())
     assert error <= tolerance, f"the relative error is {error:.1e}, over {tolerance:.1e}"

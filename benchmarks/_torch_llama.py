@@ -1,10 +1,11 @@
-"""Llama in torch, with every advantage that examples/llama.py takes.
+"""Llama in torch, with every optimisation that examples/llama.py has.
 
-It has joint projections and a static cache, and makes logits for the last row alone. On CUDA, all
-but attention is compiled, a prompt or a step is one graph, the next token is chosen on the device,
-and the host reads tokens as far behind as ferrule's does. Attention is a library's kernel, so it is
-left out of the compiled parts, and each of torch's kernels is tried. On the CPU, a prompt runs
-eagerly or is compiled whole, with its weights frozen so that they are packed only once.
+It has fused QKV and gate/up projections and a static KV cache, and computes logits only for the
+last row. On CUDA, everything but attention is compiled, a prefill or a decode step is one CUDA
+graph, the next token is chosen on the device, and the host reads tokens with the same lag as in
+ferrule. Attention stays outside the compiled parts, so that each of torch's attention kernels can
+be tried. On the CPU, a prefill runs eagerly or is compiled whole, with its weights frozen so that
+they are packed only once.
 """
 
 import time
@@ -100,7 +101,7 @@ class TorchLlama:
         self.slots = torch.arange(capacity, device=device)
 
     def _compiled(self, function, tuned=False):
-        """Tuning by coordinate descent also makes a product of one row a fused reduction."""
+        """Compiles on CUDA. With `tuned`, Inductor makes a one-row matmul a fused reduction."""
         if self.device != "cuda":
             return function
         options = {"coordinate_descent_tuning": tuned}
@@ -117,9 +118,9 @@ class TorchLlama:
         check_close(logits[0].cpu(), torch.from_numpy(want), TOLERANCES[self.empty.dtype])
 
     def prefill(self, prompt, backend, want, frozen_options=None):
-        """A function that gives the seconds from `prompt`, on the host, to the next token there.
+        """A timer from having `prompt` on the host to having the next token on the host.
 
-        With `frozen_options`, which are torch.compile's, the whole prompt is compiled.
+        With `frozen_options`, which are options of torch.compile, the whole prefill is compiled.
         """
         ids, positions = torch.tensor(prompt, device=self.device), self.slots[: len(prompt)]
         parts = [self._compiled(f) for f in (before_attention, after_attention, predict)]
@@ -141,7 +142,7 @@ class TorchLlama:
         return run
 
     def decode(self, prompt, count, attention, want):
-        """A function that gives the seconds for `count` tokens after the first, all on the host."""
+        """A timer for the `count` tokens after the first. Every token is read on the host."""
         plain, on_cuda = (before_attention, after_attention, predict), self.device == "cuda"
         ids = torch.tensor(prompt, device=self.device)
         token, position = ids[-1:].clone(), self.slots[len(prompt) - 1 : len(prompt)].clone()
@@ -200,7 +201,7 @@ def causal(q, keys, values):
 
 
 def causal_ungrouped(q, keys, values):
-    """For the only kernel that takes f32, which needs a KV head for each query head."""
+    """`causal` with the KV heads repeated: the only CUDA kernel that takes f32 has no GQA."""
     sharing = q.shape[1] // len(keys)
     return causal(
         q, *(t[:, None].expand(-1, sharing, -1, -1).flatten(0, 1) for t in (keys, values))
@@ -208,7 +209,7 @@ def causal_ungrouped(q, keys, values):
 
 
 def masked(backend):
-    """Attention over the whole cache, with the query heads that share a KV head as its rows."""
+    """Masked attention over the whole cache. Query heads that share a KV head become query rows."""
 
     def attend(q, keys, values, mask, used):
         with sdpa_kernel(backend):
@@ -219,7 +220,7 @@ def masked(backend):
 
 
 def split_flash(kv_heads, capacity, device):
-    """Flash attention that splits the keys and stops at those in use. A KV head is a sequence."""
+    """Split-KV flash attention over only the keys in use. Each KV head is passed as a sequence."""
     starts = torch.arange(kv_heads + 1, dtype=torch.int32, device=device)
     cache_starts = starts * capacity
 
@@ -233,7 +234,7 @@ def split_flash(kv_heads, capacity, device):
     return attend
 
 
-# By device, the attention kernels that are tried: for a step, and for a prompt in each type.
+# The attention kernels to try, by device: for a decode step, and for a prefill in each dtype.
 STEP_ATTENTION = {
     "cuda": {
         "flash": split_flash,
@@ -250,7 +251,7 @@ PROMPT_ATTENTION = {
     },
     "cpu": {torch.bfloat16: _FLASH, torch.float32: _FLASH},
 }
-# By device, the `frozen_options` that a prompt is tried with.
+# The `frozen_options` to try for a prefill, by device.
 PROMPT_COMPILATION = {
     "cuda": {"torch.compile": None},
     "cpu": {

@@ -8,7 +8,7 @@ BLOCK = 256
 
 @triton.jit
 def axpy(out, a, b, s, block: tl.constexpr, programmatic: tl.constexpr):
-    if programmatic:  # the next kernel starts now, and waits here for this one's results
+    if programmatic:  # let the next kernel start, then wait for the previous kernel's results
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     i = tl.program_id(0) * block + tl.arange(0, block)

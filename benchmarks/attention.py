@@ -1,6 +1,6 @@
 """Attention in bf16, timed in turn with each of torch's kernels, and checked against float64.
 
-There are 32 query heads and 8 KV heads. torch is told the length as a constant, and so is ferrule.
+There are 32 query heads and 8 KV heads. Both torch and ferrule get the length as a constant.
 """
 
 import argparse

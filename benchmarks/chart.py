@@ -10,11 +10,11 @@ WIDTH, LEFT, ROW = 1100, 380, 20
 DECADE = 150  # the length of a bar that is ten times faster or slower than its peer
 FASTER, SLOWER = "#54aeff", "#fb8f44"
 STYLE = "text{font:13px sans-serif;fill:#1f2328}.peer{fill:#59636e}.title{font-weight:bold}"
-YARDSTICKS = "Unwrap", "ferrule"  # in a "Peer" column, but no rivals
+YARDSTICKS = "Unwrap", "ferrule"  # baselines in a "Peer" column, which are not charted
 
 
 def comparisons():
-    """(table, work, peer, how many times faster ferrule is) for each row with a rival."""
+    """Yields (table, work, peer, ferrule's speedup) for each row that has a peer."""
     header = None
     for line in PAGE.read_text().splitlines():
         cells = [cell.strip().replace("`", "") for cell in line.strip("|").split("|")]

@@ -8,7 +8,7 @@ import ferrule as fr
 from _timing import attempt, compare, finish, timed
 
 DEPTH = 4096
-TILE, STEP = 128, 16  # a group's square of the GEMM's output, and the depth of its shared tiles
+TILE, STEP = 128, 16  # the side of a workgroup's output tile, and the tiles' depth in K
 PITCH = TILE + 4  # of a shared tile, padded against bank conflicts
 rng = np.random.default_rng(0)
 
@@ -19,7 +19,7 @@ def triad(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], s: fr.f32):
 
 
 def gemv(w: fr.In[fr.f32, 2], x: fr.In[fr.f32], out: fr.Out[fr.f32]):
-    """A SIMD group to each row."""
+    """One SIMD group computes each row."""
     row, total = fr.group_id() * 8 + fr.local_id() // 32, 0.0
     for step in range(len(x) // 32):
         column = step * 32 + fr.lane_id()
@@ -71,7 +71,7 @@ def gemm(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32):
 
 
 def measure(dev, function, inputs, scalars, want, threads, rounds, operations=None):
-    """The rate is of `operations`, or else of the bytes that the kernel reads and writes."""
+    """Prints a row in GFLOP/s if `operations` is given, and otherwise in GB/s read and written."""
     tensors = list(map(dev.tensor, inputs))
     nbytes = want.nbytes + sum(array.nbytes for array in inputs)
     repeats = 4 if operations else (1 << (29 if dev.backend == "cpu" else 33)) // nbytes + 1
@@ -97,7 +97,8 @@ def main():
     args = parser.parse_args()
     with fr.Device(args.device) as dev:
         print(f"{dev.name}; medians of {args.rounds} rounds")
-        # From memory, and then from the cache, where a check has less to hide behind.
+        # One size that streams from memory, and one that fits in cache, where stalls hide no
+        # checks.
         for size in 1 << 26, 1 << (17 if dev.backend == "cpu" else 21):
             a, b = rng.standard_normal((2, size), np.float32)
             measure(dev, triad, [a, b], [0.5], a + 0.5 * b, size, args.rounds)

@@ -1,4 +1,4 @@
-"""The CPU backend with more workers than cores, timed in turn with one worker to a core."""
+"""The CPU backend oversubscribed, with more workers than cores, against one worker per core."""
 
 import os
 
@@ -12,7 +12,7 @@ WIDTH, ROUNDS = 1024, 31
 
 
 def chain(workers):
-    """Two vectors, and a timer for short GEMVs that rotate each into the other in turn."""
+    """Returns x, y and a timer for two short GEMVs: y = roll(x), then x = roll(y)."""
     os.environ["FERRULE_THREADS"] = str(workers)
     dev = fr.Device("cpu")
     w = dev.tensor(np.roll(np.eye(WIDTH), 1, axis=0), fr.bf16)
@@ -32,7 +32,7 @@ def main():
         x, y, crowded = chain(factor * cores)
         name = f"{factor * cores} workers on {cores} cores"
         compare(name, "GEMVs/ms", 2e-3, crowded, {f"{cores} workers": usual}, ROUNDS)
-        np.testing.assert_array_equal(x.numpy(), np.arange(WIDTH))  # each replay is a full turn
+        np.testing.assert_array_equal(x.numpy(), np.arange(WIDTH))  # a replay rotates by WIDTH
         np.testing.assert_array_equal(y.numpy(), np.roll(np.arange(WIDTH), -1))
 
 

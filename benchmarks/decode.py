@@ -58,7 +58,7 @@ def prefill(model, prompt):
 
 
 def taped_prefill(model, prompt):
-    """A function that gives the same from a tape, which like a graph serves one length."""
+    """A timer like `prefill`, but replaying a tape. Like a graph, it fits one prompt length."""
     cb, length = model.dev.command_buffer(), len(prompt)
     for position in range(0, length, BATCH):
         x = model.forward(cb, position, rows=min(BATCH, length - position))
@@ -76,9 +76,10 @@ def taped_prefill(model, prompt):
 
 
 def share_of_bandwidth(limit, model, context, count):
-    """A remark on a row of decode: the bytes that its tokens must read, against the memory's rate.
+    """A `remark` for `compare`: the bytes per second that decode must read, over the bandwidth.
 
-    The cache is counted as 16-bit, as the peers keep it, and then as the f32 that it is.
+    It gives two figures: with the KV cache counted as 16-bit, as the peers store it, and as f32, as
+    ferrule stores it.
     """
     (name, one_pass, gigabytes), layer = limit, model.layers[0]
     matrices = layer.qkv, layer.out, layer.gate, layer.up, layer.down
@@ -97,7 +98,7 @@ def share_of_bandwidth(limit, model, context, count):
 
 
 def torch_prefills(config, read, prompt, want, device):
-    """For bf16 and for f32, the forms of torch's prefill."""
+    """Timers for torch's prefill, as {dtype: {name of the form: timer}}."""
     from _torch_llama import PROMPT_ATTENTION, PROMPT_COMPILATION, TorchLlama
 
     peers = {}
@@ -129,7 +130,7 @@ def on_a_checkpoint(dev, args, folder):
 
     for weights in args.weights:
         build, case = partial(Llama, dev, source.config, read, weights=weights), oracle["cases"][0]
-        checked = 48 if weights == "bf16" else 4  # rounded weights soon take another path
+        checked = 48 if weights == "bf16" else 4  # quantised models soon pick other tokens
         made = build(len(case["prompt_ids"]) + checked).generate(case["prompt_ids"], checked)
         assert list(made) == case["generated_ids"][:checked]
         peer = None

@@ -107,14 +107,14 @@ def with_unwrap():
 
 
 def time_in_turn(contestants, rounds):
-    """Microseconds per kernel, by name and round. One that gives a wrong result is dropped."""
+    """Microseconds per kernel, by name and round. A contestant with a wrong result is dropped."""
     times = {name: [] for name, _, _ in contestants}
     for turn in range(rounds):
         for name, run, read in contestants:
             if name not in times:
                 continue
             before = read and read()
-            run(2 * turn)  # the last contestant left the caches cold, and our workers asleep
+            run(2 * turn)  # warm up: the previous contestant left caches cold and workers asleep
             begin = time.perf_counter()
             run(2 * turn + 1)
             times[name].append((time.perf_counter() - begin) / CHAIN * 1e6)

@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 
 
 def matvec(dev, rounds):
-    """The matrix is several times any cache, so that each pass reads it from memory."""
+    """GEMV on a matrix several times larger than any cache, so each pass reads it from memory."""
     tile, copies = rng.standard_normal((1024, 4096), np.float32), 96
     x = dev.tensor(rng.standard_normal(4096, np.float32))
     out, (limit, one_pass, gigabytes) = dev.empty(1024 * copies, fr.f32), bandwidth(dev)

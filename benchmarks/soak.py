@@ -1,8 +1,8 @@
-"""Long runs on one device, whose time and memory are printed by tenths and should stay flat.
+"""Long runs on one device. Time and memory are printed after each tenth, and should stay flat.
 
-First come a million submissions from eight threads, and then two million dispatches with constants
-that nothing waits for. Each folds its number into a running hash, which is checked, so one that is
-lost, repeated or out of order shows.
+First come a million submissions from eight threads, and then two million dispatches with inline
+constants, committed without waiting. Each dispatch folds its number into a running hash that is
+checked, so a dispatch that is lost, repeated or out of order is detected.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def soak(dev, submissions, threads):
 
 
 def flood(dev, dispatches):
-    """Commits a thousand at a time."""
+    """Commits a thousand dispatches at a time, and waits only at the end."""
     state, log, each = (
         dev.zeros(1, fr.u32),
         dev.zeros(1, fr.u32),

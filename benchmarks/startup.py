@@ -1,8 +1,8 @@
-"""The import, and on the CPU with SmolLM2-135M, a warm start and the memory while decoding.
+"""Times `import ferrule`, and measures SmolLM2-135M's warm start and memory use on the CPU.
 
-A start is a whole process, from a folder, with kernels and files cached. If transformers is
-installed it is timed in turn with us, in the faster of bf16 and f32.
-Memory is read from /proc, so that part needs Linux.
+A warm start is a whole process, up to its first token, with the model in a local folder and the
+kernels and files cached. If transformers is installed it is timed in turn with ferrule, in the
+faster of bf16 and f32. Memory is read from /proc, so that part needs Linux.
 """
 
 import argparse

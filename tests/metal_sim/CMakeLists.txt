@@ -4,13 +4,13 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT CMAKE_CXX_COMPILER_VERSION 
 endif()
 find_package(Python COMPONENTS Interpreter REQUIRED)
 
-# GCC keeps the headers of its Objective-C runtime beside others that clang must not see.
+# GCC's Objective-C headers share a folder with headers that clang must not see, so link only objc/.
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include/objc
   OUTPUT_VARIABLE objc_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/include)
 file(CREATE_LINK ${objc_headers} ${CMAKE_CURRENT_BINARY_DIR}/include/objc SYMBOLIC)
 
-# Compiled kernels collect in this folder, until anything that shapes them changes.
+# Compiled kernels are cached in this folder, which is emptied when a file in msl/ changes.
 set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 set(compile_msl ${CMAKE_CURRENT_SOURCE_DIR}/msl/compile.py)
 file(GLOB_RECURSE msl_files CONFIGURE_DEPENDS msl/*)
@@ -21,7 +21,7 @@ add_custom_command(OUTPUT ${kernels}/stdlib.pch DEPENDS ${msl_files}
 file(GLOB sources CONFIGURE_DEPENDS src/*.mm src/*.cpp)
 add_library(metal_sim STATIC ${sources} ${kernels}/stdlib.pch)
 set_target_properties(metal_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-# No sanitizer can follow its hand-made stacks, and kernels are not instrumented either.
+# Sanitizers cannot follow the fibers' stack switches. The kernels are not instrumented either.
 set_source_files_properties(src/threads.cpp PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
 target_include_directories(metal_sim SYSTEM PUBLIC include ${CMAKE_CURRENT_BINARY_DIR}/include)
 target_include_directories(metal_sim PRIVATE msl)

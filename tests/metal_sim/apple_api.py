@@ -103,7 +103,10 @@ def metal_cpp(wheel):
 
 
 def pyobjc(wheel):
-    """It files the methods of all protocols under NSObject, and omits unremarkable ones."""
+    """Reads PyObjC's metadata, which lists every protocol's methods under NSObject.
+
+    PyObjC omits the methods whose signatures need no annotation.
+    """
     with zipfile.ZipFile(wheel) as archive:
         tree = ast.parse(archive.read("Metal/_metadata.py"))
     api = Api()
@@ -121,7 +124,7 @@ def pyobjc(wheel):
 
 
 def differences(header, wheels: Path):
-    """Yields each declaration in `header` that Apple's sources do not bear out."""
+    """Yields each declaration in `header` that Apple's sources do not confirm."""
     mine = ours(header)
     cpp = metal_cpp(next(wheels.glob("mlx_metal-*.whl")))
     bridge = pyobjc(next(wheels.glob("pyobjc_*.whl")))
@@ -137,7 +140,7 @@ def differences(header, wheels: Path):
         if cpp.parents.get(owner) != parent:
             yield f"{owner} derives from {parent} here and {cpp.parents.get(owner)} in metal-cpp"
     for name, value in mine.constants.items():
-        # This metal-cpp predates macOS 26.4, so the newest tensor types have one witness.
+        # This metal-cpp predates macOS 26.4, so only PyObjC has the newest tensor types.
         theirs = {api.constants[name] for api in (cpp, bridge) if name in api.constants}
         if theirs != {value}:
             yield f"{name} is {value} here and {theirs or 'missing'} in Apple's sources"

@@ -6,7 +6,7 @@ HAVE_METAL_SIM := $(shell test "$$(uname -sm)" = "Linux x86_64" && command -v ll
   && test -e "$$(clang++-19 --rtlib=compiler-rt -print-libgcc-file-name 2>/dev/null)" \
   && test -e /usr/include/Block.h && echo yes)
 
-# Anything that starts with this uses the stand-in as its default device.
+# A command with this prefix uses the stand-in as its default device.
 ON_STAND_IN := METAL_SIM_BUILD=$(METAL_SIM_BUILD) FERRULE_DEVICE=metal \
   PYTHONPATH=$(abspath tests/metal_sim/site) LLVM_PROFILE_FILE=$(METAL_SIM_BUILD)/counts/%m.profraw
 

@@ -1,4 +1,7 @@
-"""The backend compiles against our own Metal.h, so that header must not share a mistake with it."""
+"""The backend compiles against our own Metal.h, so a mistake in both would go unnoticed.
+
+These tests compare that header with Apple's sources, and compile the C++ for macOS.
+"""
 
 import subprocess
 import sys
@@ -41,7 +44,7 @@ def test_planted_mistakes_are_found(build):
 
 @pytest.mark.parametrize("directory", ["metal", "core", "cpu", "cuda", "bindings"])
 def test_compiles_for_apple_silicon(directory, tmp_path):
-    """For macOS 14, so that any use of Metal 4 outside a version check is an error."""
+    """Targets macOS 14, so that any use of Metal 4 outside a version check is an error."""
     sources = sorted(
         path for path in (CSRC / directory).iterdir() if path.suffix in (".cpp", ".mm")
     )

@@ -1,4 +1,4 @@
-"""What the backend tells Metal, counted call by call."""
+"""Counts the Metal calls that the backend makes."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def test_a_dispatch_costs_one_address_and_one_call(dev, sim, x, y):
         "dispatches": 100,
         "pipeline_sets": 1,
         "table_sets": 1,
-        "address_binds": 2 + 100,  # each array once, and each dispatch's constants
+        "address_binds": 2 + 100,  # each array once, and each argument block
     }
     assert (y.numpy() == mixed(range(100))).all()
 
@@ -82,7 +82,7 @@ def test_a_replay_binds_only_what_varies(dev, sim, x, y):
     tape.replay(salt=0).wait()
     sim.restart(*CALLS)
     tape.replay(salt=1).wait()
-    # The last dispatch and barrier hand over the record of a failed bounds check.
+    # The extra dispatch and barrier are move_fault, which copies out the replay fault record.
     assert sim["dispatches"] == sim["encoder_barriers"] + 1 == 100 + 1
     assert (sim["table_sets"], sim["pipeline_sets"], sim["residency_commits"]) == (100, 2, 0)
     assert sim["address_binds"] <= 3 + 2
@@ -117,7 +117,7 @@ def test_an_icb_is_a_real_one_and_is_built_once(dev, sim, x, y):
     sim.restart(*CALLS, "icb_commands", "icb_optimizes")
     execute(dev, icb, 8)
     assert (sim["icb_commands"], sim["residency_commits"], sim["icb_optimizes"]) == (8, 0, 0)
-    assert sim["dispatches"] == 1  # which hands over the record of a failed bounds check
+    assert sim["dispatches"] == 1  # move_fault, which copies out the replay fault record
 
     with dev.binder() as b:
         b.optimize_icb(icb, 0, 8)

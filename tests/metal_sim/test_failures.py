@@ -1,4 +1,4 @@
-"""What Metal may refuse, lack or break."""
+"""The backend when Metal is missing, refuses an object, or fails a commit."""
 
 import itertools
 import time

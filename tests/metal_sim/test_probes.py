@@ -1,4 +1,4 @@
-"""The probes of the self-test, against a Metal that gives kind answers and one that does not."""
+"""The self-test's probes, on a stand-in that is lenient ("kind") and on one that is strict."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The stand-in is worth something only if it fails when a step is missing. These take steps out."""
+"""The stand-in must fail when the backend omits a step. These tests remove steps, one by one."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-# The file, the text to take out, what stands in its place, and how the workload must then fail.
+# For each step: the file, the text to remove, its replacement, and the workload's expected error.
 MUTATIONS = {
     "encoder_barrier": (
         "encoder.mm",

@@ -1,6 +1,6 @@
-// A libcuda.so.1 with no GPU behind it. Memory is the host's and kernels do nothing, but it keeps
-// the rules of cuda.h on stream capture, and fails where a test asks. Every function that is not
-// here succeeds: test_cuda_driver.py defines those.
+// A libcuda.so.1 with no GPU behind it. Memory is the host's and kernels do nothing, but it
+// enforces cuda.h's rules on stream capture, and fails where a test asks. For each driver function
+// that is not defined here, test_cuda_driver.py adds a stub that succeeds.
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -11,9 +11,9 @@ enum { kRelaxed = 2, kNotReady = 600, kNotSupported = 801, kProhibited = 900, kI
 
 // What a test sets.
 int driver_version = 13000, capability = 90, can_write_values = 1, query_error, free_error;
-int capturing, captured_stream;  // some thread captures that stream, in the global mode
-int capture_is_blocking;         // the legacy stream would wait for that stream
-int stalled;                     // a submission does not end until a query finds this cleared
+int capturing, captured_stream;  // some thread is capturing `captured_stream`, in the global mode
+int capture_is_blocking;         // the legacy default stream synchronizes with `captured_stream`
+int stalled;                     // submissions end only at a cuStreamQuery after this is cleared
 
 // What a test reads.
 _Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_at_last_free;
@@ -26,6 +26,7 @@ static uint64_t stalled_serial;
 
 int thread_mode(void) { return mode; }
 
+// For calls that cuda.h prohibits during a global capture, unless the thread's mode is relaxed.
 static int unsafe_call(void) {
   if (!capturing || mode == kRelaxed) return 0;
   ++invalidated;
@@ -56,7 +57,7 @@ int cuStreamIsCapturing(void* stream, int* status) {
   return 0;
 }
 
-// NVRTC asks the driver for its cache this way.
+// NVRTC calls this to find the driver's compile cache.
 int cuGetExportTable(void** table, void* id) { return kNotSupported; }
 
 int cuDriverGetVersion(int* version) {

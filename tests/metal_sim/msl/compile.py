@@ -1,7 +1,7 @@
 """Compiles MSL for the host: `compile.py CLANG DIRECTORY`, with the source on standard input.
 
-Prints the path of a shared object in DIRECTORY, or the diagnostics, and then fails. With --prepare
-it empties DIRECTORY and precompiles the standard library into it instead.
+On success it prints the path of a shared object in DIRECTORY. Otherwise it prints the diagnostics
+and exits with 1. With --prepare it empties DIRECTORY and precompiles the standard library into it.
 
 Each source that compiled stays beside its object, so that CI can give it to Apple's compiler.
 """
@@ -19,7 +19,8 @@ FLAGS = [
     *("-nostdinc", "-isystem", HERE, "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
     *("-fsigned-char", "-ffp-contract=off", "-flax-vector-conversions=none", "-fno-math-errno"),
     *("-Xclang", "-cl-single-precision-constant", "-Xclang", "-ffloat16-excess-precision=none"),
-    # A C cast may cross address spaces here, and keeps a vector's bits. In MSL it does neither.
+    # In clang a C cast may change the address space, and reinterprets a vector's bits. In MSL it
+    # does neither, so C casts are refused.
     "-Werror=old-style-cast",
     *(f"-fsanitize={UNDEFINED},array-bounds", "-fsanitize-trap=all"),
     *("-O1", "-march=native", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
@@ -70,7 +71,7 @@ def end_of_body(source: str, start: int) -> int:
 
 
 def to_cpp(source: str) -> str:
-    """Every line keeps its number."""
+    """Rewrites MSL as C++, keeping line numbers so that diagnostics point at the source."""
     source = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), source)
     source = VECTOR.sub(r"sim::make_vector<\1, \2>(", source)
     source = re.sub(r"\breinterpret_cast\b", "sim::checked_cast", source)
@@ -78,7 +79,7 @@ def to_cpp(source: str) -> str:
     for kernel in reversed(list(KERNEL.finditer(source))):
         attributes, name, parameters = kernel.groups()
         end = end_of_body(source, kernel.end())
-        # One section holds a kernel's threadgroup variables, which measures them.
+        # A kernel's threadgroup variables share a linker section, whose bounds give their size.
         variable = (
             rf'\1__attribute__((section("sim_shared_{name}"))) static \2 sim_\3\4; '
             r"auto& \3 = *sim::shared<\2\4>(nullptr, &sim_\3);"
@@ -100,12 +101,12 @@ def prepare(clang: str, directory: str) -> None:
     os.makedirs(directory, exist_ok=True)
     for name in os.listdir(directory):
         os.remove(f"{directory}/{name}")
-    # Through an include, so that it counts as a system header.
+    # Go through an #include, so that clang treats metal_stdlib as a system header.
     with open(f"{directory}/stdlib.h", "w") as header:
         header.write("#include <metal_stdlib>\n")
     command = [clang, *FLAGS, "-x", "c++-header", header.name, "-o", f"{directory}/stdlib.pch"]
     subprocess.run(command, check=True)
-    # Only compiler-rt can round to bfloat.
+    # Kernels link with compiler-rt, since libgcc has no conversion from float to bfloat.
     builtins = subprocess.check_output([clang, "--rtlib=compiler-rt", "-print-libgcc-file-name"])
     os.symlink(builtins.strip(), f"{directory}/builtins.a")
 
@@ -120,14 +121,14 @@ def build(clang: str, directory: str, source: bytes) -> None:
             [*command, "-o", f"{partial}.o"], input=text, stderr=sys.stdout
         ).returncode:
             sys.exit(1)
-        # Clang would start a second copy of itself to link. The process has libm already.
+        # Call ld directly, which saves starting clang again. libm is in the process already.
         objects = [f"{partial}.o", f"{directory}/builtins.a"]
         subprocess.run(["ld", "-shared", *objects, "-o", partial], stderr=sys.stdout, check=True)
         os.remove(f"{partial}.o")
         with open(path.removesuffix(".so") + ".metal", "wb") as kept:
             kept.write(source)
         os.replace(partial, path)
-    # Warnings may have come first.
+    # The path gets a line of its own, after any warnings.
     sys.stdout.write("\n" + path)
 
 

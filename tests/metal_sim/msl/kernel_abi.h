@@ -1,5 +1,5 @@
-// Between the stand-in and the MSL that it has compiled for the host. It includes nothing, since
-// MSL has no standard library.
+// The interface between the stand-in and the MSL kernels that it has compiled for the host. It
+// includes no header, since the kernels are compiled without the C++ standard library.
 #pragma once
 
 namespace sim {
@@ -7,7 +7,7 @@ namespace sim {
 inline constexpr unsigned kSlots = 31;
 inline constexpr unsigned kSimdWidth = 32;
 
-// What a kernel's parameters can ask for, by the names of their attributes.
+// A thread's built-in inputs. Each field has the name of its MSL attribute.
 struct Thread {
   unsigned thread_position_in_grid[3];
   unsigned thread_position_in_threadgroup[3];
@@ -32,13 +32,13 @@ struct TensorView {
 };
 
 struct Bindings {
-  void* buffer[kSlots];  // or a TensorView
+  void* buffer[kSlots];  // for a tensor, this points to a TensorView
   void* shared[kSlots];
 };
 
 // What a kernel declares at [[buffer(n)]].
 struct Slot {
-  unsigned alignment;            // 0 if nothing
+  unsigned alignment;            // 0 if the kernel does not use the slot
   int tensor_type, tensor_rank;  // 0 unless it is a tensor
 };
 
@@ -46,20 +46,21 @@ struct Kernel {
   const char* name;
   void (*run)(const Bindings&, const Thread&);
   Slot slots[kSlots];
-  unsigned threadgroup_slots;       // a bit for each that it declares
-  unsigned max_threads;             // from its attribute, or 0
+  unsigned threadgroup_slots;       // bit n is set if it declares [[threadgroup(n)]]
+  unsigned max_threads;             // its max_total_threads_per_threadgroup, or 0
   char *static_begin, *static_end;  // the threadgroup memory declared in its body
 };
 
-// What the lanes of a SIMD group brought to one call.
+// The values that the lanes of a SIMD group passed to one SIMD operation.
 struct Lanes {
   unsigned long bits[kSimdWidth];
-  unsigned active;  // a bit for each lane
-  unsigned self;
-  bool reduced;  // the first lane to go on leaves a reduction in bits[0] for the rest
+  unsigned active;  // a bit for each lane that took part
+  unsigned self;    // the lane that is running
+  bool reduced;     // the first lane to resume has left the reduction's result in bits[0]
 };
 
-// The calls that suspend a thread. `site` tells one call in the source from another.
+// A kernel's calls into the stand-in. `barrier` and `exchange` suspend the thread, and `site` is
+// the call's source line.
 struct Scheduler {
   void (*barrier)(int site);
   Lanes& (*exchange)(unsigned long bits, int site);

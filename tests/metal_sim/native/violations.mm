@@ -1,4 +1,4 @@
-// Runs one correct submission, but for the mistake that is named on the command line.
+// Runs one submission that is correct except for the mistake named on the command line.
 #import <Metal/Metal.h>
 
 #include <string_view>

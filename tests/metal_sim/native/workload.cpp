@@ -29,7 +29,8 @@ int run(bool profiled) {
 }  // namespace
 }  // namespace ferrule
 
-// libobjc loses a few bytes of its tables. Objects come from objc_calloc, and are counted besides.
+// libobjc leaks a few bytes of its own tables, from objc_malloc. This hides no leaked object:
+// objects come from objc_calloc, and the live_objects counter checks them too.
 extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
   return "leak:^objc_malloc$";
 }

@@ -1,6 +1,7 @@
-"""A pytest plugin that holds a whole run over the stand-in to two rules, and lets tests steer it.
+"""A pytest plugin for runs on the stand-in. Its `sim` fixture has the settings and counters.
 
-No Objective-C object may outlive the run, and no call may repeat what Metal has been told already.
+It enforces two rules: no Objective-C object may outlive the run, and no Metal call may set state to
+the value that it already has.
 """
 
 import ctypes
@@ -36,7 +37,10 @@ class StandIn:
         self.set(**self._before)
 
     def settle(self, live_objects):
-        """A device's own thread may be the last to let go of it."""
+        """Waits for the count of live objects to fall to `live_objects`, and returns the count.
+
+        The wait is needed because a device's own thread may drop the last reference to the device.
+        """
         deadline = time.monotonic() + 5
         while self["live_objects"] > live_objects and time.monotonic() < deadline:
             gc.collect()
@@ -64,7 +68,7 @@ def _no_repeated_call():
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """After the last test, once pytest has let go of its fixtures."""
+    """Checks for leaked objects after the last test, once pytest has released its fixtures."""
     result = yield
     if nextitem is None and (live := StandIn().settle(0)):
         failure = f"{live} Objective-C objects are alive after the last test"

@@ -1,4 +1,5 @@
-// Recording. A command is a stage and a closure, so a new kind needs no change to the queue.
+// What command buffers and encoders record. A command is a stage and a closure, so a new kind of
+// command needs no change to the queue.
 #pragma once
 
 #include <functional>
@@ -13,8 +14,10 @@ namespace sim {
 
 struct Command {
   MTLStages stage;
-  std::function<void(Random&)> run;  // reads memory only now; may throw PageFault
-  // A barrier in an ICB: this command alone waits, for those before it in the same execution.
+  std::function<void(Random&)> run;  // reads its memory when called; may throw PageFault
+  // Its place in one executeCommandsInBuffer call. `First` starts a call, or is not from an
+  // indirect command buffer (ICB). `Waits` had setBarrier: it, alone, waits for the call's earlier
+  // commands.
   enum { First, Concurrent, Waits } in_execution = First;
 };
 
@@ -24,7 +27,7 @@ struct Barrier {
   const Resource* fence = nullptr;
 };
 
-// What one encoder was given, in order.
+// One encoder's commands and barriers, in order.
 using Pass = std::vector<std::variant<Command, Barrier>>;
 
 // The contents of a command buffer from one begin to its end.
@@ -36,19 +39,19 @@ struct Recording {
 
 // Everything that a dispatch captures, in an encoder or in an ICB.
 struct Dispatch {
-  // A table's entry is an address, or a resource id with this bit added.
+  // An argument table's entry is a GPU address, or a resource id with this bit set.
   static constexpr uint64_t kResource = uint64_t{1} << 63;
 
   void set_threadgroup_memory(NSUInteger length, NSUInteger index);
   void set_groups(MTLSize groups, MTLSize group);
   void set_threads(MTLSize threads, MTLSize group);
-  // Checks it, and adds what it uses to `recording`.
+  // Validates the dispatch, and adds the resources that it uses to `recording`.
   Command command(const std::vector<uint64_t>& slots, Recording& recording) const;
 
   std::shared_ptr<Pipeline> pipeline;
   std::array<uint32_t, kSlots> threadgroup_bytes{};
   Grid grid{};
-  Extent counts{};  // of groups or of threads, as given
+  Extent counts{};  // the grid as it was given: in threadgroups or in threads
 };
 
 struct Allocator : Resource {
@@ -76,6 +79,6 @@ struct Allocator : Resource {
   uint64_t resets_at_begin;
   bool open;
 }
-// Hands what was recorded to the queue. It cannot be committed again.
+// Hands the recording to the queue. A second commit without a new begin is a violation.
 - (std::shared_ptr<const sim::Recording>)takeRecording;
 @end

@@ -57,11 +57,11 @@ constexpr uint64_t kBytesPerCommand = 128;
   std::shared_ptr<sim::Recording> recording;  // null once it has ended
  @private
   sim::Dispatch next;
-  SimArgumentTable* table;  // not retained; the record tells whether it is alive
+  SimArgumentTable* table;  // not retained; `table_record` says whether it is still alive
   sim::ResourceRef table_record;
   bool had_table;
-  bool executed;  // an ICB, since the pipeline was set
-  bool worked;    // since the last timestamp
+  bool executed;  // an ICB has been executed since the pipeline state was set
+  bool worked;    // a command has been encoded since the last timestamp
 }
 @end
 
@@ -79,7 +79,8 @@ constexpr uint64_t kBytesPerCommand = 128;
 
 - (void)addBarrier:(sim::Barrier)barrier visibility:(MTL4VisibilityOptions)visibility {
   sim::Pass& pass = [self open].passes.back();
-  // With no cache to leave stale, the worst that the stand-in can do is to order nothing.
+  // A barrier without device visibility leaves caches stale on a GPU. The stand-in has no caches,
+  // so it drops the barrier to make the mistake show.
   if (visibility & MTL4VisibilityOptionDevice) pass.emplace_back(barrier);
 }
 
@@ -153,7 +154,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   [self add:sim::optimize_icb(buffer, range, [self open])];
 }
 
-// A precise stamp waits for all work before it, and holds back all after it.
+// A precise timestamp is a full barrier: it follows all earlier work and precedes all later work.
 - (void)writeTimestampWithGranularity:(MTL4TimestampGranularity)granularity
                              intoHeap:(id<MTL4CounterHeap>)heap
                               atIndex:(NSUInteger)index {
@@ -181,8 +182,9 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::require(sim::controls.lenient || (range.location | range.length) % 4 == 0, "a blit of ",
                range.length, " bytes at ", range.location, " is not in multiples of 4");
   [self open].resources.insert(storage);
-  // Through the host's mapping: a page that both mappings touch counts twice in the process's
-  // resident size, and once on a Mac. The commit checks that the buffer is resident.
+  // Blits use the host's mapping, and drop the pages of the GPU's. A page that is in both mappings
+  // counts twice in the process's RSS, where a Mac would count it once. The host's mapping never
+  // traps, but the commit checks that the buffer is resident.
   if (!storage->borrowed && range.length >= 1 << 20) {
     madvise(storage->gpu, storage->length, MADV_DONTNEED);  // the bytes stay in the shared file
   }

@@ -26,7 +26,7 @@ struct Pipeline : Resource {
 @interface SimPipeline : SimResource <MTLComputePipelineState>
 @end
 
-// An archive of the stand-in lists which pipelines it would hold.
+// The stand-in's archives hold no code, only a key for each pipeline.
 @interface SimSerializer : NSObject <MTL4PipelineDataSetSerializer> {
  @public
   std::set<std::string> keys;

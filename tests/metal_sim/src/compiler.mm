@@ -18,7 +18,7 @@ namespace {
 constexpr NSInteger kUnset = -1;
 
 struct Compiled {
-  const Library* library;  // null if it was refused
+  const Library* library;  // null if the source did not compile
   std::string output;      // the path of the shared object, or the diagnostics
 };
 
@@ -35,7 +35,7 @@ Compiled run_compiler(const std::string& source) {
   posix_spawn_file_actions_adddup2(&files, out, STDOUT_FILENO);
   const char* command[] = {METAL_SIM_PYTHON, "-IS",           METAL_SIM_COMPILE_SCRIPT,
                            METAL_SIM_CLANG,  METAL_SIM_CACHE, nullptr};
-  // A test may have changed the environment, which Metal's compiler would not notice.
+  // A fixed environment: a test may have changed this process's, which would not affect Metal.
   const char* environment[] = {"PATH=/usr/bin:/bin", nullptr};
   pid_t child;
   int status = -1;
@@ -50,7 +50,7 @@ Compiled run_compiler(const std::string& source) {
   close(out);
   if (status != 0) return {nullptr, output};
 
-  output.erase(0, output.rfind('\n') + 1);  // any warnings
+  output.erase(0, output.rfind('\n') + 1);  // drop any warnings: the path is the last line
   void* object = dlopen(output.c_str(), RTLD_NOW);
   if (!object) return {nullptr, dlerror()};
   auto* library = static_cast<Library*>(dlsym(object, "metal_sim_library"));

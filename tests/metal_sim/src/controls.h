@@ -49,7 +49,7 @@ struct Controls {
 
 extern Controls controls;
 
-// True the n-th time that it is asked after `countdown` was set to n.
+// True on the n-th call after `countdown` was set to n.
 inline bool countdown_expires(std::atomic<long>& countdown) {
   return countdown > 0 && --countdown == 0;
 }
@@ -61,7 +61,8 @@ std::string text(const Parts&... parts) {
   return out.str();
 }
 
-// Real Metal would corrupt memory or carry on. The stand-in says what was done, and aborts.
+// Where real Metal might corrupt memory or carry on, the stand-in prints the broken rule and
+// aborts.
 [[noreturn]] void violation(const std::string& message);
 
 template <class... Parts>

@@ -1,4 +1,4 @@
-// The rules of a dispatch.
+// Validates a dispatch against Metal's rules, and turns it into a Command.
 #include <numeric>
 
 #include "commands.h"
@@ -23,7 +23,8 @@ void check_geometry(const Extent& counts, const Extent& group, const Pipeline& p
           "a group is not of the size that its pipeline requires");
 }
 
-// Captures where a slot points, and nothing of what is there.
+// Returns the pointer that the kernel gets for a slot. As in Metal, only the address is captured at
+// encoding; the memory is read when the command runs.
 void* resolve(const Kernel& kernel, unsigned slot, uint64_t entry, Recording& recording) {
   const Slot& declared = kernel.slots[slot];
   const auto rule = [&](bool kept, const char* otherwise) {

@@ -1,4 +1,6 @@
-// The thread behind a queue. It lets work pile up, and runs it in any order that barriers allow.
+// The simulated GPU behind a queue. Its thread lets commits accumulate, and then runs their
+// commands in a random order that the barriers allow. A second thread delivers the commits'
+// feedback.
 #pragma once
 
 #include <chrono>
@@ -21,7 +23,7 @@ struct Event {
 };
 
 struct Failure {
-  NSInteger code = 0;  // 0 if all went well
+  NSInteger code = 0;  // 0 on success
   std::string description;
 };
 
@@ -63,7 +65,7 @@ class Gpu {
   std::condition_variable changed_;
   std::deque<Operation> pending_;
   std::multimap<Clock::time_point, std::function<void()>> feedback_;  // by when it is due
-  size_t unfinished_ = 0;                                             // commits
+  size_t unfinished_ = 0;  // commits that have not finished running
   bool closing_ = false;
   std::thread worker_, reporter_;
 };

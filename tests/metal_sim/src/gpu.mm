@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 
 constexpr MTLStages kStages[] = {MTLStageDispatch, MTLStageBlit};
 
-// A moment for each stage.
+// A virtual time for each stage.
 struct Times {
   double latest(MTLStages stages) const {
     double time = 0;
@@ -28,13 +28,13 @@ struct Times {
   double of[std::size(kStages)] = {};
 };
 
-// Gives each step a random moment after all that it must follow. Sorting by that moment can give
-// any order that the barriers allow, and no other.
+// Gives each command a random virtual time, later than that of everything it must follow. Running
+// in order of time can produce every order that the barriers allow, and no other order.
 class Schedule {
  public:
   explicit Schedule(Random& random) : random_(random) {}
 
-  // Returns when the last command of `pass` runs.
+  // Returns the virtual time of the last command of `pass`.
   double add(const Pass& pass, Commit& commit) {
     const Times earlier_passes = queue_;
     Times this_pass, gates;
@@ -61,7 +61,7 @@ class Schedule {
     return this_pass.latest(~MTLStages{0});
   }
 
-  // Steps with one moment keep the order in which they were added.
+  // Steps with equal times run in the order in which they were added.
   void at(double time, std::function<void()> step) { steps_.emplace(time, std::move(step)); }
   double end() const { return queue_.latest(~MTLStages{0}); }
 
@@ -70,7 +70,7 @@ class Schedule {
   }
 
  private:
-  // Now and then long enough to be overtaken by a whole chain.
+  // One delay in eight is long, so that a whole chain of later commands can overtake the command.
   double delay() {
     const double share = std::uniform_real_distribution(0.01, 1.0)(random_);
     return random_() % 8 ? share : share * 100;
@@ -142,7 +142,7 @@ void Gpu::work() {
   for (;;) {
     changed_.wait(lock, [&] { return closing_ || !pending_.empty(); });
     if (pending_.empty()) return;
-    // Late enough that the host gets ahead, and several commits can overtake one another.
+    // Sleep, so that the host gets ahead and several commits are shuffled together.
     lock.unlock();
     do {
       std::this_thread::sleep_for(100us);
@@ -167,7 +167,7 @@ void Gpu::run(std::deque<Operation>& window) {
       }
       schedule->at(end, [this, commit] { retire(*commit); });
     } else if (auto* signal = std::get_if<Signal>(&operation)) {
-      // It follows all earlier work, but holds back none that comes later.
+      // A signal follows all earlier work, but later work need not wait for it.
       schedule->at(schedule->end(), [this, signal] {
         if (!failed_ || controls.signal_after_failure) signal->event->signal(signal->value);
       });
@@ -184,7 +184,8 @@ void Gpu::run(std::deque<Operation>& window) {
 void Gpu::retire(Commit& commit) {
   failed_ |= commit.failure.code != 0;
   count_in_flight(commit, -1);
-  // Feedback may come before the signal, after it, or after that of a later commit.
+  // Random jitter lets feedback arrive before the event's signal, after it, or even after a later
+  // commit's feedback.
   const auto jitter = random_() % 4 ? 0 : static_cast<long>(random_() % 300);
   const auto due = Clock::now() + std::chrono::microseconds(controls.feedback_delay_us + jitter);
   const std::lock_guard lock(mutex_);

@@ -1,4 +1,4 @@
-// Indirect command buffers that the host encodes, with their own pipelines and buffers.
+// Indirect command buffers (ICBs) that the host encodes, with their own pipelines and buffers.
 #pragma once
 
 #include "commands.h"

@@ -43,7 +43,7 @@ std::shared_ptr<Icb> use(id<MTLIndirectCommandBuffer> buffer, NSRange range, Rec
 @synthesize commandTypes, inheritPipelineState, inheritBuffers, maxKernelBufferBindCount,
     maxKernelThreadgroupMemoryBindCount;
 
-// No default is documented, so these are the ones that the stand-in refuses.
+// Apple documents no defaults, so default to what `new_icb` refuses: the backend must set both.
 - (instancetype)init {
   inheritPipelineState = inheritBuffers = YES;
   return self;

@@ -30,7 +30,7 @@
 
 @implementation MTL4CommitOptions
 
-// The public class has no room for C++ members, so every instance is of the private one.
+// The class in Metal.h has no C++ members, so every instance is really a SimCommitOptions.
 + (instancetype)new {
   return [[SimCommitOptions alloc] init];
 }

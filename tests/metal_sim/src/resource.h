@@ -1,5 +1,6 @@
-// What committed work depends on. Metal 4 retains none of it, and neither does the stand-in: work
-// holds only a Resource, the record that notices when its object goes too early.
+// The objects that committed work uses. Metal 4 does not retain them, and neither does the
+// stand-in. Work holds only each object's Resource: a C++ record that outlives the object, and
+// aborts if the object is released while work is in flight.
 #pragma once
 
 #include <memory>
@@ -14,7 +15,7 @@ struct Resource {
   explicit Resource(const char* kind) : kind(kind) {}
   virtual ~Resource() = default;
 
-  // Called when the object that it stands for is deallocated.
+  // Called when the Objective-C object is deallocated.
   virtual void release() {
     require_idle("released");
     released = true;
@@ -22,7 +23,8 @@ struct Resource {
   void require_idle(const char* event) const {
     require(in_flight == 0, kind, " was ", event, " while committed work uses it");
   }
-  // Called with +1 or -1 when a residency set that gained or lost it is committed.
+  // Called when a residency set is committed: with +1 if the set gained this resource, or -1 if it
+  // lost it.
   virtual void change_residency(int /*change*/) {}
 
   const char* const kind;
@@ -37,7 +39,7 @@ using ResourceRef = std::shared_ptr<Resource>;
 struct Storage : Resource {
   Storage() : Resource("a buffer") { needs_residency = true; }
 
-  // The live buffer that holds a GPU address, or null.
+  // The live buffer that contains a GPU address, or null.
   static std::shared_ptr<Storage> at(uint64_t address);
   static uint64_t allocated_bytes();
 
@@ -48,11 +50,11 @@ struct Storage : Resource {
   size_t length = 0;
   std::byte* host = nullptr;
   std::byte* gpu = nullptr;  // what kernels dereference; it traps unless the buffer is resident
-  bool borrowed = false;     // no-copy memory, where `gpu` has to be `host`
+  bool borrowed = false;     // a no-copy wrap of host memory, so `gpu` equals `host`
   std::atomic<int> residency = 0;
 };
 
-// Catches two threads inside an object that is not thread-safe.
+// A scope guard that aborts if two threads are using a non-thread-safe object at once.
 class Exclusive {
  public:
   Exclusive(std::atomic_flag& busy, const char* kind) : busy_(busy) {
@@ -79,7 +81,7 @@ std::shared_ptr<Record> record_of(id object) {
   return std::static_pointer_cast<Record>(static_cast<SimResource*>(object)->resource);
 }
 
-// What Metal calls a resource.
+// The base of the MTLResources: buffers, tensors and indirect command buffers.
 @interface SimStored : SimResource <MTLResource> {
  @public
   MTLResourceOptions options;

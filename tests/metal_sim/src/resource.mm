@@ -25,7 +25,8 @@ struct AddressSpace {
 
 AddressSpace& space = *new AddressSpace;  // buffers may outlive static destructors
 
-// Maps one piece of memory twice. The GPU's view starts out closed, with a closed page after it.
+// Maps the same memory for the host and for the GPU. The GPU's mapping is PROT_NONE until the
+// buffer is resident, and is followed by a guard page.
 bool map_twice(Storage& storage) {
   const size_t nbytes = whole_pages(storage.length);
   const int file = memfd_create("MTLBuffer", MFD_CLOEXEC);
@@ -46,7 +47,8 @@ bool map_twice(Storage& storage) {
   return true;
 }
 
-// Programs map their weights read-only, but Metal has also been seen to refuse such pages.
+// Whether a no-copy buffer may wrap these pages. Programs map their weights read-only, and one
+// report has Metal refusing such pages, so the setting read_only_pages chooses.
 bool may_wrap(uintptr_t begin, uintptr_t end) {
   const char* const needed = controls.read_only_pages ? " r" : " rw";
   std::ifstream maps("/proc/self/maps");
@@ -201,7 +203,8 @@ void Storage::change_residency(int change) {
 }
 
 - (void)dealloc {
-  // Its members would go with it unnoticed, though each would have leaked for the device's life.
+  // An allocation that is still in the set was never removed. It leaked for the device's whole
+  // life, and releasing the set would hide that.
   sim::require(members.empty(), "a residency set still holds ", members.size(), " allocations");
   [super dealloc];
 }

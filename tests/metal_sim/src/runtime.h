@@ -1,4 +1,5 @@
-// Reference counting by hand: the stand-in defines classes, which rules out ARC on Linux.
+// Manual reference counting. The stand-in defines Objective-C classes, which ARC code cannot do
+// with GCC's runtime.
 #pragma once
 
 #import <Metal/Metal.h>
@@ -36,10 +37,10 @@ class Strong {
   T object_ = nil;
 };
 
-// Metal autoreleases inside any call, so every thread that uses it needs a pool.
+// Aborts if this thread has no autorelease pool. Any Metal call may autorelease an object.
 void require_pool();
 
-// Autoreleased.
+// Both return autoreleased objects.
 NSString* to_ns(const std::string& text);
 NSError* make_error(NSInteger code, const std::string& description);
 

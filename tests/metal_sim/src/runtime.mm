@@ -1,8 +1,7 @@
-// What ARC code needs and GCC's libobjc lacks: reference counts, autorelease pools and a root
-// class.
+// What ARC code needs and GCC's libobjc lacks: reference counts, autorelease pools and NSObject.
 //
-// The backend is compiled for the ObjFW ABI, the only one that both allows ARC and sends messages
-// as libobjc expects. That is a private arrangement between compilers, so the version is pinned.
+// The backend is compiled for the ObjFW ABI, the only ABI for which clang both allows ARC and sends
+// messages as libobjc expects. That compatibility is undocumented, so clang's version is pinned.
 #include "runtime.h"
 
 #include <Block.h>
@@ -34,10 +33,12 @@ bool is_block(id object) {
          isa == _NSConcreteGlobalBlock;
 }
 
-// Debian's runtime leaves a copied block its old class, so only this flag tells.
+// Debian's blocks runtime leaves the stack class in a block that it has copied to the heap, so test
+// the BLOCK_NEEDS_FREE flag instead.
 bool is_heap_block(id block) { return reinterpret_cast<BlockHeader*>(block)->flags & (1 << 24); }
 
-// Calls the method that clang makes for the C++ members of each class of `object`.
+// Calls .cxx_construct or .cxx_destruct, which clang generates for a class's C++ members, for the
+// class of `object` and for each superclass.
 void call_for_each_class(id object, SEL selector) {
   IMP called = nullptr;
   for (Class type = object_getClass(object); type; type = class_getSuperclass(type)) {
@@ -96,8 +97,8 @@ void objc_autoreleasePoolPop(void* mark) {
 
 IMP objc_msg_lookup_stret(id object, SEL selector) { return objc_msg_lookup(object, selector); }
 
-// The linker sends the registration of each ARC file here. Such a file defines no class, so only
-// its version and size differ from what libobjc accepts.
+// With --wrap, each ARC file registers itself here instead of with libobjc. Such a file defines no
+// class, so libobjc accepts its module once the ABI version and the size are patched.
 void libobjc_register_module(void* module) asm("__real___objc_exec_class");
 void metal_sim_register_module(long* module) asm("__wrap___objc_exec_class");
 void metal_sim_register_module(long* module) {
@@ -106,7 +107,8 @@ void metal_sim_register_module(long* module) {
   libobjc_register_module(module);
 }
 
-// libobjc's personality never matches a C++ handler, so `catch` in a .mm file would not catch.
+// libobjc's exception personality routine never matches a C++ handler, so `catch` in a .mm file
+// would not catch. Forward to the C++ routine.
 _Unwind_Reason_Code __gxx_personality_v0(int, _Unwind_Action, uint64_t, _Unwind_Exception*,
                                          _Unwind_Context*);
 _Unwind_Reason_Code __gnu_objc_personality_v0(int version, _Unwind_Action action, uint64_t kind,

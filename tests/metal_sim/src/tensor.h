@@ -9,7 +9,7 @@ namespace sim {
 struct Tensor : Resource {
   Tensor() : Resource("a tensor") { needs_residency = !controls.lenient; }
 
-  // The live tensor with a resource id, or null.
+  // The live tensor that has this resource id, or null.
   static std::shared_ptr<Tensor> with_id(uint64_t id);
   void release() override;
 

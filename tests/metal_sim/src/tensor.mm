@@ -132,7 +132,7 @@ id<MTLTensor> new_tensor(SimBuffer* buffer, MTLTensorDescriptor* descriptor, siz
   record->view.data = record->storage->gpu + offset;
   SimTensor* tensor = [SimTensor new];
   tensor->resource = record;
-  // Ids are small and soon used again, so a stale one finds another tensor.
+  // Take the lowest free id. Ids are thus soon reused, and a stale id names the wrong tensor.
   const std::lock_guard lock(registry.mutex);
   while (!registry.tensors.emplace(++record->id, record).second) continue;
   return tensor;

@@ -20,8 +20,9 @@ struct Context {
   void *stack, *frame, *resume;
 };
 
-// Saves no register itself: the compiler is told that all are lost. With no call and no return,
-// the processor's return predictor stays right, which is most of the stand-in's speed.
+// Switches fibers. It saves only the stack, frame and instruction pointers, and declares all other
+// registers clobbered. Using a jump instead of a call and a return keeps the CPU's return address
+// predictor correct, which accounts for most of the stand-in's speed.
 [[gnu::always_inline]] inline void switch_context(Context* from, const Context* to) {
   asm volatile(
       "leaq 1f(%%rip), %%rax; movq %%rsp, (%0); movq %%rbp, 8(%0); movq %%rax, 16(%0);"
@@ -44,11 +45,12 @@ struct Fiber {
   Thread ids;
 };
 
-// The odd size keeps the tops of the stacks out of each other's cache sets.
+// The extra 320 bytes stagger the stacks, so that their tops fall in different cache sets.
 constexpr size_t kStackBytes = (256 << 10) + 320;
 constexpr int kPoisonByte = 0xff;  // a NaN in every float type
 
-// There is one of these, since a kernel's threadgroup memory is static.
+// The state of the running threadgroup. The process has only one Machine, under a mutex, since a
+// kernel's threadgroup variables are compiled as statics.
 struct Machine {
   Machine() {
     void* all = mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
@@ -65,7 +67,7 @@ struct Machine {
   Lanes lanes;
   std::array<Fiber, kMaxThreads> fibers;
   char* stacks;
-  std::vector<char*> free_stacks;  // a kernel that never waits reuses one
+  std::vector<char*> free_stacks;  // threads that never suspend all reuse the same stack
   alignas(64) char dynamic_memory[kThreadgroupBytes];
   sigjmp_buf escape;
   const void* fault_address;
@@ -109,7 +111,8 @@ void resume(Fiber& fiber) {
   if (fiber.state == State::Done) machine.free_stacks.push_back(fiber.stack);
 }
 
-// Runs a SIMD group until each lane has ended or reached a barrier, however far ahead that is.
+// Runs a SIMD group until each lane has ended or reached a barrier. It may thus run far ahead of
+// the other SIMD groups, which exposes a missing barrier.
 void run_simd_group(Fiber* lanes, unsigned count, bool backwards) {
   for (bool exchanged = true; exchanged;) {
     for (unsigned turn = 0; turn < count; ++turn) {
@@ -142,7 +145,7 @@ void run_group(unsigned count, Random& random) {
       const unsigned lane = (first + (draw & 1 ? turn : simd_groups - turn)) % simd_groups * 32;
       run_simd_group(fibers + lane, std::min(kSimdWidth, count - lane), draw & 2);
     }
-    const int site = fibers[0].site;  // 0 once it has ended
+    const int site = fibers[0].site;  // 0 if the thread has ended
     for (unsigned index = 0; index < count; ++index) {
       require(fibers[index].site == site, "not every thread of ", machine.kernel->name,
               " reached the barrier on line ", std::max(site, fibers[index].site));
@@ -194,7 +197,7 @@ void run_groups(const Grid& grid, size_t dynamic_bytes, Random& random) {
   for (int axis = 0; axis < 3; ++axis) {
     groups[axis] = (grid.threads[axis] + grid.group[axis] - 1) / grid.group[axis];
   }
-  // A step with no factor in common with the total visits every group once.
+  // A step that is coprime with the total visits every threadgroup exactly once.
   const uint64_t total = groups[0] * groups[1] * groups[2];
   uint64_t step = 1 + random() % total, number = random() % total;
   while (std::gcd(step, total) != 1) ++step;
@@ -255,7 +258,7 @@ void run_grid(const Kernel& kernel, Bindings bindings,
     throw PageFault{kernel.name, machine.fault_address};
   }
   in_kernel = true;
-  constexpr unsigned kFlushToZero = 0x8040;  // going in and coming out
+  constexpr unsigned kFlushToZero = 0x8040;  // MXCSR's FTZ and DAZ bits: results and inputs
   _mm_setcsr(controls.subnormals ? _mm_getcsr() & ~kFlushToZero : _mm_getcsr() | kFlushToZero);
   run_groups(grid, dynamic_bytes, random);
   in_kernel = false;

@@ -27,8 +27,8 @@ struct PageFault {
 
 extern const Scheduler kScheduler;
 
-// Groups, SIMD groups and lanes take turns in an order drawn from `random`, and every group finds
-// rubbish in its threadgroup memory. `threadgroup_bytes` is by slot.
+// Threadgroups, SIMD groups and lanes run in an order drawn from `random`. Threadgroup memory is
+// poisoned before each threadgroup. `threadgroup_bytes` has the length of each threadgroup slot.
 void run_grid(const Kernel& kernel, Bindings bindings,
               const std::array<uint32_t, kSlots>& threadgroup_bytes, const Grid& grid,
               Random& random);

@@ -1,4 +1,4 @@
-// The little of Foundation that the backend uses. It also serves when compiling for macOS on Linux.
+// The part of Foundation that the backend uses. It is also used to cross-compile for macOS.
 #pragma once
 
 #include <stddef.h>
@@ -18,7 +18,7 @@
 #define API_AVAILABLE(...)
 #define API_AVAILABLE_BEGIN(...)
 #define API_AVAILABLE_END
-// Clang takes every version check on Linux for true.
+// On Linux, clang treats every __builtin_available as true, so ask the stand-in instead.
 #define __builtin_available(...) metal_sim_available(#__VA_ARGS__)
 
 typedef long NSInteger;

@@ -1,10 +1,11 @@
-// The part of Metal that the backend uses. test_api.py compares every line with Apple's own.
-// Classes list their instance variables because GCC's Objective-C runtime has no other way.
+// The part of Metal that the backend uses. test_declarations.py compares it with Apple's sources.
+// Classes list their instance variables because GCC's Objective-C runtime cannot synthesize them.
 #pragma once
 
 #import <Foundation/Foundation.h>
 
-// Marking all of it as new is stricter than Apple is, and proves that the backend guards every use.
+// Everything is marked as new in macOS 26, which is stricter than Apple's headers. Compiling for an
+// older macOS then proves that the backend guards every use with a version check.
 API_AVAILABLE_BEGIN(macos(26.0))
 
 typedef uint64_t MTLGPUAddress;

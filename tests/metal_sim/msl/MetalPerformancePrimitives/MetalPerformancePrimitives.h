@@ -1,8 +1,8 @@
-// matmul2d into a cooperative tensor, which is enough to execute a kernel's tiling and its edges.
+// matmul2d into a cooperative tensor, which is enough to test a kernel's tiling and its edge cases.
 //
-// Which thread holds which element is Apple's secret and differs between GPUs. Here it is
-// scattered, some places are invalid, and all start as rubbish, so a kernel that assumes anything
-// goes wrong.
+// Which thread holds which element is unspecified, and differs between GPUs. Here the layout is
+// scrambled, some of a thread's elements are invalid, and all start poisoned, so that a kernel that
+// assumes a layout or initial zeros gives wrong results.
 #pragma once
 
 #include <metal_tensor>
@@ -35,7 +35,7 @@ struct matmul2d_descriptor {
         transpose_right(transpose_right),
         matmul_mode(matmul_mode) {}
 
-  int m, n, k;  // k is -1 if it is the operands' extent
+  int m, n, k;  // k is -1 to take it from the operands' extents
   bool transpose_left, transpose_right;
   mode matmul_mode;
 };
@@ -89,7 +89,7 @@ struct matmul2d<Shape, metal::execution_simdgroups<Groups>> {
                   "Metal has no matmul2d for these types");
     const auto& size = metal_sim_library.scheduler.current().threads_per_threadgroup;
     if (Groups > 1 && size[0] * size[1] * size[2] != kThreads) __builtin_trap();
-    sim::exchange(0, site);  // every lane must come, and nothing else is ordered
+    sim::exchange(0, site);  // synchronizes the SIMD group, but is no threadgroup barrier
 
     const int depth = left.get_extent(Shape.transpose_left);
     if (depth != right.get_extent(!Shape.transpose_right) || depth < Shape.k) __builtin_trap();
