@@ -97,8 +97,7 @@ def main():
     args = parser.parse_args()
     with fr.Device(args.device) as dev:
         print(f"{dev.name}; medians of {args.rounds} rounds")
-        # One size that streams from memory, and one that fits in cache, where stalls hide no
-        # checks.
+        # One size streams from memory. The other fits in cache, so no stall hides a check's cost.
         for size in 1 << 26, 1 << (17 if dev.backend == "cpu" else 21):
             a, b = rng.standard_normal((2, size), np.float32)
             measure(dev, triad, [a, b], [0.5], a + 0.5 * b, size, args.rounds)

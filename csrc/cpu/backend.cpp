@@ -114,8 +114,9 @@ class CpuBackend final : public Backend {
 
   void release(const Memory& memory) noexcept override {
     if (!memory.handle) return;
-    if (memory.size >= HugePageAllocator::kMinBytes)
+    if (memory.size >= HugePageAllocator::kMinBytes) {
       return HugePageAllocator::unmap(memory.handle, memory.size);
+    }
     std::free(memory.handle);
     freed_to_malloc_.fetch_add(memory.size, std::memory_order_relaxed);
   }

@@ -13,8 +13,9 @@ DeferredFree::~DeferredFree() {
   drain();
   // A graph capture held up whatever is still pending. There will be no later retry, and the other
   // library has released this memory, so free it without waiting for the default streams.
-  for (const PendingFree& pending : pending_)
+  for (const PendingFree& pending : pending_) {
     print_failure(free_now(pending.memory), "freeing memory");
+  }
 }
 
 void DeferredFree::note_export(const Memory& memory) {

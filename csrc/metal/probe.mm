@@ -126,8 +126,9 @@ class Harness {
 
   id<MTLComputePipelineState> kernel(const char* entry, bool for_icbs = false) {
     auto* descriptor = Compiler::descriptor(compiler_.library(kProbeSource), entry);
-    if (for_icbs)
+    if (for_icbs) {
       descriptor.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
+    }
     return pipelines_.emplace_back(compiler_.pipeline(descriptor));
   }
 
@@ -327,10 +328,12 @@ std::string probe(const std::string& question, double seconds) {
       if (question == "odd_blits") return odd_blits(system_device());
       if (question == "icbs") return icbs(system_device());
       if (question == "icb_table") return mark_by_icb(system_device(), {.sets_table = true});
-      if (question == "icb_offset")
+      if (question == "icb_offset") {
         return mark_by_icb(system_device(), {.offset = (1ul << 32) + 64});
-      if (question == "icb_residency")
+      }
+      if (question == "icb_residency") {
         return mark_by_icb(system_device(), {.pipeline_resident = false});
+      }
       if (question == "tensor_residency") return tensor_residency(system_device());
       if (question == "archive") return archive(system_device());
       fail(Errc::Unavailable, "there is no Metal probe called ", question);
