@@ -46,8 +46,9 @@ def test_planted_mistakes_are_found(build):
 def test_compiles_for_apple_silicon(directory, tmp_path):
     """Targets macOS 14, so that any use of Metal 4 outside a version check is an error."""
     sources = sorted(
-        path for path in (CSRC / directory).iterdir() if path.suffix in (".cpp", ".mm")
+        path for path in (CSRC / directory).rglob("*") if path.suffix in (".cpp", ".mm")
     )
+    assert sources
     unit = tmp_path / ("unit.mm" if directory == "metal" else "unit.cpp")
     unit.write_text("".join(f'#include "{path}"\n' for path in sources))
     flags = ["-target", "aarch64-macos.14.0", "-std=c++20", "-O0", "-g0", "-fno-sanitize=all"]
