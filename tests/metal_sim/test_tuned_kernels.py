@@ -14,7 +14,7 @@ def verdicts(monkeypatch):
 
 
 def products(dev):
-    """Checks each kind of product, and gives the kernels that ran."""
+    """Checks each kind of product, and returns the names of the kernels that ran."""
     random = np.random.default_rng(0)
     x, codes = random.standard_normal((9, 64)), random.integers(-128, 128, (9, 64))
     w, a = (
@@ -32,13 +32,13 @@ def products(dev):
     return [timing.name for timing in profile.timings]
 
 
-def test_they_are_used_where_they_work(dev, verdicts):
+def test_tuned_kernels_are_used_where_they_work(dev, verdicts):
     assert products(dev) == ["matvec_simd", "matmul_tensor_ops", "gemm_i8_tensor_ops"]
     assert list(verdicts.values()) == [""] * 3
 
 
 @pytest.mark.parametrize(("setting", "why"), [(0, "no TensorOps"), (2, "away from the portable")])
-def test_the_portable_ones_take_over(dev, sim, verdicts, setting, why):
+def test_the_portable_kernels_take_over(dev, sim, verdicts, setting, why):
     sim.set(tensor_ops=setting)
     assert products(dev) == ["matvec_simd", "matmul", "gemm_i8"]
     assert [why in verdict for verdict in verdicts.values()] == [False, True, True]

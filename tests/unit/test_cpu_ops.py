@@ -1,4 +1,7 @@
-"""The CPU's tuned kernels on every instruction set and compiler, with no room past an end."""
+"""The CPU's tuned kernels on every instruction set and compiler.
+
+A guard page follows each array, so a kernel that reads or writes past the end fails its test.
+"""
 
 import itertools
 
@@ -8,40 +11,40 @@ import pytest
 import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
-from ferrule.ops._call import Launch
+from ferrule.ops._dispatches import GroupDispatch
 from ops_reference import FORMATS, assert_close, exact, normal
 from programs import Case
 
 
 @pytest.fixture
-def launches():
+def dispatches():
     return []
 
 
 @pytest.fixture
-def dev(target, launches, monkeypatch):
-    """Host memory, on which each tuned kernel runs at once, built for `target`."""
+def dev(target, dispatches, monkeypatch):
+    """A CPU device on which a tuned kernel is built for `target`, and runs as it is recorded."""
 
-    def run(launch, cb):
+    def run(dispatch, cb):
         args = [
             arg.numpy() if isinstance(arg, fr.Tensor) else parameter.dtype.dtype.type(arg)
-            for arg, parameter in zip(launch.args, launch.kernel._parameters, strict=True)
+            for arg, parameter in zip(dispatch.args, dispatch.kernel._parameters, strict=True)
         ]
         args = [arg.ravel() if isinstance(arg, np.ndarray) else arg for arg in args]
-        results = target.run(Case(launch.kernel, args, (*launch.groups, 1), (1, 1, 1))).args
+        results = target.run(Case(dispatch.kernel, args, (*dispatch.groups, 1), (1, 1, 1))).args
         last = max(n for n, arg in enumerate(args) if isinstance(arg, np.ndarray))
-        launch.args[last].reshape(-1).write(results[last])
-        launches.append(launch)
+        dispatch.args[last].reshape(-1).write(results[last])
+        dispatches.append(dispatch)
 
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
 
-    def run_if_tuned(launch, cb, record=Launch.record):
-        (run if isinstance(launch.kernel, fr.NativeKernel) else record)(launch, cb)
+    def run_if_tuned(dispatch, cb, record=GroupDispatch.record):
+        (run if isinstance(dispatch.kernel, fr.NativeKernel) else record)(dispatch, cb)
 
-    monkeypatch.setattr(Launch, "record", run_if_tuned)
+    monkeypatch.setattr(GroupDispatch, "record", run_if_tuned)
     with fr.Device("cpu") as device:
         yield device
-    assert launches
+    assert dispatches
 
 
 def run(dev, op, *args, shape, dtype=fr.f32, **options):
@@ -77,7 +80,7 @@ def test_a_fused_norm_and_gating(dev):
 
 
 def test_int4_at_the_extremes(dev):
-    """The largest weights meet the largest digits of x, and x that no digits can hold."""
+    """nibbles.h with the largest weights and fixed-point digits, and with x that is not finite."""
     w = dev.quantize(np.float32([[-8] * 96, [-8, 7] * 48, [-8, *[7] * 31] * 3]), fr.QuantDType.INT4)
     for value in np.nextafter(np.float32(2), 0), -2 + 2**-22, 1 + 0x8080 / 2**21, 1e-30, 1e30:
         x = dev.tensor(np.full((1, 96), value, np.float32))
@@ -105,15 +108,15 @@ def extended(*processors):
 
 
 @extended(("neon", "armv8.2-a+dotprod"))
-def test_gemm_i8_with_arms_dot_product(dev, target, launches):
+def test_gemm_i8_with_arms_dot_product(dev, target, dispatches):
     test_gemm_i8_is_exact(dev)
-    assert "sdot" in target.disassemble(launches[0].kernel)
+    assert "sdot" in target.disassemble(dispatches[0].kernel)
 
 
 @extended(("avx512", "cooperlake"), ("avx2", "alderlake"))
-def test_x86s_dot_products_compile(dev, target, launches, monkeypatch):
-    """Nothing here emulates them. The conformance suite runs those that the host has."""
-    monkeypatch.setattr(Launch, "record", lambda launch, cb: launches.append(launch))
+def test_x86s_dot_products_compile(dev, target, dispatches, monkeypatch):
+    """These instructions are not emulated. The conformance suite runs any that the host has."""
+    monkeypatch.setattr(GroupDispatch, "record", lambda dispatch, cb: dispatches.append(dispatch))
     cb, x, out = dev.command_buffer(), dev.empty((8, 64), fr.bf16), dev.empty((8, 8))
     a, scale = dev.empty((8, 64), fr.i8), dev.empty(1)
     ops.gemm_i8_dequant(cb, a, a, out, scale, scale, transpose_b=True)
@@ -124,8 +127,8 @@ def test_x86s_dot_products_compile(dev, target, launches, monkeypatch):
         "avx512": ("vpdpbusd", "vpdpbusd", "vdpbf16ps"),
         "avx2": ("vpdpbusd", "vpmaddubsw", "vfmadd"),
     }
-    for launch, instruction in zip(launches, expected[target.isa], strict=True):
-        assert instruction in target.disassemble(launch.kernel)
+    for dispatch, instruction in zip(dispatches, expected[target.isa], strict=True):
+        assert instruction in target.disassemble(dispatch.kernel)
 
 
 @pytest.mark.parametrize(("dim", "cache"), [(64, "f32"), (22, "f16")])
@@ -150,11 +153,11 @@ def test_attention_of_many_rows(dev, dim, format):
 
 
 @extended(("avx512", "skylake-avx512"))
-def test_prefill_compiles_for_avx512_on_any_x86(dev, target, launches, monkeypatch):
-    monkeypatch.setattr(Launch, "record", lambda launch, cb: launches.append(launch))
+def test_prefill_compiles_for_avx512_on_any_x86(dev, target, dispatches, monkeypatch):
+    monkeypatch.setattr(GroupDispatch, "record", lambda dispatch, cb: dispatches.append(dispatch))
     cb, q, cache = dev.command_buffer(), dev.empty((8, 1, 64)), dev.empty((1, 8, 64), fr.f16)
     ops.attention(cb, q, cache, cache, dev.empty(q.shape))
     ops.matmul(cb, q, cache[0], dev.empty((8, 1, 8)))
-    for launch in launches:
-        lines = target.disassemble(launch.kernel).splitlines()
+    for dispatch in dispatches:
+        lines = target.disassemble(dispatch.kernel).splitlines()
         assert any("vfmadd" in line and "zmm" in line for line in lines)

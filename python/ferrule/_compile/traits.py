@@ -10,12 +10,33 @@ from ferrule._compile.toolchain import Toolchain
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    # From the device's target and its driver's version.
+    # Makes the backend's compiler, from the device's target and its driver's version.
     make_toolchain: Callable[[str, int], Toolchain]
     # Kernels can address the host's own memory, so a NumPy array is shared without a copy.
     shares_host_memory: bool
     # The backend's code has never run on its hardware, so the selftest also probes the device.
     needs_probes: bool = False
+
+    # The rest tunes the ops' portable kernels. The defaults suit a GPU.
+
+    # A lane can load several consecutive elements at once. The CPU's lanes are the elements of one
+    # vector register, so there a load is fast only if consecutive lanes read consecutive elements.
+    has_wide_lane_loads: bool = True
+    # One core runs a workgroup's SIMD groups in turn, as on the CPU. A workgroup larger than one
+    # SIMD group then adds barriers and no parallelism. A GPU runs the SIMD groups side by side.
+    serial_workgroups: bool = False
+    # Decode attention prefetches its first keys and values. On CUDA that overlaps the previous
+    # kernel. On the CPU a dispatch starts only after those it depends on, so nothing would overlap.
+    prefetches_kv_cache: bool = True
+    # The rows of weights that a SIMD group of an ungated matvec reads side by side. With two, a GPU
+    # has more loads in flight for each load of x. The CPU reads one row as one sequential stream.
+    matvec_rows_per_simd_group: int = 2
+    # The (queries, keys) that a workgroup of prefill attention scores at once. A thread keeps a
+    # score for each key in registers, of which the CPU has far fewer.
+    prefill_tile: tuple[int, int] = (64, 16)
+    # The logits that one workgroup of argmax or sample scans. A GPU needs many small workgroups to
+    # be busy, and the CPU's few cores are better served by large ones.
+    logits_per_workgroup: int = 1024
 
 
 # Each toolchain is imported when a device first needs it, which keeps `import ferrule` quick.
@@ -53,5 +74,11 @@ TRAITS = {
     "cpu": Traits(
         make_toolchain=_cpu_toolchain,
         shares_host_memory=True,
+        has_wide_lane_loads=False,
+        serial_workgroups=True,
+        prefetches_kv_cache=False,
+        matvec_rows_per_simd_group=1,
+        prefill_tile=(32, 8),
+        logits_per_workgroup=8192,
     ),
 }

@@ -1,6 +1,27 @@
-"""The operations of a transformer, on every backend. docs/ops.md describes them.
+"""The operations of a transformer, on every backend.
 
-Each records into the command buffer that it takes first, and writes to tensors that you provide.
+An op takes a command buffer first, records its dispatches there, and returns None. It writes to
+tensors that you provide, once the command buffer runs. These rules hold for all ops:
+
+- "Floats" means a tensor of f32, f16 or bf16. The types may be mixed unless an op says otherwise.
+  Arithmetic is f32, and a result is rounded once, when it is stored.
+- Every tensor belongs to the command buffer's device, and has at most 2^31 - 2^20 elements.
+- An output is writable and overlaps no input. The exceptions are `add`, `mul`, `cast`, `silu_mul`
+  and `gelu_mul`, which can work in place, and `matmul`'s `residual`.
+- An op that breaks a rule raises `BindError`, and an argument of the wrong Python type raises
+  `TypeError`. An op is recorded whole or not at all.
+- A position or a number may be a `Param`, whose value is given when the work is submitted. If such
+  a position, or a token id, is out of range, the submission fails with `KernelError`.
+
+docs/ops.md gives their accuracy, their scratch memory and the kernels that they run.
+
+Example:
+    >>> x = dev.tensor([1.0, 2.0, 3.0])
+    >>> with dev.command_buffer() as cb:
+    ...     fr.ops.add(cb, x, x, x)
+    ...     fr.ops.mul(cb, x, x, x)
+    >>> x.numpy().tolist()
+    [4.0, 16.0, 36.0]
 """
 
 from ferrule.ops._attention import attention

@@ -1,18 +1,52 @@
-"""Picks a backend's hand-tuned kernel for a problem, or else the portable one."""
+"""The table of tuned kernels, and the choice between a tuned kernel and the portable one.
 
-import importlib
+A planner is a function from a problem to a dispatch. A tuned kernel's planner returns None to
+decline a problem that its kernel does not handle.
+"""
+
 import os
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from ferrule.ops._call import Launch
+from ferrule.ops import _cpu, _cuda, _metal, _portable_decode, _portable_matmul, _portable_prefill
+from ferrule.ops._dispatches import GroupDispatch
 
 _Problem = TypeVar("_Problem")
 
 
-def choose(backend: str, portable: Callable[[_Problem], Launch], problem: _Problem) -> Launch:
-    """A backend's module may have a function named like `portable`, which gives None to decline."""
-    if os.environ.get("FERRULE_TUNED") == "0":
-        return portable(problem)
-    tuned = getattr(importlib.import_module(f"ferrule.ops._{backend}"), portable.__name__, None)
-    return (tuned and tuned(problem)) or portable(problem)
+@dataclass(frozen=True)
+class Planners(Generic[_Problem]):
+    """The planners of one operation."""
+
+    portable: Callable[[_Problem], GroupDispatch]
+    # Every backend has an entry, which is None if the backend has no tuned kernel.
+    tuned: Mapping[str, Callable[[_Problem], GroupDispatch | None] | None]
+
+    def plan(self, backend: str, problem: _Problem) -> GroupDispatch:
+        tuned = self.tuned[backend]
+        if tuned is None or os.environ.get("FERRULE_TUNED") == "0":
+            return self.portable(problem)
+        return tuned(problem) or self.portable(problem)
+
+
+MATVEC = Planners(
+    _portable_matmul.matvec,
+    {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
+)
+MATMUL = Planners(
+    _portable_matmul.matmul,
+    {"cpu": _cpu.matmul, "cuda": _cuda.matmul, "metal": _metal.matmul},
+)
+GEMM_I8 = Planners(
+    _portable_matmul.gemm_i8,
+    {"cpu": _cpu.gemm_i8, "cuda": _cuda.gemm_i8, "metal": _metal.gemm_i8},
+)
+DECODE = Planners(
+    _portable_decode.decode,
+    {"cpu": _cpu.decode, "cuda": None, "metal": None},
+)
+PREFILL = Planners(
+    _portable_prefill.prefill,
+    {"cpu": _cpu.prefill, "cuda": None, "metal": None},
+)

@@ -1,99 +1,112 @@
-"""Shares work among the CPU's tuned kernels. A group is one call of a C function."""
+"""Plans the dispatches of the CPU's tuned kernels. Each workgroup is one call of a C function."""
 
 from ferrule._dtypes import f32, i32
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._call import Launch, ceil_div
-from ferrule.ops._native import int_product_defines, product_defines, specialise
-from ferrule.ops._product import IntProduct, Lookup, Product
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._problems import AttentionProblem, IntMatmulProblem, MatmulProblem
+from ferrule.ops._tuned import (
+    FORMAT_MACROS,
+    Defines,
+    KernelBuilder,
+    int_matmul_defines,
+    matmul_defines,
+)
 
-_MAX_DEPTH = 32768  # a matvec keeps a row of x on its stack
-_LANES = 16  # of the widest vectors
-_GROUP_ROWS = 512  # of weights, enough to repay a matvec's pass over x
-_WORTH_A_CORE = 1 << 16  # the cost at which groups are shared among the workers
-_MAX_ROWS, _COLUMNS = 258, 64  # of one group's patch of a matmul
-_MAX_SHARING = 32  # query heads whose sums an attention keeps on its stack
-_QUERIES = 48  # of one group of a prefill's attention
+_BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
+_MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
+_PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to the worker threads
+
+_MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
+# Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
+_MATVEC_GROUP_ROWS = 512
+_MAX_ROWS, _COLUMNS = 258, 64  # the patch of the output that one workgroup of matmul.c computes
+_MAX_SHARING = 32  # the most query heads per KV head that attend.c has room for on its stack
+_QUERIES = 48  # in one workgroup of attend_rows.c
 
 
-def matvec(p: Product) -> Launch | None:
+def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
     if depth > _MAX_DEPTH or p.activation not in (None, "silu"):
         return None
     workers = p.x.device.limits.compute_units
-    groups = workers * ceil_div(columns, _GROUP_ROWS * workers)
-    share = ceil_div(columns, groups * _LANES) * _LANES
-    kernel = specialise(
+    groups = workers * ceil_div(columns, _MATVEC_GROUP_ROWS * workers)
+    columns_per_group = ceil_div(columns, groups * _MAX_LANES) * _MAX_LANES
+    arrays = p.matvec_arrays()
+    kernel = _BUILDER.build(
         "matvec_vectors",
         ("vector.h", "weights.h", "nibbles.h", "matvec.c"),
-        p.planes(),
+        arrays,
         (i32, i32, f32, i32),
-        product_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
+        matmul_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
-        cost=_WORTH_A_CORE,
+        cost=_PARALLEL_COST,
     )
-    args = [*p.planes(), columns, depth, p.eps, share]
-    return Launch(kernel, args, (ceil_div(columns, share), rows))
+    args = [*arrays, columns, depth, p.eps, columns_per_group]
+    return GroupDispatch(kernel, args, (ceil_div(columns, columns_per_group), rows))
 
 
-def matmul(p: Product) -> Launch | None:
-    arrays = [p.x, p.w.data, p.w.scales, p.x if p.residual is None else p.residual, p.out]
-    return _tiled("matmul_vectors", arrays, product_defines(p))
+def matmul(p: MatmulProblem) -> GroupDispatch | None:
+    return _tiled("matmul_vectors", p.matmul_arrays(), matmul_defines(p))
 
 
-def gemm_i8(p: IntProduct) -> Launch | None:
-    return _tiled("gemm_i8_vectors", list(p), int_product_defines(p))
+def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
+    return _tiled("gemm_i8_vectors", list(p), int_matmul_defines(p))
 
 
-def attend(p: Lookup) -> Launch | None:
+def decode(p: AttentionProblem) -> GroupDispatch | None:
     heads, (kv_heads, capacity, _) = p.q.shape[1], p.keys.shape
     if heads > _MAX_SHARING * kv_heads:
         return None
     arrays = [p.q, p.keys, p.values, p.out]
-    kernel = specialise(
+    kernel = _BUILDER.build(
         "attend_vectors",
         ("vector.h", "attend.c"),
         arrays,
         (i32, f32, i32, i32),
-        _lookup_defines(p) | {"MAX_SHARING": _MAX_SHARING},
+        _attention_defines(p) | {"MAX_SHARING": _MAX_SHARING},
         workgroup_size=1,
-        cost=_WORTH_A_CORE,
+        cost=_PARALLEL_COST,
     )
     args = [*arrays, p.position, p.scale, capacity, heads // kv_heads]
-    return Launch(kernel, args, (kv_heads, p.splits))
+    return GroupDispatch(kernel, args, (kv_heads, p.splits))
 
 
-def attend_rows(p: Lookup) -> Launch | None:
+def prefill(p: AttentionProblem) -> GroupDispatch | None:
     (rows, heads, _), (kv_heads, capacity, _) = p.q.shape, p.keys.shape
-    arrays, sharing = [p.q, p.keys, p.values, p.out], heads // kv_heads
-    kernel = specialise(
+    arrays, heads_per_kv_head = [p.q, p.keys, p.values, p.out], heads // kv_heads
+    kernel = _BUILDER.build(
         "attend_rows_vectors",
         ("vector.h", "attend_rows.c"),
         arrays,
         (i32, f32, i32, i32, i32),
-        _lookup_defines(p) | {"QUERIES": _QUERIES},
+        _attention_defines(p) | {"QUERIES": _QUERIES},
         workgroup_size=1,
-        cost=_WORTH_A_CORE,
+        cost=_PARALLEL_COST,
     )
-    args = [*arrays, p.position, p.scale, capacity, sharing, rows]
-    return Launch(kernel, args, (kv_heads, ceil_div(rows * sharing, _QUERIES)))
+    args = [*arrays, p.position, p.scale, capacity, heads_per_kv_head, rows]
+    return GroupDispatch(kernel, args, (kv_heads, ceil_div(rows * heads_per_kv_head, _QUERIES)))
 
 
-def _lookup_defines(p: Lookup) -> dict[str, str | int]:
-    types = {"Q": p.q.dtype.name, "CACHE": p.keys.dtype.name, "OUT": p.out.dtype.name}
-    return {**types, "DIM": p.q.shape[2]}
+def _attention_defines(p: AttentionProblem) -> Defines:
+    return {
+        "Q": p.q.dtype.name.upper(),
+        "CACHE": p.keys.dtype.name.upper(),
+        "OUT": p.out.dtype.name.upper(),
+        "DIM": p.q.shape[2],
+    }
 
 
-def _tiled(entry: str, arrays: list[Tensor], defines: dict[str, str | int]) -> Launch:
+def _tiled(entry: str, arrays: list[Tensor], defines: Defines) -> GroupDispatch:
     (rows, depth), columns = arrays[0].shape, arrays[-1].shape[1]
-    bands = ceil_div(rows, _MAX_ROWS)
-    kernel = specialise(
+    patches_down = ceil_div(rows, _MAX_ROWS)
+    kernel = _BUILDER.build(
         entry,
         ("vector.h", "weights.h", "matmul.c"),
         arrays,
         (i32, i32, i32, i32),
         defines | {"MAX_ROWS": _MAX_ROWS, "COLUMNS": _COLUMNS},
         workgroup_size=1,
-        cost=_MAX_ROWS * _COLUMNS * _LANES,
+        cost=_MAX_ROWS * _COLUMNS * _MAX_LANES,
     )
-    args = [*arrays, rows, columns, depth, ceil_div(rows, bands)]
-    return Launch(kernel, args, (ceil_div(columns, _COLUMNS), bands))
+    args = [*arrays, rows, columns, depth, ceil_div(rows, patches_down)]
+    return GroupDispatch(kernel, args, (ceil_div(columns, _COLUMNS), patches_down))

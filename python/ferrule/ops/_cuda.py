@@ -1,80 +1,146 @@
-"""Shares work among the tuned CUDA kernels, which need sm_80 or later."""
+"""Plans the dispatches of the tuned CUDA kernels, which need sm_80 or later."""
+
+from typing import NamedTuple
 
 from ferrule._dtypes import bf16, f16, f32, i8, i32
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._call import Launch, ceil_div
-from ferrule.ops._native import int_product_defines, product_defines, specialise
-from ferrule.ops._product import IntProduct, Product
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._tuned import (
+    FORMAT_MACROS,
+    Defines,
+    KernelBuilder,
+    int_matmul_defines,
+    matmul_defines,
+)
 
+_BUILDER = KernelBuilder("cuda", FORMAT_MACROS)
+_WARP = 32
 _CHUNK = 16  # bytes in the widest load
+
+# The tuning of matvec.cu.
 _THREADS = 256
-_HELD = 32  # elements of x that a thread of a matvec likes to hold; twice that is its limit
-_LOADS = 4  # chunks in each of a thread's two batches
-_LARGE = 4 << 20  # weights, from which on it pays to fill the multiprocessors
-_RESIDENT = 2
-_EARLY = 6 << 20  # weights asked for ahead; more would hold up the kernel that is still running
+_X_PER_THREAD = 32  # elements of x that a thread keeps in registers, if the row is short enough
+_MAX_X_PER_THREAD = 64  # a longer row goes to the portable kernel
+_CHUNKS_PER_BATCH = 4  # loads of weights that a thread should have in flight
+_GROUPS_PER_SM = 2  # the most workgroups that are planned for one multiprocessor
+_LARGE_MATRIX = 4 << 20  # from this many weights on, it pays to run `_GROUPS_PER_SM` of them
+# Weights that the whole grid prefetches into L2 while the previous kernel runs. More would slow
+# that kernel down.
+_PREFETCHED_WEIGHTS = 6 << 20
+_QUADS_PER_LINE = 8  # kQuadsPerLine: after this many float4, x in shared memory has one of padding
 
 
-def matvec(p: Product) -> Launch | None:
-    (rows, depth), columns, dev = p.x.shape, p.w.shape[0], p.x.device
-    pitch, matrices = p.w.data.nbytes // columns, 1 if p.up is None else 2
-    x, data, _, up_data, _, norm, _, _ = planes = p.planes()
+class _MatvecPlan(NamedTuple):
+    """How matvec.cu divides its work. A row here is a row of the weights: one output element.
+
+    The kernel relies on the following. It has a static_assert for each of the first three.
+
+    - `warps_per_row` divides the warps of a workgroup.
+    - `rows_per_batch` times the number of matrices is a power of two, and at most a warp.
+    - A row is a whole number of chunks, and needs at most `_MAX_X_PER_THREAD` of x in a thread.
+    - `rows_per_group` is at most `_THREADS`, since each row's result is finished by one thread.
+    - `shared_bytes` holds a row of x as f32, with its padding.
+    - x, the norm's weights and each row start on a multiple of `_CHUNK` bytes.
+    """
+
+    warps_per_row: int  # SPLIT: the warps of a team, which reads one row together
+    rows_per_batch: int  # BATCH: the rows of each matrix that a team loads at once
+    groups_per_sm: int  # RESIDENT: limits a thread's registers so that this many workgroups fit
+    rows_per_group: int
+    groups: int  # for each row of x
+    prefetch_rows: int  # how many of its rows a workgroup prefetches before it may read x
+    shared_bytes: int
+
+
+def _plan_matvec(columns: int, depth: int, row_bytes: int, matrices: int, sms: int) -> _MatvecPlan:
+    """`matrices` is 2 for a gated product, and `sms` counts the device's multiprocessors."""
+    warps = _THREADS // _WARP
+    warps_per_row = min(_next_power_of_two(ceil_div(depth, _WARP * _X_PER_THREAD)), warps)
+
+    # For a small matrix, one workgroup on each multiprocessor leaves room there for the next
+    # kernel to start prefetching.
+    groups_per_wave = sms * (_GROUPS_PER_SM if matrices * columns * depth >= _LARGE_MATRIX else 1)
+    waves = ceil_div(columns, groups_per_wave * _THREADS)
+    rows_per_group = ceil_div(columns, groups_per_wave * waves)
+    groups = ceil_div(columns, rows_per_group)
+
+    chunks_per_thread = ceil_div(row_bytes, _WARP * warps_per_row * _CHUNK)  # of one row
+    rows_wanted = ceil_div(_CHUNKS_PER_BATCH, chunks_per_thread * matrices)
+    rows_per_team = ceil_div(rows_per_group, warps // warps_per_row)
+
+    return _MatvecPlan(
+        warps_per_row=warps_per_row,
+        rows_per_batch=_next_power_of_two(min(rows_wanted, rows_per_team)),
+        # A thread with more than `_X_PER_THREAD` elements of x needs the extra registers.
+        groups_per_sm=_GROUPS_PER_SM if depth <= _X_PER_THREAD * _THREADS else 1,
+        rows_per_group=rows_per_group,
+        groups=groups,
+        prefetch_rows=_PREFETCHED_WEIGHTS // (groups * matrices * depth),
+        shared_bytes=ceil_div(depth, 4 * _QUADS_PER_LINE) * (_QUADS_PER_LINE + 1) * _CHUNK,
+    )
+
+
+def matvec(p: MatmulProblem) -> GroupDispatch | None:
+    (rows, depth), columns = p.x.shape, p.w.shape[0]
+    x, data, _, up_data, _, norm, _, _ = arrays = p.matvec_arrays()
     if (
-        _generation(x) < 80
+        _compute_capability(x) < 80
         or p.activation not in (None, "silu")
-        or depth > 2 * _HELD * _THREADS
-        or not _aligned(x, data, up_data, norm)
+        or depth > _MAX_X_PER_THREAD * _THREADS
+        or not _rows_aligned(x, data, up_data, norm)
     ):
         return None
-    split = min(_power_of_two(ceil_div(depth, 32 * _HELD)), _THREADS // 32)
-    teams, each = _THREADS // (32 * split), ceil_div(pitch, 32 * split * _CHUNK)
-    # One group on each multiprocessor leaves room there for the next kernel to start prefetching.
-    units = dev.limits.compute_units * (_RESIDENT if matrices * columns * depth >= _LARGE else 1)
-    share = ceil_div(columns, units * ceil_div(columns, units * _THREADS))
-    groups = ceil_div(columns, share)
-    batch = _power_of_two(min(ceil_div(_LOADS, each * matrices), ceil_div(share, teams)))
-    kernel = specialise(
+    matrices, sms = 1 if p.up is None else 2, x.device.limits.compute_units
+    plan = _plan_matvec(columns, depth, data.nbytes // columns, matrices, sms)
+    defines = matmul_defines(p) | {
+        "DEPTH": depth,
+        "THREADS": _THREADS,
+        "SPLIT": plan.warps_per_row,
+        "BATCH": plan.rows_per_batch,
+        "RESIDENT": plan.groups_per_sm,
+    }
+    kernel = _BUILDER.build(
         "matvec_streamed",
         ("formats.h", "matvec.cu"),
-        planes,
+        arrays,
         (i32, f32, i32, i32),
-        product_defines(p)
-        | {"DEPTH": depth, "THREADS": _THREADS, "SPLIT": split, "BATCH": batch}
-        | {"RESIDENT": _RESIDENT if depth <= _HELD * _THREADS else 1},
+        defines,
         workgroup_size=_THREADS,
         dynamic_shared=1,
         cuda_awaits=True,
     )
-    early = _EARLY // (groups * matrices * depth)
-    staged = ceil_div(depth, 32) * 9 * _CHUNK
-    return Launch(kernel, [*planes, columns, p.eps, share, early], (groups, rows), [staged])
+    args = [*arrays, columns, p.eps, plan.rows_per_group, plan.prefetch_rows]
+    return GroupDispatch(kernel, args, (plan.groups, rows), [plan.shared_bytes])
 
 
-def matmul(p: Product) -> Launch | None:
-    arrays = [p.x, p.w.data, p.w.scales, p.x if p.residual is None else p.residual, p.out]
-    alike = p.x.dtype in (f16, bf16) and p.x.dtype.name == p.w.format
-    return _tiled("matmul", arrays, product_defines(p), alike)
+def matmul(p: MatmulProblem) -> GroupDispatch | None:
+    wgmma_types = p.x.dtype in (f16, bf16) and p.x.dtype.name == p.w.format
+    return _tiled("matmul", p.matmul_arrays(), matmul_defines(p), wgmma_types)
 
 
-def gemm_i8(p: IntProduct) -> Launch | None:
-    return _tiled("gemm_i8", list(p), int_product_defines(p), alike=True)
+def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
+    return _tiled("gemm_i8", list(p), int_matmul_defines(p), wgmma_types=True)
 
 
 def _tiled(
-    op: str, arrays: list[Tensor], defines: dict[str, str | int], alike: bool
-) -> Launch | None:
+    op: str, arrays: list[Tensor], defines: Defines, wgmma_types: bool
+) -> GroupDispatch | None:
+    """`wgmma_types` says that the operands are both f16, both bf16 or both i8."""
     x, w, *_, out = arrays
-    if _generation(x) < 80:
+    if _compute_capability(x) < 80:
         return None
-    if alike and x.device._target == "sm_90a" and _aligned(x, w):
-        # The tensor cores truncate their sums, which would show in an f32 result.
+    # `threads` and `tile` must equal kThreads and (kTileRows, kTileColumns) in the .cu file.
+    if wgmma_types and x.device._target == "sm_90a" and _rows_aligned(x, w):
+        # The tensor cores truncate as they accumulate, which would show in an f32 result.
         short_sums = out.dtype is f32 and x.dtype is not i8
         method, threads, tile = "wgmma", 256, (128, 128 if short_sums else 256)
-        shared = [4 * sum(tile) * 128 + 1024]  # wgmma.cu's stages, and room to align them
+        stages, row_bytes, alignment = 4, 128, 1024  # of wgmma.cu's tiles in shared memory
+        shared = [stages * sum(tile) * row_bytes + alignment]
         defines = defines | {"SHORT_SUMS": short_sums}
     else:
         method, threads, tile, shared = "mma", 128, (64, 64), []
-    kernel = specialise(
+    kernel = _BUILDER.build(
         f"{op}_{method}",
         ("formats.h", f"{method}.cu", "tiles.cu"),
         arrays,
@@ -86,17 +152,19 @@ def _tiled(
     )
     (rows, columns), depth = out.shape, x.shape[1]
     groups = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
-    return Launch(kernel, [*arrays, rows, columns, depth], groups, shared)
+    return GroupDispatch(kernel, [*arrays, rows, columns, depth], groups, shared)
 
 
-def _generation(t: Tensor) -> int:
+def _compute_capability(t: Tensor) -> int:
+    """Of the tensor's device: 90 for the target "sm_90a"."""
     return int(t.device._target.strip("sm_af"))
 
 
-def _aligned(*arrays: Tensor) -> bool:
-    """Whether every row of each starts on a whole chunk."""
+def _rows_aligned(*arrays: Tensor) -> bool:
+    """Whether every row of each array starts on a multiple of `_CHUNK` bytes."""
     return not any((t.gpu_address | t.shape[-1] * t.dtype.itemsize) % _CHUNK for t in arrays)
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _next_power_of_two(n: int) -> int:
+    """The smallest that is at least `n`."""
+    return 1 << (n - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Ops that treat each element alone, and so may work in place."""
+"""The elementwise ops, which can all work in place."""
 
 from typing import Any
 
@@ -8,49 +8,108 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Origin, template
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._call import FLOATS, Call, FlatLaunch
+from ferrule.ops._checks import FLOATS, Checker
+from ferrule.ops._dispatches import ThreadDispatch
 from ferrule.ops._helpers import activate
 
 _NUMBERS = tuple(dtype for dtype in ALL if dtype is not bool_)
 
 
 def add(cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
-    """`out = a + b`. `b` may lack leading axes, as a bias does."""
+    """Adds elementwise: `out = a + b`.
+
+    Args:
+        cb: The command buffer to record into.
+        a: Floats or integers, of any shape.
+        b: A tensor with the shape of `a`, or of its last axes, as a bias has. Floats if `a` is, and
+            otherwise of `a`'s type.
+        out: A tensor with the shape of `a`, and a type that `b` may have. It may be the same tensor
+            as `a` or `b`, but may not overlap them in any other way.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
     _arithmetic("add", cb, a, b, out)
 
 
 def mul(cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
-    """`out = a * b`. `b` may lack leading axes."""
+    """Multiplies elementwise: `out = a * b`.
+
+    Args:
+        cb: The command buffer to record into.
+        a: Floats or integers, of any shape.
+        b: A tensor with the shape of `a`, or of its last axes, as a bias has. Floats if `a` is, and
+            otherwise of `a`'s type.
+        out: A tensor with the shape of `a`, and a type that `b` may have. It may be the same tensor
+            as `a` or `b`, but may not overlap them in any other way.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
     _arithmetic("mul", cb, a, b, out)
 
 
 def cast(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
-    """Converts `x` to the type of `out`, as a cast in a kernel does."""
-    call = Call("cast", cb)
-    call.output("out", out, call.input("x", x, dtypes=ALL), ALL, in_place=["x"])
+    """Converts each element of `x` to the type of `out`.
+
+    As in a kernel, a float is truncated and saturated to become an integer, and an integer wraps
+    to become a narrower one.
+
+    Args:
+        cb: The command buffer to record into.
+        x: A tensor of any type and shape.
+        out: A tensor of any type, with the shape of `x`. It may have exactly the bytes of `x`, but
+            may not overlap `x` in any other way.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
+    check = Checker("cast", cb)
+    check.output("out", out, check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
     cb.dispatch(_cast(x=x.dtype, out=out.dtype), [x, out], out.size)
 
 
 def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
-    """`out = silu(gate) * up`."""
+    """Gates elementwise with SiLU: `out = silu(gate) * up`, where `silu(x) = x / (1 + exp(-x))`.
+
+    Args:
+        cb: The command buffer to record into.
+        gate, up: Floats of one shape.
+        out: Floats of that shape. It may be the same tensor as `gate` or `up`, but may not overlap
+            them in any other way.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
     _gating("silu_mul", cb, gate, up, out, "silu")
 
 
 def gelu_mul(
     cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, *, approximate: bool = False
 ) -> None:
-    """`out = gelu(gate) * up`. `approximate` selects the tanh form."""
+    """Gates elementwise with GELU: `out = gelu(gate) * up`.
+
+    Args:
+        cb: The command buffer to record into.
+        gate, up: Floats of one shape.
+        out: Floats of that shape. It may be the same tensor as `gate` or `up`, but may not overlap
+            them in any other way.
+        approximate: Use GELU's tanh approximation, not its exact form with erf.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
     _gating("gelu_mul", cb, gate, up, out, "gelu_tanh" if approximate else "gelu")
 
 
 def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
-    call = Call(op, cb)
-    shape = call.input("a", a, dtypes=_NUMBERS)
+    check = Checker(op, cb)
+    shape = check.input("a", a, dtypes=_NUMBERS)
     dtypes = FLOATS if is_float(a.dtype) else [a.dtype]
-    tail = call.input("b", b, dtypes=dtypes)
+    tail = check.input("b", b, dtypes=dtypes)
     if tail != shape[len(shape) - len(tail) :]:
-        raise call.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
-    call.output("out", out, shape, dtypes, in_place=["a", "b"])
+        raise check.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
+    check.output("out", out, shape, dtypes, in_place=["a", "b"])
     kernel = _binary(a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size)
     cb.dispatch(kernel, [a, b, out], out.size)
 
@@ -58,16 +117,16 @@ def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -
 def _gating(
     op: str, cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, activation: str
 ) -> None:
-    call = Call(op, cb)
-    shape = call.input("gate", gate)
-    call.input("up", up, shape)
-    call.output("out", out, shape, in_place=["gate", "up"])
-    gating(gate, up, out, activation).record(cb)
+    check = Checker(op, cb)
+    shape = check.input("gate", gate)
+    check.input("up", up, shape)
+    check.output("out", out, shape, in_place=["gate", "up"])
+    plan_gating(gate, up, out, activation).record(cb)
 
 
-def gating(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> FlatLaunch:
+def plan_gating(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> ThreadDispatch:
     kernel = _gate(gate=gate.dtype, up=up.dtype, out=out.dtype, activation=activation)
-    return FlatLaunch(kernel, [gate, up, out], out.size)
+    return ThreadDispatch(kernel, [gate, up, out], out.size)
 
 
 @template(Origin.ELEMENTWISE_OP)

@@ -1,4 +1,4 @@
-"""Functions that the kernels of several ops call."""
+"""Constants and helper functions that the portable kernels of several ops share."""
 
 import math
 from typing import Any
@@ -6,29 +6,40 @@ from typing import Any
 from ferrule._dtypes import f32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.kernel import func
+from ferrule._runtime.arrays import Tensor
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 # The lowest finite f32 starts a running maximum; -inf would make `maximum - maximum` NaN.
 LOWEST = -(2.0**128 - 2.0**104)
-RUN = 32  # terms that are added plainly, before `carry` moves their sum to a total
-_LEAST_MEAN_SQUARE = 2.0**-100  # below it, squares that underflowed may matter
+RUN = 32  # a long sum adds this many terms with no compensation, and then calls `carry`
+_LEAST_MEAN_SQUARE = 2.0**-100  # in a smaller mean, squares that underflowed may matter
+
+
+@func
+def assert_in_bounds(element: Any) -> None:
+    """Marks a load that is made only for its bounds check: `assert_in_bounds(array[index])`.
+
+    In a checked kernel, a bad index fails the submission with KernelError, even if the loaded
+    element is unused.
+    """
 
 
 @func
 def carry(total: Any, part: Any) -> Any:
-    """Moves `part` into `total`, and gives the new total and the part that rounding left over.
+    """A step of Kahan summation: returns `total + part`, and the rounding error of that addition.
 
-    A sum that goes on from that remainder has an error that does not grow with its length.
+    The caller starts its next partial sum from the error, so the total's error does not grow with
+    the number of terms. The error of an infinite total is 0, not NaN.
     """
-    moved = total + part
-    return moved, part - (moved - total) if abs(moved) < math.inf else 0.0
+    new_total = total + part
+    return new_total, part - (new_total - total) if abs(new_total) < math.inf else 0.0
 
 
 @func
 def inverse_rms(squares: f32, x: Any, start: Any, width: Any, eps: f32) -> Any:
-    """`1 / sqrt(squares / width + eps)`, for the sum of squares of the row of `x` at `start`.
+    """`1 / sqrt(squares / width + eps)`, where `squares` sums `x[start : start + width] ** 2`.
 
-    If the squares left the range of an f32, the row is summed again, scaled by a power of two.
+    If the squares overflowed or underflowed, the row is summed again, scaled by a power of two.
     """
     mean, factor = squares / width + eps, 1.0
     if mean == math.inf or mean < _LEAST_MEAN_SQUARE:
@@ -50,17 +61,22 @@ def activate(x: f32, activation: str) -> Any:
     return 0.5 * x * (1.0 + fr.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def head_load_width(q: Tensor) -> int:
+    """The `width` with which the attention kernels call `load_f32` for these queries."""
+    return 4 if q.device._traits.has_wide_lane_loads and q.shape[2] % 4 == 0 else 1
+
+
 @func
 def load_f32(array: Any, index: Any, width: int) -> Any:
-    """`width` consecutive elements. A GPU wants several in each lane; the CPU's lanes want one."""
+    """`width` consecutive elements from `index` on, as a vector or as a tuple of one."""
     if width == 1:
         return (f32(array[index]),)
     return f32(fr.load(array, index, width))
 
 
 @func
-def _gather(value: Any, identity: Any, size: int) -> Any:
-    """Gives lane n the `value` of SIMD group n."""
+def _across_simd_groups(value: Any, identity: Any, size: int) -> Any:
+    """Returns to lane n the `value` of SIMD group n, or `identity` if there is no such group."""
     values = fr.shared(value.dtype, 32)
     if fr.lane_id() == 0:
         values[fr.local_id() // 32] = value
@@ -70,11 +86,13 @@ def _gather(value: Any, identity: Any, size: int) -> Any:
 
 @func
 def group_sum(value: Any, size: int) -> Any:
+    """The sum over a workgroup of `size` threads, in each thread."""
     total = fr.simd_sum(value)
-    return total if size == 32 else fr.simd_sum(_gather(total, 0, size))
+    return total if size == 32 else fr.simd_sum(_across_simd_groups(total, 0, size))
 
 
 @func
 def group_max(value: Any, size: int) -> Any:
-    top = fr.simd_max(value)
-    return top if size == 32 else fr.simd_max(_gather(top, top, size))
+    """The maximum over a workgroup of `size` threads, in each thread."""
+    largest = fr.simd_max(value)
+    return largest if size == 32 else fr.simd_max(_across_simd_groups(largest, largest, size))

@@ -1,6 +1,4 @@
-"""Matrix products, with the norm before them and the gating or residual after them."""
-
-from __future__ import annotations
+"""The matrix product ops, with an optional RMS norm before and gating or a residual after."""
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
@@ -8,18 +6,20 @@ from ferrule._lang.annotations import Out
 from ferrule._lang.kernel import kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
-from ferrule.ops import _portable
-from ferrule.ops._call import Call, FlatLaunch, Launch, as_rows, record_together
-from ferrule.ops._choice import choose
-from ferrule.ops._elementwise import gating
+from ferrule.ops import _portable_matmul
+from ferrule.ops._checks import Checker, as_rows
+from ferrule.ops._choice import GEMM_I8, MATMUL, MATVEC
+from ferrule.ops._dispatches import Dispatch, ThreadDispatch, record_together
+from ferrule.ops._elementwise import plan_gating
 from ferrule.ops._helpers import ACTIVATIONS
-from ferrule.ops._product import IntProduct, Product
-from ferrule.ops._rows import normalising
+from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._rows import plan_rms_norm
 from ferrule.ops._scratch import scratch
 from ferrule.ops._weights import Weights, check_weights
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
-_FEW_ROWS = 4  # up to here, reading the weights once for each row beats a mostly empty tile
+# Up to this many rows of x, a matvec for each row is faster than a matmul with mostly empty tiles.
+_MAX_MATVEC_ROWS = 4
 
 
 def matmul(
@@ -32,18 +32,40 @@ def matmul(
     eps: float | Param = 1e-5,
     residual: Tensor | None = None,
 ) -> None:
-    """`out = x @ w.T`, summed in f32, for `x` (..., K) and a dense or quantized `w` (N, K).
+    """Multiplies by transposed weights, as a linear layer does: `out = x @ w.T`.
 
-    With `norm`, `x` first goes through `rms_norm` with those weights and `eps`. `residual` is
-    added to the result, and may be `out` itself.
+    The sums are f32, and quantized weights are decoded as they are read. With up to 4 rows in `x`,
+    the norm, the product and the residual are one dispatch.
+
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (..., K).
+        w: Floats or a `QuantTensor`, of shape (N, K).
+        out: Floats of shape (..., N). It may overlap no input but `residual`.
+        norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
+        eps: The norm's `eps`, at least 0.
+        residual: Floats with the shape of `out`, which are added to the product. It may be `out`
+            itself, but may not overlap `out` in any other way.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `eps` is negative or not finite.
+
+    Example:
+        >>> x, out = dev.tensor([[1.0, 2.0]]), dev.zeros((1, 3))
+        >>> w = dev.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+        >>> with dev.command_buffer() as cb:
+        ...     fr.ops.matmul(cb, x, w, out)
+        ...     fr.ops.matmul(cb, x, w, out, residual=out)  # out += x @ w.T
+        >>> out.numpy().tolist()
+        [[2.0, 4.0, 6.0]]
     """
-    call = Call("matmul", cb)
-    weights, shape = _check_operands(call, x, "w", w, norm, eps)
+    check = Checker("matmul", cb)
+    weights, shape = _check_operands(check, x, "w", w, norm, eps)
     if residual is not None:
-        call.input("residual", residual, shape)
-    call.output("out", out, shape, in_place=["residual"])
+        check.input("residual", residual, shape)
+    check.output("out", out, shape, in_place=["residual"])
     added = None if residual is None else as_rows(residual)
-    _record(call, cb, Product(as_rows(x), weights, as_rows(out), added, norm, eps))
+    _record(cb, MatmulProblem(as_rows(x), weights, as_rows(out), added, norm, eps))
 
 
 def gated_matmul(
@@ -57,21 +79,32 @@ def gated_matmul(
     norm: Tensor | None = None,
     eps: float | Param = 1e-5,
 ) -> None:
-    """`out = activation(x @ gate.T) * (x @ up.T)`, with `norm` and `eps` as in `matmul`.
+    """The first half of a gated MLP: `out = activation(x @ gate.T) * (x @ up.T)`.
 
-    `activation` is "silu", "gelu" or "gelu_tanh".
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (..., K).
+        gate, up: Floats or `QuantTensor`s of one type, each of shape (N, K).
+        out: Floats of shape (..., N). It may not overlap an input.
+        activation: "silu", "gelu", or "gelu_tanh" for GELU's tanh approximation.
+        norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
+        eps: The norm's `eps`, at least 0.
+
+    Raises:
+        BindError: A tensor breaks these rules, `activation` is unknown, or `eps` is negative or not
+            finite.
     """
-    call = Call("gated_matmul", cb)
-    gates, shape = _check_operands(call, x, "gate", gate, norm, eps)
-    ups = check_weights(call, "up", up, "N, K")
+    check = Checker("gated_matmul", cb)
+    gates, shape = _check_operands(check, x, "gate", gate, norm, eps)
+    ups = check_weights(check, "up", up, "N, K")
     if (ups.format, ups.shape) != (gates.format, gates.shape):
-        raise call.error(
+        raise check.error(
             f"up is {ups.format} {ups.shape}; it must be like gate, {gates.format} {gates.shape}"
         )
     if activation not in ACTIVATIONS:
-        raise call.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
-    call.output("out", out, shape)
-    _record(call, cb, Product(as_rows(x), gates, as_rows(out), None, norm, eps, ups, activation))
+        raise check.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
+    check.output("out", out, shape)
+    _record(cb, MatmulProblem(as_rows(x), gates, as_rows(out), None, norm, eps, ups, activation))
 
 
 def gemm_i8_dequant(
@@ -83,46 +116,58 @@ def gemm_i8_dequant(
     b_scale: float | Param | Tensor | None = None,
     transpose_b: bool = False,
 ) -> None:
-    """`out = (a @ b) * a_scale[:, None] * b_scale`, for i8 `a` (M, K) and `b` (K, N).
+    """Multiplies i8 matrices and scales the result: `out = (a @ b) * a_scale[:, None] * b_scale`.
 
-    The sums are exact. A scale is a number, or f32 with one element for each row of `a` or each
-    column of `b`. With `transpose_b`, `b` is (N, K), which saves a pass over it.
+    The sums are exact, in i32.
+
+    Args:
+        cb: The command buffer to record into.
+        a: An i8 tensor of shape (M, K). K is at most 131,071.
+        b: An i8 tensor of shape (K, N), or (N, K) with `transpose_b`.
+        out: Floats of shape (M, N). It may not overlap an input.
+        a_scale: A number, or an f32 tensor of shape (M,), (1,) or ().
+        b_scale: A number, or an f32 tensor of shape (N,), (1,) or (). By default 1.
+        transpose_b: `b` is stored as (N, K). That saves a dispatch that transposes it.
+
+    Raises:
+        BindError: A tensor breaks these rules, or a number is not finite.
     """
-    call = Call("gemm_i8_dequant", cb)
-    rows, depth = call.input("a", a, "M, K", [i8])
-    columns = call.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
-    call.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
+    check = Checker("gemm_i8_dequant", cb)
+    rows, depth = check.input("a", a, "M, K", [i8])
+    columns = check.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
+    check.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
     if depth > MAX_INT_DEPTH:
-        raise call.error(
+        raise check.error(
             f"K is {depth}, and the limit is {MAX_INT_DEPTH}, since a longer sum could overflow "
             "an i32; split K and add the results"
         )
     scales = [a_scale, 1.0 if b_scale is None else b_scale]
     for name, scale, count in zip(("a_scale", "b_scale"), scales, (rows, columns), strict=True):
         if not isinstance(scale, Tensor):
-            call.number(name, scale)
-        elif call.input(name, scale, dtypes=[f32]) not in ((), (1,), (count,)):
-            raise call.error(f"{name} has shape {scale.shape}; it must be ({count},) or (1,)")
-    call.output("out", out, (rows, columns))
+            check.number(name, scale)
+        elif check.input(name, scale, dtypes=[f32]) not in ((), (1,), (count,)):
+            raise check.error(f"{name} has shape {scale.shape}; it must be ({count},) or (1,)")
+    check.output("out", out, (rows, columns))
     if not out.size:
         return
 
-    launches: list[Launch | FlatLaunch] = []
+    dispatches: list[Dispatch] = []
+    # The kernels read each scale from a tensor, so a number is first stored in scratch memory.
     has_numbers = not all(isinstance(scale, Tensor) for scale in scales)
     if has_numbers or not transpose_b:
         layouts = [((2,), f32), ((0 if transpose_b else columns, depth), i8)]
         pair, transposed = scratch(cb, layouts, source=None, result=out)
     if has_numbers:
         numbers = [0.0 if isinstance(scale, Tensor) else scale for scale in scales]
-        launches.append(FlatLaunch(_store_pair, [pair, *numbers], 1))
+        dispatches.append(ThreadDispatch(_store_pair, [pair, *numbers], 1))
     a_scales, b_scales = (
         scale.reshape(-1) if isinstance(scale, Tensor) else pair[i : i + 1]
         for i, scale in enumerate(scales)
     )
     if not transpose_b:
-        launches.append(_portable.transpose(b, transposed))
-    problem = IntProduct(a, b if transpose_b else transposed, a_scales, b_scales, out)
-    record_together(cb, [*launches, choose(call.device.backend, _portable.gemm_i8, problem)])
+        dispatches.append(_portable_matmul.transpose(b, transposed))
+    problem = IntMatmulProblem(a, b if transpose_b else transposed, a_scales, b_scales, out)
+    record_together(cb, [*dispatches, GEMM_I8.plan(check.device.backend, problem)])
 
 
 @kernel
@@ -131,52 +176,55 @@ def _store_pair(pair: Out[f32], first: f32, second: f32) -> None:
 
 
 def _check_operands(
-    call: Call,
+    check: Checker,
     x: Tensor,
     name: str,
     w: Tensor | QuantTensor,
     norm: Tensor | None,
     eps: float | Param,
 ) -> tuple[Weights, tuple[int, ...]]:
-    """Gives the weights and the shape of the result."""
-    *leading, depth = call.input("x", x, "..., K")
-    weights = check_weights(call, name, w, "N, K")
+    """Returns the weights and the shape of the result."""
+    *leading, depth = check.input("x", x, "..., K")
+    weights = check_weights(check, name, w, "N, K")
     if weights.shape[1] != depth:
-        raise call.error(
+        raise check.error(
             f"x has shape {x.shape} and {name} {weights.shape}; the product is x @ {name}.T, "
             "so their last axes must be equal"
         )
     if norm is not None:
-        call.input("norm", norm, (depth,))
-    call.number("eps", eps, least=0)
+        check.input("norm", norm, (depth,))
+    check.number("eps", eps, least=0)
     return weights, (*leading, weights.shape[0])
 
 
-def _record(call: Call, cb: CommandBuffer, p: Product) -> None:
-    backend, (rows, depth) = call.device.backend, p.x.shape
+def _record(cb: CommandBuffer, p: MatmulProblem) -> None:
+    backend, (rows, depth) = p.x.device.backend, p.x.shape
     if not p.out.size:
         return
-    if not depth:  # every sum is 0, and a mean of no squares is not needed for that
-        _portable.matvec(p._replace(norm=None)).record(cb)
+    if not depth:  # every sum is 0; the norm is dropped, since it would divide by a length of 0
+        _portable_matmul.matvec(p._replace(norm=None)).record(cb)
         return
-    if rows <= _FEW_ROWS:
-        choose(backend, _portable.matvec, p).record(cb)
+    if rows <= _MAX_MATVEC_ROWS:
+        MATVEC.plan(backend, p).record(cb)
         return
 
-    # With many rows the product dwarfs a pass over the activations, so only the residual is fused.
-    shapes = [p.out.shape] * (0 if p.up is None else 2) + [p.x.shape] * (p.norm is not None)
+    # With many rows, an extra pass over x or the result costs little beside the product. So the
+    # norm and the gating are dispatches of their own, and only the residual is fused.
+    shapes = [] if p.up is None else [p.out.shape, p.out.shape]  # x @ gate.T and x @ up.T
+    if p.norm is not None:
+        shapes.append(p.x.shape)
     layouts = [(shape, f32) for shape in shapes]
     temporaries = scratch(cb, layouts, source=p.x, result=p.out) if layouts else []
-    launches: list[Launch | FlatLaunch] = []
+    dispatches: list[Dispatch] = []
     x = p.x
     if p.norm is not None:
         x = temporaries.pop()
-        launches.append(normalising(p.x, p.norm, x, p.eps))
+        dispatches.append(plan_rms_norm(p.x, p.norm, x, p.eps))
     if p.up is None or p.activation is None:
-        launches.append(choose(backend, _portable.matmul, Product(x, p.w, p.out, p.residual)))
+        dispatches.append(MATMUL.plan(backend, MatmulProblem(x, p.w, p.out, p.residual)))
     else:
         gates, ups = temporaries
         for weights, result in (p.w, gates), (p.up, ups):
-            launches.append(choose(backend, _portable.matmul, Product(x, weights, result)))
-        launches.append(gating(gates, ups, p.out, p.activation))
-    record_together(cb, launches)
+            dispatches.append(MATMUL.plan(backend, MatmulProblem(x, weights, result)))
+        dispatches.append(plan_gating(gates, ups, p.out, p.activation))
+    record_together(cb, dispatches)

@@ -1,32 +1,45 @@
-"""Rotary position embedding and the KV cache. Their kernels are checked, since a position may be
-a Param: one SIMD group takes one head of one row."""
+"""Rotary position embedding (RoPE), and stores to the KV cache.
+
+In each kernel, one SIMD group takes one head of one row. The kernels keep their bounds checks,
+because a position that is a Param cannot be checked when the op is recorded.
+"""
 
 from typing import Any, Literal
 
-from ferrule._core import CommandBuffer
+from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, template
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._call import Call, Position, Shape
+from ferrule.ops._checks import Checker, Shape
 
 CACHE_AXES = "kv_heads, capacity, head_dim"
 HEAD_AXES = "rows, heads, head_dim"
 
 
 def rope(
-    cb: CommandBuffer, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: Position = 0
+    cb: CommandBuffer, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: int | Param = 0
 ) -> None:
-    """Rotates row `r` of `x` by the angles of `position + r`.
+    """Rotary position embedding: rotates row `r` of `x` by the angles of `position + r`.
 
-    `x` is (rows, heads, head_dim), and `cos` and `sin` are (positions, head_dim / 2). Element `i`
-    of a head turns with element `i + head_dim / 2`, as in transformers' Llama.
+    Element `i` of a head is paired with element `i + head_dim / 2`, as in transformers' Llama.
+
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (rows, heads, head_dim). `head_dim` is even.
+        cos, sin: f32 tensors of shape (positions, head_dim / 2).
+        out: Floats with the shape of `x`. It may not overlap an input.
+        position: The position of the first row, from 0 to `positions - rows`.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
+            is out of range, the submission fails with `KernelError`.
     """
-    call = Call("rope", cb)
-    rows, heads, dim = call.input("x", x, HEAD_AXES)
-    _check_angles(call, cos, sin, position, rows, dim)
-    call.output("out", out, x.shape)
+    check = Checker("rope", cb)
+    rows, heads, dim = check.input("x", x, HEAD_AXES)
+    _check_angles(check, cos, sin, position, rows, dim)
+    check.output("out", out, x.shape)
     cb.dispatch_groups(_rope(x=x.dtype, out=out.dtype), [x, cos, sin, out, position], (rows, heads))
 
 
@@ -36,17 +49,26 @@ def kv_store(
     v: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    position: Position = 0,
+    position: int | Param = 0,
 ) -> None:
-    """`k_cache[:, position + r] = k[r]`, and the same for `v`.
+    """Stores keys and values in a KV cache: `k_cache[:, position + r] = k[r]`, and so for `v`.
 
-    `k` and `v` are (rows, kv_heads, head_dim). A cache is (kv_heads, capacity, head_dim).
+    Args:
+        cb: The command buffer to record into.
+        k, v: Floats, each of shape (rows, kv_heads, head_dim).
+        k_cache, v_cache: Floats, each of shape (kv_heads, capacity, head_dim). They may not overlap
+            each other or an input.
+        position: The position of the first row, from 0 to `capacity - rows`.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
+            is out of range, the submission fails with `KernelError`.
     """
-    call = Call("kv_store", cb)
-    rows, kv_heads, dim = call.input("k", k, "rows, kv_heads, head_dim")
-    call.input("v", v, k.shape)
-    _, capacity, _ = _check_caches(call, k_cache, v_cache, position, rows)
-    call.input("k_cache", k_cache, (kv_heads, capacity, dim))
+    check = Checker("kv_store", cb)
+    rows, kv_heads, dim = check.input("k", k, "rows, kv_heads, head_dim")
+    check.input("v", v, k.shape)
+    _, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
+    check.input("k_cache", k_cache, (kv_heads, capacity, dim))
     kernel = _kv_store(k=k.dtype, v=v.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
     cb.dispatch_groups(kernel, [k, v, k_cache, v_cache, position], (rows, kv_heads))
 
@@ -59,47 +81,61 @@ def rope_kv_store(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    position: Position = 0,
+    position: int | Param = 0,
 ) -> None:
-    """`rope` and `kv_store` in one dispatch, on the result of a joint projection.
+    """`rope` and `kv_store` in one dispatch, on the result of a joint QKV projection.
 
-    `qkv` is (rows, heads + 2 * kv_heads, head_dim): queries, then keys, then values. The rotated
-    queries go to `q`, and the rotated keys and the values to the caches.
+    The rotated queries go to `q`. The rotated keys and the unchanged values go to the caches.
+
+    Args:
+        cb: The command buffer to record into.
+        qkv: Floats of shape (rows, heads + 2 * kv_heads, head_dim): the queries, then the keys,
+            then the values. `head_dim` is even.
+        cos, sin: f32 tensors of shape (positions, head_dim / 2).
+        q: Floats of shape (rows, heads, head_dim).
+        k_cache, v_cache: Floats, each of shape (kv_heads, capacity, head_dim). None of the three
+            outputs may overlap another or an input.
+        position: The position of the first row, from 0 to `min(positions, capacity) - rows`.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
+            is out of range, the submission fails with `KernelError`.
     """
-    call = Call("rope_kv_store", cb)
-    rows, all_heads, dim = call.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
-    _check_angles(call, cos, sin, position, rows, dim)
-    kv_heads, capacity, _ = _check_caches(call, k_cache, v_cache, position, rows)
-    call.input("k_cache", k_cache, (kv_heads, capacity, dim))
+    check = Checker("rope_kv_store", cb)
+    rows, all_heads, dim = check.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
+    _check_angles(check, cos, sin, position, rows, dim)
+    kv_heads, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
+    check.input("k_cache", k_cache, (kv_heads, capacity, dim))
     if all_heads < 2 * kv_heads:
-        raise call.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
-    call.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
+        raise check.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
+    check.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
     kernel = _rope_kv_store(qkv=qkv.dtype, q=q.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
     cb.dispatch_groups(kernel, [qkv, cos, sin, q, k_cache, v_cache, position], (rows, all_heads))
 
 
 def _check_angles(
-    call: Call, cos: Tensor, sin: Tensor, position: Position, rows: int, dim: int
+    check: Checker, cos: Tensor, sin: Tensor, position: int | Param, rows: int, dim: int
 ) -> None:
     if dim % 2:
-        raise call.error(f"head_dim is {dim}; it must be even")
-    positions, _ = call.input("cos", cos, "positions, head_dim / 2", [f32])
-    call.input("cos", cos, (positions, dim // 2))
-    call.input("sin", sin, cos.shape, [f32])
-    call.span("position", position, rows, "cos and sin", positions)
+        raise check.error(f"head_dim is {dim}; it must be even")
+    positions, _ = check.input("cos", cos, "positions, head_dim / 2", [f32])
+    check.input("cos", cos, (positions, dim // 2))
+    check.input("sin", sin, cos.shape, [f32])
+    check.span("position", position, rows, "cos and sin", positions)
 
 
 def _check_caches(
-    call: Call, k_cache: Tensor, v_cache: Tensor, position: Position, rows: int
+    check: Checker, k_cache: Tensor, v_cache: Tensor, position: int | Param, rows: int
 ) -> Shape:
-    shape = call.output("k_cache", k_cache, CACHE_AXES)
-    call.output("v_cache", v_cache, shape)
-    call.span("position", position, rows, "the cache", shape[1])
+    shape = check.output("k_cache", k_cache, CACHE_AXES)
+    check.output("v_cache", v_cache, shape)
+    check.span("position", position, rows, "the cache", shape[1])
     return shape
 
 
 @func
 def _rotated(x: Any, cos: Any, sin: Any, position: Any, i: Any) -> Any:
+    """Elements `i` and `i + head_dim / 2` of this workgroup's head, after the rotation."""
     row, head = fr.group_id(0), fr.group_id(1)
     a, b = f32(x[row, head, i]), f32(x[row, head, i + cos.shape[1]])
     c, s = cos[position + row, i], sin[position + row, i]
@@ -144,19 +180,18 @@ def _rope_kv_store(
     position: i32,
 ) -> None:
     row, head, half = fr.group_id(0), fr.group_id(1), cos.shape[1]
-    slot, key = position + row, head - q.shape[1]
-    value = key - k_cache.shape[0]
+    slot = position + row
+    # `head` counted from the first key and from the first value. Negative means an earlier part.
+    k_head = head - q.shape[1]
+    v_head = k_head - k_cache.shape[0]
     fr.prefetch(cos, (slot, fr.local_id()))
     fr.prefetch(sin, (slot, fr.local_id()))
     for i in range(fr.local_id(), half, 32):
-        if value >= 0:
-            v_cache[value, slot, i], v_cache[value, slot, i + half] = (
-                qkv[row, head, i],
-                qkv[row, head, i + half],
-            )
-        elif key >= 0:
-            k_cache[key, slot, i], k_cache[key, slot, i + half] = _rotated(
-                qkv, cos, sin, position, i
-            )
+        if v_head >= 0:
+            pair = qkv[row, head, i], qkv[row, head, i + half]
+            v_cache[v_head, slot, i], v_cache[v_head, slot, i + half] = pair
+        elif k_head >= 0:
+            pair = _rotated(qkv, cos, sin, position, i)
+            k_cache[k_head, slot, i], k_cache[k_head, slot, i + half] = pair
         else:
             q[row, head, i], q[row, head, i + half] = _rotated(qkv, cos, sin, position, i)

@@ -6,9 +6,8 @@ from ferrule._dtypes import BLOCK, QuantDType, f32
 from ferrule._runtime.device import Device
 from ferrule._runtime.native_tensor import PACKED_PITCH, QuantReadiness
 from ferrule.errors import UnavailableError
-from ferrule.ops import _portable
-from ferrule.ops._choice import choose
-from ferrule.ops._product import Product
+from ferrule.ops._choice import MATMUL, MATVEC
+from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._weights import Weights
 
 
@@ -25,11 +24,11 @@ def _has_native_type(dev: Device, qdtype: QuantDType) -> bool:
 
 
 def _kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
-    """The kernels that multiply one f32 row, and many, by weights of this type."""
+    """The names of the kernels that multiply these weights by one f32 row and by many rows."""
     size = 2 * BLOCK
     w = dev.quantize(np.zeros((size, size), np.float32), qdtype)
     weights = Weights(qdtype.value, w.shape, w.data, w.scales)
     x, out = dev.zeros((size, size), f32), dev.zeros((size, size), f32)
-    one = choose(dev.backend, _portable.matvec, Product(x[:1], weights, out[:1]))
-    many = choose(dev.backend, _portable.matmul, Product(x, weights, out))
+    one = MATVEC.plan(dev.backend, MatmulProblem(x[:1], weights, out[:1]))
+    many = MATMUL.plan(dev.backend, MatmulProblem(x, weights, out))
     return one.kernel.__name__, many.kernel.__name__

@@ -1,4 +1,4 @@
-"""Ops that give each row to one workgroup."""
+"""Embedding, RMS norm and softmax. In each kernel, one workgroup takes one row."""
 
 from typing import Any, Literal
 
@@ -9,22 +9,43 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import template
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
-from ferrule.ops._call import IDS, Call, Launch, Position, as_rows
-from ferrule.ops._helpers import LOWEST, RUN, carry, group_max, group_sum, inverse_rms
+from ferrule.ops._checks import IDS, Checker, as_rows
+from ferrule.ops._dispatches import GroupDispatch
+from ferrule.ops._helpers import (
+    LOWEST,
+    RUN,
+    assert_in_bounds,
+    carry,
+    group_max,
+    group_sum,
+    inverse_rms,
+)
 from ferrule.ops._weights import check_weights, load_weight
 
 
 def embedding(
-    cb: CommandBuffer, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: Position = 0
+    cb: CommandBuffer, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: int | Param = 0
 ) -> None:
-    """`out[r] = table[ids[start + r]]`, for each row of `out`."""
-    call = Call("embedding", cb)
-    (length,) = call.input("ids", ids, "positions", IDS)
-    weights = check_weights(call, "table", table, "vocabulary, width")
+    """Looks up token ids: `out[r] = table[ids[start + r]]`, for each row `r` of `out`.
+
+    Args:
+        cb: The command buffer to record into.
+        ids: A tensor of i32, u32, i64 or u64, of shape (positions,).
+        table: Floats or a `QuantTensor`, of shape (vocabulary, width).
+        out: Floats of shape (rows, width). It may not overlap an input.
+        start: The index in `ids` of the first id to use, from 0 to `positions - rows`.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `start` is out of range. If an id or a `Param`
+            start is out of range, the submission fails with `KernelError`.
+    """
+    check = Checker("embedding", cb)
+    (length,) = check.input("ids", ids, "positions", IDS)
+    weights = check_weights(check, "table", table, "vocabulary, width")
     width = weights.shape[1]
-    rows, _ = call.output("out", out, "rows, width")
-    call.input("out", out, (rows, width))
-    call.span("start", start, rows, "ids", length)
+    rows, _ = check.output("out", out, "rows, width")
+    check.input("out", out, (rows, width))
+    check.span("start", start, rows, "ids", length)
     kernel = _embedding(
         ids=ids.dtype,
         table=weights.data.dtype,
@@ -41,40 +62,72 @@ def embedding(
 def rms_norm(
     cb: CommandBuffer, x: Tensor, weight: Tensor, out: Tensor, eps: float | Param = 1e-5
 ) -> None:
-    """`out = x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
-    call = Call("rms_norm", cb)
-    shape = call.input("x", x, "..., width")
-    call.input("weight", weight, shape[-1:])
-    call.output("out", out, shape)
-    call.number("eps", eps, least=0)
-    normalising(as_rows(x), weight, out, eps).record(cb)
+    """Normalises along the last axis: `out = x / sqrt(mean(x * x) + eps) * weight`.
+
+    To normalise the input of a product, pass `norm` to `matmul` or `gated_matmul` instead.
+
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (..., width).
+        weight: Floats of shape (width,).
+        out: Floats with the shape of `x`. It may not overlap an input.
+        eps: Added to the mean of the squares. It is at least 0.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `eps` is negative or not finite.
+
+    Example:
+        >>> x, weight, out = dev.tensor([3.0, -3.0]), dev.tensor([1.0, 2.0]), dev.empty(2)
+        >>> with dev.command_buffer() as cb:
+        ...     fr.ops.rms_norm(cb, x, weight, out)
+        >>> out.numpy().round(3).tolist()
+        [1.0, -2.0]
+    """
+    check = Checker("rms_norm", cb)
+    shape = check.input("x", x, "..., width")
+    check.input("weight", weight, shape[-1:])
+    check.output("out", out, shape)
+    check.number("eps", eps, least=0)
+    plan_rms_norm(as_rows(x), weight, out, eps).record(cb)
 
 
-def normalising(x: Tensor, weight: Tensor, out: Tensor, eps: float | Param) -> Launch:
+def plan_rms_norm(x: Tensor, weight: Tensor, out: Tensor, eps: float | Param) -> GroupDispatch:
     rows, width = x.shape
     size = _group_size(x, width)
     kernel = _rms_norm(x=x.dtype, weight=weight.dtype, out=out.dtype, workgroup_size=size)
-    return Launch(kernel, [x, weight, out, eps], rows)
+    return GroupDispatch(kernel, [x, weight, out, eps], rows)
 
 
 def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
-    """`out = exp(x) / sum(exp(x))`, along the last axis."""
-    call = Call("softmax", cb)
-    call.output("out", out, call.input("x", x, "..., width"))
+    """Softmax along the last axis: `out = exp(x) / sum(exp(x))`.
+
+    No finite row overflows, and -inf gets the weight 0. A row with NaN or +inf, or with only -inf,
+    gives NaN.
+
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (..., width).
+        out: Floats with the shape of `x`. It may not overlap `x`.
+
+    Raises:
+        BindError: A tensor breaks these rules.
+    """
+    check = Checker("softmax", cb)
+    check.output("out", out, check.input("x", x, "..., width"))
     rows, width = as_rows(x).shape
     kernel = _softmax(x=x.dtype, out=out.dtype, workgroup_size=_group_size(x, width))
     cb.dispatch_groups(kernel, [x, out, width], rows)
 
 
 def _group_size(t: Tensor, width: int) -> int:
-    return 32 if t.device.backend == "cpu" or width <= 256 else 256
+    return 32 if t.device._traits.serial_workgroups or width <= 256 else 256
 
 
 @template()
 def _embedding(
     ids: In[Any],
     table: In[Any, Literal[2]],
-    data: In[Any],
+    data: In[Any],  # `table` again, as a flat array
     scales: In[Any],
     out: Out[Any, Literal[2]],
     start: i32,
@@ -84,7 +137,7 @@ def _embedding(
 ) -> None:
     row, width = fr.group_id(), out.shape[1]
     token = ids[start + row]
-    table[token, 0]  # reports a bad id by its value, which the flat index below would not
+    assert_in_bounds(table[token, 0])  # so that the error quotes a bad id, not a flat index
     for i in range(fr.local_id(), width, workgroup_size):
         out[row, i] = load_weight(data, scales, i32(token) * width + i, format)
 
@@ -92,30 +145,30 @@ def _embedding(
 @template(checked=False)
 def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int) -> None:
     width = len(weight)
-    row = fr.group_id() * width
+    row_start = fr.group_id() * width
     squares, part, span = 0.0, 0.0, RUN * workgroup_size
     for first in range(0, width, span):
         for i in range(first + fr.local_id(), min(first + span, width), workgroup_size):
-            part = fr.fma(x[row + i], x[row + i], part)
+            part = fr.fma(x[row_start + i], x[row_start + i], part)
         squares, part = carry(squares, part)
-    scale = inverse_rms(group_sum(squares, workgroup_size), x, row, width, eps)
+    scale = inverse_rms(group_sum(squares, workgroup_size), x, row_start, width, eps)
     for i in range(fr.local_id(), width, workgroup_size):
-        out[row + i] = x[row + i] * scale * weight[i]
+        out[row_start + i] = x[row_start + i] * scale * weight[i]
 
 
 @template(checked=False)
 def _softmax(x: In[Any], out: Out[Any], width: i32, *, workgroup_size: int) -> None:
-    row = fr.group_id() * width
-    mine = LOWEST
+    row_start = fr.group_id() * width
+    thread_max = LOWEST
     for i in range(fr.local_id(), width, workgroup_size):
-        mine = max(mine, x[row + i])
-    top = group_max(mine, workgroup_size)
+        thread_max = max(thread_max, x[row_start + i])
+    row_max = group_max(thread_max, workgroup_size)
     total, part, span = 0.0, 0.0, RUN * workgroup_size
     for first in range(0, width, span):
         end = first + min(span, width - first)
         for i in range(first + fr.local_id(), end, workgroup_size):
-            part += fr.exp(x[row + i] - top)
+            part += fr.exp(x[row_start + i] - row_max)
         total, part = carry(total, part)
     scale = 1.0 / group_sum(total, workgroup_size)
     for i in range(fr.local_id(), width, workgroup_size):
-        out[row + i] = fr.exp(x[row + i] - top) * scale
+        out[row_start + i] = fr.exp(x[row_start + i] - row_max) * scale

@@ -1,4 +1,12 @@
-"""Picking a token. Sampling is an argmax too, of the logits plus Gumbel noise."""
+"""Picks a token from each row of logits: the largest, or one at random.
+
+Sampling is an argmax too, of the logits plus Gumbel noise (the Gumbel-max trick). Both ops take two
+dispatches. `lead` finds the best element of each part of a row, called the part's leader, and `win`
+picks the best leader.
+
+A leader is one i64, so that a single maximum compares scores and breaks ties. Its high half is the
+score's `_rank`. Its low half is `_I32_MAX - index`, so that the first of equal scores is largest.
+"""
 
 import math
 from typing import Any
@@ -9,76 +17,113 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, template
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._call import IDS, Call, Launch, Position, ceil_div, record_together
+from ferrule.ops._checks import IDS, Checker
+from ferrule.ops._dispatches import GroupDispatch, ceil_div, record_together
 from ferrule.ops._helpers import group_max
 from ferrule.ops._scratch import scratch
 
 _MAX_PARTS = 256
-_LAST = 2**31 - 1
-_NEAR_ONE = 1 - 2.0**-10  # from here up, a uniform draw gets 24 more bits
+_I32_MAX = 2**31 - 1
+_NEAR_ONE = 1 - 2.0**-10  # a uniform draw of at least this gets 24 more random bits
 
 
-def argmax(cb: CommandBuffer, logits: Tensor, out: Tensor, start: Position = 0) -> None:
-    """`out[start + r]` is the index of the largest element of row `r`; the first, in a tie."""
-    _pick(Call("argmax", cb), cb, logits, out, start, None, 0)
+def argmax(cb: CommandBuffer, logits: Tensor, out: Tensor, start: int | Param = 0) -> None:
+    """Writes the index of the largest element of row `r` to `out[start + r]`.
+
+    As in NumPy, the first of equal elements wins, and NaN counts as the largest.
+
+    Args:
+        cb: The command buffer to record into.
+        logits: Floats of shape (..., vocabulary). The leading axes together count the rows, and
+            `vocabulary` is at least 1.
+        out: A tensor of i32, u32, i64 or u64, of shape (positions,). It may not overlap `logits`.
+        start: The index in `out` of the first result, from 0 to `positions - rows`.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `start` is out of range. If a `Param` start is
+            out of range, the submission fails with `KernelError`.
+    """
+    _pick(Checker("argmax", cb), cb, logits, out, start, None, 0)
 
 
 def sample(
     cb: CommandBuffer,
     logits: Tensor,
     out: Tensor,
-    start: Position = 0,
+    start: int | Param = 0,
     *,
     temperature: float | Param = 1.0,
     seed: int | Param,
 ) -> None:
-    """`out[start + r]` is drawn from `softmax(logits[r] / temperature)`.
+    """Draws an index from `softmax(logits[r] / temperature)`, and writes it to `out[start + r]`.
 
-    The draw depends only on `seed` and `start + r`, so one seed serves a whole sequence.
+    The random numbers depend only on `seed` and `start + r`, so one seed serves a whole sequence.
+
+    Args:
+        cb: The command buffer to record into.
+        logits: Floats of shape (..., vocabulary). The leading axes together count the rows, and
+            `vocabulary` is at least 1.
+        out: A tensor of i32, u32, i64 or u64, of shape (positions,). It may not overlap `logits`.
+        start: The index in `out` of the first result, from 0 to `positions - rows`.
+        temperature: At least 0. With 0 the result is that of `argmax`.
+        seed: From 0 to 2^64 - 1.
+
+    Raises:
+        BindError: A tensor breaks these rules, or `start`, `temperature` or `seed` is out of range.
+            If a `Param` start is out of range, the submission fails with `KernelError`.
+
+    Example:
+        >>> logits = dev.tensor(np.tile([0.0, -np.inf, 0.0], (100, 1)))
+        >>> tokens = dev.empty(100, fr.i32)
+        >>> with dev.command_buffer() as cb:
+        ...     fr.ops.sample(cb, logits, tokens, temperature=0.8, seed=1)
+        >>> np.unique(tokens.numpy()).tolist()
+        [0, 2]
     """
-    call = Call("sample", cb)
-    call.number("temperature", temperature, least=0)
-    if not isinstance(seed, Param) and not 0 <= call.integer("seed", seed) < 2**64:
-        raise call.error(f"seed is {seed}; it must be 0 to 2^64 - 1")
-    _pick(call, cb, logits, out, start, temperature, seed)
+    check = Checker("sample", cb)
+    check.number("temperature", temperature, least=0)
+    if not isinstance(seed, Param) and not 0 <= check.integer("seed", seed) < 2**64:
+        raise check.error(f"seed is {seed}; it must be 0 to 2^64 - 1")
+    _pick(check, cb, logits, out, start, temperature, seed)
 
 
 def _pick(
-    call: Call,
+    check: Checker,
     cb: CommandBuffer,
     logits: Tensor,
     out: Tensor,
-    start: Position,
+    start: int | Param,
     temperature: float | Param | None,
     seed: int | Param,
 ) -> None:
-    *leading, width = call.input("logits", logits, "..., vocabulary")
+    *leading, width = check.input("logits", logits, "..., vocabulary")
     rows = math.prod(leading)
     if not width:
-        raise call.error(f"logits has shape {logits.shape}; a row needs at least one element")
-    (length,) = call.output("out", out, "positions", IDS)
-    call.span("start", start, rows, "out", length)
+        raise check.error(f"logits has shape {logits.shape}; a row needs at least one element")
+    (length,) = check.output("out", out, "positions", IDS)
+    check.span("start", start, rows, "out", length)
 
-    size, share = (32, 8192) if call.on_cpu else (256, 1024)
-    parts = min(ceil_div(width, share), _MAX_PARTS)
+    traits = check.device._traits
+    size = 32 if traits.serial_workgroups else 256
+    parts = min(ceil_div(width, traits.logits_per_workgroup), _MAX_PARTS)
     noisy = temperature is not None
-    layouts = [((rows, parts), i64), ((rows * noisy, parts), f32)]
+    layouts = [((rows, parts), i64), ((rows if noisy else 0, parts), f32)]
     leaders, tops = scratch(cb, layouts, source=logits, result=out)
     noise = [start, temperature, seed] if noisy else [0, 0.0, 0]
     lead = _lead(logits=logits.dtype, noisy=noisy, workgroup_size=size)
     win = _win(out=out.dtype, noisy=noisy)
-    launches = [
-        Launch(lead, [logits, leaders, tops, width, *noise], (rows, parts)),
-        Launch(win, [leaders, tops, out, parts, start, noise[1]], rows),
+    dispatches = [
+        GroupDispatch(lead, [logits, leaders, tops, width, *noise], (rows, parts)),
+        GroupDispatch(win, [leaders, tops, out, parts, start, noise[1]], rows),
     ]
-    record_together(cb, launches)
+    record_together(cb, dispatches)
 
 
 @func
 def _rank(score: f32) -> Any:
-    """An integer that orders as the score does, with NaN on top as in NumPy."""
+    """An i32 that sorts as the score does, with NaN as the largest, as in NumPy."""
     bits = fr.bitcast(i32, score)
-    return _LAST if fr.isnan(score) else -(bits & _LAST) if bits < 0 else bits
+    return _I32_MAX if fr.isnan(score) else -(bits & _I32_MAX) if bits < 0 else bits
 
 
 @func
@@ -88,17 +133,21 @@ def _score(rank: i32) -> Any:
 
 
 @func
-def _relative(logit: f32, top: f32, temperature: f32) -> Any:
-    """`(logit - top) / temperature`. Noise added to a large logit would be rounded away."""
-    return 0.0 if logit == top else (logit - top) / temperature
+def _relative(logit: f32, largest: f32, temperature: f32) -> Any:
+    """The logit's distance from the largest, over the temperature.
+
+    Noise is added to this, because noise added to a large logit would be lost to rounding. The test
+    for equality avoids the NaN of `inf - inf` and of `0 / 0`.
+    """
+    return 0.0 if logit == largest else (logit - largest) / temperature
 
 
 @func
 def _gumbel(seed: u64, counter: i64) -> Any:
-    """Standard Gumbel noise.
+    """Standard Gumbel noise: `-log(-log(u))` for a uniform draw `u`.
 
-    An unlikely token wins only by a uniform draw very near 1, where an f32 is too coarse. There the
-    draw's distance from 1 is refined to 48 bits, and the logarithm is taken by its series.
+    An unlikely token wins only if `u` is very near 1, where an f32 is too coarse. For such a draw,
+    a second draw extends `gap = 1 - u` to 48 bits, and `-log(1 - gap)` is a Taylor series.
     """
     uniform = max(fr.random(seed, counter), 2.0**-25)
     exponential = -fr.log(uniform)
@@ -121,31 +170,31 @@ def _lead(
     noisy: bool,
     workgroup_size: int,
 ) -> None:
-    """Finds the best element of one part of a row: its rank above, its negated index below.
+    """Finds the leader of one part (grid axis 1) of one row (grid axis 0).
 
-    With noise, scores are relative to the part's largest logit, which goes to `tops`.
+    With noise, scores are relative to the part's largest logit, which is written to `tops`.
     """
     row, part, parts = fr.group_id(0), fr.group_id(1), fr.group_count(1)
-    share = (width + parts - 1) // parts
-    begin, end = part * share + fr.local_id(), min(width, (part + 1) * share)
+    part_width = (width + parts - 1) // parts
+    begin, end = part * part_width + fr.local_id(), min(width, (part + 1) * part_width)
     if noisy:
-        mine = -math.inf
+        thread_max = -math.inf
         for i in range(begin, end, workgroup_size):
             logit = f32(logits[row * width + i])
-            mine = logit if logit > mine else mine  # never NaN
-        top = group_max(mine, workgroup_size)
+            thread_max = logit if logit > thread_max else thread_max  # a NaN logit is skipped
+        part_max = group_max(thread_max, workgroup_size)
         if fr.local_id() == 0:
-            tops[row * parts + part] = top
-    best, index = -_LAST, _LAST
+            tops[row * parts + part] = part_max
+    best, index = -_I32_MAX, _I32_MAX
     for i in range(begin, end, workgroup_size):
         score = f32(logits[row * width + i])
         if noisy:
             noise = _gumbel(seed, i64(start + row) * width + i)
-            score = _relative(score, top, temperature) + (noise if temperature > 0 else 0.0)
+            score = _relative(score, part_max, temperature) + (noise if temperature > 0 else 0.0)
         rank = _rank(score)
         index = i if rank > best else index
         best = max(rank, best)
-    leader = group_max(i64(best) << 32 | (_LAST - index), workgroup_size)
+    leader = group_max(i64(best) << 32 | (_I32_MAX - index), workgroup_size)
     if fr.local_id() == 0:
         leaders[row * parts + part] = leader
 
@@ -161,22 +210,22 @@ def _win(
     *,
     noisy: bool,
 ) -> None:
-    """Picks the best of a row's leaders, with noisy scores made relative to the row's top."""
+    """Picks a row's best leader. Noisy scores are made relative to the row's largest logit."""
     row = fr.group_id()
     if noisy:
-        mine = -math.inf
+        thread_max = -math.inf
         for part in range(fr.local_id(), parts, 32):
-            mine = max(mine, tops[row * parts + part])
-        top = fr.simd_max(mine)
-    best = i64(-_LAST) << 32
+            thread_max = max(thread_max, tops[row * parts + part])
+        row_max = fr.simd_max(thread_max)
+    best = i64(-_I32_MAX) << 32
     for part in range(fr.local_id(), parts, 32):
         leader = leaders[row * parts + part]
         if noisy:
             score = _score(i32(leader >> 32)) + _relative(
-                tops[row * parts + part], top, temperature
+                tops[row * parts + part], row_max, temperature
             )
-            leader = i64(_rank(score)) << 32 | (leader & _LAST)
+            leader = i64(_rank(score)) << 32 | (leader & _I32_MAX)
         best = max(best, leader)
     winner = fr.simd_max(best)
     if fr.local_id() == 0:
-        out[start + row] = _LAST - i32(winner)
+        out[start + row] = _I32_MAX - i32(winner)

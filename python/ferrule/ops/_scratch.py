@@ -1,10 +1,10 @@
 """Memory that an op needs between two of its dispatches.
 
-Each use of an op has scratch memory to itself, so independent ops stay independent. A command
-buffer keeps all of it alive, so two rules keep a long recording small:
+Each use of an op has scratch memory of its own, so scratch adds no hazard between independent ops.
+A command buffer keeps all its scratch memory alive, so two rules keep a long recording small:
 
-- An op takes over the memory of an earlier op whose result it depends on. The two are ordered
-  already, so that adds no barrier.
+- An op reuses the scratch memory of an earlier op whose result it depends on. The two ops are
+  ordered already, so the reuse adds no barrier.
 - Once a command buffer holds `MAX_PRIVATE_BYTES`, further ops take turns with one shared buffer.
 
 Neither rule can cause a race. An op's dispatches are recorded as one unit, and the runtime orders
@@ -26,16 +26,16 @@ _ALIGNMENT = 256
 
 @dataclass(slots=True)
 class _Spare:
-    """An op's scratch memory, until the first op that depends on its result takes it over."""
+    """An op's scratch memory, which one later op that depends on the op's result may reuse."""
 
-    buffer: Buffer | None
+    buffer: Buffer | None  # None once it has been reused
 
 
 class _Ledger:
     """The scratch memory of one command buffer."""
 
     def __init__(self) -> None:
-        # By a tensor's address, the scratch memory that is free once that tensor is written.
+        # Maps a tensor's address to scratch memory that is free once the tensor has been written.
         self.spares: dict[int, _Spare] = {}
         self.private_bytes = 0
         self.shared: Buffer | None = None
@@ -67,9 +67,10 @@ def scratch(
     source: Tensor | None,
     result: Tensor,
 ) -> list[Tensor]:
-    """A tensor for each (shape, dtype), for one use of an op.
+    """Returns a scratch tensor for each (shape, dtype) in `layouts`, for one use of an op.
 
-    Each dispatch that writes them depends on `source`. The last to read them writes `result`.
+    `source` is an input on which every dispatch that writes the scratch depends, if there is such
+    an input. `result` is the output of the last dispatch that reads the scratch.
     """
     places, end = [], 0
     for shape, dtype in layouts:
@@ -82,7 +83,10 @@ def scratch(
 
 
 def note_dependency(cb: CommandBuffer, inputs: Iterable[Tensor], output: Tensor) -> None:
-    """An op computes `output` from `inputs`, so what is free after them is free after it too."""
+    """Notes that an op computes `output` from `inputs`.
+
+    Scratch memory that is free once an input has been written is then free after `output` too.
+    """
     if ledger := _ledgers.get(cb):
         for tensor in inputs:
             spare = ledger.spares.get(tensor.gpu_address)

@@ -1,14 +1,13 @@
-"""Tries a tuned kernel against the portable one, once, before it is trusted with a user's work.
+"""Compares a tuned Metal kernel with the portable one, once, before it runs a user's work.
 
-Whether TensorOps compile, for which types, and whether they then compute the right thing, depends
-on the chip and the macOS version. Only running them tells.
+Whether Metal's TensorOps compile, for which types, and whether they then compute the right result,
+depends on the chip and the macOS version. The only way to know is to run them.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -17,68 +16,79 @@ from ferrule._dtypes import BLOCK, QuantDType, f32, i8
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.device import Device
 from ferrule.errors import CompileError, DeviceLostError, DispatchError
-from ferrule.ops._call import Launch, ceil_div
-from ferrule.ops._product import IntProduct, Product
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
 from ferrule.ops._weights import Weights
 
-_Problem = TypeVar("_Problem", Product, IntProduct)
-_Tuned = Callable[[_Problem], Launch | None]
+_Problem = TypeVar("_Problem", MatmulProblem, IntMatmulProblem)
+_Tuned = Callable[[_Problem], GroupDispatch | None]
 
-# What went wrong with each kernel tried so far, or "". A Mac has one GPU, so devices share this.
+# For each kernel tried so far, why it failed, or "" if it passed. A Mac has one GPU, so all Device
+# objects share the verdicts.
 verdicts: dict[object, str] = {}
 
 
 def after_trial(
-    portable: Callable[[_Problem], Launch], rows: int, columns: int, depth: int
+    portable: Callable[[_Problem], GroupDispatch], rows: int, columns: int, depth: int
 ) -> Callable[[_Tuned[_Problem]], _Tuned[_Problem]]:
-    """Makes a chooser decline any kernel that fails on a product of this size."""
+    """Decorates a tuned kernel's planner, so that it declines any kernel that fails its trial.
+
+    The trial is a random problem of this size, on which the kernel must agree with `portable`.
+    """
 
     def guard(tuned: _Tuned[_Problem]) -> _Tuned[_Problem]:
         def trial(problem: _Problem) -> str:
-            # The user's device may be held behind an event, and must not be lost to a fault.
+            # A second Device, because the user's may have work held behind an event, and because
+            # a fault in the trial must not cost the user their Device.
             with Device(problem.out.device.backend) as dev:
-                return _compare(
-                    dev, tuned, portable, _Sampler(dev, rows, columns, depth).like(problem)
-                )
+                small = _ProblemMaker(dev, rows, columns, depth).like(problem)
+                return _compare(dev, tuned, portable, small)
 
         @functools.wraps(tuned)
-        def choose(problem: _Problem) -> Launch | None:
-            launch = tuned(problem)
-            if launch is None:
+        def plan(problem: _Problem) -> GroupDispatch | None:
+            dispatch = tuned(problem)
+            if dispatch is None:
                 return None
-            if launch.kernel not in verdicts:
-                # This thread may be running a completion callback, where waiting is refused.
-                with ThreadPoolExecutor(1) as aside:
-                    try:
-                        verdicts[launch.kernel] = aside.submit(trial, problem).result()
-                    except (CompileError, DispatchError, DeviceLostError) as error:
-                        verdicts[launch.kernel] = str(error)
-            return None if verdicts[launch.kernel] else launch
+            if dispatch.kernel not in verdicts:
+                from concurrent.futures import ThreadPoolExecutor  # slow to import
 
-        return choose
+                # The trial waits for the device, and so runs on another thread: this thread may be
+                # in a completion callback, where waiting is refused.
+                with ThreadPoolExecutor(1) as executor:
+                    try:
+                        verdicts[dispatch.kernel] = executor.submit(trial, problem).result()
+                    except (CompileError, DispatchError, DeviceLostError) as error:
+                        verdicts[dispatch.kernel] = str(error)
+            return None if verdicts[dispatch.kernel] else dispatch
+
+        return plan
 
     return guard
 
 
 def _compare(
-    dev: Device, tuned: _Tuned[_Problem], portable: Callable[[_Problem], Launch], problem: _Problem
+    dev: Device,
+    tuned: _Tuned[_Problem],
+    portable: Callable[[_Problem], GroupDispatch],
+    problem: _Problem,
 ) -> str:
+    """Runs both kernels, and returns the verdict."""
     results = []
-    for launch in tuned(problem), portable(problem):
-        assert launch is not None
+    for dispatch in tuned(problem), portable(problem):
+        assert dispatch is not None
         with dev.command_buffer() as cb:
             cb.fill(problem.out, float("nan"))
-            launch.record(cb)
+            dispatch.record(cb)
         results.append(problem.out.numpy().astype(np.float32))
     got, expected = results
-    # Sums in another order may round to the next 16-bit float.
+    # The kernels sum in different orders, so a 16-bit result may differ in its last bit.
     allowed = (1e-4 if problem.out.dtype is f32 else 1e-2) * np.abs(expected).max()
     error = np.abs(got - expected).max()
     return "" if error <= allowed else f"it is {error:.3g} away from the portable kernel"
 
 
-class _Sampler:
-    """Makes a small random problem that takes the same kernel as a user's."""
+class _ProblemMaker:
+    """Makes a small random problem for which a planner picks the same kernel as for a user's."""
 
     def __init__(self, dev: Device, rows: int, columns: int, depth: int) -> None:
         self._dev, self._random = dev, np.random.default_rng(0)
@@ -87,14 +97,14 @@ class _Sampler:
     def like(self, p: _Problem) -> _Problem:
         rows, columns, depth = self._rows, self._columns, self._depth
         out = self._tensor(p.out, rows, columns)
-        if isinstance(p, IntProduct):
+        if isinstance(p, IntMatmulProblem):
             a, b = self._tensor(p.a, rows, depth), self._tensor(p.b, columns, depth)
             a_scale = self._tensor(p.a_scale, rows if p.a_scale.size > 1 else 1, spread=0.1)
             b_scale = self._tensor(p.b_scale, columns if p.b_scale.size > 1 else 1, spread=0.1)
-            return IntProduct(a, b, a_scale, b_scale, out)
-        if p.w.scales is not p.w.data:
+            return IntMatmulProblem(a, b, a_scale, b_scale, out)
+        if p.w.scales is not p.w.data:  # quantized
             depth = ceil_div(depth, BLOCK) * BLOCK
-        return Product(
+        return MatmulProblem(
             self._tensor(p.x, rows, depth),
             self._weights(p.w, depth),
             out,

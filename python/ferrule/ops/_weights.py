@@ -1,4 +1,4 @@
-"""A weight matrix, dense or quantized, as the ops check it and as their kernels read it."""
+"""A weight matrix, dense or quantized: its checks, and the helpers with which kernels read it."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.kernel import func
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
-from ferrule.ops._call import Call
+from ferrule.ops._checks import Checker
 from ferrule.ops._helpers import load_f32
 
 
@@ -15,33 +15,35 @@ class Weights(NamedTuple):
     format: str  # "f32", "f16", "bf16", "int8", "int4" or "fp8"
     shape: tuple[int, ...]
     data: Tensor
-    scales: Tensor  # for a dense matrix, `data` again: a kernel's slot cannot stay empty
+    scales: Tensor  # `data` again for a dense matrix, since a kernel's parameter must be bound
 
 
-def check_weights(call: Call, name: str, w: Tensor | QuantTensor, axes: str) -> Weights:
+def check_weights(check: Checker, name: str, w: Tensor | QuantTensor, axes: str) -> Weights:
     if not isinstance(w, QuantTensor):
-        shape = call.input(name, w, axes)
+        shape = check.input(name, w, axes)
         return Weights(w.dtype.name, shape, w, w)
-    call.input(name, w.data, axes, ALL)
-    call.input(f"{name}.scales", w.scales, axes, ALL)
-    call.limit(name, w.shape)
+    check.input(name, w.data, axes, ALL)
+    check.input(f"{name}.scales", w.scales, axes, ALL)
+    check.limit(name, w.shape)
     return Weights(w.qdtype.value, w.shape, w.data, w.scales)
 
 
 @func
 def _nibble(byte: i32, half: Any) -> Any:
+    """The signed low (`half` 0) or high (`half` 1) four bits of `byte`."""
     return f32((byte << (28 - 4 * half)) >> 28)
 
 
 @func
 def _e4m3(byte: Any) -> Any:
-    # Moved into an f16, subnormals included, the fields stand for a number 256 times too small.
+    # The sign, exponent and mantissa move into an f16's fields, which also works for subnormals.
+    # An f16's exponent bias is 15 where FP8's is 7, so that f16 is 2^8 times too small.
     return f32(fr.bitcast(f16, u16((byte & 0x80) << 8 | (byte & 0x7F) << 7))) * 256.0
 
 
 @func
 def load_codes(data: Any, index: Any, format: str, width: int) -> Any:
-    """1 or 8 elements from the flat `index` on, before scaling."""
+    """`width` elements, 1 or 8, from the flat `index` on, as f32 and before scaling."""
     if format == "int4":
         if width == 1:
             return (_nibble(data[index >> 1], index & 1),)
@@ -57,7 +59,8 @@ def load_codes(data: Any, index: Any, format: str, width: int) -> Any:
 def load_scale(scales: Any, index: Any, format: str) -> Any:
     """The scale of the element at the flat `index`."""
     if format == "fp8":
-        return fr.bitcast(f32, max(i32(scales[index // BLOCK]) << 23, 1 << 22))  # 2^-127 at least
+        # The scale is an f32's exponent field. A field of 0 means 2^-127, the subnormal `1 << 22`.
+        return fr.bitcast(f32, max(i32(scales[index // BLOCK]) << 23, 1 << 22))
     return f32(scales[index // BLOCK]) if format in ("int8", "int4") else 1.0
 
 

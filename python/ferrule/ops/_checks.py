@@ -1,16 +1,13 @@
-"""What every op does with its arguments: check them all, and only then record."""
-
-from __future__ import annotations
+"""The checks of an op's arguments. An op makes all its checks before it records anything."""
 
 import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
-from ferrule._lang.kernel import Kernel, NativeKernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.errors import BindError
 from ferrule.ops._helpers import LOWEST
@@ -20,61 +17,17 @@ FLOATS = (f32, f16, bf16)
 IDS = (i32, u32, i64, u64)
 MAX_ELEMENTS = 2**31 - 2**20  # ops index with i32, and a strided loop may step past the end
 
-Position: TypeAlias = int | Param
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Launch(NamedTuple):
-    kernel: Kernel | NativeKernel
-    args: list[Any]
-    groups: int | Shape
-    threadgroup_memory: Sequence[int] = ()
-
-    def record(self, cb: CommandBuffer) -> None:
-        memory = list(self.threadgroup_memory)
-        cb.dispatch_groups(self.kernel, self.args, self.groups, threadgroup_memory=memory)
-
-
-class FlatLaunch(NamedTuple):
-    """A launch of exactly `threads` threads."""
-
-    kernel: Kernel
-    args: list[Any]
-    threads: int
-
-    def record(self, cb: CommandBuffer) -> None:
-        cb.dispatch(self.kernel, self.args, self.threads)
-
-
-def record_together(cb: CommandBuffer, launches: Sequence[Launch | FlatLaunch]) -> None:
-    """Records all of `launches` or none, with no other thread's commands between them."""
-    if len(launches) == 1:
-        launches[0].record(cb)
-        return
-    # Executing a tape is atomic. It needs each Param by name, so the tape has Params of its own.
-    draft = cb.device.command_buffer(barriers="auto")
-    params: dict[str, Param] = {}
-    for launch in launches:
-        for slot, argument in enumerate(launch.args):
-            if type(argument) is Param:
-                name = f"p{len(params)}"
-                params[name], launch.args[slot] = argument, Param(name)
-        launch.record(draft)
-    cb.execute(draft.capture(), **params)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def as_rows(t: Tensor) -> Tensor:
-    """Merges all axes but the last."""
+    """A 2-D view, in which all axes but the last are merged."""
     *leading, width = t.shape
     return Tensor(t.buffer, t.dtype, (math.prod(leading), width), t.offset)
 
 
-class Call:
-    """The checks of one call to an op, which name the op and the argument when they refuse."""
+class Checker:
+    """Checks the arguments of one call to an op. Each error names the op and the argument."""
 
     def __init__(self, op: str, cb: CommandBuffer) -> None:
         if not isinstance(cb, CommandBuffer):
@@ -82,7 +35,6 @@ class Call:
         self._op, self._cb = op, cb
         self._seen: dict[str, Tensor] = {}
         self.device = cb.device
-        self.on_cpu = self.device.backend == "cpu"
 
     def error(self, message: str) -> BindError:
         return BindError(f"ops.{self._op}: {message}")
@@ -94,7 +46,11 @@ class Call:
         shape: Shape | str | None = None,
         dtypes: Sequence[DType] = FLOATS,
     ) -> Shape:
-        """`shape` is exact, or names the axes, as in "rows, width" or "..., width"."""
+        """Checks a tensor that the op reads, and returns its shape.
+
+        A tuple for `shape` must match exactly. A string names the axes and fixes only the rank:
+        "rows, width" is 2, and "..., width" is at least 1.
+        """
         if not isinstance(t, Tensor):
             raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {type(t).__name__}")
         if t.device is not self.device:
@@ -120,7 +76,11 @@ class Call:
         dtypes: Sequence[DType] = FLOATS,
         in_place: Sequence[str] = (),
     ) -> Shape:
-        """It overlaps nothing checked so far, unless it is exactly one of `in_place`."""
+        """Checks a tensor that the op writes, as `input` does, and returns its shape.
+
+        It may overlap no tensor checked so far, so check the inputs first. The exception is an
+        input named in `in_place`, if the two have the same memory and shape.
+        """
         others = dict(self._seen)
         self.input(name, t, shape, dtypes)
         if t.read_only:
@@ -142,8 +102,11 @@ class Call:
                 "work on slices of it"
             )
 
-    def span(self, name: str, first: Position, count: int, of: str, length: int) -> None:
-        """`count` places from `first` lie inside `of`. A Param is left to the kernel's check."""
+    def span(self, name: str, first: int | Param, count: int, of: str, length: int) -> None:
+        """Checks that `count` positions from `first` on fit in `length`, the length of `of`.
+
+        A Param has no value yet, so a kernel must check its bounds.
+        """
         if count > length:
             raise self.error(f"{count} positions do not fit in {of}, which has {length}")
         if not isinstance(first, Param) and not 0 <= self.integer(name, first) <= length - count:

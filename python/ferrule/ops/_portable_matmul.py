@@ -1,6 +1,6 @@
-"""Matrix products in the kernel language. They take any shape, type and alignment.
+"""The portable matrix product kernels and their planners, for any shape, type and alignment.
 
-They are unchecked: every index follows from shapes that the op has already compared.
+The kernels have no bounds checks: every index follows from shapes that the op has checked.
 """
 
 from typing import Any, Literal
@@ -9,56 +9,58 @@ from ferrule._dtypes import f32, i8, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, template
-from ferrule.ops._call import Launch, ceil_div
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
-from ferrule.ops._product import IntProduct, Product
+from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
 from ferrule.ops._weights import load_codes, load_scale, load_weight
 
-# A tile of the output has one column for each lane, and _STRIP rows for each of its SIMD groups.
+# A matmul's workgroup computes a tile of _ROWS x 32 outputs, _DEPTH elements of K at a time. Each
+# lane takes one column of the tile, and each of the _STRIPS SIMD groups a strip of _STRIP rows.
 _STRIP, _STRIPS, _DEPTH = 8, 4, 32
 _ROWS, _THREADS = _STRIP * _STRIPS, 32 * _STRIPS
-_PITCH = 33  # of a transposed tile, so that a column is not all in one bank
-_ARRAYS = ("x", "data", "scales", "up_data", "up_scales", "norm", "residual", "out")
+_PITCH = 33  # of a transposed tile in shared memory: 32, and 1 of padding against bank conflicts
+_MATVEC_SIMD_GROUPS = 4  # in a workgroup
+_MATVEC_ARRAYS = ("x", "data", "scales", "up_data", "up_scales", "norm", "residual", "out")
 
 
-def matvec(p: Product) -> Launch:
-    (rows, depth), columns = p.x.shape, p.w.shape[0]
-    on_cpu = p.x.device.backend == "cpu"
-    each = 1 if on_cpu or p.up else 2
-    planes = p.planes()
+def matvec(p: MatmulProblem) -> GroupDispatch:
+    (rows, depth), columns, traits = p.x.shape, p.w.shape[0], p.x.device._traits
+    outputs = traits.matvec_rows_per_simd_group if p.up is None else 1
+    arrays = p.matvec_arrays()
     kernel = _matvec(
-        **{name: t.dtype for name, t in zip(_ARRAYS, planes, strict=True)},
+        **{name: t.dtype for name, t in zip(_MATVEC_ARRAYS, arrays, strict=True)},
         format=p.w.format,
         normed=p.norm is not None,
         activation=p.activation,
         adds=p.residual is not None,
-        width=1 if on_cpu or depth % 8 else 8,
-        each=each,
+        width=8 if traits.has_wide_lane_loads and depth % 8 == 0 else 1,
+        outputs=outputs,
     )
-    return Launch(kernel, [*planes, columns, depth, p.eps], (ceil_div(columns, 4 * each), rows))
+    groups = ceil_div(columns, _MATVEC_SIMD_GROUPS * outputs), rows
+    return GroupDispatch(kernel, [*arrays, columns, depth, p.eps], groups)
 
 
-def matmul(p: Product) -> Launch:
-    residual = p.x if p.residual is None else p.residual
+def matmul(p: MatmulProblem) -> GroupDispatch:
+    x, data, scales, residual, out = arrays = p.matmul_arrays()
     kernel = _matmul(
-        x=p.x.dtype,
-        data=p.w.data.dtype,
-        scales=p.w.scales.dtype,
+        x=x.dtype,
+        data=data.dtype,
+        scales=scales.dtype,
         residual=residual.dtype,
-        out=p.out.dtype,
+        out=out.dtype,
         format=p.w.format,
         adds=p.residual is not None,
     )
-    return Launch(kernel, [p.x, p.w.data, p.w.scales, residual, p.out], _tiles(*p.out.shape))
+    return GroupDispatch(kernel, arrays, _tiles(*out.shape))
 
 
-def gemm_i8(p: IntProduct) -> Launch:
-    return Launch(_gemm_i8(out=p.out.dtype), list(p), _tiles(*p.out.shape))
+def gemm_i8(p: IntMatmulProblem) -> GroupDispatch:
+    return GroupDispatch(_gemm_i8(out=p.out.dtype), list(p), _tiles(*p.out.shape))
 
 
-def transpose(source: Any, out: Any) -> Launch:
+def transpose(source: Any, out: Any) -> GroupDispatch:
     rows, columns = source.shape
-    return Launch(_transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
+    return GroupDispatch(_transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
 
 
 def _tiles(rows: int, columns: int) -> int:
@@ -75,11 +77,12 @@ def _dot(a: Any, b: Any) -> Any:
 
 @func
 def _accumulate(total: Any, xs: Any, data: Any, scales: Any, index: Any, format: str) -> Any:
+    """`total` plus the dot product of `xs` and the weights at `index`, which share a scale."""
     dot = _dot(load_codes(data, index, format, len(xs)), xs)
     return fr.fma(dot, load_scale(scales, index, format), total)
 
 
-@template(checked=False, workgroup_size=128)
+@template(checked=False, workgroup_size=32 * _MATVEC_SIMD_GROUPS)
 def _matvec(
     x: In[Any],
     data: In[Any],
@@ -98,13 +101,19 @@ def _matvec(
     activation: str | None,
     adds: bool,
     width: int,
-    each: int,
+    outputs: int,
 ) -> None:
-    """A SIMD group reads `each` rows of the weights. The norm's divisor is applied last."""
-    row, first = fr.group_id(1), (fr.group_id(0) * 4 + fr.local_id() // 32) * each
-    gates, ups, squares = fr.local(f32, each), fr.local(f32, each), 0.0
-    gate_parts, up_parts, squares_part = fr.local(f32, each), fr.local(f32, each), 0.0
-    for r in range(each):
+    """A SIMD group computes `outputs` elements for one row of x, each from a row of the weights.
+
+    The squares of x are summed in the same pass, so the division by the RMS is applied to the
+    finished sums. Without an activation, `gates` holds the plain product and `ups` is unused.
+    """
+    row = fr.group_id(1)
+    first = (fr.group_id(0) * _MATVEC_SIMD_GROUPS + fr.local_id() // 32) * outputs
+    gates, ups, squares = fr.local(f32, outputs), fr.local(f32, outputs), 0.0
+    # The partial sums of one run, which `carry` moves into the totals above.
+    gate_parts, up_parts, squares_part = fr.local(f32, outputs), fr.local(f32, outputs), 0.0
+    for r in range(outputs):
         gates[r], ups[r], gate_parts[r], up_parts[r] = 0.0, 0.0, 0.0, 0.0
     lane, span = fr.lane_id(), RUN * 32 * width
     for begin in range(0, depth, span):
@@ -114,17 +123,17 @@ def _matvec(
             if normed:
                 squares_part += _dot(raw, raw)
             xs = _times(raw, load_f32(norm, k, width)) if normed else raw
-            for r in range(each):
+            for r in range(outputs):
                 index = min(first + r, columns - 1) * depth + k
                 gate_parts[r] = _accumulate(gate_parts[r], xs, data, scales, index, format)
                 if activation:
                     up_parts[r] = _accumulate(up_parts[r], xs, up_data, up_scales, index, format)
         squares, squares_part = carry(squares, squares_part)
-        for r in range(each):
+        for r in range(outputs):
             gates[r], gate_parts[r] = carry(gates[r], gate_parts[r])
             ups[r], up_parts[r] = carry(ups[r], up_parts[r])
     scale = inverse_rms(fr.simd_sum(squares), x, row * depth, depth, eps) if normed else 1.0
-    for r in range(each):
+    for r in range(outputs):
         value = fr.simd_sum(gates[r]) * scale
         if activation:
             value = activate(value, activation) * (fr.simd_sum(ups[r]) * scale)
@@ -135,18 +144,20 @@ def _matvec(
 
 @func
 def _times(a: Any, b: Any) -> Any:
+    """The elementwise product of two results of `load_f32`."""
     return (a[0] * b[0],) if len(a) == 1 else a * b
 
 
 @func
 def _tile_origin(rows: Any) -> Any:
+    """The first row and column of this workgroup's tile. Tiles are numbered down the columns."""
     tiles = (rows + _ROWS - 1) // _ROWS
     return fr.group_id() % tiles * _ROWS, fr.group_id() // tiles * 32
 
 
 @func
 def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, format: str) -> None:
-    """Leaves in `sums` this thread's strip of one column. `format` "i8" sums in integers."""
+    """Computes this thread's _STRIP outputs into `sums`: as integers, if `format` is "i8"."""
     rows, depth = x.shape
     top, left = _tile_origin(rows)
     lane, strip = fr.lane_id(), fr.local_id() // 32 * _STRIP

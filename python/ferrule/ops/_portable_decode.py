@@ -1,0 +1,287 @@
+"""The portable attention kernels for one row of queries, and their planners.
+
+A workgroup takes one query head. Its threads form teams, and the lanes of a team divide a head's
+elements among them. Each team runs an online softmax over keys of its own: it keeps a running
+maximum of the scores, and rescales its sums whenever that maximum rises. The workgroup combines its
+teams' results at the end.
+
+A long cache is also divided among several workgroups (split-K, or flash-decoding). Each writes a
+partial, in the format that `AttentionProblem` gives, and the kernel `merge` combines the partials.
+"""
+
+import math
+from typing import Any, Literal
+
+from ferrule._dtypes import f32, i32
+from ferrule._lang import intrinsics as fr
+from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import func, template
+from ferrule._runtime.arrays import Tensor
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, head_load_width, load_f32
+from ferrule.ops._problems import AttentionProblem
+
+_KEYS_PER_STEP = 4  # of one team, so that the loads of several keys are in flight together
+_PREFETCHED_STEPS = 4
+_PREFETCH_STRIDE = 32  # elements, which is at most one 128-byte cache line
+_UNSPLIT_CAPACITY = 512  # up to this capacity, the merge costs more than splitting gains
+_MAX_SPLITS = 32  # the merge has one lane for each split
+
+
+def count_splits(q: Tensor, cache: Tensor) -> int:
+    """Among how many workgroups to divide a head's keys, so that all compute units are busy."""
+    (kv_heads, capacity, _), units = cache.shape, q.device.limits.compute_units
+    if capacity <= _UNSPLIT_CAPACITY:
+        return 1
+    if q.device._traits.serial_workgroups:
+        # The fewest splits that give every core the same number of (KV head, split) pairs.
+        return min(units // math.gcd(units, kv_heads), _MAX_SPLITS)
+    _, team_size, workgroup_size = _layout(q)
+    steps = ceil_div(capacity, workgroup_size // team_size * _KEYS_PER_STEP)
+    return max(1, min(steps, 2 * units // q.shape[1], _MAX_SPLITS))
+
+
+def decode(p: AttentionProblem) -> GroupDispatch:
+    _, heads, dim = p.q.shape
+    width, team_size, workgroup_size = _layout(p.q)
+    kernel = _decode(
+        q=p.q.dtype,
+        keys=p.keys.dtype,
+        values=p.keys.dtype,
+        out=p.out.dtype,
+        cache=p.keys.dtype,
+        dim=dim,
+        width=width,
+        team_size=team_size,
+        writes_partials=p.splits > 1,
+        prefetch=p.q.device._traits.prefetches_kv_cache,
+        workgroup_size=workgroup_size,
+    )
+    arrays = [p.q, p.keys, p.values, p.out, p.cache_positions()]
+    args = [*arrays, p.position, p.scale, heads // p.keys.shape[0]]
+    return GroupDispatch(kernel, args, (heads, p.splits))
+
+
+def merge_partials(partials: Tensor, out: Tensor) -> GroupDispatch:
+    _, heads, dim = out.shape
+    return GroupDispatch(_merge(out=out.dtype), [partials, out], (heads, ceil_div(dim, 32)))
+
+
+def _layout(q: Tensor) -> tuple[int, int, int]:
+    """The elements in a lane's load, the lanes in a team, and the threads in a workgroup."""
+    width = head_load_width(q)
+    if q.device._traits.serial_workgroups:
+        return width, 32, 32
+    # The smallest power of two that covers a head with one load in each lane, up to a SIMD group.
+    team_size = min(32, 1 << (q.shape[2] // width - 1).bit_length())
+    return width, team_size, min(32 * team_size, 512)  # at most 32 teams
+
+
+@template()
+def _decode(
+    q: In[Any],
+    keys: In[Any],
+    values: In[Any],
+    out: Out[Any],  # the result, or the partials
+    cache: In[Any],  # `AttentionProblem.cache_positions`
+    position: i32,
+    scale: f32,
+    sharing: i32,  # query heads per KV head
+    *,
+    dim: int,
+    width: int,
+    team_size: int,
+    writes_partials: bool,
+    prefetch: bool,
+    workgroup_size: int,
+) -> None:
+    """Attention for one query head (grid axis 0) over one split of the keys (grid axis 1)."""
+    teams = workgroup_size // team_size
+    loads = (dim + team_size * width - 1) // (team_size * width)  # by one lane, of one head
+    head, thread = fr.group_id(0), fr.local_id()
+    team, team_lane = thread // team_size, thread % team_size
+    kv_start = head // sharing * len(cache) * dim
+    last_key = min(max(i32(position), 0), len(cache) - 1)
+    # A step of the workgroup takes consecutive keys, and the splits take turns with the steps.
+    begin = fr.group_id(1) * teams * _KEYS_PER_STEP
+    stride = fr.group_count(1) * teams * _KEYS_PER_STEP
+    if prefetch:
+        _prefetch(
+            keys, values, kv_start, begin, stride, last_key, thread, teams, dim, workgroup_size
+        )
+    assert_in_bounds(cache[position])
+
+    # 1. Load this lane's elements of the query, and zero the same elements of the output.
+    query = fr.local(f32, loads * width)
+    sums = fr.local(f32, loads * width)  # weighted values, since the last `carry`
+    offsets = fr.local(i32, loads)  # where in a head each of this lane's loads starts
+    carried = fr.local(f32, loads * width)  # weighted values, up to the last `carry`
+    for load in range(loads):
+        start = (load * team_size + team_lane) * width
+        # A load past the head's end repeats its last elements, and meets zeros in the query.
+        offsets[load] = start if dim % (team_size * width) == 0 else min(start, dim - width)
+        elements = load_f32(q, head * dim + offsets[load], width)
+        for i in range(width):
+            query[load * width + i] = elements[i] * scale if start < dim else 0.0
+            sums[load * width + i], carried[load * width + i] = 0.0, 0.0
+
+    # 2. The team's online softmax. Its sums are relative to `running_max`.
+    running_max, weight_sum, carried_weight_sum, steps = LOWEST, 0.0, 0.0, 0
+    scores = fr.local(f32, _KEYS_PER_STEP)
+    held = fr.local(f32, _KEYS_PER_STEP * loads * width)  # the step's values, loaded with its keys
+    for first_key in range(begin, last_key + 1, stride):
+        for n in range(_KEYS_PER_STEP):
+            key_start = kv_start + min(first_key + n * teams + team, last_key) * dim
+            _load_key_and_value(scores, held, n, query, keys, values, key_start, offsets, width)
+        previous_max = running_max
+        for n in range(_KEYS_PER_STEP):
+            score = _team_sum(scores[n], team_size)
+            scores[n] = score if first_key + n * teams + team <= last_key else -math.inf
+            running_max = max(running_max, scores[n])
+        rescale = fr.exp(previous_max - running_max)
+        weight_sum, carried_weight_sum = weight_sum * rescale, carried_weight_sum * rescale
+        for i in range(loads * width):
+            sums[i], carried[i] = sums[i] * rescale, carried[i] * rescale
+        for n in range(_KEYS_PER_STEP):
+            weight = fr.exp(scores[n] - running_max)
+            weight_sum += weight
+            for i in range(loads * width):
+                sums[i] = fr.fma(weight, held[n * loads * width + i], sums[i])
+        steps += 1  # noqa: SIM113 (kernels have no enumerate)
+        if steps % (RUN // _KEYS_PER_STEP) == 0:
+            carried_weight_sum, weight_sum = carry(carried_weight_sum, weight_sum)
+            for i in range(loads * width):
+                carried[i], sums[i] = carry(carried[i], sums[i])
+    weight_sum += carried_weight_sum
+    for i in range(loads * width):
+        sums[i] += carried[i]
+
+    # 3. Rescale each team's sums to the workgroup's maximum, and put them in shared memory.
+    tops = fr.shared(f32, teams)  # each team's running maximum
+    totals = fr.shared(f32, teams)  # each team's sum of weights
+    parts = fr.shared(f32, teams * dim)  # each team's weighted values
+    if team_lane == 0:
+        tops[team] = running_max
+    fr.barrier()
+    group_max = fr.simd_max(tops[fr.lane_id() % teams])
+    rescale = fr.exp(running_max - group_max)
+    if team_lane == 0:
+        totals[team] = weight_sum * rescale
+    for load in range(loads):
+        if (load * team_size + team_lane) * width < dim:
+            for i in range(width):
+                parts[team * dim + offsets[load] + i] = sums[load * width + i] * rescale
+    fr.barrier()
+
+    # 4. Add up the teams.
+    _write_output(out, parts, totals, group_max, head, thread, dim, writes_partials, workgroup_size)
+
+
+@func
+def _prefetch(
+    keys: Any,
+    values: Any,
+    kv_start: Any,
+    begin: Any,
+    stride: Any,
+    last_key: Any,
+    thread: Any,
+    teams: int,
+    dim: int,
+    workgroup_size: int,
+) -> None:
+    """Prefetches the keys and values of the workgroup's first steps."""
+    for first_key in range(begin, min(last_key + 1, begin + _PREFETCHED_STEPS * stride), stride):
+        for i in range(
+            thread * _PREFETCH_STRIDE,
+            min(teams * _KEYS_PER_STEP, last_key + 1 - first_key) * dim,
+            _PREFETCH_STRIDE * workgroup_size,
+        ):
+            fr.prefetch(keys, kv_start + first_key * dim + i)
+            fr.prefetch(values, kv_start + first_key * dim + i)
+
+
+@func
+def _load_key_and_value(
+    scores: Any,
+    step_values: Any,
+    n: Any,
+    query: Any,
+    keys: Any,
+    values: Any,
+    key_start: Any,
+    offsets: Any,
+    width: int,
+) -> None:
+    """Leaves this lane's part of `query . key` in `scores[n]`, and its part of the key's value in
+    row `n` of `step_values`."""
+    scores[n] = 0.0
+    for load in range(len(offsets)):
+        key = load_f32(keys, key_start + offsets[load], width)
+        value = load_f32(values, key_start + offsets[load], width)
+        for i in range(width):
+            scores[n] = fr.fma(query[load * width + i], key[i], scores[n])
+            step_values[(n * len(offsets) + load) * width + i] = value[i]
+
+
+@func
+def _team_sum(value: f32, team_size: int) -> Any:
+    """The sum over a team's lanes, in each of those lanes."""
+    if team_size == 32:
+        return fr.simd_sum(value)
+    total = value
+    for step in range(round(math.log2(team_size))):
+        total += fr.simd_shuffle(total, fr.lane_id() ^ (1 << step))
+    return total
+
+
+@func
+def _write_output(
+    out: Any,
+    team_outputs: Any,
+    team_weight_sums: Any,
+    group_max: Any,
+    head: Any,
+    thread: Any,
+    dim: int,
+    writes_partials: bool,
+    workgroup_size: int,
+) -> None:
+    """Writes the sum of the teams' outputs: normalised, or else as this split's partial."""
+    teams = len(team_weight_sums)
+    weight_sum = fr.simd_sum(team_weight_sums[fr.lane_id()] if fr.lane_id() < teams else 0.0)
+    partial = (head * fr.group_count(1) + fr.group_id(1)) * (dim + 2)
+    for d in range(thread, dim, workgroup_size):
+        value = 0.0
+        for team in range(teams):
+            value += team_outputs[team * dim + d]
+        if writes_partials:
+            out[partial + d] = value
+        else:
+            out[head * dim + d] = value / weight_sum
+    if writes_partials and thread == 0:
+        out[partial + dim], out[partial + dim + 1] = group_max, weight_sum
+
+
+@template(checked=False, workgroup_size=32)
+def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
+    """Combines the partials in `shares`, for 32 elements (grid axis 1) of one head (grid axis 0).
+
+    Lane n computes output element n of the 32, and also the factor that rescales split n.
+    """
+    head, lane = fr.group_id(0), fr.lane_id()
+    splits, dim = shares.shape[1], shares.shape[2] - 2
+    d = min(fr.group_id(1) * 32 + lane, dim - 1)
+    values = fr.local(f32, _MAX_SPLITS)
+    for split in range(_MAX_SPLITS):
+        values[split] = shares[head, min(split, splits - 1), d]
+    split_max = shares[head, min(lane, splits - 1), dim]
+    split_weight_sum = shares[head, min(lane, splits - 1), dim + 1]
+    overall_max = fr.simd_max(split_max)
+    rescale = fr.exp(split_max - overall_max) if lane < splits else 0.0
+    value = 0.0
+    for split in range(_MAX_SPLITS):
+        value = fr.fma(fr.simd_shuffle(rescale, split), values[split], value)
+    weight_sum = fr.simd_sum(rescale * split_weight_sum)
+    if fr.group_id(1) * 32 + lane < dim:
+        out[head * dim + d] = value / weight_sum

@@ -1,0 +1,77 @@
+"""An op's arguments once they are checked. A planner turns such a problem into a dispatch."""
+
+from typing import NamedTuple
+
+from ferrule._core import Param
+from ferrule._runtime.arrays import Tensor
+from ferrule.ops._weights import Weights
+
+
+class MatmulProblem(NamedTuple):
+    """`out = x @ w.T + residual`, with x (M, K), w (N, K) and out (M, N).
+
+    Planners and kernels call M `rows`, N `columns` and K `depth`. M and N are never 0, and K is 0
+    only for the portable matvec. Only a matvec is given `norm`, `up` or `activation`.
+    """
+
+    x: Tensor
+    w: Weights
+    out: Tensor
+    residual: Tensor | None = None
+    norm: Tensor | None = None  # x is RMS-normalised with these weights first
+    eps: float | Param = 0.0
+    up: Weights | None = None  # then out = activation(x @ w.T) * (x @ up.T)
+    activation: str | None = None
+
+    # Every array parameter of a kernel must be bound. So in these lists x stands in for an absent
+    # norm or residual, and w for an absent `up`. The kernel does not read a stand-in.
+
+    def matvec_arrays(self) -> list[Tensor]:
+        """The array arguments of every matvec kernel, portable or tuned."""
+        w, up = self.w, self.w if self.up is None else self.up
+        norm, residual = (self.x if t is None else t for t in (self.norm, self.residual))
+        return [self.x, w.data, w.scales, up.data, up.scales, norm, residual, self.out]
+
+    def matmul_arrays(self) -> list[Tensor]:
+        """The array arguments of every matmul kernel, portable or tuned."""
+        residual = self.x if self.residual is None else self.residual
+        return [self.x, self.w.data, self.w.scales, residual, self.out]
+
+
+class IntMatmulProblem(NamedTuple):
+    """`out = (a @ b.T) * a_scale[:, None] * b_scale`, with i8 a (M, K) and b (N, K).
+
+    A scale is f32, with an element for each row of its matrix or one element for all rows.
+    """
+
+    a: Tensor
+    b: Tensor
+    a_scale: Tensor
+    b_scale: Tensor
+    out: Tensor
+
+
+class AttentionProblem(NamedTuple):
+    """The arguments of `ops.attention`, with the keys divided into `splits` parts.
+
+    With one split, `out` is the result. Only decode, which has one row of queries, may have more
+    (split-K, or flash-decoding). `out` then takes the partials, as f32 (heads, splits,
+    head_dim + 2): a split's unnormalised output, then its largest score, then its sum of weights.
+    """
+
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    out: Tensor
+    position: int | Param
+    scale: float | Param
+    splits: int
+
+    def cache_positions(self) -> Tensor:
+        """A 1-D view of the keys that is as long as the cache's capacity. Its values are unused.
+
+        A kernel takes the capacity from the view's length. It also indexes the view with the
+        position, so that a KernelError quotes the position and the capacity, not flat indices.
+        """
+        keys = self.keys
+        return Tensor(keys.buffer, keys.dtype, keys.shape[1:2], keys.offset)
