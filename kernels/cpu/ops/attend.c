@@ -1,13 +1,17 @@
-// Attention for one row of queries. A group takes one share of one KV head, and reads it once for
-// all the query heads that use it. Options: the types Q, CACHE and OUT; DIM and MAX_SHARING.
+// Decode attention, for one row of queries. A workgroup takes one split of one KV head's positions,
+// and reads that split once for all the `sharing` query heads that use the KV head. With several
+// splits it writes partials, in the format that AttentionProblem in ops/_problems.py gives.
+//
+// Options: the types Q, CACHE and OUT; DIM, the head's length; and MAX_SHARING.
 
 #define SPAN ((DIM + LANES - 1) / LANES)  // vectors in a head
-#define AHEAD (2 * LANES)                 // positions asked for before they are needed
+#define AHEAD (2 * LANES)                 // the prefetch distance, in positions
 
-// A running softmax. `top` is the same in all lanes, and `total` is still to be summed over them.
+// The online softmax of one query head. `top` is the running maximum, the same in all lanes. `sums`
+// are the weighted values, and the lanes of `total` add up to the sum of the weights.
 typedef struct {
   Floats query[SPAN], sums[SPAN], top, total;
-  Floats carried[SPAN], carried_top, carried_total;  // of earlier runs of positions
+  Floats carried[SPAN], carried_top, carried_total;  // the state as of the last carry_head
 } Head;
 
 INLINE Floats load_part(const void* array, long start, int part, int type) {
@@ -19,7 +23,8 @@ INLINE void prefetch_position(const void* array, long start) {
   UNROLL for (int line = 0; line < DIM * size_of(CACHE); line += 64) __builtin_prefetch(p + line);
 }
 
-// Takes in `count` positions, at most LANES, from the element `start` on.
+// Adds `count` positions, at most LANES, to the head's softmax. `start` is the index of their first
+// element in the cache.
 INLINE void absorb(Head* head, const void* keys, const void* values, long start, long count,
                    int prefetches) {
   Floats dots[LANES];
@@ -52,6 +57,7 @@ INLINE void absorb(Head* head, const void* keys, const void* values, long start,
   UNROLL for (int p = 0; p < SPAN; ++p) head->sums[p] = multiply_add(head->sums[p], decay, sums[p]);
 }
 
+// Rescales the compensated totals to the current maximum, and moves the recent sums into them.
 INLINE void carry_head(Head* head) {
   const Floats decay = exp_of_negative(head->carried_top - head->top);
   head->carried_top = head->top;

@@ -1,10 +1,11 @@
-// Causal attention for many rows of queries. A group takes QUERIES of those that share a KV head,
-// counted by row and then by head. A lane is a query, so a softmax needs no reduction, and both
-// products broadcast elements of the cache.
+// Prefill attention, for many rows of queries. The queries that share a KV head are numbered by row
+// and then by head, and a workgroup takes QUERIES of them. Each lane is a query, so the softmax
+// needs no reduction across lanes, and both matrix products broadcast elements of the cache.
 //
-// Options: the types Q, CACHE and OUT; DIM; QUERIES, a multiple of 48.
+// Options: the types Q, CACHE and OUT; DIM, the head's length; and QUERIES, a multiple of 48 (WIDE
+// vectors of the widest kind).
 
-// The sums of a tile stay in registers: TALL rows of WIDE vectors.
+// A register tile: the sums of TALL rows, each WIDE vectors wide.
 #define TALL 4
 #define WIDE 3
 #define ACROSS (QUERIES / LANES)
@@ -13,15 +14,17 @@
 
 typedef Floats Row[ACROSS];  // a value for each query
 
-// A running softmax. `queries` and `sums` have a row for each element of a head.
+// The online softmax of a workgroup's queries. `top` is the running maximum, `total` the sum of the
+// weights, and `sums` the weighted values. `queries` and `sums` have a Row for each element of a
+// head.
 typedef struct {
   Row queries[SPAN], sums[SPAN], top, total;
-  Row carried[SPAN], carried_top, carried_total;  // of earlier runs of positions
-  Ints last[ACROSS];                              // the position that each query is at
+  Row carried[SPAN], carried_top, carried_total;  // the state as of the last carry_tile
+  Ints last[ACROSS];                              // the last position that each query may see
 } Tile;
 
-// For each row r, out[r] = out[r] * kept + the sum over k of a[r * down + k * along] * b[k].
-// Without `kept`, `out` is not read.
+// For each row r, out[r] = out[r] * kept + the sum over k of a[r * down + k * along] * b[k]. If
+// `kept` is null, `out` is only written.
 INLINE void multiply(Row* out, const Floats* kept, long rows, const float* a, long down, long along,
                      const Row* b, long depth) {
   for (int v = 0; v < ACROSS; v += WIDE) {
@@ -48,7 +51,7 @@ INLINE void multiply(Row* out, const Floats* kept, long rows, const float* a, lo
   }
 }
 
-// Copies `count` positions as f32, and repeats the last to fill a tile's height.
+// Copies `count` positions to `strip` as f32, and repeats the last up to a multiple of TALL.
 INLINE void unpack(float* strip, const void* cache, long start, long count) {
   for (long i = 0; i < (count + TALL - 1) / TALL * TALL; ++i) {
     for (int d = 0; d < SPAN; d += LANES) {
@@ -58,7 +61,8 @@ INLINE void unpack(float* strip, const void* cache, long start, long count) {
   }
 }
 
-// Turns the scores of `count` positions into weights, and gives what older sums must be scaled by.
+// Applies the causal mask to the scores of `count` positions, and turns them into weights. `decay`
+// gets the factor that rescales earlier sums to the new maximum.
 INLINE void weigh(Tile* tile, Row* scores, Row decay, long first, long count) {
   for (int v = 0; v < ACROSS; ++v) {
     Floats top = tile->top[v], total = splat(0);
@@ -83,7 +87,8 @@ INLINE int all_finite(const float* strip, long begin, long end) {
   return sum[0] == 0;
 }
 
-// Adds the values of the strip's positions from `begin` to `end`, for the queries that see them.
+// Adds the weighted values of the strip's positions from `begin` to `end`, but only to the queries
+// that may see each position.
 static __attribute__((noinline)) void add_where_seen(Tile* tile, const Row* weights,
                                                      const float* strip, long first, long begin,
                                                      long end) {
@@ -97,7 +102,8 @@ static __attribute__((noinline)) void add_where_seen(Tile* tile, const Row* weig
   }
 }
 
-// Takes in `count` positions from `first` on, which begin at the element `start`.
+// Adds `count` positions from `first` on to the softmax. `start` is the index of their first
+// element in the cache.
 static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const void* values,
                                              long start, long first, long count) {
   float strip[KEYS * SPAN] __attribute__((aligned(64)));
@@ -106,7 +112,8 @@ static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const
   multiply(scores, 0, count, strip, SPAN, 1, tile->queries, DIM);
   weigh(tile, scores, decay, first, count);
   unpack(strip, values, start, count);
-  // A later position has the weight 0, but that would not cancel a value of NaN or infinity.
+  // A masked position has the weight 0, but 0 times NaN or infinity is NaN. If a position that is
+  // masked for some query has such a value, those positions take the slow path.
   const long seen_by_all =
       tile->last[0][0] < first ? 0 : least(tile->last[0][0] + 1 - first, count);
   const long plain = all_finite(strip, seen_by_all, count) ? count : seen_by_all;
@@ -114,6 +121,7 @@ static __attribute__((noinline)) void absorb(Tile* tile, const void* keys, const
   if (plain < count) add_where_seen(tile, scores, strip, first, plain, count);
 }
 
+// Rescales the compensated totals to the current maximum, and moves the recent sums into them.
 INLINE void carry_tile(Tile* tile) {
   for (int v = 0; v < ACROSS; ++v) {
     const Floats decay = exp_of_negative(tile->carried_top[v] - tile->top[v]);
@@ -130,14 +138,15 @@ INLINE void carry_tile(Tile* tile) {
 void ENTRY(const void* q, const void* keys, const void* values, void* out, int position,
            float scale, int capacity, int sharing, int rows, const FrGroup* group) {
   const long kv_head = group->id[0], heads = (long)group->count[0] * sharing;
-  // Late and early queries alternate, so that any run of groups has about the same work.
+  // Late queries see more positions than early ones. Workgroups alternate between the two ends, so
+  // that any range of workgroups has about the same work.
   const long pair = group->id[1] / 2;
   const long begin = (group->id[1] % 2 ? pair : group->count[1] - 1 - pair) * QUERIES;
   const long count = least(QUERIES, (long)rows * sharing - begin);
   const long first_row = position < 0 ? 0 : least(position, capacity - rows);
 
   Tile tile;
-  long starts[QUERIES];  // in q and in out
+  long starts[QUERIES];  // each query's first element, in q and in out
   for (int i = 0; i < QUERIES; ++i) {
     const long query = begin + least(i, count - 1), row = query / sharing;
     starts[i] = (row * heads + kv_head * sharing + query % sharing) * DIM;

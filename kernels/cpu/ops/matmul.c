@@ -1,12 +1,16 @@
-// Many rows of activations times a weight matrix, at the speed of the multipliers.
+// Many rows of activations times a weight matrix. Arithmetic throughput limits its speed.
 //
-// A group makes up to MAX_ROWS x COLUMNS of the output. It decodes and transposes its weights into
-// a panel, so that a lane is a column, and then broadcasts each word of x against the panel. A word
-// is whatever one lane multiplies at once: an f32, two bf16, or up to four i8.
+// A workgroup computes a patch of the output, of `share` rows (at most MAX_ROWS) and COLUMNS
+// columns. It decodes and transposes its weights into a panel, in which each lane is an output
+// column. It then broadcasts each word of x and multiplies it by the panel. A word is the 32 bits
+// that one lane multiplies at once: an f32, two bf16, or up to four i8.
 //
-// Options: the types X, W, RESIDUAL and OUT; ADDS; MAX_ROWS and COLUMNS. When X is INT8 this is
-// gemm_i8, which sums in integers and takes A_STEP and B_STEP.
+// Options: the types X, W, RESIDUAL and OUT; ADDS (a residual); MAX_ROWS and COLUMNS. When X is
+// INT8 this is gemm_i8, which sums in integers and takes A_STEP and B_STEP, the strides of its
+// scales.
 
+// DOT adds to each lane of `sum` the dot product of a word of x and a word of w, each of which has
+// PER_WORD elements.
 #define INTEGER (X == INT8)
 #if INTEGER && LANES == 16 && defined(__AVX512VNNI__)
 #define DOT(sum, x, w) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w))
@@ -44,7 +48,7 @@ typedef Words Sums;
 typedef Floats Sums;
 #endif
 
-// The sums of a tile stay in registers: TALL rows of WIDE vectors.
+// A register tile: the sums of TALL rows, each WIDE vectors wide.
 #define TALL 6
 #if LANES == 16 || defined(__aarch64__)
 #define WIDE 4
@@ -52,11 +56,11 @@ typedef Floats Sums;
 #define WIDE 2
 #endif
 #define DEEP 128                                 // words of each column in a panel
-#define STEPS (INTEGER ? DEEP : RUN / PER_WORD)  // words that are summed in registers
-#define CARRIED (16 * RUN)                       // elements of a row between two carries
-#define ACROSS (COLUMNS / LANES)
+#define STEPS (INTEGER ? DEEP : RUN / PER_WORD)  // words that a register tile sums
+#define CARRIED (16 * RUN)                       // elements of a row between calls of `carry`
+#define ACROSS (COLUMNS / LANES)                 // vectors in a row of a patch
 
-// A vector of words from `index` on, of which `count` elements exist.
+// Loads a vector of words from element `index` on. Elements past the first `count` are zero.
 INLINE Words load_words(const void* array, long index, int type, long count) {
   if (!INTEGER && PER_WORD == 1) return (Words)load_some(array, index, type, count);
   const void* p = (const char*)array + index * size_of(type);
@@ -67,11 +71,12 @@ INLINE Words load_words(const void* array, long index, int type, long count) {
   }
   if (PER_WORD * size_of(type) == 4) return AT(Words, p);
   if (PER_WORD == 1) return (Words)widen_bytes(p);
-  const Words pairs = widen_halves(p);  // each becomes two i16
+  const Words pairs = widen_halves(p);  // each pair of i8 is sign-extended to two i16
   return ((Words)((Ints)(pairs << 24) >> 24) & 0xffff) | (Words)((Ints)(pairs << 16) >> 24) << 16;
 }
 
-// Fills the panel's vector `v` of every word, from the rows that start at `column`.
+// Fills panel[...][v] with `count` elements, from `k` on, of LANES rows of the weights. The first
+// of the rows is that of the output's `column`.
 INLINE void pack_columns(Words panel[][ACROSS], int v, const void* data, const void* scales,
                          long column, long columns, long k, long count, long depth) {
   const int scaled = QUANTIZED && !INTEGER;
@@ -105,8 +110,8 @@ INLINE void pack_columns(Words panel[][ACROSS], int v, const void* data, const v
   }
 }
 
-// Gives `count` elements of x from `start` on, as words. Those of f32 are used where they lie, and
-// others are decoded into `strip`.
+// Returns `count` elements of x from `start` on, as words. f32 elements are used in place, and
+// other types are decoded into `strip`.
 INLINE const unsigned* row_words(unsigned strip[DEEP], const void* x, long start, long count,
                                  long depth) {
   for (long i = 0; i < count; i += 64 / size_of(X)) {
@@ -151,11 +156,11 @@ static __attribute__((noinline)) void multiply_tile(Sums sums[][ACROSS], const u
   }
 }
 
-// The part of the output that one group makes.
+// The part of the output that one workgroup computes.
 typedef struct {
   long top, rows, left, columns;
   Sums sums[MAX_ROWS + TALL][ACROSS];
-  Floats totals[INTEGER ? 1 : MAX_ROWS][ACROSS];  // of floats, what `sums` has carried
+  Floats totals[INTEGER ? 1 : MAX_ROWS][ACROSS];  // where `carry` moves float `sums`
 } Patch;
 
 INLINE void multiply(Patch* patch, const void* x, const void* data, const void* scales, long rows,
@@ -173,6 +178,7 @@ INLINE void multiply(Patch* patch, const void* x, const void* data, const void* 
     for (int v = 0; v < ACROSS; ++v) {
       pack_columns(panel, v, data, scales, patch->left + v * LANES, columns, k, count, depth);
 #ifdef X_BIAS
+      // `excess` is what the bias adds to each column's sums. It is subtracted at the end.
       const Words bias = X_BIAS + (Words){0};
       for (long word = 0; word < words; ++word) DOT(excess[v], bias, panel[word][v]);
 #endif

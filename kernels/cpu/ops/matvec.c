@@ -1,24 +1,27 @@
-// One row of activations times a weight matrix, at the speed of memory.
+// One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
-// A group takes `share` consecutive rows of the weights, and prefetches them as one stream. Going
-// over more than a page of x for each row would halve the bandwidth, so LANES rows take turns with
-// each STRETCH of it. Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with
-// SiLU) and ADDS; and MAX_DEPTH.
+// A workgroup takes `share` consecutive rows of the weights, and prefetches them as one sequential
+// stream. Reading more than a page of x for each row would halve the bandwidth. So x is cut into
+// stretches of one page, and LANES rows are multiplied by one stretch before the next.
+//
+// Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
+// and MAX_DEPTH, the longest row.
 
-#define AHEAD 4096    // bytes of weights asked for before they are needed
+#define AHEAD 4096    // the prefetch distance, in bytes of weights
 #define STRETCH 1024  // floats in a page
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
-// A row of x, prepared once for all of a group's rows of weights.
+// A row of x, converted once for all of a workgroup's rows of weights.
 typedef struct {
   Floats floats[MAX_DEPTH / LANES];
 #ifdef HAS_DIGITS
   Digits digits[MAX_BLOCKS / SPAN];
-  int has_digits;
+  int has_digits;  // false if x is not finite, and `floats` must be used
 #endif
 } Staged;
 
-// Writes x times the norm's weights in load_block's order, and gives the sum of x's squares.
+// Writes x times the norm's weights to `staged`, in the order in which load_block gives weights.
+// Returns the sum of x's squares, if NORMED.
 INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm, long depth) {
   Floats squares = {0}, part = {0};
   for (long k = 0; k < (depth + BLOCK - 1) / BLOCK * BLOCK; k += 2 * LANES) {
@@ -38,8 +41,8 @@ INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm,
   return sum_lanes(squares + part);
 }
 
-// 1 / sqrt(squares / depth + eps). If the squares left the range of an f32, the row of x at `first`
-// is summed again, scaled by a power of two.
+// 1 / sqrt(squares / depth + eps). If the squares overflowed or underflowed, the row of x at
+// `first` is summed again, scaled by a power of two.
 INLINE float inverse_rms(float squares, const void* x, long first, long depth, float eps) {
   float mean = squares / depth + eps, factor = 1;
   if (mean == __builtin_inff() || mean < 0x1p-100f) {
@@ -67,7 +70,7 @@ INLINE void add_block(Rows* rows, const Floats* x, long k, long count) {
   prefetch_more(rows, ROWS * BLOCK);
 }
 
-// Adds the products with x's elements from `k` to `end`.
+// Adds to each row's sums its products with x's elements from `k` to `end`.
 INLINE void add_stretch(Rows* rows, const Staged* x, unsigned long k, unsigned long end) {
 #ifdef HAS_DIGITS
   if (x->has_digits) return add_digits(rows, x->digits, k / BLOCK, end / BLOCK);
@@ -76,7 +79,7 @@ INLINE void add_stretch(Rows* rows, const Staged* x, unsigned long k, unsigned l
   if (!QUANTIZED && k < end) add_block(rows, x->floats + k / LANES, k, end - k);
 }
 
-// Lane i is the product with row `first + i`, for `count` rows.
+// Lane i of the result is the dot product of x and row `first + i`, for `count` rows.
 static Floats dot_rows(const Staged* x, const void* data, const void* scales, long first,
                        long count, long depth) {
   const long blocks = depth / BLOCK, next = first + LANES;
@@ -84,7 +87,8 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
   const char* next_scales = (const char*)scales + next * blocks * SCALE_BYTES;
   Floats sums[LANES] = {0}, remainders[LANES];
-  // Rows that take turns are read out of order, so the stream keeps ahead of them all.
+  // If x has several stretches, these LANES rows are not read in address order. The prefetches then
+  // start past all of them.
   const char* const lead = weight_address(data, (depth > STRETCH ? next : first + ROWS) * depth);
   Rows rows = {.stream = lead + AHEAD};
   for (long k = 0; k < depth; k += STRETCH) {
@@ -112,6 +116,7 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   return sum_each(sums);
 }
 
+// Computed from e = exp(-|x|), which cannot overflow.
 INLINE Floats silu(Floats x) {
   const Floats e = exp_of_negative((Floats)((Words)x | 0x80000000));
   return x * (Floats)pick(x < 0, (Words)e, (Words)splat(1)) / (1 + e);
@@ -121,7 +126,7 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
            const void* up_scales, const void* norm, const void* residual, void* out, int columns,
            int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
-  // The first weights are on their way while x is prepared.
+  // Prefetch the first weights, so that they arrive while x is staged.
   for (long line = 0; line < AHEAD; line += 64)
     prefetch(weight_address(data, begin * depth) + line);
   Staged staged;

@@ -1,8 +1,8 @@
 // Native-width vectors for the tuned kernels, in the vector extensions of gcc and clang.
 //
-// An instruction that compilers do not find is written in assembly, since including immintrin.h
-// would take longer than compiling a kernel. ops/_native.py joins this file to each kernel's
-// source, after a #define for each of its types and options.
+// Instructions that the compilers do not generate by themselves are written in assembly, because
+// including immintrin.h would take longer than compiling a kernel. ops/_tuned.py pastes this file
+// before each kernel's source, after a #define for each of the kernel's types and options.
 
 #if defined(__AVX512F__) && defined(__AVX512BW__)
 #define LANES 16
@@ -18,8 +18,8 @@
 #define ODDS 1, 3, 5, 7
 #endif
 
-#define LOWEST (-__FLT_MAX__)  // starts a running maximum; -inf would make `top - top` NaN
-#define RUN 32  // terms that are added plainly, before `carry` moves their sum to a total
+#define LOWEST (-__FLT_MAX__)  // starts a running maximum; -inf would make `max - max` NaN
+#define RUN 32  // a long sum adds this many terms with no compensation, and then calls `carry`
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -44,10 +44,10 @@ typedef VECTOR(signed char) Bytes;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE int size_of(int type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
-INLINE Floats splat(float x) { return x - (Floats){0}; }  // adding would lose the sign of -0
+INLINE Floats splat(float x) { return x - (Floats){0}; }  // adding 0 would turn -0 into +0
 INLINE Words pick(Ints mask, Words a, Words b) { return (a & (Words)mask) | (b & ~(Words)mask); }
 
-// `b` where either is NaN.
+// The maximum of each lane. The result is `b` where either operand is NaN.
 INLINE Floats larger(Floats a, Floats b) {
 #if LANES > 4
   __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
@@ -57,7 +57,8 @@ INLINE Floats larger(Floats a, Floats b) {
 #endif
 }
 
-// Contraction is asked for here alone, so it does not depend on the compiler's flags.
+// a * b + c, fused if the target has FMA. Only this function fuses, so results do not depend on the
+// compiler's -ffp-contract.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if !defined(__FMA__) && !defined(__aarch64__)
   return a * b + c;
@@ -75,8 +76,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Moves `part` into `total`, and leaves in `part` what rounding left over. A sum that goes on from
-// that remainder has an error that does not grow with its length.
+// A step of Kahan summation: adds `part` to `total`, and leaves in `part` the rounding error of
+// that addition. The next partial sum starts from the error, so the total's error does not grow
+// with the number of terms.
 INLINE void carry(Floats* total, Floats* part) {
   const Floats moved = *total + *part;
   const Ints finite = moved - moved == 0;
@@ -84,6 +86,7 @@ INLINE void carry(Floats* total, Floats* part) {
   *total = moved;
 }
 
+// Loads LANES bytes, and sign-extends each to 32 bits.
 INLINE Ints widen_bytes(const void* p) {
 #if LANES > 4
   Ints wide;
@@ -98,6 +101,7 @@ INLINE Ints widen_bytes(const void* p) {
 #endif
 }
 
+// Loads LANES 16-bit elements, and zero-extends each to 32 bits.
 INLINE Words widen_halves(const void* p) {
 #if LANES > 4
   Words wide;
@@ -122,6 +126,9 @@ INLINE Floats load_f16(const void* p) {
   return wide;
 }
 
+// The bits of the nearest f16, with ties to even. 112 is the difference between the exponent biases
+// of f32 and f16, so f16's normal numbers have the f32 exponent fields 113 to 142. Adding 0.5
+// shifts a smaller number to where an f16 subnormal has its bits.
 INLINE Words round_to_f16(Floats x) {
   const Words size = (Words)x & 0x7fffffff;
   const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -131,18 +138,20 @@ INLINE Words round_to_f16(Floats x) {
   return pick(size >= 143u << 23, special, finite) | ((Words)x >> 16 & 0x8000);
 }
 
+// The bits of the nearest bf16, with ties to even. A NaN is made quiet, so that it stays a NaN.
 INLINE Words round_to_bf16(Floats x) {
   const Words bits = (Words)x;
   return pick(x != x, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// LANES elements from `index` on. INT8 and FP8 give their values before scaling.
+// Loads LANES elements from `index` on, as f32. INT8 and FP8 give their values before scaling.
 INLINE Floats load(const void* array, long index, int type) {
   const char* p = (const char*)array + index * size_of(type);
   switch (type) {
     case F16: return load_f16(p);
     case BF16: return (Floats)(widen_halves(p) << 16);
     case INT8: return __builtin_convertvector(widen_bytes(p), Floats);
+    // The fields move into an f32's, whose exponent bias is 120 more than FP8's.
     case FP8: return (Floats)((Words)widen_bytes(p) << 20 & 0x87f00000) * 0x1p120f;
     default: return AT(Floats, p);
   }
@@ -165,7 +174,7 @@ static __attribute__((noinline, unused)) Words padded(const void* p, long size) 
   return copy;
 }
 
-// Like `load` and `store`, but they touch no more than `count` elements.
+// Like `load` and `store`, but they touch at most `count` elements. Lanes past `count` load as 0.
 INLINE Floats load_some(const void* array, long index, int type, long count) {
   if (__builtin_expect(count >= LANES, 1)) return load(array, index, type);
   const Words copy = padded((const char*)array + index * size_of(type), count * size_of(type));
@@ -182,8 +191,9 @@ INLINE void store_some(void* array, long index, int type, Floats x, long count) 
   }
 }
 
-// Deals the lanes of a pair into two vectors, as one round of a transpose or a reduction. AVX2 is
-// slow to move single lanes between halves, so there only the last round crosses them.
+// One round of a transpose or a reduction: `first` gets the even lanes of `a` and `b`, and `second`
+// gets the odd lanes. AVX2 is slow to move single lanes between its 128-bit halves. So there each
+// round stays within the halves, except the `last`, which exchanges whole halves.
 INLINE void deal(Floats* first, Floats* second, Floats a, Floats b, int last) {
 #if LANES == 8
 #define NEAR_EVENS 0, 2, 8, 10, 4, 6, 12, 14
@@ -198,7 +208,7 @@ INLINE void deal(Floats* first, Floats* second, Floats a, Floats b, int last) {
 #endif
 }
 
-// Lane i of the result is the sum of v[i]. It uses up `v`.
+// Lane i of the result is the sum of v[i]'s lanes. `v` is overwritten.
 INLINE Floats sum_each(Floats v[LANES]) {
   UNROLL for (int count = LANES / 2; count; count /= 2) {
     UNROLL for (int i = 0; i < count; ++i) {
@@ -210,6 +220,7 @@ INLINE Floats sum_each(Floats v[LANES]) {
   return v[0];
 }
 
+// These two reductions leave their result in every lane.
 INLINE Floats sum_lanes(Floats v) {
   UNROLL for (int count = LANES / 2; count; count /= 2) {
     Floats first, second;

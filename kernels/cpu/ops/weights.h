@@ -5,22 +5,25 @@
 #define QUANTIZED (W >= INT8)
 #define SCALE_BYTES (W == FP8 ? 1 : 2)
 
-// Into the second-level cache, where the stream does not get in the way of x.
+// Prefetches into L2, so that the weights do not evict x from L1.
 INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE const char* weight_address(const void* data, long index) {
   return (const char*)data + (W == INT4 ? index >> 1 : index * size_of(W));
 }
 
-// Rows that are summed together, so that they share each load of x and hide each other's latency.
+// Rows of weights that are multiplied together, so that they share each load of x and hide each
+// other's latency.
 #define ROWS 4
 typedef struct {
   const char* weights[ROWS];
   const float* scales[ROWS];
-  Floats sums[ROWS];   // the lanes of each add up to its product
+  Floats sums[ROWS];   // a row's dot product is the sum of its vector's lanes
   const char* stream;  // the next weights to prefetch
 } Rows;
 
+// Prefetches the next `elements` weights. Callers pass the number that they have just multiplied,
+// so the prefetches stay a fixed distance ahead.
 INLINE void prefetch_more(Rows* rows, long elements) {
   const char* const end = weight_address(rows->stream, elements);
   UNROLL for (long line = 0; line < end - rows->stream; line += 64) prefetch(rows->stream + line);
@@ -39,8 +42,8 @@ INLINE Floats low_nibbles(Ints bytes) {
 #endif
 }
 
-// The block at `index`, before scaling, of which `count` elements exist. For INT4, each pair of
-// parts holds the even and then the odd elements of its span.
+// Loads the block at `index`, before scaling. Only `count` of its elements exist. For INT4, each
+// pair of vectors covers 2 * LANES elements: the even ones in the first, and the odd in the second.
 INLINE void load_block(Floats parts[PARTS], const void* data, long index, long count) {
   UNROLL for (int i = 0; i < PARTS; i += 2) {
     const long first = index + i * LANES, left = count - i * LANES;
@@ -55,7 +58,7 @@ INLINE void load_block(Floats parts[PARTS], const void* data, long index, long c
   }
 }
 
-// Converts `count` scales, and writes up to a vector more.
+// Converts `count` scales to f32. It writes whole vectors, so `out` needs room for LANES more.
 INLINE void load_scales(float* out, const void* scales, long first, long count) {
   for (long i = 0; i < count; i += LANES) {
     if (W == FP8) {

@@ -1,5 +1,5 @@
-// Reads and writes the elements of each format. ops/_native.py joins this file to each kernel's
-// source, after a #define for each of its types and options.
+// Reads and writes the elements of each format. ops/_tuned.py pastes this file before each kernel's
+// source, after a #define for each of the kernel's types and options.
 
 #include "ferrule/abi.h"
 // clang-format off
@@ -17,10 +17,11 @@ typedef i32 Sum;
 typedef f32 Sum;
 #endif
 
-constexpr int kRun = 16;  // partial sums that are added plainly, before `carry` moves their sum
+constexpr int kRun = 16;  // partial sums added with no compensation between calls of `carry`
 
-// Moves `part` into `total`, and leaves in `part` what rounding left over. A sum that goes on from
-// that remainder has an error that does not grow with its length.
+// A step of Kahan summation: adds `part` to `total`, and leaves in `part` the rounding error of
+// that addition. The next partial sum starts from the error, so the total's error does not grow
+// with the number of terms.
 FR_INLINE void carry(f32& total, f32& part) {
   const f32 moved = total + part;
   part = isfinite(moved) ? part - (moved - total) : 0;
@@ -36,8 +37,11 @@ FR_INLINE const u8* address_of(const void* array, i64 index) {
   return static_cast<const u8*>(array) + (index * bits_of(Format) >> 3);
 }
 
-// Element `e` of packed words, before scaling. An integer is set into the mantissa of a power of
-// two, which is then subtracted: the instruction that converts runs at an eighth of the speed.
+// Element `e` of packed words, as f32 and before scaling.
+//
+// The instruction that converts integers to floats runs at an eighth of the speed of arithmetic. So
+// INT8 and INT4 are instead made unsigned and placed in the mantissa of a power of two, at the bit
+// that is worth 1. Subtracting the float that encodes 0 in the same way leaves the value.
 template <int Format>
 FR_INLINE f32 element(const u32* words, int e) {
   constexpr int kPerWord = 32 / bits_of(Format);
@@ -45,6 +49,7 @@ FR_INLINE f32 element(const u32* words, int e) {
   const int at = e % kPerWord;
   if (Format == F16) return fr_half_to_float(word >> 16 * at);
   if (Format == BF16) return fr_from_bits(at ? word & 0xffff0000 : word << 16);
+  // The fields move into an f32's, whose exponent bias is 120 more than FP8's.
   if (Format == FP8) return fr_from_bits(i32(word << (24 - 8 * at)) >> 4 & 0x87f00000) * 0x1p120f;
   if (Format == INT8) {
     return fr_from_bits(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + at)) - (0x1p23f + 128);
@@ -52,7 +57,7 @@ FR_INLINE f32 element(const u32* words, int e) {
   if (Format == INT4) {
     const int shift = at % 4 * 4;
     const u32 zero = (150 - shift) << 23 | 8 << shift;
-    u32 bits;  // (a & b) ^ c, which the compiler would split when b and c are constants
+    u32 bits;  // (a & b) ^ c in one instruction; with two constants the compiler uses two
     asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
         : "=r"(bits)
         : "r"(word >> at / 4 * 16), "r"(15 << shift), "r"(zero));
@@ -61,7 +66,8 @@ FR_INLINE f32 element(const u32* words, int e) {
   return fr_from_bits(word);
 }
 
-// A scale is loaded and decoded in two steps, so that the load can stay in flight.
+// A scale is loaded and decoded in separate steps, so that other work can run while the load is in
+// flight.
 FR_INLINE u32 load_scale(const void* scales, i64 block) {
   return W == FP8 ? static_cast<const u8*>(scales)[block] : static_cast<const u16*>(scales)[block];
 }

@@ -1,28 +1,47 @@
-// One row of activations times a weight matrix, at the speed of memory.
+// One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
-// A group takes up to THREADS consecutive rows of the weights, and asks L2 for them while the
-// kernel before it still runs. A team of SPLIT warps reads a row in chunks of 16 bytes. A thread
-// always has the same chunks, so its part of x stays in registers, and it loads BATCH rows while it
-// multiplies the last BATCH.
+// A workgroup takes consecutive rows of the weights, and prefetches them into L2 while the previous
+// kernel still runs. Its warps form teams of SPLIT warps. A team reads one row at a time, in chunks
+// of 16 bytes. A thread reads the same chunks of every row, so its elements of x stay in registers.
+// Loads are double-buffered: a team loads the next BATCH rows while it multiplies the current ones.
 //
-// Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS; DEPTH,
-// THREADS, SPLIT and BATCH. x, the norm and every row of the weights start on 16 bytes.
+// Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
+// DEPTH, the length of a row; and THREADS, SPLIT, BATCH and RESIDENT.
+//
+// _MatvecPlan in ops/_cuda.py chooses those sizes. It meets the static_asserts below, and also
+// these conditions, which are not known at compile time:
+//   - rows_per_group is at most THREADS, since each row's result is finished by one thread.
+//   - Dynamic shared memory has kQuadsPerLine + 1 quads for each line of x, whole or partial.
+//   - x, the norm's weights and each row of the weights start on a multiple of 16 bytes.
 
 constexpr int kWarps = THREADS / 32, kTeams = kWarps / SPLIT, kTeamSize = 32 * SPLIT;
-constexpr int kPerChunk = 128 / bits_of(W), kChunks = DEPTH / kPerChunk;
-constexpr int kEach = (kChunks + kTeamSize - 1) / kTeamSize;  // chunks of a row in one thread
-constexpr int kMatrices = 1 + GATED, kLines = BATCH * kMatrices;
-constexpr int kQuads = DEPTH / 4, kRounds = (kQuads + THREADS - 1) / THREADS;
+constexpr int kPerChunk = 128 / bits_of(W);  // weights
+constexpr int kChunks = DEPTH / kPerChunk;   // in a row
+constexpr int kChunksPerThread = (kChunks + kTeamSize - 1) / kTeamSize;
+constexpr int kMatrices = 1 + GATED;
+constexpr int kSums = BATCH * kMatrices;  // dot products in a batch
+
+// x is staged in shared memory as quads of four f32. One quad of padding follows each line of 128
+// bytes, against bank conflicts.
+constexpr int kQuads = DEPTH / 4, kQuadsPerLine = 8;
+constexpr int kQuadsPerThread = (kQuads + THREADS - 1) / THREADS;
+
+static_assert(THREADS % kTeamSize == 0, "a workgroup must be a whole number of teams");
+static_assert(kSums <= 32 && (kSums & (kSums - 1)) == 0, "sum_over_warp halves the sums");
+static_assert(DEPTH % kPerChunk == 0, "a row must be a whole number of chunks");
+static_assert(kChunksPerThread * kPerChunk <= 64, "a thread's part of x must fit in registers");
 
 struct Matrix {
   const void *data, *scales;
 };
 
+// One thread's chunks of a batch, and the scale of each chunk.
 struct Batch {
-  u32 words[kLines][kEach][4], scales[kLines][kEach];
+  u32 words[kSums][kChunksPerThread][4], scales[kSums][kChunksPerThread];
 };
 
-// Safe before fr_await_predecessors, since L2 is where all multiprocessors agree.
+// Prefetches `size` bytes into L2. That is safe before fr_await_predecessors, because L2 is
+// coherent: if the previous kernel writes these bytes later, the write is still seen.
 FR_INLINE void prefetch(const u8* begin, int size) {
 #if __CUDA_ARCH__ >= 900
   constexpr int kPiece = 4096;
@@ -36,7 +55,8 @@ FR_INLINE void prefetch(const u8* begin, int size) {
 #endif
 }
 
-// Weights are read once, so they make way in the caches for activations and code.
+// Loads a chunk with cache hints. Weights are read only once, so they should not evict activations
+// and code.
 FR_INLINE void load_once(u32 (&words)[4], const u8* p) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -45,17 +65,20 @@ FR_INLINE void load_once(u32 (&words)[4], const u8* p) {
                : "l"(p), "l"(policy));
 }
 
-// Loads this thread's chunks of every kTeams-th row from `first`, but none from `count` on.
+// Loads this thread's chunks of the rows `first`, `first + kTeams` and so on. It skips any row from
+// `count` on.
 FR_INLINE void load_batch(Batch& batch, const Matrix (&matrices)[2], int first, int count) {
-  UNROLL for (int line = 0; line < kLines; ++line) {
-    const Matrix& matrix = matrices[line % kMatrices];
-    const int row = first + line / kMatrices * kTeams;
-    UNROLL for (int c = 0; c < kEach; ++c) {
+  UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
+    const Matrix& matrix = matrices[dot_id % kMatrices];
+    const int row = first + dot_id / kMatrices * kTeams;
+    UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
       const int chunk = c * kTeamSize + threadIdx.x % kTeamSize;
       if (row >= count || (kChunks % kTeamSize && chunk >= kChunks)) continue;
       const u32 index = row * kChunks + chunk;
-      load_once(batch.words[line][c], static_cast<const u8*>(matrix.data) + 16ull * index);
-      if (kScaled) batch.scales[line][c] = load_scale(matrix.scales, index / (kBlock / kPerChunk));
+      load_once(batch.words[dot_id][c], static_cast<const u8*>(matrix.data) + 16ull * index);
+      if (kScaled) {
+        batch.scales[dot_id][c] = load_scale(matrix.scales, index / (kBlock / kPerChunk));
+      }
     }
   }
 }
@@ -69,42 +92,46 @@ FR_INLINE float4 load_quad(const void* array, i64 quad) {
           element<Format>(words, 3)};
 }
 
-// Gives this thread its elements of x times the norm's weights, and each warp's sum of squares.
-// They pass through shared memory, padded against bank conflicts, to be loaded in whole lines.
-FR_INLINE void distribute(f32 (&xs)[kEach][kPerChunk], f32* squares, const void* x,
-                          const void* norm) {
+// Loads into `xs` this thread's elements of x times the norm's weights, and into `squares` each
+// warp's sum of the squares of x. The elements pass through shared memory, so that the loads from
+// global memory are coalesced.
+FR_INLINE void load_x(f32 (&xs)[kChunksPerThread][kPerChunk], f32* squares, const void* x,
+                      const void* norm) {
   float4* const staged = reinterpret_cast<float4*>(fr_dynamic_shared);
-  float4 values[kRounds], weights[kRounds];
-  UNROLL for (int i = 0; i < kRounds; ++i) {
+  float4 values[kQuadsPerThread], weights[kQuadsPerThread];
+  UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
     const int quad = min(i * THREADS + threadIdx.x, kQuads - 1);
     values[i] = load_quad<X>(x, quad);
     if (NORMED) weights[i] = load_quad<NORM>(norm, quad);
   }
   f32 sum = 0;
-  UNROLL for (int i = 0; i < kRounds; ++i) {
+  UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
     const int quad = i * THREADS + threadIdx.x;
     if (kQuads % THREADS && quad >= kQuads) break;
     const float4 v = values[i], w = NORMED ? weights[i] : float4{1, 1, 1, 1};
     sum += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
-    staged[quad + quad / 8] = NORMED ? float4{v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w} : v;
+    staged[quad + quad / kQuadsPerLine] =
+        NORMED ? float4{v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w} : v;
   }
   __syncthreads();
-  UNROLL for (int c = 0; c < kEach; ++c) {
+  UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
     UNROLL for (int e = 0; e < kPerChunk; e += 4) {
       const u32 quad = ((c * kTeamSize + threadIdx.x % kTeamSize) * kPerChunk + e) / 4;
-      const float4 v =
-          kChunks % kTeamSize == 0 || quad < kQuads ? staged[quad + quad / 8] : float4{};
+      const float4 v = kChunks % kTeamSize == 0 || quad < kQuads
+                           ? staged[quad + quad / kQuadsPerLine]
+                           : float4{};
       xs[c][e] = v.x, xs[c][e + 1] = v.y, xs[c][e + 2] = v.z, xs[c][e + 3] = v.w;
     }
   }
   if (NORMED) squares[threadIdx.x / 32] = fr_simd_sum(sum);
 }
 
-// Sums each line over the warp. Lines are halved along with the lanes, so that this takes about one
-// shuffle for each; lane n ends with line n / (32 / kLines).
-FR_INLINE f32 sum_lines(f32 (&sums)[kLines]) {
+// Sums each of `sums` over the warp, and returns to lane n the total of sums[n / (32 / kSums)]. At
+// each step of the butterfly a lane hands half of its sums to its partner, so that all the sums
+// together take about one shuffle each.
+FR_INLINE f32 sum_over_warp(f32 (&sums)[kSums]) {
   UNROLL for (int step = 0; step < 5; ++step) {
-    const int distance = 16 >> step, half = kLines >> (step + 1);
+    const int distance = 16 >> step, half = kSums >> (step + 1);
     const bool upper = threadIdx.x & distance;
     if (!half) sums[0] += __shfl_xor_sync(~0u, sums[0], distance);
     UNROLL for (int i = 0; i < half; ++i) {
@@ -115,21 +142,22 @@ FR_INLINE f32 sum_lines(f32 (&sums)[kLines]) {
   return sums[0];
 }
 
-FR_INLINE f32 multiply(const Batch& batch, const f32 (&xs)[kEach][kPerChunk]) {
-  f32 sums[kLines] = {};
-  UNROLL for (int line = 0; line < kLines; ++line) {
-    UNROLL for (int c = 0; c < kEach; ++c) {
+// The warp's part of the batch's dot products, spread over the lanes as by sum_over_warp.
+FR_INLINE f32 multiply(const Batch& batch, const f32 (&xs)[kChunksPerThread][kPerChunk]) {
+  f32 sums[kSums] = {};
+  UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
+    UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
       f32 dot = 0;
       UNROLL for (int e = 0; e < kPerChunk; ++e) {
-        dot = fmaf(element<W>(batch.words[line][c], e), xs[c][e], dot);
+        dot = fmaf(element<W>(batch.words[dot_id][c], e), xs[c][e], dot);
       }
-      sums[line] = fmaf(dot, kScaled ? decode_scale(batch.scales[line][c]) : 1, sums[line]);
+      sums[dot_id] = fmaf(dot, kScaled ? decode_scale(batch.scales[dot_id][c]) : 1, sums[dot_id]);
     }
   }
-  return sum_lines(sums);
+  return sum_over_warp(sums);
 }
 
-// 1 / sqrt(squares / DEPTH + eps). If the squares left the range of an f32, the row `x` is summed
+// 1 / sqrt(squares / DEPTH + eps). If the squares overflowed or underflowed, the row `x` is summed
 // again, scaled by a power of two.
 FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
   const f32 mean = squares * (1.f / DEPTH) + eps;
@@ -148,16 +176,17 @@ FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
           const void* up_scales, const void* norm, const void* residual, void* out, int columns,
-          f32 eps, int share, int early) {
+          f32 eps, int rows_per_group, int prefetch_rows) {
+  // parts[m][w][r] is the sum of a team's warp w over row r of matrix m.
   __shared__ f32 parts[kMatrices][SPLIT][THREADS], squares[kWarps];
   constexpr int kScale = W == FP8 ? FP8 : F16;
-  const int begin = blockIdx.x * share, count = min(share, columns - begin);
+  const int begin = blockIdx.x * rows_per_group, count = min(rows_per_group, columns - begin);
   const i64 start = i64(begin) * DEPTH;
   const Matrix matrices[] = {
       {address_of<W>(data, start), address_of<kScale>(scales, start / kBlock)},
       {address_of<W>(up_data, start), address_of<kScale>(up_scales, start / kBlock)}};
   UNROLL for (int m = 0; m < kMatrices; ++m) {
-    const int elements = min(early, count) * DEPTH;
+    const int elements = min(prefetch_rows, count) * DEPTH;
     prefetch(static_cast<const u8*>(matrices[m].data), elements / kPerChunk * 16);
     if (kScaled) {
       prefetch(static_cast<const u8*>(matrices[m].scales), elements / kBlock * bits_of(kScale) / 8);
@@ -171,23 +200,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Batch batches[2] = {};
   load_batch(batches[0], matrices, team, count);
   const f32 addend = ADDS && threadIdx.x < count ? load<RESIDUAL>(residual, at) : 0;
-  f32 xs[kEach][kPerChunk];
+  f32 xs[kChunksPerThread][kPerChunk];
   const u8* const x_row = address_of<X>(x, i64(blockIdx.y) * DEPTH);
-  distribute(xs, squares, x_row, norm);
+  load_x(xs, squares, x_row, norm);
 
   for (int first = team; first < count;) {
     UNROLL for (int b = 0; b < 2; ++b) {
       if (first >= count) break;
       load_batch(batches[1 - b], matrices, first + BATCH * kTeams, count);
       const f32 sum = multiply(batches[b], xs);
-      const int line = lane / (32 / kLines), row = first + line / kMatrices * kTeams;
-      if (lane % (32 / kLines) == 0 && row < count)
-        parts[line % kMatrices][warp % SPLIT][row] = sum;
+      const int dot_id = lane / (32 / kSums), row = first + dot_id / kMatrices * kTeams;
+      if (lane % (32 / kSums) == 0 && row < count)
+        parts[dot_id % kMatrices][warp % SPLIT][row] = sum;
       first += BATCH * kTeams;
     }
   }
   __syncthreads();
 
+  // Thread r finishes row r.
   if (threadIdx.x >= count) return;
   f32 total = 0, sums[2] = {};
   UNROLL for (int w = 0; w < kWarps * NORMED; ++w) total += squares[w];

@@ -1,11 +1,13 @@
-// A tile of any product on the tensor cores of sm_80 and later, as accurate as f32.
+// Computes a tile of a product of any types on the tensor cores of sm_80 and later, as accurately
+// as f32 arithmetic would.
 //
-// Each operand is cut into bf16 terms that add up to it exactly: three for an f32, two for an f16,
-// and one for a bf16 or a quantized code. The tensor cores sum only one block of 32, which is then
-// scaled and added in f32; for two i8 operands that sum is exact, and is added as an integer.
+// Each operand is split into bf16 terms that add up to it exactly: three for an f32, two for an
+// f16, and one for a bf16 or a quantized code. The tensor cores sum only one block of 32 elements
+// at a time. That sum is then scaled and added in f32. For two i8 operands a block's sum is exact,
+// and is added as an integer.
 
 constexpr int kThreads = 128, kTileRows = 64, kTileColumns = 64, kSums = 32;
-constexpr int kResident = 3;            // groups on a multiprocessor, which limits their registers
+constexpr int kResident = 3;            // workgroups per multiprocessor; it limits their registers
 constexpr int kPitch = kBlock / 2 + 4;  // words in a row of a tile, padded against bank conflicts
 
 __device__ constexpr int terms_of(int format) { return format == F32 ? 3 : format == F16 ? 2 : 1; }
@@ -16,7 +18,7 @@ struct Piece {
   static constexpr int kWords = bits_of(Format) / 2, kTerms = terms_of(Format);
   FrVector<u32, kWords> words;
 
-  // Only `count` elements exist, and the rest are zero.
+  // Loads the piece at `index`. Elements past the first `count` are not read, and become zero.
   __device__ __forceinline__ void fetch(const void* array, i64 index, int count) {
     const u8* p = address_of<Format>(array, index);
     if (count >= 16 && reinterpret_cast<u64>(p) % alignof(decltype(words)) == 0) {
@@ -30,6 +32,7 @@ struct Piece {
     }
   }
 
+  // Splits the elements into their bf16 terms, and stores each term in its own tile.
   __device__ __forceinline__ void cut(u32 (&tile)[kTerms][64][kPitch]) const {
     UNROLL for (int e = 0; e < 16; e += 2) {
       f32 rest[] = {element<Format>(words.at, e), element<Format>(words.at, e + 1)};
@@ -46,7 +49,7 @@ struct Piece {
 };
 
 // Adds to `sums` the product of 16 rows and 8 columns over 16 elements. `a` and `b` point at this
-// lane's first word.
+// lane's first word of each operand.
 FR_INLINE void mma(f32 (&sums)[4], const u32* a, const u32* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
@@ -54,7 +57,8 @@ FR_INLINE void mma(f32 (&sums)[4], const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[8 * kPitch]), "r"(a[4]), "r"(a[8 * kPitch + 4]), "r"(b[0]), "r"(b[4]));
 }
 
-// Where in the tile a thread's sum `i` belongs. A warp has 2 x 4 products of 16 x 8.
+// The row and column in the tile of a thread's sum `i`. A warp computes 32 x 32 of the tile, as 2 x
+// 4 fragments of 16 x 8.
 FR_INLINE int row_of(int i) {
   return threadIdx.x / 64 * 32 + (i & 16) + threadIdx.x % 32 / 4 + (i & 2) * 4;
 }
@@ -79,7 +83,7 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
     if (kScaled && k < depth) scale = load_scale(scales, (w_start + k) / kBlock);
   };
 
-  [[maybe_unused]] f32 totals[kSums] = {};  // of floats, what `sums` has carried
+  [[maybe_unused]] f32 totals[kSums] = {};  // where `carry` moves float `sums`
   fetch(0);
   for (int k = 0; k < depth; k += kBlock) {
     __syncthreads();
@@ -90,9 +94,12 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
     fetch(k + kBlock);
 
     UNROLL for (int i = 0; i < kSums; i += 4) {
-      const int column = column_of(i) - 2 * pair + threadIdx.x % 32 / 4;  // that this lane supplies
+      // The column whose weights this lane passes to the mma.
+      const int column = column_of(i) - 2 * pair + threadIdx.x % 32 / 4;
       f32 block[4] = {};
-      // Smallest first. Products of terms beyond order 2 are lost in an f32 anyway.
+      // The order of a product of two terms is the sum of their indices, and each order is about
+      // 2^8 times smaller than the one before. The smallest are added first. Orders above 2 are
+      // below an f32's precision, and are left out.
       UNROLL for (int order = 2; order >= 0; --order) {
         UNROLL for (int term = 0; term <= order; ++term) {
           if (term >= terms_of(X) || order - term >= terms_of(W)) continue;

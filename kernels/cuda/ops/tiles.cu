@@ -1,13 +1,14 @@
-// The entry of a tiled product, around the `multiply` of mma.cu or wgmma.cu.
+// The entry point of a tiled product. It calls the `multiply` of mma.cu or of wgmma.cu.
 //
-// Options: the types X, W, RESIDUAL and OUT, and ADDS. When X is INT8 this is gemm_i8, which takes
-// A_STEP and B_STEP.
+// Options: the types X, W, RESIDUAL and OUT, and ADDS (a residual). When X is INT8 this is gemm_i8,
+// which takes A_STEP and B_STEP, the strides of its scales.
 
-// Stores `value(row, column, sum)` for this group's tile.
+// Computes this workgroup's tile, and stores `value(row, column, sum)` for each of its elements.
 template <class Value>
 FR_INLINE void make_tile(const void* x, const void* data, const void* scales, void* out, int rows,
                          int columns, int depth, Value value) {
-  // Groups go down bands of 16 tiles, so that those that run together share operands in L2.
+  // Tiles are numbered column by column within bands of 16 rows of tiles, so that workgroups that
+  // run at the same time share operands in L2.
   constexpr int kBand = 16;
   const int down = (rows + kTileRows - 1) / kTileRows, across = gridDim.x / down;
   const int band = blockIdx.x / (kBand * across), within = blockIdx.x % (kBand * across);
@@ -20,7 +21,8 @@ FR_INLINE void make_tile(const void* x, const void* data, const void* scales, vo
   Sum sums[kSums] = {};
   multiply(sums, x, data, scales, rows, columns, depth, top, left);
 
-  // No store comes before a load of `value`, so those loads are in flight together.
+  // `value` may load from memory. All the values are computed before the first store, so that those
+  // loads are in flight together.
   f32 values[kSums];
   UNROLL for (int i = 0; i < kSums; ++i) {
     values[i] =

@@ -1,12 +1,14 @@
-// A tile of a product of two bf16, two f16 or two i8 matrices, on the tensor cores of sm_90a.
+// Computes a tile of a product of two bf16, two f16 or two i8 matrices, on the tensor cores of
+// sm_90a.
 //
-// Two warpgroups each sum 64 x 256 of the tile, straight from shared memory. A stage there holds
-// 128 bytes of every row of both operands; two stages load while two are multiplied. Rows start on
-// 16 bytes.
+// Each of two warpgroups computes 64 rows of the tile, with operands in shared memory. Shared
+// memory is a pipeline of four stages, each with 128 bytes of every row of both operands. Two
+// stages load while two are multiplied. Every row must start on a multiple of 16 bytes. _tiled in
+// ops/_cuda.py sizes the shared memory: kStages * kStageBytes, and 1,024 bytes to align it.
 //
-// The tensor cores truncate as they add, so a long sum of floats comes out too small. With the
-// option SHORT_SUMS they sum only one stage, which is then added in f32. That takes three registers
-// for each sum, so the tile is half as wide.
+// The tensor cores truncate as they accumulate, so a long sum of floats comes out too small. With
+// the option SHORT_SUMS they sum only one stage at a time, and that sum is added in f32. This takes
+// three registers for each output, so the tile is half as wide.
 
 constexpr int kThreads = 256, kTileRows = 128, kTileColumns = SHORT_SUMS ? 128 : 256;
 constexpr int kSums = kTileColumns / 2, kResident = 1;
@@ -47,12 +49,14 @@ constexpr int kStages = 4, kRowBytes = 128, kStageBytes = (kTileRows + kTileColu
 #define OPERATION "m64n256" SHAPE "{" LOW_REGISTERS ", " HIGH_REGISTERS "}, %128, %129, %130"
 #endif
 
-// Describes rows in shared memory: groups of 8 are 1,024 bytes apart, with the 128-byte swizzle.
+// The wgmma matrix descriptor of the rows at `address` in shared memory: each 8 rows start 1,024
+// bytes after the last 8, with the 128-byte swizzle.
 FR_INLINE u64 describe(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
-// Starts the product over 32 bytes of each row, which is added to `sums` or else replaces them.
+// Starts the product over 32 bytes of each row. The result is added to `sums` if `Adds`, and
+// otherwise replaces them.
 template <bool Adds>
 FR_INLINE void wgmma(Sum (&sums)[kSums], u32 a, u32 b) {
   asm volatile("wgmma.mma_async.sync.aligned." OPERATION MODIFIERS ";"
@@ -72,8 +76,8 @@ FR_INLINE void await_stages(Sum (&sums)[kSums]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS::"memory");
 }
 
-// Starts copying 128 bytes, from `offset` on, of each row of a tile. Past a row's end it writes
-// zeros.
+// Starts an asynchronous copy of 128 bytes, from `offset` on, of each row of a tile. Bytes past the
+// end of a row become zeros.
 template <int Rows>
 FR_INLINE void copy_rows(u32 tile, const void* matrix, int first, int count, u32 pitch,
                          u32 offset) {
@@ -88,7 +92,7 @@ FR_INLINE void copy_rows(u32 tile, const void* matrix, int first, int count, u32
   }
 }
 
-// Where in the tile a thread's sum `i` belongs.
+// The row and column in the tile of a thread's sum `i`.
 FR_INLINE int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + (i & 2) * 4; }
 FR_INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
@@ -106,14 +110,16 @@ FR_INLINE void multiply(Sum (&sums)[kSums], const void* x, const void* data, con
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  __builtin_assume(steps > 0);  // a path around the loop makes ptxas serialise its wgmmas
+  // If the loop could be skipped, ptxas would serialise the wgmma instructions in it.
+  __builtin_assume(steps > 0);
 #if SHORT_SUMS
   f32 stage_sums[kSums] = {}, totals[kSums] = {};
 #endif
   copy(0);
   copy(1);
   for (u32 step = 0; step < steps; ++step) {
-    // Past the barrier this stage has arrived, and both warpgroups have ended step - 2.
+    // After the barrier, this step's stage has been loaded. Both warpgroups have also finished
+    // multiplying step - 2, so copy(step + 2) may overwrite that step's stage.
     asm volatile("cp.async.wait_group 1; fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     const u32 a = stage(step) + threadIdx.x / 128 * 64 * kRowBytes;

@@ -1,14 +1,15 @@
-// Reads the elements of each format. ops/_metal.py joins this file to each kernel's source, after
-// the prelude and a #define for each of its types and options.
+// Reads the elements of each format. ops/_tuned.py pastes this file before each kernel's source,
+// after the prelude and a #define for each of the kernel's types and options.
 
 enum : int { kF32, kF16, kBf16, kInt8, kInt4, kFp8 };
 enum : int { kBlock = 32 };  // elements that share a scale
 
-// How many partial sums are added plainly, before `carry` moves their sum.
+// How many partial sums are added with no compensation between calls of `carry`.
 enum : int { kCarried = 16 };
 
-// Moves `part` into `total`, and gives what rounding left over. A sum that goes on from that
-// remainder has an error that does not grow with its length.
+// A step of Kahan summation: adds `part` to `total`, and returns the rounding error of that
+// addition. The next partial sum starts from the error, so the total's error does not grow with the
+// number of terms.
 FR_INLINE f32 carry(thread f32& total, f32 part) {
   const f32 before = total;
   total += part;
@@ -19,7 +20,7 @@ constexpr int bits_of(int format) {
   return format == kF32 ? 32 : format == kInt4 ? 4 : format >= kInt8 ? 8 : 16;
 }
 
-// Element `e` of packed words, before scaling.
+// Element `e` of packed words, as f32 and before scaling.
 template <int Format>
 FR_INLINE f32 element(thread const u32* words, int e) {
   constexpr int kBits = bits_of(Format), kPerWord = 32 / kBits;
@@ -27,12 +28,14 @@ FR_INLINE f32 element(thread const u32* words, int e) {
   if (Format == kF16) return fr_half_to_float(top >> 16);
   if (Format == kBf16) return fr_from_bits(top & 0xffff0000u);
   if (Format == kInt8 || Format == kInt4) return f32(as_type<i32>(top) >> (32 - kBits));
-  // Moved into an f16, subnormals included, the fields stand for a number 256 times too small.
+  // The sign, exponent and mantissa move into an f16's fields, which also works for subnormals. An
+  // f16's exponent bias is 15 where FP8's is 7, so that f16 is 2^8 times too small.
   if (Format == kFp8) return fr_half_to_float(u32(as_type<i32>(top) >> 17) & 0xbf80u) * 256.0f;
   return fr_from_bits(top);
 }
 
-// `Count` elements from `index` on, which is a multiple of `Count`, in the widest loads there are.
+// Loads `Count` elements from `index` on, up to 16 bytes at a time. `index` must be a multiple of
+// `Count`.
 template <int Format, int Count>
 FR_INLINE FrVector<f32, Count> load_run(device const uchar* array, i32 index) {
   constexpr int kWords = Count * bits_of(Format) / 32, kPerLoad = kWords < 4 ? kWords : 4;

@@ -1,8 +1,8 @@
-// Many rows of x times the weights. Dense weights go to matmul2d as they are. Quantized ones are
-// decoded into threadgroup memory, a block of each row at a time.
+// Many rows of x times the weights. Dense weights go to matmul2d as they are. Quantized weights
+// (the option SCALED) are first decoded into threadgroup memory, one block of each row at a time.
 //
 // How matmul2d rounds a long sum is not documented. With the option SHORT_SUMS it sums only one
-// block, which is then added in f32.
+// block at a time, and that sum is added in f32.
 
 kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
                   device uchar* data [[buffer(1)]],
@@ -16,7 +16,7 @@ kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
                   uint self [[thread_index_in_threadgroup]]) {
   const i32 top = i32(group.x) * TILE, left = i32(group.y) * TILE;
 
-  const i32 stride = SCALED || SHORT_SUMS ? i32(kBlock) : depth;  // of one matmul2d, along a row
+  const i32 stride = SCALED || SHORT_SUMS ? i32(kBlock) : depth;  // elements of K in one matmul2d
   const metal::array<i32, 2> strides{1, depth};
   typedef Matrix<device X_TYPE> XTile;
 #if SCALED
@@ -43,7 +43,8 @@ kernel void ENTRY(device X_TYPE* x [[buffer(0)]],
   for (i32 k = 0; k < depth; k += stride) {
     const i32 count = metal::min(stride, depth - k);
 #if SCALED
-    // Loaded before the barrier, while other SIMD groups still multiply the last tile.
+    // These loads come before the barrier, to overlap other SIMD groups' work on the previous
+    // block.
     const FrVector<f32, kRun> codes = load_run<W_FORMAT, kRun>(data, start + k);
     const f32 scale = load_scale<W_FORMAT>(scales, start + k);
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);

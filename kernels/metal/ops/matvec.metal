@@ -1,5 +1,5 @@
-// One row of x times the weights. A SIMD group streams EACH rows of the weights side by side, so a
-// lane loads and normalises its part of x once for all of them. Nothing is shared and nothing waits.
+// One row of x times the weights. A SIMD group reads EACH rows of the weights side by side, so a
+// lane loads its part of x once for all those rows. There is no threadgroup memory and no barrier.
 
 enum : int { kRun = W_FORMAT >= kInt8 ? 16 : 8 };  // elements that a lane takes at a time
 typedef FrVector<f32, kRun> Run;
@@ -12,8 +12,8 @@ FR_INLINE f32 accumulate(f32 total, Run xs, device const uchar* data, device con
   return fr_fma(dot, load_scale<W_FORMAT>(scales, index), total);
 }
 
-// 1 / sqrt(squares / depth + eps). If the squares left the range of an f32, the row of x at `start`
-// is summed again, scaled by a power of two.
+// 1 / sqrt(squares / depth + eps). If the squares overflowed or underflowed, the row of x at
+// `start` is summed again, scaled by a power of two.
 FR_INLINE f32 inverse_rms(f32 squares, device const uchar* x, i32 start, i32 depth, f32 eps) {
   f32 mean = squares / f32(depth) + eps, factor = 1.0f;
   if (mean == fr_from_bits(0x7f800000u) || mean < 0x1p-100f) {
@@ -78,7 +78,7 @@ kernel void ENTRY(device const uchar* x [[buffer(0)]],
     }
   }
 
-  // The norm's divisor is applied last.
+  // The RMS is known only after the loop, so the finished sums are divided by it.
   const f32 scale = NORMED ? inverse_rms(metal::simd_sum(squares_total + squares), x, row * depth, depth, eps) : 1.0f;
   FR_UNROLL for (int r = 0; r < EACH; ++r) {
     f32 value = metal::simd_sum(gate_totals[r] + gates[r]) * scale;

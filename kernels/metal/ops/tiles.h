@@ -1,6 +1,6 @@
-// What the products on TensorOps share. A threadgroup keeps one TILE x TILE square of the output in
-// a cooperative tensor and stores it once. Tensors list their axes innermost first, and matmul2d
-// takes none whose elements are const.
+// Definitions for the products that use TensorOps. A threadgroup accumulates one TILE x TILE square
+// of the output in a cooperative tensor, and stores it once. A tensor lists its axes innermost
+// first. matmul2d accepts no tensor of const elements, so the kernels' operands are not const.
 
 using mpp::tensor_ops::matmul2d;
 using mpp::tensor_ops::matmul2d_descriptor;
@@ -18,6 +18,7 @@ enum : int { kWholeDepth = static_cast<int>(metal::dynamic_extent) };
   matmul2d_descriptor(TILE, TILE, depth, false, true, false, \
                       matmul2d_descriptor::mode::multiply_accumulate)
 
-// Which elements a thread holds differs between GPUs, and some of its places may be unused.
+// Loops over this thread's elements of a cooperative tensor. Their layout differs between GPUs, and
+// some of a thread's slots may hold no element.
 #define FOR_EACH_HELD(sums, i) \
   FR_UNROLL for (u16 i = 0; i < sums.get_capacity(); ++i) if (sums.is_valid_element(i))
