@@ -90,13 +90,13 @@ void open_ranges_match_their_lists(uint64_t seed) {
   }
 }
 
-// The queue turns over several times, slowly enough that most of its steps are indexed.
+// Steps stay queued long enough that most are indexed, and the index is rebuilt several times.
 void queued_uses_match_a_scan(uint64_t seed) {
   Spans spans(seed);
   QueuedUses uses;
   std::deque<Batch> queue;
-  uint64_t begin = (uint64_t{1} << 32) - 40;
-  const auto batch_at = [&](uint64_t position) {
+  Position begin((uint64_t{1} << 32) - 40);
+  const auto batch_at = [&](Position position) {
     const Batch& batch = queue.at(position - begin);
     return batch.ranges.empty() ? nullptr : &batch;
   };
@@ -105,13 +105,16 @@ void queued_uses_match_a_scan(uint64_t seed) {
       Batch& batch = queue.emplace_back();
       for (auto n = spans.below(4); n--;) batch.ranges.push_back({spans.next(), !spans.below(2)});
     }
-    if (queue.size() > 2 * (seed % 16) && spans.below(4) == 0) queue.pop_front(), ++begin;
+    if (queue.size() > 2 * (seed % 16) && spans.below(4) == 0) {
+      queue.pop_front();
+      ++begin;
+    }
     const Span span = spans.next();
     const bool writes = spans.below(2);
-    const uint64_t end = begin + queue.size();
-    uint64_t expected = end;
+    const Position end = begin + queue.size();
+    Position expected = end;
     while (expected > begin && !conflicts(batch_at(expected - 1), span, writes)) --expected;
-    const uint64_t seen = uses.after_last_conflict(span, writes, {begin, end, batch_at});
+    const Position seen = uses.after_last_conflict(span, writes, {begin, end, batch_at});
     expect(std::max(seen, begin) == expected,
            concat("the queued uses are wrong at step ", step, " of seed ", seed));
   }

@@ -1,6 +1,7 @@
 // One runtime: a backend with its memory, its pipelines and its queue.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <unordered_map>
 

@@ -1,20 +1,22 @@
-// What a handle to submitted work refers to.
+// The state behind a handle to submitted work.
 #pragma once
 
 #include <functional>
 #include <map>
 
 #include "core/base/error.h"
+#include "core/queue/position.h"
 
 namespace ferrule {
 
-// One commit, replay or staged write. Its fields are the queue's, and `failure` is fixed by the
-// time that Queue::has_ended is true.
+// The steps of one commit, replay or staged write. The queue's lock guards the fields, but once
+// Queue::has_ended is true, `failure` never changes and any thread may read it.
 struct Job {
-  uint64_t end = 0;  // the position after its last step
+  Position end;  // the position after the job's last step
   Failure failure;
-  bool skips = false;                                  // its work that has not started never will
-  std::map<uint64_t, std::function<void()>> watchers;  // by ticket
+  // A wait or a Backend::submit failed, so the job's remaining waits and work are skipped.
+  bool skips_rest = false;
+  std::map<uint64_t, std::function<void()>> watchers;  // by the ticket that Queue::watch returned
 };
 
 using JobRef = std::shared_ptr<Job>;

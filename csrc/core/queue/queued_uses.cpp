@@ -10,17 +10,17 @@ bool conflicts(const Batch* batch, const Span& span, bool host_writes) {
          });
 }
 
-uint64_t QueuedUses::after_last_conflict(const Span& span, bool host_writes, const Steps& steps) {
-  if (span.nbytes == 0) return 0;
-  // The index forgets nothing, so it starts afresh each time that the queue has turned over.
-  if (steps.begin >= renew_at_) {
+Position QueuedUses::after_last_conflict(const Span& span, bool host_writes, const Steps& steps) {
+  if (span.nbytes == 0) return {};
+  // A LevelMap cannot erase entries, so the index is cleared from time to time to bound its size.
+  if (steps.begin >= rebuild_at_) {
     index_ = {};
     base_ = steps.begin;
-    indexed_ = 0;
-    renew_at_ = steps.end;
+    indexed_ = {};
+    rebuild_at_ = steps.end;
   }
-  const uint64_t long_queued = std::exchange(recent_ends_[questions_++ % kScans], steps.end);
-  for (indexed_ = std::max(indexed_, steps.begin); indexed_ < long_queued; ++indexed_) {
+  const Position old_end = std::exchange(recent_ends_[queries_++ % kQueriesBeforeIndex], steps.end);
+  for (indexed_ = std::max(indexed_, steps.begin); indexed_ < old_end; ++indexed_) {
     const Batch* batch = steps.batch_at(indexed_);
     if (!batch) continue;
     const uint32_t after = uint32_t(indexed_ + 1 - base_);
@@ -29,7 +29,7 @@ uint64_t QueuedUses::after_last_conflict(const Span& span, bool host_writes, con
       index_.raise(range.begin(), range.end(), {range.written ? after : 0, after});
     }
   }
-  for (uint64_t position = steps.end; position > indexed_; --position) {
+  for (Position position = steps.end; position > indexed_; --position) {
     if (conflicts(steps.batch_at(position - 1), span, host_writes)) return position;
   }
   const Levels after = index_.highest(span.begin(), span.end());
