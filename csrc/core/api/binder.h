@@ -44,7 +44,10 @@ class Binder {
 
   // `may_be_empty` is false where an extent of zero is a mistake.
   void dispatch(const Grid& grid, bool may_be_empty);
-  void barrier() { check(), recorder_.fence(); }
+  void barrier() {
+    check();
+    recorder_.add_barrier();
+  }
   void execute(IndirectCommandBuffer& icb, const Number& start, const Number& count, bool inherit);
   void optimize(IndirectCommandBuffer& icb, const Number& start, const Number& count);
 

@@ -13,8 +13,8 @@ Workspace& usable_workspace(Device& device) {
 CommandBuffer::CommandBuffer(std::shared_ptr<Device> device, std::optional<Barriers> mode)
     : device_(std::move(device)),
       mode_(mode.value_or(device_->default_barriers())),
-      bound_(usable_workspace(*device_).open_ranges),
-      recorder_(device_->workspace(), mode_, &bound_) {
+      open_ranges_(usable_workspace(*device_).open_ranges),
+      recorder_(device_->workspace(), mode_, &open_ranges_) {
   if (mode_ == Barriers::Explicit) {
     fail(Errc::Dispatch,
          "barriers=\"explicit\" is for a Binder scope only; use \"auto\" or "
@@ -103,7 +103,7 @@ void CommandBuffer::wait_event(EventRef event, uint64_t value) {
 }
 
 std::vector<Step> CommandBuffer::close(State state) {
-  bound_.clear();
+  open_ranges_.clear();
   state_ = state;
   recorder_.discard();
   return std::exchange(steps_, {});

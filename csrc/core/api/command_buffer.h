@@ -55,7 +55,7 @@ class CommandBuffer {
 
   const std::shared_ptr<Device> device_;
   const Barriers mode_;
-  OpenRanges::List bound_;
+  OpenRanges::List open_ranges_;
   Recorder recorder_;
   Recorder::Mark scope_start_ = {};
   State state_ = State::Open;

@@ -45,7 +45,7 @@ void Tape::rebind(std::span<const Move> moves) {
 const Tape::State& Tape::settled_state() const {
   if (!state_.recording) {
     Recorder recorder(device_->workspace(), Barriers::Auto);
-    recorder.append(rebinding_->finish(), {.moved = true});
+    recorder.append(rebinding_->finish(), {.rebound = true});
     state_ = {recorder.take_to_keep()};
   }
   rebinding_.reset();

@@ -71,13 +71,13 @@ const Number* Expression::constant() const {
   return node_->op == Op::Constant ? &node_->constant : nullptr;
 }
 
-Expression Expression::substitute(const Lookup& lookup) const {
+Expression Expression::substitute(const ExpressionForName& lookup) const {
   if (node_->op == Op::Constant) return *this;
   if (node_->op == Op::Name) return lookup(node_->name);
   return {node_->op, node_->left.substitute(lookup), node_->right.substitute(lookup)};
 }
 
-Number Expression::evaluate(const Values& lookup) const {
+Number Expression::evaluate(const NumberForName& lookup) const {
   if (node_->op == Op::Constant) return node_->constant;
   if (node_->op == Op::Name) return lookup(node_->name);
   return apply(node_->op, node_->left.evaluate(lookup), node_->right.evaluate(lookup));

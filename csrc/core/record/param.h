@@ -13,8 +13,9 @@ namespace ferrule {
 class Expression {
  public:
   enum class Op : uint8_t { Constant, Name, Add, Subtract, Multiply, FloorDivide };
-  using Lookup = std::function<Expression(const std::string& name)>;
-  using Values = std::function<Number(const std::string& name)>;
+  // Both map a Param's name: to the expression that replaces it, or to its value.
+  using ExpressionForName = std::function<Expression(const std::string& name)>;
+  using NumberForName = std::function<Number(const std::string& name)>;
 
   Expression() = default;
   explicit Expression(Number constant);
@@ -25,8 +26,8 @@ class Expression {
   explicit operator bool() const { return node_ != nullptr; }
   // Null unless no name is left in it.
   const Number* constant() const;
-  Expression substitute(const Lookup& lookup) const;
-  Number evaluate(const Values& lookup) const;
+  Expression substitute(const ExpressionForName& lookup) const;
+  Number evaluate(const NumberForName& lookup) const;
   void for_each_name(const std::function<void(const std::string& name)>& visit) const;
   std::string text() const;
 

@@ -160,7 +160,7 @@ std::vector<uint32_t> all_below(size_t count) {
 
 Rebinding::Rebinding(Recording recording, uint64_t device)
     : recording_(std::move(recording)), device_(device) {
-  if (!recording_.fenced) return;
+  if (!recording_.has_order_flags) return;
   for (const Range& range : recording_.ranges) old_begins_.push_back(range.begin());
 }
 
@@ -241,10 +241,10 @@ std::vector<bool> Rebinding::newly_overlapping() const {
 }
 
 const Recording& Rebinding::finish() {
-  if (!recording_.fenced) return recording_;
+  if (!recording_.has_order_flags) return recording_;
   const std::vector<bool> overlapping = newly_overlapping();
   for (Command& command : recording_.commands) {
-    if (!(command.order & Command::kManual)) continue;
+    if (!(command.order & Command::kExplicit)) continue;
     for (const Binding binding : recording_.bindings_of(command)) {
       if (overlapping[binding.range]) command.order |= Command::kTracked;
     }

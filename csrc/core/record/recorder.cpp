@@ -14,25 +14,24 @@ auto words_of(const Args& args) {
   return std::bit_cast<std::array<Word, sizeof(Args) / sizeof(Word)>>(args);
 }
 
-// The uses of Params that belong to one command.
+// The entries of Recording::scalars or Recording::grids that belong to one command.
 template <class ParamUse>
-auto uses_in(const std::vector<ParamUse>& uses, uint32_t command) {
+auto param_uses_of(const std::vector<ParamUse>& uses, uint32_t command) {
   return std::ranges::equal_range(uses, command, {}, &ParamUse::command);
 }
 
 }  // namespace
 
-Recorder::Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* bound)
-    : workspace_(workspace), bound_(bound), recording_(workspace.recordings->take()) {
-  set_mode(mode);
-}
+Recorder::Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* open_ranges)
+    : workspace_(workspace),
+      open_ranges_(open_ranges),
+      recording_(workspace.recordings->take()),
+      mode_(mode),
+      order_(mode) {}
 
 void Recorder::set_mode(Barriers mode) {
   mode_ = mode;
-  usual_order_ = mode == Barriers::Always     ? Command::kFenced
-                 : mode == Barriers::Explicit ? Command::kManual
-                                              : 0;
-  next_order_ = usual_order_ | (mode == Barriers::Explicit ? Command::kOpens : 0);
+  order_ = OrderFlags(mode);
 }
 
 // Adding one command
@@ -41,7 +40,7 @@ void Recorder::set_mode(Barriers mode) {
   std::vector<Range>& ranges = recording_->ranges;
   ranges.push_back({{*use.buffer, use.offset, use.nbytes}});
   index_.add_last(ranges);
-  if (bound_) bound_->add(ranges.back());
+  if (open_ranges_) open_ranges_->add(ranges.back());
   return uint32_t(ranges.size() - 1);
 }
 
@@ -52,13 +51,13 @@ inline void Recorder::push(Command command, std::span<const Use> uses) {
          " commands, and this is one more; commit it and go on in another");
   }
   command.first_binding = uint32_t(to.bindings.size());
-  command.order = next_order_;
+  command.order = order_.next();
   for (const Use& use : uses) {
     const uint32_t found = index_.find(to.ranges, use);
     to.bindings.push_back({found == RangeIndex::kNone ? add_range(use) : found, use.writes});
   }
   to.commands.push_back(command);
-  next_order_ = usual_order_;
+  order_.clear_pending();
 }
 
 inline void Recorder::add(Kind kind, const Pipeline* pipeline, bool varies,
@@ -74,13 +73,14 @@ inline void Recorder::add(Kind kind, const Pipeline* pipeline, bool varies,
   expression.for_each_name([&](const std::string& name) { recording_->names.add(name); });
 }
 
-// The hot path is compiled as one function, less the rare steps that are marked noinline.
+// This hot path is inlined into one function, except for the rare steps that are marked noinline.
 [[gnu::flatten]] void Recorder::dispatch(const Pipeline& pipeline,
                                          std::span<const Argument> arguments, const Grid& grid,
                                          std::span<const uint64_t> shared) {
   const Signature& signature = pipeline.signature;
   check_pipeline(pipeline, workspace_.device);
-  // In this order, the launch's narrow stores have landed before the copy's wide loads need them.
+  // Marshalling comes between planning the Launch and copying it. That avoids a store-forwarding
+  // stall: the Launch is written with narrow stores, and memcpy reads it with wide loads.
   const Launch launch = plan_launch(pipeline, workspace_.limits, grid, grid.extents);
   Marshalled call(pipeline, arguments, workspace_.arena);
   std::memcpy(call.block, &launch, sizeof launch);
@@ -89,7 +89,8 @@ inline void Recorder::add(Kind kind, const Pipeline* pipeline, bool varies,
     std::copy_n(shared.begin(), signature.dynamic_shared, call.block + signature.shared_word);
   }
 
-  const bool varies = call.has_params || grid.varies(), runs = grid.varies() || !launch.empty();
+  const bool varies = call.has_params || grid.varies();
+  const bool runs = grid.varies() || !launch.empty();
   const uint32_t index = uint32_t(recording_->commands.size());
   if (runs) {
     add(Kind::Dispatch, &pipeline, varies, {call.block, signature.words},
@@ -117,6 +118,7 @@ void Recorder::check_owner(const View& view, const char* role, bool writes) cons
 void Recorder::copy_bytes(const Span& source, const Span& destination) {
   if (source.nbytes == 0 || source.begin() == destination.begin()) return;
   if (source.overlaps(destination)) {
+    // A backend's copy never overlaps, so this one goes through a temporary buffer.
     const Span between{workspace_.pool->allocate(source.nbytes, Placement::Device), 0,
                        source.nbytes};
     copy_bytes(source, between);
@@ -148,6 +150,7 @@ void Recorder::fill(const View& destination, const Number& value) {
   if (!bits) fail(Errc::Bind, "the fill value ", value, " does not fit ", describe_range(dtype));
   if (destination.nbytes == 0) return;
   const auto low = [](Word word, uint64_t nbytes) { return word & ~Word{0} >> (64 - 8 * nbytes); };
+  // Halve the pattern while its two halves are equal.
   uint64_t width = info(dtype).size;
   while (width > 1 && low(*bits, width / 2) == low(*bits >> 4 * width, width / 2)) width /= 2;
   add(Kind::Fill, nullptr, false,
@@ -161,13 +164,82 @@ void Recorder::indirect(Submission range) {
   atomically([&] {
     const uint32_t place = uint32_t(recording_->indirect.size());
     recording_->indirect.push_back(std::move(range));
-    fence_if_manual();
+    order_.add_barrier_if_explicit();
     push({nullptr, place, 0, 0, 0, Kind::Indirect, false, 0}, uses);
-    fence_if_manual();
+    order_.add_barrier_if_explicit();
   });
 }
 
-// Adding another recording's
+// Copying commands from another recording
+
+// A command's argument block and uses, copied to the stack so that they can be changed.
+struct Recorder::CommandCopy {
+  CommandCopy(const Recording& source, uint32_t index)
+      : source(source), index(index), command(source.commands[index]) {
+    word_count = std::ranges::copy(source.block(command), block).out - block;
+    size_t count = 0;
+    for (const auto [id, writes] : source.bindings_of(command)) {
+      uses[count++] = Use::of(source.ranges[id], writes);
+    }
+    use_count = count;
+  }
+
+  const Span& range(size_t binding) const {
+    return source.ranges[source.bindings[command.first_binding + binding].range];
+  }
+
+  // For a fill or a dispatch after a rebind, which moves ranges and leaves argument blocks stale.
+  void refresh_addresses() {
+    if (command.kind == Kind::Fill) {
+      block[offsetof(FillArgs, destination) / sizeof(Word)] = range(0).address();
+      return;
+    }
+    size_t binding = 0;
+    for (const Parameter& parameter : command.pipeline->signature.parameters) {
+      if (parameter.is_array()) block[parameter.word] = range(binding++).address();
+    }
+  }
+
+  const Recording& source;
+  const uint32_t index;  // in `source.commands`
+  const Command& command;
+  size_t word_count, use_count;
+  Word block[kMaxBlockWords];
+  Use uses[kMaxSlots];
+};
+
+// A scalar that becomes a constant is written into the block. Any other scalar is registered as a
+// Param use of the command that is about to be added.
+inline void Recorder::substitute_scalars(CommandCopy& copy, const Mapping& mapping) {
+  const Pipeline& pipeline = *copy.command.pipeline;
+  const uint32_t new_index = uint32_t(recording_->commands.size());
+  for (const auto& [_, slot, old] : param_uses_of(copy.source.scalars, copy.index)) {
+    const Expression value = mapping.apply(old);
+    if (const Number* known = value.constant()) {
+      const Parameter& parameter = pipeline.signature.parameters[slot];
+      copy.block[parameter.word] = encode_scalar(pipeline, slot, *known, &old);
+    } else {
+      recording_->scalars.push_back({new_index, slot, value});
+    }
+  }
+}
+
+// If a Param reaches the grid, substitutes it and writes the new Launch into the block. A grid that
+// still varies is registered as a Param use of the command that is about to be added.
+inline Recorder::GridState Recorder::replan_grid(CommandCopy& copy, const Mapping& mapping) {
+  const auto uses = param_uses_of(copy.source.grids, copy.index);
+  if (uses.empty()) return GridState::Fixed;
+  const Grid& old_grid = uses.front().grid;  // a command has only one
+  Grid grid = old_grid;
+  for (size_t axis = 0; axis < 3; ++axis) {
+    if (const Expression& old = old_grid.params[axis]) grid.set(axis, mapping.apply(old), &old);
+  }
+  const Launch launch = plan_launch(*copy.command.pipeline, workspace_.limits, grid, grid.extents);
+  std::memcpy(copy.block, &launch, sizeof launch);
+  if (!grid.varies()) return launch.empty() ? GridState::Empty : GridState::Fixed;
+  recording_->grids.push_back({uint32_t(recording_->commands.size()), grid});
+  return GridState::Varies;
+}
 
 void Recorder::append_command(const Recording& source, uint32_t index, const Mapping& mapping) {
   const Command& command = source.commands[index];
@@ -175,94 +247,62 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
     const Batch& inner = *source.indirect[command.first_word].batch;
     return append_tracked(static_cast<const Recording&>(inner), mapping);
   }
-  Word block[kMaxBlockWords];
-  const size_t size = std::ranges::copy(source.block(command), block).out - block;
-  Use uses[kMaxSlots];
-  size_t count = 0;
-  const std::span<const Binding> bindings = source.bindings_of(command);
-  for (const auto [id, writes] : bindings) uses[count++] = Use::of(source.ranges[id], writes);
-
-  const auto range = [&](size_t n) -> const Span& { return source.ranges[bindings[n].range]; };
-  if (mapping.moved && command.kind == Kind::Copy) {
-    return copy_bytes(range(0), range(1));
-  } else if (mapping.moved && command.kind == Kind::Fill) {
-    block[0] = range(0).address();
-  } else if (mapping.moved) {
-    size_t next = 0;
-    for (const Parameter& parameter : command.pipeline->signature.parameters) {
-      if (parameter.is_array()) block[parameter.word] = range(next++).address();
-    }
+  CommandCopy copy(source, index);
+  if (mapping.rebound) {
+    // A copy is recorded afresh, since its source and destination may have come to overlap.
+    if (command.kind == Kind::Copy) return copy_bytes(copy.range(0), copy.range(1));
+    copy.refresh_addresses();
   }
-  if (!command.varies)
-    return add(command.kind, command.pipeline, false, {block, size}, {uses, count});
-
-  const Pipeline& pipeline = *command.pipeline;
-  Recording& to = *recording_;
-  const uint32_t place = uint32_t(to.commands.size());
-  const size_t scalars_before = to.scalars.size();
-  const auto mapped = [&](const Expression& old) {
-    return mapping.param ? old.substitute(mapping.param) : old;
-  };
-  for (const auto& [_, slot, old] : uses_in(source.scalars, index)) {
-    const Expression value = mapped(old);
-    if (const Number* known = value.constant()) {
-      block[pipeline.signature.parameters[slot].word] = encode_scalar(pipeline, slot, *known, &old);
-    } else {
-      to.scalars.push_back({place, slot, value});
+  bool varies = false;
+  if (command.varies) {
+    const size_t scalars_before = recording_->scalars.size();
+    substitute_scalars(copy, mapping);
+    const GridState grid = replan_grid(copy, mapping);
+    if (grid == GridState::Empty) {
+      recording_->scalars.resize(scalars_before);  // the dispatch is dropped, with its Param uses
+      return;
     }
+    varies = grid == GridState::Varies || recording_->scalars.size() > scalars_before;
   }
-  bool varies = to.scalars.size() > scalars_before;
-  for (const Recording::GridUse& use : uses_in(source.grids, index)) {
-    Grid grid = use.grid;
-    for (size_t axis = 0; axis < 3; ++axis) {
-      if (const Expression& old = use.grid.params[axis]) grid.set(axis, mapped(old), &old);
-    }
-    const Launch launch = plan_launch(pipeline, workspace_.limits, grid, grid.extents);
-    std::memcpy(block, &launch, sizeof launch);
-    if (grid.varies()) {
-      to.grids.push_back({place, grid});
-      varies = true;
-    } else if (launch.empty()) {
-      return to.scalars.resize(scalars_before);
-    }
-  }
-  add(Kind::Dispatch, &pipeline, varies, {block, size}, {uses, count});
+  add(command.kind, command.pipeline, varies, {copy.block, copy.word_count},
+      {copy.uses, copy.use_count});
 }
 
-// They stay in recorded order, and the scheduler finds the barriers between them: a rebind may
-// make any two of them conflict.
+// Copies the commands of an indirect command buffer, and has the scheduler find the hazards between
+// them even in an explicit scope. Their present barriers would not do, since a later rebind may
+// make any two of the commands conflict.
 void Recorder::append_tracked(const Recording& source, const Mapping& mapping) {
   for (uint32_t index = 0; index < source.commands.size(); ++index) {
-    if (usual_order_ & Command::kManual) next_order_ |= Command::kTracked;
+    order_.track_next_if_explicit();
     append_command(source, index, mapping);
   }
-  next_order_ &= ~Command::kTracked;
+  order_.untrack_next();
 }
 
 void Recorder::append_in_order(const Recording& source) {
   atomically([&] {
     for (const std::string& name : source.names) recording_->names.add(name);
-    fence_if_manual();
+    order_.add_barrier_if_explicit();
     append_tracked(source, {});
-    fence_if_manual();
+    order_.add_barrier_if_explicit();
   });
 }
 
 void Recorder::append(const Recording& source, const Mapping& mapping) {
   atomically([&] {
     for (const std::string& name : source.names) {
-      mapping.param ? add_names(mapping.param(name)) : recording_->names.add(name);
+      if (mapping.param) {
+        add_names(mapping.param(name));
+      } else {
+        recording_->names.add(name);
+      }
     }
-    const uint8_t own = usual_order_;
+    const OrderFlags own = order_;
     for (uint32_t index = 0; index < source.commands.size(); ++index) {
-      // What a command that now does nothing asked for passes to the next one.
-      const uint8_t order = source.commands[index].order, manual = order & Command::kManual;
-      const uint8_t owed = next_order_ & (manual ? ~Command::kTracked : Command::kFenced);
-      usual_order_ = manual ? manual : own;
-      next_order_ = owed | order | usual_order_;
+      order_.prepare_copy(source.commands[index].order, own);
       append_command(source, index, mapping);
     }
-    next_order_ = usual_order_ = own;
+    order_.end_copying(own);
   });
 }
 
@@ -271,30 +311,32 @@ void Recorder::append(const Recording& source, const Mapping& mapping) {
 template <class Add>
 void Recorder::atomically(Add add) {
   const Mark before = mark();
-  const uint8_t usual = usual_order_, next = next_order_;
+  const OrderFlags order_before = order_;
   try {
     add();
   } catch (...) {
     roll_back(before);
-    usual_order_ = usual;
-    next_order_ = next;
+    order_ = order_before;
     throw;
   }
 }
 
 Recorder::Mark Recorder::mark() const {
   const Recording& r = *recording_;
-  return {r.commands.size(),          r.words.size(),  r.values.size(),
-          r.bindings.size(),          r.ranges.size(), r.indirect.size(),
-          r.scalars.size(),           r.grids.size(),  r.names.size(),
-          bound_ ? bound_->size() : 0};
+  return {r.commands.size(), r.words.size(),
+          r.values.size(),   r.bindings.size(),
+          r.ranges.size(),   r.indirect.size(),
+          r.scalars.size(),  r.grids.size(),
+          r.names.size(),    open_ranges_ ? open_ranges_->size() : 0};
 }
 
 void Recorder::roll_back(const Mark& mark) {
   Recording& r = *recording_;
   if (scheduler_.seen() > mark.commands) {
+    // The scheduler cannot remove commands, so it starts again from the first.
     scheduler_ = {};
-    r.levels = r.dispatches = r.fenced = false;
+    r.levels = r.dispatches = 0;
+    r.has_order_flags = false;
   }
   r.commands.resize(mark.commands);
   r.words.resize(mark.words);
@@ -304,7 +346,7 @@ void Recorder::roll_back(const Mark& mark) {
   r.scalars.resize(mark.scalars);
   r.grids.resize(mark.grids);
   r.names.truncate(mark.names);
-  if (bound_) bound_->truncate(mark.bound);
+  if (open_ranges_) open_ranges_->truncate(mark.open_ranges);
   for (; r.ranges.size() > mark.ranges; r.ranges.pop_back()) index_.remove_last(r.ranges);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/record/open_ranges.h"
+#include "core/record/order_flags.h"
 #include "core/record/range_index.h"
 #include "core/record/recording.h"
 #include "core/schedule/scheduler.h"
@@ -9,12 +10,6 @@
 namespace ferrule {
 
 inline constexpr size_t kMaxCommands = 1 << 22;
-
-enum class Barriers : uint8_t {
-  Auto,      // the fewest that the ranges allow
-  Always,    // recorded order, with one between all commands
-  Explicit,  // the user's own, inside a scope that is ordered as a whole
-};
 
 // What the recorders of one device share.
 struct Workspace {
@@ -30,17 +25,21 @@ struct Workspace {
 // For one thread at a time.
 class Recorder {
  public:
-  // What `append` changes on the way.
+  // How `append` changes the commands that it copies.
   struct Mapping {
-    Expression::Lookup param = {};
-    bool moved = false;  // the ranges are a Rebinding's, so addresses are taken from them
+    Expression::ExpressionForName param = {};  // replaces each Param. If empty, Params are kept
+    // The source comes from Rebinding::finish, so the addresses in its argument blocks are stale.
+    bool rebound = false;
+
+    Expression apply(const Expression& old) const { return param ? old.substitute(param) : old; }
   };
+  // A point to roll back to: the length of each list that recording appends to.
   struct Mark {
-    size_t commands, words, values, bindings, ranges, indirect, scalars, grids, names, bound;
+    size_t commands, words, values, bindings, ranges, indirect, scalars, grids, names, open_ranges;
   };
 
-  // Each span that a command uses is added to `bound`, unless that is null.
-  Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* bound = nullptr);
+  // Each span that a command uses is added to `open_ranges`, unless that is null.
+  Recorder(Workspace& workspace, Barriers mode, OpenRanges::List* open_ranges = nullptr);
 
   // `shared` sizes the kernel's dynamic shared arrays.
   void dispatch(const Pipeline& pipeline, std::span<const Argument> arguments, const Grid& grid,
@@ -49,36 +48,39 @@ class Recorder {
   void fill(const View& destination, const Number& value);
   // Adds a prepared range of an indirect command buffer as one command.
   void indirect(Submission range);
-  // Adds the commands of `source` one by one, those inside its Indirect commands too.
+  // Copies the commands of `source`, with their barriers. An Indirect command is replaced by the
+  // commands inside it.
   void append(const Recording& source, const Mapping& mapping);
-  // The same for commands that must behave as if run in order, whatever the mode.
+  // Copies commands that must behave as if run in order, even inside an explicit scope.
   void append_in_order(const Recording& source);
 
   Barriers mode() const { return mode_; }
-  // Starts a scope, or goes back to the command buffer's own mode.
+  // Starts a Binder's scope, or goes back to the command buffer's own mode.
   void set_mode(Barriers mode);
   // Puts a barrier before the next command of this scope.
-  void fence() { next_order_ |= Command::kFenced; }
+  void add_barrier() { order_.add_barrier(); }
 
   Mark mark() const;
-  // Forgets what was added since.
+  // Removes all that was recorded after `mark` was taken.
   void roll_back(const Mark& mark);
 
   // Valid until `take`. Its commands have no levels yet.
   const Recording& recording() const { return *recording_; }
+  // How many barriers the commands so far need.
   uint32_t barriers();
   // Schedules what was recorded. Afterwards only `restart` and `discard` may be called.
   std::shared_ptr<const Recording> take();
-  // The same for a recording that may live long, and so must hold no more memory than it uses.
+  // Like `take`, for a recording that may live long, and so must hold no more memory than it uses.
   std::shared_ptr<const Recording> take_to_keep();
   void restart();
   void discard();
 
  private:
+  struct CommandCopy;
+  // A dispatch's grid after its Params have been substituted.
+  enum class GridState : uint8_t { Fixed, Empty, Varies };
+
   void check_owner(const View& view, const char* role, bool writes) const;
-  void fence_if_manual() {
-    if (usual_order_ & Command::kManual && !(next_order_ & Command::kOpens)) fence();
-  }
   void copy_bytes(const Span& source, const Span& destination);
   void add(Command::Kind kind, const Pipeline* pipeline, bool varies, std::span<const Word> block,
            std::span<const Use> uses);
@@ -86,21 +88,24 @@ class Recorder {
   uint32_t add_range(const Use& use);
   void add_names(const Expression& expression);
   void append_command(const Recording& source, uint32_t index, const Mapping& mapping);
+  void substitute_scalars(CommandCopy& copy, const Mapping& mapping);
+  GridState replan_grid(CommandCopy& copy, const Mapping& mapping);
   void append_tracked(const Recording& source, const Mapping& mapping);
+  // Calls `add()`, and rolls back what it recorded if it throws.
   template <class Add>
   void atomically(Add add);
 
   Workspace& workspace_;
-  OpenRanges::List* const bound_;
+  OpenRanges::List* const open_ranges_;
   std::shared_ptr<Recording> recording_;
   RangeIndex index_;
   Scheduler scheduler_;
-  size_t taken_commands_ = 0;
+  size_t taken_commands_ = 0;  // in earlier recordings, which count towards kMaxCommands too
   Barriers mode_;
-  uint8_t usual_order_, next_order_;  // Command::Order
+  OrderFlags order_;
 };
 
-// The same commands, with none of them Indirect.
+// The same work, with each Indirect command replaced by the commands inside it.
 std::shared_ptr<const Recording> flatten(Workspace& workspace,
                                          std::shared_ptr<const Recording> recording);
 

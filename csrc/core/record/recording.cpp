@@ -20,7 +20,7 @@ std::span<const Word> Recording::block(const Command& command) const {
   return {(command.varies ? values : words).data() + command.first_word, size};
 }
 
-std::vector<Word> Recording::evaluate(const Expression::Values& lookup,
+std::vector<Word> Recording::evaluate(const Expression::NumberForName& lookup,
                                       const Limits& limits) const {
   std::vector<Word> filled = values;
   for (const auto& [index, slot, value] : scalars) {

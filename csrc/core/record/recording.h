@@ -28,7 +28,7 @@ struct Recording : Batch {
 
   std::span<const Word> block(const Command& command) const;
   // One submission's `values`. Every use of every Param is checked.
-  std::vector<Word> evaluate(const Expression::Values& lookup, const Limits& limits) const;
+  std::vector<Word> evaluate(const Expression::NumberForName& lookup, const Limits& limits) const;
 };
 
 // Reuses the storage of recordings that have ended, so that a steady loop allocates nothing and

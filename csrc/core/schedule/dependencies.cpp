@@ -59,7 +59,7 @@ Graph chain(const Batch& batch) {
 }  // namespace
 
 Graph find_predecessors(const Batch& batch) {
-  if (batch.fenced) return chain(batch);
+  if (batch.has_order_flags) return chain(batch);
   Graph graph(batch.order.size());
   Users users;
   // Bit d of a command's entry: it follows the command d places before it.

@@ -52,7 +52,7 @@ inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t
 }
 
 inline void Scheduler::count(Batch& batch, const Command& command) {
-  batch.fenced |= command.order != 0;
+  batch.has_order_flags |= command.order != 0;
   batch.dispatches += command.kind == Command::Kind::Dispatch;
   if (command.kind == Command::Kind::Indirect) {
     const Batch& inner = *batch.indirect[command.first_word].batch;
@@ -63,11 +63,11 @@ inline void Scheduler::count(Batch& batch, const Command& command) {
 
 void Scheduler::add_to_scope(const Batch& batch, Command& command) {
   if (!scope_) {
-    scope_.emplace(ManualScope{seen_});
-  } else if (command.order & Command::kFenced) {
+    scope_.emplace(ExplicitScope{seen_});
+  } else if (command.order & Command::kBarrierBefore) {
     scope_->floor = scope_->top + 1;
   }
-  ManualScope& scope = *scope_;
+  ExplicitScope& scope = *scope_;
   scope.start = std::max(scope.start, earliest(batch, command));
   uint32_t level = scope.floor;
   if (command.order & Command::kTracked) {
@@ -102,10 +102,10 @@ void Scheduler::advance(Batch& batch) {
   for (; seen_ < batch.commands.size(); ++seen_) {
     Command& command = batch.commands[seen_];
     count(batch, command);
-    const bool manual = command.order & Command::kManual;
-    if (scope_ && (!manual || command.order & Command::kOpens)) close_scope(batch);
-    if (command.order & Command::kFenced && !scope_) floor_ = batch.levels;
-    if (manual) {
+    const bool is_explicit = command.order & Command::kExplicit;
+    if (scope_ && (!is_explicit || command.order & Command::kOpensScope)) close_scope(batch);
+    if (command.order & Command::kBarrierBefore && !scope_) floor_ = batch.levels;
+    if (is_explicit) {
       add_to_scope(batch, command);
       continue;
     }

@@ -34,7 +34,7 @@ class Scheduler {
 
   // A scope with manual barriers is ordered as one command would be, so where it starts is known
   // only at its end. Until then, its commands' levels count from that start.
-  struct ManualScope {
+  struct ExplicitScope {
     size_t first;  // command
     uint32_t start = 0;
     uint32_t floor = 0, top = 0;  // the level after its last barrier, and its highest
@@ -51,7 +51,7 @@ class Scheduler {
   std::vector<Tracked> tracked_;        // beside Batch::ranges
   std::map<uint64_t, Region> regions_;  // by their end
   LevelMap map_;
-  std::optional<ManualScope> scope_;
+  std::optional<ExplicitScope> scope_;
   size_t seen_ = 0;
   uint32_t floor_ = 0;  // the level after the user's last barrier
   uint32_t inner_barriers_ = 0;

@@ -31,13 +31,14 @@ struct Binding {
 
 struct Command {
   enum class Kind : uint8_t { Dispatch, Copy, Fill, Indirect };
-  // What the user asked of the scheduler. A backend needs only the `level` that came of it.
+  // Flags that tell the scheduler about the user's barriers. A backend needs only `level`.
   enum Order : uint8_t {
-    kFenced = 1,  // a barrier stands before it
-    kManual = 2,  // it is in a scope whose barriers are all the user's
-    kOpens = 4,   // it is the first of that scope
-    // It came into that scope from an indirect command buffer, or a rebind has given it a new
-    // overlap, so it also follows the other such commands that it conflicts with.
+    kBarrierBefore = 1,  // from Binder::barrier or Barriers::Always
+    kExplicit = 2,       // the command is in a scope with Barriers::Explicit
+    kOpensScope = 4,     // the command is the first of an explicit scope
+    // Within its explicit scope, the command is ordered after earlier kTracked commands that it has
+    // a hazard with. This is set where the user's barriers cannot be relied on: for the commands of
+    // an indirect command buffer, and for commands that a rebind has given a new overlap.
     kTracked = 8,
   };
 
@@ -47,8 +48,8 @@ struct Command {
   uint32_t level;  // it may run beside its own level, and only after all lower ones
   uint8_t binding_count;
   Kind kind;
-  bool varies;  // a Param reaches its argument block, which then belongs to each submission
-  uint8_t order;
+  bool varies;    // a Param reaches its argument block, which then belongs to each submission
+  uint8_t order;  // Order flags
 
   // What users know it by. An Indirect command has no name of its own.
   std::string name() const {
@@ -104,7 +105,8 @@ struct Batch {
   uint32_t levels = 0;
   uint32_t dispatches = 0;  // these two count inside Indirect commands too
   uint32_t barriers = 0;
-  bool fenced = false;    // the user placed barriers, so the ranges do not tell the whole order
+  // Some command has Order flags, so the hazards alone do not give the whole order.
+  bool has_order_flags = false;
   bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
 
   // A dispatch has one per array parameter, in slot order; a copy its source and then its
