@@ -81,7 +81,7 @@ void record(benchmark::State& state) {
     chain.record(commands, int(state.range()));
     if (commands.barriers() != state.range() - 1) state.SkipWithError("wrong barrier count");
   };
-  once();  // the first of its size waits for the system to supply pages
+  once();  // a warm-up, since the first recording of this size takes page faults
   for (auto _ : state) once();
   per_command(state, state.range());
 }
@@ -156,7 +156,10 @@ BENCHMARK(icb_execute)->UseManualTime()->Iterations(200);
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
-  if (argc != 4) return std::cerr << "usage: encode_benchmarks BACKEND IMAGE ENTRY\n", 2;
+  if (argc != 4) {
+    std::cerr << "usage: encode_benchmarks BACKEND IMAGE ENTRY\n";
+    return 2;
+  }
   std::ostringstream image;
   image << std::ifstream(argv[2], std::ios::binary).rdbuf();
   using Kind = Parameter::Kind;

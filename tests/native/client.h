@@ -27,7 +27,7 @@ class Client {
   Client(std::shared_ptr<Device> device, const Pipeline& mix)
       : device_(std::move(device)), mix_(mix), x_(imported()), y_(fresh()) {}
 
-  // Nothing here waits, so each submission may overtake the one before unless a barrier forbids it.
+  // The host never waits here, so a missing barrier lets one submission overtake another.
   void round(uint32_t salt) {
     CommandBuffer chain(device_, {});
     for (int turn = 0; turn < 3; ++turn) {
@@ -50,7 +50,7 @@ class Client {
   }
 
   const std::shared_ptr<Tally> tally = std::make_shared<Tally>();
-  std::vector<EventRef> events;  // that its work signals
+  std::vector<EventRef> events;  // the events that this client's work signals
 
  private:
   Array fresh() {
@@ -108,7 +108,7 @@ class Client {
     model(y_, x_, salt);
     model(x_, y_, 7);
 
-    // Its constant moves to a buffer of the tape's own.
+    // Capturing moves this constant from the arena to a buffer of the tape's own.
     const Array constant{{}, std::vector<uint32_t>(kCount, salt)};
     const Argument bytes{.kind = Argument::Kind::Bytes,
                          .bytes = std::as_bytes(std::span(constant.expected))};
@@ -171,7 +171,7 @@ inline const Pipeline& load_mix(Device& device, std::string_view image) {
   return device.add_pipeline("mix", "mix", signature, {});
 }
 
-// Runs a client on each of several threads. Returns how many heard that the device was lost.
+// Runs a client on each of several threads. Returns how many clients got DeviceLost.
 inline int run_clients(const std::shared_ptr<Device>& device, const Pipeline& mix, int count,
                        uint32_t rounds) {
   std::atomic<int> lost = 0;

@@ -8,13 +8,14 @@
 
 namespace ferrule {
 
-inline void expect(bool held, std::string_view otherwise) {
-  if (held) return;
+inline void expect(bool condition, std::string_view otherwise) {
+  if (condition) return;
   std::fprintf(stderr, "%.*s\n", int(otherwise.size()), otherwise.data());
   std::_Exit(1);
 }
 
-// A device's own thread may be the last to let go of it, so what it frees is not gone at once.
+// Whether `holds()` becomes true within a few seconds. A device's monitor thread may hold the last
+// reference to the device, so memory is not always freed by the time that a test drops its own.
 template <class Condition>
 bool soon(Condition holds) {
   for (int turn = 0; turn < 50'000 && !holds(); ++turn) {

@@ -1,4 +1,4 @@
-// The CPU backend, made to fail on cue. It counts what it has handed out and not had back.
+// The CPU backend with fault injection. It counts its live objects, so that tests can find leaks.
 #pragma once
 
 #include <atomic>
@@ -10,11 +10,11 @@ namespace ferrule {
 
 enum class Trouble {
   OneRefusal,  // one call runs out of memory
-  NoMemory,    // so does each later one, until it is healed
+  NoMemory,    // that call and all later calls run out of memory, until Script::healed
   Fault,       // the device is lost
 };
 
-// It outlives its backend.
+// Which call fails, and how. A Script must outlive its backend.
 struct Script {
   Trouble trouble;
   int failing_call;
@@ -27,19 +27,27 @@ struct Script {
 class FlakyBackend final : public Backend {
  public:
   explicit FlakyBackend(Script& script) : script_(script) { ++script_.live; }
-  ~FlakyBackend() override { cpu_.reset(), --script_.live; }
+  ~FlakyBackend() override {
+    cpu_.reset();
+    --script_.live;
+  }
 
   const DeviceInfo& info() const override { return cpu_->info(); }
 
   Memory allocate(size_t nbytes, Placement placement) override {
-    may_fail(), ++script_.live;
+    may_fail();
+    ++script_.live;
     return cpu_->allocate(nbytes, placement);
   }
   Memory import(std::byte* host, size_t nbytes, bool read_only) override {
-    may_fail(), ++script_.live;
+    may_fail();
+    ++script_.live;
     return cpu_->import(host, nbytes, read_only);
   }
-  void release(const Memory& memory) noexcept override { cpu_->release(memory), --script_.live; }
+  void release(const Memory& memory) noexcept override {
+    cpu_->release(memory);
+    --script_.live;
+  }
 
   std::unique_ptr<NativeTensor> make_tensor(const Memory&, size_t, const TensorLayout&) override {
     may_fail();
@@ -62,7 +70,7 @@ class FlakyBackend final : public Backend {
     submitted_ = serial;
     cpu_->submit(submission, serial);
   }
-  // Only a call that has news is counted, since how often the core polls is a matter of timing.
+  // Only a call that finds a newly ended serial is counted, since the number of polls varies.
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
     const uint64_t ended = cpu_->wait(serial, timeout);
     const bool is_news = ended > reported_.exchange(ended);
@@ -87,7 +95,7 @@ class FlakyBackend final : public Backend {
     const int call = script_.calls++;
     if (call < script_.failing_call) return;
     if (script_.trouble == Trouble::Fault) {
-      // A lost device runs nothing more.
+      // A lost device touches no more memory, so let the CPU's workers finish first.
       while (cpu_->wait(submitted_, Waiter::kSlice) < submitted_) {
       }
       fail(Errc::DeviceLost, "call ", script_.failing_call, " lost the device");

@@ -1,4 +1,5 @@
-// The kernel of client.h for the CPU backend. Built with the sanitizers, it shows them each access.
+// The kernel of client.h for the CPU backend. It is built with the sanitizers, so that they see
+// the kernel's memory accesses.
 #include "core/base/abi.h"
 
 using namespace ferrule;

@@ -77,7 +77,8 @@ void a_fault_reaches_every_thread(int failing_call) {
   expect(soon([&] { return script.live == 0; }), "the backend's objects leaked");
 }
 
-// False if the workload ended before that call was made.
+// Fails backend call number `failing_call`, and checks the outcome. Returns false if the workload
+// made fewer calls than that.
 bool survives(Trouble trouble, int failing_call) {
   Script script{trouble, failing_call};
   const std::string when = concat(" (trouble ", int(trouble), ", call ", failing_call, ")");
@@ -92,10 +93,13 @@ bool survives(Trouble trouble, int failing_call) {
       client->check();
     };
     const std::optional<Errc> error = error_of(workload);
-    if (!script.happened()) return expect(!error, "it failed for no reason" + when), false;
+    if (!script.happened()) {
+      expect(!error, "it failed for no reason" + when);
+      return false;
+    }
 
     const Errc due = trouble == Trouble::Fault ? Errc::DeviceLost : Errc::OutOfMemory;
-    // One refused allocation is tried again, and the results were then checked.
+    // The core retries a refused allocation, so the workload may survive one refusal.
     expect(error == due || (!error && trouble == Trouble::OneRefusal), "wrong error" + when);
     const std::optional<Errc> late = error_of([&] { device->synchronize(waiter); });
     expect(!late || late == due, "wrong error from synchronize" + when);

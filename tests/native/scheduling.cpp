@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint32_t kCommands = 100;
 
-// The longest of these make trees of four levels.
+// The seeds with 8192 bytes grow the B-tree to a depth of four.
 void level_map_matches_an_array(uint64_t seed) {
   std::mt19937_64 random(seed);
   LevelMap map;
@@ -27,7 +27,7 @@ void level_map_matches_an_array(uint64_t seed) {
     expect(seen.to_read == expected.to_read && seen.to_write == expected.to_write,
            concat("the level map is wrong at step ", step, " of seed ", seed));
     if (random() % 2) continue;
-    // They rise with time, or the first few would hide all that follow.
+    // The levels rise with `step`, or the first few updates would mask all later updates.
     const Levels levels{step + uint32_t(random() % 100), step + uint32_t(random() % 100)};
     map.raise(begin, end, levels);
     for (Levels& byte : range) byte.raise(levels);

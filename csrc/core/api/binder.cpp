@@ -54,7 +54,7 @@ void Binder::set_pipeline(const Pipeline& pipeline) {
   pipeline_ = &pipeline;
 }
 
-// A prebuilt table never changes: a bind on top of one goes into a copy.
+// A prebuilt table is immutable, so the first bind after `adopt` copies the table.
 void Binder::set(size_t slot, const Argument& argument) {
   if (adopted_) own_ = std::exchange(adopted_, nullptr)->slots;
   own_.set(slot, argument);

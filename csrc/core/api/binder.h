@@ -32,14 +32,14 @@ class Binder {
   void set_pipeline(const Pipeline& pipeline);
   void bind(const View& view, const Number& slot, const Number& offset);
   void bind_scalar(Argument scalar_or_param, DType dtype, const Number& slot);
-  // Both return the address of a copy, which lasts for the scope.
+  // Both copy `bytes` into the arena, and return the copy's address, which lasts for the scope.
   uint64_t bind_bytes(std::span<const std::byte> bytes, const Number& slot);
   uint64_t materialize(std::span<const std::byte> bytes);
   void bind_address(const Number& address, const Number& slot);
   void bind_resource_id(const Number& id, const Number& slot);
   void set_threadgroup_memory(const Number& index, const Number& nbytes);
 
-  // Makes `table` the one that dispatches read. False if it is already.
+  // Makes later dispatches take their slots from `table`. Returns false if they already do.
   bool adopt(std::shared_ptr<const PrebuiltTable> table);
 
   // `may_be_empty` is false where an extent of zero is a mistake.

@@ -113,7 +113,8 @@ JobRef CommandBuffer::commit(Waiter& waiter, EventRef gate) {
   refuse_params("commit");
   const auto is_wait = [](const Step& step) { return step.kind == Step::Kind::Wait; };
   device_->make_room(waiter, gate || std::ranges::any_of(steps_, is_wait));
-  refuse_params("commit");  // another thread may have come in while this one waited
+  // Again, since another thread may have used this command buffer while `make_room` waited.
+  refuse_params("commit");
   seal();
   std::vector<Step> steps = close(State::Committed);
   if (gate) steps.insert(steps.begin(), {.kind = Step::Kind::Gate, .event = gate, .value = 1});
@@ -128,7 +129,7 @@ std::shared_ptr<Tape> CommandBuffer::capture() {
          "this command buffer signals or waits for an event, and events cannot be "
          "captured; capture the work alone, and execute() it between the events");
   }
-  // Flattening may pass the limit on commands, so it comes before anything changes.
+  // Flattening throws if it exceeds kMaxCommands, so it comes before any state changes.
   Recorder flat(device_->workspace(), Barriers::Auto);
   const bool nested = !from.recording().indirect.empty();
   if (nested) flat.append(from.recording(), {});

@@ -16,7 +16,7 @@ class CommandBuffer {
   bool is_closed() const { return state_ > State::InScope; }
   size_t size() const;
   uint32_t barriers();
-  // Each batch so far, scheduled. It costs a copy of the last one.
+  // The batches so far, scheduled, for inspection. This copies the batch that is being recorded.
   std::vector<std::shared_ptr<const Recording>> batches();
 
   // For dispatches, copies and fills. Refuses unless the command buffer can take them now.
@@ -36,7 +36,8 @@ class CommandBuffer {
   std::shared_ptr<Tape> capture();
   void abandon();
 
-  // A Binder's scope has the recorder to itself, and what it added stays only if `keep`.
+  // While a Binder's scope is open, only the Binder may record. Closing the scope removes its
+  // commands unless `keep` is true.
   Recorder& open_scope(std::optional<Barriers> mode);
   void close_scope(bool keep);
   void check_scope() const {
@@ -48,7 +49,9 @@ class CommandBuffer {
   enum class State : uint8_t { Open, InScope, Committed, Captured, Abandoned };
 
   [[noreturn]] void refuse() const;
+  // Throws if the recording uses a Param, which has no value at `call`.
   void refuse_params(const char* call);
+  // Makes a Work step of the commands recorded since the last event, if there are any.
   void seal();
   void add_event(Step::Kind kind, EventRef event, uint64_t value);
   std::vector<Step> close(State state);

@@ -32,7 +32,11 @@ thread_local std::map<uint64_t, uintptr_t> foreign_streams;  // by device
 
 void copy_or_clear(std::byte* to, const std::byte* from, size_t nbytes, Waiter& waiter) {
   const auto run = [&] { from ? std::memmove(to, from, nbytes) : std::memset(to, 0, nbytes); };
-  nbytes > kQuickCopyBytes ? waiter.unlocked(run) : run();
+  if (nbytes > kQuickCopyBytes) {
+    waiter.unlocked(run);
+  } else {
+    run();
+  }
 }
 
 DeviceInfo within_container(DeviceInfo info) {
@@ -95,10 +99,10 @@ Device::Stats Device::stats() const {
 
 // Memory
 
-// Running work may be all that keeps freed memory from the pool, and other devices' pools draw on
-// the same memory.
+// Before the one retry, this waits for running work, which may hold the last references to dropped
+// buffers, and empties every device's pool, since devices may draw on the same memory.
 template <class Allocate>
-auto Device::with_memory(Waiter& waiter, Allocate allocate) {
+auto Device::retry_if_out_of_memory(Waiter& waiter, Allocate allocate) {
   try {
     return allocate();
   } catch (const Error& error) {
@@ -118,7 +122,7 @@ Span Device::allocate(size_t nbytes, bool zeroed, Waiter& waiter) {
   pool.check_size(nbytes);
   Span span{pool.reuse(nbytes, Placement::Device), 0, nbytes};
   const auto fresh = [&] { span.buffer = pool.allocate(nbytes, Placement::Device); };
-  if (!span.buffer) with_memory(waiter, [&] { waiter.unlocked(fresh); });
+  if (!span.buffer) retry_if_out_of_memory(waiter, [&] { waiter.unlocked(fresh); });
   if (zeroed && !span.buffer->memory.zeroed) transfer(span, nullptr, true, waiter);
   return span;
 }
@@ -139,7 +143,7 @@ Span Device::import(Shared memory, bool on_host, size_t nbytes, bool read_only,
       on_host ? backend_->import(static_cast<std::byte*>(memory.data) + memory.offset, nbytes,
                                  read_only)
               : backend_->adopt(memory, nbytes);
-  // The producer ordered our transfer stream after its own work, and kernels must follow too.
+  // The producer made only our transfer stream wait for its work. Our kernels must wait for it too.
   if (!on_host && info().stream) backend_->follow(info().stream);
   return {workspace_.pool->wrap(imported, read_only, std::move(owner)), 0, nbytes};
 }
@@ -195,15 +199,20 @@ void Device::write(const Span& span, const std::byte* from, bool ordered, Waiter
          "work; commit it first, or write before recording");
   }
   if (span.nbytes == 0) return;
-  if (Queue::HostAccess access(*queue_, span, true); access.is_first() && !foreign_stream()) {
-    return transfer(span, const_cast<std::byte*>(from), true, waiter);
+  {
+    // With nothing to wait for, write in place. Otherwise end the access, and queue the write.
+    const Queue::HostAccess access(*queue_, span, true);
+    if (access.is_first() && !foreign_stream()) {
+      return transfer(span, const_cast<std::byte*>(from), true, waiter);
+    }
   }
   stage(span, from, waiter);
 }
 
 void Device::stage(const Span& span, const std::byte* from, Waiter& waiter) {
   make_room(waiter);
-  const Span staged = with_memory(waiter, [&] { return workspace_.arena.reserve(span.nbytes); });
+  const Span staged =
+      retry_if_out_of_memory(waiter, [&] { return workspace_.arena.reserve(span.nbytes); });
   copy_or_clear(staged.buffer->memory.host + staged.offset, from, span.nbytes, waiter);
   Recorder recorder(workspace_, Barriers::Auto);
   recorder.copy({staged, {}, {}}, {span, {}, {}});
@@ -220,7 +229,10 @@ TensorSupport Device::tensor_support(const TensorLayout& layout) {
 View Device::native_tensor(const View& plain, const TensorLayout& layout) {
   check_usable();
   auto tensor = backend_->make_tensor(plain.buffer->memory, plain.offset, layout);
-  if (!tensor) (tensor = std::make_unique<NativeTensor>())->resource_id = ++registry().last_tensor;
+  if (!tensor) {
+    tensor = std::make_unique<NativeTensor>();
+    tensor->resource_id = ++registry().last_tensor;
+  }
   tensor->layout = layout;
   tensor->offset = plain.offset;
   return tensors_->add(plain, std::move(tensor));
@@ -270,6 +282,7 @@ EventRef Device::event() {
 }
 
 std::shared_ptr<Prepared> Device::prepare(std::shared_ptr<const Batch> batch, Reuse reuse) {
+  // The result shares ownership of this, so the backend and the batch outlive the prepared object.
   struct Kept {
     std::shared_ptr<Backend> backend;
     std::shared_ptr<const Batch> batch;
@@ -289,7 +302,11 @@ std::optional<uintptr_t> Device::foreign_stream() const {
 
 std::optional<uintptr_t> Device::order_with(std::optional<uintptr_t> stream) {
   const auto before = foreign_stream();
-  stream ? void(foreign_streams[id()] = *stream) : void(foreign_streams.erase(id()));
+  if (stream) {
+    foreign_streams[id()] = *stream;
+  } else {
+    foreign_streams.erase(id());
+  }
   return before;
 }
 

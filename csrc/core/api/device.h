@@ -14,10 +14,10 @@ namespace ferrule {
 
 struct DeviceOptions {
   Barriers barriers = Barriers::Auto;
-  uint64_t shuffle_seed = 0;  // other than 0, it shuffles the commands of each level
+  uint64_t shuffle_seed = 0;  // unless 0, the seed for shuffling the commands of each level
 };
 
-// Thread-safe. It lives until its work has ended, even if nothing else refers to it.
+// Thread-safe. A Device lives until its work has ended, even if nothing else refers to it.
 class Device {
  public:
   struct Stats {
@@ -32,24 +32,34 @@ class Device {
   const DeviceInfo& info() const { return info_; }
   Barriers default_barriers() const { return barriers_; }
   Workspace& workspace() { return workspace_; }
-  Queue& queue() { return refuse_if_forked(), *queue_; }
+  Queue& queue() {
+    refuse_if_forked();
+    return *queue_;
+  }
   Stats stats() const;
   // Throws if the device is closed, lost or another process's.
-  void check_usable() const { refuse_if_forked(), queue_->check_usable(); }
+  void check_usable() const {
+    refuse_if_forked();
+    queue_->check_usable();
+  }
 
   // Memory
 
   Span allocate(size_t nbytes, bool zeroed, Waiter& waiter);
-  // Gives back to the system all that is kept for reuse. It waits for no work of this device.
+  // Releases all memory that is kept for reuse. It does not wait for this device's work.
   void empty_cache(Waiter& waiter);
-  // Another library's memory: the host's, or this device's. `owner` keeps it alive.
+  // Wraps another library's memory, on the host or on this device. `owner` keeps that memory alive.
   Span import(Shared memory, bool on_host, size_t nbytes, bool read_only,
               std::shared_ptr<void> owner);
-  // Hands memory to another library, once earlier writes are ordered before that library's work:
-  // on `stream` if there is one, by a host wait if it is 0, and not at all if it is absent. The
-  // library may write, so a host wait is for earlier reads too, except those that are held.
+  // Exports memory to another library. `stream` says how earlier work is ordered before that
+  // library's work:
+  //   a stream  the stream waits for the earlier writes
+  //   0         the host waits for the earlier writes. Since the library may write, the host also
+  //             waits for the earlier reads, except reads that an event holds
+  //   nullopt   nothing is ordered
   Shared share(const Span& span, std::optional<uintptr_t> stream, Waiter& waiter);
-  // Unless `ordered`, these happen now, beside running work.
+  // If `ordered`, the access takes its turn after queued work. Otherwise it happens at once, and
+  // may race with that work.
   void read(const Span& span, std::byte* to, bool ordered, Waiter& waiter);
   void write(const Span& span, const std::byte* from, bool ordered, Waiter& waiter);
 
@@ -72,12 +82,15 @@ class Device {
 
   EventRef event();
   std::shared_ptr<Prepared> prepare(std::shared_ptr<const Batch> batch, Reuse reuse);
-  // Call this first: it may block or refuse, and `submit` then waits for no work.
+  // Call this before `submit`. It blocks for back-pressure or throws, while the caller can still
+  // back out. `may_be_held` says that the work has a wait or a gate, which is refused under
+  // `order_with`.
   void make_room(Waiter& waiter, bool may_be_held = false);
   JobRef submit(std::span<Step> steps, Waiter& waiter);
-  // Orders what this thread submits with a foreign stream, or with none. Returns the last one.
+  // Puts each later submission of this thread after the earlier work of another library's `stream`,
+  // and before its later work. nullopt turns that off. Returns the previous stream.
   std::optional<uintptr_t> order_with(std::optional<uintptr_t> stream);
-  // Later submissions add their timings to `profile`, unless it is null. Returns the last one.
+  // Later submissions add their timings to `profile`, unless it is null. Returns the old profile.
   std::shared_ptr<Profile> set_profile(std::shared_ptr<Profile> profile);
   // Both return false at the waiter's deadline.
   bool synchronize(Waiter& waiter);
@@ -87,11 +100,13 @@ class Device {
   Device(std::shared_ptr<Backend> backend, uint64_t id, DeviceOptions options);
 
   template <class Allocate>
-  auto with_memory(Waiter& waiter, Allocate allocate);
+  auto retry_if_out_of_memory(Waiter& waiter, Allocate allocate);
   void transfer(const Span& span, std::byte* host, bool to_device, Waiter& waiter);
+  // Copies `from` into the arena, and queues a copy from there to `span`.
   void stage(const Span& span, const std::byte* from, Waiter& waiter);
   JobRef enqueue(std::span<Step> steps, Waiter& waiter);
   std::optional<uintptr_t> foreign_stream() const;
+  // Calls Backend::lead until it succeeds.
   void lead(uintptr_t stream, Waiter& waiter);
 
   const std::shared_ptr<Backend> backend_;

@@ -11,7 +11,8 @@ bool has_constants(const Batch& batch) {
   return std::ranges::any_of(batch.ranges, [](const Range& r) { return r.buffer->constants; });
 }
 
-// Addresses are in the words, and `a` keeps its memory alive, so they cannot have been reused.
+// The argument blocks hold the addresses. Equal addresses mean the same memory, because `a` keeps
+// its buffers alive, so that no other buffer can have taken their addresses.
 bool same_work(const Recording& a, const Recording& b) {
   const auto same = [](Binding x, Binding y) { return x.range == y.range && x.writes == y.writes; };
   return a.names.empty() && b.names.empty() && a.words == b.words &&
@@ -40,6 +41,7 @@ void IndirectCommandBuffer::set(const Number& index, const Pipeline& pipeline,
   }
   auto entry = std::make_unique<Entry>(Entry{&pipeline, {}, grid, {shared.begin(), shared.end()}});
   if (arguments) {
+    // The dispatch is recorded only to check it.
     Recorder(device_->workspace(), Barriers::Auto).dispatch(pipeline, *arguments, grid, shared);
     entry->arguments.emplace(*arguments);
   } else {
@@ -73,7 +75,7 @@ IndirectCommandBuffer::Built& IndirectCommandBuffer::find(Key range) {
     }
     built.inherits |= !commands_[index]->arguments;
   }
-  // There are quadratically many ranges, and what is kept for them must stay linear.
+  // There are O(size^2) possible ranges, so the cache is cleared to keep its memory O(size).
   if (built_commands_ > 8 * size()) {
     built_.clear();
     built_commands_ = 0;
@@ -103,24 +105,25 @@ void IndirectCommandBuffer::execute(const Number& start, const Number& count,
   const Key range = checked_range(start, count);
   std::lock_guard lock(mutex_);
   Built& built = find(range);
-  bool settled = true;
+  bool unchanged = true;
   if (!built.recording || built.inherits) {
     Recorder recorder(device_->workspace(), Barriers::Auto);
     record(range, inherited, recorder);
-    // Constants have a new address each time, so this is never the same work and is not kept.
+    // Constants get a new address each time, so this recording could never be reused.
     if (built.inherits && has_constants(recorder.recording())) {
       return into.append_in_order(recorder.recording());
     }
     auto now = recorder.take_to_keep();
-    // While the inherited slots keep changing, building an object for each set would be wasted.
-    settled = !built.recording || same_work(*built.recording, *now);
-    if (!built.recording || !settled) {
+    // If the inherited slots differ from last time, they may differ next time too, and preparing
+    // the batch would be wasted. Its commands are then copied instead.
+    unchanged = !built.recording || same_work(*built.recording, *now);
+    if (!built.recording || !unchanged) {
       built.recording = std::move(now);
       built.prepared.reset();
     }
   }
   const Recording& recording = *built.recording;
-  if (!settled || !recording.names.empty() || recording.commands.empty() ||
+  if (!unchanged || !recording.names.empty() || recording.commands.empty() ||
       into.mode() == Barriers::Always) {
     return into.append_in_order(recording);
   }

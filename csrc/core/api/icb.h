@@ -12,7 +12,7 @@ struct Inherited {
 };
 
 // Thread-safe. Each executed range becomes an immutable batch, so `set` never disturbs recorded
-// work, and the backend's own object for it is built once and reused until the next `set`.
+// work. The backend prepares that batch once, and the result is reused until the next `set`.
 class IndirectCommandBuffer {
  public:
   IndirectCommandBuffer(std::shared_ptr<Device> device, const Number& size);
@@ -33,15 +33,17 @@ class IndirectCommandBuffer {
     Grid grid;
     std::vector<uint64_t> shared;
   };
+  // The cached batch of one range.
   struct Built {
     std::shared_ptr<const Recording> recording;
-    std::optional<std::shared_ptr<Prepared>> prepared;
-    bool inherits = false;
+    std::optional<std::shared_ptr<Prepared>> prepared;  // once prepared, which may give null
+    bool inherits = false;  // some command takes its arguments from the Binder
     Reuse reuse = Reuse::Indirect;
   };
   using Key = std::pair<size_t, size_t>;  // start and count
 
   Key checked_range(const Number& start, const Number& count) const;
+  // These two need `mutex_` held. `find` adds the range to the cache if it is missing.
   Built& find(Key range);
   void record(Key range, const Inherited* inherited, Recorder& recorder) const;
 

@@ -36,7 +36,7 @@ JobRef Tape::replay(std::span<const std::string_view> names, std::span<const Num
 void Tape::rebind(std::span<const Move> moves) {
   device_->check_usable();
   std::lock_guard lock(mutex_);
-  // It outlasts a refusal, or each of a run of refusals would copy the tape.
+  // `rebinding_` is kept if `apply` throws, so that repeated refusals do not each copy the tape.
   if (!rebinding_) rebinding_ = std::make_unique<Rebinding>(*state_.recording, device_->id());
   rebinding_->apply(moves);
   state_ = {};

@@ -13,7 +13,7 @@ class Tape {
 
   Device& device() const { return *device_; }
   std::shared_ptr<const Recording> recording() const;
-  // `values[n]` is the value of `names[n]`. Nothing is queued unless every use of each is good.
+  // `values[n]` is the value of Param `names[n]`. If any value is refused, nothing is queued.
   JobRef replay(std::span<const std::string_view> names, std::span<const Number> values,
                 Waiter& waiter);
   // Makes all the moves at once, or none. Replays that are already queued keep their bindings.
@@ -22,10 +22,10 @@ class Tape {
  private:
   struct State {
     std::shared_ptr<const Recording> recording;
-    std::optional<std::shared_ptr<Prepared>> prepared = {};  // at the first replay
+    std::optional<std::shared_ptr<Prepared>> prepared = {};  // set at the first replay
   };
 
-  // With the lock held. It schedules the commands again if they were rebound.
+  // Needs `mutex_` held. After a rebind, it first builds and schedules a new recording.
   const State& settled_state() const;
 
   const std::shared_ptr<Device> device_;

@@ -4,7 +4,7 @@
 //
 //   Launch                       kLaunchWords words
 //   for each parameter, in slot order
-//     an array                   address, length in elements, and above rank 1 its extents
+//     an array                   address, length in elements, and its extents if its rank is over 1
 //     a scalar                   its bits, in the low bytes of one word
 //   each dynamic shared array    its size in bytes
 #pragma once
@@ -31,9 +31,10 @@ struct Launch {
 inline constexpr size_t kLaunchWords = sizeof(Launch) / sizeof(Word);
 static_assert(sizeof(Launch) == 64);
 
-// A failed check. It starts zeroed; the first thread to swap `site` from 0 fills the rest.
+// The record of a kernel's failed check. It starts zeroed. The first thread that changes `site`
+// from 0, with an atomic compare-and-swap, fills in the other fields.
 struct Fault {
-  // In place of a site: a CPU kernel could not allocate `limit` bytes for a workgroup's state.
+  // A special `site`: a CPU kernel could not allocate `limit` bytes for a workgroup's state.
   static constexpr uint32_t kNoMemory = UINT32_MAX;
 
   uint32_t site;  // 1 + the position in Pipeline::sites

@@ -14,11 +14,12 @@ namespace {
 // v1 writes "no limit" as a number near 2^63.
 constexpr uint64_t kNoLimitFrom = uint64_t{1} << 62;
 
+// Whether the comma-separated `names` include `name`.
 bool lists(const std::string& names, const std::string& name) {
   return ("," + names + ",").find("," + name + ",") != std::string::npos;
 }
 
-// Where a hierarchy is mounted, and which of its groups is at that place.
+// The folder at which a cgroup hierarchy is mounted, and the cgroup that this folder shows.
 struct Mount {
   std::string folder, group;
 };
@@ -52,8 +53,8 @@ std::string group_of(const std::string& root, const std::string& controller) {
   return "/";
 }
 
-// The folders of the process's group and of its ancestors that hold `file`. A container sees only
-// its own group and those below it, at the top of the mount.
+// The folders that hold `file`, among those of the process's cgroup and its ancestors. In a
+// container the top of the mount is the container's own cgroup, and higher cgroups are hidden.
 std::set<std::string> folders_with(const std::string& root, const std::string& controller,
                                    const char* file) {
   std::set<std::string> found;
@@ -146,7 +147,7 @@ uint64_t Cgroups::memory_room(uint64_t enough) const noexcept {
     uint64_t used = files.is_v1 ? std::max(memory, swap) : memory + swap;
     if (limit - std::min(used, limit) < enough) {
       const SmallFile statistics(files.statistics.c_str());
-      const char* prefix = files.is_v1 ? "total_" : "";  // which counts the groups below too
+      const char* prefix = files.is_v1 ? "total_" : "";  // "total_" includes child cgroups
       for (const char* name : {"active_file", "inactive_file", "slab_reclaimable"}) {
         used -= std::min(used, statistics.value_of(prefix, name));
       }

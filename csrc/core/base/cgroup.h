@@ -7,8 +7,8 @@
 
 namespace ferrule {
 
-// The process's groups and their ancestors. The tightest limit holds, and each call reads it anew.
-// Where nothing sets one, as on macOS, a result is the largest value of its type.
+// The process's cgroups and their ancestors. Each call reads their files again, and returns the
+// tightest limit. With no limit, as on macOS, the result is the largest value of its type.
 class Cgroups {
  public:
   static const Cgroups& own();
@@ -17,17 +17,17 @@ class Cgroups {
 
   // In cores, rounded up.
   unsigned cpu_quota() const;
-  // With the swap that the group may use.
+  // In bytes, including the swap that the cgroup may use.
   uint64_t memory_limit() const noexcept;
-  // How many more bytes may be touched before the system kills a process. File cache can be given
-  // up, but counting it is slow, so the result leaves it out where that still gives `enough`.
+  // How many more bytes may be touched before the OOM killer runs. The page cache can be reclaimed,
+  // but measuring it is slow, so it counts as room only if the room is otherwise below `enough`.
   uint64_t memory_room(uint64_t enough) const noexcept;
 
  private:
   struct MemoryFiles {
     bool is_v1;  // in cgroup v1, `swap_limit` and `swap_usage` count memory plus swap
     std::string limit, usage, swap_limit, swap_usage, statistics;
-    std::string kernel_usage = {};  // in v1, whose statistics do not say how much of it is cache
+    std::string kernel_usage = {};  // v1 only, whose statistics omit reclaimable slab memory
   };
 
   explicit Cgroups(const std::string& root);

@@ -26,7 +26,8 @@ class Error : public std::runtime_error {
   Error(Errc code, const std::string& message, std::shared_ptr<void> origin = nullptr)
       : std::runtime_error(message), code_(code), origin_(std::move(origin)) {}
   Errc code() const { return code_; }
-  // What leads to the caller's own exception, if the error began as one.
+  // If the error is the user's own exception, as from Event.fail, the bindings' opaque handle to
+  // that exception. Otherwise null.
   void* origin() const { return origin_.get(); }
 
  private:
@@ -34,7 +35,7 @@ class Error : public std::runtime_error {
   std::shared_ptr<void> origin_;
 };
 
-// How work ended: null if it ended well.
+// The error with which work ended, or null if the work succeeded.
 using Failure = std::shared_ptr<const Error>;
 
 template <class... Parts>

@@ -8,12 +8,12 @@
 
 namespace ferrule {
 
-// A treap by where its intervals begin, in which each node knows the interval below it that ends
-// last. Every call takes O(log n), however the intervals overlap.
+// An interval tree, built as a treap that is keyed by where each interval begins. Each node points
+// to the interval of its subtree that ends last. A call takes O(log n), however intervals overlap.
 template <class Value = std::monostate>
 class IntervalTree {
  public:
-  using Key = std::pair<uint64_t, uint64_t>;  // where the interval begins, and a serial number
+  using Key = std::pair<uint64_t, uint64_t>;  // where the interval begins, and a unique number
   struct Interval {
     Key key;
     uint64_t end;
@@ -21,7 +21,7 @@ class IntervalTree {
   };
 
   Key insert(uint64_t begin, uint64_t end, Value value = {}) {
-    const Key key{begin, ++last_serial_};
+    const Key key{begin, ++last_id_};
     Tree node(new Node{{key, end, std::move(value)}, scramble(key.second)});
     auto [low, high] = split(std::move(root_), key);
     root_ = join(join(std::move(low), measured(std::move(node))), std::move(high));
@@ -48,7 +48,7 @@ class IntervalTree {
     return best;
   }
 
-  // Calls `visit(value)` for each interval that meets [begin, end), at O(log n) for each.
+  // Calls `visit(value)` for each interval that overlaps [begin, end), at O(log n) for each.
   template <class Visit>
   void for_each_in(uint64_t begin, uint64_t end, Visit visit) const {
     walk(root_, begin, end, visit);
@@ -63,6 +63,7 @@ class IntervalTree {
     const Interval* furthest = nullptr;
   };
 
+  // A hash, which gives the treap its pseudo-random priorities.
   static uint64_t scramble(uint64_t bits) {
     for (int round = 0; round < 3; ++round) bits = (bits ^ bits >> 29) * 0x9E3779B97F4A7C15;
     return bits;
@@ -71,6 +72,7 @@ class IntervalTree {
     return !a || (b && b->end > a->end) ? b : a;
   }
   static const Interval* furthest_in(const Tree& tree) { return tree ? tree->furthest : nullptr; }
+  // Recomputes the root's `furthest`, after its children have changed.
   static Tree measured(Tree tree) {
     tree->furthest = further(further(tree.get(), furthest_in(tree->low)), furthest_in(tree->high));
     return tree;
@@ -85,7 +87,7 @@ class IntervalTree {
     walk(tree->high, begin, end, visit);
   }
 
-  // The keys below `key`, and the others.
+  // Returns a tree of the keys below `key`, and a tree of the remaining keys.
   static std::pair<Tree, Tree> split(Tree tree, Key key) {
     if (!tree) return {};
     if (tree->key < key) {
@@ -109,7 +111,7 @@ class IntervalTree {
   }
 
   Tree root_;
-  uint64_t last_serial_ = 0;
+  uint64_t last_id_ = 0;
 };
 
 }  // namespace ferrule

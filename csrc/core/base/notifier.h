@@ -8,10 +8,12 @@
 
 namespace ferrule {
 
-// Wakes threads that sleep until something may have changed. Its lock is taken last of all.
+// Wakes threads that sleep until some state may have changed. It takes no other lock while it holds
+// its own, so `count` and `notify` may be called with any lock held.
 class Notifier {
  public:
-  // Read this before looking at the state, and give it to `wait`: no ring is then missed.
+  // Read the count before checking the state, and pass it to `wait`. A notification between the
+  // check and the wait is then not lost.
   uint64_t count() const;
   void notify();
   void wait(uint64_t seen, std::chrono::nanoseconds timeout);

@@ -22,8 +22,8 @@ Bounds bounds_of(DType dtype) {
 
 constexpr Word kTooLarge = ~Word{0};
 
-// Rounds once, straight from the double, to a 16-bit float with this many fraction bits. Were the
-// result an optional, gcc would pass all of `encode`'s results through memory.
+// Converts to a 16-bit float with `fraction` fraction bits, directly, to avoid double rounding.
+// Overflow gives kTooLarge: with an optional here, gcc returns all of `encode`'s results in memory.
 [[gnu::noinline]] Word encode_short_float(double value, int fraction) {
   const Word sign = std::signbit(value) ? 0x8000 : 0, infinity = 0x7FFF >> fraction << fraction;
   if (std::isnan(value)) return sign | infinity | Word{1} << (fraction - 1);
@@ -54,7 +54,7 @@ std::optional<Word> Number::encode(DType dtype) const {
   const Wide whole = is_integer ? integer : Wide(real);
   const auto [low, high] = bounds_of(dtype);
   if (whole < low || whole > high) return std::nullopt;
-  // A narrow integer travels extended, as kernels hold it.
+  // Kernels expect an 8- or 16-bit integer to be sign- or zero-extended to 32 bits.
   return info(dtype).size == 8 ? Word(whole) : Word(uint32_t(whole));
 }
 

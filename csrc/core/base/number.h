@@ -1,4 +1,4 @@
-// A scalar as the caller gave it, before it meets a parameter's type.
+// A scalar as the caller gave it, before it is converted to a parameter's type.
 #pragma once
 
 #include <iosfwd>
@@ -13,7 +13,8 @@ __extension__ typedef __int128 Wide;  // holds every i64 and every u64
 
 struct Number {
   bool is_integer = true;
-  // An integer beyond 64 bits arrives as a real, which only a float parameter can take.
+  // The caller gave an integer beyond 64 bits, which was rounded into `real`. Only a float
+  // parameter can take it.
   bool was_rounded = false;
   double real = 0;
   Wide integer = 0;
@@ -29,7 +30,7 @@ struct Number {
 
 std::ostream& operator<<(std::ostream& out, const Number& number);
 
-// "i32 (-2147483648 to 2147483647)"
+// For messages, as in "u8 (whole numbers from 0 to 255)".
 std::string describe_range(DType dtype);
 
 }  // namespace ferrule

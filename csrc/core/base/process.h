@@ -19,7 +19,7 @@ inline void refuse_if_forked() {
        "not survive a fork; start workers with multiprocessing's \"spawn\" method");
 }
 
-// Shared ownership of something that a forked child must not destroy.
+// A shared_ptr that deletes `object` only in the process that made it, and leaks it after a fork.
 template <class T>
 std::shared_ptr<T> owned_by_this_process(T* object) {
   return {object, [](T* doomed) {

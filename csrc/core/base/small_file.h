@@ -1,4 +1,4 @@
-// Reading the kernel's small text files, which must work when memory has run out.
+// Reads the small text files of /proc and /sys, which must work when memory has run out.
 #pragma once
 
 #include <fcntl.h>
@@ -24,14 +24,14 @@ class SmallFile {
   }
   SmallFile(const SmallFile&) = delete;
 
-  // Its word number `n`, unless that is missing or something like "max" or "-1".
+  // The file's word `n`, from 0, as a number. Empty if the word is missing, or is "max" or "-1".
   std::optional<uint64_t> number(size_t n = 0) const {
     std::string_view rest = text_;
     while (n--) next_word(rest);
     return to_number(next_word(rest));
   }
 
-  // The number after the word that is `prefix` and then `name`, or 0.
+  // In a file of "key value" lines, the value whose key is `prefix` + `name`, or 0.
   uint64_t value_of(std::string_view prefix, std::string_view name) const {
     for (std::string_view rest = text_; !rest.empty();) {
       const std::string_view word = next_word(rest);

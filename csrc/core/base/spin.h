@@ -14,14 +14,15 @@ inline void relax() {
 #endif
 }
 
-// False if `ready()` is still false after `longest`. It yields every few microseconds, since the
-// thread that it waits for may need this very core.
+// Spins until `ready()`, or returns false after `longest`. It yields every few microseconds, since
+// the thread that it waits for may need this same core.
 template <class Ready>
 bool spin_until(Ready ready, std::chrono::nanoseconds longest) {
   using Clock = std::chrono::steady_clock;
   for (Clock::time_point deadline;; std::this_thread::yield()) {
-    for (int turn = 0; turn < 128; ++turn, relax()) {
+    for (int turn = 0; turn < 128; ++turn) {
       if (ready()) return true;
+      relax();
     }
     const Clock::time_point now = Clock::now();
     if (deadline == Clock::time_point()) deadline = now + longest;

@@ -52,8 +52,11 @@ Thread::Thread(const char* name, std::function<void()> body) {
 
 Thread::~Thread() {
   if (!handle_) return;
-  pthread_equal(*handle_, pthread_self()) ? pthread_detach(*handle_)
-                                          : pthread_join(*handle_, nullptr);
+  if (pthread_equal(*handle_, pthread_self())) {
+    pthread_detach(*handle_);
+  } else {
+    pthread_join(*handle_, nullptr);
+  }
 }
 
 }  // namespace ferrule

@@ -8,16 +8,19 @@
 
 namespace ferrule {
 
-// Unlike std::thread, it has a name, a stack that a kernel's arrays fit in, the default rounding
-// mode, and it leaves Ctrl-C and timers to the program's own threads.
+// Unlike std::thread, a Thread has a name, a stack large enough for a CPU kernel's arrays, and the
+// default rounding mode. It blocks signals such as SIGINT, so they go to the program's own threads.
 class Thread {
  public:
   Thread() = default;
   // Throws OutOfMemory if the system has no thread to give.
   Thread(const char* name, std::function<void()> body);
   Thread(Thread&& other) noexcept { handle_.swap(other.handle_); }
-  Thread& operator=(Thread other) noexcept { return handle_.swap(other.handle_), *this; }
-  // Waits for the body to return, unless it is the body that is destroying this.
+  Thread& operator=(Thread other) noexcept {
+    handle_.swap(other.handle_);
+    return *this;
+  }
+  // Joins the thread, or detaches it if the thread is destroying its own Thread.
   ~Thread();
 
  private:

@@ -1,5 +1,6 @@
-// The caller's side of a call that may block. The bindings derive from it to release Python's lock
-// and notice Ctrl-C. The core holds no lock of its own in any of these but `check_may_wait`.
+// The deadline and the hooks of a call that may block. The bindings derive from Waiter to release
+// the GIL and to notice Ctrl-C. The core calls the hooks with none of its own locks held, except
+// `check_may_wait`.
 #pragma once
 
 #include <algorithm>
@@ -20,15 +21,15 @@ class Waiter {
   }
   virtual ~Waiter() = default;
 
-  // Runs something slow that does not wait for submitted work.
+  // Runs `slow`, which must not use Python, with the GIL released.
   virtual void unlocked(const std::function<void()>& slow) { slow(); }
-  // Throws to give up the call.
+  // Throws to abandon the call, as on Ctrl-C.
   virtual void check_interrupt() {}
-  // Throws if this thread must not wait for work to end.
+  // Throws if this thread must not wait for work to end, as in a completion callback.
   virtual void check_may_wait() {}
   virtual void warn(const std::string&) {}
 
-  // Calls `nap(longest)` once, unless the deadline has passed.
+  // Calls `nap(longest)` once, with at most kSlice. Past the deadline, it returns false instead.
   template <class Nap>
   bool sleep(Nap nap) {
     std::chrono::nanoseconds slice = kSlice;

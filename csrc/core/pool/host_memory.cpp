@@ -15,6 +15,7 @@ constexpr size_t kSmallestTracked = 64 << 10;
 // What an allocator may ask of the system beyond the bytes that were asked of it.
 constexpr uint64_t kAllocatorSlack = 64 << 20;
 
+// a - b, or 0 if b is larger.
 uint64_t less(uint64_t a, uint64_t b) { return a - std::min(a, b); }
 
 uint64_t address_space_limit() {
@@ -27,8 +28,8 @@ uint64_t address_space_limit() {
 // this many of the elapsed time on counting.
 constexpr int kCountingShare = 20;
 
-// Of the whole pages in the block. A page that has only been read is mapped, to the system's shared
-// page of zeros, and so `mincore` cannot tell.
+// The bytes in the block's whole pages that have never been written. This reads /proc/self/pagemap,
+// because `mincore` also reports a page that was only read, which maps the shared zero page.
 size_t untouched_in(int pagemap, const std::byte* start, size_t size) {
   constexpr uint64_t kExclusiveOrSwapped = uint64_t{1} << 56 | uint64_t{1} << 62;
   const size_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(start);
@@ -88,7 +89,7 @@ void HostMemory::claim(size_t nbytes) {
 Memory HostMemory::take(size_t nbytes, const std::function<Memory()>& allocate) {
   claim(nbytes);
   try {
-    // The entry is made first, so that nothing can fail once the memory is there.
+    // The map node is allocated first, so that nothing can throw once `allocate` has succeeded.
     std::map<std::byte*, Block> spare;
     if (nbytes >= kSmallestTracked) spare[nullptr] = {nbytes, nbytes};
     const Memory memory = take_address_space(nbytes, allocate);
@@ -128,7 +129,8 @@ uint64_t HostMemory::container_room(uint64_t enough, bool may_count) noexcept {
   if (limit == UINT64_MAX) return limit;
   uint64_t room = less(cgroups.memory_room(enough + untouched_bytes_), untouched_bytes_);
   if (room < enough && may_count) {
-    // Before the usage is read, so that a page that is touched between the two is not missed.
+    // Count first and read the cgroup's usage second. A page that is touched in between is then
+    // counted twice, and not missed.
     count_untouched();
     room = less(cgroups.memory_room(enough + untouched_bytes_), untouched_bytes_);
   }
@@ -141,7 +143,8 @@ void HostMemory::count_untouched() noexcept {
   for (auto at = untouched_.begin(); at != untouched_.end();) {
     Block& block = at->second;
     untouched_bytes_ -= block.untouched;
-    untouched_bytes_ += block.untouched = untouched_in(pagemap, at->first, block.size);
+    block.untouched = untouched_in(pagemap, at->first, block.size);
+    untouched_bytes_ += block.untouched;
     at = block.untouched ? std::next(at) : untouched_.erase(at);
   }
   if (pagemap >= 0) close(pagemap);

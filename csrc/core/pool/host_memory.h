@@ -10,8 +10,9 @@
 
 namespace ferrule {
 
-// Thread-safe. Beyond a container's limit the system grants memory, and kills the process that
-// touches it. So this refuses first, and counts what was granted and is not yet touched as used.
+// Thread-safe. Linux overcommits: it grants memory beyond a container's limit, and kills the
+// process that touches it. So this class refuses such an allocation beforehand. It counts granted
+// pages as used even while they are untouched, which the cgroup does not.
 class HostMemory {
  public:
   // Measuring reads files, so callers let their memory grow by this much between two measurements.
@@ -19,17 +20,18 @@ class HostMemory {
 
   static HostMemory& of_process();
 
-  // What `allocate` gives, which is `nbytes` long. An OutOfMemory names the limit that caused it.
+  // Checks that `nbytes` fit, and returns `allocate()`, which must give that many bytes. An
+  // OutOfMemory names the limit that caused it.
   Memory take(size_t nbytes, const std::function<Memory()>& allocate);
-  // The same for a GPU's own memory, which takes none of the container's but does take address
-  // space. It needs no `give_back`.
+  // Like `take`, for a GPU's own memory, which counts towards RLIMIT_AS and not towards the
+  // container's limit. It needs no `give_back`.
   static Memory take_address_space(size_t nbytes, const std::function<Memory()>& allocate);
-  // Call it before the memory is released.
+  // Undoes `take`. Call this before the memory is released.
   void give_back(const Memory& memory) noexcept;
   // The bytes left under RLIMIT_AS.
   static uint64_t address_space_room();
   // The bytes left under the container's limit and RLIMIT_AS. The result may be too low if it is
-  // above `enough`, or if much was touched a moment ago.
+  // above `enough`, or if many pages were touched so recently that they are counted twice.
   uint64_t room(uint64_t enough) noexcept;
 
  private:
@@ -37,7 +39,9 @@ class HostMemory {
     size_t size, untouched;
   };
 
+  // Counts `nbytes` as taken and untouched, or throws OutOfMemory.
   void claim(size_t nbytes);
+  // These two need `mutex_` held. `may_count` allows a call of the slow `count_untouched`.
   uint64_t container_room(uint64_t enough, bool may_count) noexcept;
   void count_untouched() noexcept;
 
@@ -45,8 +49,9 @@ class HostMemory {
   uint64_t taken_ = 0;
   uint64_t unmeasured_ = 0;                // taken since the last measurement
   std::map<std::byte*, Block> untouched_;  // large blocks that may have pages not yet touched
-  uint64_t untouched_bytes_ = 0;           // at most so many, with the blocks being allocated
-  std::chrono::steady_clock::time_point next_count_;  // before which `room` does not count them
+  uint64_t untouched_bytes_ = 0;           // an upper bound, including allocations under way
+  // `room` does not call `count_untouched` before this time.
+  std::chrono::steady_clock::time_point next_count_;
 };
 
 }  // namespace ferrule

@@ -11,10 +11,10 @@
 namespace ferrule {
 namespace {
 
-constexpr size_t kDeviceShare = 16, kHostShare = 4;  // the pool keeps one part in so many
+constexpr size_t kDeviceShare = 16, kHostShare = 4;  // the pool keeps at most 1/16 and 1/4
 constexpr uint64_t kSweepsUnused = 2;
 
-// Eight sizes to each doubling: close enough to waste little, coarse enough to be reused.
+// Eight size classes per power of two: fine enough to waste little, coarse enough to be reused.
 size_t size_class(size_t nbytes) {
   const size_t step = std::clamp<size_t>(std::bit_floor(nbytes) / 8, 256, 2 << 20);
   return std::max<size_t>((nbytes + step - 1) / step, 1) * step;
@@ -52,7 +52,7 @@ void Pool::refuse_size(size_t nbytes) const {
        "; use a smaller one");
 }
 
-// The newest block is the warmest in the caches, and taking it lets the surplus ones age.
+// Takes the newest block, which is the warmest in the caches. That lets surplus blocks age.
 BufferRef Pool::reuse(size_t nbytes, Placement placement) {
   const size_t size = size_class(nbytes);
   Shelf& shelf = shelves_[size_t(placement)];
@@ -87,7 +87,8 @@ Memory Pool::acquire(size_t size, Placement placement) {
                             ? HostMemory::of_process().take(size, std::cref(allocate))
                             : HostMemory::take_address_space(size, std::cref(allocate));
   std::unique_lock lock(mutex_);
-  const bool is_due = (acquired_since_ += size) >= HostMemory::kStep;
+  acquired_since_ += size;
+  const bool is_due = acquired_since_ >= HostMemory::kStep;
   lock.unlock();
   if (is_due) leave_room_on_host();
   return memory;
@@ -122,15 +123,17 @@ BufferRef Pool::publish(const Memory& memory, size_t nbytes, Placement placement
 }
 
 Span Pool::resolve(uint64_t address) {
-  BufferRef nearest[3];  // dropped after the lock, which the last reference would need
+  // Declared before the lock, since dropping a buffer's last reference takes the same lock.
+  BufferRef nearest[3];  // the pool's own, a writable import and a read-only import
   std::unique_lock lock(mutex_);
   if (auto after = live_.upper_bound(address); after != live_.begin()) {
     nearest[0] = std::prev(after)->second.lock();
   }
   for (const bool read_only : {false, true}) {
     while (const auto* furthest = imports_[read_only].furthest_from(address)) {
-      if ((nearest[1 + read_only] = furthest->value.lock())) break;
-      imports_[read_only].erase(furthest->key);  // another thread is destroying it
+      nearest[1 + read_only] = furthest->value.lock();
+      if (nearest[1 + read_only]) break;
+      imports_[read_only].erase(furthest->key);  // another thread is destroying that buffer
     }
   }
   lock.unlock();
@@ -161,10 +164,15 @@ void Pool::recycle(Owned& buffer) noexcept {
   const bool shelved = shelve(buffer);
   const size_t most = max_pooled_bytes_;
   const bool overfull = pooled_bytes(false) > most;
-  // A steady loop passes its earlier peak only in its first round.
+  // Measuring is slow, so it waits until the pool is larger than when it was last measured. A loop
+  // that frees and reuses the same memory measures only in its first iteration.
   const bool grew = pooled_bytes(false) >= pooled_when_measured_ + HostMemory::kStep;
   lock.unlock();
-  shelved ? timer_->request() : release(buffer.memory, buffer.placement);
+  if (shelved) {
+    timer_->request();
+  } else {
+    release(buffer.memory, buffer.placement);
+  }
   if (overfull) trim(most);
   if (grew) leave_room_on_host();
 }
@@ -215,15 +223,17 @@ void Pool::trim(size_t keep_bytes, bool host_only) noexcept {
 
 void Pool::leave_room_on_host() noexcept {
   std::unique_lock lock(mutex_);
-  const size_t pooled = pooled_when_measured_ = pooled_bytes(false);
+  const size_t pooled = pooled_bytes(false);
+  pooled_when_measured_ = pooled;
   const size_t pooled_on_host = pooled_bytes(true);
   acquired_since_ = 0;
   lock.unlock();
-  const auto keep_to_share = [&](size_t held, uint64_t room, bool host_only) {
-    if (room >= (kHostShare - 1) * held) return;
-    trim((room + held) / kHostShare, host_only);
+  const auto keep_to_share = [&](size_t kept, uint64_t room, bool host_only) {
+    if (room >= (kHostShare - 1) * kept) return;
+    trim((room + kept) / kHostShare, host_only);
     backend_->trim();
-    if (!host_only) backend_->await_releases();  // or the next allocation could come before them
+    // The backend may release lazily, and the next allocation may need that address space.
+    if (!host_only) backend_->await_releases();
   };
   if (pooled - pooled_on_host >= HostMemory::kStep) {
     keep_to_share(pooled, HostMemory::address_space_room(), false);

@@ -1,4 +1,4 @@
-// Where a device's buffers come from, and where their memory waits to be used again.
+// A device's caching allocator: it makes buffers, and keeps their freed memory for reuse.
 #pragma once
 
 #include <map>
@@ -14,9 +14,9 @@ class Backend;
 
 // Thread-safe. Buffers keep their pool, and so the backend, alive.
 //
-// It keeps freed memory up to a sixteenth of the device's, and never more than a quarter of the
-// host memory or address space that the process could otherwise take. What two sweeps find unused
-// is released.
+// The pool keeps at most a sixteenth of the device's memory, and at most a quarter of the host
+// memory or address space that the process could otherwise take. A block that stays unused for two
+// sweeps of an idle device is released.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
   struct Usage {
@@ -32,20 +32,21 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void check_size(size_t nbytes) const {
     if (nbytes > max_buffer_bytes_) refuse_size(nbytes);
   }
-  // Null unless freed memory of the right size is at hand. It never blocks. Check the size first.
+  // A buffer from pooled memory, or null. It never calls the backend. Call `check_size` first.
   BufferRef reuse(size_t nbytes, Placement placement);
   // Throws OutOfMemory if the backend has none left even after the pool is emptied.
   BufferRef allocate(size_t nbytes, Placement placement);
-  // Takes over what Backend::import or adopt gave. `owner` is dropped once nothing uses the buffer.
+  // Makes a buffer of memory from Backend::import or adopt. `owner` is dropped with the buffer.
   BufferRef wrap(const Memory& memory, bool read_only, std::shared_ptr<void> owner);
-  // From `address` to the end of the live buffer that holds it. The buffer is null if none does.
-  // Of imports that overlap there, it takes the one that reaches furthest, writable if it can.
+  // The span from `address` to the end of the live buffer that contains it. The span's buffer is
+  // null if there is none. Among imports that contain the address, it picks the import that ends
+  // last, and in a tie the writable import.
   Span resolve(uint64_t address);
 
-  // For the timer's thread. Memory ages only if the device is `idle`, since releasing some may
-  // stall running work. Says whether any was released for its age.
+  // Called by the queue's monitor. Blocks age only while the device is `idle`, since releasing
+  // memory may stall running work. Returns whether any block was released for its age.
   bool sweep(bool idle);
-  // Returns once the system has all that was pooled, and all that the backend kept.
+  // Releases all pooled memory and the backend's caches, and waits until the system has them back.
   void empty();
   // Releases what is pooled, and from now on releases freed memory at once.
   void close();
@@ -55,8 +56,9 @@ class Pool : public std::enable_shared_from_this<Pool> {
   struct Owned;
   struct Freed {
     Memory memory;
-    uint64_t sweeps;  // how many there had been when it was freed
+    uint64_t sweeps;  // the value of `sweeps_` when the block was freed
   };
+  // The freed blocks of one Placement.
   struct Shelf {
     std::multimap<size_t, Freed> blocks;  // by size class, and then oldest first
     size_t nbytes = 0;
@@ -68,14 +70,19 @@ class Pool : public std::enable_shared_from_this<Pool> {
   bool on_host(Placement placement) const {
     return uses_host_memory_ || placement == Placement::HostVisible;
   }
-  size_t pooled_bytes(bool host_only) const;
+  size_t pooled_bytes(bool host_only) const;  // needs `mutex_` held
+  // Allocates from the backend, within the process's limits.
   Memory acquire(size_t size, Placement placement);
   void release(const Memory& memory, Placement placement) noexcept;
+  // Makes the Buffer, and registers it for `resolve`.
   BufferRef publish(const Memory& memory, size_t nbytes, Placement placement,
                     std::shared_ptr<void> owner, bool read_only);
   void recycle(Owned& buffer) noexcept;
+  // Keeps the buffer's memory for reuse, or returns false. Needs `mutex_` held.
   bool shelve(const Owned& buffer) noexcept;
+  // Releases pooled blocks, largest first, until at most `keep_bytes` are pooled.
   void trim(size_t keep_bytes, bool host_only = false) noexcept;
+  // Measures the process's free memory and address space, and trims the pool to its share of them.
   void leave_room_on_host() noexcept;
 
   const std::shared_ptr<Backend> backend_;
@@ -85,11 +92,11 @@ class Pool : public std::enable_shared_from_this<Pool> {
   mutable std::mutex mutex_;
   Shelf shelves_[2];               // by placement
   std::map<uint64_t, Live> live_;  // the pool's own device-placed buffers, by address
-  Imports imports_[2];             // the writable ones, and the read-only
+  Imports imports_[2];             // indexed by Buffer::read_only
   size_t max_pooled_bytes_;
   size_t bytes_in_use_ = 0;
   uint64_t sweeps_ = 0;
-  // What was pooled when the host's room was last measured, and what was acquired since.
+  // The bytes pooled when `leave_room_on_host` last ran, and the bytes acquired since then.
   size_t pooled_when_measured_ = 0, acquired_since_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// When a device looks for memory that it keeps for reuse and has stopped using.
+// Times the sweeps, which free the memory that a device keeps for reuse and has stopped using.
 #pragma once
 
 #include <algorithm>
@@ -10,29 +10,30 @@
 
 namespace ferrule {
 
-// Whoever keeps memory requests a sweep, and a sweep that leaves some requests the next. So a busy
-// device sweeps once a period, and an idle one with nothing left to free never wakes.
+// A pool requests a sweep when it keeps memory, and again if a sweep leaves memory behind. So a
+// busy device sweeps once per period, and an idle device with nothing left to free never wakes.
+// Only the sweeping thread, which is the queue's monitor, may call `take_due` and `shorten`.
 class SweepTimer {
  public:
   static constexpr std::chrono::seconds kPeriod{1};
 
-  // Rung at a request, for the one thread that sweeps.
+  // Notified at each new request, to wake the sweeping thread.
   const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
 
-  // Any thread may call it, with any lock held. It costs one load while a request stands.
+  // Any thread may call it, with any lock held. It costs one load if a request is pending.
   void request() {
     if (!requested_.load(std::memory_order_relaxed) && !requested_.exchange(true))
       notifier_->notify();
   }
 
-  // Whether to sweep now. That ends the request.
+  // Whether to sweep now. If so, the request is cleared.
   bool take_due() {
     if (!due_ || Clock::now() < *due_) return false;
     due_.reset();
     return requested_.exchange(false);
   }
 
-  // `nap`, or less if a sweep is due sooner.
+  // How long to sleep: `nap`, or less if a sweep is due sooner. A new request's period starts here.
   std::chrono::nanoseconds shorten(std::chrono::nanoseconds nap) {
     if (!requested_) return nap;
     const Clock::time_point now = Clock::now();
@@ -45,7 +46,7 @@ class SweepTimer {
 
   const std::shared_ptr<Notifier> notifier_ = std::make_shared<Notifier>();
   std::atomic<bool> requested_ = false;
-  std::optional<Clock::time_point> due_;  // the sweeping thread's own
+  std::optional<Clock::time_point> due_;  // used only by the sweeping thread
 };
 
 }  // namespace ferrule

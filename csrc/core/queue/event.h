@@ -9,8 +9,8 @@
 
 namespace ferrule {
 
-// Thread-safe. It starts at 0 and only rises. A failure is final: the value stays where it is, and
-// every wait for a higher one gets the error.
+// Thread-safe. The value starts at 0 and only rises. A failure is final: the value stays where it
+// is, and every wait for a higher value gets the error.
 class Event {
  public:
   struct Status {
@@ -25,11 +25,12 @@ class Event {
   uint64_t value() const;
   void signal(uint64_t value);
   void fail(Failure failure);
-  // Unless the result is settled, `notifier` rings at the next change.
+  // Whether the event has reached `value` or has failed. If neither, `notifier` is notified once,
+  // at the event's next change.
   Status poll(uint64_t value, const std::shared_ptr<Notifier>& notifier);
 
  private:
-  void notify_all();
+  void notify_all();  // needs `mutex_` held
 
   const std::string name_;
   mutable std::mutex mutex_;

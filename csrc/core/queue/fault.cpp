@@ -40,7 +40,7 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
         concat("kernel '", pipeline->name, "': an integer cannot be raised to the negative power ",
                Number::of(index), "; use a float base, as in 2.0 ** k", location)};
   }
-  // A vector's check is on where it may start.
+  // For a vector access, `limit` counts the valid start indices: the array's length - width + 1.
   const std::string length = site.width > 1 && fault.limit == 0
                                  ? concat("under ", site.width)
                                  : concat(fault.limit + site.width - 1);

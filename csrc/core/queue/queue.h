@@ -115,8 +115,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   friend Monitor;
   using Lock = std::unique_lock<std::mutex>;
 
-  // A method whose name ends in `_locked` needs `mutex_` held. Call the others without it, except
-  // `refuse`, which works either way.
+  // A method whose name ends in `_locked` needs `mutex_` held. Call the other methods without the
+  // lock, except `refuse`, which works either way.
 
   [[noreturn]] void refuse() const;
   // Ends and starts steps until no step can move.

@@ -33,7 +33,7 @@ class QueuedUses {
  private:
   static constexpr size_t kQueriesBeforeIndex = 32;
 
-  std::array<Position, kQueriesBeforeIndex> recent_ends_ = {};  // a ring of past `steps.end`s
+  std::array<Position, kQueriesBeforeIndex> recent_ends_ = {};  // `steps.end` at recent queries
   uint64_t queries_ = 0;
   // For each byte, the positions after its last writer and its last user, as offsets from `base_`.
   LevelMap index_;

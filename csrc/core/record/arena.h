@@ -1,5 +1,6 @@
-// Constants that kernels read from memory. A chunk returns to the pool when the last batch that
-// uses it has ended, so the arena never drains the device and never runs out.
+// A bump allocator for the constants that kernels read from memory, and for staged writes. A chunk
+// returns to the pool when the last batch that uses it has ended, so the arena never has to wait
+// for the device, and has no fixed capacity.
 #pragma once
 
 #include <span>
@@ -15,7 +16,7 @@ inline constexpr size_t kConstantAlignment = 16;
 // A constant is followed by zeros up to this size.
 constexpr size_t padded_constant(size_t nbytes) { return (nbytes + 3) & ~size_t{3}; }
 
-// Refuses no bytes, and more than `limit`.
+// Throws unless `nbytes` is from 1 to `limit`.
 void check_constant(size_t nbytes, size_t limit);
 
 // Thread-safe.
@@ -27,7 +28,7 @@ class Arena {
   Span reserve(size_t nbytes);
   // A copy of `bytes`.
   Span write(std::span<const std::byte> bytes, size_t limit);
-  // Lets go of the open chunk.
+  // Drops the arena's reference to the chunk that it is filling.
   void close();
 
  private:

@@ -16,16 +16,16 @@ struct View : Span {
   std::vector<uint64_t> shape;
 };
 
-// It owns nothing, so that a dispatch touches no reference count.
+// An Argument owns nothing, so that a dispatch touches no reference count.
 struct Argument {
   enum class Kind : uint8_t { Unbound, Memory, Same, Scalar, Param, Bytes };
   enum class Intent : uint8_t { Any, Read, Write };
 
   Kind kind = Kind::Unbound;
   Intent intent = Intent::Any;
-  std::optional<DType> bound_as =
-      {};             // of a Scalar or Param that came through bind_u32 and its kin
-  uint32_t same = 0;  // the slot whose memory a Same names
+  // The type that a Scalar or Param was given by the Binder's bind_u32, bind_i32 or bind_f32.
+  std::optional<DType> bound_as = {};
+  uint32_t same = 0;  // for Kind::Same, which is fr.Same: the other slot whose memory is bound here
   const View* view = nullptr;
   uint64_t offset = 0;  // bytes into the view
   const Expression* param = nullptr;
@@ -49,14 +49,17 @@ class ArgumentTable {
   std::span<const Argument> first(size_t count) const { return arguments().first(count); }
 
  private:
-  struct Held {
+  // Owns what one slot's Argument points to. Copies of a table share it, with copy-on-write.
+  struct Storage {
     View view;
     Expression param;
     std::vector<std::byte> bytes;
   };
 
+  Storage& unshared_storage(size_t slot);
+
   std::vector<Argument> arguments_;
-  std::vector<std::shared_ptr<Held>> held_;
+  std::vector<std::shared_ptr<Storage>> storage_;
 };
 
 }  // namespace ferrule

@@ -17,7 +17,8 @@ template <class... Parts>
 
 Wide volume(const Dim3& size) { return Wide(size[0]) * size[1] * size[2]; }
 
-// The kernel's own workgroup size, less whatever the grid cannot use or the device cannot run.
+// The kernel's own workgroup size, cut down to the device's limits, and to 1 on a y or z axis where
+// the grid has only one thread.
 Dim3 choose_group(const Pipeline& pipeline, const Limits& limits, const Dim3& threads) {
   Dim3 group = pipeline.signature.workgroup_size;
   if (group[1] == 1 && group[2] == 1) {

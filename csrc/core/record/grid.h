@@ -17,15 +17,16 @@ struct Grid {
   Unit unit = Unit::Threads;
   Dim3 extents{1, 1, 1};
   std::optional<Dim3> group = {};         // by default, the kernel's workgroup size
-  std::array<Expression, 3> params = {};  // each that is set stands for its extent
+  std::array<Expression, 3> params = {};  // where set, gives that axis's extent at replay
 
   static Grid threads(uint64_t count) { return {.extents = {count, 1, 1}}; }
-  // An extent that is not known yet counts as 0 in `extents`.
+  // An extent that still depends on a Param goes in `params`, and is 0 in `extents`.
   void set(size_t axis, const Expression& extent, const Expression* source = nullptr);
   bool varies() const { return params[0] || params[1] || params[2]; }
 };
 
-// Refuses anything but a whole number from 0 to kMaxExtent. `source` is what it came from.
+// Refuses anything but an integer from 0 to kMaxExtent. `source`, if given, is the Param expression
+// that `number` came from, for the error message.
 uint64_t to_extent(const Number& number, const Expression* source = nullptr);
 
 inline void check_pipeline(const Pipeline& pipeline, uint64_t device) {
@@ -38,7 +39,7 @@ inline void check_pipeline(const Pipeline& pipeline, uint64_t device) {
 Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& grid,
                    const Dim3& extents);
 
-// Checks the sizes of the kernel's dynamic shared arrays, in which 0 means unset.
+// Checks the sizes of the kernel's dynamic shared arrays. A size of 0 means that it was not set.
 void check_threadgroup_memory(const Pipeline& pipeline, const Limits& limits,
                               std::span<const uint64_t> sizes);
 

@@ -54,7 +54,8 @@ void point_at_constants(Recording& recording) {
 
 void pack_constants(Recording& recording, Pool& pool) {
   std::vector<Stretch> moving = stretches_of(recording);
-  // A buffer that is mostly used stays, so a tape shares the constants of one that it executes.
+  // Constants stay in a buffer if they fill at least half of it. So a tape that executes another
+  // tape shares that tape's packed constants.
   std::map<const Buffer*, size_t> used;
   for (const Stretch& stretch : moving) used[stretch.buffer] += aligned_size(stretch);
   std::erase_if(moving, [&](const Stretch& s) { return 2 * used[s.buffer] >= s.buffer->nbytes; });

@@ -1,4 +1,4 @@
-// Recordings that may live long: those of tapes and of indirect command buffers.
+// Compacts the recordings that may live long, which belong to tapes and indirect command buffers.
 #pragma once
 
 #include "core/pool/pool.h"
@@ -6,9 +6,9 @@
 
 namespace ferrule {
 
-// Makes `recording` hold little more memory than it uses. Its constants leave the arena's chunks,
-// which they would pin, and its lists shrink from the size of an earlier recording's. It does the
-// same work afterwards, also if this throws.
+// Makes `recording` hold little more memory than it uses. Its constants are copied out of the
+// arena's chunks, since a few bytes would keep a whole chunk alive. Its vectors drop the capacity
+// that they inherited through RecordingPool. The recording stays valid even if this throws.
 void fit_for_keeping(Recording& recording, Pool& pool);
 
 }  // namespace ferrule

@@ -11,7 +11,7 @@ namespace {
 
 using Intent = Argument::Intent;
 
-// It takes values, since what a message refers to could not stay in a register.
+// `parts` are passed by value: a reference would force the hot caller's variables out of registers.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Pipeline& pipeline, size_t slot,
                                                    Parts... parts) {
@@ -102,7 +102,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
   const Parameter& parameter = pipeline.signature.parameters[slot];
   const DTypeInfo& element = info(parameter.dtype);
   const Buffer& buffer = *view.buffer;
-  // A signature does not say whether a native tensor is written, so fr.Read may.
+  // A signature does not say whether a native tensor is written. It counts as written unless the
+  // caller wraps it in fr.Read.
   const bool native = parameter.kind == Parameter::Kind::Tensor;
   const bool writes =
       native ? intent != Intent::Read : parameter.is_written() || intent == Intent::Write;
@@ -127,7 +128,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
            " bytes; offsets count bytes");
   }
   const size_t nbytes = view.nbytes - offset;
-  // An empty view may lie just past its buffer, where a backend would find another one.
+  // An empty view may start just past its buffer's end, an address that a backend could take for
+  // another buffer's. So an empty view is bound at offset 0.
   const size_t start = nbytes ? view.offset + offset : 0;
   const uint64_t address = buffer.memory.address + start;
   if (nbytes && address & (element.size - 1)) {
@@ -160,7 +162,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
              "; slice or reshape it");
     }
     for (size_t axis = 0; axis < parameter.rank; ++axis) {
-      check_length(words[2 + axis] = view.shape[axis]);
+      words[2 + axis] = view.shape[axis];
+      check_length(view.shape[axis]);
     }
   }
   uses[use_count++] = {&view.buffer, start, nbytes, writes};
@@ -172,7 +175,7 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
   const Argument& argument = arguments[slot];
   const auto& parameters = pipeline.signature.parameters;
   const auto add_constant = [&](std::span<const std::byte> bytes) {
-    constants_.reserve(kMaxSlots);  // `uses` points into it
+    constants_.reserve(kMaxSlots);  // `uses` points into it, so it must never reallocate
     constants_.push_back({arena.write(bytes, kMaxInlineBytes), argument.bound_as, {}});
     add_array(pipeline, slot, constants_.back(), 0, Intent::Any);
   };

@@ -38,7 +38,7 @@ struct Marshalled {
   std::vector<View> constants_;
 };
 
-// `source` is what the value came from, if that is a Param.
+// `source`, if given, is the Param expression that `value` came from, for the error message.
 Word encode_scalar(const Pipeline& pipeline, size_t slot, const Number& value,
                    const Expression* source = nullptr);
 

@@ -39,8 +39,10 @@ void OpenRanges::List::truncate(size_t size) {
   while (indexed_ > size) all_.index_.erase(items_[--indexed_].key);
   items_.resize(size);
   if (indexed_ < size || place_ == kNowhere) return;
+  // No item is left to index, so leave `unindexed_`, whose last list takes this list's place.
   List* const last = all_.unindexed_.back();
-  all_.unindexed_[last->place_ = place_] = last;
+  last->place_ = place_;
+  all_.unindexed_[place_] = last;
   all_.unindexed_.pop_back();
   place_ = kNowhere;
 }

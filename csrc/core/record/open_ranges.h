@@ -1,4 +1,5 @@
-// The bytes that a device's open command buffers bind, which a host write must not overtake.
+// The bytes that a device's uncommitted command buffers bind. Device::write refuses to write them,
+// since the write would run before work that was recorded earlier.
 #pragma once
 
 #include <mutex>
@@ -9,7 +10,7 @@
 
 namespace ferrule {
 
-// Thread-safe. Recording only appends to a list. The lists are indexed when a write asks, so a
+// Thread-safe. Recording only appends to a list. The lists are indexed only in `overlaps`, so a
 // program that does not write while it records never pays for the index.
 class OpenRanges {
  public:
@@ -20,7 +21,7 @@ class OpenRanges {
  private:
   std::mutex mutex_;
   IntervalTree<> index_;
-  std::vector<List*> unindexed_;  // the lists that have grown since the last question
+  std::vector<List*> unindexed_;  // the lists that have grown since the last `overlaps`
 };
 
 // One command buffer's ranges. It is for one thread at a time.
@@ -34,7 +35,7 @@ class OpenRanges::List {
   size_t size() const { return items_.size(); }
   // Keeps the first `size` ranges.
   void truncate(size_t size);
-  // Frees the storage too.
+  // Removes all ranges, and frees the storage.
   void clear();
 
  private:
@@ -42,14 +43,14 @@ class OpenRanges::List {
   static constexpr size_t kNowhere = SIZE_MAX;
 
   struct Item {
-    IntervalTree<>::Key key;  // until it is indexed, only where it begins
+    IntervalTree<>::Key key;  // until the item is indexed, only `key.first` is set
     uint64_t end;
   };
 
   OpenRanges& all_;
   std::vector<Item> items_;
-  size_t indexed_ = 0;       // the first so many items
-  size_t place_ = kNowhere;  // in `unindexed_`
+  size_t indexed_ = 0;       // this many items, from the first, are in the index
+  size_t place_ = kNowhere;  // this list's index in `unindexed_`
 };
 
 }  // namespace ferrule

@@ -9,7 +9,7 @@
 
 namespace ferrule {
 
-// An immutable tree, cheap to copy. `//` rounds down, as Python's does.
+// An immutable expression tree over Params, cheap to copy. FloorDivide is Python's `//`.
 class Expression {
  public:
   enum class Op : uint8_t { Constant, Name, Add, Subtract, Multiply, FloorDivide };
@@ -24,7 +24,7 @@ class Expression {
   Expression(Op op, const Expression& left, const Expression& right);
 
   explicit operator bool() const { return node_ != nullptr; }
-  // Null unless no name is left in it.
+  // The expression's value, or null if it depends on a Param.
   const Number* constant() const;
   Expression substitute(const ExpressionForName& lookup) const;
   Number evaluate(const NumberForName& lookup) const;

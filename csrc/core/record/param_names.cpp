@@ -15,8 +15,8 @@ void ParamNames::truncate(size_t size) {
 }
 
 size_t ParamNames::index(std::string_view name) const {
-  constexpr size_t kQuickerInTurn = 8;
-  if (size() <= kQuickerInTurn) return std::ranges::find(names_, name) - names_.begin();
+  constexpr size_t kMaxLinearSearch = 8;
+  if (size() <= kMaxLinearSearch) return std::ranges::find(names_, name) - names_.begin();
   const auto found = indices_.find(name);
   return found == indices_.end() ? size() : found->second;
 }

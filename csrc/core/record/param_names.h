@@ -32,7 +32,8 @@ class ParamNames {
  private:
   // Where `name` comes in the order of first use, or `size()` if it is not here.
   size_t index(std::string_view name) const;
-  // By index. It is empty, and so costs no allocation, if `given` has the same order.
+  // For each name here, its place in `given`. If the two orders are the same the result is empty,
+  // which saves an allocation.
   std::vector<uint32_t> places_in(std::span<const std::string_view> given) const;
   std::string quoted() const;
 

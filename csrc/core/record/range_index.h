@@ -10,7 +10,8 @@
 
 namespace ferrule {
 
-// An open-addressed table of positions in `ranges`. Constants are never shared, and stay out of it.
+// A hash table, with linear probing, of indices into `ranges`. Ranges of constants are left out,
+// since a dispatch normally writes a new constant.
 class RangeIndex {
  public:
   static constexpr uint32_t kNone = UINT32_MAX;
@@ -31,7 +32,8 @@ class RangeIndex {
     }
   }
 
-  // No earlier range probed past the last one, so clearing its slot hides none.
+  // This needs no tombstone: the last range was inserted last, so no other range's probe sequence
+  // passes through its slot.
   void remove_last(const std::vector<Range>& ranges) {
     if (!slots_.empty()) slot_of(ranges, ranges.size() - 1) = kNone;
   }

@@ -46,7 +46,8 @@ class Moves {
     }
   }
 
-  // Those of `ids` that move. Each must lie inside one move, and each move must hold one.
+  // The ranges among `ids` that move. Throws if a range is only partly inside a move's source, or
+  // if a source contains no range.
   std::vector<uint32_t> moving(const std::vector<Range>& ranges, std::vector<uint32_t> ids) const {
     std::vector<bool> used(moves_.size());
     std::erase_if(ids, [&](uint32_t id) {
@@ -67,7 +68,7 @@ class Moves {
     return ids;
   }
 
-  // Where a binding lies afterwards.
+  // Where `span` lies after the moves.
   Span operator()(const Span& span) const {
     const Move* move = first_in(span);
     if (!move) return span;
@@ -76,7 +77,7 @@ class Moves {
   }
 
  private:
-  // The lowest move that takes bytes from `span`, or null.
+  // The move with the lowest address whose source overlaps `span`, or null.
   const Move* first_in(const Span& span) const {
     const auto next = by_end_.upper_bound(span.begin());
     return next != by_end_.end() && next->second->from->overlaps(span) ? next->second : nullptr;
@@ -112,7 +113,8 @@ struct MovedArray {
   size_t element_bytes;
 };
 
-// Moved tensors must still meet the op's rule, or it would read what it has already overwritten.
+// A rebind must not make an op's output overlap its other tensors (see Origin), or the op could
+// read what it has already overwritten.
 void check_op_overlap(const Command& command, const MovedArray& a, const MovedArray& b) {
   const bool meet = a.after.overlaps(b.after) && !a.before->overlaps(*b.before);
   const bool in_place = command.pipeline->signature.origin == Origin::ElementwiseOp &&
@@ -124,7 +126,7 @@ void check_op_overlap(const Command& command, const MovedArray& a, const MovedAr
        "as in rebind([(a, b), (b, a)])");
 }
 
-// `arrays` is only storage, which one command passes on to the next.
+// `arrays` is scratch space, reused between calls to save an allocation for each command.
 void check_command(const Recording& recording, const Command& command, const Moves& moved,
                    std::vector<MovedArray>& arrays) {
   const std::span<const Binding> bindings = recording.bindings_of(command);
@@ -209,18 +211,20 @@ void Rebinding::apply(std::span<const Move> moves) {
     Span& range = recording_.ranges[id];
     range = moved(range);
   }
+  if (!index_) return;
   try {
-    for (const uint32_t id : index_ ? std::span(ids) : std::span<const uint32_t>()) {
+    for (const uint32_t id : ids) {
       const Range& range = recording_.ranges[id];
       index_->places.erase(index_->keys[id]);
       index_->keys[id] = index_->places.insert(range.begin(), range.end(), id);
     }
   } catch (const std::bad_alloc&) {
-    index_.reset();
+    index_.reset();  // the moves are made, and the index is only a cache
   }
 }
 
-// In a cluster of ranges that overlap, nothing is new if all have moved by the same distance.
+// For each range, whether it may have an overlap that it lacked before the moves. A cluster of
+// overlapping ranges has no new overlap if all of its ranges have moved by the same distance.
 std::vector<bool> Rebinding::newly_overlapping() const {
   const std::vector<Range>& ranges = recording_.ranges;
   std::vector<uint32_t> ids = all_below(ranges.size());

@@ -1,4 +1,4 @@
-// A tape's commands between a rebind and their next use.
+// The state of a tape from a rebind until the tape's next use.
 #pragma once
 
 #include "core/base/interval_tree.h"
@@ -6,21 +6,23 @@
 
 namespace ferrule {
 
+// Every binding inside `from` moves to the same offset inside `to`.
 struct Move {
   const View *from, *to;
 };
 
-// Moves change only its ranges, so a run of rebinds costs what they move, and the commands are
-// scheduled again once, afterwards.
+// Holds a copy of the tape's recording. A move changes only the copy's ranges, so a series of
+// rebinds costs in proportion to what it moves, and the commands are scheduled again only once,
+// afterwards.
 class Rebinding {
  public:
   Rebinding(Recording recording, uint64_t device);
 
   // Makes all the moves at once, or refuses and makes none.
   void apply(std::span<const Move> moves);
-  // The recording's levels, and the addresses in its argument blocks, are those from before the
-  // moves. The user's own barriers knew nothing of the overlaps that the moves have made, so the
-  // commands that those touch become Command::kTracked.
+  // Returns the recording with its moved ranges, for Recorder::append. Its levels and the addresses
+  // in its argument blocks are stale. The user's explicit barriers cannot have allowed for overlaps
+  // that the moves created, so explicit commands that use such ranges get Command::kTracked.
   const Recording& finish();
 
  private:
@@ -28,18 +30,19 @@ class Rebinding {
   struct Index {
     explicit Index(const Recording& recording);
 
-    IntervalTree<uint32_t> places;  // of the ranges
-    std::vector<IntervalTree<uint32_t>::Key> keys;
-    std::vector<std::vector<uint32_t>> users;  // the commands of each range
+    IntervalTree<uint32_t> places;                  // each range's index, by address
+    std::vector<IntervalTree<uint32_t>::Key> keys;  // each range's key in `places`
+    std::vector<std::vector<uint32_t>> users;       // the commands that use each range
   };
 
+  // The ranges and the commands that a rebind may touch: without the index, all of them.
   std::vector<uint32_t> ranges_near(std::span<const Move> moves);
   std::vector<uint32_t> commands_near(std::span<const uint32_t> ranges) const;
   std::vector<bool> newly_overlapping() const;
 
   Recording recording_;
   const uint64_t device_;
-  std::vector<uint64_t> old_begins_;  // of the ranges, if the user placed barriers
+  std::vector<uint64_t> old_begins_;  // each range's first address, if the user placed barriers
   size_t calls_ = 0;
   std::optional<Index> index_;
 };

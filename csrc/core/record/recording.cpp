@@ -44,10 +44,12 @@ std::vector<Word> Recording::evaluate(const Expression::NumberForName& lookup,
 
 std::shared_ptr<Recording> RecordingPool::take() {
   std::unique_ptr<Recording> recording;
-  if (std::lock_guard lock(mutex_); !spare_.empty()) {
+  std::unique_lock lock(mutex_);
+  if (!spare_.empty()) {
     recording = std::move(spare_.back());
     spare_.pop_back();
   }
+  lock.unlock();
   return {recording ? recording.release() : new Recording,
           [pool = shared_from_this()](Recording* ended) {
             if (!forked) pool->give_back(std::unique_ptr<Recording>(ended));
@@ -55,9 +57,12 @@ std::shared_ptr<Recording> RecordingPool::take() {
 }
 
 void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
-  // Storage that a much smaller batch was last to use is not worth keeping.
+  // Do not keep large vectors if their last batch used only a small part of them.
   if (ended->words.capacity() > std::max<size_t>(8 * ended->words.size(), 1 << 15)) return;
-  const auto emptied = [](auto& list) { return list.clear(), std::move(list); };
+  const auto emptied = [](auto& list) {
+    list.clear();
+    return std::move(list);
+  };
   Recording fresh;
   fresh.commands = emptied(ended->commands);
   fresh.order = emptied(ended->order);
@@ -72,12 +77,13 @@ void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
 }
 
 bool RecordingPool::sweep() {
-  if (std::lock_guard lock(mutex_); spare_.empty()) {
-    return false;
-  } else if (std::exchange(in_use_, false)) {
+  std::unique_lock lock(mutex_);
+  if (spare_.empty()) return false;
+  if (std::exchange(in_use_, false)) {
     timer_->request();
     return false;
   }
+  lock.unlock();
   clear();
   return true;
 }

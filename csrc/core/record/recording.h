@@ -1,4 +1,4 @@
-// A batch together with the places that Params reach.
+// A batch, together with the scalars and grids in it that depend on Params.
 #pragma once
 
 #include <mutex>
@@ -21,13 +21,14 @@ struct Recording : Batch {
 
   // The argument blocks that vary, with zeros where Params go.
   std::vector<Word> values;
-  std::vector<ScalarUse> scalars;  // both by command
-  std::vector<GridUse> grids;
+  std::vector<ScalarUse> scalars;  // sorted by command
+  std::vector<GridUse> grids;      // likewise
   // Every Param that was named, even by a dispatch whose grid was empty.
   ParamNames names;
 
   std::span<const Word> block(const Command& command) const;
-  // One submission's `values`. Every use of every Param is checked.
+  // Returns `values` with the Params filled in, for one submission. Throws if any use of a Param
+  // gets a value that it cannot take.
   std::vector<Word> evaluate(const Expression::NumberForName& lookup, const Limits& limits) const;
 };
 
@@ -38,7 +39,8 @@ class RecordingPool : public std::enable_shared_from_this<RecordingPool> {
   explicit RecordingPool(std::shared_ptr<SweepTimer> timer) : timer_(std::move(timer)) {}
 
   std::shared_ptr<Recording> take();
-  // Frees the storage, unless some came back since the last sweep. Says whether it freed any.
+  // Frees the spare recordings, unless one was given back since the last sweep. Returns whether it
+  // freed any.
   bool sweep();
   void clear();
 
@@ -48,7 +50,7 @@ class RecordingPool : public std::enable_shared_from_this<RecordingPool> {
   const std::shared_ptr<SweepTimer> timer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Recording>> spare_;
-  bool in_use_ = false;
+  bool in_use_ = false;  // a recording was given back since the last sweep
 };
 
 }  // namespace ferrule

@@ -1,8 +1,8 @@
 // The live native tensors of one device, by resource id.
 //
-// A native tensor is a second Buffer over its parent's memory, with `tensor` set. Whatever holds a
-// binding of it therefore keeps it alive, and hazards with plain views are found by address as
-// ever.
+// A native tensor is a second Buffer over its parent buffer's memory, with Buffer::tensor set. So a
+// binding keeps the native tensor alive like any buffer, and its hazards with plain views of the
+// parent are found by address.
 #pragma once
 
 #include <mutex>

@@ -10,13 +10,14 @@ namespace {
 
 using Graph = std::vector<std::vector<uint32_t>>;
 
-constexpr size_t kWindow = 1024;  // how far back implied edges are looked for
-constexpr size_t kStepsPerCommand = 256;
+constexpr size_t kWindow = 1024;          // how many commands back transitive edges are looked for
+constexpr size_t kStepsPerCommand = 256;  // the search's budget, beyond which it gives a chain
 
-// Who last used each run of bytes. Commands go by their position in Batch::order.
+// The last writer and the later readers of each run of bytes. A command is identified by its index
+// in Batch::order.
 class Users {
  public:
-  // Adds the earlier commands that conflict with this use to `found`. Returns the work it took.
+  // Adds the earlier commands that conflict with this use to `found`. Returns the steps spent.
   size_t use(const Range& range, bool writes, uint32_t command, std::vector<uint32_t>& found) {
     steps_ = 0;
     const auto first = cut(range.begin()), last = cut(range.end());
@@ -36,9 +37,10 @@ class Users {
  private:
   struct Run {
     std::optional<uint32_t> writer;
-    std::vector<uint32_t> readers;  // since then
+    std::vector<uint32_t> readers;  // since that writer
   };
 
+  // The run that begins at `address`, made by splitting a run if need be.
   std::map<uint64_t, Run>::iterator cut(uint64_t address) {
     const auto holder = std::prev(runs_.upper_bound(address));
     if (holder->first == address) return holder;
@@ -46,7 +48,7 @@ class Users {
     return runs_.emplace_hint(std::next(holder), address, holder->second);
   }
 
-  std::map<uint64_t, Run> runs_{{0, {}}};  // each reaches to the next
+  std::map<uint64_t, Run> runs_{{0, {}}};  // by first address; each ends where the next begins
   size_t steps_ = 0;
 };
 
@@ -62,7 +64,8 @@ Graph find_predecessors(const Batch& batch) {
   if (batch.has_order_flags) return chain(batch);
   Graph graph(batch.order.size());
   Users users;
-  // Bit d of a command's entry: it follows the command d places before it.
+  // A ring buffer with an entry for each recent command. Bit d says that the command depends,
+  // perhaps transitively, on the command d places before it.
   std::vector<std::bitset<kWindow>> ancestors(std::min(kWindow, graph.size()));
   std::vector<uint32_t> found;
   size_t steps = 0;

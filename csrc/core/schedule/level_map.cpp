@@ -48,8 +48,8 @@ Levels LevelMap::Node::highest(uint64_t begin, uint64_t end, uint64_t limit) con
   return found;
 }
 
-// The run that holds `address`, or the first if all come after it. Counting, unlike a binary
-// search, asks for all of the node's cache lines at once.
+// The index of the run that contains `address`, or 0 if all runs come after it. A linear count
+// loads all of the node's cache lines in parallel, where a binary search would miss them in turn.
 uint32_t LevelMap::Node::holder(uint64_t address) const {
   if (address <= runs[0].begin) return 0;
   uint32_t at = 0;
@@ -61,7 +61,7 @@ uint64_t LevelMap::Node::end_of(uint32_t at, uint64_t limit) const {
   return at + 1 < count ? runs[at + 1].begin : limit;
 }
 
-// Makes two runs of one: at `address` in a leaf, and elsewhere between the halves of its parts.
+// Splits run `at` in two: at `address` in a leaf, and otherwise in the middle of its child node.
 void LevelMap::Node::split(uint32_t at, uint64_t address) {
   Run& first = runs[at];
   Run second{address, first.floor, first.peak, nullptr};

@@ -1,4 +1,4 @@
-// Two levels for every byte of the address space, raised and read a range at a time.
+// Maps every byte of the address space to two levels, with range-max updates and queries.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ struct Levels {
 
 // Every call takes O(log n), however many earlier ranges it spans: a thousand reads of a whole
 // buffer after a thousand writes to its slices must not cost a million steps. The tree is a B-tree,
-// since a binary one that has outgrown the cache waits for memory at each of its many levels.
+// since a large binary tree takes a cache miss at each node of a much longer path.
 // Ranges are [begin, end), and not empty.
 class LevelMap {
  public:
@@ -32,15 +32,15 @@ class LevelMap {
  private:
   struct Node;
 
-  // The bytes from `begin` to the next run's. A byte's levels are the highest `floor` of the runs
-  // that hold it, from the root down, so nothing is ever pushed down the tree.
+  // The bytes from `begin` to the next run's `begin`. A byte's levels are the highest `floor` on
+  // its path from the root to a leaf, so an update never has to be pushed down to the children.
   struct Run {
     uint64_t begin = 0;
-    Levels floor;
+    Levels floor;                 // every byte of the run has at least these levels
     Levels peak;                  // the highest `floor` here or below
-    std::unique_ptr<Node> parts;  // none in a leaf
+    std::unique_ptr<Node> parts;  // the child node, or null in a leaf
 
-    void measure();
+    void measure();  // recomputes `peak`
   };
 
   // `limit` is where the node's last run ends.

@@ -5,10 +5,10 @@
 
 namespace ferrule {
 
-void Scheduler::track(const Range& range) {
-  const uint32_t id = uint32_t(tracked_.size());
+void Scheduler::add_range(const Range& range) {
+  const uint32_t id = uint32_t(ranges_.size());
   const uint64_t begin = range.begin(), end = range.end();
-  tracked_.push_back({begin, end, {}});
+  ranges_.push_back({begin, end, {}});
   if (begin == end || range.buffer->constants) return;
 
   auto next = regions_.upper_bound(begin);
@@ -16,13 +16,13 @@ void Scheduler::track(const Range& range) {
     regions_.emplace_hint(next, end, Region{begin, id});
     return;
   }
-  tracked_[id].overlaps = true;
-  // The regions that it meets become one.
+  ranges_[id].overlaps = true;
+  // Merge the regions that this range overlaps, and move their ranges' levels into `map_`.
   Region joined{std::min(begin, next->second.begin), id};
   uint64_t joined_end = end;
   for (; next != regions_.end() && next->second.begin < end; next = regions_.erase(next)) {
     joined_end = std::max(end, next->first);
-    Tracked& other = tracked_[next->second.range];
+    RangeState& other = ranges_[next->second.range];
     if (!other.overlaps) map_.raise(other.begin, other.end, other.levels);
     other.overlaps = true;
   }
@@ -32,7 +32,7 @@ void Scheduler::track(const Range& range) {
 inline uint32_t Scheduler::earliest(const Batch& batch, const Command& command) const {
   uint32_t level = floor_;
   for (const auto [id, writes] : batch.bindings_of(command)) {
-    const Tracked& range = tracked_[id];
+    const RangeState& range = ranges_[id];
     const Levels levels = range.overlaps ? map_.highest(range.begin, range.end) : range.levels;
     level = std::max(level, writes ? levels.to_write : levels.to_read);
   }
@@ -41,7 +41,7 @@ inline uint32_t Scheduler::earliest(const Batch& batch, const Command& command) 
 
 inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t level) {
   for (const auto [id, writes] : batch.bindings_of(command)) {
-    Tracked& range = tracked_[id];
+    RangeState& range = ranges_[id];
     if (range.overlaps) {
       map_.raise(range.begin, range.end, {writes ? level + 1 : 0, level + 1});
     } else if (range.begin != range.end) {
@@ -72,13 +72,13 @@ void Scheduler::add_to_scope(const Batch& batch, Command& command) {
   uint32_t level = scope.floor;
   if (command.order & Command::kTracked) {
     for (const auto [id, writes] : batch.bindings_of(command)) {
-      const Tracked& range = tracked_[id];
+      const RangeState& range = ranges_[id];
       if (range.begin == range.end) continue;
       const Levels levels = scope.tracked.highest(range.begin, range.end);
       level = std::max(level, writes ? levels.to_write : levels.to_read);
     }
     for (const auto [id, writes] : batch.bindings_of(command)) {
-      const Tracked& range = tracked_[id];
+      const RangeState& range = ranges_[id];
       if (range.begin == range.end) continue;
       scope.tracked.raise(range.begin, range.end, {writes ? level + 1 : 0, level + 1});
     }
@@ -98,7 +98,7 @@ void Scheduler::close_scope(Batch& batch) {
 }
 
 void Scheduler::advance(Batch& batch) {
-  while (tracked_.size() < batch.ranges.size()) track(batch.ranges[tracked_.size()]);
+  while (ranges_.size() < batch.ranges.size()) add_range(batch.ranges[ranges_.size()]);
   for (; seen_ < batch.commands.size(); ++seen_) {
     Command& command = batch.commands[seen_];
     count(batch, command);
@@ -124,6 +124,7 @@ void Scheduler::finish(Batch& batch, uint64_t shuffle_seed) {
   if (!shuffle_seed && std::ranges::is_sorted(batch.commands, {}, &Command::level)) {
     return std::iota(batch.order.begin(), batch.order.end(), 0);
   }
+  // A counting sort by level.
   std::vector<uint32_t> next(batch.levels + 1);
   for (const Command& command : batch.commands) ++next[command.level + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());

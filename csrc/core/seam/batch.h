@@ -43,15 +43,17 @@ struct Command {
   };
 
   const Pipeline* pipeline;  // null unless it is a dispatch
-  uint32_t first_word;       // of its argument block, or its place in Batch::indirect
-  uint32_t first_binding;
-  uint32_t level;  // it may run beside its own level, and only after all lower ones
+  // Where its argument block starts, in Batch::words or, if it `varies`, in Submission::values. For
+  // an Indirect command, its index in Batch::indirect.
+  uint32_t first_word;
+  uint32_t first_binding;  // in Batch::bindings
+  uint32_t level;          // commands of one level may run concurrently, after all lower levels
   uint8_t binding_count;
   Kind kind;
-  bool varies;    // a Param reaches its argument block, which then belongs to each submission
+  bool varies;    // its argument block depends on a Param, so each submission has its own copy
   uint8_t order;  // Order flags
 
-  // What users know it by. An Indirect command has no name of its own.
+  // The name in messages and profiles. Not meaningful for an Indirect command.
   std::string name() const {
     return pipeline ? pipeline->name : kind == Kind::Copy ? "copy" : "fill";
   }
@@ -69,7 +71,7 @@ struct Prepared {
 
 struct Batch;
 
-// When one command ran, in nanoseconds of a clock that is the backend's own and never goes back.
+// When one command ran, in nanoseconds of the backend's own monotonic clock.
 struct Interval {
   uint64_t begin = 0, end = 0;
 };
@@ -84,8 +86,8 @@ struct Submission {
   Interval* timings = nullptr;
 
   const Word* block(const Command& command) const;
-  // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. Only a Launch that varies can
-  // be empty, and it is then skipped.
+  // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. A Launch can have an empty grid
+  // only if its command varies, and the backend must then skip it.
   template <class Args>
   const Args& args(const Command& command) const {
     return *reinterpret_cast<const Args*>(block(command));
@@ -99,18 +101,19 @@ struct Batch {
   std::vector<Word> words;        // the argument blocks that never vary
   std::vector<Binding> bindings;
   std::vector<Range> ranges;
-  // What each Indirect command runs, with its own barriers inside: a range of an indirect command
-  // buffer, which holds only dispatches that do not vary. A prepared batch has none.
+  // The submission that each Indirect command runs: a range of an indirect command buffer, with its
+  // own barriers, whose commands are all dispatches that do not vary. This list is empty in any
+  // batch that is given to Backend::prepare.
   std::vector<Submission> indirect;
   uint32_t levels = 0;
-  uint32_t dispatches = 0;  // these two count inside Indirect commands too
-  uint32_t barriers = 0;
+  uint32_t dispatches = 0;  // including those inside Indirect commands
+  uint32_t barriers = 0;    // likewise
   // Some command has Order flags, so the hazards alone do not give the whole order.
   bool has_order_flags = false;
   bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
 
-  // A dispatch has one per array parameter, in slot order; a copy its source and then its
-  // destination; a fill its destination; an Indirect command one for each range of its batch.
+  // A dispatch has one binding per array parameter, in slot order. A copy has its source and then
+  // its destination, and a fill its destination. An Indirect command binds its batch's ranges.
   std::span<const Binding> bindings_of(const Command& command) const {
     const bool nested = command.kind == Command::Kind::Indirect;
     return {bindings.data() + command.first_binding,

@@ -24,18 +24,18 @@ struct Memory {
   bool zeroed = false;     // it was known to hold zeros when it was handed out
 };
 
-// Raw bytes. The last owner to let go, a tensor or a batch in flight, returns them to the pool.
+// Raw bytes, shared by tensors and batches. They return to the pool with the last reference.
 struct Buffer {
   Memory memory;
   size_t nbytes = 0;  // as asked for; `memory` may be larger
   uint64_t device = 0;
   bool read_only = false;
-  bool constants = false;                    // a chunk of the arena
-  mutable std::atomic<bool> shared = false;  // another library has had it, so it is never pooled
+  bool constants = false;                    // host-visible: constants or a staged write
+  mutable std::atomic<bool> shared = false;  // exported to another library, so never pooled
   const NativeTensor* tensor = nullptr;      // see tensor_table.h
 
-  // Where hazard tracking sees it: the host's address if there is one, so that two imports of one
-  // memory conflict.
+  // The address that hazard tracking uses. It is the host address if there is one, so that two
+  // imports of the same memory conflict even if their device addresses differ.
   uint64_t identity() const {
     return memory.host ? reinterpret_cast<uintptr_t>(memory.host) : memory.address;
   }
@@ -49,6 +49,7 @@ struct Span {
   size_t offset = 0;
   size_t nbytes = 0;
 
+  // `address` is for kernels. `begin` and `end` are for hazard tracking: see Buffer::identity.
   uint64_t address() const { return buffer->memory.address + offset; }
   uint64_t begin() const { return buffer->identity() + offset; }
   uint64_t end() const { return begin() + nbytes; }

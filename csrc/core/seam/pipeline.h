@@ -29,29 +29,32 @@ struct Parameter {
   bool is_written() const { return kind >= Kind::Out; }
 };
 
-// Whose kernel it is. An op checks when it records that its output lies apart from its other
-// tensors, or for an elementwise op exactly on one.
+// Who wrote a kernel: the user, or one of ferrule's ops. An op's output must not overlap its other
+// tensors, except that an elementwise op may run exactly in place. The op checks that when it
+// records, and a rebind checks it again.
 enum class Origin : uint8_t { User, Op, ElementwiseOp };
 
 struct Signature {
   std::vector<Parameter> parameters;  // parameter n is slot n
   Dim3 workgroup_size{256, 1, 1};
   Origin origin = Origin::User;
-  // Hand-written source: it takes its parameters one by one in the backend's own convention, never
-  // sees the argument block, and always runs whole groups.
+  // The kernel is hand-written. It takes its parameters one by one in the backend's own convention,
+  // never sees the argument block, and always runs whole groups.
   bool native = false;
-  // It uses shared memory, barriers or SIMD operations, so it runs only in whole groups of
+  // The kernel uses shared memory, barriers or SIMD operations, so it runs only in whole groups of
   // `workgroup_size`.
   bool cooperative = false;
-  bool awaits = false;        // on CUDA it waits for earlier kernels itself, so it may start early
-  bool wide_index = false;    // ids and lengths are 64-bit
-  uint32_t shared_bytes = 0;  // static threadgroup memory
+  // On CUDA, the kernel itself waits for earlier kernels, so programmatic dependent launch may
+  // start it early.
+  bool awaits = false;
+  bool wide_index = false;      // ids and lengths are 64-bit
+  uint32_t shared_bytes = 0;    // static threadgroup memory
   uint32_t dynamic_shared = 0;  // how many arrays are sized at dispatch
   uint32_t cost = 1;            // a rough count of operations per thread
   uint16_t shared_word = 0;     // where the dynamic sizes start in the argument block
   uint16_t words = 0;           // the length of the argument block
 
-  // Fills in the word positions.
+  // Sets each parameter's `word`, `shared_word` and `words`, by the layout in base/abi.h.
   void lay_out() {
     words = kLaunchWords;
     for (Parameter& p : parameters) {
@@ -83,7 +86,7 @@ struct Site {
   Kind kind = Kind::Bounds;
 };
 
-// Kernels with one digest share an Executable, but each reports faults with its own source lines.
+// Kernels with the same digest share an Executable, but each has a Pipeline, for its source lines.
 // A device keeps its pipelines until it closes, so commands point to them without owning them.
 struct Pipeline {
   uint64_t device = 0;  // Device::id

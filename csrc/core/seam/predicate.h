@@ -8,8 +8,9 @@
 namespace ferrule {
 
 struct Predicate {
-  // Whether the count, or its remainder if `modulus` is not 0, is from `low` to `high`. The answer
-  // picks a later test. Arriving just past the last one accepts; any further refuses.
+  // One branch of a small program. It tests whether the count (modulo `modulus`, unless that is 0)
+  // is from `low` to `high`, and jumps forward to the test at index `if_true` or `if_false`. A jump
+  // to `tests.size()` accepts the count, and a jump beyond that refuses it.
   struct Test {
     uint64_t modulus, low, high, if_true, if_false;
   };

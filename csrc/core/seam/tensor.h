@@ -27,7 +27,7 @@ struct TensorSupport {
   uint64_t size, align;
 };
 
-// A backend that has tensor objects derives its own.
+// A backend that has tensor objects derives its own type from this.
 struct NativeTensor {
   virtual ~NativeTensor() = default;
 
