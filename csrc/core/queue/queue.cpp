@@ -70,7 +70,7 @@ bool Queue::start_next_locked() {
   return true;
 }
 
-bool Queue::try_start_locked(QueuedStep& step) {
+[[gnu::always_inline]] inline bool Queue::try_start_locked(QueuedStep& step) {
   const bool is_gate = step.kind == Step::Kind::Gate;
   if (step.job->skips_rest || (is_gate && closed_)) return true;
   if (is_gate || step.kind == Step::Kind::Wait) return try_pass_wait_locked(step);
@@ -93,7 +93,7 @@ bool Queue::try_pass_wait_locked(QueuedStep& step) {
 }
 
 // A step that the backend refuses still counts as started, so that its job ends in order.
-bool Queue::try_submit_locked(QueuedStep& step) {
+[[gnu::always_inline]] inline bool Queue::try_submit_locked(QueuedStep& step) {
   if (backend_is_full_locked() || guards_.any_blocks(step.work.batch.get(), steps_.started())) {
     return false;
   }
@@ -140,7 +140,7 @@ void Queue::retire_ended_locked() {
   }
 }
 
-void Queue::finish_locked(QueuedStep& step) {
+[[gnu::always_inline]] inline void Queue::finish_locked(QueuedStep& step) {
   try {
     if (const auto fault = backend_->finish(step.serial.value())) {
       fail_job(*step.job, describe_fault(*fault, *step.work.batch));

@@ -210,7 +210,8 @@ struct Recorder::CommandCopy {
 
 // A scalar that becomes a constant is written into the block. Any other scalar is registered as a
 // Param use of the command that is about to be added.
-inline void Recorder::substitute_scalars(CommandCopy& copy, const Mapping& mapping) {
+[[gnu::always_inline]] inline void Recorder::substitute_scalars(CommandCopy& copy,
+                                                                const Mapping& mapping) {
   const Pipeline& pipeline = *copy.command.pipeline;
   const uint32_t new_index = uint32_t(recording_->commands.size());
   for (const auto& [_, slot, old] : param_uses_of(copy.source.scalars, copy.index)) {
@@ -226,7 +227,8 @@ inline void Recorder::substitute_scalars(CommandCopy& copy, const Mapping& mappi
 
 // If a Param reaches the grid, substitutes it and writes the new Launch into the block. A grid that
 // still varies is registered as a Param use of the command that is about to be added.
-inline Recorder::GridState Recorder::replan_grid(CommandCopy& copy, const Mapping& mapping) {
+[[gnu::always_inline]] inline Recorder::GridState Recorder::replan_grid(CommandCopy& copy,
+                                                                        const Mapping& mapping) {
   const auto uses = param_uses_of(copy.source.grids, copy.index);
   if (uses.empty()) return GridState::Fixed;
   const Grid& old_grid = uses.front().grid;  // a command has only one
