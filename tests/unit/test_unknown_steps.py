@@ -5,7 +5,9 @@ import pytest
 import ferrule as fr
 from common import saxpy
 from ferrule import ir
-from ferrule._compile.emit.cpu.control import ControlPrinter
+from ferrule._compile.emit.cpu.control import Scope, print_body
+from ferrule._compile.emit.cpu.functions import Unit
+from ferrule._compile.emit.cpu.plan import Plan
 from ferrule._compile.emit.metal import _Metal
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
@@ -16,9 +18,9 @@ KERNEL = ir.lower_for_emit(saxpy.program)
 
 
 def print_for_the_cpu(step):
-    printer = ControlPrinter(KERNEL, width=8, gang=16, gangs=1)
-    printer._numbers[step] = 0
-    printer._steps((step,))
+    plan, unit = Plan(KERNEL, native_width=8), Unit(frame=[])
+    plan.numbers[step] = 0
+    print_body(plan, unit, unit.entry, (step,), Scope(), unmasked_if="true")
 
 
 CONSUMERS = {

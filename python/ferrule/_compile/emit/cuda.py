@@ -11,11 +11,11 @@ from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import f32
 from ferrule.ir import _descriptor as d
 
-# What passes between pieces leaves the registers, so only a kernel that would take NVRTC over ten
-# seconds is cut. Its time grows as weight * (loops + 100).
+# A value that two pieces share lives in memory instead of a register. So a kernel is cut only if
+# NVRTC would take over ten seconds on it. NVRTC's time grows as weight * (loops + 100).
 MAX_WHOLE = 8_000_000
-MAX_PIECE = 1000  # by `weight`
-IS_CUT = "// ferrule: cut into pieces\n"  # the first line of such a kernel
+MAX_PIECE = 1000  # the largest `weight` of a piece
+IS_CUT = "// ferrule: cut into pieces\n"  # the first line of a cut kernel
 _MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
 
 
@@ -27,12 +27,14 @@ def emit(kernel: d.KernelDescriptor) -> str:
 
 
 def _must_follow_wait(step: d.Step) -> bool:
+    """Whether `fr_await_predecessors()` must come before the step."""
     if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
     return isinstance(step, d.Jump) and step.keyword == "return"
 
 
 def _jumps_out(step: d.Step) -> bool:
+    """Whether the step has a jump to somewhere outside itself, which a lambda could not make."""
     if isinstance(step, d.Repeat | d.Forever):
         return any(isinstance(s, d.Jump) and s.keyword == "return" for s in d.walk(step.body))
     inner = (s for block in d.blocks_of(step) for s in block)
@@ -54,25 +56,27 @@ class _Cuda(ThreadPrinter):
         self._cutting = is_cut
         self._uses = _uses(kernel.prologue + kernel.body if self._cutting else ())
         self._unrolled = frozenset() if is_cut else loops_to_unroll(kernel.body)
-        self._declared: set[d.Value | d.Check] = set()  # ahead of the piece that defines them
+        # Results of the current piece that later code uses. They are declared before its lambda.
+        self._declared: set[d.Value | d.Check] = set()
 
     def source(self) -> str:
         kernel = self.kernel
         x, y, z = kernel.workgroup_size
         bounds = f"__launch_bounds__({x * y * z}) " if kernel.cooperative else ""
         block = f"const __grid_constant__ FrBlock<{kernel.words}> block"
-        with self.braces(f'extern "C" __global__ void {bounds}{ENTRY}({block})'):
+        with self.out.braces(f'extern "C" __global__ void {bounds}{ENTRY}({block})'):
             self._arrays()
             if not kernel.cooperative:
-                with self.braces("if (fr_outside_grid(block.launch))"):
-                    self.line("fr_await_predecessors();")
-                    self.line("return;")
+                with self.out.braces("if (fr_outside_grid(block.launch))"):
+                    self.out.line("fr_await_predecessors();")
+                    self.out.line("return;")
             self.body()
-        return self.text()
+        return self.out.text()
 
     def _arrays(self) -> None:
-        # Only dynamic shared memory can pass 48 KiB on every GPU. Static arrays that take more
-        # come first in it, and the backend adds their size to each launch.
+        # Only dynamic shared memory may exceed 48 KiB on every GPU. If the static arrays need more,
+        # they go at the start of dynamic shared memory, and the backend adds their size to each
+        # launch.
         static_bytes = sum(array.shared_bytes for array in self.kernel.arrays)
         in_dynamic, static_offset = static_bytes > _MAX_STATIC_SHARED, 0
         offset = ["fr_dynamic_shared", *([str(static_bytes)] if in_dynamic else [])]
@@ -80,23 +84,23 @@ class _Cuda(ThreadPrinter):
             name, storage = array_name(array), array.storage.name
             if array.space is d.Space.GLOBAL:
                 pointer = f"{'' if array.writable else 'const '}{storage}*"
-                self.line(
+                self.out.line(
                     f"{pointer} const {name} = fr_global<{storage}>({self.word(array.word)});"
                 )
             elif array.is_dynamic:
                 start = " + ".join(offset)
-                self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
+                self.out.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
                 offset.append(f"fr_padded({self.word(array.word)})")
             elif array.space is d.Space.SHARED and in_dynamic:
                 start = f"fr_dynamic_shared + {static_offset}"
-                self.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
+                self.out.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
                 static_offset += array.shared_bytes
             else:
                 shared = "__shared__ __align__(16) " if array.space is d.Space.SHARED else ""
-                self.line(f"{shared}{storage} {name}[{array.count}];")
+                self.out.line(f"{shared}{storage} {name}[{array.count}];")
 
     def expression(self, step: d.Compute) -> str:
-        # With `/`, NVRTC takes a quotient that has folded to 0.0 / 0.0 to equal itself.
+        # With `/`, NVRTC folds `q == q` to true even where q has folded to 0.0 / 0.0, a NaN.
         if step.op == "div" and step.result.dtype is f32 and not self.kernel.fast_math:
             return f"__fdiv_rn({', '.join(map(self.operand, step.operands))})"
         return super().expression(step)
@@ -116,11 +120,11 @@ class _Cuda(ThreadPrinter):
         }[op]
 
     def _outermost(self, block: d.Block) -> None:
-        # As late as is safe: index arithmetic and prefetches overlap the kernels before this one.
+        # Wait as late as is safe, so that index arithmetic and prefetches overlap earlier kernels.
         late = (i for i, step in enumerate(block) if any(map(_must_follow_wait, d.walk([step]))))
         first = next(late, len(block))
         self._block(block[:first])
-        self.line("fr_await_predecessors();")
+        self.out.line("fr_await_predecessors();")
         self._block(block[first:])
 
     def _block(self, block: d.Block) -> None:
@@ -129,32 +133,33 @@ class _Cuda(ThreadPrinter):
         for run, is_piece in cut(block, MAX_PIECE, _jumps_out):
             (self._piece if is_piece else super()._block)(run)
 
-    def _count(self, loop: d.Repeat) -> None:
+    def _for_loop(self, loop: d.Repeat) -> None:
         if loop in self._unrolled:
-            self.line("#pragma unroll")
-        super()._count(loop)
+            self.out.line("#pragma unroll")
+        super()._for_loop(loop)
 
     def _piece(self, run: d.Block) -> None:
+        """Prints the steps as a lambda that is never inlined, and calls the lambda."""
         inside = _uses(run)
         for step in run:
             for subject in (step,) if isinstance(step, d.Check) else d.results_of(step):
                 if self._uses[subject] > inside[subject]:
-                    self.line(f"{self._declaration(subject)};")
+                    self.out.line(f"{self._declaration(subject)};")
                     self._declared.add(subject)
         self._cutting = False
-        with self.braces("[&]() __attribute__((noinline))", "();"):
+        with self.out.braces("[&]() __attribute__((noinline))", "();"):
             self._block(run)
         self._cutting = True
         self._declared.clear()
 
     def _define(self, subject: d.Value | d.Check, text: str) -> None:
         if subject in self._declared:
-            return self.line(f"{self._name(subject)} = {text};")
+            return self.out.line(f"{self._name(subject)} = {text};")
         super()._define(subject, text)
 
     def leave(self) -> None:
         if self.kernel.sites:
-            self.line("fr_report(block.launch, fault);")
+            self.out.line("fr_report(block.launch, fault);")
 
     def any_in_group(self, condition: str) -> str:
         return f"__syncthreads_or({condition})"

@@ -1,4 +1,4 @@
-"""Cuts a huge kernel into pieces: no compiler's time is linear in the size of one function."""
+"""Cuts a huge kernel into functions, or pieces: compile time is superlinear in function size."""
 
 from __future__ import annotations
 
@@ -6,26 +6,27 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ferrule.ir import _descriptor as d
 
-_MIN_PIECE = 8
-_CONTROL = (d.Check, d.Branch, d.Repeat, d.Forever)
+_MIN_PIECE = 8  # a run of steps that weighs less is not worth a call
+_WEIGHTS: dict[type[d.Step], int] = {
+    **dict.fromkeys((d.Compute, d.Declare, d.Set), 1),
+    **dict.fromkeys((d.Check, d.Branch, d.Repeat, d.Forever), 6),
+}
+_OTHER_WEIGHT = 3  # a memory access, a jump or a barrier
 
 
 def weight(steps: Sequence[d.Step]) -> int:
     """Roughly what the steps cost to compile."""
-    return sum(
-        1
-        if isinstance(step, d.Compute | d.Declare | d.Set)
-        else 6
-        if isinstance(step, _CONTROL)
-        else 3
-        for step in d.walk(steps)
-    )
+    return sum(_WEIGHTS.get(type(step), _OTHER_WEIGHT) for step in d.walk(steps))
 
 
 def cut(
     block: d.Block, most: int, must_stay: Callable[[d.Step], bool]
 ) -> Iterator[tuple[d.Block, bool]]:
-    """Runs of steps, and whether each should be a function, which then weighs at most `most`."""
+    """Splits a block into runs of steps, and yields each with whether it should be a piece.
+
+    A piece weighs at most `most`. A step that is heavier, or that `must_stay` in the calling
+    function, is a run by itself and no piece. The caller may cut that step's own blocks in turn.
+    """
     start = size = 0
     for end, step in enumerate(block):
         own = weight([step])

@@ -1,6 +1,7 @@
-"""Finds the bounds checks that one test before a loop can settle for all its iterations.
+"""Finds the bounds checks that can be hoisted: replaced by one test before their loop.
 
-That holds for a check that every iteration makes, on an index that moves by a fixed stride.
+A check can be hoisted if every iteration makes it, its limit is loop-invariant, and its index moves
+by a fixed stride.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from ferrule.ir import _descriptor as d
 
 class Hoisted(NamedTuple):
     checks: list[d.Check]
-    steps: list[d.Compute]  # all that their operands need from inside the loop, in order
+    steps: list[d.Compute]  # the loop's steps that compute the checks' operands, in order
 
 
 def hoist(
@@ -22,19 +23,20 @@ def hoist(
     counters: Iterable[d.Value],
     unknown: Callable[[d.Operand], bool] = lambda _: False,
 ) -> Hoisted:
-    """`counters` rise by a fixed amount with each iteration of `body`.
+    """`counters` are the induction variables: each rises by a fixed amount per run of `body`.
 
     No check that depends on an `unknown` value is hoisted.
     """
     changing: set[d.Operand] = set()
     for step in d.walk(body):
-        if isinstance(step, d.Sync):  # threads that a proof parted could not meet there
+        if isinstance(step, d.Sync):
+            # The test may send threads to different copies of the loop, and so of the barrier.
             return Hoisted([], [])
         changing.update([step.variable] if isinstance(step, d.Set) else d.results_of(step))
     degrees: dict[d.Operand, int] = dict.fromkeys(counters, 1)
 
     def degree(x: d.Operand) -> int:
-        """0 if it is fixed, 1 if it is linear in the iteration, and otherwise more."""
+        """0 if `x` is loop-invariant, 1 if it is linear in the iteration, and otherwise more."""
         return 2 if unknown(x) else degrees.get(x, 2 if x in changing else 0)
 
     checks, computed = [], []
@@ -63,7 +65,7 @@ def _degree_of(step: d.Compute, degrees: list[int]) -> int:
         is_integer(x.dtype) and x.dtype.itemsize >= dtype.itemsize
         for x in (step.result, *step.operands)
     ):
-        return 2  # wrapping is linear only until the value is widened
+        return 2  # widening a value that has wrapped around breaks its stride
     if step.op in ("add", "sub", "neg", "copy", "convert"):
         return max(degrees)
     return sum(degrees) if step.op == "mul" or (step.op == "shl" and not degrees[1]) else 2

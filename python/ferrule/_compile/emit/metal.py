@@ -12,7 +12,7 @@ _IDS = {
     "local_id": "thread_position_in_threadgroup",
     "group_id": "threadgroup_position_in_grid",
     "group_count": "threadgroups_per_grid",
-    "group_size": "dispatch_threads_per_threadgroup",  # the same in a partial group
+    "group_size": "dispatch_threads_per_threadgroup",  # the full size, even in a partial group
 }
 
 
@@ -23,19 +23,23 @@ def emit(kernel: d.KernelDescriptor) -> str:
 
 class _Metal(ThreadPrinter):
     def source(self) -> str:
-        with self.braces(f"kernel void {ENTRY}(\n    " + ",\n    ".join(self._parameters()) + ")"):
+        with self.out.braces(
+            f"kernel void {ENTRY}(\n    " + ",\n    ".join(self._parameters()) + ")"
+        ):
             for array in self.kernel.arrays:
                 if array.count:
                     space = "threadgroup " if array.space is d.Space.SHARED else ""
-                    self.line(f"{space}{array.storage.name} {array_name(array)}[{array.count}];")
+                    self.out.line(
+                        f"{space}{array.storage.name} {array_name(array)}[{array.count}];"
+                    )
             if self._shares_faults():
-                self.line("threadgroup metal::atomic_uint faulted;")
-                self.line(
+                self.out.line("threadgroup metal::atomic_uint faulted;")
+                self.out.line(
                     "metal::atomic_store_explicit(&faulted, 0u, metal::memory_order_relaxed);"
                 )
-                self.line("fr_barrier();")
+                self.out.line("fr_barrier();")
             self.body()
-        return self.text()
+        return self.out.text()
 
     def _parameters(self) -> list[str]:
         arrays = self.kernel.arrays
@@ -56,7 +60,7 @@ class _Metal(ThreadPrinter):
         return parameters
 
     def _shares_faults(self) -> bool:
-        """Whether some loop will ask `any_in_group`."""
+        """Whether some loop will call `any_in_group`, which needs a flag in shared memory."""
         kernel = self.kernel
         return bool(kernel.sites and kernel.has_barriers) and any(
             loop.ends_on_fault and uniformity is d.Uniformity.GROUP
@@ -69,7 +73,8 @@ class _Metal(ThreadPrinter):
     def thread_id(self, op: str, axis: int) -> str:
         name = "xyz"[axis]
         if op == "lane_id":
-            # Metal packs the threads of a partial group, which would renumber their lanes.
+            # Metal's own lane id closes the gaps in a partial group, which renumbers the threads. A
+            # kernel with SIMD operations runs only in whole groups, so it can use Metal's id.
             linear = "local_id.x + group_size.x * (local_id.y + group_size.y * local_id.z)"
             return "lane_id" if self.kernel.has_simd else f"({linear}) % {d.SIMD_WIDTH}u"
         if op == "global_id" and self.kernel.index.itemsize == 8:
@@ -78,7 +83,7 @@ class _Metal(ThreadPrinter):
 
     def leave(self) -> None:
         if self.kernel.sites:
-            self.line("fr_report(block, fault);")
+            self.out.line("fr_report(block, fault);")
 
     def any_in_group(self, condition: str) -> str:
         return f"fr_group_any(&faulted, {condition})"

@@ -1,19 +1,18 @@
 """Prints a descriptor as C-family source.
 
-`Printer` knows scalar expressions, which every dialect shares. `ThreadPrinter` adds the statements
-of one GPU thread. Whatever is not an operator is a call to `fr_<name>` in the dialect's prelude,
-which also names the types `i8` to `u64`, `f32` and `bool`.
+`ScalarPrinter` prints scalar expressions, which every dialect shares. `ThreadPrinter` adds the
+statements of one GPU thread. Each dialect's prelude (kernels/BACKEND) defines the `fr_` functions,
+and the types `i8` to `u64`, `f32` and `bool`.
 """
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import assert_never
 
 from ferrule._compile.emit.hoisting import Hoisted, hoist
+from ferrule._compile.emit.writer import Writer
 from ferrule._dtypes import DType, bool_, f32, i32, integer_range, is_signed, u32, u64
 from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import unsigned
@@ -35,49 +34,36 @@ def type_name(dtype: DType) -> str:
     return "bool" if dtype is bool_ else dtype.name
 
 
+def value_name(value: d.Value) -> str:
+    return f"v{value.id}"
+
+
 def array_name(array: d.Array) -> str:
     return f"a{array.id}"
 
 
-class Printer(ABC):
-    def __init__(self, kernel: d.KernelDescriptor) -> None:
-        self.kernel = kernel
-        self._lines: list[str] = []
-        self._depth = 0
-
-    def line(self, text: str) -> None:
-        self._lines.append("  " * self._depth + text)
-
-    @contextmanager
-    def braces(self, head: str = "", tail: str = "") -> Iterator[None]:
-        self.line(f"{head} {{".lstrip())
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.line("}" + tail)
-
-    def text(self) -> str:
-        return "\n".join(self._lines) + "\n"
+class ScalarPrinter(ABC):
+    """Scalar expressions. An operation that is not a C operator prints as a call to `fr_<op>`."""
 
     def cast(self, dtype: DType, text: str) -> str:
         return f"{type_name(dtype)}({text})"
 
     @abstractmethod
     def word(self, position: int) -> str:
-        """A u64 of the argument block."""
+        """The u64 at `position` in the argument block."""
 
     @abstractmethod
     def thread_id(self, op: str, axis: int) -> str:
-        """One of `THREAD_IDS`, or "lane_id", as any unsigned type."""
+        """An expression of any unsigned type for `op`: one of `THREAD_IDS`, or "lane_id"."""
 
     def operand(self, x: d.Operand) -> str:
         if isinstance(x, d.Value):
-            return f"v{x.id}"
+            return value_name(x)
         if x.dtype is bool_:
             return "true" if x.bits else "false"
         value = x.value
         if x.dtype is f32:
-            # Nine digits name every normal f32 exactly; the rest keep their bits.
+            # Nine digits round-trip any normal f32. -0, subnormals, infinities and NaN go as bits.
             plain = math.isfinite(value) and (x.bits == 0 or abs(value) >= 2.0**-126)
             return f"{value:.8e}f" if plain else f"fr_from_bits({x.bits:#x}u)"
         if x.dtype is i32 and value != integer_range(i32).start:
@@ -121,37 +107,38 @@ class Printer(ABC):
         return f"fr_{op}({', '.join(args)})"
 
 
-class ThreadPrinter(Printer):
-    """The body of a kernel in which each thread runs the descriptor's steps as they stand.
+class ThreadPrinter(ScalarPrinter):
+    """The body of a GPU kernel: scalar code for one thread, with a statement for each step.
 
     A dialect prints the signature and declares each array under `array_name`, then calls `body`.
     Its prelude supplies, besides the arithmetic:
 
         FrFault<T>                     {u32 site; T index, limit}, zeroed
-        fr_check(fault, site, i, n)    i < n; else notes the thread's first fault
-        fr_stays_below(a, b, count, n) whether `count` terms of a, b, ... are all below n
-        fr_load<N>(p, ok)              N elements in `.at[]`, or zeros; p may be unaligned
+        fr_check(fault, site, i, n)    returns i < n, and records the thread's first fault
+        fr_stays_below(a, b, count, n) whether a + k * (b - a) < n for each k below count
+        fr_load<N>(p, ok)              N elements in `.at[]`, or zeros if !ok; p may be unaligned
         fr_store(p, FrVector<T, N>)
         fr_atomic_add, _min, _max, _cas(p, ...), fr_prefetch(p), fr_barrier(), fr_simd_any(b)
     """
 
     def __init__(self, kernel: d.KernelDescriptor) -> None:
-        super().__init__(kernel)
-        self._proven: set[d.Check] = set()
+        self.kernel = kernel
+        self.out = Writer()
+        self._proven: set[d.Check] = set()  # the checks that the loop being printed leaves out
 
     @abstractmethod
     def leave(self) -> None:
-        """Prints what a thread does last: reports `fault`, if the kernel has any site."""
+        """Prints a thread's last statement, which reports `fault` if the kernel has checks."""
 
     @abstractmethod
     def any_in_group(self, condition: str) -> str:
-        """True in every thread of the workgroup if it is in one. All of them evaluate it."""
+        """The OR of `condition` over the workgroup. Every thread must evaluate the result."""
 
     def body(self) -> None:
         if self.kernel.sites:
             checks = (step for step in d.walk(self.kernel.body) if isinstance(step, d.Check))
             wide = any(check.index.dtype is u64 for check in checks)
-            self.line(f"FrFault<{'u64' if wide else 'u32'}> fault = {{}};")
+            self.out.line(f"FrFault<{'u64' if wide else 'u32'}> fault = {{}};")
         self._outermost((*self.kernel.prologue, *self.kernel.body))
         self.leave()
 
@@ -171,7 +158,7 @@ class ThreadPrinter(Printer):
 
     def _define(self, subject: d.Value | d.Check, text: str) -> None:
         qualifier = "" if isinstance(subject, d.Value) and subject.mutable else "const "
-        self.line(f"{qualifier}{self._declaration(subject)} = {text};")
+        self.out.line(f"{qualifier}{self._declaration(subject)} = {text};")
 
     def _step(self, step: d.Step) -> None:
         match step:
@@ -180,7 +167,7 @@ class ThreadPrinter(Printer):
             case d.Declare(variable, value):
                 self._define(variable, self.operand(value))
             case d.Set(variable, value):
-                self.line(f"{self.operand(variable)} = {self.operand(value)};")
+                self.out.line(f"{self.operand(variable)} = {self.operand(value)};")
             case d.Check() if step in self._proven:
                 self._define(step, "true")
             case d.Check(site, index, limit):
@@ -189,60 +176,64 @@ class ThreadPrinter(Printer):
             case d.Read() | d.Write() | d.Atomic() | d.Prefetch():
                 self._access(step)
             case d.Branch(condition, then, otherwise):
-                with self.braces(f"if ({self.operand(condition)})"):
+                with self.out.braces(f"if ({self.operand(condition)})"):
                     self._block(then)
                 if otherwise:
-                    with self.braces("else"):
+                    with self.out.braces("else"):
                         self._block(otherwise)
             case d.Repeat():
                 self._repeat(step)
             case d.Forever(body, ends_on_fault):
                 faulted = self._faulted(step) if ends_on_fault and self.kernel.sites else None
-                with self.braces(f"while (!{faulted})" if faulted else "while (true)"):
+                with self.out.braces(f"while (!{faulted})" if faulted else "while (true)"):
                     self._block(body)
             case d.Jump(keyword):
                 if keyword == "return":
                     self.leave()
-                self.line(f"{keyword};")
+                self.out.line(f"{keyword};")
             case d.Sync():
-                self.line("fr_barrier();")
+                self.out.line("fr_barrier();")
             case _:
                 assert_never(step)
 
     def _repeat(self, loop: d.Repeat) -> None:
-        """An innermost loop gets a second copy, without the checks that one test can settle."""
+        """Prints an innermost loop twice: without its hoisted checks, and with every check."""
         innermost = not any(isinstance(s, d.Repeat | d.Forever) for s in d.walk(loop.body))
         if not (innermost and (hoisted := hoist(loop.body, [loop.counter])).checks):
-            return self._count(loop)
-        with self.braces(f"if ({self._prove(loop, hoisted)})"):
+            return self._for_loop(loop)
+        with self.out.braces(f"if ({self._prove(loop, hoisted)})"):
             self._proven = set(hoisted.checks)
-            self._count(loop)
+            self._for_loop(loop)
             self._proven = set()
-        with self.braces("else"):
-            self._count(loop)
+        with self.out.braces("else"):
+            self._for_loop(loop)
 
-    def _count(self, loop: d.Repeat) -> None:
+    def _for_loop(self, loop: d.Repeat) -> None:
         i, n = self.operand(loop.counter), self.operand(loop.count)
-        with self.braces(f"for ({self._declaration(loop.counter)} = 0; {i} < {n}; ++{i})"):
+        with self.out.braces(f"for ({self._declaration(loop.counter)} = 0; {i} < {n}; ++{i})"):
             self._block(loop.body)
 
     def _prove(self, loop: d.Repeat, hoisted: Hoisted) -> str:
-        """Works out the indices of the first two iterations, and gives the condition."""
+        """Returns a condition under which the hoisted checks pass in every iteration.
+
+        Prints the indices of the first two iterations, which give each index's start and stride.
+        """
         flag = f"proven{loop.counter.id}"
-        self.line(f"bool {flag} = true;")
-        with self.braces():
+        self.out.line(f"bool {flag} = true;")
+        with self.out.braces():
             for check in hoisted.checks:
-                self.line(f"{type_name(check.index.dtype)} second{check.site};")
-            with self.braces():
+                self.out.line(f"{type_name(check.index.dtype)} second{check.site};")
+            with self.out.braces():
                 self._iteration(loop, hoisted, "1")
                 for check in hoisted.checks:
-                    self.line(f"second{check.site} = {self.operand(check.index)};")
+                    self.out.line(f"second{check.site} = {self.operand(check.index)};")
             self._iteration(loop, hoisted, "0")
             for check in hoisted.checks:
                 first, count, limit = map(self.operand, (check.index, loop.count, check.limit))
                 test = f"fr_stays_below({first}, second{check.site}, {count}, {limit})"
-                self.line(f"{flag} = {flag} && {test};")
+                self.out.line(f"{flag} = {flag} && {test};")
         steps = (step for step in d.walk(loop.body) if isinstance(step, d.Compute))
+        # A SIMD operation needs the whole SIMD group in the same copy of the loop.
         in_lockstep = any(step.op.startswith("simd_") for step in steps)
         return f"!fr_simd_any(!{flag})" if in_lockstep else flag
 
@@ -252,23 +243,22 @@ class ThreadPrinter(Printer):
             self._step(step)
 
     def _faulted(self, loop: d.Forever) -> str:
-        """Threads that were proven to leave a loop together must do so after a fault too."""
+        """The condition that ends a loop after a fault.
+
+        Barriers and SIMD operations rely on a uniform loop staying uniform, so one thread's fault
+        ends such a loop for the whole workgroup or SIMD group.
+        """
         uniformity, mine = self.kernel.loop_uniformities[loop], "fault.site != 0u"
         if uniformity is d.Uniformity.GROUP and self.kernel.has_barriers:
             return self.any_in_group(mine)
-        return (
-            f"fr_simd_any({mine})"
-            if uniformity.is_uniform and self.kernel.has_simd
-            else f"({mine})"
-        )
+        if uniformity.is_uniform and self.kernel.has_simd:
+            return f"fr_simd_any({mine})"
+        return f"({mine})"
 
     def _access(self, step: d.Read | d.Write | d.Atomic | d.Prefetch) -> None:
         place = step.place
-        name, index, storage = (
-            array_name(place.array),
-            self.operand(place.index),
-            place.array.storage,
-        )
+        name, storage = array_name(place.array), place.array.storage
+        index = self.operand(place.index)
         ok = " && ".join(map(self._name, place.checks))
         guard = f"if ({ok}) " if ok else ""
 
@@ -281,24 +271,27 @@ class ThreadPrinter(Printer):
                 or_zero(result, self.cast(result.dtype, f"{name}[{index}]"))
             case d.Read(results):
                 vector = f"w{results[0].id}"
-                if ok and place.array.count:  # even a pointer past a declared array is undefined
+                if ok and place.array.count:
+                    # Even forming a pointer beyond a fixed-size array is undefined behaviour.
                     index = f"({ok} ? {index} : 0)"
                 load = f"fr_load<{len(results)}>({name} + {index}, {ok or 'true'})"
-                self.line(f"const FrVector<{storage.name}, {len(results)}> {vector} = {load};")
+                self.out.line(f"const FrVector<{storage.name}, {len(results)}> {vector} = {load};")
                 for j, result in enumerate(results):
                     self._define(result, self.cast(result.dtype, f"{vector}.at[{j}]"))
             case d.Write(_, (value,)):
-                self.line(f"{guard}{name}[{index}] = {self.cast(storage, self.operand(value))};")
+                self.out.line(
+                    f"{guard}{name}[{index}] = {self.cast(storage, self.operand(value))};"
+                )
             case d.Write(_, values):
                 items = ", ".join(self.cast(storage, self.operand(value)) for value in values)
                 vector = f"FrVector<{storage.name}, {len(values)}>{{{{{items}}}}}"
-                self.line(f"{guard}fr_store({name} + {index}, {vector});")
+                self.out.line(f"{guard}fr_store({name} + {index}, {vector});")
             case d.Atomic(result, op, _, operands):
                 args = ", ".join(map(self.operand, operands))
                 or_zero(result, f"fr_atomic_{op.name.lower()}({name} + {index}, {args})")
             case d.Prefetch():
                 wide = unsigned(place.index.dtype)
                 inside = f"{self.cast(wide, index)} < {self.cast(wide, self.operand(place.length))}"
-                self.line(f"if ({inside}) fr_prefetch({name} + {index});")
+                self.out.line(f"if ({inside}) fr_prefetch({name} + {index});")
             case _:
                 assert_never(step)

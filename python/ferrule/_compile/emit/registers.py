@@ -1,7 +1,7 @@
 """Chooses the loops that a GPU's compiler should unroll, so that local arrays stay in registers.
 
 The front end's own unrolling has a small budget, because the CPU's compiler pays dearly for each
-operation. A GPU loses more by an array in memory and compiles faster, so it goes further.
+operation. On a GPU an array in memory costs more and compiling costs less, so the budget is larger.
 """
 
 from __future__ import annotations
@@ -11,13 +11,17 @@ from ferrule.ir import _descriptor as d
 from ferrule.ir._lower import MAX_REGISTER_ARRAY
 from ferrule.ir._nodes import Const
 
-MAX_UNROLLED = 48_000  # a kernel's `weight` after unrolling
+MAX_UNROLLED = 48_000  # the largest `weight` of a kernel after unrolling
 
 _Loops = frozenset[d.Repeat]
 
 
 def loops_to_unroll(body: d.Block) -> _Loops:
-    """For each array that fits the budget, all the loops whose counters its indices are made of."""
+    """An array can live in registers only if all its indices are constants.
+
+    So for each array, this takes all the loops whose counters appear in the indices, or takes none
+    if unrolling them all would exceed the budget.
+    """
     survey, chosen = _Survey(body), _Loops()
     for loops in filter(None, survey.arrays.values()):
         if not loops <= chosen and survey.weight(body, chosen | loops) <= MAX_UNROLLED:
@@ -34,7 +38,7 @@ class _Survey:
     """The loops that must be unrolled to make a value, or all of an array's indices, constant."""
 
     def __init__(self, body: d.Block) -> None:
-        self._values: dict[d.Operand, _Loops | None] = {}  # None if no unrolling would do it
+        self._values: dict[d.Operand, _Loops | None] = {}  # None: never constant
         self.arrays: dict[d.Array, _Loops | None] = {}
         for step in d.walk(body):
             if isinstance(step, d.Repeat) and isinstance(step.count, Const):
@@ -51,7 +55,7 @@ class _Survey:
         return _Loops() if isinstance(operand, Const) else self._values.get(operand)
 
     def weight(self, block: d.Block, unrolled: _Loops) -> int:
-        """Of what is left when those loops are unrolled and constants are folded."""
+        """The block's weight once the loops in `unrolled` are unrolled and constants are folded."""
         total = 0
         for step in block:
             if isinstance(step, d.Repeat) and isinstance(step.count, Const) and step in unrolled:

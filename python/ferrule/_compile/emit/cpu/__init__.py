@@ -1,9 +1,9 @@
 """The CPU dialect: C in which a gang of threads runs in lockstep on the vector unit.
 
-`lanes` prints values, `memory` accesses, `control` branches and loops, and `entry` the loops over
-workgroups that surround them. kernels/cpu holds the ABI and the primitives.
+docs/cpu.md explains the design, shows the C, and says which file does what.
 """
 
-from ferrule._compile.emit.cpu.entry import emit, emit_native
+from ferrule._compile.emit.cpu.native import emit_native
+from ferrule._compile.emit.cpu.source import emit
 
 __all__ = ["emit", "emit_native"]

@@ -1,388 +1,414 @@
-"""A gang's branches, loops, checks and barriers.
+"""Control flow: prints a kernel's steps, with its branches, loops and jumps.
 
-The body is printed twice, over the same variables. The *full* copy runs while every lane is active
-and none has faulted, so it has no masks and no guards. Where lanes would part, or a check would
-fail, it jumps to the same place in the *masked* copy, which keeps the active lanes in `m` and is
-always right. That copy jumps back wherever the lanes have all met again.
+A function's steps are printed twice, over the same variables. The *unmasked* copy runs while every
+lane is active and none has faulted. Where lanes diverge, or a check would fail, it jumps to the
+same point in the *masked* copy, which tracks the active lanes and is correct in every case. The
+masked copy jumps back wherever the lanes reconverge.
 
-A large kernel is cut into pieces, each a function with both copies. The entry then holds only what
-joins the pieces, as a masked copy.
+In a kernel that is cut, the entry has only a masked copy, which calls the pieces.
+
+To add a kind of step, add a case to `_Printer._step`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import assert_never
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import NamedTuple, assert_never
 
-from ferrule._compile.emit.cpu import pieces
-from ferrule._compile.emit.cpu.lanes import compare
-from ferrule._compile.emit.cpu.liveness import carried_by, live_at_barriers
-from ferrule._compile.emit.cpu.memory import MemoryPrinter
-from ferrule._compile.emit.cutting import weight
-from ferrule._compile.emit.hoisting import Hoisted, hoist
-from ferrule._dtypes import DType
+from ferrule._compile.emit.cpu import barriers, names
+from ferrule._compile.emit.cpu.checks import Checks, Proof
+from ferrule._compile.emit.cpu.functions import Function, Unit
+from ferrule._compile.emit.cpu.lanes import Lanes
+from ferrule._compile.emit.cpu.liveness import carried_by
+from ferrule._compile.emit.cpu.memory import Memory
+from ferrule._compile.emit.cpu.names import ACTIVE, DONE, FAULTED, TAKEN, Copy, Point
+from ferrule._compile.emit.cpu.pieces import Piece
+from ferrule._compile.emit.cpu.plan import Plan
 from ferrule.ir import _descriptor as d
 
-_PIECE_EXITS = {"break": 1, "continue": 2}  # what a piece returns to steer a loop outside it
-_MAX_TRANSPARENT = 32  # loop-carried variables
+_Loop = d.Repeat | d.Forever
+
+# A piece returns 0, or one of these codes for a jump that its caller must make.
+_PIECE_EXITS = {"break": 1, "continue": 2}
+_MAX_VISIBLE_CARRIED = 32  # see `_hide_start_values`
 
 
-@dataclass(frozen=True)
-class _Loop:
-    number: int
-    diverges: bool
-    in_piece: bool
+class Scope(NamedTuple):
+    """What surrounds the step that is being printed."""
+
+    proofs: tuple[Proof, ...] = ()  # of the enclosing loops; the unmasked copy needs every flag set
+    when_idle: str = DONE  # the label where the masked copy goes once no lane is active
+    loop: _Loop | None = None  # the innermost loop
+    in_piece: bool = False
+    loop_is_in_caller: bool = False  # the step is in a piece, and `loop` is around that piece
 
 
-class ControlPrinter(MemoryPrinter):
-    def __init__(self, kernel: d.KernelDescriptor, width: int, gang: int, gangs: int) -> None:
-        """`gangs` is how many take turns between barriers."""
-        super().__init__(kernel, width, gang)
-        self._numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
-        # Whether the function that is being printed has a full copy.
-        self.doubled = weight(kernel.body) * len(self.parts) <= pieces.MAX_WHOLE
-        self.masked_only = (
-            set() if self.doubled else pieces.masked_only(kernel.body, len(self.parts))
-        )
-        self._live = live_at_barriers(kernel.body) if gangs > 1 else {}
-        self.saved: dict[int, list[str]] = {}  # by barrier, the variables that outlast it
-        self.pieces: list[list[str]] = []
-        self.proofs: list[str] = []  # flags of the open loops; the full copy needs all of them set
-        self._proven: set[d.Check] = set()
-        self._masked = self._in_piece = False
-        self._loops: list[_Loop] = []
-        self._meeting = "done"  # where the masked copy goes on once `m` is empty
+def print_body(
+    plan: Plan, unit: Unit, code: Function, block: d.Block, scope: Scope, unmasked_if: str | None
+) -> None:
+    """Prints the copies of a function's steps. They start from `ACTIVE` and `FAULTED`.
 
-    def body(self, block: d.Block, whole: str) -> None:
-        """Starts from `m` and `faulted`, and ends at `done`, or at `paused` for a barrier.
+    `unmasked_if` is a C condition that holds only if every lane is active, none has faulted, and
+    the scope's proofs hold. If it is None, only the masked copy is printed.
+    """
+    if unmasked_if:
+        code.line(f"if (FR_UNLIKELY(!({unmasked_if}))) goto {names.MASKED_START};")
+        _Unmasked(plan, unit, code).block(block, scope)
+        code.line(f"goto {DONE};")
+        code.label(names.MASKED_START)
+    _Masked(plan, unit, code, has_unmasked_copy=bool(unmasked_if)).block(block, scope)
+    code.label(DONE)
 
-        `whole` is true only if `m` has every lane and the proofs so far hold.
-        """
-        if self.doubled:
-            self._masked = False
-            self.line(f"if (FR_UNLIKELY(!({whole}))) goto masked;")
-            self._block(block)
-            self.line("goto done;")
-            self.label("masked")
-        self._masked = True
-        self._block(block)
-        self.label("done")
 
-    def label(self, name: str) -> None:
-        self.line(f"{name}:;")
+def _has_jump(block: d.Block) -> bool:
+    return any(isinstance(step, d.Jump) for step in d.walk(block))
 
-    def _here(self, name: str, number: int) -> str:
-        """A label in the copy that is being printed."""
-        return f"{'masked' if self._masked else 'full'}_{name}{number}"
 
-    def _leave_full(self, condition: str, name: str, number: int) -> None:
-        self.line(f"if ({condition}) {{ m = FR_ALL; faulted = 0; goto masked_{name}{number}; }}")
+class _Printer(ABC):
+    """What the two copies have in common. A `number` is always the step's, from `Plan.numbers`."""
 
-    def _met(self, number: int) -> None:
-        if not self._masked:
-            self.label(f"full_met{number}")
-        elif self.doubled:
-            self.line(
-                f"if ({' && '.join(['m == FR_ALL', '!faulted', *self.proofs])}) goto "
-                f"full_met{number};"
-            )
+    def __init__(self, plan: Plan, unit: Unit, code: Function, copy: Copy) -> None:
+        self._plan, self._unit, self._code, self._copy = plan, unit, code, copy
+        self._ref, self._label = code.ref, copy.label
+        self._lanes = Lanes(plan, code)
+        self._memory = Memory(plan, unit, code, masked=copy is Copy.MASKED)
+        self._checks = Checks(plan, code)
 
-    def _block(self, block: d.Block) -> None:
-        whole = self.doubled or self._in_piece
-        for run, is_piece in [(block, False)] if whole else pieces.cut(block, len(self.parts)):
-            (self._piece if is_piece else self._steps)(run)
-
-    def _piece(self, run: d.Block) -> None:
-        outer = self._lines, self._depth, self._meeting
-        self._lines, self._depth, self._meeting, self._in_piece = [], 1, "done", True
-        self.doubled = run[0] not in self.masked_only
-        self.body(run, "m == FR_ALL && !faulted")
-        self.line("return 0;")
-        self.pieces.append(self._lines)
-        self._lines, self._depth, self._meeting = outer
-        self.doubled = self._in_piece = False
-
-        self.line(f"taken = fr_piece{len(self.pieces)}(frame, fr_block, fr_faults);")
-        if any(isinstance(step, d.Jump) for step in d.walk(run)):
-            self.line(f"if (!m) goto {self._meeting};")
-            for keyword, code in _PIECE_EXITS.items() if self._loops else ():
-                with self.braces(f"if (taken == {code})"):
-                    self._jump(keyword)
-
-    def _steps(self, block: d.Block) -> None:
+    def block(self, block: d.Block, scope: Scope) -> None:
         for step in block:
-            number = self._numbers[step]
-            match step:
-                case d.Compute():
-                    self.compute(step)
-                case d.Declare(variable, value):
-                    self.assign(variable, value)
-                case d.Set(variable, value):
-                    self.assign(
-                        variable,
-                        value,
-                        "m" if self._masked and step in self.kernel.partial_sets else None,
-                    )
-                case d.Check():
-                    self._check(step)
-                case d.Read(_, place):
-                    self.read(step, self._lanes(place))
-                case d.Write(place):
-                    self.write(step, self._lanes(place))
-                case d.Atomic(_, _, place):
-                    self.update(step, self._lanes(place))
-                case d.Prefetch():
-                    self.prefetch(step)
-                case d.Branch(condition) if self._masked and not self.is_uniform(condition):
-                    self._part_ways(step, number)
-                case d.Branch():
-                    self._branch(step, number)
-                case d.Repeat() | d.Forever():
-                    self._loop(step, number)
-                case d.Jump(keyword):
-                    self._jump(keyword)
-                case d.Sync():
-                    if step in self._live:  # a group of one gang has no one to wait for
-                        self._barrier(step, number)
-                case _:
-                    assert_never(step)
+            self._step(step, self._plan.numbers[step], scope)
 
-    # Checks
+    def _step(self, step: d.Step, number: int, scope: Scope) -> None:
+        match step:
+            case d.Compute():
+                self._lanes.compute(step)
+            case d.Declare(variable, value):
+                self._lanes.assign(variable, value)
+            case d.Set():
+                self._set(step)
+            case d.Check():
+                self._check(step, scope)
+            case d.Read():
+                self._memory.read(step)
+            case d.Write():
+                self._memory.write(step)
+            case d.Atomic():
+                self._memory.atomic(step)
+            case d.Prefetch():
+                self._memory.prefetch(step)
+            case d.Branch(condition) if self._plan.values.is_uniform(condition):
+                otherwise = self._label(Point.ELSE, number)
+                self._code.line(f"if (!{self._lanes.operand(condition)}) goto {otherwise};")
+                self._arms(step, number, scope)
+            case d.Branch():
+                self._divergent_branch(step, number, scope)
+            case d.Repeat() | d.Forever():
+                self._loop(step, number, scope)
+            case d.Jump(keyword):
+                self._jump(keyword, scope)
+            case d.Sync():
+                if self._plan.gangs > 1:  # a single gang is in lockstep already
+                    self._barrier(number, scope)
+            case _:
+                assert_never(step)
 
-    def _lanes(self, place: d.Place) -> str | None:
-        if not self._masked:
-            return None
-        return f"({' & '.join(['m', *(f'ok{check.site}' for check in place.checks)])})"
+    @abstractmethod
+    def _set(self, step: d.Set) -> None: ...
 
-    def _below(self, dtype: DType, a: d.Operand, b: d.Operand) -> str:
-        return self.bits_of(
-            lambda part: compare("lt", dtype, self.part(a, part), self.part(b, part))
-        )
+    @abstractmethod
+    def _check(self, check: d.Check, scope: Scope) -> None: ...
 
-    def _check(self, check: d.Check) -> None:
-        index, ok, kind = check.index, f"ok{check.site}", check.index.dtype.name
-        base, limit = self.operand(index), self.operand(check.limit)
-        if self.varies(index):
-            inside = self._below(index.dtype, index, check.limit)
-            passes = f"{inside} == FR_ALL"
-        else:
-            passes = f"{base} < {self._limit(check)}"
-        if not self._masked:
-            if check not in self._proven:
-                self._leave_full(f"FR_RARELY(!({passes}))", "check", check.site)
-            self.let(ok, "u32", "FR_ALL")
+    @abstractmethod
+    def _divergent_branch(self, branch: d.Branch, number: int, scope: Scope) -> None:
+        """A branch whose condition is not uniform."""
+
+    @abstractmethod
+    def _loop(self, loop: _Loop, number: int, scope: Scope) -> None: ...
+
+    @abstractmethod
+    def _barrier(self, number: int, scope: Scope) -> None: ...
+
+    def _arms(self, branch: d.Branch, number: int, scope: Scope) -> None:
+        """Both arms of a branch in which all active lanes go one way. The test comes before."""
+        code, end = self._code, self._label(Point.END, number)
+        with code.braces():
+            self.block(branch.then, scope)
+            code.line(f"goto {end};")
+        code.label(self._label(Point.ELSE, number))
+        if branch.otherwise:
+            with code.braces():
+                self.block(branch.otherwise, scope)
+        code.label(end)
+
+    def _jump(self, keyword: str, scope: Scope) -> None:
+        code, loop = self._code, scope.loop
+        leaves_piece = scope.in_piece if keyword == "return" else scope.loop_is_in_caller
+        # A piece returns to a masked copy, so even the unmasked copy must then update the masks.
+        updates_masks = self._copy is Copy.MASKED or leaves_piece
+        if keyword == "return":
+            deactivate = f"{self._ref(ACTIVE)} = 0; " if updates_masks else ""
+            code.line(f"{deactivate}goto {scope.when_idle};")
             return
-        self.label(f"masked_check{check.site}")
-        self.let(ok, "u32", inside if self.varies(index) else "FR_ALL")
-        fault = f"fr_faults, fr_block, {check.site}"
-        with self.braces(
-            f"if (FR_RARELY(m & ~{ok}))" if self.varies(index) else f"if (FR_RARELY(!({passes})))"
-        ):
-            if self.varies(index):
-                self.line(
-                    f"fr_fault({fault}, {self.lane(index, f'fr_first_lane(m & ~{ok})')}, {limit});"
-                )
-            elif self.counts(index):
-                self.line(f"{ok} = fr_check_lanes_{kind}({fault}, {base}, {limit}, m);")
-            else:
-                self.line(f"fr_fault({fault}, {base}, {limit}), {ok} = 0;")
-            self.line(f"faulted |= m & ~{ok};")
-
-    def _limit(self, check: d.Check) -> str:
-        """What lane 0's index must be below, for every lane's to pass."""
-        limit = self.operand(check.limit)
-        return f"fr_room_{check.limit.dtype}({limit})" if self.counts(check.index) else limit
-
-    def hoist(self, body: d.Block, counters: Sequence[d.Value]) -> Hoisted:
-        """A proof is made from lane 0, so it says nothing of a value that varies."""
-        return hoist(body, counters, lambda x: self.kernel.uniformity(x) is d.Uniformity.VARYING)
-
-    def prove(
-        self, flag: str, hoisted: Hoisted, counter: str, values: tuple[str, str], trips: str
-    ) -> None:
-        """Sets `flag` if the checks pass `trips` times. `values` are the first two of `counter`."""
-        for value in reversed(values):
-            self.line(f"{counter} = {value};")
-            for step in hoisted.steps:
-                self.compute(step)
-            for check in hoisted.checks if value is values[1] else ():
-                self.let(f"second{check.site}", check.index.dtype.name, self.operand(check.index))
-        tests = (
-            f"fr_stays_below_{c.index.dtype}({self.operand(c.index)}, second{c.site}, {trips}, "
-            f"{self._limit(c)})"
-            for c in hoisted.checks
-        )
-        self.let(flag, "bool", " & ".join(tests))
-        self._proven.update(hoisted.checks)
-        self.proofs.append(flag)
-
-    # Branches
-
-    def _branch(self, branch: d.Branch, number: int) -> None:
-        """All active lanes go one way."""
-        otherwise, end = self._here("else", number), self._here("end", number)
-        diverges = not self.is_uniform(branch.condition)
-        if diverges:
-            self.let("taken", "u32", self.bits(branch.condition))
-            self.let(f"waiting{number}", "u32", "0")
-            with self.braces("if (taken != FR_ALL)"):
-                self._leave_full("FR_UNLIKELY(taken)", "if", number)
-                self.line(f"goto {otherwise};")
+        assert loop is not None
+        number, breaks = self._plan.numbers[loop], keyword == "break"
+        if updates_masks and loop in self._plan.kernel.divergent_loops:
+            parked = self._ref(names.left(number) if breaks else names.skipping(number))
+            active = self._ref(ACTIVE)
+            code.line(f"{parked} |= {active}, {active} = 0; goto {scope.when_idle};")
+        elif leaves_piece:
+            code.line(f"return {_PIECE_EXITS[keyword]};")
         else:
-            self.line(f"if (!{self.operand(branch.condition)}) goto {otherwise};")
-        with self.braces():
-            self._block(branch.then)
-            self.line(f"goto {end};")
-        self.label(otherwise)
-        if branch.otherwise:
-            with self.braces():
-                self._block(branch.otherwise)
-        self.label(end)
-        if diverges:
-            self._met(number)
+            code.line(f"goto {self._label(Point.END if breaks else Point.NEXT, number)};")
 
-    def _part_ways(self, branch: d.Branch, number: int) -> None:
-        waiting = f"waiting{number}"
-        self.let("taken", "u32", self.bits(branch.condition))
-        self.label(f"masked_if{number}")
-        self.let(waiting, "u32", "m & ~taken")
-        self.line("m &= taken;")
-        self._while_active(branch.then, f"masked_else{number}")
-        if branch.otherwise:
-            self.line(f"taken = m, m = {waiting}, {waiting} = taken;")
-            self._while_active(branch.otherwise, f"masked_end{number}")
-        self.line(f"m |= {waiting};")
-        self._go_on(branch, number)
+    # The sections of a loop
 
-    def _while_active(self, block: d.Block, end: str) -> None:
-        outer, self._meeting = self._meeting, end
-        with self.braces("if (m)"):
-            self._block(block)
-        self._meeting = outer
-        self.label(end)
-
-    def _go_on(self, finished: d.Step, number: int) -> None:
-        self._met(number)
-        if any(isinstance(step, d.Jump) for step in d.walk([finished])):
-            self.line(f"if (!m) goto {self._meeting};")
-
-    # Loops. In one that diverges, `left` has the lanes that are past its end, and `skipping` those
-    # that wait for its next iteration.
-
-    def _loop(self, loop: d.Repeat | d.Forever, number: int) -> None:
-        top, next_, end = (self._here(name, number) for name in ("loop", "next", "end"))
-        diverges = loop in self.kernel.divergent_loops
-        left, skipping = f"left{number}", f"skipping{number}"
-        proofs = len(self.proofs)
-        if diverges:
-            self.let(left, "u32", "0")
-            self.let(skipping, "u32", "0")
+    def _initialise(self, loop: _Loop, number: int) -> None:
+        if loop in self._plan.kernel.divergent_loops:
+            self._code.assign(self._ref(names.left(number)), "0")
+            self._code.assign(self._ref(names.skipping(number)), "0")
         self._hide_start_values(loop)
         if isinstance(loop, d.Repeat):
-            self._start_counting(loop, number)
-        self.label(top)
-        self._loops.append(_Loop(number, diverges, self._in_piece))
-        if self._masked and diverges:
-            if staying := self._staying(loop):
-                self.line(f"taken = {staying}, {left} |= m & ~taken, m &= taken;")
-            self.line(f"if (!m) goto {end};")
-            self._while_active(loop.body, next_)
-            self.line(f"m |= {skipping}, {skipping} = 0;")
+            self._code.assign(self._lanes.operand(loop.counter), "0")
+
+    def _hide_start_values(self, loop: _Loop) -> None:
+        """Hides the initial values of the loop-carried variables from gcc, if there are many.
+
+        gcc assumes that variables which enter a loop equal stay equal, and analyses the loop again
+        for each one that does not. For a delay line (a = b; b = c; ...) that takes cubic time. So
+        many variables would not fit in registers anyway, so hiding their values costs little.
+        """
+        carried = carried_by(loop)
+        if len(carried) > _MAX_VISIBLE_CARRIED:
+            for value in carried:
+                variables = self._plan.values.variables(value)
+                self._code.line(" ".join(f"FR_HIDE({self._ref(v)});" for v in variables))
+
+    def _prepare_unmasked(self, loop: _Loop, number: int) -> tuple[Proof, ...]:
+        """Sets the variables that the unmasked copy of a loop reads. Returns its proof, if any."""
+        if isinstance(loop, d.Forever):
+            return ()
+        if self._plan.values.is_uniform(loop.count):
+            trips = self._lanes.operand(loop.count)
         else:
-            self._test_together(loop, number)
-            with self.braces():
-                self._block(loop.body)
-            self.label(next_)
-        self._loops.pop()
-        del self.proofs[proofs:]
+            trips = self._ref(names.fewest(loop, number))
+            self._code.assign(trips, self._lanes.reduce("min", loop.count))
+        hoisted = self._checks.hoist(loop.body, [loop.counter])
+        if not hoisted.checks:
+            return ()
+        flag, counter = names.proven(number), names.scalar(loop.counter)
+        return (self._checks.prove(flag, hoisted, counter, first="0", second="1", trips=trips),)
+
+    @contextmanager
+    def _iterating(
+        self, loop: _Loop, number: int, scope: Scope, proofs: tuple[Proof, ...]
+    ) -> Iterator[Scope]:
+        """Surrounds one iteration, from its test to its NEXT label. Yields the scope inside."""
+        top = self._label(Point.LOOP, number)
+        self._code.label(top)
+        yield scope._replace(proofs=scope.proofs + proofs, loop=loop, loop_is_in_caller=False)
         if isinstance(loop, d.Repeat):
-            self.line(f"++{self.operand(loop.counter)};")
-        self.line(f"goto {top};")
-        self.label(end)
-        if self._masked and diverges:
-            self.line(f"m = {left};")
-            self._go_on(loop, number)
-        else:
-            self._met(number)
+            self._code.line(f"++{self._lanes.operand(loop.counter)};")
+        self._code.line(f"goto {top};")
+        self._code.label(self._label(Point.END, number))
 
-    def _hide_start_values(self, loop: d.Repeat | d.Forever) -> None:
-        """gcc assumes that variables which enter a loop equal stay equal, and analyses the loop
-        again for each one that does not. Along a delay line that takes cubic time. So many
-        variables would not fit in registers anyway, so hiding their values costs little."""
-        if len(carried := carried_by(loop)) > _MAX_TRANSPARENT:
-            for variable in carried:
-                self.line(" ".join(f"FR_HIDE({name});" for name in self.names(variable)))
+    def _test_uniform_count(self, loop: d.Repeat, number: int) -> None:
+        counter, count = self._lanes.operand(loop.counter), self._lanes.operand(loop.count)
+        self._code.line(f"if ({counter} >= {count}) goto {self._label(Point.END, number)};")
 
-    def _start_counting(self, loop: d.Repeat, number: int) -> None:
-        self.define(loop.counter, "0")
-        if not self.doubled:
+    def _loop_body(self, loop: _Loop, number: int, scope: Scope) -> None:
+        """The body of a loop in which the active lanes stay together."""
+        with self._code.braces():
+            self.block(loop.body, scope)
+        self._code.label(self._label(Point.NEXT, number))
+
+
+class _Unmasked(_Printer):
+    def __init__(self, plan: Plan, unit: Unit, code: Function) -> None:
+        super().__init__(plan, unit, code, Copy.UNMASKED)
+
+    def _go_masked_if(self, condition: str, point: Point, number: int) -> None:
+        masks = f"{self._ref(ACTIVE)} = FR_ALL; {self._ref(FAULTED)} = 0;"
+        self._code.line(f"if ({condition}) {{ {masks} goto {Copy.MASKED.label(point, number)}; }}")
+
+    def _reconvergence_label(self, number: int) -> None:
+        self._code.label(self._label(Point.MET, number))
+
+    def _set(self, step: d.Set) -> None:
+        self._lanes.assign(step.variable, step.value)
+
+    def _check(self, check: d.Check, scope: Scope) -> None:
+        if not any(check in proof.checks for proof in scope.proofs):
+            fails = f"FR_RARELY(!({self._checks.all_pass(check)}))"
+            self._go_masked_if(fails, Point.CHECK, check.site)
+        # The masked copy may take over between the check and an access that reads this mask.
+        self._code.assign(self._ref(names.ok(check)), "FR_ALL")
+
+    def _divergent_branch(self, branch: d.Branch, number: int, scope: Scope) -> None:
+        """Stays in this copy if all the lanes, or none, take the branch."""
+        code, taken = self._code, self._ref(TAKEN)
+        code.assign(taken, self._lanes.mask_where(branch.condition))
+        # The masked copy may take over inside an arm, and then reads this mask at the arm's end.
+        code.assign(self._ref(names.waiting(number)), "0")
+        with code.braces(f"if ({taken} != FR_ALL)"):
+            self._go_masked_if(f"FR_UNLIKELY({taken})", Point.IF, number)
+            code.line(f"goto {self._label(Point.ELSE, number)};")
+        self._arms(branch, number, scope)
+        self._reconvergence_label(number)
+
+    def _loop(self, loop: _Loop, number: int, scope: Scope) -> None:
+        self._initialise(loop, number)
+        proofs = self._prepare_unmasked(loop, number)
+        for proof in proofs:
+            self._go_masked_if(f"FR_RARELY(!{self._ref(proof.flag)})", Point.LOOP, number)
+        with self._iterating(loop, number, scope, proofs) as inside:
+            if isinstance(loop, d.Repeat):
+                self._test_count(loop, number)
+            self._loop_body(loop, number, inside)
+        self._reconvergence_label(number)
+
+    def _test_count(self, loop: d.Repeat, number: int) -> None:
+        """Runs the iterations that every lane has. The masked copy runs any that remain."""
+        if self._plan.values.is_uniform(loop.count):
+            self._test_uniform_count(loop, number)
             return
-        trips = self.operand(loop.count)
-        if not self.is_uniform(loop.count):
-            self.let(
-                trips := f"fewest{number}", loop.count.dtype.name, self.fold("min", loop.count)
-            )
-        if (hoisted := self.hoist(loop.body, [loop.counter])).checks:
-            self.prove(
-                flag := f"proven{number}", hoisted, self.operand(loop.counter), ("0", "1"), trips
-            )
-            if not self._masked:
-                self._leave_full(f"FR_RARELY(!{flag})", "loop", number)
+        counter, fewest = self._lanes.operand(loop.counter), self._ref(names.fewest(loop, number))
+        with self._code.braces(f"if ({counter} >= {fewest})"):
+            unfinished = self._lanes.mask_below(loop.counter, loop.count)
+            self._go_masked_if(f"FR_UNLIKELY({unfinished})", Point.LOOP, number)
+            self._code.line(f"goto {self._label(Point.END, number)};")
 
-    def _staying(self, loop: d.Repeat | d.Forever) -> str | None:
+    def _barrier(self, number: int, scope: Scope) -> None:
+        barriers.go_to_pause(self._code, number)
+        self._reconvergence_label(number)
+
+
+class _Masked(_Printer):
+    """At least one lane is active at every step, so uniform code needs no test of the mask."""
+
+    def __init__(self, plan: Plan, unit: Unit, code: Function, *, has_unmasked_copy: bool) -> None:
+        super().__init__(plan, unit, code, Copy.MASKED)
+        self._has_unmasked_copy = has_unmasked_copy
+
+    def block(self, block: d.Block, scope: Scope) -> None:
+        if scope.in_piece:
+            super().block(block, scope)
+            return
+        for piece, steps in groupby(block, self._plan.piece_of.get):
+            if piece:
+                self._call(piece, scope)
+            else:
+                super().block(tuple(steps), scope)
+
+    def _go_unmasked_if_reconverged(self, number: int, scope: Scope) -> None:
+        if self._has_unmasked_copy:
+            flags = (self._ref(proof.flag) for proof in scope.proofs)
+            condition = " && ".join([_reconverged(self._code), *flags])
+            self._code.line(f"if ({condition}) goto {Copy.UNMASKED.label(Point.MET, number)};")
+
+    def _skip_if_idle(self, scope: Scope) -> None:
+        """Follows code in which every active lane may have jumped away."""
+        self._code.line(f"if (!{self._ref(ACTIVE)}) goto {scope.when_idle};")
+
+    def _if_any_active(self, block: d.Block, end: str, scope: Scope) -> None:
+        with self._code.braces(f"if ({self._ref(ACTIVE)})"):
+            self.block(block, scope._replace(when_idle=end))
+        self._code.label(end)
+
+    def _set(self, step: d.Set) -> None:
+        if step in self._plan.kernel.partial_sets:
+            self._lanes.assign_active(step.variable, step.value)
+        else:  # no inactive lane will read the variable
+            self._lanes.assign(step.variable, step.value)
+
+    def _check(self, check: d.Check, scope: Scope) -> None:
+        self._code.label(self._label(Point.CHECK, check.site))
+        self._checks.check_active(check)
+
+    def _divergent_branch(self, branch: d.Branch, number: int, scope: Scope) -> None:
+        """Runs each arm in turn, with the lanes that take that arm."""
+        code, active, taken = self._code, self._ref(ACTIVE), self._ref(TAKEN)
+        code.assign(taken, self._lanes.mask_where(branch.condition))
+        code.label(self._label(Point.IF, number))
+        waiting = self._ref(names.waiting(number))
+        code.assign(waiting, f"{active} & ~{taken}")
+        code.line(f"{active} &= {taken};")
+        self._if_any_active(branch.then, self._label(Point.ELSE, number), scope)
+        if branch.otherwise:
+            code.line(f"{taken} = {active}, {active} = {waiting}, {waiting} = {taken};")  # a swap
+            self._if_any_active(branch.otherwise, self._label(Point.END, number), scope)
+        code.line(f"{active} |= {waiting};")
+        self._go_unmasked_if_reconverged(number, scope)
+        if _has_jump((branch,)):
+            self._skip_if_idle(scope)
+
+    def _loop(self, loop: _Loop, number: int, scope: Scope) -> None:
+        self._initialise(loop, number)
+        # The lanes may reconverge inside the loop, and go on in the unmasked copy of it.
+        proofs = self._prepare_unmasked(loop, number) if self._has_unmasked_copy else ()
+        diverges = loop in self._plan.kernel.divergent_loops
+        with self._iterating(loop, number, scope, proofs) as inside:
+            if diverges:
+                self._divergent_iteration(loop, number, inside)
+            else:
+                self._uniform_iteration(loop, number, inside)
+        if diverges:
+            self._code.assign(self._ref(ACTIVE), self._ref(names.left(number)))
+        self._go_unmasked_if_reconverged(number, scope)
+        if diverges and _has_jump(loop.body):
+            self._skip_if_idle(scope)
+
+    def _uniform_iteration(self, loop: _Loop, number: int, scope: Scope) -> None:
+        if isinstance(loop, d.Repeat):
+            self._test_uniform_count(loop, number)
+        elif loop.ends_on_fault:
+            any_faulted = f"{self._ref(ACTIVE)} & {self._ref(FAULTED)}"
+            self._code.line(f"if ({any_faulted}) goto {self._label(Point.END, number)};")
+        self._loop_body(loop, number, scope)
+
+    def _divergent_iteration(self, loop: _Loop, number: int, scope: Scope) -> None:
+        code, active = self._code, self._ref(ACTIVE)
+        if staying := self._staying(loop):
+            taken, left = self._ref(TAKEN), self._ref(names.left(number))
+            code.line(f"{taken} = {staying}, {left} |= {active} & ~{taken}, {active} &= {taken};")
+        code.line(f"if (!{active}) goto {self._label(Point.END, number)};")
+        self._if_any_active(loop.body, self._label(Point.NEXT, number), scope)
+        skipping = self._ref(names.skipping(number))
+        code.line(f"{active} |= {skipping}, {skipping} = 0;")
+
+    def _staying(self, loop: _Loop) -> str | None:
+        """The lanes that may start another iteration, or None if the loop has no test."""
         if isinstance(loop, d.Forever):
-            return "~faulted" if loop.ends_on_fault else None
-        if self.is_uniform(loop.count):
-            return f"{self.operand(loop.counter)} < {self.operand(loop.count)} ? FR_ALL : 0"
-        return self._below(loop.count.dtype, loop.counter, loop.count)
+            return f"~{self._ref(FAULTED)}" if loop.ends_on_fault else None
+        if self._plan.values.is_uniform(loop.count):
+            counter, count = self._lanes.operand(loop.counter), self._lanes.operand(loop.count)
+            return f"{counter} < {count} ? FR_ALL : 0"
+        return self._lanes.mask_below(loop.counter, loop.count)
 
-    def _test_together(self, loop: d.Repeat | d.Forever, number: int) -> None:
-        end = self._here("end", number)
-        if isinstance(loop, d.Forever):
-            if self._masked and loop.ends_on_fault:
-                self.line(f"if (m & faulted) goto {end};")
-        elif self.is_uniform(loop.count):
-            self.line(
-                f"if ({self.operand(loop.counter)} >= {self.operand(loop.count)}) goto {end};"
-            )
-        else:
-            with self.braces(f"if ({self.operand(loop.counter)} >= fewest{number})"):
-                self._leave_full(f"FR_UNLIKELY({self._staying(loop)})", "loop", number)
-                self.line(f"goto {end};")
+    def _barrier(self, number: int, scope: Scope) -> None:
+        barriers.pause(self._plan, self._code, number)
+        self._go_unmasked_if_reconverged(number, scope)
 
-    def _jump(self, keyword: str) -> None:
-        if keyword == "return":
-            tells_lanes = self._masked or self._in_piece
-            self.line(f"m = 0; goto {self._meeting};" if tells_lanes else "goto done;")
+    def _call(self, piece: Piece, scope: Scope) -> None:
+        """Prints a piece as a function of its own, and calls it from the entry."""
+        callee = self._unit.add_piece()
+        inside = Scope(loop=scope.loop, in_piece=True, loop_is_in_caller=True)
+        unmasked_if = _reconverged(callee) if piece.has_unmasked_copy else None
+        print_body(self._plan, self._unit, callee, piece.steps, inside, unmasked_if)
+        callee.line("return 0;")
+
+        exit_code = self._ref(TAKEN)
+        self._code.assign(exit_code, names.piece_call(len(self._unit.pieces)))
+        if not _has_jump(piece.steps):
             return
-        loop = self._loops[-1]
-        leaves_piece = self._in_piece and not loop.in_piece
-        if loop.diverges and (self._masked or leaves_piece):
-            lanes = f"{'left' if keyword == 'break' else 'skipping'}{loop.number}"
-            self.line(f"{lanes} |= m, m = 0; goto {self._meeting};")
-        elif leaves_piece:
-            self.line(f"return {_PIECE_EXITS[keyword]};")
-        else:
-            self.line(f"goto {self._here('end' if keyword == 'break' else 'next', loop.number)};")
+        self._skip_if_idle(scope)
+        if scope.loop:
+            for keyword, value in _PIECE_EXITS.items():
+                with self._code.braces(f"if ({exit_code} == {value})"):
+                    self._jump(keyword, scope)
 
-    # Barriers. A gang saves what it will need and gives way; `entry` resumes it after the others.
 
-    def _barrier(self, barrier: d.Sync, number: int) -> None:
-        if not self._masked:
-            self.line(f"faulted = 0; goto pause{number};")
-            self._met(number)
-            return
-        self.saved[number] = names = [
-            name
-            for live in self._live[barrier]
-            for name in ([f"ok{live.site}"] if isinstance(live, d.Check) else self.names(live))
-        ]
-        self.label(f"pause{number}")
-        for name in names:
-            self.line(f"saved->at{number}.{name} = {name};")
-        self.line(f"saved->resume = {number + 1}; goto paused;")
-        self.label(f"resume{number}")
-        for name in names:
-            self.line(f"{name} = saved->at{number}.{name};")
-        self._met(number)
+def _reconverged(code: Function) -> str:
+    return f"{code.ref(ACTIVE)} == FR_ALL && !{code.ref(FAULTED)}"

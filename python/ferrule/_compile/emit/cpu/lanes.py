@@ -1,21 +1,26 @@
-"""Values across a gang's lanes.
+"""Lane-wise expressions and assignments: the steps that neither touch memory nor jump.
 
-A value that is uniform is one C scalar, and so is one that counts up with the lane: the scalar is
-lane 0's. Only a varying value is vectors, one variable for each part of the gang.
+An operation that is not a C operator prints as `fr_<op>` on scalars and as `fr_v<op>` on vectors.
+So a new float function needs only those two definitions in kernels/cpu/math.h.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from ferrule._compile.emit.printer import INFIX, THREAD_IDS, Printer, type_name
-from ferrule._dtypes import DType, bool_, f32, u32
+from ferrule._compile.emit.cpu import names
+from ferrule._compile.emit.cpu.functions import Function
+from ferrule._compile.emit.cpu.plan import Plan
+from ferrule._compile.emit.cpu.values import COMPARISONS
+from ferrule._compile.emit.printer import INFIX, THREAD_IDS, ScalarPrinter, type_name
+from ferrule._dtypes import DType, f32, u32
 from ferrule.ir import _descriptor as d
-from ferrule.ir._descriptor import Uniformity
 from ferrule.ir._nodes import Const
 
-# Each comparison of a counting value with a uniform one, from `lt` and `eq`; and its mirror image.
-_FROM_BELOW = {
+# `a op b` is `b _MIRRORED[op] a`.
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+# The mask of `contiguous op uniform`, from the masks of `<` and `==`.
+_COMPARISON_BITS = {
     "lt": "{lt}",
     "eq": "{eq}",
     "le": "{lt} | {eq}",
@@ -23,166 +28,136 @@ _FROM_BELOW = {
     "ne": "FR_ALL ^ {eq}",
     "gt": "FR_ALL ^ ({lt} | {eq})",
 }
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-_WIDE_COMPARISONS = {
-    "eq": "fr_eq_{t}({a}, {b})",
-    "ne": "~fr_eq_{t}({a}, {b})",
-    "lt": "fr_lt_{t}({a}, {b})",
-    "ge": "~fr_lt_{t}({a}, {b})",
-    "gt": "fr_lt_{t}({b}, {a})",
-    "le": "~fr_lt_{t}({b}, {a})",
-}
+# The prelude has only `==` and `<` for vectors of 64-bit integers.
+_WIDE_COMPARISONS = {"eq": "fr_eq", "ne": "~fr_eq", "lt": "fr_lt", "ge": "~fr_lt"}
 
 
-def compare(op: str, dtype: DType, a: str, b: str) -> str:
-    """A vbool from two vectors."""
-    if dtype.itemsize == 8:
-        return _WIDE_COMPARISONS[op].format(t=dtype.name, a=a, b=b)
-    return f"{a} {INFIX[op]} {b}"
+class Lanes(ScalarPrinter):
+    """The inherited `operand` and `expression` give scalars, so they take no varying value."""
 
+    def __init__(self, plan: Plan, code: Function) -> None:
+        self._plan, self._values, self._code = plan, plan.values, code
 
-class LanePrinter(Printer):
-    def __init__(self, kernel: d.KernelDescriptor, width: int, gang: int) -> None:
-        super().__init__(kernel)
-        self.width, self.gang, self.parts = width, gang, range(gang // width)
-        self.variables: dict[str, str] = {}  # to their types; gotos need all declared at the top
-        self._with_bits: set[d.Value] = set()
+    # Operands
 
-    def cast(self, dtype: DType, text: str) -> str:
-        return f"({type_name(dtype)})({text})"
-
-    def word(self, position: int) -> str:
-        return f"fr_block[{position}]"
-
-    def varies(self, x: d.Operand) -> bool:
-        return self.kernel.uniformity(x) is Uniformity.VARYING
-
-    def is_uniform(self, x: d.Operand) -> bool:
-        return self.kernel.uniformity(x).is_uniform
-
-    def counts(self, x: d.Operand) -> bool:
-        return not (self.varies(x) or self.is_uniform(x))
-
-    def let(self, name: str, kind: str, text: str) -> None:
-        self.variables[name] = kind
-        self.line(f"{name} = {text};")
-
-    def define(self, value: d.Value, text: str | Callable[[int], str]) -> None:
-        """Takes a scalar's expression, or a function that gives each part's."""
-        name, kind = self.operand(value), type_name(value.dtype)
-        if isinstance(text, str):
-            self.let(name, kind, text)
-        else:
-            for part in self.parts:
-                self.let(f"{name}_{part}", f"v{kind}", text(part))
-
-    def names(self, value: d.Value) -> Iterator[str]:
-        """The C variables that hold a value."""
-        name = self.operand(value)
-        yield from (f"{name}_{part}" for part in self.parts) if self.varies(value) else (name,)
-        if value in self._with_bits:
-            yield f"{name}_bits"
+    def operand(self, x: d.Operand) -> str:
+        return self._code.ref(names.scalar(x)) if isinstance(x, d.Value) else super().operand(x)
 
     def part(self, x: d.Operand, part: int) -> str:
-        name, kind = self.operand(x), type_name(x.dtype)
-        if self.varies(x):
-            return f"{name}_{part}"
-        if self.counts(x):
-            return f"FR_COUNT({kind}, {name}, {part})"
-        return f"fr_splat_{kind}({name})"
+        """One vector of any operand."""
+        if isinstance(x, d.Value) and self._values.is_varying(x):
+            return self._code.ref(names.vector(x, part))
+        if self._values.is_contiguous(x):
+            return f"FR_COUNT({type_name(x.dtype)}, {self.operand(x)}, {part})"
+        return f"fr_splat_{type_name(x.dtype)}({self.operand(x)})"
 
     def all_parts(self, x: d.Operand) -> str:
-        return ", ".join(self.part(x, part) for part in self.parts)
+        return ", ".join(self.part(x, part) for part in self._plan.parts)
 
-    def lane(self, x: d.Operand, lane: str) -> str:
-        if self.varies(x):
-            return f"FR_LANE({x.dtype.name}, {lane}, {self.all_parts(x)})"
-        return f"{self.operand(x)} + {lane}" if self.counts(x) else self.operand(x)
+    def lane(self, x: d.Operand, lane: str | d.Operand) -> str:
+        """One lane of any operand. `lane` is a C expression or a uniform operand."""
 
-    def bits_of(self, condition: Callable[[int], str]) -> str:
-        shifted = (f"fr_bits({condition(part)}) << {part * self.width}" for part in self.parts)
+        def number() -> str:
+            return lane if isinstance(lane, str) else self.operand(lane)
+
+        if self._values.is_varying(x):
+            return f"FR_LANE({x.dtype.name}, {number()}, {self.all_parts(x)})"
+        if self._values.is_contiguous(x):
+            return f"{self.operand(x)} + {number()}"
+        return self.operand(x)
+
+    def reduce(self, op: str, x: d.Operand) -> str:
+        """The sum, max or min of `x` over the gang, in the order of a GPU's butterfly."""
+
+        def combine(parts: range) -> str:
+            if len(parts) == 1:
+                return self.part(x, parts[0])
+            return f"fr_pair_{op}_{x.dtype.name}({combine(parts[::2])}, {combine(parts[1::2])})"
+
+        return f"fr_fold_{op}_{x.dtype.name}({combine(self._plan.parts)})"
+
+    # Masks
+
+    def mask_where(self, condition: d.Operand) -> str:
+        """The lanes in which a bool is true."""
+        if self._values.is_uniform(condition):
+            return f"({self.operand(condition)} ? FR_ALL : 0)"
+        if isinstance(condition, d.Value) and condition in self._values.with_bits:
+            return self._code.ref(names.bits(condition))
+        return self._mask_of(lambda part: self.part(condition, part))
+
+    def mask_below(self, a: d.Operand, b: d.Operand) -> str:
+        """The lanes in which a < b."""
+        return self._mask_of(lambda part: self._compare("lt", a, b, part))
+
+    def _mask_of(self, vbool: Callable[[int], str]) -> str:
+        width = self._plan.width
+        shifted = (f"fr_bits({vbool(part)}) << {part * width}" for part in self._plan.parts)
         return f"({' | '.join(shifted)})"
 
-    def bits(self, condition: d.Operand) -> str:
-        """The set of lanes in which a bool is true."""
-        if self.is_uniform(condition):
-            return f"({self.operand(condition)} ? FR_ALL : 0)"
-        if condition in self._with_bits:
-            return f"{self.operand(condition)}_bits"
-        return self.bits_of(lambda part: self.part(condition, part))
+    # Statements
 
-    def fold(self, op: str, x: d.Operand) -> str:
-        """The sum, max or min over the gang."""
-        kind, terms = x.dtype.name, [self.part(x, part) for part in self.parts]
-        while half := len(terms) // 2:
-            terms = [f"fr_pair_{op}_{kind}({terms[j]}, {terms[j + half]})" for j in range(half)]
-        return f"fr_fold_{op}_{kind}({terms[0]})"
+    def define(self, result: d.Value, vector: Callable[[int], str]) -> None:
+        """Assigns `vector(part)` to each part of a varying value."""
+        for part in self._plan.parts:
+            self._code.assign(self.part(result, part), vector(part))
 
-    def assign(self, variable: d.Value, value: d.Operand, active: str | None = None) -> None:
-        """Lanes outside `active` keep what they had."""
-        if not self.varies(variable):
-            self.define(variable, self.operand(value))
-        elif active is None:
+    def assign(self, variable: d.Value, value: d.Operand) -> None:
+        """Assigns in every lane, active or not."""
+        if self._values.is_varying(variable):
             self.define(variable, lambda part: self.part(value, part))
         else:
-            self.define(
-                variable,
-                lambda part: (
-                    f"fr_select_{type_name(variable.dtype)}(fr_lanes(FR_PART({active}, {part})), "
-                    f"{self.part(value, part)}, {self.part(variable, part)})"
-                ),
-            )
+            self._code.assign(self.operand(variable), self.operand(value))
+
+    def assign_active(self, variable: d.Value, value: d.Operand) -> None:
+        """Assigns to a varying variable in the active lanes only."""
+
+        def blended(part: int) -> str:
+            active = f"fr_lanes(FR_PART({self._code.ref(names.ACTIVE)}, {part}))"
+            new, old = self.part(value, part), self.part(variable, part)
+            return f"fr_select_{type_name(variable.dtype)}({active}, {new}, {old})"
+
+        self.define(variable, blended)
 
     def compute(self, step: d.Compute) -> None:
-        result, op, operands = step.result, step.op, step.operands
-        if op == "simd_shuffle":
-            self._shuffle(result, *operands)
-        elif op.startswith("simd_"):
-            self.define(result, self.fold(op.removeprefix("simd_"), operands[0]))
-        elif not self.varies(result):
-            self.define(result, self.expression(step))
-        else:
-            self.define(result, lambda part: self._vector(step, part))
-            if result.dtype is bool_ and (bits := self._scalar_bits(op, operands)):
-                self._with_bits.add(result)
-                self.let(f"{self.operand(result)}_bits", "u32", bits)
+        """Computes in every lane, active or not: the step has no side effect to mask."""
+        result = step.result
+        if not self._values.is_varying(result):
+            self._code.assign(self.operand(result), self._scalar(step))
+            return
+        self.define(result, lambda part: self._vector(step, part))
+        if result in self._values.with_bits:
+            self._code.assign(self._code.ref(names.bits(result)), self._bits(step))
 
-    def _scalar_bits(self, op: str, operands: tuple[d.Operand, ...]) -> str | None:
-        """A test such as `i < n` needs no vector to steer a branch. The unused form is dropped."""
-        if op in _MIRRORED:
-            a, b = operands
-            if self.is_uniform(a):
-                op, a, b = _MIRRORED[op], b, a
-            if not (self.counts(a) and self.is_uniform(b)):
-                return None
-            call = f"{a.dtype.name}({self.operand(a)}, {self.operand(b)})"
-            return _FROM_BELOW[op].format(lt=f"fr_below_{call}", eq=f"fr_equal_{call}")
-        if op not in ("not", "and", "or", "xor") or self._with_bits.isdisjoint(operands):
-            return None
-        sets = [self.bits(x) for x in operands]
-        return f"FR_ALL ^ {sets[0]}" if op == "not" else f" {INFIX[op]} ".join(sets)
+    # Operations
 
-    def _shuffle(self, result: d.Value, value: d.Operand, lane: d.Operand) -> None:
-        if self.varies(result):
-            kind = result.dtype.name
-            parts = f"(const v{kind}[]){{{self.all_parts(value)}}}"
-            self.define(result, lambda part: f"fr_permute_{kind}({parts}, {self.part(lane, part)})")
-        else:
-            self.define(result, self.lane(value, self.operand(lane)))
+    def _scalar(self, step: d.Compute) -> str:
+        if step.op == "simd_shuffle":
+            return self.lane(*step.operands)
+        if step.op.startswith("simd_"):
+            return self.reduce(step.op.removeprefix("simd_"), step.operands[0])
+        return self.expression(step)
 
     def _vector(self, step: d.Compute, part: int) -> str:
-        op, dtype, last = step.op, step.result.dtype, step.operands[-1]
-        kind, args = type_name(dtype), [self.part(x, part) for x in step.operands]
-        if op in THREAD_IDS:
+        op, dtype, first, last = step.op, step.result.dtype, step.operands[0], step.operands[-1]
+        kind = type_name(dtype)
+        if op in THREAD_IDS:  # an id varies only in a cooperative kernel
             assert isinstance(last, Const)
-            return f"FR_CONVERT({self.vector_thread_id(op, last.bits, part)}, v{kind})"
-        if op in _MIRRORED:
-            return compare(op, last.dtype, *args)
+            threads = f"FR_COUNT(u64, {names.THREAD}, {part})"
+            return f"FR_CONVERT({self._cooperative_id(op, last.bits, threads)}, v{kind})"
+        if op in COMPARISONS:
+            return self._compare(op, first, last, part)
+        if op == "simd_shuffle":
+            parts = f"(const v{dtype.name}[]){{{self.all_parts(first)}}}"
+            return f"fr_permute_{dtype.name}({parts}, {self.part(last, part)})"
+        if op in ("shl", "shr") and self._values.is_uniform(last):
+            return f"{self.part(first, part)} {INFIX[op]} {self.operand(last)}"
+
+        args = [self.part(x, part) for x in step.operands]
+        # The C compiler turns a division by a constant into a multiplication, which is faster.
         divides = op in ("div", "rem") and dtype is not f32 and dtype.itemsize == u32.itemsize
-        if divides and not isinstance(last, Const):  # a constant becomes a multiplication
+        if divides and not isinstance(last, Const):
             return f"fr_{op}_{kind}({', '.join(args)})"
-        if op in ("shl", "shr") and self.is_uniform(last):
-            args[1] = self.operand(last)
         if op in INFIX:
             return f" {INFIX[op]} ".join(args)
         match op:
@@ -198,27 +173,56 @@ class LanePrinter(Printer):
                 return f"FR_CONVERT({args[0]}, v{kind})"
             case "bitcast":
                 return f"(v{kind}){args[0]}"
+            case "half_to_float" if first in self._values.converted_on_load:
+                return f"(vf32){args[0]}"
         return f"fr_v{op}({', '.join(args)})"
 
-    # Ids. `entry` defines `group`, and either `thread`, lane 0's number in a cooperative workgroup,
-    # or else `x`, `y` and `z`, its place in the grid.
+    def _compare(self, op: str, a: d.Operand, b: d.Operand, part: int) -> str:
+        """One vbool of a comparison."""
+        if a.dtype.itemsize < 8:
+            return f"{self.part(a, part)} {INFIX[op]} {self.part(b, part)}"
+        if op not in _WIDE_COMPARISONS:
+            op, a, b = _MIRRORED[op], b, a
+        return f"{_WIDE_COMPARISONS[op]}_{a.dtype.name}({self.part(a, part)}, {self.part(b, part)})"
+
+    def _bits(self, step: d.Compute) -> str:
+        """The mask of a result that is in `Values.with_bits`."""
+        op = step.op
+        if op not in COMPARISONS:
+            masks = [self.mask_where(x) for x in step.operands]
+            return f"FR_ALL ^ {masks[0]}" if op == "not" else f" {INFIX[op]} ".join(masks)
+        a, b = step.operands
+        if self._values.is_uniform(a):
+            op, a, b = _MIRRORED[op], b, a
+        call = f"{a.dtype.name}({self.operand(a)}, {self.operand(b)})"
+        return _COMPARISON_BITS[op].format(lt=f"fr_below_{call}", eq=f"fr_equal_{call}")
+
+    # The dialect of `ScalarPrinter`
+
+    def cast(self, dtype: DType, text: str) -> str:
+        return f"({type_name(dtype)})({text})"
+
+    def word(self, position: int) -> str:
+        return f"fr_block[{position}]"
 
     def thread_id(self, op: str, axis: int) -> str:
+        """Lane 0's id."""
+        group = names.GROUP
         if op == "lane_id":
             return "0"
         if op.startswith("group_"):
-            return f"group.{op.removeprefix('group_')}[{axis}]"
-        if self.kernel.cooperative:
-            return self._cooperative_id(op, axis, "thread")
-        place = "xyz"[axis]
-        return (
-            place if op == "global_id" else f"{place} - (u64)group.id[{axis}] * group.size[{axis}]"
-        )
-
-    def vector_thread_id(self, op: str, axis: int, part: int) -> str:
-        return self._cooperative_id(op, axis, f"FR_COUNT(u64, thread, {part})")
+            return f"{group}.{op.removeprefix('group_')}[{axis}]"
+        if self._plan.kernel.cooperative:
+            return self._cooperative_id(op, axis, names.THREAD)
+        position = self._code.ref(names.X) if axis == 0 else (names.Y, names.Z)[axis - 1]
+        if op == "global_id":
+            return position
+        return f"{position} - (u64){group}.id[{axis}] * {group}.size[{axis}]"
 
     def _cooperative_id(self, op: str, axis: int, thread: str) -> str:
-        x, y, _ = size = self.kernel.workgroup_size
+        """A local or global id, from a flat index in the workgroup: a scalar or a vector."""
+        x, y, _ = size = self._plan.kernel.workgroup_size
         local = f"{thread} / {(1, x, x * y)[axis]}u % {size[axis]}u"
-        return local if op == "local_id" else f"{local} + (u64)group.id[{axis}] * {size[axis]}u"
+        if op == "local_id":
+            return local
+        return f"{local} + (u64){names.GROUP}.id[{axis}] * {size[axis]}u"

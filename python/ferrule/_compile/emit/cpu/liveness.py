@@ -1,4 +1,4 @@
-"""Which values a gang must keep while it waits at a barrier, or from one iteration to the next."""
+"""Liveness: which values are live across a barrier, and which variables a loop carries."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ from dataclasses import dataclass, field
 
 from ferrule.ir import _descriptor as d
 
-_Held = d.Value | d.Check
+_Held = d.Value | d.Check  # a check stands for its mask of the lanes that passed
 
 
 @dataclass
 class _Loop:
     start: int
-    carried: list[_Held] = field(default_factory=list)  # made before it, and needed by each round
+    # The values that are defined before the loop and used inside, so every iteration needs them.
+    carried: list[_Held] = field(default_factory=list)
 
 
 def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
-    """A value lives from its definition to its last use, or to the end of a loop around that."""
+    """A value is live from its definition to its last use.
+
+    If a use is in a loop and the definition is not, the value is live to the end of that loop.
+    """
     clock = itertools.count()
     born: dict[_Held, int] = {}
     last: dict[_Held, int] = {}
@@ -26,7 +30,8 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
     barriers: list[tuple[int, d.Sync]] = []
 
     def use(held: object, now: int) -> None:
-        if isinstance(held, _Held) and held in born:  # not a constant, nor from the prologue
+        # Constants are left out, and so is the prologue, which a gang computes again on resuming.
+        if isinstance(held, _Held) and held in born:
             last[held] = now
             if outermost := next((loop for loop in loops if loop.start >= born[held]), None):
                 outermost.carried.append(held)
@@ -37,7 +42,8 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
             born.update(
                 dict.fromkeys([step] if isinstance(step, d.Check) else d.results_of(step), now)
             )
-            if is_loop := isinstance(step, d.Repeat | d.Forever):
+            is_loop = isinstance(step, d.Repeat | d.Forever)
+            if is_loop:
                 loops.append(_Loop(now, list(d.results_of(step))))
             checks = step.place.checks if isinstance(step, d.Read | d.Write | d.Atomic) else ()
             for held in *d.inputs_of(step), *checks:
@@ -59,7 +65,7 @@ def live_at_barriers(body: d.Block) -> dict[d.Sync, list[_Held]]:
 
 
 def carried_by(loop: d.Repeat | d.Forever) -> list[d.Value]:
-    """The variables from outside a loop that it reads and, further down, assigns."""
+    """The loop-carried variables: declared before the loop, whose body reads and then sets each."""
     read: set[d.Operand] = set()
     own: set[d.Value] = set()  # declared in the loop, or assigned before any read
     carried: dict[d.Value, None] = {}

@@ -1,190 +1,235 @@
-"""A gang's loads, stores and atomics.
-
-`lanes` is the C expression for the lanes that take part, or None where all of them do.
-"""
+"""A gang's loads, stores, atomics and prefetches, as calls to kernels/cpu/memory.h."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from enum import Enum, auto
 
-from ferrule._compile.emit.cpu.lanes import LanePrinter
-from ferrule._compile.emit.printer import array_name
-from ferrule._dtypes import DType, u16
+from ferrule._compile.emit.cpu import names
+from ferrule._compile.emit.cpu.functions import Function, Unit
+from ferrule._compile.emit.cpu.lanes import Lanes
+from ferrule._compile.emit.cpu.plan import Plan
+from ferrule._dtypes import DType
 from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import carrier, unsigned
 
 _CACHE_LINE = 64
 
 
-def _of_part(lanes: str | None, part: int) -> str:
-    return f"FR_PART({lanes}, {part})" if lanes else "FR_FULL"
+class _Pattern(Enum):
+    """Which elements the lanes of a gang access."""
+
+    SAME = auto()  # every lane has the same element
+    CONSECUTIVE = auto()  # each lane's element follows that of the lane before
+    SCATTERED = auto()  # each lane has an element of its own, anywhere
+    RUNS = auto()  # each lane has several consecutive elements, starting anywhere
 
 
-class MemoryPrinter(LanePrinter):
-    def __init__(self, kernel: d.KernelDescriptor, width: int, gang: int) -> None:
-        super().__init__(kernel, width, gang)
-        self.instances: dict[str, None] = {}  # the macros of memory.h that the kernel needs
+class Memory:
+    """In the masked copy, an access touches only the active lanes that passed its checks."""
 
-        # f16 that is only ever converted is converted as it is loaded, without being widened first.
-        steps = list(d.walk(kernel.body))
-        uses = Counter(x for step in steps for x in d.inputs_of(step))
-        halves = {
-            s.operands[0] for s in steps if isinstance(s, d.Compute) and s.op == "half_to_float"
-        }
-        self._converted = {
-            step.results[0]
-            for step in steps
-            if isinstance(step, d.Read) and step.place.array.storage is u16
-            if len(step.results) == 1 and self.counts(step.place.index)
-            if step.results[0] in halves and uses[step.results[0]] == 1
-        }
+    def __init__(self, plan: Plan, unit: Unit, code: Function, *, masked: bool) -> None:
+        self._plan, self._values, self._unit, self._code = plan, plan.values, unit, code
+        self._lanes, self._masked = Lanes(plan, code), masked
 
-    def compute(self, step: d.Compute) -> None:
-        if step.op == "half_to_float" and (source := step.operands[0]) in self._converted:
-            self.define(step.result, lambda part: f"(vf32){self.part(source, part)}")
-        else:
-            super().compute(step)
-
-    def _need(self, macro: str, storage: DType) -> str:
-        self.instances[f"{macro}({storage}, {carrier(storage)}, {8 * storage.itemsize})"] = None
-        return storage.name
-
-    def _offset(self, place: d.Place, lanes: str | None) -> str:
-        # A valid index is not negative, and zero-extending is free. An inactive lane 0 may be.
-        index = self.operand(place.index)
-        return index if lanes else self.cast(unsigned(place.index.dtype), index)
-
-    def _run(self, place: d.Place, lanes: str | None, j: int) -> Callable[[int], str] | None:
-        """Each part's address, if the lanes' elements are consecutive."""
-        name, offset = array_name(place.array), self._offset(place, lanes)
+    def _pattern(self, place: d.Place, count: int) -> _Pattern:
+        """`count` is the number of elements for each lane."""
+        uniform = self._values.is_uniform(place.index)
         if place.array.space is d.Space.LOCAL:  # laid out as [element][lane]
-            if self.is_uniform(place.index):
-                row = f"{name} + ((i64){offset} + {j}) * FR_GANG"
-                return lambda part: f"{row} + {part * self.width}"
-        elif self.counts(place.index):
-            return lambda part: f"{name} + {offset} + {j + part * self.width}"
-        return None
+            return _Pattern.CONSECUTIVE if uniform else _Pattern.SCATTERED
+        if uniform:
+            return _Pattern.SAME
+        if self._values.is_contiguous(place.index):
+            return _Pattern.CONSECUTIVE
+        return _Pattern.RUNS if count > 1 else _Pattern.SCATTERED
 
-    def _scattered(self, place: d.Place, part: int, j: int = 0) -> str:
-        """A base address and a vector of indices."""
-        name, index = array_name(place.array), self.part(place.index, part)
-        if place.array.space is d.Space.LOCAL:
-            return f"{name} + {j * self.gang + part * self.width}, {index} * FR_GANG + FR_IOTA"
-        return f"{name} + {j}, {index}"
+    # Loads
 
-    def _is_one_element(self, place: d.Place) -> bool:
-        return place.array.space is not d.Space.LOCAL and self.is_uniform(place.index)
-
-    def _moves_runs(self, place: d.Place, n: int) -> bool:
-        return n > 1 and place.array.space is not d.Space.LOCAL and self.varies(place.index)
-
-    def _if_runs_adjoin(self, place: d.Place, n: int, part: int, lanes: str | None) -> str | None:
-        """The test for moving one block of memory, where a run is whole 32-bit words."""
-        storage, index = place.array.storage, self.part(place.index, part)
-        if not storage.itemsize <= 4 <= n * storage.itemsize:
-            return None
-        self._need("FR_RUNS", storage)
-        return f"if (FR_LIKELY(fr_steps_by({index}, {_of_part(lanes, part)}, {n})))"
-
-    def read(self, step: d.Read, lanes: str | None) -> None:
-        place = step.place
-        if self._moves_runs(place, len(step.results)):
-            self._read_runs(step, lanes)
+    def read(self, step: d.Read) -> None:
+        place, pattern = step.place, self._pattern(step.place, len(step.results))
+        if pattern is _Pattern.RUNS:
+            for part in self._plan.parts:
+                self._read_runs(step, part)
             return
         for j, result in enumerate(step.results):
-            if not self.varies(result):
-                element = f"{array_name(place.array)}[{self._offset(place, lanes)} + {j}ul]"
-                self.define(result, f"{lanes} ? {element} : 0" if lanes else element)
-            else:
-                self._read_vector(result, place, j, lanes)
-
-    def _read_vector(self, result: d.Value, place: d.Place, j: int, lanes: str | None) -> None:
-        kind, run = self._need("FR_MEMORY", place.array.storage), self._run(place, lanes, j)
-
-        def load(part: int) -> str:
-            if not run:
-                return (
-                    f"fr_gather_{kind}({self._scattered(place, part, j)}, {_of_part(lanes, part)})"
-                )
-            if lanes:
-                return f"fr_load_some_{kind}({run(part)}, {_of_part(lanes, part)})"
-            return f"fr_load_{kind}({run(part)})"
-
-        def converted(part: int) -> str:
-            if run and not lanes:
-                return f"(vu32)fr_from_halves(*(const unaligned_u16*)({run(part)}))"
-            return f"(vu32)fr_vhalf_to_float({load(part)})"
-
-        self.define(result, converted if result in self._converted else load)
-
-    def _read_runs(self, step: d.Read, lanes: str | None) -> None:
-        place, n, vector = step.place, len(step.results), f"v{step.results[0].dtype}"
-        name, kind = array_name(place.array), self._need("FR_MEMORY", place.array.storage)
-        for part in self.parts:
-            index, targets = (
-                self.part(place.index, part),
-                [self.part(r, part) for r in step.results],
-            )
-            self.variables.update(dict.fromkeys(targets, vector))
-            take = " ".join(f"{target} = run[{j}];" for j, target in enumerate(targets))
-            if adjoin := self._if_runs_adjoin(place, n, part, lanes):
-                load = f"fr_load_runs_{kind}(run, {name} + {index}[0], {n});"
-                self.line(f"{adjoin} {{ {vector} run[{n}]; {load} {take} }} else")
-            pick = f"fr_pick_runs_{kind}(run, {name}, {index}, {_of_part(lanes, part)}, {n});"
-            self.line(f"{{ {vector} run[{n}]; {pick} {take} }}")
-
-    def write(self, step: d.Write, lanes: str | None) -> None:
-        place = step.place
-        if self._is_one_element(place):  # of the threads that race, the first wins
-            with self.braces(f"if ({lanes})" if lanes else ""):
-                for j, stored in enumerate(step.values):
-                    winner = self.lane(stored, f"fr_first_lane({lanes})" if lanes else "0")
-                    element = f"{array_name(place.array)}[{self._offset(place, lanes)} + {j}ul]"
-                    self.line(f"{element} = {winner};")
-            return
-        kind = self._need("FR_MEMORY", place.array.storage)
-        for part in self.parts:
-            values, some = [self.part(x, part) for x in step.values], _of_part(lanes, part)
-            if self._moves_runs(place, n := len(values)):
-                name, index = array_name(place.array), self.part(place.index, part)
-                run = f"(const v{step.values[0].dtype}[]){{{', '.join(values)}}}"
-                if adjoin := self._if_runs_adjoin(place, n, part, lanes):
-                    self.line(
-                        f"{adjoin} fr_store_runs_{kind}({name} + {index}[0], {run}, {n}); else"
-                    )
-                self.line(f"fr_place_runs_{kind}({name}, {index}, {run}, {some}, {n});")
+            if not self._values.is_varying(result):
+                self._code.assign(self._lanes.operand(result), self._load_scalar(place, j))
                 continue
-            for j, value in enumerate(values):
-                if not (address := self._run(place, lanes, j)):
-                    self.line(
-                        f"fr_scatter_{kind}({self._scattered(place, part, j)}, {value}, {some});"
-                    )
-                elif lanes:
-                    self.line(f"fr_store_some_{kind}({address(part)}, {value}, {some});")
-                else:
-                    self.line(f"fr_store_{kind}({address(part)}, {value});")
+            load = self._load_halves if result in self._values.converted_on_load else self._load
+            for part in self._plan.parts:
+                self._code.assign(self._lanes.part(result, part), load(place, j, part))
 
-    def update(self, step: d.Atomic, lanes: str | None) -> None:
+    def _load_scalar(self, place: d.Place, j: int) -> str:
+        if self._masked:
+            return f"{self._mask(place)} ? {self._element(place, j)} : 0"
+        return self._element(place, j)
+
+    def _load(self, place: d.Place, j: int, part: int) -> str:
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
+            elements = self._base_and_indices(place, j, part)
+            return f"fr_gather_{kind}({elements}, {self._part_mask(place, part)})"
+        address = self._address(place, j, part)
+        if self._masked:
+            return f"fr_load_some_{kind}({address}, {self._part_mask(place, part)})"
+        return f"fr_load_{kind}({address})"
+
+    def _load_halves(self, place: d.Place, j: int, part: int) -> str:
+        """Loads f16 elements, and gives the bits of their f32 values."""
+        self._instantiate("FR_MEMORY", place.array.storage)
+        if not self._masked and self._pattern(place, 1) is _Pattern.CONSECUTIVE:
+            return f"(vu32)fr_from_halves(*(const unaligned_u16*)({self._address(place, j, part)}))"
+        return f"(vu32)fr_vhalf_to_float({self._load(place, j, part)})"
+
+    def _read_runs(self, step: d.Read, part: int) -> None:
+        place, n = step.place, len(step.results)
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
+
+        def into_results(call: str) -> str:
+            targets = (self._lanes.part(result, part) for result in step.results)
+            copies = " ".join(f"{target} = run[{j}];" for j, target in enumerate(targets))
+            return f"{{ v{step.results[0].dtype} run[{n}]; {call}; {copies} }}"
+
+        if test := self._if_runs_adjoin(place, n, part):
+            load = f"fr_load_runs_{kind}(run, {self._first_run(place, part)}, {n})"
+            self._code.line(f"{test} {into_results(load)} else")
+        runs = f"{self._array(place)}, {self._lanes.part(place.index, part)}"
+        pick = f"fr_pick_runs_{kind}(run, {runs}, {self._part_mask(place, part)}, {n})"
+        self._code.line(into_results(pick))
+
+    # Stores
+
+    def write(self, step: d.Write) -> None:
+        place, pattern = step.place, self._pattern(step.place, len(step.values))
+        if pattern is _Pattern.SAME:
+            self._write_scalars(step)
+            return
+        for part in self._plan.parts:
+            if pattern is _Pattern.RUNS:
+                self._write_runs(step, part)
+            else:
+                for j, value in enumerate(step.values):
+                    self._code.line(f"{self._store(place, j, part, value)};")
+
+    def _write_scalars(self, step: d.Write) -> None:
+        """The lanes race for the same elements. The first lane that takes part wins."""
+        place = step.place
+        winner = f"fr_first_lane({self._mask(place)})" if self._masked else "0"
+        with self._code.braces(f"if ({self._mask(place)})" if self._masked else ""):
+            for j, value in enumerate(step.values):
+                self._code.assign(self._element(place, j), self._lanes.lane(value, winner))
+
+    def _store(self, place: d.Place, j: int, part: int, value: d.Operand) -> str:
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
+            args = f"{self._base_and_indices(place, j, part)}, {self._lanes.part(value, part)}"
+            return f"fr_scatter_{kind}({args}, {self._part_mask(place, part)})"
+        args = f"{self._address(place, j, part)}, {self._lanes.part(value, part)}"
+        if self._masked:
+            return f"fr_store_some_{kind}({args}, {self._part_mask(place, part)})"
+        return f"fr_store_{kind}({args})"
+
+    def _write_runs(self, step: d.Write, part: int) -> None:
+        place, n = step.place, len(step.values)
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
+
+        def vectors() -> str:
+            values = ", ".join(self._lanes.part(value, part) for value in step.values)
+            return f"(const v{step.values[0].dtype}[]){{{values}}}"
+
+        if test := self._if_runs_adjoin(place, n, part):
+            store = f"fr_store_runs_{kind}({self._first_run(place, part)}, {vectors()}, {n})"
+            self._code.line(f"{test} {store}; else")
+        args = f"{self._array(place)}, {self._lanes.part(place.index, part)}, {vectors()}"
+        self._code.line(f"fr_place_runs_{kind}({args}, {self._part_mask(place, part)}, {n});")
+
+    # Atomics and prefetches
+
+    def atomic(self, step: d.Atomic) -> None:
         place, kind = step.place, step.result.dtype.name
-        self.instances[f"FR_ATOMIC_{step.op.name}({kind})"] = None
-        is_global = "true" if place.array.space is d.Space.GLOBAL else "false"
-        self.define(
-            step.result,
-            lambda part: (
-                f"fr_atomic_{step.op.name.lower()}_{kind}({self._scattered(place, part)}, "
-                f"{_of_part(lanes, part)}, {is_global}, "
-                f"{self.part(step.operands[0], part)}, {self.part(step.operands[-1], part)})"
-            ),
-        )
+        self._unit.macros[f"FR_ATOMIC_{step.op.name}({kind})"] = None
+
+        def call(part: int) -> str:
+            args = (
+                self._base_and_indices(place, 0, part),
+                self._part_mask(place, part),
+                "true" if place.array.space is d.Space.GLOBAL else "false",
+                self._lanes.part(step.operands[0], part),
+                self._lanes.part(step.operands[-1], part),  # only CAS has a second operand
+            )
+            return f"fr_atomic_{step.op.name.lower()}_{kind}({', '.join(args)})"
+
+        self._lanes.define(step.result, call)
 
     def prefetch(self, step: d.Prefetch) -> None:
-        """A prefetch cannot fault, so it needs no bounds."""
-        index, name = step.place.index, array_name(step.place.array)
-        if self.varies(index):
-            loop = "for (int l = 0; l < FR_GANG; ++l)"
-            self.line(f"{loop} __builtin_prefetch({name} + {self.lane(index, 'l')});")
+        """A prefetch cannot fault, so it needs no bounds check and no mask."""
+        index, array = step.place.index, self._array(step.place)
+        if self._values.is_varying(index):
+            address = f"{array} + {self._lanes.lane(index, 'l')}"
+            self._code.line(f"for (int l = 0; l < FR_GANG; ++l) __builtin_prefetch({address});")
             return
-        elements = self.gang if self.counts(index) else 1
+        elements = self._plan.gang if self._values.is_contiguous(index) else 1
         for lane in range(0, elements, _CACHE_LINE // step.place.array.storage.itemsize):
-            self.line(f"__builtin_prefetch({name} + {self.operand(index)} + {lane});")
+            self._code.line(f"__builtin_prefetch({array} + {self._lanes.operand(index)} + {lane});")
+
+    # Addresses. Each is that of element `j` after the place's index.
+
+    def _array(self, place: d.Place) -> str:
+        return self._code.ref(names.pointer(place.array))
+
+    def _offset(self, place: d.Place) -> str:
+        """Lane 0's index.
+
+        Where every lane passed its check the index is not negative, so it can be zero-extended,
+        which is free. In the masked copy lane 0 may be inactive, and its index negative.
+        """
+        index = self._lanes.operand(place.index)
+        return index if self._masked else self._lanes.cast(unsigned(place.index.dtype), index)
+
+    def _element(self, place: d.Place, j: int) -> str:
+        """The element of a `SAME` access."""
+        return f"{self._array(place)}[{self._offset(place)} + {j}ul]"
+
+    def _address(self, place: d.Place, j: int, part: int) -> str:
+        """Where one part of a `CONSECUTIVE` access starts."""
+        array, offset, lane = self._array(place), self._offset(place), part * self._plan.width
+        if place.array.space is d.Space.LOCAL:
+            return f"{array} + ((i64){offset} + {j}) * FR_GANG + {lane}"
+        return f"{array} + {offset} + {j + lane}"
+
+    def _base_and_indices(self, place: d.Place, j: int, part: int) -> str:
+        """A pointer and a vector of indices, as two arguments. This suits every pattern."""
+        array, index = self._array(place), self._lanes.part(place.index, part)
+        if place.array.space is d.Space.LOCAL:
+            base = j * self._plan.gang + part * self._plan.width
+            return f"{array} + {base}, {index} * FR_GANG + FR_IOTA"
+        return f"{array} + {j}, {index}"
+
+    def _first_run(self, place: d.Place, part: int) -> str:
+        return f"{self._array(place)} + {self._lanes.part(place.index, part)}[0]"
+
+    def _if_runs_adjoin(self, place: d.Place, n: int, part: int) -> str | None:
+        """An `if` that tests whether the lanes' runs of `n` elements form one block of memory.
+
+        None if FR_RUNS cannot move such a block, because it transposes whole 32-bit words.
+        """
+        storage = place.array.storage
+        if not storage.itemsize <= 4 <= n * storage.itemsize:
+            return None
+        self._instantiate("FR_RUNS", storage)
+        index = self._lanes.part(place.index, part)
+        return f"if (FR_LIKELY(fr_steps_by({index}, {self._part_mask(place, part)}, {n})))"
+
+    # Masks
+
+    def _mask(self, place: d.Place) -> str:
+        """The lanes that take part in an access of the masked copy."""
+        masks = names.ACTIVE, *map(names.ok, place.checks)
+        return f"({' & '.join(map(self._code.ref, masks))})"
+
+    def _part_mask(self, place: d.Place, part: int) -> str:
+        return f"FR_PART({self._mask(place)}, {part})" if self._masked else "FR_FULL"
+
+    def _instantiate(self, macro: str, storage: DType) -> str:
+        """Has a macro of memory.h define its functions for a type. Returns their names' suffix."""
+        self._unit.macros[f"{macro}({storage}, {carrier(storage)}, {8 * storage.itemsize})"] = None
+        return storage.name

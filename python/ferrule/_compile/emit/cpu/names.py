@@ -1,0 +1,145 @@
+"""The variables and labels of the generated C, and what each means.
+
+A mask is a u32 with one bit for each lane of the gang. A `number` is a step's position in the
+kernel's body (`Plan.numbers`). Print a `Variable` only through `Function.ref`.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+from ferrule._compile.emit.printer import array_name, type_name, value_name
+from ferrule.ir import _descriptor as d
+
+
+class Variable(NamedTuple):
+    name: str
+    c_type: str
+
+
+# The kernel's own values and arrays
+
+
+def scalar(value: d.Value) -> Variable:
+    """A uniform value, or lane 0 of a contiguous value."""
+    return Variable(value_name(value), type_name(value.dtype))
+
+
+def vector(value: d.Value, part: int) -> Variable:
+    """One native vector of a varying value."""
+    return Variable(f"{value_name(value)}_{part}", f"v{type_name(value.dtype)}")
+
+
+def bits(value: d.Value) -> Variable:
+    """A varying bool as a mask. Only the bools in `Values.with_bits` have this second form."""
+    return Variable(f"{value_name(value)}_bits", "u32")
+
+
+def pointer(array: d.Array) -> Variable:
+    """The array's first element. For a local array, the first element of this gang's copy."""
+    return Variable(array_name(array), f"{array.storage.name}*")
+
+
+def elements(array: d.Array) -> str:
+    """The storage of a static shared array or a local array."""
+    return f"{array_name(array)}_elements"
+
+
+# Masks. The unmasked copy does not update `ACTIVE` or `FAULTED`: it runs only while they are FR_ALL
+# and 0.
+
+ACTIVE = Variable("m", "u32")  # the lanes that run the current statement
+FAULTED = Variable("faulted", "u32")  # the lanes that have failed a check
+# A temporary: the lanes in which a branch's or a loop's condition holds, or a piece's return code.
+TAKEN = Variable("taken", "u32")
+
+
+def ok(check: d.Check) -> Variable:
+    """The lanes that passed the check."""
+    return Variable(f"ok{check.site}", "u32")
+
+
+def waiting(number: int) -> Variable:
+    """The lanes that sit out the current arm of a divergent branch."""
+    return Variable(f"waiting{number}", "u32")
+
+
+def left(number: int) -> Variable:
+    """The lanes that have left a divergent loop, and wait after its end."""
+    return Variable(f"left{number}", "u32")
+
+
+def skipping(number: int) -> Variable:
+    """The lanes that ran `continue` in a divergent loop, and wait for its next iteration."""
+    return Variable(f"skipping{number}", "u32")
+
+
+# Hoisted checks
+
+
+def fewest(loop: d.Repeat, number: int) -> Variable:
+    """The smallest trip count of any lane, in a loop whose count is not uniform."""
+    return Variable(f"fewest{number}", loop.count.dtype.name)
+
+
+def second(check: d.Check) -> Variable:
+    """The check's index in its loop's second iteration, which gives the index's stride."""
+    return Variable(f"second{check.site}", check.index.dtype.name)
+
+
+def proven(number: int) -> Variable:
+    """Whether the checks that were hoisted from a loop pass in every iteration."""
+    return Variable(f"proven{number}", "bool")
+
+
+ROW_PROVEN = Variable("proven", "bool")  # like `proven`, for the entry's loop along x
+
+# Where the gang is. The entry sets these, and no piece reads them.
+
+GROUP = "group"  # the workgroup's FrGroup
+THREAD = "thread"  # in a cooperative kernel: lane 0's flat index in the workgroup
+X = Variable("x", "u64")  # in any other kernel: lane 0's position in the grid, with Y and Z
+Y, Z = "y", "z"
+
+# Pieces
+
+FRAME_STRUCT = "struct FrFrame"  # the variables that several functions use
+FRAME = "frame"  # the pointer to that struct
+
+
+def piece_signature(piece: int) -> str:
+    parameters = f"{FRAME_STRUCT}* restrict {FRAME}, const FrWord* fr_block, FrFault* fr_faults"
+    return f"FR_OUTLINE int fr_piece{piece}({parameters})"
+
+
+def piece_call(piece: int) -> str:
+    return f"fr_piece{piece}({FRAME}, fr_block, fr_faults)"
+
+
+# Labels
+
+MASKED_START = "masked"  # the start of a function's masked copy
+DONE = "done"  # the end of both copies
+
+
+class Point(Enum):
+    """A place within the code of one step."""
+
+    CHECK = "check"  # before a check; numbered by the check's site, not its step
+    IF = "if"  # in a divergent branch, once `TAKEN` is set
+    ELSE = "else"  # after a branch's first arm
+    LOOP = "loop"  # before a loop's test
+    NEXT = "next"  # after a loop's body, where `continue` goes
+    END = "end"  # after a branch's second arm, or after a loop, where `break` goes
+    MET = "met"  # after a divergent branch, a loop or a barrier, with every lane active again
+
+
+class Copy(Enum):
+    """The two copies of a function's steps. A value is the prefix of that copy's labels."""
+
+    UNMASKED = "full"
+    MASKED = "masked"
+
+    def label(self, point: Point, number: int) -> str:
+        return f"{self.value}_{point.value}{number}"

@@ -1,0 +1,106 @@
+"""Assembles a kernel's C file: the settings, the preludes, the declarations and the functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ferrule._compile.emit.cpu import barriers, names
+from ferrule._compile.emit.cpu.entry import print_entry
+from ferrule._compile.emit.cpu.functions import Function, Unit
+from ferrule._compile.emit.cpu.plan import Plan
+from ferrule._compile.emit.writer import Writer
+from ferrule._compile.sources import kernel_source
+from ferrule._dtypes import i64
+from ferrule.ir import _descriptor as d
+
+_PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
+_SERIES = ("exp", "log", "tanh", "sin", "cos", "erf")  # the FR_SERIES functions of math.h
+_MAX_INLINED = 32  # calls to one family of large functions; with more, the family is not inlined
+# A worker's stack has 8 MiB, and also holds the shared arrays and the compiler's spills.
+_MAX_STACK_BYTES = 1 << 20
+_NAMES_PER_LINE = 10
+
+
+def emit(kernel: d.KernelDescriptor, width: int) -> str:
+    """`width` is how many 32-bit lanes a native vector has: 4, 8 or 16."""
+    plan = Plan(kernel, width)
+    unit = _print_functions(plan)
+
+    out = Writer()
+    _define_settings(plan, out)
+    out.lines += [*map(kernel_source, _PRELUDES), *unit.macros, ""]
+    if unit.pieces:
+        with out.braces(names.FRAME_STRUCT, ";"):
+            _declare(unit.frame, out)
+    for number, piece in enumerate(unit.pieces, 1):
+        with out.braces(names.piece_signature(number)):
+            _add_body(piece, out)
+    if plan.gangs > 1:
+        barriers.declare_struct(plan, out)
+    with out.braces("FR_ENTRY"):
+        _allocate_state(plan, unit, out)
+        _add_body(unit.entry, out)
+    return out.text()
+
+
+def _print_functions(plan: Plan) -> Unit:
+    """A first pass makes every variable a local. If functions turn out to share variables, as in a
+    cut kernel, a second pass prints the same code with those variables in the frame."""
+    unit = Unit(frame=[])
+    print_entry(plan, unit)
+    if shared := unit.shared_locals():
+        unit = Unit(frame=shared)
+        print_entry(plan, unit)
+    return unit
+
+
+def _define_settings(plan: Plan, out: Writer) -> None:
+    """The macros that the preludes expect."""
+    out.line(f"#define FR_V {plan.width}")
+    out.line(f"#define FR_GANG {plan.gang}")
+    out.line(f"#define FR_WIDE_INDEX {int(plan.kernel.index is i64)}")
+    steps = list(d.walk(plan.kernel.body))
+    calls = {
+        "MASKED": 0,  # not counted: a masked load or store is small
+        "GATHER": sum(
+            isinstance(s, d.Read | d.Write) and plan.values.is_varying(s.place.index) for s in steps
+        ),
+        "SERIES": sum(isinstance(s, d.Compute) and s.op in _SERIES for s in steps),
+    }
+    is_huge = not all(piece.has_unmasked_copy for piece in plan.pieces)
+    for family, count in calls.items():
+        inlined = not is_huge and count * len(plan.parts) <= _MAX_INLINED
+        out.line(f"#define FR_{family} {'FR_INLINE' if inlined else 'FR_OUTLINE'}")
+
+
+def _allocate_state(plan: Plan, unit: Unit, out: Writer) -> None:
+    """Allocates the local arrays, the paused gangs and the frame: on the stack if they all fit."""
+    local_arrays = [array for array in plan.kernel.arrays if array.space is d.Space.LOCAL]
+    threads = plan.gang * plan.gangs  # those in progress at once; each has its own local arrays
+    state = [(a.storage.name, names.elements(a), a.count * threads) for a in local_arrays]
+    if plan.gangs > 1:
+        state.append((barriers.STRUCT, barriers.ARRAY, plan.gangs))
+    if unit.pieces:
+        state.append((names.FRAME_STRUCT, names.FRAME, 1))
+
+    saved = max(map(len, plan.saved.values()), default=0) * plan.gangs
+    variable_bytes = (saved + len(unit.frame)) * plan.width * i64.itemsize  # an upper bound
+    array_bytes = sum(a.count * a.storage.itemsize for a in local_arrays) * threads
+    macro = "FR_ON_STACK" if variable_bytes + array_bytes <= _MAX_STACK_BYTES else "FR_ON_HEAP"
+    for c_type, name, count in state:
+        out.line(f"{macro}({c_type}, {name}, {count});")
+
+
+def _add_body(function: Function, out: Writer) -> None:
+    _declare(function.locals, out)
+    out.lines += function.lines
+
+
+def _declare(variables: Iterable[names.Variable], out: Writer) -> None:
+    by_type: dict[str, list[str]] = {}
+    for name, c_type in variables:
+        declarator = f"*{name}" if c_type.endswith("*") else name
+        by_type.setdefault(c_type.removesuffix("*"), []).append(declarator)
+    for c_type, declarators in by_type.items():
+        for start in range(0, len(declarators), _NAMES_PER_LINE):
+            out.line(f"{c_type} {', '.join(declarators[start : start + _NAMES_PER_LINE])};")
