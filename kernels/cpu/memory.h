@@ -1,111 +1,145 @@
 // Loads, stores and atomics for generated C, one native vector at a time.
 //
-// An element of type T travels in C, which is at least 32 bits wide. A lane that is not in `lanes`
-// touches no memory, and reads as 0.
+// In the macros, T is an element's type in memory, BITS is its width, and C is its type in a
+// register, which is at least 32 bits wide. `at` has each lane's index, and `lanes` is a mask. A
+// lane that is not in the mask touches no memory, and reads as 0.
 
-// Widening and narrowing
+// Widening from T to C, and narrowing back
 
+// The x86 builtins take 8-bit elements as 16 plain chars.
+typedef FR_VECTOR(char, 16) FrChars;
+
+// A widening is one instruction, or two for 8 bits on NEON, but gcc may compile FR_CONVERT to more.
+// The AVX-512 builtins all take a merge source and a mask, which here selects every lane.
 #if FR_AVX512 && FR_HINT
-#define FR_WIDEN(op, E, x) __builtin_ia32_pmov##op##512_mask((FR_VECTOR(E, 16))(x), (vi32){0}, -1)
-#define FR_WIDEN_8(sign, x) FR_WIDEN(sign##bd, char, x)
-#define FR_WIDEN_16(sign, x) FR_WIDEN(sign##wd, short, x)
-#define FR_NARROW_8(x) __builtin_ia32_pmovdb512_mask((vi32)(x), (FR_VECTOR(char, 16)){0}, -1)
-#define FR_NARROW_16(x) __builtin_ia32_pmovdw512_mask((vi32)(x), (vi16){0}, -1)
-#else
-#if FR_AVX2 && FR_HINT
-#define FR_WIDEN_8(sign, x) \
-  __builtin_ia32_pmov##sign##bd256((FR_VECTOR(char, 16))(FR_VECTOR(u64, 2)){(u64)(x)})
-#define FR_WIDEN_16(sign, x) __builtin_ia32_pmov##sign##wd256((vi16)(x))
+FR_INLINE vi32 fr_widen_i8(vi8 x) {  // vpmovsxbd
+  return __builtin_ia32_pmovsxbd512_mask((FrChars)x, (vi32){0}, FR_FULL);
+}
+FR_INLINE vu32 fr_widen_u8(vu8 x) {  // vpmovzxbd
+  return (vu32)__builtin_ia32_pmovzxbd512_mask((FrChars)x, (vi32){0}, FR_FULL);
+}
+FR_INLINE vi32 fr_widen_i16(vi16 x) {  // vpmovsxwd
+  return __builtin_ia32_pmovsxwd512_mask(x, (vi32){0}, FR_FULL);
+}
+FR_INLINE vu32 fr_widen_u16(vu16 x) {  // vpmovzxwd
+  return (vu32)__builtin_ia32_pmovzxwd512_mask((vi16)x, (vi32){0}, FR_FULL);
+}
+#elif FR_AVX2 && FR_HINT
+// vpmovsxbd and vpmovzxbd read their 8 bytes from the low half of a 16-byte register.
+#define FR_IN_LOW_HALF(x) ((FrChars)(FR_VECTOR(u64, 2)){(u64)(x)})
+FR_INLINE vi32 fr_widen_i8(vi8 x) { return __builtin_ia32_pmovsxbd256(FR_IN_LOW_HALF(x)); }
+FR_INLINE vu32 fr_widen_u8(vu8 x) { return (vu32)__builtin_ia32_pmovzxbd256(FR_IN_LOW_HALF(x)); }
+FR_INLINE vi32 fr_widen_i16(vi16 x) { return __builtin_ia32_pmovsxwd256(x); }
+FR_INLINE vu32 fr_widen_u16(vu16 x) { return (vu32)__builtin_ia32_pmovzxwd256((vi16)x); }
 #elif FR_NEON && FR_HINT
-#define FR_EXTEND_sx "sxtl"
-#define FR_EXTEND_zx "uxtl"
-#define FR_EXTEND(sign, shapes, x)                          \
-  ({                                                        \
-    vi32 wide;                                              \
-    __asm__(FR_EXTEND_##sign shapes : "=w"(wide) : "w"(x)); \
-    wide;                                                   \
+// sxtl and uxtl double the width of the elements in a register's low half.
+#define FR_EXTEND(instruction, x)               \
+  ({                                            \
+    vi32 wide;                                  \
+    __asm__(instruction : "=w"(wide) : "w"(x)); \
+    wide;                                       \
   })
-#define FR_WIDEN_16(sign, x) FR_EXTEND(sign, " %0.4s, %1.4h", x)
-#define FR_WIDEN_8(sign, x) FR_WIDEN_16(sign, FR_EXTEND(sign, " %0.8h, %1.8b", (u32)(x)))
+FR_INLINE vi32 fr_widen_i8(vi8 x) {
+  return FR_EXTEND("sxtl %0.4s, %1.4h", FR_EXTEND("sxtl %0.8h, %1.8b", (u32)x));
+}
+FR_INLINE vu32 fr_widen_u8(vu8 x) {
+  return (vu32)FR_EXTEND("uxtl %0.4s, %1.4h", FR_EXTEND("uxtl %0.8h, %1.8b", (u32)x));
+}
+FR_INLINE vi32 fr_widen_i16(vi16 x) { return FR_EXTEND("sxtl %0.4s, %1.4h", x); }
+FR_INLINE vu32 fr_widen_u16(vu16 x) { return (vu32)FR_EXTEND("uxtl %0.4s, %1.4h", x); }
 #else
-#define FR_WIDEN_8(sign, x) FR_CONVERT(x, vi32)
-#define FR_WIDEN_16(sign, x) FR_CONVERT(x, vi32)
+FR_INLINE vi32 fr_widen_i8(vi8 x) { return FR_CONVERT(x, vi32); }
+FR_INLINE vu32 fr_widen_u8(vu8 x) { return (vu32)FR_CONVERT(x, vi32); }
+FR_INLINE vi32 fr_widen_i16(vi16 x) { return FR_CONVERT(x, vi32); }
+FR_INLINE vu32 fr_widen_u16(vu16 x) { return (vu32)FR_CONVERT(x, vi32); }
 #endif
-#define FR_NARROW_8(x) FR_CONVERT(FR_CONVERT(x, vi16), vi8)
-#define FR_NARROW_16(x) FR_CONVERT(x, vi16)
-#endif
-#define FR_WIDEN_32(sign, x) x
-#define FR_WIDEN_64(sign, x) x
-#define FR_NARROW_32(x) x
-#define FR_NARROW_64(x) x
 
-// Consecutive elements, some lanes only
+#if FR_AVX512 && FR_HINT  // vpmovdb and vpmovdw truncate in one instruction
+#define FR_LOW_8_BITS(x) __builtin_ia32_pmovdb512_mask((vi32)(x), (FrChars){0}, FR_FULL)
+#define FR_LOW_16_BITS(x) __builtin_ia32_pmovdw512_mask((vi32)(x), (vi16){0}, FR_FULL)
+#else
+#define FR_LOW_8_BITS(x) FR_CONVERT(FR_CONVERT(x, vi16), vi8)
+#define FR_LOW_16_BITS(x) FR_CONVERT(x, vi16)
+#endif
+FR_INLINE vi8 fr_narrow_i8(vi32 x) { return (vi8)FR_LOW_8_BITS(x); }
+FR_INLINE vu8 fr_narrow_u8(vu32 x) { return (vu8)FR_LOW_8_BITS(x); }
+FR_INLINE vi16 fr_narrow_i16(vi32 x) { return (vi16)FR_LOW_16_BITS(x); }
+FR_INLINE vu16 fr_narrow_u16(vu32 x) { return (vu16)FR_LOW_16_BITS(x); }
+
+#define FR_SAME_IN_REGISTERS(T)                     \
+  FR_INLINE v##T fr_widen_##T(v##T x) { return x; } \
+  FR_INLINE v##T fr_narrow_##T(v##T x) { return x; }
+FR_SAME_IN_REGISTERS(i32)
+FR_SAME_IN_REGISTERS(u32)
+FR_SAME_IN_REGISTERS(f32)
+FR_SAME_IN_REGISTERS(i64)
+FR_SAME_IN_REGISTERS(u64)
+
+// Consecutive elements under a mask
+//
+// FR_MOVES_AT_ONCE says whether a vector instruction can move exactly the lanes in the mask. If so,
+// FR_LOAD_AT_ONCE gives the vector, and FR_STORE_AT_ONCE stores it. If not, the caller goes lane by
+// lane.
 
 #if FR_AVX512
-#define FR_LOAD_SOME(T, BITS, p, lanes, x) \
-  if (BITS < 64) {                         \
-    FR_LOAD_##BITS(p, lanes, x);           \
-  } else
-#define FR_STORE_SOME(T, BITS, p, lanes, x) \
-  if (BITS < 64) {                          \
-    FR_STORE_##BITS(p, lanes, x);           \
-  } else
-#define FR_MASKED_LOAD(op, E, p, lanes, x) \
-  x = (__typeof__(x))__builtin_ia32_loaddqu##op##_mask((const void*)p, (FR_VECTOR(E, 16)){0}, lanes)
-#define FR_MASKED_STORE(op, E, p, lanes, x) \
-  __builtin_ia32_storedqu##op##_mask((void*)p, (FR_VECTOR(E, 16))x, lanes)
-#define FR_LOAD_8(...) FR_MASKED_LOAD(qi128, char, __VA_ARGS__)
-#define FR_LOAD_16(...) FR_MASKED_LOAD(hi256, short, __VA_ARGS__)
-#define FR_LOAD_32(...) FR_MASKED_LOAD(si512, int, __VA_ARGS__)
-#define FR_LOAD_64(...)
-#define FR_STORE_8(...) FR_MASKED_STORE(qi128, char, __VA_ARGS__)
-#define FR_STORE_16(...) FR_MASKED_STORE(hi256, short, __VA_ARGS__)
-#define FR_STORE_32(...) FR_MASKED_STORE(si512, int, __VA_ARGS__)
-#define FR_STORE_64(...)
+// vmovdqu8, vmovdqu16 and vmovdqu32 take a mask register, and never fault on a lane that is masked
+// off. Sixteen 64-bit lanes do not fit one register, so they always go lane by lane.
+#define FR_MOVES_AT_ONCE(BITS, lanes) (BITS < 64)
+#define FR_LOAD_AT_ONCE(T, BITS, p, lanes) ((v##T)fr_masked_load_##BITS(p, lanes))
+#define FR_STORE_AT_ONCE(T, BITS, p, lanes, x) fr_masked_store_##BITS(p, lanes, (vi##BITS)(x))
+FR_INLINE vi8 fr_masked_load_8(const void* p, u32 lanes) {
+  return (vi8)__builtin_ia32_loaddquqi128_mask(p, (FrChars){0}, lanes);
+}
+FR_INLINE vi16 fr_masked_load_16(const void* p, u32 lanes) {
+  return __builtin_ia32_loaddquhi256_mask(p, (vi16){0}, lanes);
+}
+FR_INLINE vi32 fr_masked_load_32(const void* p, u32 lanes) {
+  return __builtin_ia32_loaddqusi512_mask(p, (vi32){0}, lanes);
+}
+FR_INLINE void fr_masked_store_8(void* p, u32 lanes, vi8 x) {
+  __builtin_ia32_storedquqi128_mask(p, (FrChars)x, lanes);
+}
+FR_INLINE void fr_masked_store_16(void* p, u32 lanes, vi16 x) {
+  __builtin_ia32_storedquhi256_mask(p, x, lanes);
+}
+FR_INLINE void fr_masked_store_32(void* p, u32 lanes, vi32 x) {
+  __builtin_ia32_storedqusi512_mask(p, x, lanes);
+}
+// Never called. They let the dead branch for 64 bits compile.
+FR_INLINE vi64 fr_masked_load_64(const void* p, u32 lanes) { __builtin_trap(); }
+FR_INLINE void fr_masked_store_64(void* p, u32 lanes, vi64 x) { __builtin_trap(); }
 #else
-#define FR_LOAD_SOME(T, BITS, p, lanes, x) \
-  if (lanes == FR_FULL) {                  \
-    x = *(const unaligned_##T*)p;          \
-  } else
-#define FR_STORE_SOME(T, BITS, p, lanes, x) \
-  if (lanes == FR_FULL) {                   \
-    *(unaligned_##T*)p = x;                 \
-  } else
+// A plain unaligned move, which serves only if the mask has every lane.
+#define FR_MOVES_AT_ONCE(BITS, lanes) (lanes == FR_FULL)
+#define FR_LOAD_AT_ONCE(T, BITS, p, lanes) (*(const unaligned_##T*)p)
+#define FR_STORE_AT_ONCE(T, BITS, p, lanes, x) (*(unaligned_##T*)p = (x))
 #endif
 
+// Indices
+
+// A loop in which `l` is each lane of the mask in turn. `rest &= rest - 1` clears the lowest bit.
 #define FR_FOR_LANES(l, lanes) \
-  for (u32 rest = (lanes), l; rest && (l = fr_first_lane(rest), 1); rest &= rest - 1)
-#define FR_IOTA ((vindex){FR_EACH(FR_FROM, 0)})
+  for (u32 rest = (lanes), l; rest && (l = fr_first_lane(rest), true); rest &= rest - 1)
+#define FR_IOTA ((vindex){FR_EACH(FR_FROM, 0)})  // 0, 1, 2, ...
 
 // Whether every lane is active, and lane l has index `at[0] + l * stride`.
 FR_INLINE bool fr_steps_by(vindex at, u32 lanes, int stride) {
-  const vindex off = at - FR_IOTA * stride - at[0];
-  return (lanes & fr_bits(FR_CONVERT(off | off >> 8 * FR_WIDE_INDEX * 4, vi32) == 0)) == FR_FULL;
+  const vindex error = at - FR_IOTA * stride - at[0];
+  // A 64-bit lane is zero if the OR of its halves is, and 32-bit lanes are quicker to compare.
+  enum { kHighHalf = FR_WIDE_INDEX ? 32 : 0 };
+  return (lanes & fr_bits(FR_CONVERT(error | error >> kHighHalf, vi32) == 0)) == FR_FULL;
 }
 
-// When each thread moves n consecutive words and the threads' runs adjoin, the gang moves one block
-// of memory and transposes it: log2(n) rounds of splitting even words from odd, or of merging them.
-
-#define FR_ALTERNATE(lane, first) (2 * (lane) + (first))
-#define FR_MERGED(lane, half) ((lane) / 2 + (lane) % 2 * FR_V + (half) * FR_V / 2)
-
-FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
-  FR_UNROLL for (int round = 0; round < __builtin_ctz(n); ++round) {
-    vu32 next[16];
-    FR_UNROLL for (int j = 0; j < n / 2; ++j) {
-      if (split) {
-        next[j] = FR_SHUFFLE(words[2 * j], words[2 * j + 1], FR_ALTERNATE, 0);
-        next[j + n / 2] = FR_SHUFFLE(words[2 * j], words[2 * j + 1], FR_ALTERNATE, 1);
-      } else {
-        next[2 * j] = FR_SHUFFLE(words[j], words[j + n / 2], FR_MERGED, 0);
-        next[2 * j + 1] = FR_SHUFFLE(words[j], words[j + n / 2], FR_MERGED, 1);
-      }
-    }
-    FR_UNROLL for (int j = 0; j < n; ++j) words[j] = next[j];
-  }
-}
-
-// The emitter instantiates this for each element type that a kernel has.
+// Loads and stores. The emitter instantiates FR_MEMORY for each element type that a kernel
+// accesses.
+//
+//   fr_load, fr_store            consecutive elements, in every lane
+//   fr_load_some, fr_store_some  consecutive elements, under a mask
+//   fr_pick, fr_place            any indices, lane by lane
+//   fr_gather, fr_scatter        any indices, with a fast path if they turn out to be consecutive
+//                                or, for a gather, all equal
+//   fr_pick_runs, fr_place_runs  a run of n consecutive elements for each lane, lane by lane; x[j]
+//                                has element j of every lane's run
 #define FR_MEMORY(T, C, BITS)                                                               \
   FR_INLINE v##C fr_load_##T(const T* p) { return fr_widen_##T(*(const unaligned_##T*)p); } \
   FR_INLINE void fr_store_##T(T* p, v##C x) { *(unaligned_##T*)p = fr_narrow_##T(x); }      \
@@ -129,11 +163,19 @@ FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
                                                                                             \
   FR_MASKED v##C fr_load_some_##T(const T* p, u32 lanes) {                                  \
     v##T x;                                                                                 \
-    FR_LOAD_SOME(T, BITS, p, lanes, x) return fr_pick_##T(p, FR_IOTA, lanes);               \
+    if (FR_MOVES_AT_ONCE(BITS, lanes)) {                                                    \
+      x = FR_LOAD_AT_ONCE(T, BITS, p, lanes);                                               \
+    } else {                                                                                \
+      return fr_pick_##T(p, FR_IOTA, lanes);                                                \
+    }                                                                                       \
     return fr_widen_##T(x);                                                                 \
   }                                                                                         \
   FR_MASKED void fr_store_some_##T(T* p, v##C x, u32 lanes) {                               \
-    FR_STORE_SOME(T, BITS, p, lanes, fr_narrow_##T(x)) fr_place_##T(p, FR_IOTA, x, lanes);  \
+    if (FR_MOVES_AT_ONCE(BITS, lanes)) {                                                    \
+      FR_STORE_AT_ONCE(T, BITS, p, lanes, fr_narrow_##T(x));                                \
+    } else {                                                                                \
+      fr_place_##T(p, FR_IOTA, x, lanes);                                                   \
+    }                                                                                       \
   }                                                                                         \
                                                                                             \
   FR_GATHER v##C fr_gather_##T(const T* p, vindex at, u32 lanes) {                          \
@@ -141,7 +183,11 @@ FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
     return fr_steps_by(at, lanes, 0) ? fr_splat_##C(p[at[0]]) : fr_pick_##T(p, at, lanes);  \
   }                                                                                         \
   FR_GATHER void fr_scatter_##T(T* p, vindex at, v##C x, u32 lanes) {                       \
-    fr_steps_by(at, lanes, 1) ? fr_store_##T(p + at[0], x) : fr_place_##T(p, at, x, lanes); \
+    if (fr_steps_by(at, lanes, 1)) {                                                        \
+      fr_store_##T(p + at[0], x);                                                           \
+    } else {                                                                                \
+      fr_place_##T(p, at, x, lanes);                                                        \
+    }                                                                                       \
   }                                                                                         \
                                                                                             \
   FR_OUTLINE void fr_pick_runs_##T(v##C* x, const T* p, vindex at, u32 lanes, int n) {      \
@@ -151,44 +197,75 @@ FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
     FR_FOR_LANES(l, lanes) for (int j = 0; j < n; ++j) p[at[l] + j] = x[j][l];              \
   }
 
-// Runs of n elements, for types of at most 32 bits where a run fills whole words.
-#define FR_RUNS(T, C, BITS)                                                                  \
-  FR_INLINE void fr_load_runs_##T(v##C* x, const T* p, int n) {                              \
-    enum { kPacked = 32 / BITS };                                                            \
-    vu32 words[16];                                                                          \
-    FR_UNROLL for (int j = 0; j < n / kPacked; ++j) words[j] = ((const unaligned_u32*)p)[j]; \
-    fr_transpose(words, n / kPacked, true);                                                  \
-    FR_UNROLL for (int j = 0; j < n; ++j) {                                                  \
-      const vu32 top = words[j / kPacked] << (32 - BITS * (j % kPacked + 1));                \
-      x[j] = (T) - 1 < 0 ? (v##C)((vi32)top >> (32 - BITS)) : (v##C)(top >> (32 - BITS));    \
-    }                                                                                        \
-  }                                                                                          \
-  FR_INLINE void fr_store_runs_##T(T* p, const v##C* x, int n) {                             \
-    enum { kPacked = 32 / BITS };                                                            \
-    vu32 words[16];                                                                          \
-    FR_UNROLL for (int j = 0; j < n; ++j) {                                                  \
-      const vu32 field = ((vu32)x[j] & ~0u >> (32 - BITS)) << BITS * (j % kPacked);          \
-      words[j / kPacked] = j % kPacked ? words[j / kPacked] | field : field;                 \
-    }                                                                                        \
-    fr_transpose(words, n / kPacked, false);                                                 \
-    FR_UNROLL for (int j = 0; j < n / kPacked; ++j)((unaligned_u32*)p)[j] = words[j];        \
+// Runs that adjoin
+//
+// If each lane's run starts where that of the lane before ends, the runs form one block of memory.
+// The gang then moves the block with whole-vector accesses, and transposes it in registers.
+
+enum {
+  kFrWordBits = 32,     // the transposition moves u32 words
+  kFrMaxRunWords = 16,  // a run has at most 16 elements, of at most one word each
+};
+
+// Shuffle patterns over two vectors, whose lanes are numbered from 0 to 2 * FR_V - 1.
+// The even lanes if `first` is 0, and the odd lanes if it is 1.
+#define FR_ALTERNATE(lane, first) (2 * (lane) + (first))
+// The two vectors' low halves interleaved if `half` is 0, and their high halves if it is 1.
+#define FR_MERGED(lane, half) ((lane) / 2 + (lane) % 2 * FR_V + (half) * FR_V / 2)
+
+// With `split`, turns n vectors in memory order into vectors in which words[j] has word j of every
+// lane's run, by log2(n) rounds of separating even words from odd. Without, does the reverse.
+FR_INLINE void fr_transpose(vu32* words, int n, bool split) {
+  FR_UNROLL for (int round = 0; round < __builtin_ctz(n); ++round) {
+    vu32 next[kFrMaxRunWords];
+    FR_UNROLL for (int j = 0; j < n / 2; ++j) {
+      if (split) {
+        next[j] = FR_SHUFFLE(words[2 * j], words[2 * j + 1], FR_ALTERNATE, 0);
+        next[j + n / 2] = FR_SHUFFLE(words[2 * j], words[2 * j + 1], FR_ALTERNATE, 1);
+      } else {
+        next[2 * j] = FR_SHUFFLE(words[j], words[j + n / 2], FR_MERGED, 0);
+        next[2 * j + 1] = FR_SHUFFLE(words[j], words[j + n / 2], FR_MERGED, 1);
+      }
+    }
+    FR_UNROLL for (int j = 0; j < n; ++j) words[j] = next[j];
+  }
+}
+
+#define FR_IS_SIGNED(T) ((T)(-1) < 0)
+
+// For types of at most 32 bits, and runs of n elements that fill whole words. A narrow element is
+// loaded by shifting it to the top of its word and back down, which extends it with its sign or
+// with zeros.
+#define FR_RUNS(T, C, BITS)                                                                   \
+  FR_INLINE void fr_load_runs_##T(v##C* x, const T* p, int n) {                               \
+    enum { kPerWord = kFrWordBits / BITS, kOtherBits = kFrWordBits - BITS };                  \
+    vu32 words[kFrMaxRunWords];                                                               \
+    FR_UNROLL for (int j = 0; j < n / kPerWord; ++j) words[j] = ((const unaligned_u32*)p)[j]; \
+    fr_transpose(words, n / kPerWord, true);                                                  \
+    FR_UNROLL for (int j = 0; j < n; ++j) {                                                   \
+      const vu32 top = words[j / kPerWord] << (kFrWordBits - BITS * (j % kPerWord + 1));      \
+      x[j] = FR_IS_SIGNED(T) ? (v##C)((vi32)top >> kOtherBits) : (v##C)(top >> kOtherBits);   \
+    }                                                                                         \
+  }                                                                                           \
+  FR_INLINE void fr_store_runs_##T(T* p, const v##C* x, int n) {                              \
+    enum { kPerWord = kFrWordBits / BITS, kOtherBits = kFrWordBits - BITS };                  \
+    vu32 words[kFrMaxRunWords];                                                               \
+    FR_UNROLL for (int j = 0; j < n; ++j) {                                                   \
+      const vu32 field = ((vu32)x[j] & (~0u >> kOtherBits)) << (BITS * (j % kPerWord));       \
+      words[j / kPerWord] = j % kPerWord ? words[j / kPerWord] | field : field;               \
+    }                                                                                         \
+    fr_transpose(words, n / kPerWord, false);                                                 \
+    FR_UNROLL for (int j = 0; j < n / kPerWord; ++j) { ((unaligned_u32*)p)[j] = words[j]; }   \
   }
 
-#define FR_ELEMENT(T, C, BITS, sign)                                             \
-  FR_INLINE v##C fr_widen_##T(v##T x) { return (v##C)FR_WIDEN_##BITS(sign, x); } \
-  FR_INLINE v##T fr_narrow_##T(v##C x) { return (v##T)FR_NARROW_##BITS(x); }
-FR_ELEMENT(i8, i32, 8, sx)
-FR_ELEMENT(u8, u32, 8, zx)
-FR_ELEMENT(i16, i32, 16, sx)
-FR_ELEMENT(u16, u32, 16, zx)
-FR_ELEMENT(i32, i32, 32, sx)
-FR_ELEMENT(u32, u32, 32, zx)
-FR_ELEMENT(f32, f32, 32, zx)
-FR_ELEMENT(i64, i64, 64, sx)
-FR_ELEMENT(u64, u64, 64, zx)
-
-// Atomics go lane by lane, and neighbours with one index share one exchange. One worker runs a
-// whole workgroup, so shared memory needs no locked instruction.
+// Atomics
+//
+// They go lane by lane, and return each lane's old value. Successive active lanes with the same
+// index are combined into one compare-and-swap, which is skipped if it would change nothing. One
+// worker runs a whole workgroup, so only `global` memory needs that locked instruction.
+//
+// UPDATED is an element's new value, from `old` and the lane's operands: x from `first`, and y from
+// `last`.
 
 #define FR_ATOMIC(NAME, T, UPDATED)                                                           \
   FR_OUTLINE v##T fr_atomic_##NAME##_##T(T* p, vindex at, u32 lanes, bool global, v##T first, \
@@ -199,7 +276,8 @@ FR_ELEMENT(u64, u64, 64, zx)
       T seen, old;                                                                            \
       __atomic_load(p + index, &seen, __ATOMIC_RELAXED);                                      \
       do {                                                                                    \
-        old = seen, rest = lanes;                                                             \
+        old = seen;                                                                           \
+        rest = lanes;                                                                         \
         for (int l; rest && at[l = fr_first_lane(rest)] == index; rest &= rest - 1) {         \
           const T x = first[l], y = last[l];                                                  \
           olds[l] = old;                                                                      \
