@@ -46,7 +46,8 @@ FR_INLINE FrGroup fr_group_at(const FrWord* block, FrWord flat) {
   return group;
 }
 
-// Moves on by `n` workgroups, which must not pass the end of the row.
+// Moves `group` on by `n` workgroups along x. It may reach the end of its row, and then wraps to
+// the next row, but must not pass that end.
 FR_INLINE void fr_advance(FrGroup* group, unsigned n) {
   if ((group->id[0] += n) < group->count[0]) return;
   group->id[0] = 0;

@@ -1,6 +1,6 @@
 // Float functions for generated C: `fr_name` on one value, and `fr_vname` on a vector.
 //
-// Both forms give the same bits, so a result does not depend on whether threads share its operand.
+// Both forms give the same bits, so a result does not depend on whether its operand is uniform.
 
 FR_INLINE f32 fr_from_bits(u32 bits) { return fr_word_as_float(bits); }
 FR_INLINE u32 fr_to_bits(f32 x) { return ((vu32)fr_splat_f32(x))[0]; }
@@ -22,7 +22,7 @@ FR_INLINE u32 fr_to_bits(f32 x) { return ((vu32)fr_splat_f32(x))[0]; }
 #define FR_BY_LANE(x, call)                             \
   FR_UNROLL for (int l = 0; l < FR_V; ++l) x[l] = call; \
   return x
-#define FR_ROUND_AS_SET 4  // the x86 rounding operand
+#define FR_ROUND_AS_SET 4  // _MM_FROUND_CUR_DIRECTION: round as MXCSR says
 
 FR_INLINE vf32 fr_vabs(vf32 x) { return (vf32)((vu32)x & 0x7fffffff); }
 FR_INLINE vf32 fr_flip_by(vf32 x, vu32 sign) { return (vf32)((vu32)x ^ (sign & 0x80000000)); }
@@ -51,6 +51,7 @@ FR_INLINE vf32 fr_vsqrt(vf32 x) {
 #endif
 }
 
+// On x86, the immediate 9 means: round down, and raise no inexact exception.
 FR_INLINE vf32 fr_vfloor(vf32 x) {
 #if FR_AVX512
   __asm__("vrndscaleps $9, %0, %0" : "+v"(x));
@@ -119,14 +120,15 @@ FR_INLINE vu32 fr_vfloat_to_half(vf32 x) {
   const vf32 size = fr_vabs(x);
   const vu32 rebiased = (vu32)size - (112u << 23);
   const vu32 normal = (rebiased + 0xfff + (rebiased >> 13 & 1)) >> 13;
-  const vu32 subnormal = (vu32)(size + 0.5f) & 0x7ff;  // 0.5's last place is half's smallest step
+  const vu32 subnormal = (vu32)(size + 0.5f) & 0x7ff;  // 0.5's ulp is f16's smallest subnormal
   vu32 bits = fr_select_u32(size < 0x1p-14f, subnormal, normal);
   bits = fr_select_u32(size >= 65520.0f, fr_splat_u32(0x7c00), bits);
   return fr_select_u32(x != x, fr_splat_u32(0x7e00), bits) | ((vu32)x >> 16 & 0x8000);
 #endif
 }
 
-// Transcendental functions. Each reduces its argument to where a short series is exact to f32.
+// Transcendental functions. Each reduces its argument to a range in which a short series has f32
+// accuracy.
 
 #define FR_POLYNOMIAL(x, ...) \
   fr_horner(x, (const f32[]){__VA_ARGS__}, sizeof((const f32[]){__VA_ARGS__}) / sizeof(f32))
@@ -138,7 +140,7 @@ FR_INLINE vf32 fr_horner(vf32 x, const f32* c, int n) {
   return sum;
 }
 
-// Rounds `x * scale` to the nearest whole number, which it gives in both types.
+// Rounds `x * scale` to the nearest integer. Returns that as a float, and stores it in `whole`.
 FR_INLINE vf32 fr_nearest(vf32 x, f32 scale, vi32* whole) {
   const vf32 no_fraction = fr_splat_f32(0x1.8p23f);
   const vf32 sum = fr_vfma(x, fr_splat_f32(scale), no_fraction);
@@ -160,12 +162,13 @@ FR_INLINE vf32 fr_exp_fraction(vf32 x, vi32* k) {
 }
 
 FR_SERIES vf32 fr_vexp(vf32 x) {
-  // Masked scores are -inf. They skip the underflow, which is slow on some processors.
+  // Attention's masked scores are -inf, so a result of 0 is common. Those lanes compute exp(0)
+  // instead, because an underflow is slow on some processors.
   const vbool vanishes = x < -104.0f;
   x = fr_select_f32(vanishes, fr_splat_f32(0), fr_select_f32(x > 89.0f, fr_splat_f32(89), x));
   vi32 k;
   const vf32 y = 1.0f + fr_exp_fraction(x, &k);
-  // In two steps, since 2^k itself may be out of range.
+  // Scales by 2^k in two steps, since 2^k itself may be out of range.
   return fr_select_f32(vanishes, fr_splat_f32(0), y * fr_two_to(k >> 1) * fr_two_to(k - (k >> 1)));
 }
 
@@ -192,6 +195,7 @@ FR_SERIES vf32 fr_vlog(vf32 x) {
   return fr_select_f32(x < __builtin_inff(), y, x);
 }
 
+// Replaces the given lanes of y with libm's result, where x is too large for fr_sine's reduction.
 FR_OUTLINE vf32 fr_far_sine(vf32 y, vf32 x, u32 lanes, int quarters) {
   for (; lanes; lanes &= lanes - 1) {
     const int l = fr_first_lane(lanes);
@@ -220,8 +224,8 @@ FR_INLINE vf32 fr_sine(vf32 x, int quarters) {
 FR_SERIES vf32 fr_vsin(vf32 x) { return fr_sine(x, 0); }
 FR_SERIES vf32 fr_vcos(vf32 x) { return fr_sine(x, 1); }
 
-// Chebyshev fits: of erf(x) / x - 1 in x^2 up to 1, and of log(1 - erf(x)) in x - 1 from there
-// to 4.
+// Two Chebyshev fits. For |x| < 1, erf(x) / x - 1 is a polynomial in x^2. From 1 to 4,
+// log(1 - erf(x)) is a polynomial in x - 1.
 FR_SERIES vf32 fr_verf(vf32 x) {
   const vf32 size = fr_vabs(x), t = fr_select_f32(size > 4.0f, fr_splat_f32(4), size) - 1.0f;
   const vf32 near =

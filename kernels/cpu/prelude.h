@@ -1,10 +1,12 @@
 // Vectors and masks for generated C. It includes nothing: immintrin.h alone takes longer to compile
 // than most kernels.
 //
-// A gang is FR_GANG threads that run in lockstep, as FR_PARTS native vectors of FR_V lanes. The
-// emitter defines both, FrIndex's width, and whether FR_MASKED, FR_GATHER and FR_SERIES functions
-// are inlined. A per-thread bool is a vi32 of 0 and -1, and a set of lanes is a bit mask. Each
-// primitive has a plain form; those for one instruction set only add speed.
+// A gang is FR_GANG threads that run in lockstep, as FR_PARTS native vectors (parts) of FR_V lanes.
+// A per-thread bool is a vi32 of 0 and -1, and a mask is a u32 with a bit for each lane. Every
+// primitive has a portable form; a form for one instruction set only adds speed. See docs/cpu.md.
+//
+// Before this file, the emitter defines FR_V, FR_GANG and FR_WIDE_INDEX (whether indices have 64
+// bits). It also defines FR_MASKED, FR_GATHER and FR_SERIES, each as FR_INLINE or FR_OUTLINE.
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -40,12 +42,13 @@ typedef vi32 vindex;
 #define FR_AVX512 (FR_V == 16 && __AVX512BW__ && __AVX512DQ__ && __AVX512VL__)
 #define FR_AVX2 (FR_V == 8 && __AVX2__ && __FMA__ && __F16C__)
 #define FR_NEON (FR_V == 4 && __aarch64__)
-// clang finds the right instruction for a conversion or a loop over lanes; gcc must be told.
+// Whether to name instructions by builtins or asm. gcc needs that for a conversion or a loop over
+// lanes, where clang finds the right instruction itself.
 #define FR_HINT (!__clang__)
 
 #define FR_PARTS (FR_GANG / FR_V)
-#define FR_ALL (~0u >> (32 - FR_GANG))
-#define FR_FULL ((1u << FR_V) - 1)
+#define FR_ALL (~0u >> (32 - FR_GANG))  // the mask of a whole gang
+#define FR_FULL ((1u << FR_V) - 1)      // the mask of a whole part
 #define FR_PART(lanes, part) ((lanes) >> (part) * FR_V & FR_FULL)
 #define FR_OUTLINE static __attribute__((noinline, unused))
 #define FR_LIKELY(x) __builtin_expect(!!(x), 1)
@@ -61,7 +64,7 @@ typedef vi32 vindex;
     x = hidden;                          \
   })
 
-// F(lane, x) for each lane.
+// FR_EACH(F, x) is the list F(0, x), F(1, x), ... with an item for each lane of a part.
 #define FR_EACH4(F, x, n) F(n, x), F(n + 1, x), F(n + 2, x), F(n + 3, x)
 #if FR_V == 4
 #define FR_EACH(F, x) FR_EACH4(F, x, 0)
@@ -84,10 +87,10 @@ typedef vi32 vindex;
                                           (vi64){FR_EACH(F, x)}))
 #endif
 
-// One thread's value, given the parts.
+// One lane of a varying value, whose parts are the last arguments.
 #define FR_LANE(T, lane, ...) (((const T*)(const v##T[]){__VA_ARGS__})[lane])
 
-// Sets of lanes
+// Masks. fr_bits makes one part's mask from a vbool, and fr_lanes does the reverse.
 
 FR_INLINE u32 fr_bits(vbool x) {
 #if FR_AVX512
@@ -112,8 +115,9 @@ FR_INLINE vbool fr_lanes(u32 bits) {
 FR_INLINE u32 fr_first_lanes(u64 n) { return n >= FR_GANG ? FR_ALL : (1u << n) - 1; }
 FR_INLINE int fr_first_lane(u32 lanes) { return __builtin_ctz(lanes); }
 
-// Which lanes of `base + lane`, which wraps, equal `n` or are below it. All are, if `base` is below
-// `fr_room(n)`.
+// Compares the contiguous value `base + lane`, which may wrap around, with the scalar `n`. fr_equal
+// and fr_below give the mask of the lanes in which it is == n and < n. If `base < fr_room(n)`,
+// every lane is below n. The signed forms add SIGN, which maps signed order onto unsigned order.
 #define FR_COUNTING(S, U, SIGN)                                                                 \
   FR_INLINE u32 fr_equal_##U(U base, U n) { return n - base < FR_GANG ? 1u << (n - base) : 0; } \
   FR_INLINE U fr_room_##U(U n) { return n - (n < FR_GANG - 1 ? n : FR_GANG - 1); }              \
@@ -142,6 +146,7 @@ FR_VALUES(i64, vi64)
 FR_VALUES(u64, vi64)
 FR_INLINE vbool fr_splat_bool(bool x) { return fr_splat_i32(-(i32)x); }
 #define fr_select_bool fr_select_i32
+// One part of the contiguous value `base + lane`.
 #define FR_COUNT(T, base, part) (fr_splat_##T(base) + (v##T){FR_EACH(FR_FROM, (part) * FR_V)})
 
 // 64-bit lanes span two registers, which gcc would compare one lane at a time.
@@ -157,8 +162,8 @@ FR_INLINE vbool fr_lt_i64(vi64 a, vi64 b) {
 #define fr_lt_i32(a, b) ((a) < (b))
 #define fr_lt_u32(a, b) ((a) < (b))
 
-// No vector unit divides integers, but a double holds the quotient of two 32-bit ones closely
-// enough.
+// These vector units have no integer division. Dividing two 32-bit integers as doubles and
+// truncating gives the exact quotient.
 #define FR_DIVISION(T)                                                  \
   FR_INLINE v##T fr_div_##T(v##T a, v##T b) {                           \
     return FR_CONVERT(FR_CONVERT(a, vf64) / FR_CONVERT(b, vf64), v##T); \
@@ -167,7 +172,8 @@ FR_INLINE vbool fr_lt_i64(vi64 a, vi64 b) {
 FR_DIVISION(i32)
 FR_DIVISION(u32)
 
-// SIMD operations. Reductions halve as a GPU's butterfly does, so that float sums agree with it.
+// SIMD operations. A reduction combines lanes in the order of a GPU's butterfly reduction, so that
+// float sums round in the same way.
 
 #define FR_REDUCTION(NAME, T, COMBINE)                                         \
   FR_INLINE v##T fr_pair_##NAME##_##T(v##T a, v##T b) { return COMBINE; }      \
@@ -206,11 +212,13 @@ FR_SIMD(u64, 0)
 
 FR_INLINE u64 fr_min(u64 a, u64 b) { return a < b ? a : b; }
 
-// One past the last thread, along an axis, of `n` workgroups. The grid may end inside the last.
+// The end, along an axis, of the threads of `n` workgroups from `group` on. The grid may end inside
+// the last of those workgroups.
 FR_INLINE u64 fr_stop(const FrWord* block, const FrGroup* group, int axis, u64 n) {
   return fr_min((group->id[axis] + n) * group->size[axis], ((const FrLaunch*)block)->threads[axis]);
 }
 
+// Records a fault, unless one is recorded already.
 FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* block, u32 site,
                                                u64 index, u64 limit) {
   u32 none = 0;
@@ -224,8 +232,9 @@ FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* blo
   fault->limit = limit;
 }
 
-// Storage for `name[count]` until the entry returns. The asm keeps the compiler from reasoning that
-// the elements are undefined, and so dropping a check.
+// Storage for `name[count]` until the entry returns. The asm pretends to write the elements.
+// Without it, the compiler could treat an uninitialised element as undefined, and drop a check on
+// its value.
 #define FR_ON_STACK(T, name, count)           \
   T name[count] __attribute__((aligned(64))); \
   __asm__("" : "=m"(name))
@@ -238,14 +247,14 @@ FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* blo
 FR_INLINE void fr_free(void** block) { __builtin_free(*block); }
 
 #define FR_CHECKS(S, U)                                                                        \
-  /* The lanes in which `base + lane` is in bounds. It reports an active one that is not. */   \
+  /* The lanes where `base + lane < limit`. Reports the first active lane that fails. */       \
   FR_OUTLINE u32 fr_check_lanes_##U(FrFault* fault, const FrWord* block, u32 site, U base,     \
                                     U limit, u32 active) {                                     \
     const u32 ok = fr_below_##U(base, limit);                                                  \
     if (active & ~ok) fr_fault(fault, block, site, base + fr_first_lane(active & ~ok), limit); \
     return ok;                                                                                 \
   }                                                                                            \
-  /* Whether the first `trips` terms of first, second, ... are all in bounds. */               \
+  /* Whether `first + k * (second - first) < limit` for each k below `trips`. */               \
   FR_INLINE bool fr_stays_below_##U(U first, U second, u64 trips, U limit) {                   \
     const unsigned __int128 last = first + (__int128)(S)(second - first) * (trips - 1);        \
     return trips == 0 || (first < limit && last < limit);                                      \

@@ -15,8 +15,9 @@ typedef float f32;
 
 #define FR_INLINE static __device__ __forceinline__
 
-// Kernels are not told which submission they belong to, so that a graph's nodes need no patching.
-// One that faults works it out: submissions run one at a time, and each ends by raising `ended`.
+// Kernels are not told which submission they belong to, so that a graph's nodes need no patching. A
+// kernel that faults takes `*ended + 1` as its submission's serial: submissions run one at a time,
+// and each stores its serial in `*ended` when it finishes.
 struct FrFaultLog {
   struct Record {
     u32 site, pipeline;
@@ -42,8 +43,9 @@ union FrBlock {
   u64 words[Words];
 };
 
-// A kernel may start while those before it still run. Every thread passes through here before it
-// touches global memory or exits, which is also what makes "after" transitive.
+// Programmatic dependent launch: a kernel may start while its predecessors still run. Every thread
+// calls this before it touches global memory, and before it exits. So a kernel that has finished
+// has waited for its predecessors, and waiting for that kernel also waits for them.
 FR_INLINE void fr_await_predecessors() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -72,7 +74,8 @@ FR_INLINE bool fr_check(FrFault<T>& fault, u32 site, Index index, Index limit) {
   return ok;
 }
 
-// Whether the first `count` terms of first, second, ... are all below `limit`.
+// Whether `first + k * (second - first) < limit` for each k below `count`. The stride may be
+// negative.
 template <class Index, class Count>
 FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limit) {
   const Index up = second - first, down = first - second;

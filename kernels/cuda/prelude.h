@@ -1,4 +1,4 @@
-// The primitives that generated CUDA calls. It needs no toolkit header.
+// The primitives that generated CUDA calls. They need no header from the CUDA toolkit.
 
 extern __shared__ __align__(16) u8 fr_dynamic_shared[];
 
@@ -76,7 +76,8 @@ FR_INLINE T fr_simd_shuffle(T x, i32 lane) {
 FR_INLINE bool fr_simd_any(bool condition) { return __any_sync(~0u, condition); }
 FR_INLINE void fr_barrier() { __syncthreads(); }
 
-// L2 is where all multiprocessors agree, so this is safe even before fr_await_predecessors.
+// L2 is coherent across multiprocessors, so a prefetch into L2 cannot leave stale data, even before
+// fr_await_predecessors.
 FR_INLINE void fr_prefetch(const void* p) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p)));
 }

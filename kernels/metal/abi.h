@@ -49,7 +49,8 @@ FR_INLINE bool fr_check(thread FrFault<T>& fault, u32 site, Index index, Index l
   return ok;
 }
 
-// Whether the first `count` terms of first, second, ... are all below `limit`.
+// Whether `first + k * (second - first) < limit` for each k below `count`. The stride may be
+// negative.
 template <class Index, class Count>
 FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limit) {
   const Index up = second - first, down = first - second;
@@ -57,7 +58,8 @@ FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limi
   return count - 1 <= (up <= down ? (limit - 1 - first) / up : first / down);
 }
 
-// Metal's only compare-exchange may fail for no reason. Returns the old value.
+// A strong compare-and-swap, which returns the old value. Metal has only the weak form, which may
+// fail spuriously.
 template <class Pointer, class T>
 FR_INLINE T fr_exchange_if(Pointer p, T expected, T desired) {
   T seen = expected;

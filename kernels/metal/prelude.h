@@ -1,5 +1,5 @@
-// The primitives that generated MSL calls. A pointer's address space is part of its type, so what
-// takes one is defined once for each space.
+// The primitives that generated MSL calls. A pointer's address space is part of its type, so a
+// function that takes a pointer is defined once for each space.
 
 FR_INLINE f32 fr_from_bits(u32 bits) { return as_type<f32>(bits); }
 FR_INLINE u32 fr_to_bits(f32 x) { return as_type<u32>(x); }
@@ -16,7 +16,7 @@ FR_INLINE f32 fr_sin(f32 x) { return metal::sin(x); }
 FR_INLINE f32 fr_cos(f32 x) { return metal::cos(x); }
 FR_INLINE f32 fr_fma(f32 a, f32 b, f32 c) { return metal::fma(a, b, c); }
 
-// The fast forms of these are wrong, not just rough: NaN for tanh(100) or a negative base.
+// These are always precise. Their fast forms give NaN for tanh(100), or pow of a negative base.
 FR_INLINE f32 fr_tanh(f32 x) { return metal::precise::tanh(x); }
 FR_INLINE f32 fr_pow(f32 x, f32 y) { return metal::precise::pow(x, y); }
 FR_INLINE f32 fr_fmod(f32 x, f32 y) { return metal::precise::fmod(x, y); }
@@ -42,7 +42,8 @@ FR_INLINE f32 fr_erf(f32 x) {
   return metal::copysign(1.0f - metal::exp(fr_fma(p, t, -1.84960556e+00f)), x);
 }
 
-// SIMD operations are only ever reached by whole SIMD groups. Metal's take at most 32 bits.
+// SIMD operations are only ever reached by whole SIMD groups. Metal's own SIMD functions take at
+// most 32 bits, so 64-bit values are split.
 
 FR_INLINE bool fr_simd_any(bool condition) { return metal::simd_any(condition); }
 
@@ -61,7 +62,7 @@ FR_INLINE f32 fr_simd_sum(f32 x) { return metal::simd_sum(x); }
 FR_INLINE u32 fr_simd_sum(u32 x) { return metal::simd_sum(x); }
 FR_INLINE i32 fr_simd_sum(i32 x) { return i32(fr_simd_sum(u32(x))); }
 FR_INLINE u64 fr_simd_sum(u64 x) {
-  // The low word goes in halves, whose sums cannot overflow, so no carry is lost.
+  // The low word is summed as two 16-bit halves, which cannot overflow, so no carry is lost.
   const u64 low = fr_simd_sum(u32(x) & 0xffffu), middle = fr_simd_sum(u32(x) >> 16);
   return low + (middle << 16) + (u64(fr_simd_sum(u32(x >> 32))) << 32);
 }
@@ -75,7 +76,7 @@ FR_INLINE u64 fr_simd_max(u64 x) {
 }
 FR_INLINE i64 fr_simd_max(i64 x) { return i64(fr_simd_max(u64(x) ^ 1ul << 63) ^ 1ul << 63); }
 FR_INLINE f32 fr_simd_max(f32 x) {
-  const f32 most = metal::simd_max(x);  // which passes over NaN
+  const f32 most = metal::simd_max(x);  // ignores NaN
   return fr_simd_any(metal::isnan(x)) ? fr_from_bits(0x7fc00000u) : most;
 }
 
@@ -89,7 +90,8 @@ FR_INLINE void fr_barrier() {
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);
 }
 
-// `flag` starts at 0. A condition that has once been true must stay so.
+// Whether `condition` holds in any thread of the workgroup. `flag` starts at 0 and is never
+// cleared, so this suits only a condition that stays true once it is true.
 FR_INLINE bool fr_group_any(threadgroup metal::atomic_uint* flag, bool condition) {
   if (condition) metal::atomic_store_explicit(flag, 1u, metal::memory_order_relaxed);
   fr_barrier();
@@ -99,7 +101,7 @@ FR_INLINE bool fr_group_any(threadgroup metal::atomic_uint* flag, bool condition
 }
 
 template <class Pointer>
-FR_INLINE void fr_prefetch(Pointer) {}  // MSL has none
+FR_INLINE void fr_prefetch(Pointer) {}  // MSL has no prefetch
 
 #define FR_ATOMIC(space, op)                                                                    \
   template <class T>                                                                            \
@@ -127,7 +129,7 @@ struct FrVector {
 
 #define FR_UNROLL _Pragma("clang loop unroll(full)")
 
-// Metal's compiler merges neighbouring accesses, four elements at most.
+// Metal's compiler merges adjacent accesses into one, but of four elements at most.
 #define FR_VECTOR_ACCESS(space)                                   \
   template <int N, class T>                                       \
   FR_INLINE FrVector<T, N> fr_gather(space const T* p, bool ok) { \
@@ -151,8 +153,8 @@ FR_INLINE auto fr_load(Pointer p, bool ok) -> decltype(fr_gather<N>(p, ok)) {
   return fr_gather<N>(p, ok);
 }
 
-// So the narrow elements of an input are read as words where the address allows: 16 bytes are then
-// one access.
+// A read-only array of 8-bit or 16-bit elements is read as 32-bit words if the address is aligned.
+// The compiler's merging of four accesses then covers 16 bytes.
 template <int N, class T>
 FR_INLINE FrVector<T, N> fr_load(device const T* p, bool ok) {
   constexpr int kPerWord = sizeof(T) < 4 ? 4 / sizeof(T) : 1;

@@ -51,8 +51,8 @@ def taking_turns(plan: Plan, code: Function, each_gang: str) -> Iterator[None]:
             code.label("paused")
             code.line(f"waiting = true, any_faulted |= {faulted}; continue;")
             code.label("resume")
-            # A fault ends a `while` loop. Other gangs must leave the loop too, or they could wait
-            # for ever for a store that the faulted gang will not make.
+            # A gang that has faulted leaves any loop that `ends_on_fault`. Other gangs must too,
+            # or they could spin for ever on a store that the faulted gang will not make.
             code.assign(faulted, "any_faulted ? FR_ALL : 0")
             with code.braces("switch (saved->resume)"):
                 for number in plan.saved:

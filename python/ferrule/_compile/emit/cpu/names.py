@@ -46,8 +46,7 @@ def elements(array: d.Array) -> str:
     return f"{array_name(array)}_elements"
 
 
-# Masks. The unmasked copy does not update `ACTIVE` or `FAULTED`: it runs only while they are FR_ALL
-# and 0.
+# Masks. The unmasked copy runs only while `ACTIVE` is FR_ALL and `FAULTED` is 0.
 
 ACTIVE = Variable("m", "u32")  # the lanes that run the current statement
 FAULTED = Variable("faulted", "u32")  # the lanes that have failed a check
