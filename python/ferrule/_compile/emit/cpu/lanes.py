@@ -41,12 +41,14 @@ class Lanes(ScalarPrinter):
     # Operands
 
     def operand(self, x: d.Operand) -> str:
-        return self._code.ref(names.scalar(x)) if isinstance(x, d.Value) else super().operand(x)
+        if isinstance(x, d.Value):
+            return self._code.ref(self._values.scalars[x])
+        return super().operand(x)
 
     def part(self, x: d.Operand, part: int) -> str:
         """One vector of any operand."""
-        if isinstance(x, d.Value) and self._values.is_varying(x):
-            return self._code.ref(names.vector(x, part))
+        if isinstance(x, d.Value) and x in self._values.vectors:
+            return self._code.ref(self._values.vectors[x][part])
         if self._values.is_contiguous(x):
             return f"FR_COUNT({type_name(x.dtype)}, {self.operand(x)}, {part})"
         return f"fr_splat_{type_name(x.dtype)}({self.operand(x)})"

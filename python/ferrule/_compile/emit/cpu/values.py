@@ -18,9 +18,18 @@ _LOGICAL = ("not", "and", "or", "xor")
 
 class Values:
     def __init__(self, kernel: d.KernelDescriptor, parts: range) -> None:
-        self._uniformity, self._parts = kernel.uniformity, parts
-        steps = list(d.walk(kernel.prologue + kernel.body))
+        self.scalars: dict[d.Value, names.Variable] = {}
+        self.vectors: dict[d.Value, list[names.Variable]] = {}  # by part
+        self._contiguous: set[d.Value] = set()
+        for value, uniformity in kernel.uniformities.items():
+            if uniformity is d.Uniformity.VARYING:
+                self.vectors[value] = [names.vector(value, part) for part in parts]
+                continue
+            self.scalars[value] = names.scalar(value)
+            if not uniformity.is_uniform:
+                self._contiguous.add(value)
 
+        steps = list(d.walk(kernel.prologue + kernel.body))
         # The varying bools that are also kept as a mask, computed from scalars: a test such as
         # `i < n` then steers a branch with no vector code. The C compiler drops an unused form.
         self.with_bits: set[d.Value] = set()
@@ -33,19 +42,19 @@ class Values:
         self.converted_on_load = self._halves_only_converted(steps)
 
     def is_uniform(self, x: d.Operand) -> bool:
-        return self._uniformity(x).is_uniform
+        return not isinstance(x, d.Value) or (x in self.scalars and x not in self._contiguous)
 
     def is_contiguous(self, x: d.Operand) -> bool:
-        return self._uniformity(x) in (d.Uniformity.ALIGNED, d.Uniformity.CONTIGUOUS)
+        return isinstance(x, d.Value) and x in self._contiguous
 
     def is_varying(self, x: d.Operand) -> bool:
-        return self._uniformity(x) is d.Uniformity.VARYING
+        return isinstance(x, d.Value) and x in self.vectors
 
     def variables(self, value: d.Value) -> list[names.Variable]:
         """All the C variables that hold a value."""
-        if not self.is_varying(value):
-            return [names.scalar(value)]
-        vectors = [names.vector(value, part) for part in self._parts]
+        if value in self.scalars:
+            return [self.scalars[value]]
+        vectors = self.vectors[value]
         return [*vectors, names.bits(value)] if value in self.with_bits else vectors
 
     def _can_compute_bits(self, step: d.Compute) -> bool:
