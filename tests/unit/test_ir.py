@@ -223,6 +223,20 @@ def test_200_nested_blocks_are_the_limit():
         nested(201).validate()
 
 
+@pytest.mark.parametrize("bound", [THREAD, ir.Length("x")], ids=["divergent", "uniform"])
+@pytest.mark.parametrize("kind", ["if", "else", "for", "loop"])
+def test_each_kind_of_block_nests_to_the_limit_within_python_s_stack(kind, bound):
+    body, test = [ir.Store("x", [ZERO], ZERO)], ir.Apply(ir.Op.LT, [ZERO, bound])
+    for level in range(199):
+        body = {
+            "if": [ir.If(test, body, [])],
+            "else": [ir.If(test, [], body)],
+            "for": [ir.For(f"i{level}", ZERO, bound, ir.Const(fr.i32, 1), body)],
+            "loop": [ir.Loop([*body, ir.If(test, [ir.Break()], [])])],
+        }[kind]
+    assert "fr_main" in Compiler("cpu", "avx2").source(program(*body))
+
+
 def test_an_expression_may_have_any_depth():
     total = THREAD
     for _ in range(5000):

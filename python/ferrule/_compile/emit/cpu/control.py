@@ -7,13 +7,13 @@ masked copy jumps back wherever the lanes reconverge.
 
 In a kernel that is cut, the entry has only a masked copy, which calls the pieces.
 
-To add a kind of step, add a case to `_Printer._step`.
+To add a kind of step, add a case to `_Printer.block`.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple, assert_never
@@ -78,42 +78,46 @@ class _Printer(ABC):
         self._checks = Checks(plan, code)
 
     def block(self, block: d.Block, scope: Scope) -> None:
-        for step in block:
-            self._step(step, self._plan.numbers[step], scope)
+        # This recurses into blocks that nest up to 200 deep. To stay within Python's recursion
+        # limit, each level of nesting may take at most four calls.
+        for step in self._inline_steps(block, scope):
+            number = self._plan.numbers[step]
+            match step:
+                case d.Compute():
+                    self._lanes.compute(step)
+                case d.Declare(variable, value):
+                    self._lanes.assign(variable, value)
+                case d.Set():
+                    self._set(step)
+                case d.Check():
+                    self._check(step, scope)
+                case d.Read():
+                    self._memory.read(step)
+                case d.Write():
+                    self._memory.write(step)
+                case d.Atomic():
+                    self._memory.atomic(step)
+                case d.Prefetch():
+                    self._memory.prefetch(step)
+                case d.Branch(condition) if self._plan.values.is_uniform(condition):
+                    otherwise = self._label(Point.ELSE, number)
+                    self._code.line(f"if (!{self._lanes.operand(condition)}) goto {otherwise};")
+                    self._arms(step, number, scope)
+                case d.Branch():
+                    self._divergent_branch(step, number, scope)
+                case d.Repeat() | d.Forever():
+                    self._loop(step, number, scope)
+                case d.Jump(keyword):
+                    self._jump(keyword, scope)
+                case d.Sync():
+                    if self._plan.gangs > 1:  # a single gang is in lockstep already
+                        self._barrier(number, scope)
+                case _:
+                    assert_never(step)
 
-    def _step(self, step: d.Step, number: int, scope: Scope) -> None:
-        match step:
-            case d.Compute():
-                self._lanes.compute(step)
-            case d.Declare(variable, value):
-                self._lanes.assign(variable, value)
-            case d.Set():
-                self._set(step)
-            case d.Check():
-                self._check(step, scope)
-            case d.Read():
-                self._memory.read(step)
-            case d.Write():
-                self._memory.write(step)
-            case d.Atomic():
-                self._memory.atomic(step)
-            case d.Prefetch():
-                self._memory.prefetch(step)
-            case d.Branch(condition) if self._plan.values.is_uniform(condition):
-                otherwise = self._label(Point.ELSE, number)
-                self._code.line(f"if (!{self._lanes.operand(condition)}) goto {otherwise};")
-                self._arms(step, number, scope)
-            case d.Branch():
-                self._divergent_branch(step, number, scope)
-            case d.Repeat() | d.Forever():
-                self._loop(step, number, scope)
-            case d.Jump(keyword):
-                self._jump(keyword, scope)
-            case d.Sync():
-                if self._plan.gangs > 1:  # a single gang is in lockstep already
-                    self._barrier(number, scope)
-            case _:
-                assert_never(step)
+    def _inline_steps(self, block: d.Block, scope: Scope) -> Iterable[d.Step]:
+        """The steps of `block` that belong in this function, and not in a piece."""
+        return block
 
     @abstractmethod
     def _set(self, step: d.Set) -> None: ...
@@ -292,15 +296,13 @@ class _Masked(_Printer):
         super().__init__(plan, unit, code, Copy.MASKED)
         self._has_unmasked_copy = has_unmasked_copy
 
-    def block(self, block: d.Block, scope: Scope) -> None:
-        if scope.in_piece:
-            super().block(block, scope)
-            return
+    def _inline_steps(self, block: d.Block, scope: Scope) -> Iterable[d.Step]:
+        """Prints a call in the place of each run of steps that is a piece."""
         for piece, steps in groupby(block, self._plan.piece_of.get):
-            if piece:
+            if piece and not scope.in_piece:
                 self._call(piece, scope)
             else:
-                super().block(tuple(steps), scope)
+                yield from steps
 
     def _go_unmasked_if_reconverged(self, number: int, scope: Scope) -> None:
         if self._has_unmasked_copy:
@@ -353,20 +355,20 @@ class _Masked(_Printer):
             if diverges:
                 self._divergent_iteration(loop, number, inside)
             else:
-                self._uniform_iteration(loop, number, inside)
+                self._test_uniform_exit(loop, number)
+                self._loop_body(loop, number, inside)
         if diverges:
             self._code.assign(self._ref(ACTIVE), self._ref(names.left(number)))
         self._go_unmasked_if_reconverged(number, scope)
         if diverges and _has_jump(loop.body):
             self._skip_if_idle(scope)
 
-    def _uniform_iteration(self, loop: _Loop, number: int, scope: Scope) -> None:
+    def _test_uniform_exit(self, loop: _Loop, number: int) -> None:
         if isinstance(loop, d.Repeat):
             self._test_uniform_count(loop, number)
         elif loop.ends_on_fault:
             any_faulted = f"{self._ref(ACTIVE)} & {self._ref(FAULTED)}"
             self._code.line(f"if ({any_faulted}) goto {self._label(Point.END, number)};")
-        self._loop_body(loop, number, scope)
 
     def _divergent_iteration(self, loop: _Loop, number: int, scope: Scope) -> None:
         code, active = self._code, self._ref(ACTIVE)
