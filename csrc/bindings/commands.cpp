@@ -61,7 +61,7 @@ nb::list describe(const Batch& batch) {
       const Range& range = batch.ranges[id];
       uses.append(nb::make_tuple(roles[uses.size()], range.begin(), range.end(), bool(writes)));
     }
-    commands.append(nb::make_tuple(command.name(), command.level, command.order != 0, uses));
+    commands.append(nb::make_tuple(command.name(), command.level, uses));
   }
   return commands;
 }

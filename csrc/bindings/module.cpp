@@ -16,15 +16,18 @@
 namespace ferrule::python {
 namespace {
 
-// ferrule.Device has checked that `name` is one of the three.
+// Each name in TRAITS, of ferrule/_compile/traits.py, needs a line here.
 std::shared_ptr<Backend> open_backend(const std::string& name, int ordinal) {
   if (name == "cpu") return open_cpu(ordinal);
   if (name == "cuda") return open_cuda(ordinal);
+  if (name == "metal") {
 #ifdef FERRULE_WITH_METAL
-  return open_metal(ordinal);
+    return open_metal(ordinal);
 #else
-  fail(Errc::Unavailable, "Metal needs macOS 26 on Apple silicon, and this is not a Mac");
+    fail(Errc::Unavailable, "Metal needs macOS 26 on Apple silicon, and this is not a Mac");
 #endif
+  }
+  fail(Errc::Unavailable, "the native module has no backend '", name, "'");
 }
 
 void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::handle barriers,

@@ -60,6 +60,11 @@ def test_each_way_to_test_a_name_is_found(source):
     assert name_tests(source)
 
 
+def test_the_native_module_refuses_an_unknown_backend():
+    with pytest.raises(fr.UnavailableError, match="no backend 'tpu'"):
+        fr._core.Device("tpu", 0, None, 0)
+
+
 @pytest.mark.parametrize("operation", PLANNERS)
 def test_each_operation_lists_every_backend_and_refuses_another(operation, monkeypatch):
     planners = PLANNERS[operation]

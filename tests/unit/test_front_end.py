@@ -104,6 +104,7 @@ REFUSED = {
     "t = fr.local(fr.f32, 4)\nt[0, 1] = 0  # here": r"flat, so write t\[i \* width \+ j\]",
     "out[i] = fr.gamma(x[i])": "ferrule has no attribute 'gamma'; kernels have .*fr.floor",
     "out[i] = math.gamma(x[i])": "cannot call gamma; .*fr.floor",
+    "k = 3\nout[i] = len(k)  # here": "object of type 'int' has no len",
     "t = fr.shared(fr.f32, n)": "must be a constant",
     "t = fr.shared(fr.f32, 0)": "at least 1",
     "t = fr.shared(fr.f32, 2**70)": "limit",

@@ -43,6 +43,9 @@ class Elastic(int):
     """
 
 
+Elastic.__name__ = "int"  # Python's own TypeErrors quote this name, and reach the user
+
+
 class Choice(NamedTuple):
     """Several literals, of which one is selected at run time, as in `TABLE[i]` or `8 if c else 40`.
 

@@ -25,7 +25,6 @@ class Command(NamedTuple):
 
     name: str
     level: int
-    ordered_by_hand: bool  # the barrier mode or `barrier()` constrains it, not only its hazards
     uses: list[tuple[str, int, int, bool]]  # (parameter, start address, end address, is written)
 
 
