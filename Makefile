@@ -9,7 +9,7 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED := $(shell find csrc kernels tests benchmarks -type f | grep -E '\.(h|c|cpp|mm|cu)$$')
 
-.PHONY: build demo test lint test-native test-python test-package dev bench stubs format clean
+.PHONY: build demo check test lint lint-sources test-native test-python test-package dev bench stubs format clean
 build: $(VENV)/built
 
 include tests/metal_sim/rules.mk
@@ -33,15 +33,21 @@ demo: export PROMPT := $(PROMPT)
 demo: build
 	$(PY) examples/generate.py "$$PROMPT"
 
+check: lint-sources
+	$(PY) -m pytest -q -r fE -n 2 -m 'not slow'
+
 test: lint test-native test-python $(if $(HAVE_METAL_SIM)$(REQUIRE_METAL_SIM),test-metal)
 	@test -n "$(HAVE_METAL_SIM)" || echo "Skipped the Metal stand-in. See docs/metal.md."
 
-lint: dev
+lint-sources: dev
 	ruff check
 	ruff format --check
 	mypy
-	lint-imports --no-cache
-	clang-format --dry-run --Werror $(FORMATTED)
+	lint-imports --no-cache --no-logo
+	@echo clang-format --dry-run
+	@clang-format --dry-run --Werror $(FORMATTED)
+
+lint: lint-sources
 	cmake -B build/strict -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \
 	  -DFERRULE_WERROR=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0
 	cmake --build build/strict
@@ -75,6 +81,7 @@ stubs: build
 	$(PY) -m nanobind.stubgen -q -P -m ferrule._core -o python/ferrule/_core.pyi
 
 format: dev
+	ruff check --quiet --select I,RUF022 --fix
 	ruff format
 	clang-format -i $(FORMATTED)
 

@@ -19,6 +19,8 @@ import checkpoint
 import generate
 import llama
 
+pytestmark = pytest.mark.slow
+
 ORACLE = json.loads((Path(__file__).parent / "oracle/SmolLM2-135M-Instruct.json").read_bytes())
 
 

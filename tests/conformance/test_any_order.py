@@ -2,8 +2,12 @@
 
 import os
 
+import pytest
+
 import any_order
 from common import child
+
+pytestmark = pytest.mark.slow
 
 
 def test_random_calls(backend):

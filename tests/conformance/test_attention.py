@@ -8,6 +8,8 @@ import ops_reference as ref
 from ferrule import ops
 from ops_reference import assert_close, exact, normal, result
 
+pytestmark = pytest.mark.slow
+
 
 def check_attention(dev, rows, heads, kv_heads, dim, capacity, positions, format="f32"):
     q = normal(dev, (rows, heads, dim))

@@ -8,7 +8,10 @@ import pytest
 
 from common import passes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's"),
+]
 
 MIB = 1 << 20
 V2 = {"proc/self/cgroup": "0::/pod/app"}

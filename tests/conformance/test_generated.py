@@ -11,6 +11,8 @@ from ferrule.ir._walk import nodes
 from programs import generate, interpret, seeds
 from programs.running import run_case
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def count(backend):

@@ -11,6 +11,8 @@ import pytest
 import ferrule as fr
 from common import affine, hold, passes, run, slow_sum, u32, values
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

@@ -11,6 +11,8 @@ import pytest
 import ferrule as fr
 from ferrule._compile import cache
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch, backend):

@@ -7,6 +7,8 @@ import pytest
 
 from common import passes
 
+pytestmark = pytest.mark.slow
+
 
 def within(backend, gibibytes, source):
     """Runs `source` in a process of its own, for at most two minutes and that much more memory."""

@@ -9,6 +9,8 @@ import ferrule as fr
 import llama
 import ops_reference as ref
 
+pytestmark = pytest.mark.slow
+
 CONFIG = llama.Config(
     vocabulary=101,
     width=96,

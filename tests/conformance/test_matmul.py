@@ -10,6 +10,8 @@ import ops_reference as ref
 from ferrule import ops
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
+pytestmark = pytest.mark.slow
+
 SIZES = (1, 31, 33, 577, 4097)
 
 

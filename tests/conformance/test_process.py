@@ -10,6 +10,8 @@ import pytest
 import ferrule as fr
 from common import bump, child, passes, run, u32, values
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_blocking_call_releases_the_gil_and_answers_ctrl_c(backend):
     passes(

@@ -274,6 +274,7 @@ def test_what_python_gives(dev, tmp_path, name):
     assert run(dev, kernel, np.array(X, np.int32), np.zeros(len(want), np.int64)).tolist() == want
 
 
+@pytest.mark.slow
 def test_generated_kernels_give_what_python_gives(dev, tmp_path):
     """tests/unit/test_generated_python.py runs many more, through the interpreter."""
     for seed in seeds(6, first=10_000):

@@ -12,6 +12,8 @@ import ferrule as fr
 from ferrule import _selftest
 from ferrule._selftest.check import Mismatch, expect
 
+pytestmark = pytest.mark.slow
+
 
 def ferrule(*arguments):
     command = [sys.executable, "-m", "ferrule", *arguments]

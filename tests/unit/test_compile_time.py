@@ -10,6 +10,8 @@ from ferrule._compile.compiler import Compiler
 from ferrule.ir._uniformity import UniformityAnalysis
 from programs import python_source
 
+pytestmark = pytest.mark.slow
+
 HEAD = """\
 import ferrule as fr
 @fr.kernel

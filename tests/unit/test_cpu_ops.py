@@ -15,6 +15,8 @@ from ferrule.ops._dispatches import GroupDispatch
 from ops_reference import FORMATS, assert_close, exact, normal
 from programs import Case
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def dispatches():

@@ -11,6 +11,8 @@ from ferrule._compile.compiler import Compiler
 from ferrule._runtime.pipelines import Pipelines
 from impostor import Impostor
 
+pytestmark = pytest.mark.slow
+
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
 TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
 HOPPER = TUNED | {"matmul_wgmma", "gemm_i8_wgmma"}

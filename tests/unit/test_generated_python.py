@@ -3,8 +3,12 @@
 import random
 import re
 
+import pytest
+
 import ferrule as fr
 from programs import Case, interpret, python_source, seeds
+
+pytestmark = pytest.mark.slow
 
 
 def interpreted(kernel, args):

@@ -13,6 +13,8 @@ from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
 from shared_arrays import mixer
 
+pytestmark = pytest.mark.slow
+
 
 def check(target, case):
     target.run(case).assert_equals(interpret(case), case.program)

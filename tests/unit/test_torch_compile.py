@@ -15,7 +15,10 @@ from ferrule.ops import add
 torch = pytest.importorskip("torch")
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace"),
+]
 
 
 @pytest.fixture
