@@ -35,8 +35,7 @@ def gemm(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32):
     A thread's rows, and its columns, are two runs of four that are half a tile apart.
     """
     a_tile, b_tile = fr.shared(fr.f32, STEP * PITCH), fr.shared(fr.f32, STEP * PITCH)
-    thread, across = fr.local_id(), n // TILE
-    top, left = fr.group_id() // across * TILE, fr.group_id() % across * TILE
+    thread, top, left = fr.local_id(), fr.group_id(1) * TILE, fr.group_id(0) * TILE
     my_row, my_column = thread // 16 * 4, thread % 16 * 4
     sums = fr.local(fr.f32, 64)
     for row in range(8):
@@ -44,7 +43,8 @@ def gemm(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32):
             sums[row * 8 + column] = 0.0
 
     for first in range(0, n, STEP):
-        for quad in range(thread, TILE * STEP // 4, 256):
+        for turn in range(TILE * STEP // 4 // 256):
+            quad = turn * 256 + thread
             line, k = quad // (STEP // 4), quad % (STEP // 4) * 4
             from_a = fr.load(a, (top + line) * n + first + k, 4)
             for e in range(4):
@@ -66,8 +66,8 @@ def gemm(a: fr.In[fr.f32], b: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32):
 
     for row in range(8):
         start = (top + row // 4 * 64 + my_row + row % 4) * n + left + my_column
-        for column in range(8):
-            out[start + column // 4 * 64 + column % 4] = sums[row * 8 + column]
+        for half in range(2):
+            fr.store(out, start + half * 64, fr.load(sums, row * 8 + half * 4, 4))
 
 
 def measure(dev, function, inputs, scalars, want, threads, rounds, operations=None):
@@ -80,7 +80,7 @@ def measure(dev, function, inputs, scalars, want, threads, rounds, operations=No
     def variant(checked):
         kernel, out = fr.kernel(checked=checked)(function), dev.zeros(want.shape, fr.f32)
         args = [*tensors, out, *scalars]
-        run = timed(dev, lambda cb, _: cb.dispatch(kernel, args, threads), repeats)
+        run = timed(dev, lambda cb, _: cb.dispatch_threads(kernel, args, threads), repeats)
         run()
         np.testing.assert_allclose(out.numpy(), want, atol=1e-3)
         return run
@@ -105,7 +105,8 @@ def main():
             measure(dev, gemv, [w, x], [], w @ x, 32 * len(w), args.rounds)
         n = 512 if dev.backend == "cpu" else 4096
         a, b = rng.integers(-8, 9, (2, n, n)).astype(np.float32) / 8  # so that every sum is exact
-        measure(dev, gemm, [a, b], [n], a @ b, 256 * (n // TILE) ** 2, args.rounds, 2 * n**3)
+        grid = 256 * n // TILE, n // TILE
+        measure(dev, gemm, [a, b], [n], a @ b, grid, args.rounds, 2 * n**3)
     finish()
 
 
