@@ -28,7 +28,7 @@ class Mock:
         ctypes.c_int.in_dll(self.library, name).value = value
 
 def install_only(*majors, candidates=nvrtc._candidates):
-    nvrtc._candidates = lambda: [p for p in candidates() if nvrtc._load(p).version[0] in majors]
+    nvrtc._candidates = lambda: [p for p in candidates() if int(p.name.split(".")[2]) in majors]
 
 def eventually(condition):
     deadline = time.monotonic() + 60
@@ -134,6 +134,39 @@ def test_nvrtc_is_found_in_a_conda_environment(on_mock, tmp_path):
         site.getsitepackages, site.ENABLE_USER_SITE = list, False  # hides the wheels
         os.environ["CONDA_PREFIX"] = "{tmp_path}"
         assert str(next(nvrtc._candidates()).parent) == "{tmp_path}/lib"
+        assert fr.Device().backend == "cuda"
+        """
+    )
+
+
+def test_the_newer_nvrtc_is_taken_although_the_older_is_loaded_already(on_mock):
+    older = next(path for path in nvrtc._candidates() if ".so.12" in path.name)
+    on_mock(
+        f"""
+        ctypes.CDLL("{older}")
+        assert nvrtc.choose("sm_90a", 13000).version[0] == 13
+        """,
+        needs=[12, 13],
+    )
+
+
+def test_an_older_nvrtc_is_found_by_its_name_alone(on_mock):
+    older = next(path for path in nvrtc._candidates() if ".so.12" in path.name)
+    on_mock(
+        f"""
+        ctypes.CDLL("{older}")  # the loader now knows the name, as it would from LD_LIBRARY_PATH
+        nvrtc.glob = nvrtc._pathfinder_choice = lambda *_: ()
+        os.environ["CUDA_HOME"] = os.devnull
+        assert nvrtc.choose("sm_90a", 12040).version[0] == 12
+        """,
+        needs=[12],
+    )
+
+
+def test_a_module_of_the_user_s_that_is_named_cuda_does_no_harm(on_mock):
+    on_mock(
+        """
+        sys.modules["cuda"] = type(sys)("cuda")
         assert fr.Device().backend == "cuda"
         """
     )

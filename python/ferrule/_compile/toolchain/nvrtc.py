@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from glob import escape, glob
 from pathlib import Path
 
 from ferrule.errors import UnavailableError
 
-_WHEELS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")  # of the extras `cuda` and `cuda12`
-_LIBRARY = "libnvrtc.so.1[23]"
+_MAJORS = (13, 12)  # in the order of preference
 _OLDEST_IN_13 = 75  # NVRTC 13 needs sm_75 or later; NVRTC 12 also compiles for sm_70
 _FIRST_DRIVER_FOR_13 = 580
 
@@ -48,7 +49,8 @@ def choose(target: str, driver_version: int) -> Nvrtc:
         try:
             nvrtc = _load(path)
         except OSError as error:
-            objections.append(f"{path} could not be loaded ({error})")
+            if path.parent.name:  # a bare name was only a guess
+                objections.append(f"{path} could not be loaded ({error})")
             continue
         if architecture not in nvrtc.architectures:
             known = f"sm_{min(nvrtc.architectures)} to sm_{max(nvrtc.architectures)}"
@@ -80,33 +82,50 @@ def _fix(architecture: int, driver_version: int) -> str:
 
 
 def _candidates() -> Iterator[Path]:
-    """cuda-pathfinder's choice, and then the other versions that a user may have installed."""
-    from cuda import pathfinder  # slow to import
+    """The newest major version first, and within a version, cuda-pathfinder's choice first.
 
-    with suppress(RuntimeError):  # not found, or not loadable
-        yield Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-
-    # cuda-pathfinder gives one version for the whole process, whatever the GPU and the driver
-    # need. The rest runs only if that version cannot serve them.
-    from importlib import metadata
-
-    for wheel in _WHEELS:
-        with suppress(metadata.PackageNotFoundError):
-            files = metadata.files(wheel) or ()
-            yield from (Path(file.locate()) for file in files if file.match(_LIBRARY))
+    cuda-pathfinder gives one library for the whole process, whatever the GPU and the driver need.
+    So the other version is looked for in NVIDIA's wheels, the toolkit and the loader's path.
+    """
+    found = _pathfinder_choice()
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    yield from toolkit.glob(f"lib64/{_LIBRARY}")
+    for major in _MAJORS:
+        name = f"libnvrtc.so.{major}"
+        if found and found.name.startswith(name):
+            yield found
+        for entry in sys.path:
+            yield from map(Path, glob(f"{escape(entry) or '.'}/nvidia/*/lib/{name}"))
+        yield from filter(os.path.exists, [toolkit / "lib64" / name])
+    yield from (Path(f"libnvrtc.so.{major}") for major in _MAJORS)
+
+
+def _pathfinder_choice() -> Path | None:
+    try:
+        from cuda import pathfinder  # a user's own cuda.py may hide the package
+
+        return Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, RuntimeError):  # RuntimeError: not found, or not loadable
+        return None
 
 
 @cache
 def _load(path: Path) -> Nvrtc:
     # NVRTC opens its builtins library by name, and a wheel's folder is on no search path.
-    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))
+    if path.parent.name:
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
     library = ctypes.CDLL(str(path))
     major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     architectures = (ctypes.c_int * count.value)()
     library.nvrtcGetSupportedArchs(architectures)
-    return Nvrtc(library, path.stat().st_size, (major.value, minor.value), tuple(architectures))
+    nbytes = os.path.getsize(_file_of(library))
+    return Nvrtc(library, nbytes, (major.value, minor.value), tuple(architectures))
+
+
+def _file_of(library: ctypes.CDLL) -> bytes:
+    """The library's path, even if the dynamic loader found it by name."""
+    info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the path
+    ctypes.CDLL(None).dladdr(library.nvrtcVersion, info)
+    return info[0] or b""
