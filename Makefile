@@ -78,7 +78,7 @@ bench: dev
 	for name in checks matmul attention decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
 
 stubs: build
-	$(PY) -m nanobind.stubgen -q -P -m ferrule._core -o python/ferrule/_core.pyi
+	$(PY) tests/stubs.py python/ferrule/_core.pyi
 
 format: dev
 	ruff check --quiet --select I,RUF022 --fix

@@ -195,7 +195,7 @@ class View:
         Whether writing is refused, as it is for read-only memory imported through DLPack.
         """
 
-    def overlaps(self, other: ferrule.Tensor | ferrule.Buffer) -> bool:
+    def overlaps(self, other: View) -> bool:
         """
         Returns whether this memory and `other`, a tensor or a buffer, have a byte in common.
         """
@@ -313,7 +313,7 @@ class Read(Qualified):
         [7]
     """
 
-    def __init__(self, x: ferrule.Tensor | ferrule.Buffer, offset: int = 0) -> None: ...
+    def __init__(self, x: View, offset: int = 0) -> None: ...
 
     def __repr__(self) -> str: ...
 
@@ -331,13 +331,16 @@ class Write(Qualified):
         BindError: If `offset` is negative.
     """
 
-    def __init__(self, x: ferrule.Tensor | ferrule.Buffer, offset: int = 0) -> None: ...
+    def __init__(self, x: View, offset: int = 0) -> None: ...
 
     def __repr__(self) -> str: ...
 
 class Same(Qualified):
     """
     A dispatch argument that repeats the memory of another argument.
+
+    It is for a kernel that takes one output through two parameters, such as two offsets
+    into a buffer. To repeat a whole tensor, simply pass the tensor twice.
 
     The other argument must be a tensor or buffer that the dispatch writes, or else
     the dispatch raises `BindError`.
@@ -415,7 +418,7 @@ class Pending(Submitted):
 
 class Deferred:
     """
-    Holds work in the queue until it is committed or dropped.
+    Holds work in the queue until `commit`. Dropping it starts the work too.
 
     `CommandBuffer.enqueue_then` returns one. The device's later submissions are held
     too. Closing the device also lets the work start.
@@ -502,8 +505,8 @@ class Event:
         with `error`. The event keeps its value, and later signals and failures do nothing.
 
         Once the event has been garbage-collected, such work fails with a copy of `error`.
-        If `error` holds more than text, numbers and paths, it fails with a `StateError`
-        that quotes `error` instead.
+        An exception that holds more than text, numbers and paths is not copied, and the
+        work then fails with a `StateError` that quotes `error`.
 
         Args:
             error: An exception instance.
@@ -576,7 +579,7 @@ class Tape:
             [321]
         """
 
-    def rebind(self, old: ferrule.Tensor | ferrule.Buffer | Iterable[tuple[ferrule.Tensor | ferrule.Buffer, ferrule.Tensor | ferrule.Buffer]], new: ferrule.Tensor | ferrule.Buffer | None = None) -> None:
+    def rebind(self, old: View | Iterable[tuple[View, View]], new: View | None = None) -> None:
         """
         Makes later replays use other memory.
 
@@ -727,7 +730,7 @@ class CommandBuffer:
             BindError, DispatchError, CompileError: As for `dispatch`.
         """
 
-    def copy(self, src: ferrule.Tensor | ferrule.Buffer, dst: ferrule.Tensor | ferrule.Buffer) -> None:
+    def copy(self, src: View, dst: View) -> None:
         """
         Records a copy of bytes from one tensor or buffer to another.
 
@@ -742,7 +745,7 @@ class CommandBuffer:
                 read-only, or either belongs to another device.
         """
 
-    def fill(self, t: ferrule.Tensor | ferrule.Buffer, value: float | numpy.generic) -> None:
+    def fill(self, t: View, value: float | numpy.generic) -> None:
         """
         Records setting every element of a tensor, or every byte of a buffer.
 
@@ -1058,7 +1061,7 @@ class Binder:
             CompileError: If the backend's compiler refuses the kernel.
         """
 
-    def bind_tensor(self, t: ferrule.Tensor | ferrule.Buffer, slot: int) -> None:
+    def bind_tensor(self, t: View, slot: int) -> None:
         """
         Binds a tensor or a buffer to a slot.
 
@@ -1070,7 +1073,7 @@ class Binder:
             BindError: If `slot` is out of range, or `t` belongs to another device.
         """
 
-    def bind_buffer(self, buf: ferrule.Tensor | ferrule.Buffer, slot: int, offset: int = 0) -> None:
+    def bind_buffer(self, buf: View, slot: int, offset: int = 0) -> None:
         """
         Binds a buffer or a tensor to a slot, from a byte offset on.
 
@@ -1270,7 +1273,7 @@ class Binder:
         """
         Makes the scope's later dispatches wait for its earlier ones.
 
-        It is needed only if `needs_explicit_barriers` is true, but works in every mode.
+        It is needed only in a scope with `barriers="explicit"`, but works in every mode.
         """
 
     def execute_icb(self, icb: ferrule.IndirectCommandBuffer, start: int, count: int, inherit_arg_table: bool = True) -> None:

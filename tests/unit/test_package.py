@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import stubs
 from common import passes
 
 PACKAGE = Path(__file__).parents[2] / "python/ferrule"
@@ -29,6 +30,8 @@ def norms(x: fr.In[fr.f16, Literal[2]], out: fr.Out[fr.f32], eps: fr.f32, skip: 
 with fr.Device() as dev:
     x, out = dev.tensor(np.ones((2, 64)), fr.f16), dev.empty(2, "float32")
     cb = dev.command_buffer()
+    for memory in [out, out.buffer]:
+        cb.fill(memory, 0)
     cb.dispatch_groups(norms, [x, out, 0.0, fr.Param("skip") + 1], groups=2)
     fr.ops.softmax(cb, x, dev.empty(x.shape))
     cb.capture().replay(skip=14).wait(timeout=60)
@@ -38,8 +41,7 @@ with fr.Device() as dev:
 
 def test_the_stubs_are_current(tmp_path):
     pytest.importorskip("nanobind")
-    stubgen = [sys.executable, "-m", "nanobind.stubgen", "-q", "-P", "-m", "ferrule._core"]
-    subprocess.run([*stubgen, "-o", tmp_path / "_core.pyi"], check=True)
+    stubs.write(tmp_path / "_core.pyi")
     assert (tmp_path / "_core.pyi").read_text() == (PACKAGE / "_core.pyi").read_text(), "make stubs"
 
 

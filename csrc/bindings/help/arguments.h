@@ -66,6 +66,9 @@ Raises:
 
 inline constexpr char kSame[] = R"(A dispatch argument that repeats the memory of another argument.
 
+It is for a kernel that takes one output through two parameters, such as two offsets
+into a buffer. To repeat a whole tensor, simply pass the tensor twice.
+
 The other argument must be a tensor or buffer that the dispatch writes, or else
 the dispatch raises `BindError`.
 

@@ -262,7 +262,7 @@ Raises:
 
 inline constexpr char kBarrier[] = R"(Makes the scope's later dispatches wait for its earlier ones.
 
-It is needed only if `needs_explicit_barriers` is true, but works in every mode.
+It is needed only in a scope with `barriers="explicit"`, but works in every mode.
 )";
 
 inline constexpr char kExecuteIcb[] = R"(Records a range of an indirect command buffer's commands.

@@ -47,7 +47,8 @@ inline constexpr char kPending[] = R"(A `Submitted` whose work has a completion 
 
 namespace ferrule::python::help::deferred {
 
-inline constexpr char kClass[] = R"(Holds work in the queue until it is committed or dropped.
+inline constexpr char kClass[] =
+    R"(Holds work in the queue until `commit`. Dropping it starts the work too.
 
 `CommandBuffer.enqueue_then` returns one. The device's later submissions are held
 too. Closing the device also lets the work start.
@@ -126,8 +127,8 @@ inline constexpr char kFail[] = R"(Fails every wait for a value that the event h
 with `error`. The event keeps its value, and later signals and failures do nothing.
 
 Once the event has been garbage-collected, such work fails with a copy of `error`.
-If `error` holds more than text, numbers and paths, it fails with a `StateError`
-that quotes `error` instead.
+An exception that holds more than text, numbers and paths is not copied, and the
+work then fails with a `StateError` that quotes `error`.
 
 Args:
     error: An exception instance.
