@@ -234,7 +234,8 @@ def test_each_kind_of_block_nests_to_the_limit_within_python_s_stack(kind, bound
             "for": [ir.For(f"i{level}", ZERO, bound, ir.Const(fr.i32, 1), body)],
             "loop": [ir.Loop([*body, ir.If(test, [ir.Break()], [])])],
         }[kind]
-    assert "fr_main" in Compiler("cpu", "avx2").source(program(*body))
+    for backend, target in ("cpu", "avx2"), ("cuda", "sm_90"), ("metal", ""):
+        assert "fr_main" in Compiler(backend, target).source(program(*body))
 
 
 def test_an_expression_may_have_any_depth():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from ferrule._compile.emit.cutting import cut, weight
 from ferrule._compile.emit.printer import ENTRY, ThreadPrinter, array_name
@@ -13,7 +14,7 @@ from ferrule.ir import _descriptor as d
 
 # A value that two pieces share lives in memory instead of a register. So a kernel is cut only if
 # NVRTC would take over ten seconds on it. NVRTC's time grows as weight * (loops + 100).
-MAX_WHOLE = 8_000_000
+MAX_WHOLE = 8_000_000  # the largest weight * (loops + 100) that is not cut
 MAX_PIECE = 1000  # the largest `weight` of a piece
 IS_CUT = "// ferrule: cut into pieces\n"  # the first line of a cut kernel
 _MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
@@ -127,16 +128,17 @@ class _Cuda(ThreadPrinter):
         self.out.line("fr_await_predecessors();")
         self._block(block[first:])
 
-    def _block(self, block: d.Block) -> None:
-        if not self._cutting:
-            return super()._block(block)
-        for run, is_piece in cut(block, MAX_PIECE, _jumps_out):
-            (self._piece if is_piece else super()._block)(run)
+    def _inline_steps(self, block: d.Block) -> Iterable[d.Step]:
+        runs = cut(block, MAX_PIECE, _jumps_out) if self._cutting else [(block, False)]
+        for run, is_piece in runs:
+            if is_piece:
+                self._piece(run)
+            else:
+                yield from run
 
-    def _for_loop(self, loop: d.Repeat) -> None:
+    def _before_loop(self, loop: d.Repeat) -> None:
         if loop in self._unrolled:
             self.out.line("#pragma unroll")
-        super()._for_loop(loop)
 
     def _piece(self, run: d.Block) -> None:
         """Prints the steps as a lambda that is never inlined, and calls the lambda."""

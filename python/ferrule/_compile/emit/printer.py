@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import assert_never
 
 from ferrule._compile.emit.hoisting import Hoisted, hoist
@@ -146,8 +147,17 @@ class ThreadPrinter(ScalarPrinter):
         self._block(block)
 
     def _block(self, block: d.Block) -> None:
-        for step in block:
+        # This recurses into blocks that nest up to 200 deep. To stay within Python's recursion
+        # limit, dialects override the two hooks below, which add no call to the recursion.
+        for step in self._inline_steps(block):
             self._step(step)
+
+    def _inline_steps(self, block: d.Block) -> Iterable[d.Step]:
+        """The steps of `block` that are printed in place, and not in a function of their own."""
+        return block
+
+    def _before_loop(self, loop: d.Repeat) -> None:
+        """Prints any pragma that the loop needs."""
 
     def _name(self, subject: d.Value | d.Check) -> str:
         return f"ok{subject.site}" if isinstance(subject, d.Check) else self.operand(subject)
@@ -210,6 +220,7 @@ class ThreadPrinter(ScalarPrinter):
 
     def _for_loop(self, loop: d.Repeat) -> None:
         i, n = self.operand(loop.counter), self.operand(loop.count)
+        self._before_loop(loop)
         with self.out.braces(f"for ({self._declaration(loop.counter)} = 0; {i} < {n}; ++{i})"):
             self._block(loop.body)
 
