@@ -1,4 +1,4 @@
-"""The float functions whose results are not exact, with their references and tolerances."""
+"""The functions from an f32 to an f32, with their references and tolerances."""
 
 import math
 
@@ -9,6 +9,7 @@ from ferrule.ir import Op
 from programs.values import assert_same_bits, edges
 
 # For each: the intrinsic, a float64 reference, and the error in ULPs that docs/kernels.md allows.
+# An error of up to 0.5 means an exact or correctly rounded result, the same on every backend.
 FUNCTIONS = {
     "exp": (fr.exp, np.exp, 4),
     "log": (fr.log, np.log, 4),
@@ -17,10 +18,16 @@ FUNCTIONS = {
     "sin": (fr.sin, np.sin, 4),
     "cos": (fr.cos, np.cos, 4),
     "erf": (fr.erf, np.vectorize(math.erf), 4),
+    "sqrt": (fr.sqrt, np.sqrt, 0.5),
+    "floor": (fr.floor, np.floor, 0),
 }
 # The operators whose bits differ between backends, each with its reference and ULPs. A generated
 # program stores their results in INEXACT_OUTPUT, one row for each, and computes nothing from them.
-INEXACT = {Op[name.upper()]: rest for name, (_, *rest) in FUNCTIONS.items() if name != "rsqrt"}
+INEXACT = {
+    Op[name.upper()]: [reference, ulps]
+    for name, (_, reference, ulps) in FUNCTIONS.items()
+    if ulps > 0.5 and name != "rsqrt"
+}
 INEXACT[Op.POW] = [np.power, 16]
 INEXACT_OUTPUT = "inexact"
 

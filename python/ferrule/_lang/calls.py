@@ -229,7 +229,9 @@ def _atomic(op: ir.AtomicOp, body: Body, array: Any, index: Any, *operands: Any)
 
 # The handler of each math intrinsic, by name. Error messages list these names.
 _MATH_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    op.name.lower(): partial(_apply, op) for op in (*FLOAT_FUNCTIONS, Op.FMA, Op.ISNAN)
+    **{op.name.lower(): partial(_apply, op) for op in FLOAT_FUNCTIONS},
+    "fma": partial(_apply, Op.FMA),
+    "isnan": partial(_apply, Op.ISNAN),
 }
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
