@@ -148,8 +148,8 @@ void bind_completion(nb::module_& module) {
           "_watch",
           [](const Submitted& self, nb::object wake) {
             refuse_if_forked();
-            // A Pending is done only once its callback has returned, so `wake` must queue behind
-            // it.
+            // A Pending is done only once its callback has returned, so `wake` must run after
+            // the callback, on the same thread.
             const TaskThread thread = self.called_back ? TaskThread::Callbacks : TaskThread::Wakes;
             ensure_started(thread);
             return when_ended(self, thread,

@@ -13,8 +13,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMaxWaitingCallbacks = 1024;
-// A callback that has run for this long may be waiting for the thread that submits. Back-pressure
-// then stops blocking that thread, which would be a deadlock.
+// A callback that has run for this long may be waiting for the thread that submits. To avoid a
+// deadlock, back-pressure then lets the submitting thread go on.
 constexpr auto kStuckAfter = 1s;
 
 // Daemon threads during interpreter shutdown

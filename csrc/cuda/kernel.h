@@ -32,7 +32,7 @@ struct Kernel final : Executable {
 // The facts about one device that every launch needs.
 struct LaunchTarget {
   Context context;
-  bool programmatic;  // has programmatic dependent launch: sm_90 or later
+  bool programmatic;  // has programmatic dependent launch (PDL): sm_90 or later
   uint32_t multiprocessors;
   uint64_t fault_log;  // the device address of the FrFaultLog of kernels/cuda/abi.h
   Function copy_fill;

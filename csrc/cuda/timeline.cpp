@@ -70,8 +70,9 @@ void Timeline::submit(const Submission& submission, uint64_t serial) {
   if (launch_inline) launch(serial);
 }
 
-// Counts the entries queued between the running submission and `serial`. The running submission is
-// left out, so that however large it is, the next submission can be queued behind it.
+// Whether the driver's launch queue has at most kMaxQueuedEntries between the running submission
+// and `serial`. The running submission is not counted, so that however large it is, the next
+// submission can be queued behind it.
 bool Timeline::driver_has_room(uint64_t serial) const {
   const uint64_t first_waiting = std::min(ended() + 2, serial);
   return slots_[serial % kMaxInFlight].entries_before -

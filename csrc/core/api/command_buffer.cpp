@@ -113,7 +113,7 @@ JobRef CommandBuffer::commit(Waiter& waiter, EventRef gate) {
   refuse_params("commit");
   const auto is_wait = [](const Step& step) { return step.kind == Step::Kind::Wait; };
   device_->make_room(waiter, gate || std::ranges::any_of(steps_, is_wait));
-  // Again, since another thread may have used this command buffer while `make_room` waited.
+  // Check again: another thread may have used this command buffer while `make_room` waited.
   refuse_params("commit");
   seal();
   std::vector<Step> steps = close(State::Committed);

@@ -30,8 +30,8 @@ class HostMemory {
   void give_back(const Memory& memory) noexcept;
   // The bytes left under RLIMIT_AS.
   static uint64_t address_space_room();
-  // The bytes left under the container's limit and RLIMIT_AS. The result may be too low if it is
-  // above `enough`, or if many pages were touched so recently that they are counted twice.
+  // A lower bound on the bytes left under the container's limit and RLIMIT_AS. Refining the bound
+  // is slow, so that stops once it reaches `enough`. Recently touched pages may be counted twice.
   uint64_t room(uint64_t enough) noexcept;
 
  private:

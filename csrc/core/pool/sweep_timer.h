@@ -33,7 +33,8 @@ class SweepTimer {
     return requested_.exchange(false);
   }
 
-  // How long to sleep: `nap`, or less if a sweep is due sooner. A new request's period starts here.
+  // How long to sleep: `nap`, or less if a sweep is due sooner. The first call after a request
+  // schedules the sweep, for kPeriod from now.
   std::chrono::nanoseconds shorten(std::chrono::nanoseconds nap) {
     if (!requested_) return nap;
     const Clock::time_point now = Clock::now();

@@ -80,7 +80,8 @@ bool Queue::start_next_locked() {
 
 bool Queue::try_pass_wait_locked(QueuedStep& step) {
   Event::Status status = step.event->poll(step.value, notifier_);
-  // While earlier steps are still running, one of them may yet signal the event.
+  // After `close`, an unmet wait fails, but only once no earlier step is running: such a step may
+  // yet signal the event.
   if (!status.settled() && closed_ && !steps_.any_started()) {
     status.failure = std::make_shared<Error>(
         Errc::State, concat("the device was closed while this work waited for ", *obstacle_locked(),

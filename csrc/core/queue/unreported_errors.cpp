@@ -15,8 +15,9 @@ bool has_no_handle(const JobRef& job) { return job.use_count() == 1; }
 void UnreportedErrors::add(const JobRef& job) {
   constexpr size_t kMaxListed = 64;
   if (jobs_.size() >= kMaxListed) {
-    // Drop the newest job only if the job before it has no handle either. That job stays listed
-    // until `take`, so `remove` cannot empty the list while `dropped_` is still to be reported.
+    // Replace the newest job with a count, if neither it nor its predecessor has a handle. `remove`
+    // is never called for the predecessor, so an entry remains for `take` to report `dropped_`
+    // with.
     const auto newest = std::prev(jobs_.end());
     if (has_no_handle(newest->second) && has_no_handle(std::prev(newest)->second)) {
       jobs_.erase(newest);

@@ -35,8 +35,8 @@ struct DeviceInfo {
   Limits limits;
   int dlpack_type = 1;  // the DLDeviceType of its memory; 1 is the host's
   int ordinal = 0;
-  uintptr_t stream = 0;           // what another library orders before it hands memory over, or 0
-  int driver_version = 0;         // on CUDA, where it bounds the compiler's: 12040 is 12.4
+  uintptr_t stream = 0;    // given to a DLPack producer, which makes it wait for the data; or 0
+  int driver_version = 0;  // on CUDA, where it limits NVRTC's version: 12040 is 12.4
   bool uses_host_memory = false;  // for Placement::Device too, so the process's limits apply to it
 };
 

@@ -1,14 +1,14 @@
 // One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
 // A workgroup takes `share` consecutive rows of the weights, and prefetches them as one sequential
-// stream. Reading more than a page of x for each row would halve the bandwidth. So x is cut into
-// stretches of one page, and LANES rows are multiplied by one stretch before the next.
+// stream. The loop over K is tiled: x is cut into stretches of 4 KiB, and LANES rows of weights are
+// multiplied by one stretch before the next. Untiled, long rows ran at half the memory's bandwidth.
 //
 // Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
 // and MAX_DEPTH, the longest row.
 
 #define AHEAD 4096    // the prefetch distance, in bytes of weights
-#define STRETCH 1024  // floats in a page
+#define STRETCH 1024  // floats of x, which is 4 KiB
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
 // A row of x, converted once for all of a workgroup's rows of weights.

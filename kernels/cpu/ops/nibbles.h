@@ -146,7 +146,8 @@ INLINE Words largest_powers(Floats evens, Floats odds) {
 // pair fills a quarter of a Digits. Returns false if x has NaN or infinity, which digits cannot
 // represent.
 INLINE int to_digits(Digits* out, const Floats* x, long blocks) {
-  // A pair has each unit in four lanes, and a Digits has it in one. This picks every fourth lane.
+  // A unit, the fixed-point scale of eight elements, is computed in four adjacent lanes.
+  // Digits::units needs one copy of each, so every fourth lane is kept.
   const Ints every_fourth = LANE_INDEX * 4 % LANES;
   Floats largest = {0};
   for (long first = 0; first < blocks; first += SPAN, ++out) {

@@ -57,7 +57,9 @@ FR_INLINE f32 element(const u32* words, int e) {
   if (Format == INT4) {
     const int shift = at % 4 * 4;
     const u32 zero = (150 - shift) << 23 | 8 << shift;
-    u32 bits;  // (a & b) ^ c in one instruction; with two constants the compiler uses two
+    // One lop3 computes (a & b) ^ c. Written in C, with b and c constant, it takes two
+    // instructions.
+    u32 bits;
     asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
         : "=r"(bits)
         : "r"(word >> at / 4 * 16), "r"(15 << shift), "r"(zero));

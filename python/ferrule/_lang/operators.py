@@ -94,7 +94,8 @@ def _on_each_choice(op: Op, values: Sequence[Any]) -> Any:
 def _without_a_table(op: Op, values: Sequence[Any], result: v.Scalar) -> v.Scalar | None:
     """Computes the `Choice` in `result` from its operands at run time, to save a second table.
 
-    That is exact if one integer type holds every operand and every result. None if there is none.
+    That is exact if one integer type holds every operand and every result. Returns None if no
+    such type exists.
     """
     numbers = [number for value in values for number in v.literals(value)]
     if op is Op.POW or not all(isinstance(n, int) and not isinstance(n, bool) for n in numbers):

@@ -49,8 +49,8 @@ class Plan:
     counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
-    # Whether a branch that folds away and a short loop give their variables the types that a
-    # run-time branch or loop would. If that makes translation fail, `revise` turns it off.
+    # If true, variables get the types that they would if every constant-folded branch and short
+    # loop ran at run time. If that makes translation fail, `revise` turns this off.
     runtime_typing: bool = True
     used_runtime_typing: bool = False  # whether that rule has changed any value's type
 

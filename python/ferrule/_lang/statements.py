@@ -99,7 +99,8 @@ class FunctionTranslator:
             folded_before = self._folded_branches
             if self._statement(statement):
                 if self._folded_branches > folded_before and self._returns.may_widen():
-                    # A run-time test could have gone on to the rest, and to its `return`s.
+                    # A constant-folded `if` ended this block. Dry-run the remaining statements,
+                    # whose `return`s may widen the type of the helper's result.
                     self._dry_run(statements[number:])
                 return True
         return False

@@ -157,7 +157,7 @@ class Device(_core.Device):
 
     @property
     def name(self) -> str:
-        """The name of the GPU or the processor, for people to read."""
+        """The GPU's name, or a description such as "CPU, 8 threads", for people to read."""
         return self._name
 
     @property

@@ -104,8 +104,9 @@ def _divergence_error(step: d.Step, location: n.Location | None) -> ProgramError
 
 
 def _gang_within_a_row(group: tuple[int, int, int]) -> int:
-    """A size of gang that divides the workgroup's rows, or SIMD_WIDTH if that does not pay.
+    """A gang size that divides the workgroup's rows, which run along x.
 
+    It is SIMD_WIDTH if there is one row, or if a row is not a multiple of `_MIN_LOCKSTEP` threads.
     In a gang that lies in one row, the x id is contiguous and the y and z ids are uniform.
     """
     has_several_rows = group[0] < math.prod(group)

@@ -253,7 +253,9 @@ class UniformityAnalysis:
 
     def _thread_id(self, op: str, axis: int) -> Uniformity:
         """The uniformity of a local or global id. Threads fill a SIMD group along x first."""
-        if self._group is None:  # only the CPU needs the answer, and its gangs lie in one row
+        if self._group is None:
+            # The kernel is not cooperative, so it has no barrier or SIMD operation to validate.
+            # Only the CPU emitter uses the answer, and its gangs run along x.
             return Uniformity.SIMD if axis else Uniformity.CONTIGUOUS
         x, y, z = self._group
         if self._group[axis] == 1:

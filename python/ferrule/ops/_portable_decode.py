@@ -102,7 +102,7 @@ def _decode(
     team, team_lane = thread // team_size, thread % team_size
     kv_start = head // sharing * len(cache) * dim
     last_key = min(max(i32(position), 0), len(cache) - 1)
-    # A step of the workgroup takes consecutive keys, and the splits take turns with the steps.
+    # A step of the workgroup takes consecutive keys, and steps go to the splits round-robin.
     begin = fr.group_id(1) * teams * _KEYS_PER_STEP
     stride = fr.group_count(1) * teams * _KEYS_PER_STEP
     if prefetch:
@@ -118,7 +118,7 @@ def _decode(
     carried = fr.local(f32, loads * width)  # weighted values, up to the last `carry`
     for load in range(loads):
         start = (load * team_size + team_lane) * width
-        # A load past the head's end repeats its last elements, and meets zeros in the query.
+        # A load past the head's end repeats the last elements; the query is zero-padded there.
         offsets[load] = start if dim % (team_size * width) == 0 else min(start, dim - width)
         elements = load_f32(q, head * dim + offsets[load], width)
         for i in range(width):

@@ -181,7 +181,8 @@ def _rope_kv_store(
 ) -> None:
     row, head, half = fr.group_id(0), fr.group_id(1), cos.shape[1]
     slot = position + row
-    # `head` counted from the first key and from the first value. Negative means an earlier part.
+    # qkv has the Q heads, then the K heads, then the V heads. These are `head`'s index among the K
+    # heads and among the V heads, negative if `head` comes before them.
     k_head = head - q.shape[1]
     v_head = k_head - k_cache.shape[0]
     fr.prefetch(cos, (slot, fr.local_id()))

@@ -1,8 +1,8 @@
 """Picks a token from each row of logits: the largest, or one at random.
 
 Sampling is an argmax too, of the logits plus Gumbel noise (the Gumbel-max trick). Both ops take two
-dispatches. `lead` finds the best element of each part of a row, called the part's leader, and `win`
-picks the best leader.
+dispatches. `lead` is a partial argmax: it finds the best element of each part of a row, called the
+part's leader. `win` is the final argmax over those leaders.
 
 A leader is one i64, so that a single maximum compares scores and breaks ties. Its high half is the
 score's `_rank`. Its low half is `_I32_MAX - index`, so that the first of equal scores is largest.

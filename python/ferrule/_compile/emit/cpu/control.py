@@ -150,7 +150,8 @@ class _Printer(ABC):
     def _jump(self, keyword: str, scope: Scope) -> None:
         code, loop = self._code, scope.loop
         leaves_piece = scope.in_piece if keyword == "return" else scope.loop_is_in_caller
-        # A piece returns to a masked copy, so even the unmasked copy must then update the masks.
+        # A jump out of a piece lands in the entry's masked copy, so such a jump must update the
+        # masks even from unmasked code.
         updates_masks = self._copy is Copy.MASKED or leaves_piece
         if keyword == "return":
             deactivate = f"{self._ref(ACTIVE)} = 0; " if updates_masks else ""

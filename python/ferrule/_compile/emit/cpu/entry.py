@@ -20,7 +20,7 @@ def print_entry(plan: Plan, unit: Unit) -> None:
 
 
 def _prologue(kernel: d.KernelDescriptor, *, per_gang: bool) -> tuple[d.Compute, ...]:
-    """The steps that read the gang's position, or else those that are fixed for the dispatch."""
+    """With `per_gang`, the prologue's steps that read ids, counts or sizes; otherwise the rest."""
     steps = []
     for step in kernel.prologue:
         assert isinstance(step, d.Compute)

@@ -63,7 +63,9 @@ def _gang_size(kernel: d.KernelDescriptor, width: int) -> int:
         return kernel.lockstep
     size = max(2 * width, 16)  # enough parts to hide latency, and few enough to stay in registers
     if pieces.must_cut(kernel.body, size // width):
-        size //= 2  # and no further: with fewer parts, latency would bound the kernel
+        # Halving a huge kernel's gang halves the C to compile. It is halved only once: with 4-lane
+        # vectors, a gang of one part would be bound by instruction latency.
+        size //= 2
     if sees_group_edges(kernel):
         covers_group = 1 << (kernel.workgroup_size[0] - 1).bit_length()  # a power of two
         size = min(size, max(covers_group, width))
