@@ -236,6 +236,22 @@ def test_functions_meet_their_tolerances(dev, name):
     assert_within_ulps(got, reference(x.astype(np.float64)), ulps)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_give_the_same_bits_for_a_uniform_operand(dev, name):
+    function = FUNCTIONS[name][0]
+
+    @fr.kernel
+    def apply(x: fr.In[fr.f32], out: fr.Out[fr.f32, 2]):
+        i = fr.global_id()
+        out[0, i] = function(x[i])
+        if i == 0:
+            for j in range(len(x)):  # on the CPU, this calls the scalar form
+                out[1, j] = function(x[j])
+
+    x = points()[::16].copy()
+    assert_same_bits(*run(dev, apply, x, np.zeros((2, len(x)), np.float32), threads=len(x)))
+
+
 def test_powers(dev):
     @fr.kernel
     def power(x: fr.In[fr.f32], y: fr.In[fr.f32], out: fr.Out[fr.f32]):
