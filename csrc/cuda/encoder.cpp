@@ -44,6 +44,7 @@ std::shared_ptr<Prepared> prepare_graph(Context context, const Batch& batch) {
 size_t Encoder::queue_entries(const Submission& submission) {
   const size_t commands = submission.batch->commands.size();
   const auto* replay = static_cast<const Replay*>(submission.prepared.get());
+  // An estimate: a built graph counts as one entry, and one more for every 16 of its nodes.
   if (replay && replay->built) return 1 + commands / 16;
   size_t total = commands;
   for (const Submission& inner : submission.batch->indirect) total += queue_entries(inner);

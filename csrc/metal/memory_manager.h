@@ -33,9 +33,9 @@ class MemoryManager {
   // Adds to the residency set. Additions are reference-counted, since one buffer may be imported
   // twice and the set holds it only once. `borrowed` means that someone else owns the memory.
   void add(id<MTLAllocation> allocation, bool borrowed = false);
-  // Undoes one `add`. The set retains the allocation until the set's next commit, so this commits
-  // at once if the memory is borrowed, or if the `nbytes` of uncommitted removals reach
-  // kMaxRemovedBytes.
+  // Undoes one `add`, and the last such call removes the allocation from the set. The set still
+  // retains the allocation until its next commit, so the removal is committed at once if the memory
+  // is borrowed, or if the `nbytes` of uncommitted removals reach kMaxRemovedBytes.
   void remove(id<MTLAllocation> allocation, uint64_t nbytes = 0) noexcept;
 
   // Commits the residency set, if it has changed. Call this before each commit to the queue.

@@ -153,7 +153,7 @@ FR_INLINE vf32 fr_two_to(vi32 k) { return (vf32)((k + 127) << 23); }
 #define FR_LN2_HIGH 0x1.62e430p-1f
 #define FR_LN2_LOW -0x1.05c610p-29f
 
-// e^x = 2^k (1 + result)
+// Stores k = round(x / ln 2), and returns e^(x - k ln 2) - 1. So e^x = 2^k (1 + result).
 FR_INLINE vf32 fr_exp_fraction(vf32 x, vi32* k) {
   const vf32 n = fr_nearest(x, 0x1.715476p0f, k);
   const vf32 r = fr_vfma(n, fr_splat_f32(-FR_LN2_LOW), fr_vfma(n, fr_splat_f32(-FR_LN2_HIGH), x));
@@ -182,7 +182,8 @@ FR_SERIES vf32 fr_vtanh(vf32 x) {
 }
 
 FR_SERIES vf32 fr_vlog(vf32 x) {
-  // x = 2^k (1 + f) with 1 + f within a factor of sqrt(2) from 1, and log(1 + f) = 2 atanh(s).
+  // x = 2^k (1 + f) with 1 + f within a factor of sqrt(2) from 1, and log(1 + f) = 2 atanh(s),
+  // where s = f / (f + 2).
   const vbool tiny = x < 0x1p-126f;
   const vi32 bits = (vi32)fr_select_f32(tiny, x * 0x1p24f, x), k = (bits - 0x3f3504f3) >> 23;
   const vf32 f = (vf32)(bits - (k << 23)) - 1.0f, s = f / (f + 2.0f), s2 = s * s;

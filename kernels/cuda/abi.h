@@ -44,8 +44,9 @@ union FrBlock {
 };
 
 // Programmatic dependent launch: a kernel may start while its predecessors still run. Every thread
-// calls this before it touches global memory, and before it exits. So a kernel that has finished
-// has waited for its predecessors, and waiting for that kernel also waits for them.
+// calls this before it reads or writes global memory (a prefetch may come earlier), and before it
+// exits. So waiting is transitive: a kernel that has finished has waited for its own predecessors.
+// The call also allows this kernel's successors to start.
 FR_INLINE void fr_await_predecessors() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

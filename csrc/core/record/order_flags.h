@@ -39,9 +39,10 @@ class OrderFlags {
   }
   void untrack_next() { next_ &= ~Command::kTracked; }
 
-  // Prepares to copy a command whose flags were `recorded`, into a recorder that had the flags
-  // `destination` before the copying began. A copied explicit scope stays explicit, and any other
-  // command also gets the destination's mode.
+  // Sets the flags for a command that is copied from another recording, such as a tape's.
+  // `recorded` is the command's flags there, and `destination` is this recorder's state before the
+  // copy began. A command in an explicit scope keeps its flags. Any other also gets this recorder's
+  // barrier mode.
   void prepare_copy(uint8_t recorded, const OrderFlags& destination) {
     const bool in_scope = recorded & Command::kExplicit;
     // The previous command may have been dropped, as when a Param's value makes its grid empty. Its

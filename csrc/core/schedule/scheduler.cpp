@@ -91,6 +91,8 @@ void Scheduler::close_scope(Batch& batch) {
   const uint32_t last = scope_->start + scope_->top;
   for (size_t index = scope_->first; index < seen_; ++index) {
     batch.commands[index].level += scope_->start;
+    // Marked at the scope's last level, so a later command that conflicts waits for the whole
+    // scope.
     mark(batch, batch.commands[index], last);
   }
   batch.levels = std::max(batch.levels, last + 1);

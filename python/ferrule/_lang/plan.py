@@ -21,7 +21,9 @@ from typing import NamedTuple
 
 from ferrule._dtypes import DType
 
-MAX_EXACT_ITERATIONS = 1024  # in a nest of loops that is expanded only to keep constants exact
+# The most iterations of a loop nest that are expanded so that arithmetic on constants which the
+# counters choose, as in `T[j + 1] - T[j]`, stays Python's own. See `Body.keep_exact`.
+MAX_EXACT_ITERATIONS = 1024
 
 
 class Requirement(NamedTuple):
@@ -49,8 +51,9 @@ class Plan:
     counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
-    # If true, variables get the types that they would if every constant-folded branch and short
-    # loop ran at run time. If that makes translation fail, `revise` turns this off.
+    # If true, short loops, and constant branches whose test reads a local number, type variables
+    # as if they ran at run time. Any other constant branch ignores its skipped side.
+    # If this rule makes translation fail, `revise` turns it off.
     runtime_typing: bool = True
     used_runtime_typing: bool = False  # whether that rule has changed any value's type
 

@@ -29,7 +29,8 @@ from ferrule.errors import ProgramError
 class Returns:
     def __init__(self, body: Body, function: str) -> None:
         self.values: list[Any] = []  # the value of each `return` that breaks out
-        self.skipped: list[Any] = []  # the values returned in dry runs, which affect only the type
+        # Values returned in code that a constant test skips. They affect only the result's type.
+        self.skipped: list[Any] = []
         self._body, self._function = body, function
         self._only: Any = None  # the value of the top-level `return`, if no other came before it
         self._names: list[str] = []  # an IR variable for each number in the result

@@ -168,7 +168,8 @@ class Unroller:
     def _assign(self, name: str, value: ir.Expr) -> None:
         """In the block that declared the variable, an assignment becomes a new `Let`.
 
-        No other path meets this one there. Lowering can optimise more if nothing is reassigned.
+        In that block no control-flow join needs the old name, so the variable is renamed, as in
+        SSA. Lowering treats a variable that is never reassigned as a plain value.
         """
         if self._depths[name] == self._depth:
             self._body.add(ir.Let, self._declare(name), value)

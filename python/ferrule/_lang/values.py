@@ -77,7 +77,7 @@ class Scalar:
     expr: ir.Expr
     dtype: DType
     choice: Choice | None = None  # set if the value is one of some literals; `dtype` is a default
-    # Set if the value may be None: a run-time flag that is false for None, when `expr` is 0.
+    # Set if the value may be None: a run-time flag, false when the value is None. `expr` is then 0.
     present: ir.Expr | None = None
     from_u64: bool = False  # an i64 that `int()` made from a u64, so its top bit is not a sign
 
