@@ -43,9 +43,10 @@ union FrBlock {
   u64 words[Words];
 };
 
-// Programmatic dependent launch: a kernel may start while its predecessors still run. Every thread
-// calls this before it reads or writes global memory (a prefetch may come earlier), and before it
-// exits. So waiting is transitive: a kernel that has finished has waited for its own predecessors.
+// Programmatic dependent launch (sm_90 and later): a generated kernel, or a native kernel that
+// promises `cuda_awaits`, may start while its predecessors still run. Each of its threads must call
+// this before it reads or writes global memory (a prefetch may come earlier), and before it exits.
+// So waiting is transitive: a kernel that has finished has waited for its own predecessors.
 // The call also allows this kernel's successors to start.
 FR_INLINE void fr_await_predecessors() {
 #if __CUDA_ARCH__ >= 900

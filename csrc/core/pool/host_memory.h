@@ -30,8 +30,9 @@ class HostMemory {
   void give_back(const Memory& memory) noexcept;
   // The bytes left under RLIMIT_AS.
   static uint64_t address_space_room();
-  // A lower bound on the bytes left under the container's limit and RLIMIT_AS. Refining the bound
-  // is slow, so that stops once it reaches `enough`. Recently touched pages may be counted twice.
+  // A lower bound on the bytes left under the container's limit and RLIMIT_AS. Counting untouched
+  // pages tightens the bound but is slow, so it is done only if the bound is below `enough`, and at
+  // a limited rate. Pages touched since the last count are counted twice.
   uint64_t room(uint64_t enough) noexcept;
 
  private:

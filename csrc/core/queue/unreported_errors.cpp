@@ -15,9 +15,9 @@ bool has_no_handle(const JobRef& job) { return job.use_count() == 1; }
 void UnreportedErrors::add(const JobRef& job) {
   constexpr size_t kMaxListed = 64;
   if (jobs_.size() >= kMaxListed) {
-    // Replace the newest job with a count, if neither it nor its predecessor has a handle. `remove`
-    // is never called for the predecessor, so an entry remains for `take` to report `dropped_`
-    // with.
+    // Replace the last listed job with a count, if neither it nor the job before it has a handle.
+    // Nobody can wait on that earlier job, so it stays listed for `take`. `take` reports the count
+    // only with an error that is neither the user's own exception nor `lost`.
     const auto newest = std::prev(jobs_.end());
     if (has_no_handle(newest->second) && has_no_handle(std::prev(newest)->second)) {
       jobs_.erase(newest);

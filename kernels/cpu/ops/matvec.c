@@ -1,8 +1,9 @@
 // One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
-// A workgroup takes `share` consecutive rows of the weights, and prefetches them as one sequential
-// stream. The loop over K is tiled: x is cut into stretches of 4 KiB, and LANES rows of weights are
-// multiplied by one stretch before the next. Untiled, long rows ran at half the memory's bandwidth.
+// A workgroup takes `share` consecutive rows of the weights, and prefetches them in address
+// order (see `dot_rows`). The loop over K is tiled: x is cut into stretches of 4 KiB, and LANES
+// rows of weights are multiplied by one stretch before the next. Untiled, long rows ran at half the
+// memory's bandwidth.
 //
 // Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
 // and MAX_DEPTH, the longest row.

@@ -51,9 +51,10 @@ class Plan:
     counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
-    # If true, short loops, and constant branches whose test reads a local number, type variables
-    # as if they ran at run time. Any other constant branch ignores its skipped side.
-    # If this rule makes translation fail, `revise` turns it off.
+    # If true, variables in a short loop get the types that a run-time loop would give them, and a
+    # constant branch that tests a local number widens integers to 64 bits where its skipped side
+    # would. Any other constant branch ignores its skipped side. As a last resort `revise` turns
+    # this off, if it has changed a type and translation still fails.
     runtime_typing: bool = True
     used_runtime_typing: bool = False  # whether that rule has changed any value's type
 

@@ -4,8 +4,8 @@ An `if` with a run-time test becomes an `ir.If`. An `if` with a constant test is
 only the taken side is emitted. There are two kinds of constant test.
 
 - A test of a local number is constant only by chance, as when a helper is passed a literal, and
-  must give the types that a run-time test would. So the other side gets a dry run: it is translated
-  into a throwaway body, only to learn the types that it assigns and returns.
+  must leave integers as wide as a run-time test would. So the other side gets a dry run: it is
+  translated into a throwaway body, only to learn the types that it assigns and returns.
 - Any other test, such as one of globals alone, selects a variant of a template. The other side is
   ignored.
 """
@@ -99,8 +99,9 @@ class FunctionTranslator:
             folded_before = self._folded_branches
             if self._statement(statement):
                 if self._folded_branches > folded_before and self._returns.may_widen():
-                    # A constant-folded `if` ended this block. Dry-run the remaining statements,
-                    # whose `return`s may widen the type of the helper's result.
+                    # This statement ended the block, and a test of a local was folded in it. With a
+                    # run-time test the later statements might be reached, so dry-run them: their
+                    # `return`s may widen the helper's integer result to 64 bits.
                     self._dry_run(statements[number:])
                 return True
         return False

@@ -134,7 +134,7 @@ def _tiled(
     if wgmma_types and x.device._target == "sm_90a" and _rows_aligned(x, w):
         # The tensor cores truncate as they accumulate, which would show in an f32 result. So
         # wgmma.cu then adds up short sums in f32. That takes three registers for each output, and
-        # the tile is half as wide.
+        # the tile is half as wide. Sums of i8 are exact.
         short_sums = out.dtype is f32 and x.dtype is not i8
         method, threads, tile = "wgmma", 256, (128, 128 if short_sums else 256)
         stages, row_bytes, alignment = 4, 128, 1024  # of wgmma.cu's tiles in shared memory

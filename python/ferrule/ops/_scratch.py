@@ -70,8 +70,8 @@ def scratch(
     """Returns a scratch tensor for each (shape, dtype) in `layouts`, for one use of an op.
 
     `source` is an input that every writer of the scratch waits for, directly or not. The scratch of
-    an earlier op on which `source` depends can then be reused with no new barrier. It is None if
-    the op has no such input. `result` is the output of the last dispatch that reads the
+    an earlier op on which `source` depends can then be reused with no new barrier. `source` is None
+    if the op has no such input. `result` is the output of the last dispatch that reads the
     scratch.
     """
     places, end = [], 0

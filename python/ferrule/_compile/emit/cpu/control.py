@@ -150,8 +150,9 @@ class _Printer(ABC):
     def _jump(self, keyword: str, scope: Scope) -> None:
         code, loop = self._code, scope.loop
         leaves_piece = scope.in_piece if keyword == "return" else scope.loop_is_in_caller
-        # A jump out of a piece lands in the entry's masked copy, so such a jump must update the
-        # masks even from unmasked code.
+        # A jump out of a piece lands in the entry's masked copy, so even unmasked code must then
+        # update the masks: for a `return`, or a jump in a divergent loop. In any other loop all
+        # active lanes jump together, and the piece only returns an exit code.
         updates_masks = self._copy is Copy.MASKED or leaves_piece
         if keyword == "return":
             deactivate = f"{self._ref(ACTIVE)} = 0; " if updates_masks else ""
