@@ -32,7 +32,8 @@ class HostMemory {
   static uint64_t address_space_room();
   // A lower bound on the bytes left under the container's limit and RLIMIT_AS. Counting untouched
   // pages tightens the bound but is slow, so it is done only if the bound is below `enough`, and at
-  // a limited rate. Pages touched since the last count are counted twice.
+  // a limited rate. Pages touched since the last count are counted twice. Untouched pages are not
+  // subtracted for blocks under 64 KiB, or if /proc/self/pagemap cannot be read.
   uint64_t room(uint64_t enough) noexcept;
 
  private:

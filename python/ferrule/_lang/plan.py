@@ -51,10 +51,11 @@ class Plan:
     counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
-    # If true, variables in a short loop get the types that a run-time loop would give them, and a
-    # constant branch that tests a local number widens integers to 64 bits where its skipped side
-    # would. Any other constant branch ignores its skipped side. As a last resort `revise` turns
-    # this off, if it has changed a type and translation still fails.
+    # If true, two typing rules apply:
+    # - Variables in a short loop, expanded or not, get the types that a run-time loop would give.
+    # - A constant branch that tests a local number widens an integer to 64 bits if its skipped side
+    #   would. The skipped side changes no other type.
+    # `revise` turns this off as a last resort, if a rule changed a type and translation fails.
     runtime_typing: bool = True
     used_runtime_typing: bool = False  # whether that rule has changed any value's type
 

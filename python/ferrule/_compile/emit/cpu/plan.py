@@ -63,8 +63,8 @@ def _gang_size(kernel: d.KernelDescriptor, width: int) -> int:
         return kernel.lockstep
     size = max(2 * width, 16)  # enough parts to hide latency, and few enough to stay in registers
     if pieces.must_cut(kernel.body, size // width):
-        # Halving a huge kernel's gang halves the C to compile. It is halved only once: with 4-lane
-        # vectors, a gang of one part would be bound by instruction latency.
+        # Halving a huge kernel's gang halves the C to compile. That leaves one part with 8- or
+        # 16-lane vectors, and two with 4-lane vectors, where one would be latency-bound.
         size //= 2
     if sees_group_edges(kernel):
         covers_group = 1 << (kernel.workgroup_size[0] - 1).bit_length()  # a power of two
