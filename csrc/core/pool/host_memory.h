@@ -30,10 +30,11 @@ class HostMemory {
   void give_back(const Memory& memory) noexcept;
   // The bytes left under RLIMIT_AS.
   static uint64_t address_space_room();
-  // A lower bound on the bytes left under the container's limit and RLIMIT_AS. Counting untouched
-  // pages tightens the bound but is slow, so it is done only if the bound is below `enough`, and at
-  // a limited rate. Pages touched since the last count are counted twice. Untouched pages are not
-  // subtracted for blocks under 64 KiB, or if /proc/self/pagemap cannot be read.
+  // An estimate of the bytes left under the container's limit and RLIMIT_AS. It is too low by any
+  // pages touched since the last count of untouched pages, which are charged twice. Counting is
+  // slow, so it is done only if the estimate is below `enough`, and at a limited rate. The estimate
+  // is too high by the untouched pages of blocks under 64 KiB, and of any block for which a count
+  // could not read /proc/self/pagemap.
   uint64_t room(uint64_t enough) noexcept;
 
  private:

@@ -6,10 +6,10 @@
 // stages load while two are multiplied. Every row must start on a multiple of 16 bytes. _tiled in
 // ops/_cuda.py sizes the shared memory: kStages * kStageBytes, and 1,024 bytes to align it.
 //
-// The tensor cores truncate as they accumulate, so a long sum of floats comes out too small. With
-// the option SHORT_SUMS they sum only one stage at a time, and that sum is added in f32. Each
-// output then takes three registers (the stage's sum, a partial sum and a Kahan total), so the tile
-// is half as wide.
+// The tensor cores truncate as they accumulate, so a long sum of floats comes out too small in
+// magnitude. With the option SHORT_SUMS they sum only one stage at a time, and that sum is added in
+// f32. Each output then takes three registers (the stage's sum, a partial sum and a Kahan total),
+// so the tile is half as wide.
 
 constexpr int kThreads = 256, kTileRows = 128, kTileColumns = SHORT_SUMS ? 128 : 256;
 constexpr int kSums = kTileColumns / 2, kResident = 1;

@@ -51,13 +51,15 @@ class Plan:
     counters: list[int] = field(default_factory=list)  # their counters' values, if expanded
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
-    # If true, two typing rules apply:
-    # - Variables in a short loop, expanded or not, get the types that a run-time loop would give.
+    # If true, types follow run-time control flow by three rules:
+    # - In an expanded loop or a folded `if`, an integer variable keeps its wider type.
+    # - In a short loop that is not expanded, a float variable stays a float when it is assigned an
+    #   integer. If false, that assignment makes the loop expand.
     # - A constant branch that tests a local number widens an integer to 64 bits if its skipped side
     #   would. The skipped side changes no other type.
     # `revise` turns this off as a last resort, if a rule changed a type and translation fails.
     runtime_typing: bool = True
-    used_runtime_typing: bool = False  # whether that rule has changed any value's type
+    used_runtime_typing: bool = False  # whether one of those rules has changed any value's type
 
     def require(self, variable: Hashable, requirement: Requirement) -> None:
         self.requirements[variable] = requirement
