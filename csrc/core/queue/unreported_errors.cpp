@@ -16,9 +16,8 @@ void UnreportedErrors::add(const JobRef& job) {
   constexpr size_t kMaxListed = 64;
   if (jobs_.size() >= kMaxListed) {
     // Replace the last listed job with a count, if neither it nor the job before it has a handle.
-    // Nobody can wait on that earlier job, so it stays listed for `take` to report the count with,
-    // unless its error is `lost` and is reported through another job. `take` adds the count only to
-    // an error that is neither the user's own exception nor `lost`.
+    // Nobody can wait on that earlier job, so `remove` cannot empty the list and lose the count.
+    // `take` adds the count to the oldest error, unless that is the user's own exception or `lost`.
     const auto newest = std::prev(jobs_.end());
     if (has_no_handle(newest->second) && has_no_handle(std::prev(newest)->second)) {
       jobs_.erase(newest);

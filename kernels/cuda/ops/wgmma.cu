@@ -3,8 +3,9 @@
 //
 // Each of two warpgroups computes 64 rows of the tile, with operands in shared memory. Shared
 // memory is a pipeline of four stages, each with 128 bytes of every row of both operands. Two
-// stages load while two are multiplied. Every row must start on a multiple of 16 bytes. _tiled in
-// ops/_cuda.py sizes the shared memory: kStages * kStageBytes, and 1,024 bytes to align it.
+// stages load while up to two are multiplied. Every row must start on a multiple of 16 bytes.
+// _tiled in ops/_cuda.py sizes the shared memory: kStages * kStageBytes, and 1,024 bytes to align
+// it.
 //
 // The tensor cores truncate as they accumulate, so a long sum of floats comes out too small in
 // magnitude. With the option SHORT_SUMS they sum only one stage at a time, and that sum is added in

@@ -52,11 +52,12 @@ class Plan:
     trip_counts: dict[Hashable, int] = field(default_factory=dict)  # of each short loop so far
 
     # If true, types follow run-time control flow by three rules:
-    # - In an expanded loop or a folded `if`, an integer variable keeps its wider type.
+    # - An integer variable keeps its wider type in an expanded loop or a folded `if`, and after the
+    #   run-time branch or loop that first assigned it. `Variables.assign` has the exceptions.
     # - In a short loop that is not expanded, a float variable stays a float when it is assigned an
     #   integer. If false, that assignment makes the loop expand.
-    # - A constant branch that tests a local number widens an integer to 64 bits if its skipped side
-    #   would. The skipped side changes no other type.
+    # - A constant branch that tests a local variable widens an integer or a bool to 64 bits if its
+    #   skipped side would. The skipped side changes no other type.
     # `revise` turns this off as a last resort, if a rule changed a type and translation fails.
     runtime_typing: bool = True
     used_runtime_typing: bool = False  # whether one of those rules has changed any value's type
