@@ -10,7 +10,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
+from ferrule import UnavailableError
 from ferrule._compile.compiler import Compiler
 from ferrule._compile.sources import KERNELS
 from ferrule._compile.toolchain.cpu import ISAS, usable_isas
@@ -21,6 +23,15 @@ _ARM = "aarch64-linux-gnu"
 
 class Missing(Exception):
     """This machine cannot build or run for the target."""
+
+
+def compiler_or_skip(backend, target, driver_version=0):
+    compiler = Compiler(backend, target, driver_version)
+    try:
+        compiler.check()
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    return compiler
 
 
 class Target:

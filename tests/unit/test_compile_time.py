@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-import ferrule as fr
 from ferrule._compile.compiler import Compiler
 from ferrule.ir._uniformity import UniformityAnalysis
 from programs import python_source
+from programs.targets import compiler_or_skip
 
 pytestmark = pytest.mark.slow
 
@@ -43,11 +43,7 @@ def processor_seconds():
 )
 def test_ten_times_the_statements(tmp_path, monkeypatch, backend, target):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
-    compiler, seconds = Compiler(backend, target), []
-    try:
-        compiler.check()
-    except fr.UnavailableError as error:
-        pytest.skip(str(error))
+    compiler, seconds = compiler_or_skip(backend, target), []
     for statements in 1000, 10_000:
         body = "".join(TEN_STATEMENTS.format(k=k) for k in range(statements // 10))
         started = processor_seconds()

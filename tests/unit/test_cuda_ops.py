@@ -10,6 +10,7 @@ from ferrule import ops
 from ferrule._compile.compiler import Compiler
 from ferrule._runtime.pipelines import Pipelines
 from impostor import Impostor
+from programs.targets import compiler_or_skip
 
 pytestmark = pytest.mark.slow
 
@@ -38,8 +39,8 @@ class CompilingImpostor(Impostor):
 
     def __init__(self, target, driver_version):
         super().__init__("cuda", target)
-        self.compiler = CheckingCompiler(target, driver_version, self._compiled.compiler)
-        self._compiled, self.built = Pipelines(self.compiler), set()
+        compiler = CheckingCompiler(target, driver_version, self._compiled.compiler)
+        self._compiled, self.built = Pipelines(compiler), set()
 
     def _pipeline_id(self, kernel):
         self.built.add(kernel.__name__)
@@ -87,11 +88,8 @@ def record_the_rest(dev, cb):
 )
 def test_each_generation(target, driver_version, tuned, monkeypatch):
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    compiler_or_skip("cuda", target, driver_version)
     with CompilingImpostor(target, driver_version) as dev:
-        try:
-            dev.compiler.check()
-        except fr.UnavailableError as error:
-            pytest.skip(str(error))
         cb = dev.command_buffer()
         record_products(dev, cb)
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target

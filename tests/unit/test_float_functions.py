@@ -1,11 +1,9 @@
 """No float function goes untested, and NVRTC compiles each one."""
 
-import pytest
-
 import ferrule as fr
-from ferrule._compile.compiler import Compiler
 from ferrule.ir._typing import FLOAT_FUNCTIONS
 from programs.functions import FUNCTIONS
+from programs.targets import compiler_or_skip
 
 
 def test_each_float_function_has_a_reference():
@@ -21,9 +19,5 @@ def test_each_float_function_compiles_for_cuda():
         for j in range(len(functions)):
             x[j] = functions[j](x[j])
 
-    compiler = Compiler("cuda", "sm_90a")
-    try:
-        compiler.check()
-    except fr.UnavailableError as error:
-        pytest.skip(str(error))
+    compiler = compiler_or_skip("cuda", "sm_90a")
     assert compiler.build(apply.program).image.startswith(b"\x7fELF")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule._compile.compiler import Compiler
 from ferrule._compile.emit import cuda
 from ferrule._compile.emit.cpu import pieces
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
+from programs.targets import compiler_or_skip
 from shared_arrays import mixer
 
 pytestmark = pytest.mark.slow
@@ -85,21 +85,12 @@ def test_kernels_are_really_vectorised(target):
     assert "fr_gather" not in target.compiler.source(gemv.program).partition("FR_ENTRY {")[2]
 
 
-def nvrtc(architecture, driver_version=0):
-    compiler = Compiler("cuda", architecture, driver_version)
-    try:
-        compiler.check()
-    except fr.UnavailableError as error:
-        pytest.skip(str(error))
-    return compiler
-
-
 @pytest.mark.parametrize(
     ("architecture", "driver_version", "count"),
     [("sm_75", 0, 6), ("sm_90a", 0, 6), ("sm_70", 12040, 2), ("sm_90a", 12040, 1)],
 )
 def test_programs_compile_through_nvrtc(architecture, driver_version, count):
-    compiler = nvrtc(architecture, driver_version)
+    compiler = compiler_or_skip("cuda", architecture, driver_version)
     for seed in seeds(count, first=int(architecture[3:5])):
         assert compiler.build(generate(seed).program).image.startswith(b"\x7fELF")
 
@@ -107,14 +98,17 @@ def test_programs_compile_through_nvrtc(architecture, driver_version, count):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_120"])
 def test_large_shared_arrays_compile_through_nvrtc(architecture):
     for dynamic in 0, 256:
-        assert nvrtc(architecture).build(mixer(60 << 10, dynamic).program).image[:4] == b"\x7fELF"
+        assert (
+            compiler_or_skip("cuda", architecture).build(mixer(60 << 10, dynamic).program).image[:4]
+            == b"\x7fELF"
+        )
 
 
 def test_programs_compile_through_nvrtc_in_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cuda, "MAX_WHOLE", 0)
     monkeypatch.setattr(cuda, "MAX_PIECE", 100)
-    compiler = nvrtc("sm_90a")
+    compiler = compiler_or_skip("cuda", "sm_90a")
     for seed in seeds(4, first=300):
         program = generate(seed).program
         assert "noinline" in compiler.source(program)
