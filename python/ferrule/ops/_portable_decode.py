@@ -45,11 +45,7 @@ def decode(p: AttentionProblem) -> GroupDispatch:
     _, heads, dim = p.q.shape
     width, team_size, workgroup_size = _layout(p.q)
     kernel = _decode(
-        q=p.q.dtype,
-        keys=p.keys.dtype,
-        values=p.keys.dtype,
-        out=p.out.dtype,
-        cache=p.keys.dtype,
+        **p.portable_dtypes(),
         dim=dim,
         width=width,
         team_size=team_size,
@@ -57,9 +53,7 @@ def decode(p: AttentionProblem) -> GroupDispatch:
         prefetch=p.q.device._traits.prefetches_kv_cache,
         workgroup_size=workgroup_size,
     )
-    arrays = [p.q, p.keys, p.values, p.out, p.cache_positions()]
-    args = [*arrays, p.position, p.scale, heads // p.keys.shape[0]]
-    return GroupDispatch(kernel, args, (heads, p.splits))
+    return GroupDispatch(kernel, p.portable_args(), (heads, p.splits))
 
 
 def merge_partials(partials: Tensor, out: Tensor) -> GroupDispatch:

@@ -21,19 +21,13 @@ def prefill(p: AttentionProblem) -> GroupDispatch:
     rows, heads, dim = p.q.shape
     queries, tile_keys = p.q.device._traits.prefill_tile
     kernel = _prefill(
-        q=p.q.dtype,
-        keys=p.keys.dtype,
-        values=p.keys.dtype,
-        out=p.out.dtype,
-        cache=p.keys.dtype,
+        **p.portable_dtypes(),
         dim=dim,
         width=head_load_width(p.q),
         tile_keys=tile_keys,
         workgroup_size=queries,
     )
-    arrays = [p.q, p.keys, p.values, p.out, p.cache_positions()]
-    args = [*arrays, p.position, p.scale, heads // p.keys.shape[0]]
-    return GroupDispatch(kernel, args, (ceil_div(rows, queries), heads))
+    return GroupDispatch(kernel, p.portable_args(), (ceil_div(rows, queries), heads))
 
 
 @template(checked=False)

@@ -1,8 +1,9 @@
 """An op's arguments once they are checked. A planner turns such a problem into a dispatch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ferrule._core import Param
+from ferrule._dtypes import DType
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._weights import Weights
 
@@ -75,3 +76,13 @@ class AttentionProblem(NamedTuple):
         """
         keys = self.keys
         return Tensor(keys.buffer, keys.dtype, keys.shape[1:2], keys.offset)
+
+    def portable_args(self) -> list[Any]:
+        """The arguments of both portable kernels. The last is the query heads per KV head."""
+        arrays = [self.q, self.keys, self.values, self.out, self.cache_positions()]
+        return [*arrays, self.position, self.scale, self.q.shape[1] // self.keys.shape[0]]
+
+    def portable_dtypes(self) -> dict[str, DType]:
+        """The type of each array in `portable_args`, by the name of its parameter."""
+        cached = dict.fromkeys(("keys", "values", "cache"), self.keys.dtype)
+        return {"q": self.q.dtype, "out": self.out.dtype, **cached}
