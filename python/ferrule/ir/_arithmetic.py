@@ -27,10 +27,8 @@ from ferrule._dtypes import (
     u32,
     u64,
 )
-from ferrule.ir._descriptor import Operand
+from ferrule.ir._descriptor import COMPARISONS, Operand
 from ferrule.ir._nodes import Const, Op
-
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Typed(NamedTuple):
@@ -82,7 +80,7 @@ class Arithmetic:
                 return self("and", condition, then)
             if then in (condition, Const(bool_, 1)):
                 return self("or", condition, otherwise)
-        return self._compute(op, bool_ if op in _COMPARISONS else dtype, typed)
+        return self._compute(op, bool_ if op in COMPARISONS else dtype, typed)
 
     def convert(self, x: Operand, dtype: DType) -> Operand:
         """C's conversion between carrier types. A float must be in the integer's range."""

@@ -22,6 +22,7 @@ from ferrule.ir._nodes import AtomicOp, Const, Location
 
 ENTRY = "fr_main"  # the name of a generated kernel's entry point
 SIMD_WIDTH = 32
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")  # the primitives that compare two numbers
 # The argument block is the array of 64-bit words from which a kernel reads its grid and arguments.
 # csrc/core/base/abi.h gives its layout.
 LAUNCH_WORDS = 8  # kLaunchWords there: the words before the first parameter
@@ -332,9 +333,6 @@ class KernelDescriptor:
         """Whether threads communicate. If so, every group has exactly `workgroup_size`."""
         shares = any(array.space is Space.SHARED for array in self.arrays)
         return shares or self.has_barriers or self.has_simd
-
-    def uniformity(self, operand: Operand) -> Uniformity:
-        return Uniformity.GROUP if isinstance(operand, Const) else self.uniformities[operand]
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:

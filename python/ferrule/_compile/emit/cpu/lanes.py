@@ -11,7 +11,6 @@ from collections.abc import Callable
 from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.functions import Function
 from ferrule._compile.emit.cpu.plan import Plan
-from ferrule._compile.emit.cpu.values import COMPARISONS
 from ferrule._compile.emit.printer import INFIX, THREAD_IDS, ScalarPrinter, type_name
 from ferrule._dtypes import DType, f32, u32
 from ferrule.ir import _descriptor as d
@@ -147,7 +146,7 @@ class Lanes(ScalarPrinter):
             assert isinstance(last, Const)
             threads = f"FR_COUNT(u64, {names.THREAD}, {part})"
             return f"FR_CONVERT({self._cooperative_id(op, last.bits, threads)}, v{kind})"
-        if op in COMPARISONS:
+        if op in d.COMPARISONS:
             return self._compare(op, first, last, part)
         if op == "simd_shuffle":
             parts = f"(const v{dtype.name}[]){{{self.all_parts(first)}}}"
@@ -190,7 +189,7 @@ class Lanes(ScalarPrinter):
     def _bits(self, step: d.Compute) -> str:
         """The mask of a result that is in `Values.with_bits`."""
         op = step.op
-        if op not in COMPARISONS:
+        if op not in d.COMPARISONS:
             masks = [self.mask_where(x) for x in step.operands]
             return f"FR_ALL ^ {masks[0]}" if op == "not" else f" {INFIX[op]} ".join(masks)
         a, b = step.operands

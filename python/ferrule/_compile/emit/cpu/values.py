@@ -12,7 +12,6 @@ from ferrule._compile.emit.cpu import names
 from ferrule._dtypes import bool_, u16
 from ferrule.ir import _descriptor as d
 
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _LOGICAL = ("not", "and", "or", "xor")
 
 
@@ -61,7 +60,7 @@ class Values:
         if step.result.dtype is not bool_ or not self.is_varying(step.result):
             return False
         operands = step.operands
-        if step.op in COMPARISONS:
+        if step.op in d.COMPARISONS:
             return any(map(self.is_uniform, operands)) and any(map(self.is_contiguous, operands))
         return step.op in _LOGICAL and not self.with_bits.isdisjoint(operands)
 
