@@ -16,9 +16,9 @@ namespace ferrule::cuda {
 // Memory that was exported to another library needs care. That library may release it while its own
 // work on the memory is still queued, and cuMemFree is not guaranteed to wait for that work. So
 // before such a free we wait for the legacy default stream, which itself waits for every blocking
-// stream. Work on a non-blocking stream is not waited for, so there the user must keep the array
-// alive: that stream may have been destroyed, and synchronizing the whole context would invalidate
-// any graph capture in progress.
+// stream. We cannot wait for a non-blocking stream: it may have been destroyed, and synchronizing
+// the whole context would invalidate any graph capture in progress. On such a stream, the user must
+// keep the array alive until its work ends.
 class DeferredFree {
  public:
   explicit DeferredFree(Context context) : context_(context) {}

@@ -17,6 +17,7 @@ void UnreportedErrors::add(const JobRef& job) {
   if (jobs_.size() >= kMaxListed) {
     // Replace the last listed job with a count, if neither it nor the job before it has a handle.
     // Nobody can wait on that earlier job, so `remove` cannot empty the list and lose the count.
+    // A job that failed with `lost` is never either one: Queue::abandoned_ keeps a reference to it.
     // `take` adds the count to the oldest error, unless that is the user's own exception or `lost`.
     const auto newest = std::prev(jobs_.end());
     if (has_no_handle(newest->second) && has_no_handle(std::prev(newest)->second)) {

@@ -20,7 +20,8 @@ def print_entry(plan: Plan, unit: Unit) -> None:
 
 
 def _prologue(kernel: d.KernelDescriptor, *, per_gang: bool) -> tuple[d.Compute, ...]:
-    """With `per_gang`, the prologue's steps that read ids, counts or sizes; otherwise the rest."""
+    """With `per_gang`, the steps that read ids or the workgroups' count or size, which each gang
+    runs. Otherwise the steps that read the arguments, which run once."""
     steps = []
     for step in kernel.prologue:
         assert isinstance(step, d.Compute)
