@@ -167,7 +167,8 @@ NB_MODULE(_core, module) {
   nb::class_<PyDevice> device(module, "Device");
   bind_interpreter(module);
   bind_reports(module);
-  bind_pipelines(module, device);
+  bind_descriptions(device);
+  bind_pipelines(module);
   bind_memory(module);
   bind_dlpack(module);
   bind_arguments(module);

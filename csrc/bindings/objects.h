@@ -119,7 +119,8 @@ inline const View& to_view(nb::handle object, const char* what) {
 }
 
 void bind_arguments(nb::module_& module);
-void bind_pipelines(nb::module_& module, nb::class_<PyDevice>& device);
+void bind_descriptions(nb::class_<PyDevice>& device);
+void bind_pipelines(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_completion(nb::module_& module);

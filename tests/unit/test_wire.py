@@ -24,12 +24,11 @@ GOLDEN = Path(__file__).with_name("golden")
 HEADER = b"ferrule\0\1\0\0\0"
 EMPTY = ir.Program((), (1, 1, 1), ()).to_wire()
 BEFORE_BODY = EMPTY[: len(HEADER) + 4 + 28]
-# The tag of each operator that is newer than the golden file, by name.
-ADDED_OPS = {}
+OPS_BY_VERSION = {1: 40, 2: 43}  # how many operators each version has
 
 
-def vocabulary():
-    """Every tag of version 1, each beside its name, so that none can take another's meaning."""
+def vocabulary(version=ir.WIRE_VERSION):
+    """Every tag of a version, each beside its name, so that none can take another's meaning."""
     one = ir.Const(fr.i32, 1)
     leaves = ir.Or(ir.AtLeast(1), ir.AtMost(2)), ir.Or(ir.Exactly(3), ir.MultipleOf(4))
     more = ir.Or(ir.ModEquals(5, 6), ir.Not(ir.AffineRange(-7, 8, -9, 10)))
@@ -43,7 +42,7 @@ def vocabulary():
     buffers.append(dataclasses.replace(base, shape_predicate=ir.And(ir.And(*leaves), more)))
     values = ir.Var("a"), ir.Length("b"), ir.Extent("c", 2), ir.Load("d", [one])
     body = [
-        *(ir.Let(op.name, ir.Apply(op, [one])) for op in ir.Op if op.name not in ADDED_OPS),
+        *(ir.Let(op.name, ir.Apply(op, [one])) for op in list(ir.Op)[: OPS_BY_VERSION[version]]),
         *(ir.Let(kind.name, ir.Id(kind, 1)) for kind in ir.IdKind),
         *(ir.Atomic(op.name, op, "e", [one], values[:1]) for op in ir.AtomicOp),
         ir.DeclareRank("f", 3),
@@ -55,6 +54,14 @@ def vocabulary():
         ir.For("n", *values[:3], [ir.If(one, [ir.Break()], [ir.Continue()])]),
         ir.Loop([ir.Barrier(), ir.Return()]),
     ]
+    if version >= 2:
+        body += [
+            ir.DeclareShape("o", [2, 3]),
+            ir.DeclareStrides("p", 4, contiguous_rows=True, wide=False),
+            ir.DeclareVariable("q", fr.f16),
+            ir.Assert(one, "r"),
+            ir.Print("s {}\n", [one]),
+        ]
     return ir.Program(buffers, (2, 3, 4), body, "op", False, True, fr.i64)
 
 
@@ -69,7 +76,7 @@ def parts(value):
 def test_the_golden_file_pins_every_tag():
     golden = (GOLDEN / f"vocabulary.v{ir.WIRE_VERSION}.wire").read_bytes()
     assert vocabulary().to_wire() == golden
-    assert {name: ir.Op[name].value for name in ADDED_OPS} == ADDED_OPS
+    assert len(ir.Op) == OPS_BY_VERSION[ir.WIRE_VERSION]
     choices = _wire.STATEMENT, _wire.EXPRESSION, _wire.PREDICATE_OR_NONE
     assert {r.cls for c in choices for r in c.records.values()} <= set(parts(vocabulary()))
 
@@ -77,7 +84,15 @@ def test_the_golden_file_pins_every_tag():
 @pytest.mark.parametrize("version", range(1, ir.WIRE_VERSION + 1))
 def test_the_wire_bytes_of_every_version_open(version):
     golden = (GOLDEN / f"vocabulary.v{version}.wire").read_bytes()
-    assert repr(ir.Program.from_wire(golden)) == repr(vocabulary())
+    opened = ir.Program.from_wire(golden)
+    assert repr(opened) == repr(vocabulary(version))
+    assert opened.to_wire() == golden  # and so its fingerprint is what it was
+
+
+def test_an_old_version_cannot_hold_a_new_tag():
+    newer = vocabulary(2).to_wire()
+    with pytest.raises(fr.ProgramError, match=r"tag 40 is not a member of ir.Op in version 1"):
+        ir.Program.from_wire(HEADER + newer[len(HEADER) :])
 
 
 def test_a_pickle_from_the_first_release_loads():
@@ -126,7 +141,8 @@ def test_parts_and_native_kernels_pickle():
     [
         (b"", "not from Program.to_wire"),
         (b"\x80\x04 a pickle, perhaps", "not from Program.to_wire"),
-        (b"ferrule\0\2\0\0\0", "version 2"),
+        (b"ferrule\0\3\0\0\0", "version 3"),
+        (b"ferrule\0\0\0\0\0", "version 0"),
         (EMPTY[:-1], "ends early"),
         (EMPTY + b"\0", "1 more bytes"),
         (EMPTY[:-1] + b"\x63", "tag 99"),
@@ -165,7 +181,8 @@ def survives(data):
     """True if it is a valid program. Anything but a `ProgramError` escapes."""
     with contextlib.suppress(fr.ProgramError):
         program = ir.Program.from_wire(data)
-        assert program.to_wire() == data and len(program.cache_digest()) == 32
+        assert program.to_wire()[len(HEADER) :] == data[len(HEADER) :]
+        assert len(program.cache_digest()) == 32
         for backend, target in ("cpu", "avx2"), ("cuda", "sm_90"), ("metal", ""):
             Compiler(backend, target).source(program)
         return True

@@ -5,10 +5,13 @@
 //   Launch                       kLaunchWords words
 //   for each parameter, in slot order
 //     an array                   address, length in elements, and its extents if its rank is over 1
+//       if it is strided         then its strides, in elements
+//       if it is also flat       then the extent and the `reciprocal` of each axis but the first
 //     a scalar                   its bits, in the low bytes of one word
 //   each dynamic shared array    its size in bytes
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -45,7 +48,15 @@ struct Fault {
 
 inline constexpr size_t kMaxSlots = 31;
 inline constexpr size_t kMaxRank = 8;
-inline constexpr size_t kMaxBlockWords = kLaunchWords + kMaxSlots * (2 + kMaxRank) + kMaxSlots;
+inline constexpr size_t kMaxBlockWords = 640;
+static_assert(kMaxBlockWords >= kLaunchWords + kMaxSlots * (2 + 2 * kMaxRank) + kMaxSlots);
+
+// Lets a kernel divide any n below 2^31 by `divisor`, from 1 to 2^31, as `n * multiplier >> shift`
+// in 64 bits. The multiplier is the word's low half, and the shift its high half.
+constexpr Word reciprocal(uint64_t divisor) {
+  const uint64_t shift = 31 + std::bit_width(divisor - 1);
+  return shift << 32 | ((uint64_t{1} << shift) + divisor - 1) / divisor;
+}
 
 // A generated kernel has at most 30 parameters, which leaves this slot for its argument block.
 inline constexpr size_t kBlockSlot = 30;

@@ -338,7 +338,7 @@ void Recorder::roll_back(const Mark& mark) {
     // The scheduler cannot remove commands, so it starts again from the first.
     scheduler_ = {};
     r.levels = r.dispatches = 0;
-    r.has_order_flags = false;
+    r.has_order_flags = r.prints = false;
   }
   r.commands.resize(mark.commands);
   r.words.resize(mark.words);

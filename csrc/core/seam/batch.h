@@ -110,6 +110,7 @@ struct Batch {
   uint32_t barriers = 0;    // likewise
   // Some command has Order flags, so the hazards alone do not give the whole order.
   bool has_order_flags = false;
+  bool prints = false;    // some kernel has a `print`, perhaps inside an Indirect command
   bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
 
   // A dispatch has one binding per array parameter, in slot order. A copy has its source and then

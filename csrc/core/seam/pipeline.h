@@ -24,15 +24,29 @@ struct Parameter {
   uint16_t word = 0;  // where it starts in the argument block
   Predicate predicate = {};
   Packing packing = Packing::None;  // of a Tensor
+  uint8_t strides = 0;              // how many it takes; with 0, the array must be contiguous
+  bool contiguous_rows = false;     // the last of those strides must be one element
 
   bool is_array() const { return kind != Kind::Scalar; }
   bool is_written() const { return kind >= Kind::Out; }
+  // How many words it has in the argument block.
+  size_t words() const {
+    if (!is_array()) return 1;
+    return rank > 1 ? 2 + rank + strides : strides ? 3 * strides : 2;
+  }
 };
 
 // Who wrote a kernel: the user, or one of ferrule's ops. An op's output must not overlap its other
 // tensors, except that an elementwise op may run exactly in place. The op checks that when it
-// records, and a rebind checks it again.
-enum class Origin : uint8_t { User, Op, ElementwiseOp };
+// records, and a rebind checks it again. A Copy kernel copies its first array to its second, for a
+// copy of strided views.
+enum class Origin : uint8_t { User, Op, ElementwiseOp, Copy };
+
+// How the host turns the values of one `print` in a kernel into text.
+struct PrintFormat {
+  std::string text;  // for Python's str.format
+  std::vector<DType> dtypes;
+};
 
 struct Signature {
   std::vector<Parameter> parameters;  // parameter n is slot n
@@ -47,19 +61,21 @@ struct Signature {
   // On CUDA, the kernel itself waits for earlier kernels, so programmatic dependent launch may
   // start it early.
   bool awaits = false;
-  bool wide_index = false;      // ids and lengths are 64-bit
-  uint32_t shared_bytes = 0;    // static threadgroup memory
-  uint32_t dynamic_shared = 0;  // how many arrays are sized at dispatch
-  uint32_t cost = 1;            // a rough count of operations per thread
-  uint16_t shared_word = 0;     // where the dynamic sizes start in the argument block
-  uint16_t words = 0;           // the length of the argument block
+  bool wide_index = false;                // ids and lengths are 64-bit
+  bool wide_offsets = false;              // a view's elements may lie 2^31 elements or more apart
+  uint32_t shared_bytes = 0;              // static threadgroup memory
+  uint32_t dynamic_shared = 0;            // how many arrays are sized at dispatch
+  uint32_t cost = 1;                      // a rough count of operations per thread
+  uint16_t shared_word = 0;               // where the dynamic sizes start in the argument block
+  uint16_t words = 0;                     // the length of the argument block
+  std::vector<PrintFormat> formats = {};  // one for each `print` in the kernel
 
   // Sets each parameter's `word`, `shared_word` and `words`, by the layout in base/abi.h.
   void lay_out() {
     words = kLaunchWords;
     for (Parameter& p : parameters) {
       p.word = words;
-      words += p.is_array() ? 2 + (p.rank > 1 ? p.rank : 0) : 1;
+      words += p.words();
     }
     shared_word = words;
     words += dynamic_shared;
@@ -74,9 +90,9 @@ struct Executable {
   uint32_t shared_bytes = 0;  // static threadgroup memory, where only the backend's compiler knows
 };
 
-// A check in a kernel's source: of an index, or of an integer power's exponent.
+// A check in a kernel's source: of an index, of an integer power's exponent, or an assertion.
 struct Site {
-  enum class Kind : uint8_t { Bounds, Exponent };
+  enum class Kind : uint8_t { Bounds, Exponent, Assertion };
 
   std::string array;     // "x", or "x (axis 1)"
   std::string location;  // file, line and source text
@@ -84,6 +100,7 @@ struct Site {
   uint32_t index_bits = 32;
   uint32_t width = 1;  // elements accessed from the index on
   Kind kind = Kind::Bounds;
+  std::string message = {};  // an assertion's
 };
 
 // Kernels with the same digest share an Executable, but each has a Pipeline, for its source lines.

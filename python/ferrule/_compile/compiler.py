@@ -54,6 +54,8 @@ class Description:
     shared_bytes: int = 0
     length_conditions: tuple[LengthCondition, ...] = ()
     sites: tuple[d.Site, ...] = ()
+    formats: tuple[d.Format, ...] = ()
+    wide_offsets: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ class Compiler:
     Thread-safe: different kernels compile in parallel, and each kernel compiles only once.
     """
 
-    def __init__(self, backend: str, target: str, driver_version: int = 0) -> None:
+    def __init__(
+        self, backend: str, target: str, driver_version: int = 0, *, debug: bool = False
+    ) -> None:
+        self._debug = debug
         self._backend, self._target, self._driver_version = backend, target, driver_version
         self._images: dict[bytes, bytes] = {}  # by key: the cache in memory
         self._locks: dict[bytes, threading.Lock] = {}  # by key: held while that kernel builds
@@ -114,6 +119,8 @@ class Compiler:
             shared_bytes=sum(array.shared_bytes for array in shared),
             length_conditions=_length_conditions(subject, kernel.parameters),
             sites=kernel.sites,
+            formats=kernel.formats,
+            wide_offsets=kernel.offset is i64,
         )
 
     def source(self, subject: Subject) -> str:

@@ -16,6 +16,8 @@ class Traits:
     shares_host_memory: bool
     # The backend's code has never run on its hardware, so the selftest also probes the device.
     needs_probes: bool = False
+    # Kernels can be compiled to report races and unwritten reads, for `Device(debug=True)`.
+    can_debug: bool = False
 
     # The rest tunes the ops' portable kernels. The defaults suit a GPU.
 
@@ -74,6 +76,7 @@ TRAITS = {
     "cpu": Traits(
         make_toolchain=_cpu_toolchain,
         shares_host_memory=True,
+        can_debug=True,
         has_wide_lane_loads=False,
         serial_workgroups=True,
         prefetches_kv_cache=False,

@@ -466,5 +466,20 @@ def floor(x: Any) -> Any:
 
 
 @_intrinsic
+def rint(x: Any) -> Any:
+    """Returns the whole number nearest to `x`, as an f32. A tie goes to the even number."""
+
+
+@_intrinsic
+def exp2(x: Any) -> Any:
+    """Returns 2 to the power of `x`, as an f32. `x` is a number or a vector."""
+
+
+@_intrinsic
+def log2(x: Any) -> Any:
+    """Returns the logarithm of `x` to base 2, as an f32. `x` is a number or a vector."""
+
+
+@_intrinsic
 def isnan(x: Any) -> Any:
     """Returns whether `x` is NaN, as a `bool_`. For a vector, it tests each element."""

@@ -28,12 +28,14 @@ class Origin(enum.IntEnum):
     """Whether a kernel is a user's or an op's. It mirrors `Origin` in csrc/core/seam/pipeline.h.
 
     `Tape.rebind` uses it to keep an op's output from overlapping the op's other tensors. The output
-    of an elementwise op may be exactly one of its inputs.
+    of an elementwise op may be exactly one of its inputs. A `COPY` kernel serves `cb.copy` of
+    strided views, whose two sides may overlap in any way.
     """
 
     USER = 0
     OP = 1
     ELEMENTWISE_OP = 2
+    COPY = 3
 
 
 class _Dispatchable:
@@ -43,8 +45,8 @@ class _Dispatchable:
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
-        # Device id -> this kernel's pipeline id on that device. C++ reads it at dispatch.
-        self._pipelines: dict[int, int] = {}
+        # The ids of this kernel's pipelines. C++ reads them: see _runtime/pipelines.py.
+        self._pipelines: dict[int | bytes, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}

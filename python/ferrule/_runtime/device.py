@@ -124,10 +124,16 @@ class Device(_core.Device):
         barriers: The default for this device's command buffers. "auto" places a barrier only where
             commands have a hazard, and "always" places one between all commands. The default is
             FERRULE_BARRIERS, or else "auto".
+        debug: Whether kernels written in Python fail with `KernelError` on a race between threads,
+            or on a read of something that nothing wrote. They then run much more slowly. Only the
+            CPU can do this, so with True the default backend is "cpu". By default it is on for a
+            CPU device if FERRULE_DEBUG is 1.
 
     Raises:
-        UnavailableError: There is no such backend, or it cannot be opened here.
-        DispatchError: `barriers`, FERRULE_BARRIERS or FERRULE_SHUFFLE has a bad value.
+        UnavailableError: There is no such backend, it cannot be opened here, or `debug` is true
+            and it is not the CPU.
+        DispatchError: `barriers`, FERRULE_BARRIERS, FERRULE_SHUFFLE or FERRULE_DEBUG has a bad
+            value.
         StateError: This process was forked from one that had opened a device.
 
     Example:
@@ -139,15 +145,22 @@ class Device(_core.Device):
     __module__ = "ferrule"
 
     def __init__(
-        self, backend: str | None = None, *, barriers: Literal["auto", "always"] | None = None
+        self,
+        backend: str | None = None,
+        *,
+        barriers: Literal["auto", "always"] | None = None,
+        debug: bool | None = None,
     ) -> None:
-        if backend is None:
+        if backend is None and debug:
+            backend = next(name for name, traits in TRAITS.items() if traits.can_debug)
+        elif backend is None:
             backend = os.environ.get("FERRULE_DEVICE") or _default_backend()
         self._backend, ordinal = _parse(backend)
+        self._debug = _debug_mode(debug, self._backend)
         super().__init__(self._backend, ordinal, _barrier_mode(barriers), _shuffle_seed())
         self._name, self._target = self._info.name, self._info.target
         self._limits = Limits(*self._info.limits)
-        self._compiled = Pipelines(compiler_for(self._backend, self._info))
+        self._compiled = Pipelines(compiler_for(self._backend, self._info, debug=self._debug))
         self._profiled = False
 
     @property
@@ -164,6 +177,11 @@ class Device(_core.Device):
     def limits(self) -> Limits:
         """The largest buffers, grids and workgroups that this device takes. See `Limits`."""
         return self._limits
+
+    @property
+    def debug(self) -> bool:
+        """Whether this device's kernels report races and reads of what nothing wrote."""
+        return self._debug
 
     @property
     def _traits(self) -> Traits:
@@ -551,6 +569,19 @@ def _barrier_mode(given: str | None) -> str:
     if given is None and default not in ("auto", "always"):
         raise DispatchError(f"FERRULE_BARRIERS is {default!r}; it must be 'auto' or 'always'")
     return default if given is None else given
+
+
+def _debug_mode(given: bool | None, backend: str) -> bool:
+    can_debug = TRAITS[backend].can_debug
+    if given and not can_debug:
+        raise UnavailableError(
+            f"debug=True needs the CPU, and this device is {backend}; "
+            "run the same program on fr.Device('cpu', debug=True)"
+        )
+    default = os.environ.get("FERRULE_DEBUG") or "0"
+    if given is None and default not in ("0", "1"):
+        raise DispatchError(f"FERRULE_DEBUG is {default!r}; it must be 0 or 1")
+    return can_debug and default == "1" if given is None else bool(given)
 
 
 def _shuffle_seed() -> int:

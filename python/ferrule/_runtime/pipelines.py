@@ -119,7 +119,7 @@ class Pipelines:
 
 
 @_os_errors("load the compiler")
-def compiler_for(backend: str, info: _core.DeviceInfo) -> Compiler:
+def compiler_for(backend: str, info: _core.DeviceInfo, *, debug: bool = False) -> Compiler:
     """The compiler for a device that is being opened.
 
     Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve. If no compiler
@@ -127,7 +127,7 @@ def compiler_for(backend: str, info: _core.DeviceInfo) -> Compiler:
     """
     from ferrule._compile.compiler import Compiler  # here, to keep `import ferrule` quick
 
-    compiler = Compiler(backend, info.target, info.driver_version)
+    compiler = Compiler(backend, info.target, info.driver_version, debug=debug)
     compiler.check_device()
     return compiler
 

@@ -11,7 +11,7 @@ nothing: `Program.validate` checks the whole program.
 Operands are never converted implicitly. Only `Assign`, the stores and `Atomic` convert their
 values, as `Cast` does. A variable is visible from its declaration to the end of that block.
 
-`WIRE_VERSION` is the version of the format that `Program.to_wire` writes, and
+`WIRE_VERSION` is the newest version of the format that `Program.to_wire` writes, and
 `CACHE_DIGEST_VERSION` is the label that `Program.cache_digest` hashes first.
 """
 
@@ -20,13 +20,15 @@ values, as `Cast` does. A variable is visible from its declaration to the end of
 #   What a program is       _program, _nodes, _buffers, _predicates; _frozen and _walk serve them
 #   Its bytes and digest    _wire has the schema, which _codec writes and reads
 #   What an emitter reads   _descriptor
+#   Its variants for views  _strides
 #
 # `lower_for_emit` runs these passes, in order:
 #
 #   1. _codec         writes the wire form, which checks each field's type and the size limits
 #   2. _layout        checks the declarations, and lays out the argument block
 #   3. _lower         type-checks the body (_typing), and flattens it to three-address steps.
-#                     _arithmetic, _power and _addressing expand operators and array accesses.
+#                     _arithmetic, _power and _addressing expand operators and array accesses,
+#                     and _formats checks the text of a Print.
 #                     _builder merges repeated steps, and drops checks that _intervals proves.
 #   4. _uniformity    finds which values threads share, and any barrier that only some reach
 #   5. _disciplines   enforces the fields of a BufferDecl that only restrict its use
@@ -37,6 +39,7 @@ from ferrule._dtypes import DType  # noqa: F401 (`typing.get_type_hints` looks i
 from ferrule.ir._buffers import BYTES, Access, BufferDecl, LinearType, MemoryKind
 from ferrule.ir._nodes import (
     Apply,
+    Assert,
     Assign,
     Atomic,
     AtomicOp,
@@ -47,6 +50,9 @@ from ferrule.ir._nodes import (
     Const,
     Continue,
     DeclareRank,
+    DeclareShape,
+    DeclareStrides,
+    DeclareVariable,
     Expr,
     Extent,
     For,
@@ -61,6 +67,7 @@ from ferrule.ir._nodes import (
     Loop,
     Op,
     Prefetch,
+    Print,
     Return,
     Stmt,
     Store,
@@ -90,6 +97,7 @@ __all__ = [
     "AffineRange",
     "And",
     "Apply",
+    "Assert",
     "Assign",
     "AtLeast",
     "AtMost",
@@ -103,6 +111,9 @@ __all__ = [
     "Const",
     "Continue",
     "DeclareRank",
+    "DeclareShape",
+    "DeclareStrides",
+    "DeclareVariable",
     "Exactly",
     "Expr",
     "Extent",
@@ -124,6 +135,7 @@ __all__ = [
     "Op",
     "Or",
     "Prefetch",
+    "Print",
     "Program",
     "Return",
     "ShapePredicate",

@@ -1,10 +1,10 @@
-"""Lowers an array access to a flat, row-major index, with a bounds check for each axis."""
+"""Lowers an array access to an offset in elements, with a bounds check for each axis."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ferrule._dtypes import DType, is_integer, is_signed, u32, u64
+from ferrule._dtypes import DType, i32, is_integer, is_signed, u32, u64
 from ferrule.errors import ProgramError
 from ferrule.ir import _descriptor as d
 from ferrule.ir import _nodes as n
@@ -14,10 +14,11 @@ from ferrule.ir._layout import Memory
 
 
 class Addressing:
-    """In the argument block, an array parameter has its address, its length, then its extents."""
+    """csrc/core/base/abi.h gives the words that an array parameter has in the argument block."""
 
-    def __init__(self, builder: Builder, index: DType, *, checked: bool) -> None:
-        self._builder, self._index, self._checked = builder, index, checked
+    def __init__(self, builder: Builder, index: DType, offset: DType, *, checked: bool) -> None:
+        """`index` and `offset` are as in `KernelDescriptor`."""
+        self._builder, self._index, self._offset, self._checked = builder, index, offset, checked
         self._math = Arithmetic(builder.compute)
 
     def word(self, position: int, dtype: DType) -> d.Value:
@@ -40,16 +41,22 @@ class Addressing:
             raise ProgramError(f"{memory.decl.name!r} has {memory.rank} axes, so no axis {axis}")
         if memory.rank == 1:
             return self.length(memory)
+        if memory.extents:
+            return n.Const(self._index, memory.extents[axis])
         return self.word(memory.word + 2 + axis, self._index)
 
-    def place(
+    def places(
         self, memory: Memory, indices: Sequence[Typed], width: int = 1, *, checked: bool = True
-    ) -> d.Place:
-        """Where `width` consecutive elements start. `checked=False` adds no bounds checks."""
+    ) -> list[d.Place]:
+        """Where `width` successive elements of the last axis lie.
+
+        The result is one place for them all if they adjoin in memory, and otherwise one for each.
+        `checked=False` adds no bounds checks.
+        """
         name, length = memory.decl.name, self.length(memory)
         if len(indices) != memory.rank:
             raise ProgramError(f"{name!r} takes {memory.rank} indices, not {len(indices)}")
-        flat: d.Operand = n.Const(self._index, 0)
+        flat: d.Operand = n.Const(self._offset, 0)
         checks: tuple[d.Check, ...] = ()
         for axis, (index, dtype) in enumerate(indices):
             if not is_integer(dtype):
@@ -64,10 +71,58 @@ class Addressing:
                     width if axis == memory.rank - 1 else 1,
                 )
                 checks += self._check(index, extent, site)
-            row = self._math("mul", flat, extent)
-            flat = self._math("add", row, self._math.convert(index, self._index))
+            if not memory.strides:
+                row = self._math("mul", flat, self._math.convert(extent, self._offset))
+                flat = self._math("add", row, self._math.convert(index, self._offset))
         assert memory.array
-        return d.Place(memory.array, flat, length, checks)
+        subscripts = tuple(index.operand for index in indices)
+        if not memory.strides:
+            return [d.Place(memory.array, flat, length, checks, subscripts)]
+
+        # A flat array's elements may pass from one row of its view to the next.
+        adjoin = memory.strides.contiguous_rows and memory.strides.axes == memory.rank
+        places = []
+        for step in range(1 if adjoin else width):
+            at = (*subscripts[:-1], self._math("add", subscripts[-1], step))
+            places.append(d.Place(memory.array, self._strided(memory, at), length, checks, at))
+        return places
+
+    def _strided(self, memory: Memory, subscripts: Sequence[d.Operand]) -> d.Operand:
+        """The offset of an element of a view: the sum of each axis's position times its stride."""
+        assert memory.strides
+        axes, first_stride = memory.strides.axes, memory.word + 2
+        if memory.rank > 1:
+            first_stride += memory.rank
+        else:
+            subscripts = self._unravel(subscripts[0], axes, first_stride + axes)
+        offset: d.Operand = n.Const(self._offset, 0)
+        for axis, subscript in enumerate(subscripts):
+            term = self._math.convert(subscript, self._offset)
+            if axis < axes - 1 or not memory.strides.contiguous_rows:
+                term = self._math("mul", term, self.word(first_stride + axis, self._offset))
+            offset = self._math("add", offset, term)
+        return offset
+
+    def _unravel(self, flat: d.Operand, axes: int, first_divisor: int) -> list[d.Operand]:
+        """The position along each axis of the element that is number `flat` in C order."""
+        math = self._math
+        dtype = u32 if self._index is i32 else u64
+        rest, positions = math.convert(flat, dtype), []
+        for axis in range(axes - 1, 0, -1):
+            word = first_divisor + 2 * (axis - 1)
+            extent = self.word(word, dtype)
+            quotient = self._quotient(rest, word + 1) if dtype is u32 else math("div", rest, extent)
+            positions.append(math("sub", rest, math("mul", quotient, extent)))
+            rest = quotient
+        return [rest, *reversed(positions)]
+
+    def _quotient(self, dividend: d.Operand, reciprocal_word: int) -> d.Operand:
+        """Divides a number below 2**31 by a multiplication, with the reciprocal of abi.h."""
+        math, once = self._math, self._builder.input
+        multiplier = once("convert", u64, self.word(reciprocal_word, u32))
+        shift = once("shr", u64, self.word(reciprocal_word, u64), n.Const(u64, 32))
+        product = math("mul", math.convert(dividend, u64), multiplier)
+        return math.convert(math("shr", product, shift), u32)
 
     def _check(self, index: d.Operand, limit: d.Operand, site: d.Site) -> tuple[d.Check, ...]:
         """Checks one axis. A vector must start early enough for all its elements to fit."""

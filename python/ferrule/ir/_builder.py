@@ -24,8 +24,10 @@ class Builder:
     def __init__(self) -> None:
         self.prologue: list[d.Step] = []
         self.sites: list[d.Site] = []
+        self.formats: list[d.Format] = []
         self.location: Location | None = None  # of the statement that is being lowered
-        self.collectives: dict[d.Step, Location | None] = {}  # the barriers and SIMD operations
+        self.locations: dict[d.Step, Location | None] = {}
+        self.collectives: list[d.Step] = []  # the barriers and SIMD operations
         self.intervals = Intervals()
         self._steps: list[d.Step] = []  # of the innermost open block
         self._ids = itertools.count()
@@ -33,21 +35,22 @@ class Builder:
         # What the open blocks have computed and checked, oldest first, for `block` to pop.
         self._reusable: dict[Hashable, d.Value | d.Check] = {}
 
-    def value(self, dtype: DType, *, mutable: bool = False) -> d.Value:
-        return d.Value(next(self._ids), dtype, mutable)
+    def value(self, dtype: DType, *, mutable: bool = False, name: str = "") -> d.Value:
+        return d.Value(next(self._ids), dtype, mutable, name)
 
     def add(self, step: d.Step) -> None:
         self._steps.append(step)
+        self.locations[step] = self.location
         if isinstance(step, d.Sync) or (isinstance(step, d.Compute) and step.op[:5] == "simd_"):
-            self.collectives[step] = self.location
+            self.collectives.append(step)
 
     @contextmanager
     def block(self) -> Iterator[list[d.Step]]:
         """Opens a nested block, and yields the list that collects its steps."""
-        outer, reusable_outside = self._steps, len(self._reusable)
+        outer, location, reusable_outside = self._steps, self.location, len(self._reusable)
         self._steps = []
         yield self._steps
-        self._steps = outer
+        self._steps, self.location = outer, location
         while len(self._reusable) > reusable_outside:
             self._reusable.popitem()
 

@@ -38,6 +38,7 @@ class Choice:
 
     Records are added after construction, so that a record's field can be the choice itself. `what`
     describes the choice in errors. With `nests`, each of its records counts towards `MAX_DEPTH`.
+    `versions` has the version of the format that added a tag, unless that was the first.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Choice:
         self.what, self.nests = what, nests
         self.constants = constants or {}
         self.records: dict[int, Record] = {}
+        self.versions: dict[int, int] = {}
         self._constant_tags = {id(constant): tag for tag, constant in self.constants.items()}
         self._record_tags: dict[type, int] = {}
 
@@ -103,9 +105,12 @@ def check_size(nbytes: int) -> None:
         )
 
 
-def write(fields: Mapping[str, Kind], owner: object) -> bytes:
-    """Encodes these fields of `owner`. A value of the wrong kind raises `ProgramError`."""
-    out, budget = bytearray(), _Budget()
+def write(fields: Mapping[str, Kind], owner: object) -> tuple[int, bytes]:
+    """Encodes these fields of `owner`. A value of the wrong kind raises `ProgramError`.
+
+    Returns the oldest version of the format that has every tag used, and the bytes.
+    """
+    out, budget, version = bytearray(), _Budget(), 1
     stack: list[tuple[Kind, Any, int, object, str]] = []
 
     def push(fields: Mapping[str, Kind], owner: object, depth: int) -> None:
@@ -117,6 +122,8 @@ def write(fields: Mapping[str, Kind], owner: object) -> bytes:
         kind, value, depth, owner, name = stack.pop()
         if isinstance(kind, Choice) and (tag := kind.tag_of(value)) is not None:
             out.append(tag)
+            if tag in kind.versions:
+                version = max(version, kind.versions[tag])
             if record := kind.records.get(tag):
                 budget.spend(1, depth + kind.nests)
                 push(record.fields, value, depth + kind.nests)
@@ -145,7 +152,7 @@ def write(fields: Mapping[str, Kind], owner: object) -> bytes:
             raise ProgramError(
                 f"{field} holds {reprlib.repr(value)} where it needs {_describe(kind)}"
             )
-    return bytes(out)
+    return version, bytes(out)
 
 
 def _describe(kind: Kind) -> str:
@@ -168,7 +175,7 @@ class _Open(NamedTuple):
     depth: int
 
 
-def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
+def read(fields: Mapping[str, Kind], data: bytes, at: int, version: int) -> tuple[Any, ...]:
     """Decodes the values of `fields`, which must take up exactly `data[at:]`."""
 
     def take(count: int) -> bytes:
@@ -192,7 +199,9 @@ def read(fields: Mapping[str, Kind], data: bytes, at: int) -> tuple[Any, ...]:
                     break
                 stack[-1].parts.append(build(*parts) if build else tuple(parts))
             case Choice():
-                if record := kind.records.get(tag := take(1)[0]):
+                if kind.versions.get(tag := take(1)[0], 1) > version:
+                    raise damaged(f"tag {tag} is not {kind.what} in version {version}")
+                if record := kind.records.get(tag):
                     budget.spend(1, depth + kind.nests)
                     stack.append(
                         _Open(record.cls, iter(record.fields.values()), [], depth + kind.nests)

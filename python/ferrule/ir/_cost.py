@@ -11,7 +11,8 @@ from ferrule.ir._nodes import Const
 _UNKNOWN_TRIPS = 32  # assumed for a loop whose trip count is not a constant
 _MAX_COST = 1 << 24
 # A primitive costs 1, unless it is listed here.
-_HEAVY = dict.fromkeys(("exp", "log", "tanh", "sin", "cos", "erf"), 16) | {"pow": 200, "fmod": 200}
+_SERIES = ("exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf")
+_HEAVY = dict.fromkeys(_SERIES, 16) | {"pow": 200, "fmod": 200}
 _FREE = ("copy", "convert", "bitcast")
 
 
@@ -25,7 +26,7 @@ def _of_step(step: d.Step) -> int:
             return _HEAVY.get(op, op not in _FREE)
         case d.Read(items) | d.Write(_, items):
             return len(items)
-        case d.Atomic():
+        case d.Atomic() | d.Print():
             return 64
         case d.Branch(_, then, otherwise):
             return max(cost(then), cost(otherwise))

@@ -28,7 +28,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")  # the primitives that compar
 LAUNCH_WORDS = 8  # kLaunchWords there: the words before the first parameter
 
 
-@internal
+@dataclass(slots=True, eq=False)
 class Value:
     """A virtual register, which one step defines.
 
@@ -38,6 +38,9 @@ class Value:
     id: int
     dtype: DType
     mutable: bool = False
+    # The author's name for it, which may be any text. The digest does not cover it, so it may
+    # change how source reads, but never what the source does.
+    name: str = ""
 
 
 Operand: TypeAlias = Value | Const
@@ -61,6 +64,7 @@ class Array:
     writable: bool
     count: int = 0  # the length of a shared or local array; 0 if the dispatch decides the length
     word: int = 0  # which word of the argument block has its address or, if dynamic, its bytes
+    name: str = ""  # the buffer's name in the program, which may be any text
 
     @property
     def is_dynamic(self) -> bool:
@@ -84,11 +88,17 @@ class Parameter:
     rank: int = 1
     is_tensor: bool = False  # a native kernel's `fr.TensorArg`, which is an MTLTensor on Metal
     packing: int = 0  # the `Packing` of such a tensor's elements
+    strides: int = 0  # how many it takes: `DeclareStrides.axes`, or 0 for a contiguous array
+    contiguous_rows: bool = False  # as in `DeclareStrides`
 
     @property
     def words(self) -> int:
-        """Its words in the argument block: a scalar's bits, or an address, length and extents."""
-        return 1 if self.access is None else 2 + (self.rank if self.rank > 1 else 0)
+        """How many words it has in the argument block."""
+        if self.access is None:
+            return 1
+        if self.rank > 1:
+            return 2 + self.rank + self.strides
+        return 2 + self.strides + 2 * max(self.strides - 1, 0)
 
 
 class SiteKind(IntEnum):
@@ -96,6 +106,7 @@ class SiteKind(IntEnum):
 
     BOUNDS = 0  # an index is inside its array
     EXPONENT = 1  # the exponent of an integer power is not negative
+    ASSERTION = 2  # an `Assert`, whose check has the index 0 if it holds and 1 if not, and limit 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +122,15 @@ class Site:
     index_bits: int  # 32 or 64: the width at which the index was compared
     width: int  # how many consecutive elements the access covers
     kind: SiteKind = SiteKind.BOUNDS
+    message: str = ""  # an assertion's
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """How the host turns the values of one `Print` into text. Generated code never holds it."""
+
+    text: str  # for `str.format`, with one automatically numbered field for each value
+    dtypes: tuple[DType, ...]  # the values' types in the IR; each is sent in its carrier
 
 
 @internal
@@ -152,6 +172,8 @@ class Declare:
 
     variable: Value
     value: Operand
+    # The program gave the variable no value, and the 0 in `value` only stands in for one.
+    unwritten: bool = False
 
 
 @internal
@@ -180,9 +202,10 @@ class Place:
     """The element that a step accesses: `array[index]`. This is not a step itself."""
 
     array: Array
-    index: Operand
-    length: Operand  # the array's total number of elements
+    index: Operand  # of the type `KernelDescriptor.offset`
+    length: Operand  # the array's total number of elements; gaps between them do not count
     checks: tuple[Check, ...]  # earlier steps, all of which must have passed for the access to run
+    subscripts: tuple[Operand, ...] = ()  # the indices as the program gave them, for messages
 
 
 @internal
@@ -216,6 +239,14 @@ class Prefetch:
     """Hints that an element of a global array will be read. The index may be out of bounds."""
 
     place: Place
+
+
+@internal
+class Print:
+    """Sends values to the host, for one of `KernelDescriptor.formats`."""
+
+    format: int  # a position in those formats
+    values: tuple[Operand, ...]
 
 
 @internal
@@ -267,6 +298,7 @@ Step: TypeAlias = (
     | Write
     | Atomic
     | Prefetch
+    | Print
     | Branch
     | Repeat
     | Forever
@@ -274,7 +306,7 @@ Step: TypeAlias = (
     | Sync
 )
 Block: TypeAlias = tuple[Step, ...]
-_WITHOUT_BLOCKS = (Compute, Declare, Set, Check, Read, Write, Atomic, Prefetch, Jump, Sync)
+_WITHOUT_BLOCKS = (Compute, Declare, Set, Check, Read, Write, Atomic, Prefetch, Print, Jump, Sync)
 
 
 class Uniformity(IntEnum):
@@ -304,11 +336,14 @@ class KernelDescriptor:
     arrays: tuple[Array, ...]  # without the local arrays that became variables
     workgroup_size: tuple[int, int, int]  # only a default, unless the kernel is `cooperative`
     index: DType  # the type of ids and lengths: i32 or i64
+    offset: DType  # the type of `Place.index`: i64 if `index` is, or if a view needs it
     fast_math: bool
     words: int  # the length of the argument block
     prologue: Block  # `Compute` steps that read the ids and the arguments; it runs before `body`
     body: Block
     sites: tuple[Site, ...]  # one for each `Check`
+    formats: tuple[Format, ...]  # one for each `Print`
+    locations: Mapping[Step, Location | None]  # for messages: the line that each step came from
     has_barriers: bool
     has_simd: bool  # whether any step is a SIMD reduction or shuffle
 
@@ -349,7 +384,7 @@ def blocks_of(step: Step) -> tuple[Block, ...]:
 def inputs_of(step: Step) -> tuple[Operand, ...]:
     """The operands that a step uses, apart from its inner blocks. A `Set` uses its variable."""
     match step:
-        case Compute(_, _, operands):
+        case Compute(_, _, operands) | Print(_, operands):
             return operands
         case Declare(_, value) | Branch(value) | Repeat(_, value):
             return (value,)
@@ -372,7 +407,9 @@ def results_of(step: Step) -> tuple[Value, ...]:
             return (result,)
         case Read(results):
             return results
-        case Set() | Check() | Write() | Prefetch() | Branch() | Forever() | Jump() | Sync():
+        case Set() | Check() | Write() | Prefetch() | Print():
+            return ()
+        case Branch() | Forever() | Jump() | Sync():
             return ()
         case _:
             assert_never(step)

@@ -8,6 +8,7 @@ Uniformity analysis then runs on the steps.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar, assert_never
@@ -20,6 +21,7 @@ from ferrule.ir._addressing import Addressing
 from ferrule.ir._arithmetic import Arithmetic, Typed, carrier
 from ferrule.ir._buffers import BufferDecl, MemoryKind
 from ferrule.ir._builder import Builder
+from ferrule.ir._formats import check_format
 from ferrule.ir._layout import Layout, Memory, check_workgroup, lay_out
 from ferrule.ir._power import integer_power
 from ferrule.ir._typing import INTEGERS, result_type
@@ -60,7 +62,7 @@ def lower(
         lowering.lockstep,
     )
     if analysis.divergent is not None:
-        raise _divergence_error(analysis.divergent, builder.collectives[analysis.divergent])
+        raise _divergence_error(analysis.divergent, builder.locations[analysis.divergent])
     has_simd = any(isinstance(step, d.Compute) for step in builder.collectives)
     if has_simd and threads % d.SIMD_WIDTH:
         raise ProgramError(
@@ -76,11 +78,14 @@ def lower(
         ),
         workgroup_size=workgroup_size,
         index=index,
+        offset=lowering.offset,
         fast_math=fast_math,
         words=lowering.layout.words,
         prologue=tuple(builder.prologue),
         body=body,
         sites=tuple(builder.sites),
+        formats=tuple(builder.formats),
+        locations=builder.locations,
         has_barriers=any(isinstance(step, d.Sync) for step in builder.collectives),
         has_simd=has_simd,
         lockstep=lowering.lockstep,
@@ -115,25 +120,33 @@ def _gang_within_a_row(group: tuple[int, int, int]) -> int:
     return d.SIMD_WIDTH
 
 
-def _register_arrays(layout: Layout, all_nodes: Sequence[n.Stmt | n.Expr]) -> list[BufferDecl]:
+def _shape(memory: Memory) -> tuple[int, ...]:
+    return memory.extents or (memory.decl.count,)
+
+
+def _register_arrays(layout: Layout, all_nodes: Sequence[n.Stmt | n.Expr]) -> list[Memory]:
     """The small local arrays that are only accessed one element at a time, at constant indices."""
     candidates = {
-        name: memory.decl
+        name: memory
         for name, memory in layout.memories.items()
         if memory.decl.kind is MemoryKind.LOCAL and memory.decl.count <= MAX_REGISTER_ARRAY
     }
     for node in all_nodes:
         match node:
-            case n.Load(name, (n.Const() as i,)) | n.Store(name, (n.Const() as i,)) if (
-                name in candidates
-                and is_integer(i.dtype)
-                and i._is_well_formed
-                and 0 <= i.value < candidates[name].count
+            case n.Load(name, indices) | n.Store(name, indices) if (
+                name in candidates and _is_constant_element(indices, _shape(candidates[name]))
             ):
                 pass
             case n.Load() | n.Store() | n.LoadVector() | n.StoreVector() | n.Atomic():
                 candidates.pop(node.buffer, None)
     return list(candidates.values())
+
+
+def _is_constant_element(indices: Sequence[n.Expr], shape: tuple[int, ...]) -> bool:
+    return len(indices) == len(shape) and all(
+        isinstance(i, n.Const) and is_integer(i.dtype) and i._is_well_formed and 0 <= i.value < size
+        for i, size in zip(indices, shape, strict=True)
+    )
 
 
 class _Lowering:
@@ -147,11 +160,12 @@ class _Lowering:
         checked: bool,
         index: DType,
     ) -> None:
-        ranks = {s.buffer: s.rank for s in entry if isinstance(s, n.DeclareRank)}
-        self.layout = lay_out(buffers, ranks)
+        self.layout = lay_out(buffers, entry)
+        wide = any(m.strides and m.strides.wide for m in self.layout.memories.values())
+        self.offset = i64 if wide else index
         self.builder = Builder()
         self._math = Arithmetic(self.builder.compute)
-        self._addressing = Addressing(self.builder, index, checked=checked)
+        self._addressing = Addressing(self.builder, index, self.offset, checked=checked)
         self._checked, self._index, self._group = checked, index, group
         self._scope: dict[str, Typed] = {}  # the visible variables, oldest first
         self._block_depth = self._loop_depth = 0
@@ -167,17 +181,24 @@ class _Lowering:
         self.lockstep = d.SIMD_WIDTH
         if self.cooperative and not has_simd:  # a SIMD operation needs all 32 lanes in one gang
             self.lockstep = _gang_within_a_row(group)
-        # By the name of a local array, the variables that stand for its elements.
+        # By the name of a local array and then by index, the variables that stand for its elements.
         self.registers = {
-            b.name: [self.builder.value(carrier(b.element), mutable=True) for _ in range(b.count)]
-            for b in _register_arrays(self.layout, all_nodes)
+            memory.decl.name: self._variables_for(memory)
+            for memory in _register_arrays(self.layout, all_nodes)
+        }
+
+    def _variables_for(self, memory: Memory) -> dict[tuple[int, ...], d.Value]:
+        name, dtype = memory.decl.name, carrier(memory.decl.element)
+        return {
+            at: self.builder.value(dtype, mutable=True, name=f"{name}{list(at)}")
+            for at in itertools.product(*map(range, _shape(memory)))
         }
 
     def entry(self, body: Sequence[n.Stmt]) -> d.Block:
         zeroed = [
-            d.Declare(variable, n.Const(variable.dtype, 0))
+            d.Declare(variable, n.Const(variable.dtype, 0), unwritten=True)
             for variables in self.registers.values()
-            for variable in variables
+            for variable in variables.values()
         ]
         return (*zeroed, *self._block(body))
 
@@ -202,11 +223,14 @@ class _Lowering:
     def _statement(self, statement: n.Stmt) -> None:
         add = self.builder.add
         match statement:
-            case n.DeclareRank():
+            case n.DeclareRank() | n.DeclareShape() | n.DeclareStrides():
                 if self._block_depth > 1:
-                    raise ProgramError("DeclareRank must stand in the entry block")
+                    raise ProgramError(f"{type(statement).__name__} must stand in the entry block")
             case n.Let(name, value):
-                self._declare(name, self._expression(value))
+                self._declare(name, self._expression(value), statement.known_as)
+            case n.DeclareVariable(name, dtype):
+                zero = Typed(n.Const(carrier(dtype), 0), dtype)
+                self._declare(name, zero, statement.known_as, unwritten=True)
             case n.Assign(name, value):
                 variable, dtype = self._lookup(name)
                 assert isinstance(variable, d.Value)
@@ -222,15 +246,19 @@ class _Lowering:
             case n.Atomic():
                 self._atomic(statement)
             case n.Prefetch(buffer, indices):
-                place = self._addressing.place(
-                    self._memory(buffer), self._expressions(indices), checked=False
+                memory = self._memory(buffer)
+                (place,) = self._addressing.places(
+                    memory, self._expressions(indices), checked=False
                 )
-                if place.array.space is d.Space.GLOBAL:
+                # A GPU tests the hint against the array's length, which says nothing of a view.
+                if place.array.space is d.Space.GLOBAL and not memory.strides:
                     add(d.Prefetch(place))
+            case n.Assert(condition, message):
+                self._assert(self._condition(condition), message)
+            case n.Print(text, values):
+                self._print(text, self._expressions(values))
             case n.If(condition, then, otherwise):
-                test, dtype = self._expression(condition)
-                if dtype is not bool_:
-                    raise ProgramError(f"a condition must be bool_, not {dtype}")
+                test = self._condition(condition)
                 add(d.Branch(test, self._block(then), self._block(otherwise)))
             case n.For():
                 self._for(statement)
@@ -249,15 +277,33 @@ class _Lowering:
             case _:
                 raise AssertionError(f"lowering has no rule for {type(statement).__name__}")
 
-    def _declare(self, name: str, value: Typed) -> None:
+    def _declare(
+        self, name: str, value: Typed, known_as: str | None = None, *, unwritten: bool = False
+    ) -> None:
         if name in self._scope:
             raise ProgramError(f"variable {name!r} is declared twice; use Assign to change it")
-        if name in self._assigned:
-            variable = self.builder.value(value.operand.dtype, mutable=True)
-            self.builder.add(d.Declare(variable, value.operand))
-            self._scope[name] = Typed(variable, value.dtype)
+        if name in self._assigned or unwritten:
+            operand: d.Operand = self.builder.value(value.operand.dtype, mutable=True)
+            assert isinstance(operand, d.Value)
+            self.builder.add(d.Declare(operand, value.operand, unwritten))
         else:
-            self._scope[name] = Typed(self.builder.snapshot(value.operand), value.dtype)
+            operand = self.builder.snapshot(value.operand)
+        if isinstance(operand, d.Value) and not operand.name:
+            operand.name = known_as or ""
+        self._scope[name] = Typed(operand, value.dtype)
+
+    def _assert(self, holds: d.Operand, message: str) -> None:
+        if self._checked and holds != n.Const(bool_, 1):
+            site = d.Site("", self.builder.location, False, 32, 1, d.SiteKind.ASSERTION, message)
+            failures = self._math("select", holds, n.Const(u32, 0), n.Const(u32, 1))
+            self.builder.check(failures, n.Const(u32, 1), site)
+
+    def _print(self, text: str, values: Sequence[Typed]) -> None:
+        dtypes = tuple(value.dtype for value in values)
+        check_format(text, dtypes)
+        operands = tuple(value.operand for value in values)
+        self.builder.add(d.Print(len(self.builder.formats), operands))
+        self.builder.formats.append(d.Format(text, dtypes))
 
     def _lookup(self, name: str) -> Typed:
         if name not in self._scope:
@@ -281,7 +327,7 @@ class _Lowering:
                 intervals.assume(value, intervals[start].low, intervals[stop].high - 1)
             elif intervals[step].high < 0:
                 intervals.assume(value, intervals[stop].low + 1, intervals[start].high)
-            self._declare(loop.name, Typed(value, start.dtype))
+            self._declare(loop.name, Typed(value, start.dtype), loop.known_as)
 
         self._loop_depth += 1
         body = self._block(loop.body, declare_variable)
@@ -308,7 +354,9 @@ class _Lowering:
             return [Typed(self._register(buffer, indices), element)]
         else:
             results = tuple(self.builder.value(raw) for _ in range(width))
-            self.builder.add(d.Read(results, self._addressing.place(memory, indices, width)))
+            places = self._addressing.places(memory, indices, width)
+            for place, run in zip(places, _divided(results, len(places)), strict=True):
+                self.builder.add(d.Read(run, place))
             values = results
         return [Typed(self._math("ne", v, 0) if element is bool_ else v, element) for v in values]
 
@@ -321,12 +369,13 @@ class _Lowering:
             return
         if memory.decl.element is bool_:
             operands = tuple(self._math.cast(operand, bool_, u32) for operand in operands)
-        self.builder.add(d.Write(self._addressing.place(memory, at, len(values)), operands))
+        places = self._addressing.places(memory, at, len(values))
+        for place, run in zip(places, _divided(operands, len(places)), strict=True):
+            self.builder.add(d.Write(place, run))
 
     def _register(self, buffer: str, indices: Sequence[Typed]) -> d.Value:
-        index = indices[0].operand
-        assert isinstance(index, n.Const)
-        return self.registers[buffer][index.bits]
+        at = tuple(index.bits for index, _ in indices if isinstance(index, n.Const))
+        return self.registers[buffer][at]
 
     def _atomic(self, atomic: n.Atomic) -> None:
         memory = self._memory(atomic.buffer, writing=True)
@@ -341,17 +390,17 @@ class _Lowering:
             raise ProgramError(f"atomic {atomic.op.name.lower()} takes {count} operands")
         operands = tuple(self._converted(operand, element) for operand in atomic.operands)
         old = self.builder.value(element)
-        self.builder.add(
-            d.Atomic(
-                old,
-                atomic.op,
-                self._addressing.place(memory, self._expressions(atomic.indices)),
-                operands,
-            )
-        )
-        self._declare(atomic.name, Typed(old, element))
+        (place,) = self._addressing.places(memory, self._expressions(atomic.indices))
+        self.builder.add(d.Atomic(old, atomic.op, place, operands))
+        self._declare(atomic.name, Typed(old, element), atomic.known_as)
 
     # Expressions
+
+    def _condition(self, expression: n.Expr) -> d.Operand:
+        test, dtype = self._expression(expression)
+        if dtype is not bool_:
+            raise ProgramError(f"a condition must be bool_, not {dtype}")
+        return test
 
     def _converted(self, expression: n.Expr, dtype: DType) -> d.Operand:
         return self._math.cast(*self._expression(expression), dtype)
@@ -443,6 +492,11 @@ def _parts(expression: n.Expr) -> tuple[n.Expr, ...]:
             return ()
         case _:
             assert_never(expression)
+
+
+def _divided(items: tuple[_Item, ...], parts: int) -> list[tuple[_Item, ...]]:
+    size = len(items) // parts
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def _vector(items: tuple[_Item, ...]) -> tuple[_Item, ...]:

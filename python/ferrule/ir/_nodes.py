@@ -61,6 +61,7 @@ class Op(Enum):
         NEG, ABS: The negation and the absolute value of a number.
         NOT: Logical on a bool_, and bitwise on an integer.
         EXP, LOG, SQRT, RSQRT, TANH, SIN, COS, ERF, FLOOR: `fr.exp` and so on, of an f32.
+        EXP2, LOG2, RINT: `fr.exp2`, `fr.log2` and `fr.rint`, of an f32.
         ISNAN: Whether an f32 is NaN, as a bool_.
         FMA: `a * b + c` on three f32, rounded once.
         SELECT: Takes a bool_, the value if true and the value if false. The two values may be of
@@ -112,6 +113,9 @@ class Op(Enum):
     SIMD_MAX = 37
     SIMD_MIN = 38
     SIMD_SHUFFLE = 39
+    EXP2 = 40
+    LOG2 = 41
+    RINT = 42
 
 
 class IdKind(Enum):
@@ -250,7 +254,8 @@ class Extent:
 
     Attributes:
         buffer: The array's name.
-        axis: From 0 to the array's rank less one. The rank is 1 unless a `DeclareRank` sets it.
+        axis: From 0 to the array's rank less one. The rank is 1 unless a `DeclareRank` or a
+            `DeclareShape` sets it.
     """
 
     buffer: str
@@ -323,11 +328,14 @@ class Stmt:
     """The base class of the statements.
 
     Attributes:
-        location: The line of source that errors quote for this statement, or None. It is passed
-            by keyword, and `==` ignores it.
+        location: The line of source that errors quote for this statement, or None.
+        known_as: The author's name for the variable that this statement declares, or None. Errors
+            and generated source show it. Both attributes are passed by keyword, and are no part of
+            a program's digest, fingerprint or equality.
     """
 
     location: Location | None = field(default=None, compare=False, repr=False, kw_only=True)
+    known_as: str | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @frozen
@@ -343,6 +351,58 @@ class DeclareRank(Stmt):
 
     buffer: str
     rank: int
+
+
+@frozen
+class DeclareShape(Stmt):
+    """Gives a shared or local array several axes. Without this, the array is flat.
+
+    It must stand directly in the program's `entry`, outside any branch or loop.
+
+    Attributes:
+        buffer: The array's name.
+        extents: The sizes of 1 to 8 axes, in C order. Their product is the array's `count`.
+    """
+
+    buffer: str
+    extents: tuple[int, ...]
+
+
+@frozen
+class DeclareStrides(Stmt):
+    """Makes an array parameter find its elements by strides, which each dispatch gives.
+
+    A dispatch adds this for each argument that is a strided view, so a program need not have it.
+    It must stand directly in the program's `entry`, outside any branch or loop.
+
+    Attributes:
+        buffer: The array's name.
+        axes: How many strides there are. For an array of several axes, this is its rank. A flat
+            array counts in C order through a view of up to this many axes, from 1 to 32.
+        contiguous_rows: Whether the last axis has a stride of one element.
+        wide: Whether an element may lie 2**31 elements or more from the first. A program whose
+            `index` is i64 allows that anyway.
+    """
+
+    buffer: str
+    axes: int
+    contiguous_rows: bool = False
+    wide: bool = False
+
+
+@frozen
+class DeclareVariable(Stmt):
+    """Declares a variable that has no value yet. It is visible to the end of the enclosing block.
+
+    Until an `Assign`, the variable reads as 0, and a debug device reports the use of that value.
+
+    Attributes:
+        name: A name that no visible variable has.
+        dtype: The variable's type.
+    """
+
+    name: str
+    dtype: DType
 
 
 @frozen
@@ -464,6 +524,35 @@ class Prefetch(Stmt):
 
 
 @frozen
+class Assert(Stmt):
+    """In a checked program, fails the submission with a `KernelError` unless a condition holds.
+
+    The thread goes on, as it does after an index out of bounds. An unchecked program skips this.
+
+    Attributes:
+        condition: A bool_.
+        message: The text for the error, which may be empty.
+    """
+
+    condition: Expr
+    message: str = ""
+
+
+@frozen
+class Print(Stmt):
+    """Sends values to the host, which formats them and writes the text to `sys.stdout`.
+
+    Attributes:
+        format: The text, as for `str.format`, with its line's end. It has one field for each
+            value, which is `{}` or has a format specification, as in `{:.3f}`.
+        values: Up to 64 values, of any types.
+    """
+
+    format: str
+    values: tuple[Expr, ...] = ()
+
+
+@frozen
 class If(Stmt):
     """Runs one of two blocks.
 
@@ -504,7 +593,8 @@ class For(Stmt):
 class Loop(Stmt):
     """Repeats a block until a `Break` or a `Return`.
 
-    In a checked program, a failed bounds check also ends the loop, before its next iteration.
+    In a checked program, a failed bounds check or `Assert` also ends the loop, before its next
+    iteration.
 
     Attributes:
         body: The statements of one iteration.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +19,7 @@ from ferrule.ir._nodes import Location, Stmt
 from ferrule.ir._walk import nodes
 from ferrule.ir._wire import CACHE_DIGEST_VERSION, PROGRAM, WIRE_MAGIC, WIRE_VERSION
 
-_HEADER = WIRE_MAGIC + WIRE_VERSION.to_bytes(4, "little")
+_HEADER_BYTES = len(WIRE_MAGIC) + 4  # the version follows the magic, as a u32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +31,7 @@ class Program:
     checks nothing; `validate` does, and so does the first dispatch.
 
     Programs can be hashed and pickled. Two are equal if they differ at most in their statements'
-    source locations. Each argument is also an attribute.
+    `location` and `known_as`. Each argument is also an attribute.
 
     Args:
         buffers: The declarations of the parameters, and of the shared and local arrays.
@@ -103,7 +102,8 @@ class Program:
     def to_wire(self) -> bytes:
         """The program as bytes, which `from_wire` reads in this release and in every later one.
 
-        Source locations are left out. A pickle keeps them.
+        The bytes are in the oldest version of the format that has all of the program's nodes.
+        Source locations and the author's names for variables are left out. A pickle keeps them.
 
         Raises:
             ProgramError: If a field has the wrong type, or the program has more than 1,048,576
@@ -128,17 +128,17 @@ class Program:
         view = memoryview(data)
         _codec.check_size(view.nbytes)
         data = view.tobytes()
-        if len(data) < len(_HEADER) or not data.startswith(WIRE_MAGIC):
+        if len(data) < _HEADER_BYTES or not data.startswith(WIRE_MAGIC):
             raise ProgramError(
-                f"the data starts with {data[: len(_HEADER)]!r}, so it is not from Program.to_wire"
+                f"the data starts with {data[:_HEADER_BYTES]!r}, so it is not from Program.to_wire"
             )
-        if not data.startswith(_HEADER):
-            version = int.from_bytes(data[len(WIRE_MAGIC) : len(_HEADER)], "little")
+        version = int.from_bytes(data[len(WIRE_MAGIC) : _HEADER_BYTES], "little")
+        if not 1 <= version <= WIRE_VERSION:
             raise ProgramError(
                 f"the wire format is version {version}, "
-                f"and this ferrule reads {WIRE_VERSION}; upgrade"
+                f"and this ferrule reads 1 to {WIRE_VERSION}; upgrade"
             )
-        return cls(*_codec.read(PROGRAM, data, len(_HEADER)))
+        return cls(*_codec.read(PROGRAM, data, _HEADER_BYTES, version))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program):
@@ -149,23 +149,34 @@ class Program:
         return hash(self._wire)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the wire form, and the locations so that errors still quote the source."""
-        wire = self._wire
-        places = [node.location for node in nodes(self.entry) if isinstance(node, Stmt)]
+        """Pickles the wire form, and the locations and names so that errors still quote them."""
+        wire, statements = self._wire, self._statements()
+        places = [statement.location for statement in statements]
         rows = {place: place and dataclasses.astuple(place) for place in set(places)}
-        return Program.from_wire, (wire,), [rows[place] for place in places]
+        state = {
+            "locations": [rows[place] for place in places],
+            "known_as": [statement.known_as for statement in statements],
+        }
+        return Program.from_wire, (wire,), state
 
-    def __setstate__(self, locations: Sequence[tuple[str, int, str] | None]) -> None:
-        statements = (node for node in nodes(self.entry) if isinstance(node, Stmt))
-        for statement, row in zip(statements, locations, strict=True):
+    def __setstate__(self, state: dict[str, list[Any]] | list[Any]) -> None:
+        if isinstance(state, list):  # version 1 has only the locations
+            state = {"locations": state, "known_as": [None] * len(state)}
+        notes = zip(self._statements(), state["locations"], state["known_as"], strict=True)
+        for statement, row, known_as in notes:
             object.__setattr__(statement, "location", row and Location(*row))
+            object.__setattr__(statement, "known_as", known_as)
+
+    def _statements(self) -> list[Stmt]:
+        return [node for node in nodes(self.entry) if isinstance(node, Stmt)]
 
     # Each of these is computed once, which is safe as the program is frozen. Errors are not cached.
 
     @cached_property
     def _wire(self) -> bytes:
         """Writing the wire form also checks each field's type and the IR's limits."""
-        wire = _HEADER + _codec.write(PROGRAM, self)
+        version, fields = _codec.write(PROGRAM, self)
+        wire = WIRE_MAGIC + version.to_bytes(4, "little") + fields
         _codec.check_size(len(wire))
         return wire
 
@@ -180,7 +191,7 @@ class Program:
         reduced = self if buffers == self.buffers else dataclasses.replace(self, buffers=buffers)
         label = CACHE_DIGEST_VERSION.encode()
         return blake3(
-            len(label).to_bytes(4, "little") + label + reduced._wire[len(_HEADER) :]
+            len(label).to_bytes(4, "little") + label + reduced._wire[_HEADER_BYTES:]
         ).digest()
 
     @cached_property
@@ -198,8 +209,8 @@ class Program:
         return descriptor
 
     @cached_property
-    def _pipelines(self) -> dict[int, int]:
-        """From a device's id to its pipeline number. Dispatch reads this, as for a `Kernel`."""
+    def _pipelines(self) -> dict[int | bytes, int]:
+        """The ids of this program's pipelines. Dispatch reads this, as for a `Kernel`."""
         return {}
 
 

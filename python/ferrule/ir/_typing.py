@@ -11,7 +11,10 @@ NUMBERS = (f32, *INTEGERS)
 COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE, Op.GT, Op.GE)
 # The functions from one f32 to an f32. Listing an operator here gives it its type rule, and makes
 # the front end translate the intrinsic of the same name (`Op.EXP` for `fr.exp`) to it.
-FLOAT_FUNCTIONS = (Op.EXP, Op.LOG, Op.SQRT, Op.RSQRT, Op.TANH, Op.SIN, Op.COS, Op.ERF, Op.FLOOR)
+FLOAT_FUNCTIONS = (
+    *(Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.SQRT, Op.RSQRT),
+    *(Op.TANH, Op.SIN, Op.COS, Op.ERF, Op.FLOOR, Op.RINT),
+)
 SIMD_REDUCTIONS = (Op.SIMD_SUM, Op.SIMD_MAX, Op.SIMD_MIN)
 
 # Operators whose operands all have one type: the number of operands, and the types allowed.

@@ -113,7 +113,7 @@ class UniformityAnalysis:
                     self._jump(keyword)
                 case d.Sync():
                     self._require_convergence(step, Uniformity.GROUP)
-                case d.Check() | d.Write() | d.Prefetch():
+                case d.Check() | d.Write() | d.Prefetch() | d.Print():
                     pass
                 case _:
                     assert_never(step)

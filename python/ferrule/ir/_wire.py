@@ -4,9 +4,10 @@ The same schema checks a program's fields, and gives the bytes that its digest, 
 pickle are made from. A node's tag is written out here, so that adding or moving a class renumbers
 nothing; an enum member's tag is its value.
 
-A new node or enum member takes an unused tag and needs no new version, since old bytes keep their
-meaning. To change an existing tag or field, raise `WIRE_VERSION` and `CACHE_DIGEST_VERSION`, teach
-`Program.from_wire` to read the old form, and add a golden file.
+A new node or enum member takes an unused tag, and makes a new version: raise `WIRE_VERSION`, enter
+the tag under that version below, and add a golden file. A program is written in the oldest version
+that has all its tags, so its bytes and fingerprint stay the same in later releases. Never change
+the meaning or the fields of an existing tag.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from ferrule.ir._codec import Choice, Integer, Kind, Many, Text
 
 CACHE_DIGEST_VERSION = "ferrule-cache-digest-v1"
 WIRE_MAGIC = b"ferrule\0"
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 
 def _member(enum: type[Enum]) -> Choice:
@@ -35,6 +36,8 @@ _ELEMENT = Choice(
     "a dtype such as fr.f32, or ir.BYTES", {dtype._tag: dtype for dtype in (*ALL, BYTES)}
 )
 
+_OP = _member(n.Op)
+
 EXPRESSION = Choice("an expression")
 _EXPRESSIONS = Many(EXPRESSION)
 EXPRESSION.add(1, n.Const, dtype=_DTYPE, bits=_UNSIGNED)
@@ -43,7 +46,7 @@ EXPRESSION.add(3, n.Id, kind=_member(n.IdKind), axis=_UNSIGNED)
 EXPRESSION.add(4, n.Length, buffer=_NAME)
 EXPRESSION.add(5, n.Extent, buffer=_NAME, axis=_UNSIGNED)
 EXPRESSION.add(6, n.Load, buffer=_NAME, indices=_EXPRESSIONS)
-EXPRESSION.add(7, n.Apply, op=_member(n.Op), operands=_EXPRESSIONS)
+EXPRESSION.add(7, n.Apply, op=_OP, operands=_EXPRESSIONS)
 EXPRESSION.add(8, n.Cast, dtype=_DTYPE, value=EXPRESSION)
 EXPRESSION.add(9, n.Bitcast, dtype=_DTYPE, value=EXPRESSION)
 
@@ -74,6 +77,15 @@ STATEMENT.add(43, n.Break)
 STATEMENT.add(44, n.Continue)
 STATEMENT.add(45, n.Return)
 STATEMENT.add(46, n.Barrier)
+STATEMENT.add(47, n.DeclareShape, buffer=_NAME, extents=Many(_UNSIGNED))
+STATEMENT.add(48, n.DeclareStrides, buffer=_NAME, axes=_UNSIGNED, contiguous_rows=_BOOL, wide=_BOOL)
+STATEMENT.add(49, n.DeclareVariable, name=_NAME, dtype=_DTYPE)
+STATEMENT.add(50, n.Assert, condition=EXPRESSION, message=Text())
+STATEMENT.add(51, n.Print, format=Text(), values=_EXPRESSIONS)
+
+# The tags that version 2 added.
+STATEMENT.versions |= dict.fromkeys(range(47, 52), 2)
+_OP.versions |= dict.fromkeys(range(40, 43), 2)
 
 _PREDICATE = Choice("a shape predicate such as ir.AtLeast(1)", nests=True)
 PREDICATE_OR_NONE = Choice(f"None or {_PREDICATE.what}", {0: None}, nests=True)

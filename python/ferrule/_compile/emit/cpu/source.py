@@ -14,7 +14,8 @@ from ferrule._dtypes import i64
 from ferrule.ir import _descriptor as d
 
 _PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
-_SERIES = ("exp", "log", "tanh", "sin", "cos", "erf")  # the FR_SERIES functions of math.h
+# The FR_SERIES functions of math.h.
+_SERIES = ("exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf")
 _MAX_INLINED = 32  # calls to one family of large functions; with more, the family is not inlined
 # A worker's stack has 8 MiB, and also holds the shared arrays and the compiler's spills.
 _MAX_STACK_BYTES = 1 << 20
@@ -58,7 +59,7 @@ def _define_settings(plan: Plan, out: Writer) -> None:
     """The macros that the preludes expect."""
     out.line(f"#define FR_V {plan.width}")
     out.line(f"#define FR_GANG {plan.gang}")
-    out.line(f"#define FR_WIDE_INDEX {int(plan.kernel.index is i64)}")
+    out.line(f"#define FR_WIDE_INDEX {int(plan.kernel.offset is i64)}")
     steps = list(d.walk(plan.kernel.body))
     calls = {
         "MASKED": 0,  # not counted: a masked load or store is small
