@@ -28,6 +28,7 @@ class Case:
 class Outcome:
     args: list
     faulted: bool
+    printed: str = ""  # only the interpreter gives this
 
     def assert_equals(self, expected, program):
         """Compares bits, but all NaNs are equal, and inexact functions get their tolerance."""

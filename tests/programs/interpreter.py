@@ -105,8 +105,9 @@ def _constant(dtype, bits):
 
 
 class _Thread:
-    def __init__(self, index, ids, memory):
-        self.index, self.ids, self.memory = index, ids, memory
+    def __init__(self, program, ids, memory, printed):
+        self.index, self.checked = program.index, program.checked
+        self.ids, self.memory, self.printed = ids, memory, printed
         self.variables, self.faulted = {}, False
 
     def value(self, node):
@@ -163,6 +164,8 @@ class _Thread:
                     self.variables[name] = yield op, *map(self.value, operands)
                 case ir.Let(name, value):
                     self.variables[name] = self.value(value)
+                case ir.DeclareVariable(name, dtype):
+                    self.variables[name] = _constant(dtype, 0)
                 case ir.Assign(name, value):
                     self.variables[name] = cast(self.value(value), self.variables[name].dtype)
                 case ir.Store(buffer, indices, value):
@@ -180,6 +183,10 @@ class _Thread:
                     element[0] = _ATOMICS[op](element[0], *values)
                 case ir.Prefetch(_, indices):
                     list(map(self.value, indices))
+                case ir.Assert(condition):
+                    self.faulted |= self.checked and not self.value(condition)
+                case ir.Print(text, values):
+                    self.printed.append(text.format(*(self.value(x).item() for x in values)))
                 case ir.If(condition, then, otherwise):
                     if jump := (yield from self.run(then if self.value(condition) else otherwise)):
                         return jump
@@ -194,8 +201,8 @@ class _Thread:
                     return type(statement)
                 case ir.Barrier():
                     yield _BARRIER
-                case ir.DeclareRank():
-                    pass
+                case ir.DeclareRank() | ir.DeclareShape() | ir.DeclareStrides():
+                    pass  # the NumPy arrays in `memory` have their shapes and strides
                 case _:
                     raise NotImplementedError(statement)
         return None
@@ -236,7 +243,8 @@ def _x_fastest(extents):
 
 
 def interpret(case):
-    program, faulted = case.program, False
+    program, faulted, printed = case.program, False, []
+    shapes = {s.buffer: s.extents for s in program.entry if isinstance(s, ir.DeclareShape)}
     args = [arg.copy() for arg in case.args]
     bound = {b.name: args[b.binding] for b in program.buffers if not b.has_static_element_count}
 
@@ -244,7 +252,9 @@ def interpret(case):
         sizes = iter(case.threadgroup_memory)
         declared = (b for b in program.buffers if b.kind is kind)
         return {
-            b.name: np.zeros(b.count or next(sizes) // b.element.itemsize, b.element)
+            b.name: np.zeros(
+                shapes.get(b.name) or b.count or next(sizes) // b.element.itemsize, b.element
+            )
             for b in declared
         }
 
@@ -260,9 +270,8 @@ def interpret(case):
                 ir.IdKind.LANE_ID: [number % 32],
             }
             if all(map(operator.lt, place, case.grid)):
-                threads.append(
-                    _Thread(program.index, ids, bound | shared | scratch(ir.MemoryKind.LOCAL))
-                )
+                memory = bound | shared | scratch(ir.MemoryKind.LOCAL)
+                threads.append(_Thread(program, ids, memory, printed))
         running = [thread.run(program.entry) for thread in threads]
         with np.errstate(all="ignore"):
             while sum(
@@ -270,4 +279,4 @@ def interpret(case):
             ):
                 pass
         faulted |= any(thread.faulted for thread in threads)
-    return Outcome(args, faulted)
+    return Outcome(args, faulted, "".join(printed))

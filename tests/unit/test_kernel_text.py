@@ -2,7 +2,10 @@
 
 import ast
 import functools
+import importlib
 import linecache
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ def make():
         x[0] = total + 0.5  # truncated
     return scale
 """
-DEBUG, WIDTH = False, 3
+WIDTH = 3
 
 
 def result(kernel):
@@ -86,11 +89,53 @@ def test_a_notebook_compiles_each_statement_alone(monkeypatch):
 def test_a_function_that_pytest_rewrote():
     @fr.kernel
     def double(x: fr.InOut[fr.i32]):
-        if DEBUG:
-            assert x[0] > 0
+        assert x[0] > 0, "positive"
         x[0] *= 2
 
     assert result(double) == 20
+    assert [s.message for s in double.program.entry if isinstance(s, fr.ir.Assert)] == ["positive"]
+
+
+ASSERTING = """\
+import ferrule as fr
+
+def make(limit):
+    @fr.kernel
+    def check(x: fr.In[fr.i32]):
+        "A docstring, which -OO removes."
+        i = fr.global_id()
+        assert x[i] < limit, f"below {limit}"
+    return check
+"""
+
+
+@pytest.mark.parametrize("flag", ["-O", "-OO"])
+def test_an_assertion_stays_when_python_drops_its_own(tmp_path, flag):
+    """Only the assertion uses `limit`, and it is the function's last line."""
+    text = f"{ASSERTING}print(make(7).program.fingerprint().hex())"
+    expected = python_source.load(path := tmp_path / "a.py", text).make(7).program
+    assert expected.entry[-1].message == "below 7"
+    ran = subprocess.run([sys.executable, flag, path], capture_output=True, text=True, check=True)
+    assert ran.stdout.strip() == expected.fingerprint().hex()
+
+
+def test_pytest_may_import_a_file_that_is_newer_than_ferrule(tmp_path, monkeypatch):
+    """The file's age then cannot show that only pytest changed the code, so it is compared."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def imported(name):
+        (tmp_path / f"{name}.py").write_text(ASSERTING)
+        module = importlib.import_module(name)
+        del sys.modules[name]
+        assert "@pytest_ar" in vars(module)
+        return module
+
+    assert imported("test_new").make(7).program.entry[-1].message == "below 7"
+    importlib.invalidate_caches()
+    edited = imported("test_edited")
+    (tmp_path / "test_edited.py").write_text(ASSERTING.replace("< limit", "> limit"))
+    with pytest.raises(fr.ProgramError, match="as it was imported"):
+        edited.make(7)
 
 
 def test_a_decorator_is_translated_as_it_runs():

@@ -7,6 +7,7 @@ One `Body` serves a kernel and every helper inlined into it, for one attempt at 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,11 +15,14 @@ from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import DType, bool_, is_float, is_integer
+from ferrule._lang.options import Options
 from ferrule._lang.plan import Plan
 from ferrule._lang.values import (
     Array,
+    Field,
     Pick,
     Scalar,
+    Text,
     Vector,
     cast,
     describe,
@@ -28,16 +32,18 @@ from ferrule._lang.values import (
     scalar,
 )
 from ferrule.errors import ProgramError
-from ferrule.ir._layout import check_scratch
+from ferrule.ir._layout import check_rank, check_scratch
 
 MAX_STATEMENTS = 1 << 20
 
 
 class Body:
-    def __init__(self, index: DType, plan: Plan) -> None:
-        self.index, self.plan = index, plan
+    def __init__(self, options: Options, plan: Plan) -> None:
+        self.options, self.index, self.plan = options, options.index, plan
         self.buffers: dict[str, ir.BufferDecl] = {}
+        self.shapes: list[ir.DeclareShape] = []  # they go at the top of the entry block
         self.statements: list[ir.Stmt] = []  # of the innermost open block
+        self.known_as: dict[str, str] = {}  # the author's name for each IR variable that has one
         self.location: ir.Location | None = None  # the line that is being translated
         self.picks = 0  # how many times a vector or tuple has been indexed at run time
         self.new_shared: list[str] = []  # the shared arrays declared in the innermost open loop
@@ -66,6 +72,15 @@ class Body:
     def name(self) -> str:
         """A fresh name. Names are numbered, so renaming a Python variable causes no recompile."""
         return f"v{next(self._names)}"
+
+    def note_name(self, value: Any, name: str) -> None:
+        """Gives the author's `name` to those of the IR variables in `value` that have none yet."""
+        match value:
+            case Scalar(ir.Var(variable)):
+                self.known_as.setdefault(variable, name)
+            case Vector(items) | (tuple() as items) if not is_constant(value):
+                for position, item in enumerate(items):
+                    self.note_name(item, f"{name}[{position}]")
 
     def let(self, value: Scalar) -> Scalar:
         """Evaluates `value` here, into an IR variable that is never assigned again."""
@@ -121,6 +136,12 @@ class Body:
         self.add(ir.Let, name, value.expr)
         return Scalar(ir.Var(name), value.dtype)
 
+    def unwritten(self, dtype: DType) -> Scalar:
+        """Declares a variable that has no value until it is assigned, and reads as 0 till then."""
+        self._mutable.add(name := self.name())
+        self.add(ir.DeclareVariable, name, dtype)
+        return Scalar(ir.Var(name), dtype)
+
     def materialise(self, value: Any) -> Any:
         """Evaluates `value` here, so that later uses neither repeat it nor see later assignments.
 
@@ -140,17 +161,28 @@ class Body:
                 return Vector(tuple(map(self.materialise, items)))
             case tuple() if not is_constant(value):
                 return tuple(map(self.materialise, value))
+            case Text(parts):
+                return Text(tuple(map(self.materialise, parts)))
+            case Field(number, specification):
+                return Field(self.materialise(number), specification)
         return value
 
-    def scratch(self, name: str, kind: ir.MemoryKind, element: DType, count: int) -> Array:
-        """Declares a shared or local array. If `name` is taken, a number is added to it."""
+    def scratch(self, name: str, kind: ir.MemoryKind, element: DType, *extents: int) -> Array:
+        """Declares a shared or local array, which is dynamic if it has no extents.
+
+        If `name` is taken, a number is added to it.
+        """
+        count, rank = math.prod(extents) if extents else 0, len(extents) or 1
+        check_rank(name, rank)
         numbered = (f"{name}#{n}" for n in itertools.count(len(self.buffers)))
         name = next(n for n in itertools.chain([name], numbered) if n not in self.buffers)
         self.buffers[name] = ir.BufferDecl(name, 0, ir.Access.READ_WRITE, kind, element, count)
         check_scratch([self.buffers[name]])  # here, so that the error quotes this line
         if kind is ir.MemoryKind.SHARED:
             self.new_shared.append(name)
-        return Array(self.buffers[name], 1)
+        if rank > 1:
+            self.shapes.append(ir.DeclareShape(name, extents, location=self.location))
+        return Array(self.buffers[name], rank, extents)
 
     def element(self, array: Any, index: Any) -> tuple[str, tuple[ir.Expr, ...]]:
         """The `buffer` and `indices` fields of a node that accesses `array[index]`."""
@@ -160,8 +192,11 @@ class Body:
         if len(indices) != array.rank:
             name, example = array.decl.name, ", ".join("ijklmnop"[: array.rank])
             fix = f"give them all in one bracket, as in {name}[{example}]"
-            if array.decl.has_static_element_count:
-                fix = f"shared and local arrays are flat, so write {name}[i * width + j]"
+            if array.decl.has_static_element_count and array.rank == 1:
+                fix = f"it is flat, so write {name}[i * width + j]"
+                fix += ", or declare it with a tuple for its shape" if array.extents else ""
+            elif array.decl.has_static_element_count and len(indices) > array.rank:
+                fix = f"its shape is {array.extents}"
             elif len(indices) > array.rank:
                 fix = f"declare its rank as in fr.In[{array.decl.element}, {len(indices)}]"
             raise ProgramError(f"{name!r} takes {array.rank} indices, not {len(indices)}; {fix}")
@@ -179,6 +214,18 @@ class Body:
     def load(self, array: Array, index: Any) -> Scalar:
         # Load at once, since a helper called later in the expression may store to the array.
         return self.let(Scalar(ir.Load(*self.element(array, index)), array.decl.element))
+
+
+def statements_in(block: Sequence[ir.Stmt]) -> Iterator[ir.Stmt]:
+    """The statements of `block` at any depth, in no particular order."""
+    stack = list(block)
+    while stack:
+        yield (statement := stack.pop())
+        match statement:
+            case ir.If(_, then, otherwise):
+                stack += then + otherwise
+            case ir.For(body=body) | ir.Loop(body):
+                stack += body
 
 
 def is_pure(statement: ir.Stmt) -> bool:

@@ -10,21 +10,23 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, i64, is_float, is_integer, u32, u64
 from ferrule._lang import intrinsics as fr
-from ferrule._lang import operators
+from ferrule._lang import operators, printing
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
+from ferrule.ir._layout import MAX_RANK
 from ferrule.ir._typing import FLOAT_FUNCTIONS, SIMD_REDUCTIONS
 
-_EVALUATED_ON_CONSTANTS = (int, float, bool, len, round, pow, divmod, min, max, abs)
+# Python itself evaluates these if their arguments are constants.
+_PURE_BUILTINS = (int, float, bool, len, round, pow, divmod, min, max, abs, str, repr, format)
 
 
 def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], target: str) -> Any:
@@ -32,22 +34,29 @@ def call(body: Body, function: Any, args: list[Any], kwargs: dict[str, Any], tar
     name = getattr(function, "__name__", None) or v.describe(function)
     from_math = getattr(math, name, None) is function
     try:
-        if (from_math or any(function is f for f in _EVALUATED_ON_CONSTANTS)) and (
-            v.is_constant((*args, *kwargs.values()))
-        ):
+        is_pure = from_math or _is_str_format(function) or _is_one_of(function, _PURE_BUILTINS)
+        if is_pure and v.is_constant((*args, *kwargs.values())):
             return _on_constants(function, args, kwargs)
         handler = _handler(function)
         if handler is None:
             raise ProgramError(f"a kernel cannot call {name}; {_instead_of(function, name)}")
         bound = _signature(function).bind(*args, **kwargs)
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, LookupError) as error:
         if isinstance(error, ProgramError):
             raise
         raise ProgramError(f"{name}: {error}") from None
     bound.apply_defaults()
     if function in (fr.shared, fr.local):
         return handler(body, target, *bound.args)
-    return handler(body, *bound.args)
+    return handler(body, *bound.args, **bound.kwargs)
+
+
+def _is_one_of(function: Any, functions: Iterable[Any]) -> bool:
+    return any(function is other for other in functions)
+
+
+def _is_str_format(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", None), str) and function.__name__ == "format"
 
 
 def _on_constants(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -63,8 +72,8 @@ def _on_constants(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any
 
 def _instead_of(function: Any, name: str) -> str:
     """Advice for the error about a function that a kernel cannot call."""
-    if function is print:
-        return "store the value in an fr.Out array, and print that after the dispatch"
+    if _is_str_format(function) or _is_one_of(function, (str, repr, format)):
+        return "to print a run-time value, use an f-string, as in print(f'x is {x:.3f}')"
     if name in _MATH_FUNCTIONS or name == "random":
         return f"use fr.{name}"
     if inspect.isfunction(function):
@@ -141,10 +150,13 @@ def _id(kind: ir.IdKind, body: Body, axis: Any = 0) -> v.Scalar:
 
 
 def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -> v.Array:
-    count = 0 if n is None else v.constant_int(n, "an array's length")
-    if n is not None and count < 1:
-        raise ProgramError(f"an array's length is {count}; it must be at least 1")
-    return body.scratch(target or kind.name.lower(), kind, _dtype(dtype), count)
+    if isinstance(n, tuple) and not n:
+        raise ProgramError(f"an array's shape is (); it must have 1 to {MAX_RANK} axes")
+    sizes = n if isinstance(n, tuple) else () if n is None else (n,)
+    extents = [v.constant_int(size, "an array's length") for size in sizes]
+    if extents and min(extents) < 1:
+        raise ProgramError(f"an array's length is {min(extents)}; it must be at least 1")
+    return body.scratch(target or kind.name.lower(), kind, _dtype(dtype), *extents)
 
 
 def _apply(op: Op, body: Body, *operands: Any) -> Any:
@@ -197,8 +209,8 @@ def _len(body: Body, value: Any) -> Any:
 
 
 def shape(body: Body, array: v.Array) -> tuple[Any, ...]:
-    if array.decl.has_static_element_count and array.decl.count:
-        return (v.scalar(array.decl.count, body.index),)
+    if array.extents:
+        return tuple(v.scalar(extent, body.index) for extent in array.extents)
     extents = (ir.Extent(array.decl.name, axis) for axis in range(array.rank))
     return tuple(v.Scalar(extent, body.index) for extent in extents)
 
@@ -252,6 +264,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     min: partial(_extremum, Op.MIN),
     max: partial(_extremum, Op.MAX),
     len: _len,
+    print: printing.translate_print,
     int: _int,
     float: partial(_cast, f32),
     bool: partial(_cast, bool_),

@@ -15,7 +15,7 @@ from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import bool_, i32
-from ferrule._lang import calls, operators
+from ferrule._lang import calls, operators, printing
 from ferrule._lang import values as v
 from ferrule._lang.body import Body, is_pure
 from ferrule._lang.constants import TRUE
@@ -46,6 +46,9 @@ _OPERATORS: dict[type[ast.AST], Op] = {
     ast.USub: Op.NEG,
     ast.Invert: Op.NOT,
 }
+
+# By the number that `ast` has for an f-string's `!s`, `!r` and `!a`.
+_CONVERSIONS: dict[int, printing.Conversion] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 Inliner = Callable[[ast.Call, Helper, list[Any], dict[str, Any]], Any]
 
@@ -110,13 +113,30 @@ class Expressions:
                     return self._conditional(condition, lambda: self(then), lambda: self(otherwise))
                 taken, skipped = (then, otherwise) if condition else (otherwise, then)
                 return self._as_wide_as(self(taken), test, skipped)
+            case ast.JoinedStr(pieces):
+                return printing.joined(map(self, pieces))
+            case ast.FormattedValue(shown, conversion, written):
+                value, specification = self(shown), self(written) if written else ""
+                return printing.formatted(value, specification, _CONVERSIONS.get(conversion))
             case ast.Call(callee, arguments, keywords) if all(k.arg for k in keywords):
-                function, args = self(callee), [self(argument) for argument in arguments]
+                function, args = self(callee), self._arguments(arguments)
                 kwargs = {str(keyword.arg): self(keyword.value) for keyword in keywords}
                 if isinstance(function, Helper):
                     return self._inline(node, function, args, kwargs)
                 return calls.call(self._body, function, args, kwargs, getattr(target, "id", ""))
         raise unsupported(node)
+
+    def _arguments(self, nodes: list[ast.expr]) -> list[Any]:
+        """A call's positional arguments, with each `*items` unpacked."""
+        args = []
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                args.append(self(node))
+            elif isinstance(items := self(node.value), v.Vector | tuple):
+                args += map(v.from_python, items.items if isinstance(items, v.Vector) else items)
+            else:
+                raise ProgramError(f"* unpacks a tuple or a vector, not {v.describe(items)}")
+        return args
 
     def condition(self, node: ast.expr) -> v.Scalar | bool:
         return operators.truth(self(node))
@@ -143,6 +163,11 @@ class Expressions:
                 raise ProgramError(str(error).replace(v.Elastic.__name__, "int")) from None
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
+        if isinstance(operator, ast.Add | ast.Mod) and _builds_text(operands):
+            raise ProgramError(
+                "+ and % make text only of constants; to print a run-time value, use one f-string, "
+                "as in print(f'x is {x:.3f}')"
+            )
         if isinstance(operator, ast.Pow):
             # A power may repeat its operands. An integer one can fault, so it needs its own `Let`.
             return self._body.materialise(self._apply(Op.POW, self._body.materialise(operands)))
@@ -211,6 +236,8 @@ class Expressions:
         match owner, name:
             case v.Array(), "shape":
                 return calls.shape(self._body, owner)
+            case v.Array(decl), "size" if owner.extents:
+                return v.scalar(decl.count, self._body.index)
             case v.Array(decl), "size":
                 return v.Scalar(ir.Length(decl.name), self._body.index)
             case v.Array(decl), "dtype":
@@ -296,6 +323,11 @@ class Expressions:
         self._body.keep_exact(merged, results, condition.expr)
         self._body.add(ir.If, condition.expr, *map(tuple, blocks))
         return merged
+
+
+def _builds_text(operands: tuple[Any, ...]) -> bool:
+    """Whether an operator is asked to make a string of run-time values."""
+    return isinstance(operands[0], str | v.Text) and not v.is_constant(operands)
 
 
 def _positive(value: Any) -> Any:

@@ -6,7 +6,7 @@ The front end recognises a call of one, and calls.py gives its meaning in the IR
 # mypy: disable-error-code="empty-body"
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from ferrule._dtypes import DTypeLike
@@ -108,7 +108,7 @@ def lane_id() -> Any:
 
 
 @_intrinsic
-def shared(dtype: DTypeLike, n: int | None = None) -> Any:
+def shared(dtype: DTypeLike, n: int | Sequence[int] | None = None) -> Any:
     """Declares an uninitialised array that all threads of a workgroup share.
 
     This is CUDA's shared memory, and Metal's threadgroup memory. Call `barrier` between one
@@ -117,12 +117,12 @@ def shared(dtype: DTypeLike, n: int | None = None) -> Any:
 
     Args:
         dtype: The element type.
-        n: The number of elements, which must be a constant. Without it the array is dynamic: the
-            kernel's k-th such array takes its size in bytes from the dispatch's
-            `threadgroup_memory[k]`.
+        n: The number of elements, or a shape of up to 8 axes such as `(rows, columns)`. It must be
+            constant. Without it the array is flat and dynamic: the kernel's k-th such array takes
+            its size in bytes from the dispatch's `threadgroup_memory[k]`.
 
     Returns:
-        A flat array.
+        An array, which takes one index for each axis, and has `shape` and `size`.
 
     Example:
         >>> @fr.kernel(workgroup_size=4)
@@ -140,7 +140,7 @@ def shared(dtype: DTypeLike, n: int | None = None) -> Any:
 
 
 @_intrinsic
-def local(dtype: DTypeLike, n: int) -> Any:
+def local(dtype: DTypeLike, n: int | Sequence[int]) -> Any:
     """Declares an uninitialised array that is private to this thread.
 
     An array of up to 256 elements stays in registers if `load` and `store` do not touch it, and
@@ -148,11 +148,11 @@ def local(dtype: DTypeLike, n: int) -> Any:
 
     Args:
         dtype: The element type.
-        n: The number of elements, which must be a constant. A kernel's local arrays may take 16 KiB
-            in all.
+        n: The number of elements, or a shape of up to 8 axes such as `(rows, columns)`. It must be
+            constant. A kernel's local arrays may take 16 KiB in all.
 
     Returns:
-        A flat array.
+        An array, which takes one index for each axis, and has `shape` and `size`.
     """
 
 

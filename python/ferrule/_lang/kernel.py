@@ -14,12 +14,13 @@ import numpy as np
 
 from ferrule._dtypes import DType, as_dtype, i32
 from ferrule._lang.annotations import TensorType
+from ferrule._lang.options import Options, three_axes
 from ferrule._lang.source import Helper, Source
-from ferrule._lang.translate import Options, parameter_type, translate
+from ferrule._lang.translate import parameter_type, translate
 from ferrule.errors import ProgramError
 from ferrule.ir import Access, Program
 from ferrule.ir._descriptor import Parameter
-from ferrule.ir._layout import MAX_PARAMETERS, check_workgroup
+from ferrule.ir._layout import MAX_PARAMETERS
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -96,18 +97,6 @@ class Kernel(_Dispatchable):
         return Kernel, (self._program, self.__name__), own_docstring
 
 
-def _three(size: int | Sequence[int]) -> tuple[int, int, int]:
-    """Checks a workgroup size, and pads it with ones to (x, y, z)."""
-    sizes = tuple(size) if isinstance(size, Sequence) else (size,)
-    if not all(hasattr(extent, "__index__") for extent in sizes):
-        raise TypeError(f"workgroup_size must be an integer or a tuple of them, not {size!r}")
-    if not 1 <= len(sizes) <= 3:
-        raise ProgramError(f"workgroup_size is {size}; it must have 1 to 3 dimensions")
-    x, y, z = (*map(int, sizes), 1, 1)[:3]
-    check_workgroup((x, y, z))
-    return x, y, z
-
-
 @overload
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
@@ -165,7 +154,7 @@ def kernel(
         >>> y.numpy().tolist()
         [10.5, 20.5, 30.5]
     """
-    options = Options(_three(workgroup_size), bool(checked), bool(fast_math), as_dtype(index))
+    options = Options(three_axes(workgroup_size), bool(checked), bool(fast_math), as_dtype(index))
 
     def define(function: Callable[..., None]) -> Kernel:
         defined = Kernel(translate(Source(function), options), function.__name__)
@@ -225,7 +214,7 @@ class Template:
         given = self._options | self._defaults | given
         names = (field.name for field in dataclasses.fields(Options))
         options = {name: given[name] for name in names if name in given}
-        options["workgroup_size"] = _three(options.get("workgroup_size", 256))
+        options["workgroup_size"] = three_axes(options.get("workgroup_size", 256))
         program = translate(self._source, Options(**options), given)
         specialised = Kernel(program, self._source.name.lstrip("_"))
         specialised._origin = self._origin
@@ -338,7 +327,7 @@ class NativeKernel(_Dispatchable):
                 f"dynamic_shared is {dynamic_shared}; it must be 0 to {MAX_PARAMETERS + 1}"
             )
         self._parameters = tuple(itertools.starmap(_native_parameter, enumerate(signature)))
-        self._workgroup_size = _three(workgroup_size)
+        self._workgroup_size = three_axes(workgroup_size)
         self._fast_math, self._cuda_awaits = bool(fast_math), bool(cuda_awaits)
         self._cooperative = bool(cooperative)
         self._dynamic_shared, self._cost = int(dynamic_shared), max(math.ceil(cost), 1)

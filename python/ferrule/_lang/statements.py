@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from ferrule import ir
-from ferrule._lang import calls
+from ferrule._lang import calls, printing
 from ferrule._lang import values as v
 from ferrule._lang.annotations import scalar_type
 from ferrule._lang.body import Body
@@ -138,6 +138,8 @@ class FunctionTranslator:
             case ast.AugAssign(target, operator, expression):
                 operands = self._evaluate(target), self._evaluate(expression)
                 self._assign(target, self._evaluate.operate(operator, *operands))
+            case ast.Assert(test, message):
+                self._assert(test, message)
             case ast.If():
                 return self._if(statement)
             case ast.For(ast.Name(name), _, _, []):
@@ -207,6 +209,19 @@ class FunctionTranslator:
         place = self._body.element(array, index)
         self._body.add(ir.Store, *place, v.stored(value, array.decl.element))
 
+    def _assert(self, test: ast.expr, message: ast.expr | None) -> None:
+        """In an unchecked kernel the test is not even evaluated, as under Python's -O."""
+        if not self._body.options.checked or (holds := self._evaluate.condition(test)) is True:
+            return
+        with self._body.block():  # discarded, since only a constant may come of it
+            text = printing.formatted(self._evaluate(message)) if message else ""
+        if not isinstance(text, str):
+            raise ProgramError(
+                "an assertion's message must be constant; to see run-time values, print them "
+                "first, as in `if not ok: print(x)`"
+            )
+        self._body.add(ir.Assert, v.scalar(holds).expr, text)
+
     def _return(self, value: Any) -> None:
         if self._callers:
             in_loop = self._loops.depth > 0
@@ -254,7 +269,7 @@ class FunctionTranslator:
 
     def _throwaway_copy(self, plan: Plan | None = None) -> FunctionTranslator:
         """A translator that starts with this one's variables, and whose output is discarded."""
-        body = Body(self._body.index, plan or Plan(runtime_typing=False))
+        body = Body(self._body.options, plan or Plan(runtime_typing=False))
         copy = FunctionTranslator(body, self._source, self._callers, self._sites)
         for name, value in self._variables.visible().items():
             copy._variables.assign(name, value)

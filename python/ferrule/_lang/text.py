@@ -27,6 +27,7 @@ from ferrule.ir import Location
 _NAME_FIELDS: dict[type, str] = {ast.Name: "id", ast.arg: "arg", ast.Attribute: "attr"}
 _POSTPONED = __future__.annotations.compiler_flag
 _IMPORTED_AT = time.time()
+_PYTEST_REWRITER = "_pytest.assertion.rewrite"
 
 
 class Text:
@@ -80,7 +81,11 @@ class Text:
         if isinstance(tree, ast.FunctionDef) and tree.name == code.co_name:
             _mangle(tree, code.co_qualname)
             recompiled = _recompiled(function, tree, self._lines)
-            if any(_is_same(code, x) for x in recompiled) or _is_only_rewritten(function):
+            if (
+                any(_is_same(code, x) for x in recompiled)
+                or _is_only_rewritten(function)
+                or any(_is_same(code, x) for x in _recompiled_by_pytest(function, self._lines))
+            ):
                 return tree
         raise ProgramError(
             f"{self._file} no longer has {function.__name__!r} at line {self._first} as it was "
@@ -150,17 +155,6 @@ def _recompiled(
     outer = function.__globals__
     used = filter(str.isidentifier, code.co_names + code.co_freevars)
     imported = [name for name in used if isinstance(outer.get(name), ModuleType)]
-
-    def compiled(module: ast.Module | str) -> Iterator[CodeType]:
-        """Every code object in `module`, at any depth; none if it does not compile."""
-        flags = code.co_flags & _POSTPONED | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        stack = []
-        with suppress(SyntaxError, ValueError, RecursionError):
-            stack.append(compile(module, code.co_filename, "exec", flags, dont_inherit=True))
-        while stack:
-            yield (found := stack.pop())
-            stack += (x for x in found.co_consts if isinstance(x, CodeType))
-
     for names in imported, []:
         # An enclosing function supplies the closed-over variables, as its parameters.
         imports = "".join(f"import {name}\n" for name in names)
@@ -170,8 +164,37 @@ def _recompiled(
         enclosing.body = [tree]
         if code.co_name not in code.co_freevars:  # so a use of its own name stays a global
             enclosing.body.insert(0, ast.copy_location(ast.Global([code.co_name]), tree))
-        yield from compiled(module)
-    yield from (x for x in compiled("".join(lines)) if x.co_firstlineno == code.co_firstlineno)
+        yield from _compiled(module, code)
+    whole = _compiled("".join(lines), code)
+    yield from (x for x in whole if x.co_firstlineno == code.co_firstlineno)
+
+
+def _recompiled_by_pytest(function: FunctionType, lines: list[str]) -> list[CodeType]:
+    """The code at the function's line once pytest has rewritten the file's `assert` statements.
+
+    It is empty unless pytest imported the function's module.
+    """
+    code, loader = function.__code__, function.__globals__.get("__loader__")
+    if loader is None or type(loader).__module__ != _PYTEST_REWRITER:
+        return []
+    try:
+        module = ast.parse(text := "".join(lines))
+        rewrite = sys.modules[_PYTEST_REWRITER].rewrite_asserts
+        rewrite(module, text.encode(), code.co_filename, loader.config)
+    except Exception:  # the text may have been edited, and the rewriter is private to pytest
+        return []
+    return [x for x in _compiled(module, code) if x.co_firstlineno == code.co_firstlineno]
+
+
+def _compiled(module: ast.Module | str, like: CodeType) -> Iterator[CodeType]:
+    """Every code object in `module`, at any depth; none if it does not compile."""
+    flags = like.co_flags & _POSTPONED | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    stack = []
+    with suppress(SyntaxError, ValueError, RecursionError):
+        stack.append(compile(module, like.co_filename, "exec", flags, dont_inherit=True))
+    while stack:
+        yield (found := stack.pop())
+        stack += (x for x in found.co_consts if isinstance(x, CodeType))
 
 
 def _is_same(running: CodeType, other: CodeType) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ferrule import ir
-from ferrule._dtypes import DType, i32
+from ferrule._dtypes import DType
 from ferrule._lang import values as v
 from ferrule._lang.annotations import ArrayType, scalar_type
-from ferrule._lang.body import Body
+from ferrule._lang.body import Body, statements_in
+from ferrule._lang.options import Options
 from ferrule._lang.plan import Plan
 from ferrule._lang.source import Source
 from ferrule._lang.statements import FunctionTranslator
@@ -20,16 +20,6 @@ from ferrule._lang.unrolling import Unroller
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords of `@fr.kernel`."""
-
-    workgroup_size: tuple[int, int, int] = (256, 1, 1)
-    checked: bool = True
-    fast_math: bool = False
-    index: DType = i32
 
 
 def parameter_type(annotation: object) -> ArrayType | DType:
@@ -53,12 +43,12 @@ def translate(
     """
     plan, definition = Plan(), source.locate(source.tree)
     while True:
-        body = Body(options.index, plan)
+        body = Body(options, plan)
         body.location = definition
         try:
             _translate_body(body, source, given or {})
             if not plan.outdated:
-                return _program(body, options)
+                return _program(body)
         except ProgramError as error:
             if not plan.revise():
                 quotes_a_line = "\n" in str(error)
@@ -76,14 +66,14 @@ def _translate_body(body: Body, source: Source, given: Mapping[str, Any]) -> Non
         raise error_at(body.location, str(error)) from None
 
 
-def _program(body: Body, options: Options) -> ir.Program:
+def _program(body: Body) -> ir.Program:
     """Unrolls the translated body, if anything could gain from that, and validates the result."""
     if not body.picks and all(b.kind is not ir.MemoryKind.LOCAL for b in body.buffers.values()):
-        return _validated(body, body.statements, options)
+        return _validated(body, body.statements)
     survey, rolled, buffers = Survey(body), body.statements, dict(body.buffers)
     chosen = survey.choose(BUDGET)
     try:
-        return _validated(body, Unroller(body, survey.assigned, chosen).entry(rolled), options)
+        return _validated(body, Unroller(body, survey.assigned, chosen).entry(rolled))
     except ProgramError:
         # More unrolling can make a kernel valid. A `Pick` that is not folded takes local memory,
         # which is limited. And a load from a local array counts as varying between threads, so a
@@ -92,14 +82,19 @@ def _program(body: Body, options: Options) -> ir.Program:
         if more == chosen:
             raise
     body.buffers = buffers  # without the arrays that the first try added
-    return _validated(body, Unroller(body, survey.assigned, more).entry(rolled), options)
+    return _validated(body, Unroller(body, survey.assigned, more).entry(rolled))
 
 
-def _validated(body: Body, entry: Sequence[ir.Stmt], options: Options) -> ir.Program:
+def _validated(body: Body, entry: Sequence[ir.Stmt]) -> ir.Program:
+    # A variable is named after its declaration is built, as in `y = x[i]`, where the load is first.
+    for statement in statements_in(entry):
+        if isinstance(statement, ir.Let | ir.DeclareVariable | ir.For | ir.Atomic):
+            object.__setattr__(statement, "known_as", body.known_as.get(statement.name))
+    options = body.options
     program = ir.Program(
         tuple(body.buffers.values()),
         options.workgroup_size,
-        tuple(entry),
+        (*body.shapes, *entry),
         checked=options.checked,
         fast_math=options.fast_math,
         index=options.index,

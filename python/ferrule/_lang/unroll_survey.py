@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import is_float
-from ferrule._lang.body import Body
+from ferrule._lang.body import Body, statements_in
 from ferrule._lang.constants import PYTHON_OPERATORS, is_integral
 from ferrule._lang.unrolling import MAX_ITERATIONS, counter_values, own_jumps, substitute
 from ferrule._lang.values import Pick
@@ -35,19 +35,6 @@ _WEIGHTS = dict.fromkeys((*FLOAT_FUNCTIONS, Op.POW, Op.RANDOM, Op.MOD, Op.FLOOR_
 # The loops that must be unrolled for a value to fold to a constant; None if it would never fold.
 _Counters = frozenset[str] | None
 _NO_COUNTERS: frozenset[str] = frozenset()
-
-
-def _assigned_names(block: Sequence[ir.Stmt]) -> Iterator[str]:
-    """The variables that an `Assign` changes, anywhere in `block`."""
-    stack = list(block)
-    while stack:
-        match stack.pop():
-            case ir.Assign(name):
-                yield name
-            case ir.If(_, then, otherwise):
-                stack += then + otherwise
-            case ir.For(body=body) | ir.Loop(body):
-                stack += body
 
 
 def _union(parts: Iterable[_Counters]) -> _Counters:
@@ -83,7 +70,7 @@ class Survey:
     """Constructing one walks the kernel. `choose` can then be asked with several budgets."""
 
     def __init__(self, body: Body) -> None:
-        self.assigned = set(_assigned_names(body.statements))
+        self.assigned = {s.name for s in statements_in(body.statements) if isinstance(s, ir.Assign)}
         # For each variable that unrolling could make a constant: the loops needed, and its value.
         self._counters: dict[str, frozenset[str]] = {}
         self._definitions: dict[str, Any] = {}
@@ -119,6 +106,14 @@ class Survey:
                     counters = self._expression(value)
                     if counters is not None and name not in self.assigned:
                         self._counters[name], self._definitions[name] = counters, value
+                case ir.DeclareVariable():
+                    pass
+                case ir.Assert(condition):
+                    self._region.operations[self._expression(condition)] += 2
+                case ir.Print(_, values):
+                    for value in values:
+                        self._expression(value)
+                    self._region.operations[None] += 4 + len(values)
                 case ir.Assign(_, value):
                     self._expression(value)
                     self._region.operations[None] += 1

@@ -12,14 +12,16 @@ array, and the `Pick` becomes a load.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import is_signed
 from ferrule._lang.body import Body, is_pure
-from ferrule._lang.constants import fold, fold_cast, is_integral
+from ferrule._lang.constants import TRUE, fold, fold_cast, is_integral
 from ferrule._lang.values import Pick
 from ferrule.ir import Op
+from ferrule.ir._walk import nodes
 
 MAX_ITERATIONS = 32  # a longer loop is neither unrolled nor expanded
 
@@ -71,6 +73,22 @@ def substitute(
     return visit(expression)
 
 
+def _without(block: Sequence[ir.Stmt], variables: set[str]) -> tuple[ir.Stmt, ...]:
+    """A copy of `block` that has no `DeclareVariable` of these variables, at any depth."""
+    kept = []
+    for statement in block:
+        match statement:
+            case ir.DeclareVariable(name) if name in variables:
+                continue
+            case ir.If(_, then, otherwise):
+                then, otherwise = _without(then, variables), _without(otherwise, variables)
+                statement = replace(statement, then=then, otherwise=otherwise)
+            case ir.For(body=body) | ir.Loop(body):
+                statement = replace(statement, body=_without(body, variables))
+        kept.append(statement)
+    return tuple(kept)
+
+
 class Unroller:
     """Copies the kernel's statements, with the chosen loops unrolled and fresh variable names."""
 
@@ -80,6 +98,7 @@ class Unroller:
         self._replacements: dict[str, Any] = {}  # by original variable: a `Var` or a `Const`
         self._depths: dict[str, int] = {}  # by original variable: the depth of its declaration
         self._depth = 0  # how many blocks of the copy are open
+        self._declares_unwritten = False  # whether the copy has a `DeclareVariable`
         self._spills = 0  # how many `Pick`s have become loads
         # A table is a local array that holds a tuple of constants, for all `Pick`s of that tuple.
         self._tables: dict[tuple[ir.Expr, ...], str] = {}
@@ -92,7 +111,13 @@ class Unroller:
             block = self._block([statement])
             result += (*self._table_stores, *block)
             self._table_stores.clear()
-        return tuple(result)
+        if not self._declares_unwritten:
+            return tuple(result)
+        # Where `_assign` renamed a variable at its first assignment, nothing uses the old name.
+        everything = list(nodes(result))
+        unused = {x.name for x in everything if isinstance(x, ir.DeclareVariable)}
+        unused -= {x.name for x in everything if isinstance(x, ir.Var | ir.Assign)}
+        return _without(result, unused)
 
     def _block(self, statements: Sequence[ir.Stmt]) -> tuple[ir.Stmt, ...]:
         self._depth += 1
@@ -118,6 +143,9 @@ class Unroller:
                     self._replacements[name] = value
                 else:
                     add(ir.Let, self._declare(name), value)
+            case ir.DeclareVariable(name, dtype):
+                self._declares_unwritten = True
+                add(ir.DeclareVariable, self._declare(name), dtype)
             case ir.Assign(name, value):
                 self._assign(name, one(value))
             case ir.Store(buffer, indices, value):
@@ -130,6 +158,11 @@ class Unroller:
                 add(ir.Atomic, self._declare(name), op, buffer, each(indices), each(operands))
             case ir.Prefetch(buffer, indices):
                 add(ir.Prefetch, buffer, each(indices))
+            case ir.Assert(condition, message):
+                if (condition := one(condition)) != TRUE:
+                    add(ir.Assert, condition, message)
+            case ir.Print(text, values):
+                add(ir.Print, text, each(values))
             case ir.If(condition, then, otherwise):
                 if isinstance(condition := one(condition), ir.Const):
                     return self._statements(then if condition.bits else otherwise)
@@ -197,6 +230,8 @@ class Unroller:
         """A fresh name for an original variable, which later uses will refer to."""
         fresh = self._body.name()
         self._replacements[name], self._depths[name] = ir.Var(fresh), self._depth
+        if name in self._body.known_as:
+            self._body.known_as[fresh] = self._body.known_as[name]
         return fresh
 
     def _each(self, expressions: Sequence[ir.Expr]) -> tuple[Any, ...]:

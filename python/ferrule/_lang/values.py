@@ -1,8 +1,8 @@
 """The values that expressions have during translation, and the rules for their types.
 
-A value is a `Scalar`, a `Vector`, an `Array`, a tuple of values, or any other Python object, which
-is a constant. A Python number is a literal: arithmetic on literals is Python's own, and a literal
-takes a kernel type only when it is combined with a typed value, stored or cast.
+A value is a `Scalar`, a `Vector`, an `Array`, a `Text`, a tuple of values, or any other Python
+object, which is a constant. A Python number is a literal: arithmetic on literals is Python's own,
+and a literal takes a kernel type only when it is combined with a typed value, stored or cast.
 """
 
 from __future__ import annotations
@@ -95,6 +95,22 @@ class Array:
 
     decl: ir.BufferDecl
     rank: int
+    extents: tuple[int, ...] = ()  # of a shared or local array, unless it is dynamic
+
+
+@dataclass(frozen=True)
+class Field:
+    """A run-time number in a `Text`, with its format specification, which may be empty."""
+
+    value: Scalar
+    specification: str
+
+
+@dataclass(frozen=True)
+class Text:
+    """An f-string that has run-time values. Only `print` can use it."""
+
+    parts: tuple[str | Field, ...]
 
 
 class Listed(tuple[Any, ...]):
@@ -130,7 +146,7 @@ def is_constant(value: Any) -> bool:
     """Whether `value` is plain Python. A `Scalar` is not, even if it holds an `ir.Const`."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    return not isinstance(value, Scalar | Vector | Array)
+    return not isinstance(value, Scalar | Vector | Array | Text)
 
 
 def is_numeric(value: Any) -> bool:
@@ -156,6 +172,8 @@ def describe(value: Any) -> str:
             return f"a vector of {len(items)} {items[0].dtype}"
         case Array(decl):
             return f"the array {decl.name!r}"
+        case Text():
+            return "text that has run-time values"
         case np.ndarray():
             return "a NumPy array (pass it to the kernel as a tensor)"
         case None:

@@ -20,7 +20,6 @@ from ferrule import ir
 from ferrule._dtypes import DType, bool_, f32, i64, is_float
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
-from ferrule._lang.constants import FALSE
 from ferrule._lang.plan import Requirement
 from ferrule._lang.scopes import Scopes
 from ferrule.errors import ProgramError
@@ -125,6 +124,7 @@ class Variables:
         if name in self._scopes.function_wide and not retypes:
             value = self._as_wide(value, self._function_wide.get(name))
         block.values[name] = self._body.materialise(value)
+        self._body.note_name(block.values[name], name)
 
     def assign_counter(self, name: str, counter: v.Scalar) -> None:
         """Assigns a loop's counter to the loop's variable.
@@ -132,6 +132,7 @@ class Variables:
         If the variable outlives the loop, it is a mutable IR variable, through which unrolling
         cannot follow an index. So until it is next assigned, `get` returns the counter itself.
         """
+        self._body.note_name(counter, name)
         self.assign(name, counter)
         if isinstance(variable := self.get(name), v.Scalar) and name not in self._blocks[-1].values:
             self._counters[name] = v.cast(counter, variable.dtype)
@@ -150,7 +151,7 @@ class Variables:
             elif isinstance(values[name], _Mutable) and not needed:
                 values[name] = _Mutable(value, key, False)
             else:
-                values[name] = _Mutable(self._declare(value, needed), key, _is_untyped(value))
+                values[name] = _Mutable(self._declare(name, value, needed), key, _is_untyped(value))
 
     @contextmanager
     def block(self) -> Iterator[list[ir.Stmt]]:
@@ -227,34 +228,43 @@ class Variables:
                 )
             key = self._key(name, None)
             with self._body.block() as declarations:
-                variable = self._declare(value, self._body.plan.requirements.get(key), zeroed=True)
+                needed = self._body.plan.requirements.get(key)
+                variable = self._declare(name, value, needed, unwritten=True)
             self.declarations += declarations
             self._function_wide[name] = _Mutable(variable, key, _is_untyped(value))
         return self._function_wide[name]
 
-    def _declare(self, value: Any, needed: Requirement | None, *, zeroed: bool = False) -> Any:
-        """Declares mutable IR variables for `value`, with `value` (or 0, if `zeroed`) in them.
+    def _declare(
+        self, name: str, value: Any, needed: Requirement | None, *, unwritten: bool = False
+    ) -> Any:
+        """Declares mutable IR variables for `value`, with `value` in them unless `unwritten`.
 
         A value that is not a number or a vector is returned as it is, except for a None that the
         plan says will become a number.
         """
-        dtype = needed.dtype if needed else None
+        body, dtype = self._body, needed.dtype if needed else None
         if not (v.is_numeric(value) or (dtype and value is None)):
             return value
         # The planned type may be too narrow, if `value` comes from a variable that has widened.
         if not (dtype and (value is None or all(v.fits(x, dtype) for x in _items(value)))):
             dtype = _variable_type(value)
-        if not zeroed:
+        if not unwritten:
             v.require_fit(_items(value), dtype)
 
-        def declare(item: Any) -> v.Scalar:
-            variable = self._body.variable(v.converted(0 if zeroed else item, dtype))
-            if v.may_be_none(item) or (needed and needed.optional):
-                flag = v.Scalar(FALSE if zeroed else v.presence(item), bool_)
-                return replace(variable, present=self._body.variable(flag).expr)
-            return variable
+        def variable(initial: v.Scalar) -> v.Scalar:
+            return body.unwritten(initial.dtype) if unwritten else body.variable(initial)
 
-        return v.elementwise(declare, value)
+        def declare(item: Any) -> v.Scalar:
+            number = variable(v.converted(0 if unwritten else item, dtype))
+            if v.may_be_none(item) or (needed and needed.optional):
+                flag = variable(v.Scalar(v.presence(item), bool_))
+                body.note_name(flag, name)
+                return replace(number, present=flag.expr)
+            return number
+
+        declared = v.elementwise(declare, value)
+        body.note_name(declared, name)
+        return declared
 
     def _update(self, name: str, mutable: _Mutable, value: Any) -> None:
         """Assigns to a mutable variable, or tells the plan that it needs another type."""
@@ -263,7 +273,7 @@ class Variables:
         if needed := self._requirement(name, mutable, value):
             # This attempt will be discarded. It goes on, to find the other variables' types too.
             self._body.plan.require(mutable.key, needed)
-            mutable.value = self._declare(mutable.value, needed) if needed.dtype else value
+            mutable.value = self._declare(name, mutable.value, needed) if needed.dtype else value
             return
         # Compute every part before assigning any: a vector's new elements may use its old ones.
         several = isinstance(value, v.Vector) or v.may_be_none(value)
