@@ -4,6 +4,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/help/completion.h"
+#include "bindings/printing.h"
 
 namespace ferrule::python {
 namespace {
@@ -61,7 +62,7 @@ bool wait_for_event(PyEvent& self, nb::handle given, nb::handle timeout) {
   const bool timed_out = !queue.wait_while_open(event, value, waiter);
   // The second wait only reads the outcome, except at exit. There the exit handler has closed the
   // device, and a daemon thread should stay blocked, as on a threading.Event, and print no error.
-  Waiter no_wait(std::chrono::nanoseconds(0));
+  PythonWaiter no_wait(PythonWaiter::NoWait{});
   const bool stays_blocked = !timed_out && is_exiting();
   const bool reached = queue.wait(event, value, stays_blocked ? waiter : no_wait);
   queue.throw_unreported();
@@ -119,6 +120,7 @@ Pending commit_then(PyCommandBuffer& commands, nb::handle on_complete, EventRef 
                       commands.core.commit(waiter, std::move(gate)),
                       std::make_shared<Event>("a callback")}};
   when_ended(work, TaskThread::Callbacks, [work, callback = nb::borrow(on_complete)] {
+    write_printouts();
     const Failure& failure = work.job->failure;
     if (failure) work.device->queue().mark_reported(*work.job);
     call_unraisable(callback, [&] { return failure ? to_exception(*failure) : nb::none(); });

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <deque>
 
+#include "bindings/printing.h"
 #include "core/api/device.h"
 
 namespace ferrule::python {
@@ -117,7 +118,7 @@ void drain_callbacks(Waiter& waiter) {
 }
 
 // Closes every device, gives running work and its callbacks `grace` seconds to end, and returns
-// the errors that nobody has seen.
+// the errors that nobody has seen. What ended work printed is written first.
 nb::list shut_down(nb::handle grace) {
   exiting = true;
   install_shutdown_terminate_handler();
@@ -126,11 +127,12 @@ nb::list shut_down(nb::handle grace) {
   PythonWaiter waiter(grace);
   // Close all before waiting for any, since one device's work may wait for another's event.
   for (const auto& device : devices) {
-    Waiter no_wait(0ns);
+    PythonWaiter no_wait(PythonWaiter::NoWait{});
     device->queue().close(no_wait);
   }
   for (const auto& device : devices) device->queue().close(waiter);
   drain_callbacks(waiter);
+  if (!forked) Printouts::flush(waiter);  // a device that has gone may have left some
   for (const auto& device : devices) {
     while (const Failure failure = device->queue().take_unreported()) {
       unseen.append(to_exception(*failure));
@@ -197,7 +199,12 @@ void refuse_type(const char* what, const char* expected, nb::handle given) {
 
 PythonWaiter::PythonWaiter(nb::handle timeout) : Waiter(to_duration(timeout)) {}
 
-PythonWaiter::~PythonWaiter() { run_releases(); }
+// Every call that submits work has a waiter, so the printer starts before the first such call that
+// prints has returned.
+PythonWaiter::~PythonWaiter() {
+  run_releases();
+  start_printer_if_needed();
+}
 
 void PythonWaiter::unlocked(const std::function<void()>& slow) {
   std::exception_ptr failure;
@@ -217,7 +224,7 @@ void PythonWaiter::check_interrupt() {
 }
 
 void PythonWaiter::check_may_wait() {
-  if (!is_callback_thread) return;
+  if (!is_callback_thread || only_polls_) return;
   fail(Errc::State,
        "a completion callback cannot wait for unfinished work, since other callbacks "
        "would wait behind it; use commit_then for that work, or another thread");
@@ -308,6 +315,7 @@ void bind_interpreter(nb::module_& module) {
       set({Errc::OutOfMemory, "the host is out of memory; commit smaller command buffers"});
     }
   });
+  bind_printing();
   module.def("describe_binding", describe_binding, "type"_a, "get"_a);
   module.def("shut_down", shut_down, "grace"_a,
              nb::sig("def shut_down(grace: float) -> list[BaseException]"));

@@ -32,12 +32,19 @@ class PythonWaiter final : public Waiter {
   PythonWaiter() = default;
   // `timeout` is in seconds, or None for no limit.
   explicit PythonWaiter(nb::handle timeout);
+  // Only reads an outcome, so a completion callback may use it too. A plain Waiter would not do:
+  // it keeps the GIL, which a thread that is writing a printout needs.
+  struct NoWait {};
+  explicit PythonWaiter(NoWait) : Waiter(Clock::duration::zero()), only_polls_(true) {}
   ~PythonWaiter() override;
 
   void unlocked(const std::function<void()>& slow) override;
   void check_interrupt() override;
   void check_may_wait() override;
   void warn(const std::string& message) override;
+
+ private:
+  const bool only_polls_ = false;
 };
 
 // A function to run once, with the GIL held. It must not throw.

@@ -10,6 +10,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -140,7 +141,14 @@ class CpuBackend final : public Backend {
   std::shared_ptr<Prepared> prepare(const Batch&, Reuse) override { return nullptr; }
 
   void submit(const Submission& submission, uint64_t serial) override {
-    slots_[serial % kMaxInFlight] = {&submission, {}};
+    Slot& slot = slots_[serial % kMaxInFlight];
+    slot.submission = &submission;
+    slot.report = {};
+    if (submission.batch->prints) {
+      slot.prints.reset(slot.report.prints = new PrintLog);  // its words stay uninitialised
+      slot.prints->used = 0;
+      slot.prints->dropped = 0;
+    }
     submitted_.raise(serial);
   }
 
@@ -153,15 +161,19 @@ class CpuBackend final : public Backend {
     return ended_.value();
   }
 
-  std::optional<Fault> finish(uint64_t serial) override {
-    const Fault& fault = slots_[serial % kMaxInFlight].fault;
-    return fault.site ? std::optional(fault) : std::nullopt;
+  Report finish(uint64_t serial) override {
+    Slot& slot = slots_[serial % kMaxInFlight];
+    Report report;
+    if (slot.report.fault.site) report.fault = slot.report.fault;
+    if (slot.prints) report.prints = Report::Prints(*std::exchange(slot.prints, nullptr));
+    return report;
   }
 
  private:
   struct Slot {
     const Submission* submission;
-    Fault fault;
+    std::unique_ptr<PrintLog> prints;  // owns `report.prints`
+    KernelReport report;
   };
 
   void run_submissions() {
@@ -172,7 +184,7 @@ class CpuBackend final : public Backend {
       while (!arrived()) submitted_.sleep_until(serial, 24h);
       if (submitted_.value() == UINT64_MAX) return;
       Slot& slot = slots_[serial % kMaxInFlight];
-      runner.run(*slot.submission, slot.fault);
+      runner.run(*slot.submission, slot.report);
       ended_.raise(serial);
     }
   }

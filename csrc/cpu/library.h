@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/seam/pipeline.h"
+#include "cpu/report.h"
 
 namespace ferrule::cpu {
 
@@ -11,7 +12,8 @@ namespace ferrule::cpu {
 // if it cannot be written to a temporary file.
 struct Library final : Executable {
   // Runs workgroups [first_group, end_group): FR_ENTRY in kernels/cpu/abi.h.
-  using Entry = void (*)(const Word* block, uint64_t first_group, uint64_t end_group, Fault*);
+  using Entry = void (*)(const Word* block, uint64_t first_group, uint64_t end_group,
+                         KernelReport*);
 
   Library(std::string_view image, const std::string& entry_name);
   ~Library() override;

@@ -49,7 +49,7 @@ inline Runner::Task Runner::plan(const Submission& submission, const Command& co
 inline void Runner::run_part(const Task& task, uint64_t first, uint64_t end) const {
   if (task.command->kind == Kind::Dispatch) {
     const auto& library = *static_cast<const Library*>(task.command->pipeline->executable);
-    return library.entry(task.block, first, end, fault_);
+    return library.entry(task.block, first, end, report_);
   }
   const uint64_t from = first * kBlockBytes, to = end * kBlockBytes;
   if (task.command->kind == Kind::Copy) {
@@ -97,7 +97,7 @@ inline void Runner::run_level(const Submission& submission, std::span<const uint
     const Command& command = submission.batch->commands[index];
     if (command.kind == Kind::Indirect) {
       run_tasks();
-      run(submission.batch->indirect[command.first_word], *fault_);
+      run(submission.batch->indirect[command.first_word], *report_);
       continue;
     }
     const Task task = plan(submission, command);
@@ -109,8 +109,8 @@ inline void Runner::run_level(const Submission& submission, std::span<const uint
   run_tasks();
 }
 
-void Runner::run(const Submission& submission, Fault& fault) {
-  fault_ = &fault;
+void Runner::run(const Submission& submission, KernelReport& report) {
+  report_ = &report;
   const Batch& batch = *submission.batch;
   const std::span<const uint32_t> order = batch.order;
   if (submission.timings) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/seam/batch.h"
+#include "cpu/report.h"
 #include "cpu/thread_pool.h"
 
 namespace ferrule::cpu {
@@ -11,8 +12,8 @@ class Runner final : ThreadPool::Work {
  public:
   explicit Runner(ThreadPool& pool) : pool_(pool) {}
 
-  // Returns when the submission has ended. Kernels report a failed check in `fault`.
-  void run(const Submission& submission, Fault& fault);
+  // Returns when the submission has ended. Kernels write to `report`.
+  void run(const Submission& submission, KernelReport& report);
 
  private:
   // A command, divided into units that any thread can run: workgroups of a dispatch, or blocks of
@@ -35,7 +36,7 @@ class Runner final : ThreadPool::Work {
   void run_part(const Task& task, uint64_t first, uint64_t end) const;
 
   ThreadPool& pool_;
-  Fault* fault_ = nullptr;
+  KernelReport* report_ = nullptr;
   std::vector<Task> tasks_;
 };
 

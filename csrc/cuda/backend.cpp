@@ -1,5 +1,5 @@
 // The CUDA backend. core/seam/backend.h has the contract of each method. Submissions go to
-// Timeline, and frees to DeferredFree.
+// Timeline, host copies to `transfer`, and frees to DeferredFree.
 //
 // It uses the device's primary context, so its memory and streams work with those of PyTorch and
 // CuPy.
@@ -9,6 +9,7 @@
 
 #include "cuda/deferred_free.h"
 #include "cuda/timeline.h"
+#include "cuda/transfer.h"
 
 namespace ferrule::cuda {
 namespace {
@@ -133,19 +134,11 @@ class CudaBackend final : public Backend {
 
   void await_releases() noexcept override { deferred_free_->drain(); }
 
-  void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes,
-                bool to_device) override {
+  void transfer(const Memory& memory, size_t offset, std::byte* host, size_t nbytes, bool to_device,
+                size_t rows, size_t pitch) override {
     const ContextScope scope(context_);
-    const uint64_t address = memory.address + offset;
-    const Stream stream = transfers_.get();
-    if (!host) {
-      check(cu.MemsetD8Async(address, 0, nbytes, stream), "copying memory");
-    } else if (to_device) {
-      check(cu.MemcpyHtoDAsync(address, host, nbytes, stream), "copying memory");
-    } else {
-      check(cu.MemcpyDtoHAsync(host, address, nbytes, stream), "copying memory");
-    }
-    check(cu.StreamSynchronize(stream), "copying memory");
+    cuda::transfer({memory.address + offset, nbytes, rows, pitch}, host, to_device,
+                   transfers_.get());
   }
 
   std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
@@ -169,7 +162,7 @@ class CudaBackend final : public Backend {
     return timeline_->wait(serial, timeout);
   }
 
-  std::optional<Fault> finish(uint64_t serial) override { return timeline_->finish(serial); }
+  Report finish(uint64_t serial) override { return timeline_->finish(serial); }
 
   void follow(uintptr_t stream) override {
     const ContextScope scope(context_);

@@ -71,6 +71,21 @@ struct EdgeData {
 inline constexpr LaunchAttribute kProgrammaticLaunch{6, {1}};
 inline constexpr EdgeData kProgrammaticEdge{1, 0, 1, {}};
 
+// CUDA_MEMCPY2D, and the fields that it has for each side of the copy.
+enum MemoryType : int { kHostMemory = 1, kDeviceMemory = 2 };
+struct CopySide {
+  size_t x, y;
+  MemoryType type;
+  void* host;
+  uint64_t device;
+  void* array;
+  size_t pitch;
+};
+struct Copy2D {
+  CopySide from, to;
+  size_t width, height;  // in bytes, and in rows
+};
+
 enum DeviceAttribute {
   kMultiprocessors = 16,
   kMajor = 75,
@@ -107,6 +122,8 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(MemFreeHost, "", void*)                                                                      \
   X(MemcpyHtoDAsync, "_v2", uint64_t, const void*, size_t, Stream)                               \
   X(MemcpyDtoHAsync, "_v2", void*, uint64_t, size_t, Stream)                                     \
+  X(Memcpy2DAsync, "_v2", const Copy2D*, Stream)                                                 \
+  X(MemsetD2D8Async, "", uint64_t, size_t, uint8_t, size_t, size_t, Stream)                      \
   X(MemsetD8Async, "", uint64_t, uint8_t, size_t, Stream)                                        \
   X(StreamCreate, "", Stream*, unsigned)                                                         \
   X(StreamDestroy, "_v2", Stream)                                                                \

@@ -16,6 +16,14 @@ using namespace std::chrono_literals;
 constexpr size_t kMaxInlineEntries = 64, kMaxQueuedEntries = 256;
 constexpr std::chrono::nanoseconds kMaxSpin = 4ms, kPollInterval = 50us, kHealthCheckInterval = 2ms;
 
+// FrFaultLog in kernels/cuda/abi.h. In device memory, the PrintLog comes straight after it.
+struct FaultLog {
+  uint64_t claimed;
+  const void* ended;
+  Fault* records;
+};
+constexpr size_t kPrintCounterBytes = offsetof(PrintLog, words);
+
 uint64_t nanoseconds_between(const OwnedEvent& from, const OwnedEvent& to) {
   float milliseconds;
   check(cu.EventElapsedTime(&milliseconds, from.get(), to.get()), "reading a timestamp");
@@ -38,10 +46,12 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
   void* pinned;
   check(cu.MemHostAlloc(&pinned, sizeof(PinnedState), kPortableAndMapped), "pinning host memory");
   pinned_.reset(new (pinned) PinnedState{});
-  // An FrFaultLog: `claimed`, `ended` and `records`.
-  const void* const log[] = {nullptr, &pinned_->ended, pinned_->faults};
-  check(cu.MemAlloc(&target_.fault_log, sizeof log), "allocating the fault log");
-  check(cu.MemcpyHtoDAsync(target_.fault_log, log, sizeof log, stream()), "writing the fault log");
+  idle_logs_.reserve(kMaxPrintsInFlight);
+  const FaultLog log{0, &pinned_->ended, pinned_->faults};
+  check(cu.MemAlloc(&target_.fault_log, sizeof log + sizeof(PrintLog)), "allocating the fault log");
+  check(cu.MemcpyHtoDAsync(target_.fault_log, &log, sizeof log, stream()), "writing the fault log");
+  check(cu.MemsetD8Async(target_.fault_log + sizeof log, 0, sizeof(PrintLog), stream()),
+        "clearing the print log");
   check(cu.StreamSynchronize(stream()), "writing the fault log");
 }
 
@@ -52,10 +62,23 @@ Timeline::~Timeline() {
   print_failure(cu.MemFree(target_.fault_log), "freeing the fault log");
 }
 
+Timeline::PinnedLog Timeline::take_print_log() {
+  if (!idle_logs_.empty()) {
+    PinnedLog log = std::move(idle_logs_.back());
+    idle_logs_.pop_back();
+    return log;
+  }
+  const ContextScope scope(target_.context);
+  void* pinned;
+  check(cu.MemHostAlloc(&pinned, sizeof(PrintLog), kPortableAndMapped), "pinning a print log");
+  return PinnedLog(new (pinned) PrintLog);
+}
+
 void Timeline::submit(const Submission& submission, uint64_t serial) {
-  const size_t entries = 1 + Encoder::queue_entries(submission);
+  const size_t entries = (submission.batch->prints ? 3 : 1) + Encoder::queue_entries(submission);
   std::unique_lock lock(mutex_);
-  slots_[serial % kMaxInFlight] = {&submission, total_entries_};
+  Slot& slot = slots_[serial % kMaxInFlight] = {&submission, total_entries_};
+  if (submission.batch->prints) slot.prints = take_print_log();
   const bool launch_inline =
       launched_ == serial - 1 && entries <= kMaxInlineEntries && driver_has_room(serial);
   if (!launch_inline) {
@@ -99,7 +122,7 @@ void Timeline::launch(uint64_t serial) {
   lock.unlock();
 
   std::vector<OwnedEvent> events;
-  std::optional<Error> launch_error;
+  Failure launch_error;
   try {
     // Once the device is lost, the core may have freed the submission, so do not read it.
     if (fatal_ == Status::Success) {
@@ -110,24 +133,35 @@ void Timeline::launch(uint64_t serial) {
       }
     }
   } catch (const Error& error) {
-    // `finish` throws this. If the error was sticky, `signal_end` fails too, the submission never
+    // `finish` reports this. If the error was sticky, `signal_end` fails too, the submission never
     // ends, and `wait` throws DeviceLost instead.
-    launch_error.emplace(error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch,
-                         error.what());
+    launch_error = std::make_shared<Error>(
+        error.code() == Errc::OutOfMemory ? error.code() : Errc::Dispatch, error.what());
   } catch (const std::bad_alloc&) {
-    launch_error.emplace(Errc::OutOfMemory,
-                         "the host ran out of memory while it launched the work");
+    launch_error = std::make_shared<Error>(Errc::OutOfMemory,
+                                           "the host ran out of memory while it launched the work");
   }
   if (launch_error || !events.empty()) {
     std::lock_guard relock(mutex_);
     slot.events = std::move(events);
     slot.launch_error = std::move(launch_error);
   }
-  // If the serial cannot be written, waiters would hang. So any error here loses the device.
-  if (const Status status = signal_end(serial); status != Status::Success) fatal_ = status;
+  // Without the serial, waiters would hang, and a log that is not emptied would give its text to
+  // the next submission. So any error here loses the device.
+  Status status = slot.prints ? collect_prints(*slot.prints) : Status::Success;
+  if (status == Status::Success) status = signal_end(serial);
+  if (status != Status::Success) fatal_ = status;
   lock.lock();
   launched_ = serial;
   launched_one_.notify_all();
+}
+
+// Only the GPU knows how much of the log is used, so all of it is copied.
+Status Timeline::collect_prints(PrintLog& into) {
+  const uint64_t log = target_.fault_log + sizeof(FaultLog);
+  const Status copied = cu.MemcpyDtoHAsync(&into, log, sizeof into, stream());
+  return copied == Status::Success ? cu.MemsetD8Async(log, 0, kPrintCounterBytes, stream())
+                                   : copied;
 }
 
 Status Timeline::signal_end(uint64_t serial) {
@@ -202,14 +236,17 @@ void Timeline::read_timings(Slot& slot) {
   }
 }
 
-std::optional<Fault> Timeline::finish(uint64_t serial) {
-  const Fault fault = std::exchange(pinned_->faults[serial % kMaxInFlight], {});
+Report Timeline::finish(uint64_t serial) {
+  Report report;
+  Fault& fault = pinned_->faults[serial % kMaxInFlight];
+  if (fault.site) report.fault = std::exchange(fault, {});
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight];
+  if (slot.prints) report.prints = Report::Prints(*idle_logs_.emplace_back(std::move(slot.prints)));
   lock.unlock();
-  if (slot.launch_error) throw *slot.launch_error;
+  report.refusal = slot.launch_error;
   if (!slot.events.empty()) read_timings(slot);
-  return fault.site ? std::optional(fault) : std::nullopt;
+  return report;
 }
 
 }  // namespace ferrule::cuda

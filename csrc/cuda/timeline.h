@@ -3,6 +3,9 @@
 // After each submission the stream writes its serial to pinned host memory, which the host polls.
 // That has less latency than an event or a host function. Where cuStreamWriteValue64 is
 // unavailable, a one-thread kernel does the write.
+//
+// All kernels print to one log in device memory, where atomics are fast. Between a submission that
+// prints and its serial, the stream copies that log to the submission's pinned log, and empties it.
 #pragma once
 
 #include <atomic>
@@ -20,8 +23,8 @@ OwnedStream make_stream();
 // context current.
 //
 // `submit` launches short work on the calling thread, and hands the rest to a launcher thread;
-// launches stay in serial order. If the driver refuses part of a submission, `finish` throws that
-// error. After a sticky error, `wait` throws DeviceLost.
+// launches stay in serial order. If the driver refuses part of a submission, `finish` reports
+// that error. After a sticky error, `wait` throws DeviceLost.
 class Timeline {
  public:
   Timeline(Context context, bool programmatic, uint32_t multiprocessors, bool can_write_values);
@@ -30,7 +33,7 @@ class Timeline {
   Stream stream() const { return stream_.get(); }
   void submit(const Submission& submission, uint64_t serial);
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
-  std::optional<Fault> finish(uint64_t serial);
+  Report finish(uint64_t serial);
   // Waits until every submission so far is on the stream. False on a timeout.
   bool flush(std::chrono::nanoseconds timeout);
   // Waits until every submission so far has ended. False on a timeout.
@@ -44,12 +47,14 @@ class Timeline {
     std::atomic<uint64_t> ended;  // the highest serial that has ended
     Fault faults[kMaxInFlight];   // indexed by serial % kMaxInFlight
   };
+  using PinnedLog = Owned<PrintLog*, &Driver::MemFreeHost>;
   // A submission in flight.
   struct Slot {
     const Submission* submission = nullptr;
     uint64_t entries_before = 0;          // the launch queue entries of all earlier submissions
     std::vector<OwnedEvent> events = {};  // from Encoder::encode_timed
-    std::optional<Error> launch_error = {};
+    Failure launch_error = {};
+    PinnedLog prints = {};  // null unless the submission prints
   };
 
   uint64_t ended() const { return pinned_->ended.load(std::memory_order_acquire); }
@@ -57,6 +62,9 @@ class Timeline {
   bool driver_has_room(uint64_t serial) const;
   void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
+  // Call with `mutex_` held. Throws OutOfMemory.
+  PinnedLog take_print_log();
+  Status collect_prints(PrintLog& into);
   Status signal_end(uint64_t serial);
   void check_health();
   void read_timings(Slot& slot);
@@ -70,9 +78,11 @@ class Timeline {
 
   // Held throughout `launch`, which reads the core's Submission. Taken before `mutex_`.
   std::mutex encoding_mutex_;
-  std::mutex mutex_;  // guards `slots_`, `submitted_`, `launched_` and `total_entries_`
+  std::mutex mutex_;  // guards the members from `slots_` to `total_entries_`
   std::condition_variable launched_one_;
   std::array<Slot, kMaxInFlight> slots_;
+  // Kept until the device closes, since freeing pinned memory waits for the GPU.
+  std::vector<PinnedLog> idle_logs_;
   uint64_t submitted_ = 0, launched_ = 0;
   uint64_t total_entries_ = 0;
   std::atomic<Status> fatal_ = Status::Success;  // the error that lost the device

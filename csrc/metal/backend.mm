@@ -4,7 +4,7 @@
 //   submit  takes SubmissionResources from the pool, encodes (encoder.h), commits the residency
 //           set (memory_manager.h), and commits to the queue (timeline.h).
 //   wait    waits for both the queue's event and the commit's feedback.
-//   finish  reads the fault record and the timestamps, and recycles the SubmissionResources.
+//   finish  reads the fault record, the print log and the timestamps, and recycles the resources.
 //
 // A Metal 4 command buffer retains nothing. So, until `finish`, the core keeps a submission's
 // buffers and pipelines alive, and this file keeps its SubmissionResources alive.
@@ -19,6 +19,7 @@
 #include "metal/device.h"
 #include "metal/encoder.h"
 #include "metal/kernel.h"
+#include "metal/shared_report.h"
 #include "metal/submission_resources.h"
 #include "metal/tensor.h"
 #include "metal/timeline.h"
@@ -54,11 +55,11 @@ class MetalBackend final : public Backend {
         builtins_(*compiler_),
         table_(device),
         manager_(device, queue_),
-        replay_fault_(manager_, sizeof(Fault)),
+        shared_report_(manager_, sizeof(SharedReport)),
         resource_pool_(device, manager_),
         timeline_(device, queue_),
         icbs_work_(icbs_work) {
-    std::memset(replay_fault_->host, 0, sizeof(Fault));
+    std::memset(shared_report_->host, 0, offsetof(SharedReport, prints.words));
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -114,7 +115,7 @@ class MetalBackend final : public Backend {
 
   std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) override {
     return with_autorelease_pool([&] {
-      auto replay = std::make_shared<Replay>(manager_, batch, replay_fault_->address);
+      auto replay = std::make_shared<Replay>(manager_, batch, shared_report_->address);
       if (reuse != Reuse::Tape && icbs_work() && replay->build_icbs(device_, manager_, batch)) {
         replay->wants_optimizing = reuse == Reuse::OptimizedIndirect;
       } else {
@@ -128,6 +129,7 @@ class MetalBackend final : public Backend {
     with_autorelease_pool([&] {
       std::unique_ptr<SubmissionResources> resources =
           resource_pool_.take(Encoder::constant_bytes(submission));
+      if (submission.batch->prints) resources->prints.emplace(manager_, sizeof(PrintLog));
       encode(submission, *resources);
       manager_.commit();
       // Lock before the commit: another thread may call `finish` for this serial as soon as the GPU
@@ -142,16 +144,20 @@ class MetalBackend final : public Backend {
     return with_autorelease_pool([&] { return timeline_.wait(serial, timeout); });
   }
 
-  std::optional<Fault> finish(uint64_t /*serial*/) override {
+  Report finish(uint64_t /*serial*/) override {
     return with_autorelease_pool([&] {
       std::unique_lock lock(mutex_);
       std::unique_ptr<SubmissionResources> resources = std::move(in_flight_.front());
       in_flight_.pop_front();
       lock.unlock();
-      const Fault fault = resources->fault();
+      Report report;
+      if (resources->fault().site) report.fault = resources->fault();
+      if (const auto& log = resources->prints) {
+        report.prints = Report::Prints(*reinterpret_cast<const PrintLog*>((*log)->host));
+      }
       if (resources->timed) timer_->read(resources->timestamps(), *resources->timed);
       resource_pool_.recycle(std::move(resources));
-      return fault.site ? std::optional(fault) : std::nullopt;
+      return report;
     });
   }
 
@@ -159,9 +165,8 @@ class MetalBackend final : public Backend {
   void encode(const Submission& submission, SubmissionResources& resources) {
     resources.timed = submission.timings ? &submission : nullptr;
     if (resources.timed && !timer_) timer_.emplace(device_);
-    Encoder encoder(
-        {command_buffer_, builtins_, table_, replay_fault_->address, manager_.may_alias()},
-        resources);
+    Encoder encoder({command_buffer_, builtins_, table_, *shared_report_, manager_.may_alias()},
+                    resources);
     if (resources.timed) {
       encoder.encode_timed(submission, *timer_);
     } else {
@@ -184,8 +189,7 @@ class MetalBackend final : public Backend {
   const Builtins builtins_;
   ArgumentTable table_;
   MemoryManager manager_;
-  // The fault record of all tapes and ICBs: see replay.h.
-  const InternalBuffer replay_fault_;
+  const InternalBuffer shared_report_;  // holds a SharedReport
   SubmissionResourcePool resource_pool_;
   Timeline timeline_;
   // Created by the first profiled submission.

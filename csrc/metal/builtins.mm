@@ -7,7 +7,7 @@ constexpr const char* kBuiltinSource = R"msl(
 #include <metal_stdlib>
 
 struct ByteRange { ulong begin, end, pattern; };
-struct Fault { uint site, pipeline; ulong index, limit; };
+struct Fault { uint site, pipeline; ulong index, limit, thread_id[3], axes; };
 
 kernel void copy_bytes(device const uchar* source [[buffer(0)]],
                        device uchar* destination [[buffer(1)]],
@@ -40,8 +40,11 @@ kernel void move_fault(device Fault& from [[buffer(0)]], device Fault& to [[buff
     to.pipeline = from.pipeline;
     to.index = from.index;
     to.limit = from.limit;
+    for (int axis = 0; axis < 3; ++axis) to.thread_id[axis] = from.thread_id[axis];
+    to.axes = from.axes;
   }
   from.site = 0;
+  from.axes = 0;
 }
 )msl";
 

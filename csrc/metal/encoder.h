@@ -22,8 +22,8 @@ class Encoder {
     id<MTL4CommandBuffer> command_buffer;
     const Builtins& builtins;
     ArgumentTable& table;
-    uint64_t replay_fault;  // the GPU address of the device's replay fault record: see replay.h
-    bool may_alias;         // see MemoryManager::may_alias
+    const Memory& shared_report;  // holds the device's SharedReport
+    bool may_alias;               // see MemoryManager::may_alias
   };
 
   // The size that SubmissionResources::constants must have for `submission`.
@@ -42,6 +42,8 @@ class Encoder {
   void begin_encoder();
   void end_encoder();
   void barrier();
+  // Ends a submission whose kernels wrote to the SharedReport.
+  void collect_report();
 
   void run_levels(const Submission& submission);
   void run(const Submission& submission, uint32_t index);
@@ -57,9 +59,10 @@ class Encoder {
 
   const Context context_;
   const MTL4VisibilityOptions visibility_;
+  const SubmissionResources& resources_;
   ConstantWriter constants_;
   uint64_t submission_fault_;  // the GPU address of this submission's fault record
-  // The record that kernels write: `submission_fault_`, or Context::replay_fault.
+  // The record that kernels write: `submission_fault_`, or the SharedReport's.
   uint64_t fault_;
 
   id<MTL4ComputeCommandEncoder> encoder_;

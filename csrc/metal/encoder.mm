@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "metal/kernel.h"
+#include "metal/shared_report.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -39,7 +40,7 @@ size_t argument_bytes(const Submission& submission) {
 }
 
 // Whether the submission runs a Replay whose kernels have checks, and so may write the device's
-// replay fault record.
+// shared fault record.
 bool replay_may_fault(const Submission& submission) {
   const Replay* replay = Replay::of(submission);
   return replay ? replay->may_fault()
@@ -59,10 +60,11 @@ Encoder::Encoder(const Context& context, const SubmissionResources& resources)
     : context_(context),
       visibility_(context.may_alias ? MTL4VisibilityOptionDevice | MTL4VisibilityOptionResourceAlias
                                     : MTL4VisibilityOptionDevice),
+      resources_(resources),
       constants_(*resources.constants) {
   const Fault none{};
   submission_fault_ = constants_.push(&none, sizeof none);
-  fault_ = submission_fault_;
+  fault_ = resources.prints ? context.shared_report.address : submission_fault_;
   [context_.command_buffer beginCommandBufferWithAllocator:resources.allocator];
 }
 
@@ -72,17 +74,33 @@ Encoder::~Encoder() {
 }
 
 void Encoder::encode(const Submission& submission) {
-  // If a Replay's kernels write the replay fault record, all other kernels must write it too, so
+  // If a Replay's kernels write the shared fault record, all other kernels must write it too, so
   // that the earliest fault is the one kept.
-  if (replay_may_fault(submission)) fault_ = context_.replay_fault;
+  if (replay_may_fault(submission)) fault_ = context_.shared_report.address;
   begin_encoder();
   run_levels(submission);
   if (fault_ == submission_fault_) return;
-  // Move any fault into the submission's own record, where `finish` looks for it.
   barrier();
+  collect_report();
+}
+
+// Moves any fault and the print log into the submission's own resources, where `finish` looks.
+void Encoder::collect_report() {
   context_.table.bind(0, fault_);
   context_.table.bind(1, submission_fault_);
   run_builtin(context_.builtins.move_fault, 1);
+  if (!resources_.prints) return;
+  // Only the GPU knows how much of the log is used, so all of it is copied.
+  id<MTLBuffer> shared = MemoryManager::buffer_of(context_.shared_report);
+  [encoder_ copyFromBuffer:shared
+              sourceOffset:offsetof(SharedReport, prints)
+                  toBuffer:MemoryManager::buffer_of(**resources_.prints)
+         destinationOffset:0
+                      size:sizeof(PrintLog)];
+  barrier();
+  [encoder_ fillBuffer:shared
+                 range:NSMakeRange(offsetof(SharedReport, prints), offsetof(PrintLog, words))
+                 value:0];
 }
 
 // Runs one command at a time, so that each interval between timestamps belongs to one command.
@@ -104,6 +122,9 @@ void Encoder::encode_timed(const Submission& submission, const GpuTimer& timer) 
     destination += (count + 1) * sizeof(uint64_t);
     left = left.subspan(count);
   }
+  if (fault_ == submission_fault_) return;
+  begin_encoder();
+  collect_report();
 }
 
 void Encoder::begin_encoder() {

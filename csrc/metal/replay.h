@@ -3,9 +3,7 @@
 // their argument blocks written here once, and never for a replay.
 //
 // An argument block holds the address of a fault record. These blocks outlive any one submission,
-// so they cannot name a submission's record, and name the device's "replay fault record" instead. A
-// submission that may have written that record ends with Builtins::move_fault, which moves it into
-// the submission's own record.
+// so they cannot name a submission's record, and name the device's instead: see shared_report.h.
 #pragma once
 
 #include <deque>
@@ -24,7 +22,7 @@ class Replay final : public Prepared {
  public:
   using Icb = Resident<id<MTLIndirectCommandBuffer>>;
 
-  // Copies the fixed commands' argument blocks, with `fault`, the GPU address of the replay fault
+  // Copies the fixed commands' argument blocks, with `fault`, the GPU address of the shared fault
   // record, in each. Then call `build_icbs` or `build_tables`.
   Replay(MemoryManager& manager, const Batch& batch, uint64_t fault);
   ~Replay() override;

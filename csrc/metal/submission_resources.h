@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/seam/batch.h"
@@ -18,7 +19,7 @@ struct SubmissionResources {
   SubmissionResources(id<MTLDevice> device, MemoryManager& manager, size_t constant_bytes);
 
   // The layout of `constants`: the fault record, then any timestamps, then the arguments.
-  static constexpr size_t kTimestampsOffset = 32;
+  static constexpr size_t kTimestampsOffset = 64;
   const Fault& fault() const { return *reinterpret_cast<const Fault*>(constants->host); }
   const uint64_t* timestamps() const {
     return reinterpret_cast<const uint64_t*>(constants->host + kTimestampsOffset);
@@ -26,6 +27,8 @@ struct SubmissionResources {
 
   const InternalBuffer constants;
   const Submission* timed = nullptr;  // the submission if it is profiled, and otherwise null
+  // Receives a copy of the device's PrintLog, if the submission prints. It is never pooled.
+  std::optional<InternalBuffer> prints;
   id<MTL4CommandAllocator> allocator;
 };
 

@@ -32,6 +32,7 @@ std::unique_ptr<SubmissionResources> SubmissionResourcePool::take(size_t constan
 void SubmissionResourcePool::recycle(std::unique_ptr<SubmissionResources> resources) {
   const uint64_t nbytes = resources->constants->size + resources->allocator.allocatedSize;
   [resources->allocator reset];
+  resources->prints.reset();
   if (nbytes > kMaxIdleBytes) return;
 
   const std::lock_guard lock(mutex_);

@@ -50,7 +50,6 @@ typedef vi32 vindex;
 #define FR_ALL (~0u >> (32 - FR_GANG))  // the mask of a whole gang
 #define FR_FULL ((1u << FR_V) - 1)      // the mask of a whole part
 #define FR_PART(lanes, part) ((lanes) >> (part) * FR_V & FR_FULL)
-#define FR_OUTLINE static __attribute__((noinline, unused))
 #define FR_LIKELY(x) __builtin_expect(!!(x), 1)
 #define FR_UNLIKELY(x) __builtin_expect(!!(x), 0)
 #define FR_RARELY(x) __builtin_expect_with_probability(!!(x), 1, 0.0001)
@@ -218,18 +217,22 @@ FR_INLINE u64 fr_stop(const FrWord* block, const FrGroup* group, int axis, u64 n
   return fr_min((group->id[axis] + n) * group->size[axis], ((const FrLaunch*)block)->threads[axis]);
 }
 
-// Records a fault, unless one is recorded already.
-FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* block, u32 site,
-                                               u64 index, u64 limit) {
-  u32 none = 0;
-  if (__atomic_load_n(&fault->site, __ATOMIC_RELAXED) ||
-      !__atomic_compare_exchange_n(&fault->site, &none, site, 0, __ATOMIC_RELAXED,
-                                   __ATOMIC_RELAXED)) {
-    return;
-  }
-  fault->pipeline = ((const FrLaunch*)block)->pipeline;
-  fault->index = index;
-  fault->limit = limit;
+// Reports a failed assertion in thread number `n`, counted flat, of the workgroup whose first
+// thread has the global id (x, y, z). With an `n` of 0, that id may be any thread's.
+FR_COLD void fr_assertion_failed(FrReport* report, const FrWord* block, u32 site, u64 x, u64 y,
+                                 u64 z, u32 n) {
+  const u32* const size = ((const FrLaunch*)block)->group;
+  const u32 row = n / size[0];
+  fr_fault_in_thread(report, block, site, 1, 1, x + n % size[0], y + row % size[1],
+                     z + row / size[1]);
+}
+
+// The lanes of `active` that should call `fr_print`. Once the log is full none should, and the
+// whole gang is counted with one atomic operation.
+FR_OUTLINE u32 fr_printing_lanes(FrReport* report, u32 active) {
+  if (!fr_log_is_full(report)) return active;
+  fr_count_dropped(report, __builtin_popcount(active));
+  return 0;
 }
 
 // Storage for `name[count]` until the entry returns. The asm pretends to write the elements.
@@ -240,24 +243,25 @@ FR_OUTLINE __attribute__((cold)) void fr_fault(FrFault* fault, const FrWord* blo
   __asm__("" : "=m"(name))
 #define FR_ON_HEAP(T, name, count)                                                                 \
   void* name##_block __attribute__((cleanup(fr_free))) = __builtin_malloc(sizeof(T[count]) + 128); \
-  if (!name##_block) return fr_fault(fr_faults, fr_block, FR_NO_MEMORY, 0, sizeof(T[count]));      \
+  if (!name##_block)                                                                               \
+    return (void)fr_fault(fr_report, fr_block, FR_NO_MEMORY, 0, sizeof(T[count]));                 \
   T* const name = (T*)((u64)name##_block + 127 & -128ull);                                         \
   __asm__("" : "=m"(*(T(*)[count])name))
 #define FR_NO_MEMORY (~0u)  // Fault::kNoMemory
 FR_INLINE void fr_free(void** block) { __builtin_free(*block); }
 
-#define FR_CHECKS(S, U)                                                                        \
-  /* The lanes where `base + lane < limit`. Reports the first active lane that fails. */       \
-  FR_OUTLINE u32 fr_check_lanes_##U(FrFault* fault, const FrWord* block, u32 site, U base,     \
-                                    U limit, u32 active) {                                     \
-    const u32 ok = fr_below_##U(base, limit);                                                  \
-    if (active & ~ok) fr_fault(fault, block, site, base + fr_first_lane(active & ~ok), limit); \
-    return ok;                                                                                 \
-  }                                                                                            \
-  /* Whether `first + k * (second - first) < limit` for each k below `trips`. */               \
-  FR_INLINE bool fr_stays_below_##U(U first, U second, u64 trips, U limit) {                   \
-    const unsigned __int128 last = first + (__int128)(S)(second - first) * (trips - 1);        \
-    return trips == 0 || (first < limit && last < limit);                                      \
+#define FR_CHECKS(S, U)                                                                         \
+  /* The lanes where `base + lane < limit`. Reports the first active lane that fails. */        \
+  FR_OUTLINE u32 fr_check_lanes_##U(FrReport* report, const FrWord* block, u32 site, U base,    \
+                                    U limit, u32 active) {                                      \
+    const u32 ok = fr_below_##U(base, limit);                                                   \
+    if (active & ~ok) fr_fault(report, block, site, base + fr_first_lane(active & ~ok), limit); \
+    return ok;                                                                                  \
+  }                                                                                             \
+  /* Whether `first + k * (second - first) < limit` for each k below `trips`. */                \
+  FR_INLINE bool fr_stays_below_##U(U first, U second, u64 trips, U limit) {                    \
+    const unsigned __int128 last = first + (__int128)(S)(second - first) * (trips - 1);         \
+    return trips == 0 || (first < limit && last < limit);                                       \
   }
 FR_CHECKS(i32, u32)
 FR_CHECKS(i64, u64)

@@ -15,6 +15,14 @@ typedef float f32;
 
 #define FR_INLINE static __device__ __forceinline__
 
+struct FrPrintLog {
+  static constexpr u32 kCapacity = 1 << 17, kMaxValues = 64;
+
+  u32 used, reserved;
+  u64 dropped;
+  u64 words[kCapacity + kMaxValues];
+};
+
 // Kernels are not told which submission they belong to, so that a graph's nodes need no patching. A
 // kernel that faults takes `*ended + 1` as its submission's serial: submissions run one at a time,
 // and each stores its serial in `*ended` when it finishes.
@@ -22,12 +30,14 @@ struct FrFaultLog {
   struct Record {
     u32 site, pipeline;
     u64 index, limit;
+    u64 thread[3], axes;
   };
   static constexpr u64 kCapacity = 1024;  // kMaxInFlight
 
   u64 claimed;                // the last serial that reported a fault
   const volatile u64* ended;  // in host memory, as are the records
   volatile Record* records;
+  FrPrintLog prints;  // the running submission's: the stream empties it after each that prints
 };
 
 struct FrLaunch {
@@ -85,7 +95,19 @@ FR_INLINE bool fr_stays_below(Index first, Index second, Count count, Index limi
   return count - 1 <= (up <= down ? (limit - 1 - first) / up : first / down);
 }
 
-template <class T>
+// The thread's global id along an axis. The asm reads the special registers anew, so that no id has
+// to stay in a register for the sake of a report.
+#define FR_GLOBAL_ID_AGAIN(id, axis)                              \
+  {                                                               \
+    u32 group, size, local;                                       \
+    asm volatile("mov.u32 %0, %%ctaid." #axis ";" : "=r"(group)); \
+    asm volatile("mov.u32 %0, %%ntid." #axis ";" : "=r"(size));   \
+    asm volatile("mov.u32 %0, %%tid." #axis ";" : "=r"(local));   \
+    id = u64(group) * size + local;                               \
+  }
+
+// A kernel with assertions reports `WithThread`.
+template <bool WithThread = false, class T>
 FR_INLINE void fr_report(const FrLaunch& launch, const FrFault<T>& fault) {
   if (fault.site == 0) return;
   FrFaultLog& log = *launch.faults;
@@ -95,6 +117,26 @@ FR_INLINE void fr_report(const FrLaunch& launch, const FrFault<T>& fault) {
   record.pipeline = launch.pipeline;
   record.index = fault.index;
   record.limit = fault.limit;
+  if (WithThread) {
+    FR_GLOBAL_ID_AGAIN(record.thread[0], x)
+    FR_GLOBAL_ID_AGAIN(record.thread[1], y)
+    FR_GLOBAL_ID_AGAIN(record.thread[2], z)
+    record.axes = launch.threads[2] > 1 ? 3 : launch.threads[1] > 1 ? 2 : 1;
+  }
   record.site = fault.site;
   __threadfence_system();
+}
+
+// Claims a record of `count` values for the kernel's format number `format`. Returns where the
+// values go, or null if the log is full. Call it after `fr_await_predecessors`.
+FR_INLINE u64* fr_print(const FrLaunch& launch, u32 format, u32 count) {
+  FrPrintLog& log = launch.faults->prints;
+  u32 at = *static_cast<volatile u32*>(&log.used);
+  if (at < FrPrintLog::kCapacity) at = atomicAdd(&log.used, 1 + count);
+  if (at >= FrPrintLog::kCapacity) {
+    atomicAdd(&log.dropped, u64(1));
+    return nullptr;
+  }
+  log.words[at] = u64(launch.pipeline) << 32 | format;
+  return log.words + at + 1;
 }

@@ -22,6 +22,22 @@ struct FrFaultRecord {
   metal::atomic_uint site;
   u32 pipeline;
   u64 index, limit;
+  u64 thread_id[3], axes;
+};
+
+#define FR_PRINT_CAPACITY (1u << 17)  // PrintLog::kCapacity
+struct FrPrintLog {
+  metal::atomic_uint used;
+  u32 reserved;
+  metal::atomic_uint dropped_low, dropped_high;  // Metal has no 64-bit atomic add
+  u64 words[FR_PRINT_CAPACITY + 64];
+};
+
+// The block's fault record is one of these, if the kernel prints: SharedReport in
+// csrc/metal/shared_report.h.
+struct FrSharedReport {
+  FrFaultRecord fault;
+  FrPrintLog prints;
 };
 
 // Word n of the block is `rest[n - 1]`.
@@ -70,12 +86,44 @@ FR_INLINE T fr_exchange_if(Pointer p, T expected, T desired) {
   return seen;
 }
 
+// Returns whether the thread has a fault, and was the first to report one.
 template <int Words, class T>
-FR_INLINE void fr_report(constant FrBlock<Words>& block, thread const FrFault<T>& fault) {
-  if (fault.site == 0) return;
+FR_INLINE bool fr_report(constant FrBlock<Words>& block, thread const FrFault<T>& fault) {
+  if (fault.site == 0) return false;
   device FrFaultRecord* record = block.fault;
-  if (fr_exchange_if(&record->site, 0u, fault.site) != 0) return;
+  if (fr_exchange_if(&record->site, 0u, fault.site) != 0) return false;
   record->pipeline = u32(block.rest[6]);  // Launch::pipeline
   record->index = fault.index;
   record->limit = fault.limit;
+  return true;
+}
+
+// Adds the thread's global id to the fault that `fr_report` has just recorded.
+template <int Words>
+FR_INLINE void fr_report_thread(constant FrBlock<Words>& block, u64 x, u64 y, u64 z) {
+  device FrFaultRecord* record = block.fault;
+  record->thread_id[0] = x;
+  record->thread_id[1] = y;
+  record->thread_id[2] = z;
+  record->axes = block.rest[2] > 1 ? 3 : block.rest[1] > 1 ? 2 : 1;  // Launch::threads
+}
+
+// Claims a record of `count` values for the kernel's format number `format`. Returns where the
+// values go, or null if the log is full.
+template <int Words>
+FR_INLINE device u64* fr_print(constant FrBlock<Words>& block, u32 format, u32 count) {
+  device FrPrintLog* log = &reinterpret_cast<device FrSharedReport*>(block.fault)->prints;
+  u32 at = metal::atomic_load_explicit(&log->used, metal::memory_order_relaxed);
+  if (at < FR_PRINT_CAPACITY) {
+    at = metal::atomic_fetch_add_explicit(&log->used, 1u + count, metal::memory_order_relaxed);
+  }
+  if (at >= FR_PRINT_CAPACITY) {
+    if (metal::atomic_fetch_add_explicit(&log->dropped_low, 1u, metal::memory_order_relaxed) ==
+        ~0u) {
+      metal::atomic_fetch_add_explicit(&log->dropped_high, 1u, metal::memory_order_relaxed);
+    }
+    return nullptr;
+  }
+  log->words[at] = block.rest[6] << 32 | format;  // Launch::pipeline is the word's low half
+  return log->words + at + 1;
 }

@@ -150,6 +150,13 @@ def explain(batches: list[list[tuple[Any, ...]]]) -> Explanation:
     return Explanation([[Command(*command) for command in batch] for batch in batches])
 
 
+def write_printout(fields: tuple[Any, ...]) -> None:
+    """Called by `write_printout` in printing.cpp, with what one submission's kernels printed."""
+    from ferrule._runtime import printing  # few programs need it
+
+    printing.write(printing.Printout(*fields).text())
+
+
 def await_work(work: _core.Submitted) -> Generator[Any, None, None]:
     """Called by `Submitted.__await__`, for the generator that `await work` runs."""
     import asyncio  # slow to import, and a caller that awaits has imported it already

@@ -77,7 +77,7 @@ class FlakyBackend final : public Backend {
     if (script_.trouble == Trouble::Fault && (is_news || script_.happened())) may_fail();
     return ended;
   }
-  std::optional<Fault> finish(uint64_t serial) override {
+  Report finish(uint64_t serial) override {
     may_fail();
     return cpu_->finish(serial);
   }

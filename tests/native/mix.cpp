@@ -1,11 +1,11 @@
 // The kernel of client.h for the CPU backend. It is built with the sanitizers, so that they see
 // the kernel's memory accesses.
-#include "core/base/abi.h"
+#include "cpu/report.h"
 
 using namespace ferrule;
 
 extern "C" [[gnu::visibility("default")]] void mix(const Word* block, Word first, Word end,
-                                                   Fault*) {
+                                                   cpu::KernelReport*) {
   const uint64_t group = reinterpret_cast<const Launch*>(block)->group[0];
   const auto* x = reinterpret_cast<const uint32_t*>(block[kLaunchWords]);
   auto* y = reinterpret_cast<uint32_t*>(block[kLaunchWords + 2]);

@@ -2,9 +2,11 @@
 //
 // Standard input has 64-bit numbers: the counts of groups, words and arrays; the argument block;
 // and for each array its word, its size in bytes and then its bytes. Standard output gets the fault
-// record and the arrays. A guard page follows each array, so that an overrun crashes.
+// record up to its thread, the arrays, and the print log's records. A guard page follows each
+// array, so that an overrun crashes.
 
 #include <dlfcn.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -28,7 +30,7 @@ static char* guarded(size_t nbytes) {
 int main(int argc, char** argv) {
   void* library = dlopen(argv[argc - 1], RTLD_NOW);
   if (!library) return fputs(dlerror(), stderr), 1;
-  void (*run)(const FrWord*, FrWord, FrWord, FrFault*) = dlsym(library, "fr_main");
+  void (*run)(const FrWord*, FrWord, FrWord, FrReport*) = dlsym(library, "fr_main");
 
   const FrWord groups = next(), words = next(), arrays = next();
   FrWord block[words], sizes[arrays];
@@ -41,10 +43,12 @@ int main(int argc, char** argv) {
     if (fread(data[a], 1, sizes[a], stdin) != sizes[a]) abort();
   }
 
-  FrFault fault = {0};
-  run(block, groups / 3, groups, &fault);  // in two ranges, as two workers would
-  run(block, 0, groups / 3, &fault);
-  fwrite(&fault, sizeof fault, 1, stdout);
+  static FrWord log[2 + FR_PRINT_CAPACITY + 64];
+  FrReport report = {.prints = (FrPrintLog*)log};
+  run(block, groups / 3, groups, &report);  // in two ranges, as two workers would
+  run(block, 0, groups / 3, &report);
+  fwrite(&report.fault, offsetof(FrFault, thread), 1, stdout);
   for (FrWord a = 0; a < arrays; ++a) fwrite(data[a], 1, sizes[a], stdout);
+  fwrite(report.prints->words, sizeof(FrWord), report.prints->used, stdout);
   return 0;
 }

@@ -6,7 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { kRelaxed = 2, kNotReady = 600, kNotSupported = 801, kProhibited = 900, kImplicit = 906 };
+enum { kRelaxed = 2 };
+enum {
+  kInvalidValue = 1,
+  kNotReady = 600,
+  kNotSupported = 801,
+  kProhibited = 900,
+  kImplicit = 906
+};
 #define LEGACY_STREAM ((void*)1)
 
 // What a test sets.
@@ -17,7 +24,7 @@ int stalled;                     // submissions end only at a cuStreamQuery afte
 
 // What a test reads.
 _Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_at_last_free;
-_Atomic int published, launch_shared_bytes, allowed_shared_bytes;
+_Atomic int published, launch_shared_bytes, allowed_shared_bytes, pitched_copies, longest_read;
 
 static _Thread_local int mode;
 static char ordinary_kernel, write_value_kernel, handle;
@@ -121,7 +128,49 @@ int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t n, void* s) {
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t n, void* s) {
+  if (n > longest_read) longest_read = n;
   memcpy(to, from, n);
+  return 0;
+}
+
+typedef struct {
+  size_t x, y;
+  int type;  // 1 for the host, and 2 for the device
+  char *host, *device, *array;
+  size_t pitch;
+} CopySide;
+typedef struct {
+  CopySide from, to;
+  size_t width, height;
+} Copy2D;
+
+static char* row_of(const CopySide* side, size_t row) {
+  return (side->type == 1 ? side->host : side->device) + (side->y + row) * side->pitch + side->x;
+}
+
+static int is_pitch_for(size_t pitch, size_t width) { return width <= pitch && pitch <= INT32_MAX; }
+
+int cuMemcpy2DAsync_v2(const Copy2D* copy, void* s) {
+  if (!is_pitch_for(copy->from.pitch, copy->width) || !is_pitch_for(copy->to.pitch, copy->width)) {
+    return kInvalidValue;
+  }
+  ++pitched_copies;
+  for (size_t row = 0; row < copy->height; ++row) {
+    memcpy(row_of(&copy->to, row), row_of(&copy->from, row), copy->width);
+  }
+  return 0;
+}
+
+int cuMemsetD8Async(void* to, unsigned char value, size_t n, void* s) {
+  memset(to, value, n);
+  return 0;
+}
+
+int cuMemsetD2D8Async(char* to, size_t pitch, unsigned char value, size_t width, size_t height,
+                      void* s) {
+  if (!is_pitch_for(pitch, width)) return kInvalidValue;
+  ++pitched_copies;
+  for (size_t row = 0; row < height; ++row) memset(to + row * pitch, value, width);
   return 0;
 }
 

@@ -29,11 +29,17 @@ TYPES = {
     "LaunchAttribute": "CUlaunchAttribute",
     "LaunchConfig": "CUlaunchConfig",
     "EdgeData": "CUgraphEdgeData",
+    "MemoryType": "CUmemorytype",
+    "Copy2D": "CUDA_MEMCPY2D",
 }
 GEOMETRY = {
     **{f"geometry.groups[{i}]": f"gridDim{axis}" for i, axis in enumerate("XYZ")},
     **{f"geometry.group[{i}]": f"blockDim{axis}" for i, axis in enumerate("XYZ")},
     "geometry.shared_bytes": "sharedMemBytes",
+}
+COPY_SIDE = {
+    **{"x": "XInBytes", "y": "Y", "type": "MemoryType"},
+    **{name: name.title() for name in ("host", "device", "array", "pitch")},
 }
 FIELDS = {
     "NodeParams": GEOMETRY
@@ -43,6 +49,9 @@ FIELDS = {
     "LaunchConfig": GEOMETRY
     | {"stream": "hStream", "attributes": "attrs", "attribute_count": "numAttrs"},
     "EdgeData": {name: name for name in ("from_port", "to_port", "type", "reserved")},
+    "Copy2D": {"width": "WidthInBytes", "height": "Height"}
+    | {f"from.{ours}": f"src{theirs}" for ours, theirs in COPY_SIDE.items()}
+    | {f"to.{ours}": f"dst{theirs}" for ours, theirs in COPY_SIDE.items()},
 }
 CONSTANTS = {
     "Status::Success": "CUDA_SUCCESS",
@@ -69,6 +78,8 @@ CONSTANTS = {
     "kBlockingSync": "CU_EVENT_BLOCKING_SYNC",
     "kNoTiming": "CU_EVENT_DISABLE_TIMING",
     "kPortableAndMapped": "CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP",
+    "kHostMemory": "CU_MEMORYTYPE_HOST",
+    "kDeviceMemory": "CU_MEMORYTYPE_DEVICE",
     "kLegacyStream": "CU_STREAM_LEGACY",
     "kProgrammaticLaunch.id": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
     "kProgrammaticEdge.from_port": "CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC",

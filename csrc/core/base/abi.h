@@ -25,7 +25,7 @@ struct Launch {
   uint64_t threads[3];  // the exact grid; edge groups are partial where `group` does not divide it
   uint32_t groups[3];
   uint32_t group[3];
-  uint32_t pipeline;  // Pipeline::id, echoed in a Fault
+  uint32_t pipeline;  // Pipeline::id, echoed in a Fault and in a PrintLog
   uint32_t reserved;
 
   bool empty() const { return groups[0] == 0 || groups[1] == 0 || groups[2] == 0; }
@@ -44,6 +44,24 @@ struct Fault {
   uint32_t pipeline;
   uint64_t index;  // as an unsigned number of Site::index_bits
   uint64_t limit;
+  // The global id of the thread. `axes` counts the grid's axes, up to the last that has more than
+  // one thread. It is 0 if the kernel did not record the thread, as for an index out of bounds.
+  uint64_t thread[3];
+  uint64_t axes;
+};
+
+// What the kernels of one submission print. It starts with `used` and `dropped` zeroed.
+//
+// A record is the word `Pipeline::id << 32 | n`, for Signature::formats[n], and then the bits of
+// each value in the low bytes of a word. A thread claims a record's words by an atomic add to
+// `used`, and writes the record if it starts below kCapacity. Otherwise it adds 1 to `dropped`.
+// A thread that finds `used` at kCapacity already does not add to it, so `used` cannot wrap.
+struct PrintLog {
+  static constexpr uint32_t kCapacity = 1 << 17, kMaxValues = 64;
+
+  uint32_t used, reserved;
+  uint64_t dropped;
+  Word words[kCapacity + kMaxValues];
 };
 
 inline constexpr size_t kMaxSlots = 31;

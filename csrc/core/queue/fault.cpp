@@ -5,6 +5,22 @@
 namespace ferrule {
 namespace {
 
+// "5" in a grid of one axis, and otherwise "(5, 0)" or "(5, 0, 2)".
+std::string describe_thread(const Fault& fault) {
+  const auto [x, y, z] = fault.thread;
+  if (fault.axes <= 1) return concat(x);
+  return concat("(", x, ", ", y, fault.axes > 2 ? concat(", ", z) : "", ")");
+}
+
+// An Error's message is a C string, which a NUL would end.
+std::string escape_nul(const std::string& text) {
+  std::string escaped;
+  for (const char c : text) escaped += c ? std::string_view(&c, 1) : "\\x00";
+  return escaped;
+}
+
+}  // namespace
+
 const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
   for (const Command& command : batch.commands) {
     if (command.pipeline && command.pipeline->id == id) return command.pipeline;
@@ -14,8 +30,6 @@ const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
   }
   return nullptr;
 }
-
-}  // namespace
 
 Error describe_fault(const Fault& fault, const Batch& batch) {
   const Pipeline* pipeline = find_pipeline(batch, fault.pipeline);
@@ -34,6 +48,12 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
   const Wide index = !site.is_signed ? Wide(narrow ? uint32_t(fault.index) : fault.index)
                                      : Wide(narrow ? int32_t(fault.index) : int64_t(fault.index));
   const std::string location = site.location.empty() ? "" : concat("\n  ", site.location);
+  if (site.kind == Site::Kind::Assertion) {
+    const std::string text = site.message.empty() ? "" : concat(": ", site.message);
+    return {Errc::Kernel,
+            escape_nul(concat("kernel '", pipeline->name, "': assertion failed in thread ",
+                              describe_thread(fault), text, location))};
+  }
   if (site.kind == Site::Kind::Exponent) {
     return {
         Errc::Kernel,

@@ -6,6 +6,9 @@
 
 namespace ferrule {
 
+// The pipeline with this id, if the batch runs it, and otherwise null.
+const Pipeline* find_pipeline(const Batch& batch, uint32_t id);
+
 Error describe_fault(const Fault& fault, const Batch& batch);
 
 }  // namespace ferrule

@@ -25,7 +25,8 @@ Serial Monitor::urgent_serial_locked() const {
   for (Position position = steps.ended(); position < steps.started(); ++position) {
     const QueuedStep& step = steps[position];
     const bool ends_watched_job = step.job->end == position + 1 && !step.job->watchers.empty();
-    if (ends_watched_job || step.kind == Step::Kind::Signal) return step.serial;
+    if (ends_watched_job || step.kind == Step::Kind::Signal || step.print_ticket)
+      return step.serial;
   }
   return kNoSerial;
 }

@@ -13,9 +13,9 @@ namespace ferrule {
 
 class Queue;
 
-// The monitor advances the queue promptly when a signal, a watcher or a held step depends on it.
-// Otherwise it looks every Waiter::kSlice, to free the memory of ended work. When no step is
-// running, it sleeps until notified.
+// The monitor advances the queue promptly when a signal, a watcher, a printout or a held step
+// depends on it. Otherwise it looks every Waiter::kSlice, to free the memory of ended work. When no
+// step is running, it sleeps until notified.
 //
 // A Monitor is a member of its queue, and its thread keeps that queue alive until `stop`. The
 // queue's lock guards the monitor's flags. Errors of work go to their jobs, as on any other thread.

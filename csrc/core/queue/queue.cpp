@@ -39,6 +39,10 @@ JobRef Queue::submit(std::span<Step> steps) {
   back_pressure_.add_job();
   for (Step& step : steps) {
     back_pressure_.add(step);
+    if (step.prints()) {
+      Printouts::expect();
+      after_last_print_ = steps_.end() + 1;
+    }
     steps_.push(std::move(step), job);
   }
   // Start the new steps first, so that the device works while the host retires old steps.
@@ -66,7 +70,9 @@ bool Queue::start_next_locked() {
   step.serial = submitted_serial_;
   steps_.mark_started();
   // The monitor must notice promptly when such a step ends.
-  if (step.kind == Step::Kind::Signal || !step.job->watchers.empty()) notifier_->notify();
+  if (step.kind == Step::Kind::Signal || step.print_ticket || !step.job->watchers.empty()) {
+    notifier_->notify();
+  }
   return true;
 }
 
@@ -98,8 +104,10 @@ bool Queue::try_pass_wait_locked(QueuedStep& step) {
   if (backend_is_full_locked() || guards_.any_blocks(step.work.batch.get(), steps_.started())) {
     return false;
   }
+  if (step.prints() && print_quota_.is_used_up()) return false;
   Job& job = *step.job;
   try {
+    if (step.prints()) step.print_ticket = print_quota_.take();
     if (step.profile) {
       step.timings.resize(step.work.batch->commands.size());
       step.work.timings = step.timings.data();
@@ -119,6 +127,10 @@ bool Queue::try_pass_wait_locked(QueuedStep& step) {
     job.skips_rest = true;
   }
   return true;
+}
+
+bool Queue::waits_for_print_ticket_locked() const {
+  return steps_.any_held() && steps_[steps_.started()].prints() && print_quota_.is_used_up();
 }
 
 // Started to ended
@@ -143,13 +155,19 @@ void Queue::retire_ended_locked() {
 
 [[gnu::always_inline]] inline void Queue::finish_locked(QueuedStep& step) {
   try {
-    if (const auto fault = backend_->finish(step.serial.value())) {
-      fail_job(*step.job, describe_fault(*fault, *step.work.batch));
+    const Batch& batch = *step.work.batch;
+    Report report = backend_->finish(step.serial.value());
+    if (report.refusal) fail_job(*step.job, *report.refusal);
+    if (report.fault) fail_job(*step.job, describe_fault(*report.fault, batch));
+    if (!report.prints.words.empty()) {
+      Printouts::of_process().add({std::move(report.prints), batch, std::move(step.print_ticket)});
     }
-    if (step.profile) step.profile->add(*step.work.batch, step.timings);
+    if (step.profile && !report.refusal) step.profile->add(batch, step.timings);
   } catch (const Error& error) {
     if (error.code() == Errc::DeviceLost) throw;
     fail_job(*step.job, error);
+  } catch (const std::bad_alloc&) {
+    fail_job(*step.job, {Errc::OutOfMemory, "the host ran out of memory for the work's report"});
   }
 }
 

@@ -7,7 +7,7 @@
 //   caller --------> HELD ------------------------> STARTED ------------------------> ENDED
 //
 //   HELD     On the host. The first held step starts unless it waits for an event, conflicts with a
-//            host access, or finds the backend full.
+//            host access, finds the backend full, or prints while too much text is unwritten.
 //   STARTED  Work is with the backend. Any other step only waits for the steps before it to end.
 //   ENDED    The step's memory is released and its signal given. A job ends with its last step.
 //
@@ -20,6 +20,7 @@
 //   HostGuards        the host accesses that later work must wait for
 //   QueuedUses        the earlier work that a host access must wait for
 //   UnreportedErrors  the failures that the user has not seen
+//   PrintQuota        how many print logs may exist, from their work's start until they are written
 //   Monitor           the thread that advances the queue when no caller does
 //
 // queue.cpp moves steps from state to state, and waits.cpp has every call that waits for them.
@@ -62,7 +63,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
     if (unusable_.load(std::memory_order_acquire)) refuse();
   }
   // Back-pressure: blocks while too much work is queued. It does not block if all of that work is
-  // held, since the caller may be the thread that will signal the event.
+  // held by an event, since the caller may be the thread that will signal that event.
   void make_room(Waiter& waiter);
   // Moves `steps`, of which there is at least one, into the queue as one job. Never blocks.
   JobRef submit(std::span<Step> steps);
@@ -79,7 +80,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Describes the event or gate that the first held step waits for, if it waits for one.
   std::optional<std::string> obstacle();
 
-  // Waiting. A wait that returns a bool returns false at the waiter's deadline.
+  // Waiting. A wait that returns a bool returns false at the waiter's deadline. Before any wait
+  // returns, what ended work printed has been written: see printouts.h.
 
   // Does not throw the job's failure: see `report`.
   bool wait(const Job& job, Waiter& waiter);
@@ -92,7 +94,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void wait_for_running(Waiter& waiter);
   // Waits until every step of `job` has started.
   void wait_for_start(const Job& job, Waiter& waiter) { wait_for_start(job.end, waiter); }
-  // Waits until every queued step that writes `span` has started.
+  // Waits until every queued step that writes `span` has started. If any work up to there prints,
+  // it waits for that work to end.
   void wait_for_writers_to_start(const Span& span, Waiter& waiter);
 
   // Errors
@@ -127,8 +130,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool try_pass_wait_locked(QueuedStep& step);
   bool try_submit_locked(QueuedStep& step);
   bool backend_is_full_locked() const { return submitted_serial_ - ended_serial_ >= kMaxInFlight; }
+  // Whether the first held step cannot start until an earlier printout has been written.
+  bool waits_for_print_ticket_locked() const;
   void retire_ended_locked();
-  // Collects a submitted step's fault and timings from the backend. Throws only DeviceLost.
+  // Collects a submitted step's report and timings from the backend. Throws only DeviceLost.
   void finish_locked(QueuedStep& step);
   // Ends the oldest step, and its job if the step is the job's last.
   void retire_locked(QueuedStep& step);
@@ -161,6 +166,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   BackPressure back_pressure_;
   HostGuards guards_;
   QueuedUses uses_;
+  PrintQuota print_quota_{notifier_};
+  Position after_last_print_;  // the position after the latest step that prints
   uint64_t last_ticket_ = 0;
   UnreportedErrors unreported_;
   Failure lost_;                      // null unless the device is lost. It is set only once

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/queue/job.h"
+#include "core/queue/printouts.h"
 #include "core/queue/step.h"
 
 namespace ferrule {
@@ -16,6 +17,7 @@ struct QueuedStep : Step {
   Serial serial = kNoSerial;
   bool submitted = false;  // Backend::submit accepted `work`, so Backend::finish must be called
   std::vector<Interval> timings = {};
+  PrintQuota::Ticket print_ticket = {};  // null unless the step has started, and prints
 };
 
 // Owns the steps that have not ended. Steps start in order and end in order, so two positions give

@@ -13,10 +13,15 @@ bool Queue::wait_until(Waiter& waiter, Done done, WakeOn wake_on) {
     const uint64_t notified = notifier_->count();
     Lock lock(mutex_);
     advance_locked();
-    if (done()) return true;
+    if (done()) {
+      lock.unlock();
+      Printouts::flush(waiter);
+      return true;
+    }
     const Serial serial = wake_on();
     const auto obstacle = serial != kNoSerial || warned ? std::nullopt : obstacle_locked();
     lock.unlock();
+    Printouts::flush(waiter);  // held work may need the tickets of these printouts
     if (!obstacle) {
       stuck_since = kNotStuck;
     } else if (stuck_since == kNotStuck) {
@@ -94,16 +99,21 @@ void Queue::wait_for_running(Waiter& waiter) {
 void Queue::wait_for_writers_to_start(const Span& span, Waiter& waiter) {
   Lock lock(mutex_);
   const Position position = after_last_conflict_locked(span, false);
+  const Position after_prints = std::min(position, after_last_print_);
+  const bool may_print = steps_.ended() < after_prints;
   lock.unlock();
+  if (may_print) wait_for_end(after_prints, waiter);
   wait_for_start(position, waiter);
 }
 
 void Queue::make_room(Waiter& waiter) {
-  const auto has_room = [&] { return !back_pressure_.is_full() || !steps_.any_started(); };
+  const auto has_room = [&] {
+    return !back_pressure_.is_full() || !(steps_.any_started() || waits_for_print_ticket_locked());
+  };
   Lock lock(mutex_);
   if (has_room()) return;
   lock.unlock();
-  wait_until(waiter, has_room, [&] { return steps_.oldest().serial; });
+  wait_until(waiter, has_room, [&] { return steps_.oldest_serial(); });
 }
 
 bool Queue::close(Waiter& waiter) {

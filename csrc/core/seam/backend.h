@@ -52,6 +52,26 @@ enum class Reuse : uint8_t { Tape, Indirect, OptimizedIndirect };
 
 // At most this many submissions are between `submit` and `finish`.
 inline constexpr size_t kMaxInFlight = 1024;
+// At most this many of those print, so a backend can afford a PrintLog for each.
+inline constexpr size_t kMaxPrintsInFlight = 16;
+
+// What became of an ended submission.
+struct Report {
+  // A copy of the part of a PrintLog that kernels claimed.
+  struct Prints {
+    Prints() = default;
+    explicit Prints(const PrintLog& log)
+        : words(log.words, log.words + std::min<size_t>(log.used, std::size(log.words))),
+          dropped(log.dropped) {}
+
+    std::vector<Word> words;
+    uint64_t dropped = 0;
+  };
+
+  Failure refusal = {};  // the driver refused part of the submission, but the device is usable
+  std::optional<Fault> fault = {};  // the first check that failed
+  Prints prints = {};               // empty unless Batch::prints
+};
 
 class Backend {
  public:
@@ -81,9 +101,11 @@ class Backend {
   virtual void await_releases() noexcept {}
 
   // Copies now, beside running work, between the host and memory that has no host pointer. A null
-  // `host` stands for zeros.
+  // `host` stands for zeros. It copies `rows` runs of `nbytes` each, both above 0. On the host the
+  // runs are packed. On the device they start `pitch` bytes apart, which is at least `nbytes`
+  // unless there is one row, and the gaps are not written.
   virtual void transfer(const Memory&, size_t /*offset*/, std::byte* /*host*/, size_t /*nbytes*/,
-                        bool /*to_device*/) {
+                        bool /*to_device*/, size_t /*rows*/ = 1, size_t /*pitch*/ = 0) {
     fail(Errc::Unavailable, "this backend's memory is always visible to the host");
   }
 
@@ -120,9 +142,8 @@ class Backend {
   virtual uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) = 0;
 
   // Called once for each ended submission, in order: recycles what the backend held for it, and
-  // returns the out-of-bounds index that a kernel reported, if any. It throws if the driver
-  // refused part of the submission but the device is still usable.
-  virtual std::optional<Fault> finish(uint64_t serial) = 0;
+  // returns its report. An error that this throws fails the submission.
+  virtual Report finish(uint64_t serial) = 0;
 
   // Only where DeviceInfo::stream is set. `follow` puts later submissions and transfers after what
   // a foreign stream holds now. `lead` puts that stream's later work after all submissions so far,

@@ -31,7 +31,7 @@ def _must_follow_wait(step: d.Step) -> bool:
     """Whether `fr_await_predecessors()` must come before the step."""
     if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
-    return isinstance(step, d.Jump) and step.keyword == "return"
+    return isinstance(step, d.Print) or (isinstance(step, d.Jump) and step.keyword == "return")
 
 
 def _jumps_out(step: d.Step) -> bool:
@@ -52,6 +52,8 @@ def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
 
 
 class _Cuda(ThreadPrinter):
+    launch = "block.launch"
+
     def __init__(self, kernel: d.KernelDescriptor, is_cut: bool) -> None:
         super().__init__(kernel)
         self._cutting = is_cut
@@ -161,7 +163,8 @@ class _Cuda(ThreadPrinter):
 
     def leave(self) -> None:
         if self.kernel.sites:
-            self.out.line("fr_report(block.launch, fault);")
+            with_thread = "<true>" if self.reports_thread else ""
+            self.out.line(f"fr_report{with_thread}(block.launch, fault);")
 
     def any_in_group(self, condition: str) -> str:
         return f"__syncthreads_or({condition})"

@@ -22,6 +22,8 @@ def emit(kernel: d.KernelDescriptor) -> str:
 
 
 class _Metal(ThreadPrinter):
+    launch = "block"
+
     def source(self) -> str:
         with self.out.braces(
             f"kernel void {ENTRY}(\n    " + ",\n    ".join(self._parameters()) + ")"
@@ -82,7 +84,10 @@ class _Metal(ThreadPrinter):
         return f"{op}.{name}"
 
     def leave(self) -> None:
-        if self.kernel.sites:
+        if self.reports_thread:
+            ids = ", ".join(self.thread_id("global_id", axis) for axis in range(3))
+            self.out.line(f"if (fr_report(block, fault)) fr_report_thread(block, {ids});")
+        elif self.kernel.sites:
             self.out.line("fr_report(block, fault);")
 
     def any_in_group(self, condition: str) -> str:

@@ -43,6 +43,11 @@ def array_name(array: d.Array) -> str:
     return f"a{array.id}"
 
 
+def has_assertions(kernel: d.KernelDescriptor) -> bool:
+    """Only such a kernel reports the thread of a fault, so no other pays for knowing it."""
+    return any(site.kind is d.SiteKind.ASSERTION for site in kernel.sites)
+
+
 class ScalarPrinter(ABC):
     """Scalar expressions. An operation that is not a C operator prints as a call to `fr_<op>`."""
 
@@ -119,11 +124,15 @@ class ThreadPrinter(ScalarPrinter):
         fr_stays_below(a, b, count, n) whether a + k * (b - a) < n for each k below count
         fr_load<N>(p, ok)              N elements in `.at[]`, or zeros if !ok; p may be unaligned
         fr_store(p, FrVector<T, N>)
+        fr_print(launch, format, n)    where a print's n values go in the log, or null if it is full
         fr_atomic_add, _min, _max, _cas(p, ...), fr_prefetch(p), fr_barrier(), fr_simd_any(b)
     """
 
+    launch: str  # what the prelude's functions take to find the fault record and the print log
+
     def __init__(self, kernel: d.KernelDescriptor) -> None:
         self.kernel = kernel
+        self.reports_thread = has_assertions(kernel)
         self.out = Writer()
         self._proven: set[d.Check] = set()  # the checks that the loop being printed leaves out
 
@@ -185,6 +194,8 @@ class ThreadPrinter(ScalarPrinter):
                 self._define(step, f"fr_check(fault, {site}u, {bounds})")
             case d.Read() | d.Write() | d.Atomic() | d.Prefetch():
                 self._access(step)
+            case d.Print():
+                self._print(step)
             case d.Branch(condition, then, otherwise):
                 with self.out.braces(f"if ({self.operand(condition)})"):
                     self._block(then)
@@ -205,6 +216,16 @@ class ThreadPrinter(ScalarPrinter):
                 self.out.line("fr_barrier();")
             case _:
                 assert_never(step)
+
+    def _print(self, step: d.Print) -> None:
+        claim = f"fr_print({self.launch}, {step.format}u, {len(step.values)}u)"
+        if not step.values:
+            return self.out.line(f"{claim};")
+        with self.out.braces(f"if (const auto record = {claim})"):
+            for position, value in enumerate(step.values):
+                text = self.operand(value)
+                bits = f"fr_to_bits({text})" if value.dtype is f32 else text
+                self.out.line(f"record[{position}] = {self.cast(u64, bits)};")
 
     def _repeat(self, loop: d.Repeat) -> None:
         """Prints an innermost loop twice: without its hoisted checks, and with every check."""

@@ -1,4 +1,4 @@
-"""Bounds checks, and the proofs that let the unmasked copy leave a loop's checks out."""
+"""Bounds checks and assertions, and the proofs that let the unmasked copy leave checks out."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Proof(NamedTuple):
 
 class Checks:
     def __init__(self, plan: Plan, code: Function) -> None:
-        self._values, self._code, self._lanes = plan.values, code, Lanes(plan, code)
+        self._kernel, self._values = plan.kernel, plan.values
+        self._code, self._lanes = code, Lanes(plan, code)
 
     def all_pass(self, check: d.Check) -> str:
         """Whether every lane, active or not, passes."""
@@ -32,26 +33,36 @@ class Checks:
 
     def check_active(self, check: d.Check) -> None:
         """Sets the check's `ok` mask. Reports the first active lane that fails, if there is one."""
-        code, lanes, index = self._code, self._lanes, check.index
-        ok, site = code.ref(names.ok(check)), f"fr_faults, fr_block, {check.site}"
-        active = code.ref(names.ACTIVE)
-        failed = f"{active} & ~{ok}"
-        if self._values.is_varying(index):
-            code.assign(ok, lanes.mask_below(index, check.limit))
+        code, ok = self._code, self._code.ref(names.ok(check))
+        failed = f"{code.ref(names.ACTIVE)} & ~{ok}"
+        if self._values.is_varying(check.index):
+            code.assign(ok, self._lanes.mask_below(check.index, check.limit))
             any_failed = failed
-            culprit = lanes.lane(index, f"fr_first_lane({failed})")
-            report = f"fr_fault({site}, {culprit}, {lanes.operand(check.limit)});"
         else:
             code.assign(ok, "FR_ALL")
             any_failed = f"!({self.all_pass(check)})"
-            args = f"{site}, {lanes.operand(index)}, {lanes.operand(check.limit)}"
-            if self._values.is_contiguous(index):
-                report = f"{ok} = fr_check_lanes_{index.dtype.name}({args}, {active});"
-            else:
-                report = f"fr_fault({args}), {ok} = 0;"
         with code.braces(f"if (FR_RARELY({any_failed}))"):
-            code.line(report)
+            code.line(self._report(check, culprit=f"fr_first_lane({failed})"))
             code.line(f"{code.ref(names.FAULTED)} |= {failed};")
+
+    def _report(self, check: d.Check, culprit: str) -> str:
+        """Reports a failure in the lane `culprit`. Sets `ok` first, unless the index is varying."""
+        lanes, index, ok = self._lanes, check.index, self._code.ref(names.ok(check))
+        site, limit = f"fr_report, fr_block, {check.site}", lanes.operand(check.limit)
+        if self._values.is_contiguous(index):
+            args = f"{site}, {lanes.operand(index)}, {limit}, {self._code.ref(names.ACTIVE)}"
+            return f"{ok} = fr_check_lanes_{index.dtype.name}({args});"
+        none_pass = "" if self._values.is_varying(index) else f"{ok} = 0, "
+        if self._kernel.sites[check.site - 1].kind is d.SiteKind.ASSERTION:
+            return f"{none_pass}fr_assertion_failed({site}, {self._thread(culprit)});"
+        return f"{none_pass}fr_fault({site}, {lanes.lane(index, culprit)}, {limit});"
+
+    def _thread(self, lane: str) -> str:
+        """A lane's thread, as the last four arguments of `fr_assertion_failed`."""
+        x, y, z = map(self._code.ref, names.ORIGIN)
+        if self._kernel.cooperative:
+            return f"{x}, {y}, {z}, {self._code.ref(names.FIRST_THREAD)} + {lane}"
+        return f"{x} + {lane}, {y}, {z}, 0"
 
     def hoist(self, body: d.Block, counters: Sequence[d.Value]) -> Hoisted:
         """A proof looks only at lane 0, so no check that depends on a varying value is hoisted."""

@@ -99,6 +99,8 @@ class _Printer(ABC):
                     self._memory.atomic(step)
                 case d.Prefetch():
                     self._memory.prefetch(step)
+                case d.Print():
+                    self._print(step)
                 case d.Branch(condition) if self._plan.values.is_uniform(condition):
                     otherwise = self._label(Point.ELSE, number)
                     self._code.line(f"if (!{self._lanes.operand(condition)}) goto {otherwise};")
@@ -134,6 +136,17 @@ class _Printer(ABC):
 
     @abstractmethod
     def _barrier(self, number: int, scope: Scope) -> None: ...
+
+    def _print(self, step: d.Print) -> None:
+        """Appends a record to the print log for each active lane, in the order of the lanes."""
+        active = self._ref(ACTIVE) if self._copy is Copy.MASKED else "FR_ALL"
+        words = [self._lanes.lane_as_word(x, "fr_first_lane(lanes)") for x in step.values]
+        values = f"(const FrWord[]){{{', '.join(words)}}}" if words else "0"
+        start = f"u32 lanes = fr_printing_lanes(fr_report, {active})"
+        with self._code.braces(f"for ({start}; lanes; lanes &= lanes - 1)"):
+            self._code.line(
+                f"fr_print(fr_report, fr_block, {step.format}, {len(words)}, {values});"
+            )
 
     def _arms(self, branch: d.Branch, number: int, scope: Scope) -> None:
         """Both arms of a branch in which all active lanes go one way. The test comes before."""

@@ -11,6 +11,7 @@ from ferrule._compile.emit.cpu.functions import Unit
 from ferrule._compile.emit.cpu.lanes import Lanes
 from ferrule._compile.emit.cpu.names import GROUP, THREAD
 from ferrule._compile.emit.cpu.plan import Plan, ids_along_x, sees_group_edges
+from ferrule._compile.emit.printer import has_assertions
 from ferrule.ir import _descriptor as d
 
 
@@ -74,11 +75,25 @@ class _Entry:
                 code.assign(code.ref(names.pointer(array)), f"{names.elements(array)} + {start}")
         for step in _prologue(self._kernel, per_gang=True):
             self._lanes.compute(step)
+        if has_assertions(self._kernel):
+            self._note_position()
         if plan.gangs > 1:
             barriers.resume_if_started(code)
         code.assign(code.ref(names.FAULTED), "0")
         unmasked_if = None if plan.is_cut else all_active
         print_body(plan, self._unit, code, self._kernel.body, Scope(proofs), unmasked_if)
+
+    def _note_position(self) -> None:
+        """Copies the gang's position for a failed assertion. Unless a piece reads the copies, the C
+        compiler makes them only on the way to a failure."""
+        code = self._code
+        if self._kernel.cooperative:
+            origin = [f"(u64){GROUP}.id[{axis}] * {GROUP}.size[{axis}]" for axis in range(3)]
+            code.assign(code.ref(names.FIRST_THREAD), THREAD)
+        else:
+            origin = [code.ref(names.X), names.Y, names.Z]
+        for variable, value in zip(names.ORIGIN, origin, strict=True):
+            code.assign(code.ref(variable), value)
 
     def _cooperative(self) -> None:
         """A kernel whose threads cooperate runs in whole workgroups of a fixed size."""

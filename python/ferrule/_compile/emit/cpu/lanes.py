@@ -12,7 +12,7 @@ from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.functions import Function
 from ferrule._compile.emit.cpu.plan import Plan
 from ferrule._compile.emit.printer import INFIX, THREAD_IDS, ScalarPrinter, type_name
-from ferrule._dtypes import DType, f32, u32
+from ferrule._dtypes import DType, bool_, f32, u32
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
@@ -66,6 +66,13 @@ class Lanes(ScalarPrinter):
         if self._values.is_contiguous(x):
             return f"{self.operand(x)} + {number()}"
         return self.operand(x)
+
+    def lane_as_word(self, x: d.Operand, lane: str) -> str:
+        """The bits of one lane of any operand, in the low bytes of an FrWord. A bool is 0 or 1."""
+        if x.dtype is bool_:
+            return f"{self.mask_where(x)} >> {lane} & 1"
+        value = self.lane(x, lane)
+        return f"fr_float_as_word({value})" if x.dtype is f32 else value
 
     def reduce(self, op: str, x: d.Operand) -> str:
         """The sum, max or min of `x` over the gang, in the order of a GPU's butterfly."""

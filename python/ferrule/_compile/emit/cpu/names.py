@@ -101,6 +101,11 @@ THREAD = "thread"  # in a cooperative kernel: lane 0's flat index in the workgro
 X = Variable("x", "u64")  # in any other kernel: lane 0's position in the grid, with Y and Z
 Y, Z = "y", "z"
 
+# Only a kernel with assertions has these copies, which a piece may read. `ORIGIN` is the global id
+# of lane 0 or, in a cooperative kernel, of the workgroup's first thread.
+ORIGIN = tuple(Variable(f"origin_{axis}", "u64") for axis in "xyz")
+FIRST_THREAD = Variable("first_thread", "u32")  # `THREAD`
+
 # Pieces
 
 FRAME_STRUCT = "struct FrFrame"  # the variables that several functions use
@@ -108,12 +113,12 @@ FRAME = "frame"  # the pointer to that struct
 
 
 def piece_signature(piece: int) -> str:
-    parameters = f"{FRAME_STRUCT}* restrict {FRAME}, const FrWord* fr_block, FrFault* fr_faults"
+    parameters = f"{FRAME_STRUCT}* restrict {FRAME}, const FrWord* fr_block, FrReport* fr_report"
     return f"FR_OUTLINE int fr_piece{piece}({parameters})"
 
 
 def piece_call(piece: int) -> str:
-    return f"fr_piece{piece}({FRAME}, fr_block, fr_faults)"
+    return f"fr_piece{piece}({FRAME}, fr_block, fr_report)"
 
 
 # Labels
