@@ -4,7 +4,7 @@ It is a partial evaluator. It walks the function's syntax, computes whatever is 
 and emits IR for the rest. Helpers are inlined. The passes, in order:
 
 1. Read. `text` finds and parses the function's source, `scopes` finds where each name is assigned,
-   and `source` adds the globals, closure and annotations.
+   and `source` adds the globals, closure and annotations. `snapshot` keeps their values for later.
 2. Translate, driven by `translate`. `statements`, `loops` and `expressions` walk the syntax and
    append IR to a `body.Body`. An expression evaluates to one of `values`, by the rules in
    `operators`, `calls`, `printing` and `constants`. `variables` and `returns` merge the values that
@@ -17,5 +17,6 @@ and emits IR for the rest. Helpers are inlined. The passes, in order:
 Two passes copy a loop's body once for each iteration. Pass 2 *expands* a loop when the kernel's
 meaning needs a constant counter. Pass 3 *unrolls* a loop for speed, and changes no result.
 
-`kernel`, `annotations` and `intrinsics` define the names that users write.
+`kernel`, `annotations` and `intrinsics` define the names that users write. `templates` collects a
+kernel's `options`, constants and types, and starts a translation when it has them all.
 """

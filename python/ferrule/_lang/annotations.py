@@ -110,6 +110,9 @@ else:
         With a rank of up to 8 it has `x[i, j]` and `x.shape`. For a type checker, write the rank as
         `Literal[2]`. A negative index is out of bounds: it does not count from the end.
 
+        If `T` is `typing.Any`, the kernel is a template: each dispatch's tensor gives the type,
+        which the kernel can read as `x.dtype`.
+
         Example:
             >>> @fr.kernel
             ... def row_sums(x: fr.In[fr.f32, 2], out: fr.Out[fr.f32]):

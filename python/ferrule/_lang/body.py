@@ -17,6 +17,7 @@ from ferrule import ir
 from ferrule._dtypes import DType, bool_, is_float, is_integer
 from ferrule._lang.options import Options
 from ferrule._lang.plan import Plan
+from ferrule._lang.snapshot import Snapshot
 from ferrule._lang.values import (
     Array,
     Field,
@@ -38,8 +39,9 @@ MAX_STATEMENTS = 1 << 20
 
 
 class Body:
-    def __init__(self, options: Options, plan: Plan) -> None:
-        self.options, self.index, self.plan = options, options.index, plan
+    def __init__(self, options: Options, snapshot: Snapshot, plan: Plan) -> None:
+        self.options, self.snapshot, self.plan = options, snapshot, plan
+        self.index = options.index
         self.buffers: dict[str, ir.BufferDecl] = {}
         self.shapes: list[ir.DeclareShape] = []  # they go at the top of the entry block
         self.statements: list[ir.Stmt] = []  # of the innermost open block

@@ -244,8 +244,9 @@ class Expressions:
                 return decl.element
             case v.Scalar() | int() | float(), "dtype" if not hasattr(type(owner), name):
                 return v.scalar(owner).dtype
-        if v.is_constant(owner) and hasattr(owner, name):
-            return v.from_python(getattr(owner, name))
+        value = self._body.snapshot.attribute(owner, name) if v.is_constant(owner) else UNBOUND
+        if value is not UNBOUND:
+            return value
         if not isinstance(owner, ModuleType):
             raise ProgramError(f"{v.describe(owner)} has no attribute {name!r} in a kernel")
         hint = calls.available_functions() if owner.__name__ == "ferrule" else "check its spelling"

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import functools
+import importlib
 import itertools
 import math
+import operator
+import pickle
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
-from ferrule._dtypes import DType, as_dtype, i32
+from ferrule import _core
+from ferrule._dtypes import DType, i32
 from ferrule._lang.annotations import TensorType
-from ferrule._lang.options import Options, three_axes
-from ferrule._lang.source import Helper, Source
-from ferrule._lang.translate import parameter_type, translate
+from ferrule._lang.options import DEFAULTS, Options, checked_option, three_axes
+from ferrule._lang.source import Helper
+from ferrule._lang.templates import Choices, Definition
+from ferrule._lang.translate import parameter_type
 from ferrule.errors import ProgramError
 from ferrule.ir import Access, Program
 from ferrule.ir._descriptor import Parameter
@@ -52,12 +59,35 @@ class _Dispatchable:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}
 
+    def __getitem__(self, threads: int | Sequence[int]) -> Callable[..., _core.Submitted]:
+        """`kernel[threads](*args)` commits one dispatch, on the device of its tensors.
+
+        The call takes the kernel's arguments, returns the `Submitted` without waiting, and raises
+        what `CommandBuffer.dispatch_threads` raises. Several dispatches cost less in one
+        `CommandBuffer`.
+
+        Args:
+            threads: Exactly how many threads run: a number, or a tuple for up to three axes.
+
+        Example:
+            >>> @fr.kernel
+            ... def scale(x: fr.InOut[fr.f32], a: fr.f32):
+            ...     x[fr.global_id()] *= a
+            >>> x = dev.tensor([1.0, 2.0, 3.0])
+            >>> submitted = scale[3](x, 10.0)
+            >>> x.numpy().tolist()
+            [10.0, 20.0, 30.0]
+        """
+        return functools.partial(_core.launch, self, threads)
+
+    __iter__ = None  # or `__getitem__` would make a kernel an endless sequence
+
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        """Raises `TypeError`. Run a kernel with `CommandBuffer.dispatch`."""
+        """Raises `TypeError`. Run a kernel as `kernel[threads](*args)`, or in a command buffer."""
         name = self.__name__
         raise TypeError(
-            f"{name} is a kernel, which is dispatched, not called: cb.dispatch({name}, args, "
-            "threads)"
+            f"{name} is a kernel, which is dispatched, not called: {name}[threads](*args), or "
+            f"cb.dispatch({name}, args, threads)"
         )
 
     def __repr__(self) -> str:
@@ -65,11 +95,11 @@ class _Dispatchable:
 
 
 class Kernel(_Dispatchable):
-    """An `ir.Program` with a name, ready to dispatch. `@fr.kernel` makes one from a function.
+    """An `ir.Program` with a name, or a template of one. `@fr.kernel` makes one from a function.
 
-    A kernel belongs to no device. It is compiled at its first use on each, and it can be pickled.
-    Call the constructor to name a program that you built with `fr.ir` or read with
-    `Program.from_wire`.
+    A kernel belongs to no device. It is compiled at its first use on each. It pickles as its
+    program, and a template as a reference to its module and name. Call the constructor to name a
+    program that you built with `fr.ir` or read with `Program.from_wire`.
 
     Args:
         program: The kernel's code.
@@ -81,20 +111,147 @@ class Kernel(_Dispatchable):
 
     __module__ = "ferrule"
 
+    _program: Program | None = None  # None until it is translated, and always in a template
+    _choices: Choices | None = None  # None if the kernel was made from a program
+
     def __init__(self, program: Program, name: str = "kernel") -> None:
         if not isinstance(program, Program):
             raise TypeError(f"a Program is needed, not {program!r}; a kernel has its .program")
         super().__init__(name)
         self._program = program
 
+    @staticmethod
+    def _from(choices: Choices, name: str, origin: Origin) -> Kernel:
+        """A kernel whose function has not been translated."""
+        made = Kernel.__new__(Kernel)
+        _Dispatchable.__init__(made, name)
+        made._choices, made._origin = choices, origin
+        made.__doc__ = choices.definition.source.function.__doc__
+        return made
+
     @property
     def program(self) -> Program:
-        """The kernel's code, as an immutable `ir.Program`."""
+        """The kernel's code, as an immutable `ir.Program`.
+
+        Raises:
+            ProgramError: The kernel is a template that still needs a constant or a type.
+        """
+        if self._program is None:
+            assert self._choices
+            self._program = self._choices.program(self.__name__)
         return self._program
 
+    def specialize(self, /, **given: Any) -> Kernel:
+        """Returns the kernel for some constants, types and options. This kernel is unchanged.
+
+        The result is remembered, so the same choices give the same object, in any order and over
+        any number of calls. 1, 1.0 and True are different constants. Choices may be left for a
+        later call, which may also replace earlier ones. Once none is open, the function is
+        translated.
+
+        Args:
+            **given: By name: the value of a keyword-only parameter, which must be hashable; the
+                dtype of a parameter that is annotated with `Any`; or an option of `fr.kernel`.
+
+        Raises:
+            ProgramError: A name is unknown, a value is not valid, or the function is not a valid
+                kernel with these choices. A kernel that was unpickled or made from a `Program`
+                takes only `workgroup_size`, `checked` and `fast_math`.
+
+        Example:
+            >>> from typing import Any
+            >>> @fr.kernel
+            ... def power(x: fr.InOut[Any], *, N):
+            ...     x[fr.global_id()] **= N
+            >>> cube = power.specialize(N=3, workgroup_size=64)
+            >>> x = dev.tensor([1, 2, 3], fr.i32)
+            >>> submitted = cube[3](x)
+            >>> x.numpy().tolist()
+            [1, 8, 27]
+            >>> cube is power.specialize(workgroup_size=64).specialize(N=3)
+            True
+        """
+        if self._choices is None:
+            return self._with_options(given)
+        choices = self._choices.extended(self.__name__, given)
+        kernels: dict[Hashable, Kernel] = choices.definition.kernels
+        kernels.setdefault(self._choices.key, self)
+        if made := kernels.get(choices.key):
+            return made
+        made = Kernel._from(choices, self.__name__, self._origin)._translated_if_complete()
+        return kernels.setdefault(choices.key, made)  # threads that race all get the first
+
+    def _translated_if_complete(self) -> Kernel:
+        if self._choices and self._choices.are_complete:
+            self._program = self.program
+        return self
+
+    def _with_options(self, given: dict[str, Any]) -> Kernel:
+        """`specialize` for a kernel that has only its program."""
+        if others := [name for name in given if name not in DEFAULTS or name == "index"]:
+            raise ProgramError(
+                f"{self.__name__} was unpickled or made from a Program, so it has no function to "
+                f"translate with another {others[0]!r}; specialize the original kernel"
+            )
+        current = {name: getattr(self.program, name) for name in DEFAULTS}
+        options = Options.of(current | {name: checked_option(name, x) for name, x in given.items()})
+        kernels: dict[Options, Kernel] = vars(self).setdefault("_variants", {})
+        kernels.setdefault(Options.of(current), self)
+        if options not in kernels:
+            made = copy.copy(self)  # which shares `_variants`
+            made._program = dataclasses.replace(self.program, **vars(options))
+            made._program.validate()
+            kernels.setdefault(options, made)
+        return kernels[options]
+
+    @property
+    def _takes_any_dtype(self) -> bool:
+        """Whether each dispatch gives the type of some array."""
+        return bool(self._choices and self._choices.open_arrays)
+
+    def _for_dtypes(self, dtypes: Sequence[DType | None]) -> Kernel:
+        """The finished kernel for a dispatch. `dtypes` has None for each argument that is not a
+        tensor, and is empty where there are no arguments to look at."""
+        if self._choices is None or self._choices.are_complete:
+            return self
+        return self.specialize(**self._choices.dtypes_from(self.__name__, dtypes))
+
+    def __copy__(self) -> Kernel:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self.__copy__()
+
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._choices and not self._choices.are_complete:
+            return _imported_template, self._reference(self._choices)
         own_docstring = {"__doc__": self.__doc__} if "__doc__" in vars(self) else None
-        return Kernel, (self._program, self.__name__), own_docstring
+        return Kernel, (self.program, self.__name__), own_docstring
+
+    def _reference(self, choices: Choices) -> tuple[str, dict[str, Any]]:
+        """The arguments of `_imported_template` that give this template."""
+        function = choices.definition.source.function
+        path, found = f"{function.__module__}:{function.__qualname__}", None
+        with suppress(ImportError, AttributeError, ValueError):
+            found = _imported(path)._choices
+        if not (found and found.definition is choices.definition):
+            raise pickle.PicklingError(
+                f"the template {self.__name__} is pickled by name, and is not found as {path}; "
+                "define it at the top level of a module, or specialize it fully and pickle that"
+            )
+        return path, {**choices.dtypes, **choices.values}
+
+
+def _imported(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return operator.attrgetter(name)(importlib.import_module(module))
+
+
+def _imported_template(path: str, given: dict[str, Any]) -> Kernel:
+    """Pickles of templates name this function."""
+    return cast(Kernel, _imported(path)).specialize(**given)
 
 
 @overload
@@ -127,9 +284,15 @@ def kernel(
     as constants. Each device compiles the kernel at its first use. Write `@fr.kernel`, or
     `@fr.kernel(...)` to give options.
 
+    The kernel is a template if a parameter's type is `typing.Any`, as in `fr.In[Any]`, or if a
+    keyword-only parameter has no default. An array's type then comes from each dispatch's tensor,
+    and `Kernel.specialize` gives the rest. Keyword-only parameters are constants, and one that is
+    named after an option has that option's value. A template is translated when nothing is left
+    open, with the globals that it had when it was defined.
+
     Args:
         function: A function defined with `def`, whose source can be read. It has at most 30
-            parameters, with no defaults.
+            positional parameters, with no defaults.
         workgroup_size: The threads in a workgroup, at most 1,024: a number, or a tuple for up to
             three axes. A kernel with shared memory, barriers or SIMD operations runs only in whole
             workgroups of this size. For any other kernel it is a default.
@@ -154,12 +317,14 @@ def kernel(
         >>> y.numpy().tolist()
         [10.5, 20.5, 30.5]
     """
-    options = Options(three_axes(workgroup_size), bool(checked), bool(fast_math), as_dtype(index))
+    given = zip(DEFAULTS, (workgroup_size, checked, fast_math, index), strict=True)
+    options = {name: checked_option(name, value) for name, value in given}
 
     def define(function: Callable[..., None]) -> Kernel:
-        defined = Kernel(translate(Source(function), options), function.__name__)
-        defined.__doc__ = function.__doc__
-        return defined
+        definition = Definition(function, options)
+        definition.snapshot.take(definition.source)
+        defined = Kernel._from(Choices(definition), function.__name__, Origin.USER)
+        return defined._translated_if_complete()
 
     return define if function is None else define(function)
 
@@ -192,40 +357,37 @@ def func(function: T) -> T:
     return cast(T, Helper(function))
 
 
-class Template:
-    """An op's kernel that is generic over dtypes and constants, as a C++ template is.
+def op_kernel(
+    origin: Origin = Origin.OP, **options: Any
+) -> Callable[[Callable[..., None]], Kernel]:
+    """`kernel` for the ops, whose import must be quick: the function is not even parsed until used.
 
-    Calling it returns one specialisation, which is translated at the first such call and then
-    cached. The call's keywords give the dtype of each parameter annotated `In[Any]` (or `Any`, for
-    a scalar), the value of each keyword-only parameter, and any option of `kernel` to override.
+    So its globals are read at each translation. The kernel's name has no leading underscores.
     """
-
-    def __init__(
-        self, function: Callable[..., None], origin: Origin, options: dict[str, Any]
-    ) -> None:
-        self._source, self._origin, self._options = Source(function), origin, options
-        self._defaults = function.__kwdefaults__ or {}
-        self._specialise = functools.lru_cache(maxsize=None, typed=True)(self._translate)
-
-    def __call__(self, **given: Hashable) -> Kernel:
-        return self._specialise(**given)
-
-    def _translate(self, **given: Any) -> Kernel:
-        given = self._options | self._defaults | given
-        names = (field.name for field in dataclasses.fields(Options))
-        options = {name: given[name] for name in names if name in given}
-        options["workgroup_size"] = three_axes(options.get("workgroup_size", 256))
-        program = translate(self._source, Options(**options), given)
-        specialised = Kernel(program, self._source.name.lstrip("_"))
-        specialised._origin = self._origin
-        return specialised
+    checked = {name: checked_option(name, value) for name, value in options.items()}
+    return lambda function: Kernel._from(
+        Choices(Definition(function, checked)), function.__name__.lstrip("_"), origin
+    )
 
 
 def template(
     origin: Origin = Origin.OP, **options: Any
-) -> Callable[[Callable[..., None]], Template]:
-    """A decorator that makes a `Template`. `options` are defaults for the options of `kernel`."""
-    return lambda function: Template(function, origin, options)
+) -> Callable[[Callable[..., None]], Callable[..., Kernel]]:
+    """Gives the `specialize` of an `op_kernel`, which here ignores the names that it lacks."""
+
+    def define(function: Callable[..., None]) -> Callable[..., Kernel]:
+        generic = op_kernel(origin, **options)(function)
+
+        @functools.lru_cache(maxsize=None, typed=True)
+        def specialize(**given: Hashable) -> Kernel:
+            assert generic._choices
+            definition = generic._choices.definition
+            known = (*definition.generic, *definition.constants, *DEFAULTS)
+            return generic.specialize(**{name: given[name] for name in known if name in given})
+
+        return specialize
+
+    return define
 
 
 class NativeKernel(_Dispatchable):

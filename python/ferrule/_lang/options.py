@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ferrule._dtypes import DType, i32
+from ferrule._dtypes import DType, as_dtype, i32
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_workgroup
+
+DEFAULTS: dict[str, Any] = {
+    "workgroup_size": 256,
+    "checked": True,
+    "fast_math": False,
+    "index": i32,
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each is also a field of `ir.Program`."""
+    """The options as `ir.Program` has them."""
 
-    workgroup_size: tuple[int, int, int] = (256, 1, 1)
-    checked: bool = True
-    fast_math: bool = False
-    index: DType = i32
+    workgroup_size: tuple[int, int, int]
+    checked: bool
+    fast_math: bool
+    index: DType
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> Options:
+        """Takes values that `checked_option` returned, and ignores other keys."""
+        size = three_axes(values["workgroup_size"])
+        return Options(size, values["checked"], values["fast_math"], values["index"])
+
+
+def checked_option(name: str, value: Any) -> Any:
+    """An option's value in its plain type. A workgroup size stays a number or a tuple, as given."""
+    if name == "workgroup_size":
+        size = three_axes(value)
+        return size[: len(value)] if isinstance(value, Sequence) else size[0]
+    try:
+        return as_dtype(value) if name == "index" else bool(value)
+    except TypeError as error:
+        raise TypeError(f"{name} is an option of fr.kernel: {error}") from None
 
 
 def three_axes(size: int | Sequence[int]) -> tuple[int, int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import inspect
 import re
 import sys
@@ -31,6 +32,7 @@ class Source:
         self.name = function.__name__
         self._text = text_of(function)
         self._enclosing = _defining_locals(function, self._text)
+        self._fixed: dict[str, Any] = {}  # outer names that later assignments do not change
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
@@ -47,8 +49,14 @@ class Source:
     def locate(self, node: ast.stmt | ast.expr | ast.arg) -> Location:
         return self._text.locate(node)
 
+    def with_outer_names(self, names: dict[str, Any]) -> Source:
+        """The same function, for which `names` hide the closed-over values and globals."""
+        fixed = copy.copy(self)
+        fixed._fixed = names
+        return fixed
+
     def outer_names(self) -> ChainMap[str, Any]:
-        """Closed-over values, globals and builtins, as they are now."""
+        """Closed-over values, globals and builtins, as they are now unless they were fixed."""
         closed = {}
         cells = self.function.__closure__ or ()
         for name, cell in zip(self.function.__code__.co_freevars, cells, strict=True):
@@ -56,7 +64,7 @@ class Source:
                 closed[name] = cell.cell_contents
             except ValueError:
                 closed[name] = UNBOUND
-        return ChainMap(closed, self.function.__globals__, vars(builtins))
+        return ChainMap(self._fixed, closed, self.function.__globals__, vars(builtins))
 
     def annotation(self, name: str) -> object:
         """The evaluated annotation of a parameter, or of "return"; None if there is none."""

@@ -66,7 +66,7 @@ class FunctionTranslator:
     def _inline(
         self, site: ast.Call, helper: Helper, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
-        source, callers = helper._source, (*self._callers, self._source)
+        source, callers = self._body.snapshot.source(helper._source), (*self._callers, self._source)
         if source in callers:
             raise ProgramError(
                 f"{source.name} calls itself, and kernels cannot recurse; use a loop"
@@ -269,7 +269,7 @@ class FunctionTranslator:
 
     def _throwaway_copy(self, plan: Plan | None = None) -> FunctionTranslator:
         """A translator that starts with this one's variables, and whose output is discarded."""
-        body = Body(self._body.options, plan or Plan(runtime_typing=False))
+        body = Body(self._body.options, self._body.snapshot, plan or Plan(runtime_typing=False))
         copy = FunctionTranslator(body, self._source, self._callers, self._sites)
         for name, value in self._variables.visible().items():
             copy._variables.assign(name, value)

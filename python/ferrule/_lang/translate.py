@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ferrule import ir
@@ -13,6 +13,7 @@ from ferrule._lang.annotations import ArrayType, scalar_type
 from ferrule._lang.body import Body, statements_in
 from ferrule._lang.options import Options
 from ferrule._lang.plan import Plan
+from ferrule._lang.snapshot import Snapshot
 from ferrule._lang.source import Source
 from ferrule._lang.statements import FunctionTranslator
 from ferrule._lang.unroll_survey import BUDGET, Survey
@@ -33,20 +34,50 @@ def parameter_type(annotation: object) -> ArrayType | DType:
     )
 
 
+def parameter_types(source: Source) -> dict[str, ArrayType | DType | None]:
+    """The type of each of a kernel's positional parameters. None is a scalar annotated `Any`."""
+    declared, location = source.tree.args, source.locate(source.tree)
+    types: dict[str, ArrayType | DType | None] = {}
+    try:
+        if declared.vararg or declared.kwarg or declared.defaults:
+            raise ProgramError(
+                "a kernel's parameters must be positional, with no defaults, or else be constants "
+                "after a bare *, as in (x: fr.In[fr.f32], *, BLOCK=64)"
+            )
+        for parameter in declared.posonlyargs + declared.args:
+            name, location = parameter.arg, source.locate(parameter)
+            if parameter.annotation is None:
+                raise ProgramError(
+                    f"parameter {name!r} needs a type, such as fr.In[fr.f32] or fr.i32"
+                )
+            annotation = source.annotation(name)
+            kind = types[name] = None if annotation is Any else parameter_type(annotation)
+            if isinstance(kind, ArrayType):
+                check_rank(name, kind.rank)
+    except ProgramError as error:
+        raise error_at(location, str(error)) from None
+    return types
+
+
 def translate(
-    source: Source, options: Options, given: Mapping[str, Any] | None = None
+    source: Source,
+    snapshot: Snapshot,
+    options: Options,
+    types: Mapping[str, ArrayType | DType],
+    constants: Mapping[str, Any],
 ) -> ir.Program:
     """Translates a kernel, in as many attempts as its `Plan` needs.
 
-    For a template, `given` has the element type of each `In[Any]` parameter, and the value of each
-    keyword-only parameter.
+    `types` has the whole type of each positional parameter, and `constants` the value of each
+    keyword-only one.
     """
+    source = snapshot.source(source)
     plan, definition = Plan(), source.locate(source.tree)
     while True:
-        body = Body(options, plan)
+        body = Body(options, snapshot, plan)
         body.location = definition
         try:
-            _translate_body(body, source, given or {})
+            _translate_body(body, source, types, constants)
             if not plan.outdated:
                 return _program(body)
         except ProgramError as error:
@@ -59,9 +90,12 @@ def translate(
             plan.revise()
 
 
-def _translate_body(body: Body, source: Source, given: Mapping[str, Any]) -> None:
+def _translate_body(
+    body: Body, source: Source, types: Mapping[str, ArrayType | DType], constants: Mapping[str, Any]
+) -> None:
     try:
-        FunctionTranslator(body, source).run(_parameters(body, source, source.tree.args, given))
+        values = {name: _constant(source, name, value) for name, value in constants.items()}
+        FunctionTranslator(body, source).run(values | _declare(body, source, types))
     except ProgramError as error:
         raise error_at(body.location, str(error)) from None
 
@@ -103,38 +137,33 @@ def _validated(body: Body, entry: Sequence[ir.Stmt]) -> ir.Program:
     return program
 
 
-def _parameters(
-    body: Body, source: Source, declared: ast.arguments, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Declares the kernel's parameters in `body`, and returns the value of each by name."""
-    arguments = {a.arg: v.from_python(given[a.arg]) for a in declared.kwonlyargs if a.arg in given}
-    if (
-        declared.vararg
-        or declared.kwarg
-        or declared.defaults
-        or declared.kwonlyargs[len(arguments) :]
-    ):
-        raise ProgramError("a kernel's parameters must be positional, with no defaults")
-    for slot, parameter in enumerate(declared.posonlyargs + declared.args):
-        name = parameter.arg
-        body.location = source.locate(parameter)
-        if parameter.annotation is None:
-            raise ProgramError(f"parameter {name!r} needs a type, such as fr.In[fr.f32] or fr.i32")
-        annotation = source.annotation(name)
-        kind = parameter_type(given.get(name) if annotation is Any else annotation)
+def _declare(
+    body: Body, source: Source, types: Mapping[str, ArrayType | DType]
+) -> dict[str, v.Scalar | v.Array]:
+    """Declares the kernel's positional parameters in `body`, and returns their values by name."""
+    arguments: dict[str, v.Scalar | v.Array] = {}
+    for slot, parameter in enumerate(source.tree.args.posonlyargs + source.tree.args.args):
+        name, kind, body.location = parameter.arg, types[parameter.arg], source.locate(parameter)
         if isinstance(kind, DType):
             decl = ir.BufferDecl(name, slot, ir.Access.READ_ONLY, ir.MemoryKind.PUSH, kind)
             arguments[name] = v.Scalar(ir.Load(name), kind)
         else:
-            element = kind.element or given.get(name)
-            if element is None:
-                raise ProgramError(f"parameter {name!r} needs an element type, such as fr.f32")
+            assert kind.element
             read_only = kind.access is ir.Access.READ_ONLY
             memory = ir.MemoryKind.READONLY if read_only else ir.MemoryKind.GLOBAL
-            decl = ir.BufferDecl(name, slot, kind.access, memory, element)
+            decl = ir.BufferDecl(name, slot, kind.access, memory, kind.element)
             arguments[name] = v.Array(decl, kind.rank)
             if kind.rank != 1:
-                check_rank(name, kind.rank)
                 body.add(ir.DeclareRank, name, kind.rank)
         body.buffers[name] = decl
     return arguments
+
+
+def _constant(source: Source, name: str, given: Any) -> Any:
+    """A keyword-only parameter's value. Only an annotation such as `fr.f16` converts it."""
+    value, annotation = v.from_python(given), None
+    with suppress(ProgramError):  # any other annotation is for type checkers, and need not resolve
+        annotation = source.annotation(name)
+    if value is None or not isinstance(annotation, DType):
+        return value
+    return v.converted(value, annotation)
