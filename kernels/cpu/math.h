@@ -7,12 +7,15 @@ FR_INLINE u32 fr_to_bits(f32 x) { return ((vu32)fr_splat_f32(x))[0]; }
 
 #define fr_abs __builtin_fabsf
 #define fr_floor __builtin_floorf
+#define fr_rint __builtin_rintf
 #define fr_sqrt __builtin_sqrtf
 #define fr_fma __builtin_fmaf
 #define fr_fmod __builtin_fmodf
 #define fr_pow __builtin_powf
 #define fr_exp(x) fr_vexp(fr_splat_f32(x))[0]
+#define fr_exp2(x) fr_vexp2(fr_splat_f32(x))[0]
 #define fr_log(x) fr_vlog(fr_splat_f32(x))[0]
+#define fr_log2(x) fr_vlog2(fr_splat_f32(x))[0]
 #define fr_tanh(x) fr_vtanh(fr_splat_f32(x))[0]
 #define fr_sin(x) fr_vsin(fr_splat_f32(x))[0]
 #define fr_cos(x) fr_vcos(fr_splat_f32(x))[0]
@@ -64,6 +67,22 @@ FR_INLINE vf32 fr_vfloor(vf32 x) {
   return x;
 #else
   FR_BY_LANE(x, fr_floor(x[l]));
+#endif
+}
+
+// On x86, the immediate 8 means: round to the nearest even, and raise no inexact exception.
+FR_INLINE vf32 fr_vrint(vf32 x) {
+#if FR_AVX512
+  __asm__("vrndscaleps $8, %0, %0" : "+v"(x));
+  return x;
+#elif FR_AVX2
+  __asm__("vroundps $8, %0, %0" : "+x"(x));
+  return x;
+#elif FR_NEON
+  __asm__("frintn %0.4s, %0.4s" : "+w"(x));
+  return x;
+#else
+  FR_BY_LANE(x, fr_rint(x[l]));
 #endif
 }
 
@@ -150,12 +169,16 @@ FR_INLINE vf32 fr_nearest(vf32 x, f32 scale, vi32* whole) {
 
 FR_INLINE vf32 fr_two_to(vi32 k) { return (vf32)((k + 127) << 23); }
 
+// y * 2^k, in two steps, since 2^k itself may be out of range.
+FR_INLINE vf32 fr_scale(vf32 y, vi32 k) { return y * fr_two_to(k >> 1) * fr_two_to(k - (k >> 1)); }
+
+#define FR_LOG2_E 0x1.715476p0f
 #define FR_LN2_HIGH 0x1.62e430p-1f
 #define FR_LN2_LOW -0x1.05c610p-29f
 
 // Stores k = round(x / ln 2), and returns e^(x - k ln 2) - 1. So e^x = 2^k (1 + result).
 FR_INLINE vf32 fr_exp_fraction(vf32 x, vi32* k) {
-  const vf32 n = fr_nearest(x, 0x1.715476p0f, k);
+  const vf32 n = fr_nearest(x, FR_LOG2_E, k);
   const vf32 r = fr_vfma(n, fr_splat_f32(-FR_LN2_LOW), fr_vfma(n, fr_splat_f32(-FR_LN2_HIGH), x));
   return fr_vfma(r * r,
                  FR_POLYNOMIAL(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f), r);
@@ -168,8 +191,19 @@ FR_SERIES vf32 fr_vexp(vf32 x) {
   x = fr_select_f32(vanishes, fr_splat_f32(0), fr_select_f32(x > 89.0f, fr_splat_f32(89), x));
   vi32 k;
   const vf32 y = 1.0f + fr_exp_fraction(x, &k);
-  // Scales by 2^k in two steps, since 2^k itself may be out of range.
-  return fr_select_f32(vanishes, fr_splat_f32(0), y * fr_two_to(k >> 1) * fr_two_to(k - (k >> 1)));
+  return fr_select_f32(vanishes, fr_splat_f32(0), fr_scale(y, k));
+}
+
+// 2^x = 2^k 2^r with |r| <= 1/2, and term n of 2^r is (r ln 2)^n / n!. A whole x gives r = 0, and
+// so an exact result. Lanes whose result is 0 avoid the underflow, as in fr_vexp.
+FR_SERIES vf32 fr_vexp2(vf32 x) {
+  const vbool vanishes = x < -150.0f;
+  x = fr_select_f32(vanishes, fr_splat_f32(0), fr_select_f32(x > 128.0f, fr_splat_f32(128), x));
+  vi32 k;
+  const vf32 r = x - fr_nearest(x, 1, &k);
+  const vf32 y = FR_POLYNOMIAL(r, 1, 6.93147181e-01f, 2.40226507e-01f, 5.55041087e-02f,
+                               9.61812911e-03f, 1.33335581e-03f, 1.54035304e-04f, 1.52527338e-05f);
+  return fr_select_f32(vanishes, fr_splat_f32(0), fr_scale(y, k));
 }
 
 FR_SERIES vf32 fr_vtanh(vf32 x) {
@@ -181,19 +215,36 @@ FR_SERIES vf32 fr_vtanh(vf32 x) {
   return fr_flip_by(exp_less_1 / (exp_less_1 + 2.0f), (vu32)x);
 }
 
-FR_SERIES vf32 fr_vlog(vf32 x) {
-  // x = 2^k (1 + f) with 1 + f within a factor of sqrt(2) from 1, and log(1 + f) = 2 atanh(s),
-  // where s = f / (f + 2).
+// Writes a positive x as 2^n (1 + f), with 1 + f within a factor of sqrt(2) from 1. Stores n, and
+// returns log(1 + f), which is 2 atanh(s) for s = f / (f + 2).
+FR_INLINE vf32 fr_log_fraction(vf32 x, vf32* n) {
   const vbool tiny = x < 0x1p-126f;
   const vi32 bits = (vi32)fr_select_f32(tiny, x * 0x1p24f, x), k = (bits - 0x3f3504f3) >> 23;
   const vf32 f = (vf32)(bits - (k << 23)) - 1.0f, s = f / (f + 2.0f), s2 = s * s;
   const vf32 tail = s2 * FR_POLYNOMIAL(s2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
-  const vf32 n = FR_CONVERT(k - (tiny & 24), vf32);
-  vf32 y = fr_vfma(n, fr_splat_f32(FR_LN2_LOW), fr_vfma(s, tail - f, f));
-  y = fr_vfma(n, fr_splat_f32(FR_LN2_HIGH), y);
+  *n = FR_CONVERT(k - (tiny & 24), vf32);
+  return fr_vfma(s, tail - f, f);
+}
+
+// Corrects y, a logarithm of x, where x is not positive or not finite.
+FR_INLINE vf32 fr_log_edges(vf32 x, vf32 y) {
   y = fr_select_f32(x == 0.0f, fr_splat_f32(-__builtin_inff()), y);
   y = fr_select_f32(x < 0.0f, fr_splat_f32(__builtin_nanf("")), y);
   return fr_select_f32(x < __builtin_inff(), y, x);
+}
+
+FR_SERIES vf32 fr_vlog(vf32 x) {
+  vf32 n;
+  const vf32 fraction = fr_log_fraction(x, &n);
+  const vf32 low = fr_vfma(n, fr_splat_f32(FR_LN2_LOW), fraction);
+  return fr_log_edges(x, fr_vfma(n, fr_splat_f32(FR_LN2_HIGH), low));
+}
+
+// A power of two has a fraction of 0, and so an exact result.
+FR_SERIES vf32 fr_vlog2(vf32 x) {
+  vf32 n;
+  const vf32 fraction = fr_log_fraction(x, &n);
+  return fr_log_edges(x, fr_vfma(fraction, fr_splat_f32(FR_LOG2_E), n));
 }
 
 // Replaces the given lanes of y with libm's result, where x is too large for fr_sine's reduction.

@@ -26,9 +26,12 @@ FR_INLINE u32 fr_float_to_half(f32 x) {
 
 FR_INLINE f32 fr_abs(f32 x) { return fabsf(x); }
 FR_INLINE f32 fr_floor(f32 x) { return floorf(x); }
+FR_INLINE f32 fr_rint(f32 x) { return rintf(x); }
 FR_INLINE f32 fr_sqrt(f32 x) { return sqrtf(x); }
 FR_INLINE f32 fr_exp(f32 x) { return expf(x); }
+FR_INLINE f32 fr_exp2(f32 x) { return exp2f(x); }
 FR_INLINE f32 fr_log(f32 x) { return logf(x); }
+FR_INLINE f32 fr_log2(f32 x) { return log2f(x); }
 FR_INLINE f32 fr_tanh(f32 x) { return tanhf(x); }
 FR_INLINE f32 fr_sin(f32 x) { return sinf(x); }
 FR_INLINE f32 fr_cos(f32 x) { return cosf(x); }

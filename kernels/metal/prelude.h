@@ -9,9 +9,12 @@ FR_INLINE u32 fr_float_to_half(f32 x) { return as_type<u16>(half(x)); }
 // These are precise unless the kernel asked for fast math.
 FR_INLINE f32 fr_abs(f32 x) { return metal::fabs(x); }
 FR_INLINE f32 fr_floor(f32 x) { return metal::floor(x); }
+FR_INLINE f32 fr_rint(f32 x) { return metal::rint(x); }
 FR_INLINE f32 fr_sqrt(f32 x) { return metal::sqrt(x); }
 FR_INLINE f32 fr_exp(f32 x) { return metal::exp(x); }
+FR_INLINE f32 fr_exp2(f32 x) { return metal::exp2(x); }
 FR_INLINE f32 fr_log(f32 x) { return metal::log(x); }
+FR_INLINE f32 fr_log2(f32 x) { return metal::log2(x); }
 FR_INLINE f32 fr_sin(f32 x) { return metal::sin(x); }
 FR_INLINE f32 fr_cos(f32 x) { return metal::cos(x); }
 FR_INLINE f32 fr_fma(f32 a, f32 b, f32 c) { return metal::fma(a, b, c); }

@@ -1,6 +1,7 @@
 """The arithmetic that docs/kernels.md states, against NumPy."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pytest
@@ -250,6 +251,87 @@ def test_functions_give_the_same_bits_for_a_uniform_operand(dev, name):
 
     x = points()[::16].copy()
     assert_same_bits(*run(dev, apply, x, np.zeros((2, len(x)), np.float32), threads=len(x)))
+
+
+def applied(dev, function, x, dtype=np.float32, **options):
+    @fr.kernel(**options)
+    def apply(x: fr.In[Any], out: fr.Out[Any]):
+        out[fr.global_id()] = function(x[fr.global_id()])
+
+    out = np.zeros(len(x), dtype)
+    return run(dev, apply.specialize(x=x.dtype, out=dtype), x, out, threads=len(x))
+
+
+def test_functions_that_are_built_from_others(dev):
+    x = points()
+    exact = x.astype(np.float64)
+    assert_within_ulps(applied(dev, fr.ceil, x), np.ceil(exact), 0)
+    assert_within_ulps(applied(dev, fr.sigmoid, x), np.exp(-np.logaddexp(0, -exact)), 10)
+    for fast_math in False, True:
+        for function, reference in (fr.isinf, np.isinf), (math.isfinite, np.isfinite):
+            got = applied(dev, function, x, np.bool_, fast_math=fast_math)
+            np.testing.assert_array_equal(got, reference(x))
+
+
+def test_the_math_modules_functions(dev):
+    names = "exp exp2 log log2 sqrt tanh sin cos erf fabs isnan isinf floor ceil trunc"
+    functions = tuple(getattr(math, name) for name in names.split())
+
+    @fr.func
+    def more(x):
+        return math.log(x, 2), math.log(x, 10), math.log(7, x), math.pow(int(x) + 1, -2)
+
+    @fr.kernel
+    def apply(x: fr.In[fr.f32], out: fr.Out[fr.f32, 2]):
+        i = fr.global_id()
+        for j in range(len(functions)):
+            out[i, j] = functions[j](x[i])
+        fr.store(out, (i, len(functions)), more(x[i]))
+
+    x = np.array([0.25, 1.5, 2.5, 3, 11.75], np.float32)
+    want = [
+        [*(f(n) for f in functions), math.log2(n), math.log10(n), math.log(7, n), int(n + 1) ** -2]
+        for n in x.tolist()
+    ]
+    got = run(dev, apply, x, np.zeros(np.shape(want), np.float32), threads=len(x))
+    np.testing.assert_allclose(got, want, rtol=2e-6)
+
+
+@pytest.mark.parametrize("rounded", [math.floor, math.ceil, math.trunc])
+def test_the_math_modules_roundings_give_integers(dev, rounded):
+    @fr.kernel
+    def apply(x: fr.In[fr.f32], big: fr.i64, out: fr.Out[fr.i64, 2]):
+        i = fr.global_id()
+        chosen = 2.0**40 + 0.5 if i else -0.5
+        pair = rounded(fr.load(x, 0, 2))
+        fr.store(out, (i, 0), (rounded(x[i]) << 1, rounded(big), rounded(chosen), pair[1] & 255))
+
+    x, big = np.array([-2.5, 2.5, -0.25, 7, 2**23 + 1], np.float32), 2**62 + 1
+    got = run(dev, apply, x, np.int64(big), np.zeros((len(x), 4), np.int64), threads=len(x))
+    assert got.tolist() == [
+        [2 * rounded(n), big, rounded(2.0**40 + 0.5 if i else -0.5), rounded(2.5)]
+        for i, n in enumerate(x.tolist())
+    ]
+
+
+@pytest.mark.parametrize("T", [fr.bool_, fr.u8, fr.u32, fr.i64, fr.f16, fr.f32])
+def test_prefix_sums_have_the_same_bits_everywhere(dev, T):
+    wide = T if T.itemsize >= 4 else fr.f32 if T is fr.f16 else fr.i32
+
+    @fr.kernel(workgroup_size=64)
+    def scan(x: fr.In[T], out: fr.Out[wide, 2]):
+        i = fr.global_id()
+        out[0, i] = fr.simd_prefix_sum(x[i])
+        out[1, i] = fr.simd_prefix_sum(x[i], inclusive=False)
+
+    x = np.maximum(np.random.default_rng(0).normal(30, 40, 128), 0).clip(max=255).astype(T)
+    sums = x.astype(wide).reshape(-1, 32)
+    for distance in 1, 2, 4, 8, 16:
+        sums[:, distance:] = sums[:, distance:] + sums[:, :-distance]
+    np.testing.assert_allclose(sums, x.reshape(-1, 32).astype(np.float64).cumsum(1), rtol=1e-6)
+    inclusive, exclusive = run(dev, scan, x, np.zeros((2, 128), wide), threads=128)
+    assert_same_bits(inclusive, sums.ravel())
+    assert_same_bits(exclusive, np.pad(sums[:, :-1], [(0, 0), (1, 0)]).ravel())
 
 
 def test_powers(dev):

@@ -435,3 +435,55 @@ def test_pythons_types_convert_in_annotations(dev):
         out[3] = same(fr.i64(len(out)) << 40)
 
     assert run(dev, annotated, floats(4), threads=1).tolist() == [1e10, 3, 1.5, 2**42]
+
+
+def test_a_shared_array_with_a_shape(dev):
+    @fr.func
+    def corner(tile):
+        return tile[len(tile) - 1, tile.shape[1] - 2] + 1000 * tile.size
+
+    @fr.kernel(workgroup_size=(8, 4))
+    def transpose(x: fr.In[fr.i32, 2], out: fr.Out[fr.i32, 2]):
+        column, row = fr.local_id(0), fr.local_id(1)
+        tile = fr.shared(fr.i32, (4, 9))
+        tile[row, column] = x[row, column]
+        fr.barrier()
+        fr.atomic_add(tile, (row, column), 100)
+        fr.barrier()
+        out[column, row] = tile[row, column]
+        if column == row == 0:
+            fr.store(out, (8, 0), fr.load(tile, (2, 3), 4) + corner(tile))
+
+    x = np.arange(32, dtype=np.int32).reshape(4, 8)
+    got = run(dev, transpose, x, ints(9, 4), threads=(8, 4))
+    np.testing.assert_array_equal(got, [*(x.T + 100), x[2, 3:7] + 100 + 36131])
+
+
+def test_a_local_array_with_a_shape_stays_in_registers(dev):
+    @fr.kernel
+    def outer(x: fr.In[fr.i32], out: fr.Out[fr.i32, 3]):
+        if x[0] >= 0:  # the shape is declared in the entry block all the same
+            products = fr.local(fr.i32, (2, 1, 3))
+            for a in range(products.shape[0]):
+                for b in range(products.shape[2]):
+                    products[a, 0, b] = x[a] * x[2 + b]
+            for n in range(products.size):
+                out[n // 3, 0, n % 3] = products[n // 3, 0, n % 3]
+
+    assert len(ir.lower_for_emit(outer.program).arrays) == 2
+    got = run(dev, outer, np.arange(1, 6, dtype=np.int32), ints(2, 1, 3), threads=1)
+    assert got.tolist() == [[[3, 4, 5]], [[6, 8, 10]]]
+
+
+@pytest.mark.parametrize("make", [fr.shared, fr.local])
+def test_a_bad_index_of_a_shaped_array_names_the_axis(dev, make):
+    @fr.kernel(workgroup_size=1)
+    def poke(row: fr.i32, column: fr.i32, out: fr.Out[fr.i32]):
+        tile = make(fr.i32, (4, 3))
+        tile[row, column] = 7
+        out[0] = tile[row, column]
+
+    assert run(dev, poke, np.int32(3), np.int32(2), ints(1), threads=1) == 7
+    for axis, place in enumerate([(4, 0), (0, 3)]):
+        with pytest.raises(fr.KernelError, match=rf"tile \(axis {axis}\)"):
+            run(dev, poke, *map(np.int32, place), ints(1), threads=1)

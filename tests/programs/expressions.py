@@ -80,7 +80,7 @@ class Expressions:
         if dtype not in NUMBERS or self.chance(0.12):
             return ir.Cast(dtype, self.any(level, depth - 1))
         if self.chance(0.15):
-            unary = (Op.SQRT, Op.RSQRT, Op.FLOOR) if dtype is fr.f32 else (Op.NOT,)
+            unary = (Op.SQRT, Op.RSQRT, Op.FLOOR, Op.RINT) if dtype is fr.f32 else (Op.NOT,)
             return apply(pick((Op.NEG, Op.ABS, *unary)), *operands(dtype))
         if dtype is fr.f32 and self.chance(0.15):
             op, types = pick([(Op.FMA, [dtype] * 3)] * 3 + [(Op.RANDOM, [fr.u64] * 2)])

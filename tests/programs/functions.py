@@ -12,7 +12,9 @@ from programs.values import assert_same_bits, edges
 # An error of up to 0.5 means an exact or correctly rounded result, the same on every backend.
 FUNCTIONS = {
     "exp": (fr.exp, np.exp, 4),
+    "exp2": (fr.exp2, np.exp2, 4),
     "log": (fr.log, np.log, 4),
+    "log2": (fr.log2, np.log2, 4),
     "rsqrt": (fr.rsqrt, lambda x: 1 / np.sqrt(x), 2),
     "tanh": (fr.tanh, np.tanh, 5),
     "sin": (fr.sin, np.sin, 4),
@@ -20,6 +22,7 @@ FUNCTIONS = {
     "erf": (fr.erf, np.vectorize(math.erf), 4),
     "sqrt": (fr.sqrt, np.sqrt, 0.5),
     "floor": (fr.floor, np.floor, 0),
+    "rint": (fr.rint, np.rint, 0),
 }
 # The operators whose bits differ between backends, each with its reference and ULPs. A generated
 # program stores their results in INEXACT_OUTPUT, one row for each, and computes nothing from them.
@@ -46,6 +49,5 @@ def points():
     rng = np.random.default_rng(0)
     spread = np.exp2(rng.uniform(-120, 127, 8000)) * rng.choice([-1, 1], 8000)
     near = rng.normal(0, 2, 20000), rng.uniform(-110, 110, 8000), np.arange(999) * np.pi / 2
-    return np.concatenate([edges(fr.f32), [100, -100, 88.7, -87.3], spread, *near]).astype(
-        np.float32
-    )
+    ends = [100, -100, 88.7, -87.3, 127.99, -125.99], np.arange(-160, 160, 0.5)
+    return np.concatenate([edges(fr.f32), *ends, spread, *near]).astype(np.float32)

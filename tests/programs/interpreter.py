@@ -84,6 +84,7 @@ _OPERATORS = {
     Op.SQRT: np.sqrt,
     Op.RSQRT: lambda x: np.float32(1) / np.sqrt(x),
     Op.FLOOR: np.floor,
+    Op.RINT: np.rint,
     Op.ISNAN: np.isnan,
     Op.FMA: fma,
     Op.SELECT: lambda condition, a, b: a if condition else b,

@@ -69,7 +69,7 @@ def test_every_node_and_each_of_its_fields_is_on_the_wire():
         (_wire.BUFFER, [ir.BufferDecl]),
     ]:
         assert {record.cls: list(record.fields) for record in choice.records.values()} == {
-            cls: [field.name for field in dataclasses.fields(cls) if field.name != "location"]
+            cls: [field.name for field in dataclasses.fields(cls) if field.compare]
             for cls in classes
         }
 
@@ -200,12 +200,21 @@ def edits(value, label=None):
         yield label, lambda: another(value)
 
 
+NOT_GENERATED = [  # the statements that the random programs lack
+    ir.DeclareShape("x", [2, 3]),
+    ir.DeclareStrides("x", 2),
+    ir.DeclareVariable("v", fr.f32),
+    ir.Assert(ir.Var("v"), "text"),
+    ir.Print("{}\n", [ir.Var("v")]),
+]
+
+
 def test_only_digested_fields_change_the_digest_and_each_one_does():
     undigested = {f"BufferDecl.{name}" for name, how in BUFFER_FIELDS.items() if how == "validated"}
     undigested.add("BufferDecl.count at run time")
     seen = defaultdict(int)
-    for seed in seeds(30):
-        program = generate(seed).program
+    programs = [(seed, generate(seed).program) for seed in seeds(30)]
+    for seed, program in [(0, dataclasses.replace(tiny(), entry=NOT_GENERATED)), *programs]:
         for label, edit in edits(program):
             if seen[label] > seed // 4:
                 continue

@@ -7,9 +7,9 @@ and emits IR for the rest. Helpers are inlined. The passes, in order:
    and `source` adds the globals, closure and annotations. `snapshot` keeps their values for later.
 2. Translate, driven by `translate`. `statements`, `loops` and `expressions` walk the syntax and
    append IR to a `body.Body`. An expression evaluates to one of `values`, by the rules in
-   `operators`, `calls`, `printing` and `constants`. `variables` and `returns` merge the values that
-   differ between run-time paths. If an attempt finds that it assumed wrongly, `plan` records the
-   correction and this pass starts again.
+   `operators`, `calls`, `functions`, `printing` and `constants`. `variables` and `returns` merge
+   the values that differ between run-time paths. If an attempt finds that it assumed wrongly,
+   `plan` records the correction and this pass starts again.
 3. Unroll, only if the kernel has a local array, or indexes a tuple or vector at run time.
    `unroll_survey` chooses the loops, and `unrolling` rewrites the IR.
 4. Validate, which is `ferrule.ir`'s lowering.

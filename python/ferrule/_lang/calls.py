@@ -16,14 +16,15 @@ from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, i64, is_float, is_integer, u32, u64
+from ferrule._lang import functions, operators, printing
 from ferrule._lang import intrinsics as fr
-from ferrule._lang import operators, printing
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
+from ferrule.ir._descriptor import SIMD_WIDTH
 from ferrule.ir._layout import MAX_RANK
-from ferrule.ir._typing import FLOAT_FUNCTIONS, SIMD_REDUCTIONS
+from ferrule.ir._typing import SIMD_REDUCTIONS
 
 # Python itself evaluates these if their arguments are constants.
 _PURE_BUILTINS = (int, float, bool, len, round, pow, divmod, min, max, abs, str, repr, format)
@@ -74,7 +75,7 @@ def _instead_of(function: Any, name: str) -> str:
     """Advice for the error about a function that a kernel cannot call."""
     if _is_str_format(function) or _is_one_of(function, (str, repr, format)):
         return "to print a run-time value, use an f-string, as in print(f'x is {x:.3f}')"
-    if name in _MATH_FUNCTIONS or name == "random":
+    if name in functions.BY_NAME or name == "random":
         return f"use fr.{name}"
     if inspect.isfunction(function):
         return "mark a helper with @fr.func"
@@ -82,7 +83,7 @@ def _instead_of(function: Any, name: str) -> str:
 
 
 def available_functions() -> str:
-    return f"kernels have abs, min, max and fr.{', fr.'.join(_MATH_FUNCTIONS)}"
+    return f"kernels have abs, min, max and fr.{', fr.'.join(functions.BY_NAME)}"
 
 
 def _handler(function: Any) -> Callable[..., Any] | None:
@@ -159,10 +160,6 @@ def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -
     return body.scratch(target or kind.name.lower(), kind, _dtype(dtype), *extents)
 
 
-def _apply(op: Op, body: Body, *operands: Any) -> Any:
-    return operators.apply(op, *operands)
-
-
 def _collective(op: Op, body: Body, value: Any) -> Any:
     """A SIMD reduction. It is evaluated here, since a later use may be in a divergent branch."""
     return body.materialise(operators.apply(op, value))
@@ -176,6 +173,27 @@ def _shuffle(body: Body, value: Any, lane: Any) -> Any:
         wide = v.cast(item, v.widened(dtype))
         moved = v.Scalar(ir.Apply(Op.SIMD_SHUFFLE, (wide.expr, source.expr)), wide.dtype)
         return v.cast(body.let(moved), dtype)
+
+    return v.elementwise(one, value)
+
+
+def _prefix_sum(body: Body, value: Any, inclusive: Any) -> Any:
+    """A Hillis-Steele scan. The order of its additions is fixed, so every backend rounds alike."""
+    if not isinstance(inclusive := v.known(inclusive), int):
+        raise ProgramError(f"inclusive must be a constant bool, not {v.describe(inclusive)}")
+    lane = _id(ir.IdKind.LANE_ID, body)
+
+    def from_below(number: v.Scalar, distance: int) -> tuple[v.Scalar, v.Scalar]:
+        """Whether there is a lane `distance` below this one, and that lane's number."""
+        exists = operators.apply(Op.GE, lane, distance)
+        return exists, _shuffle(body, number, operators.apply(Op.SUB, lane, distance))
+
+    def one(item: Any) -> v.Scalar:
+        total = body.let(v.cast(item, v.widened(v.scalar(item).dtype)))
+        for step in range(SIMD_WIDTH.bit_length() - 1):
+            exists, below = from_below(total, 1 << step)
+            total = body.let(operators.select(exists, operators.apply(Op.ADD, below, total), total))
+        return total if inclusive else body.let(operators.select(*from_below(total, 1), 0))
 
     return v.elementwise(one, value)
 
@@ -239,23 +257,18 @@ def _atomic(op: ir.AtomicOp, body: Body, array: Any, index: Any, *operands: Any)
     return v.Scalar(ir.Var(name), element)
 
 
-# The handler of each math intrinsic, by name. Error messages list these names.
-_MATH_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{op.name.lower(): partial(_apply, op) for op in FLOAT_FUNCTIONS},
-    "fma": partial(_apply, Op.FMA),
-    "isnan": partial(_apply, Op.ISNAN),
-}
-
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(fr, kind.name.lower()): partial(_id, kind) for kind in ir.IdKind},
     **{getattr(fr, f"atomic_{op.name.lower()}"): partial(_atomic, op) for op in ir.AtomicOp},
     **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
-    **{getattr(fr, name): handler for name, handler in _MATH_FUNCTIONS.items()},
+    **{getattr(fr, name): handler for name, handler in functions.BY_NAME.items()},
+    **functions.FROM_MATH,
     fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
     fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
     fr.barrier: lambda body: body.add(ir.Barrier),
     fr.prefetch: lambda body, array, index: body.add(ir.Prefetch, *body.element(array, index)),
     fr.simd_shuffle: _shuffle,
+    fr.simd_prefix_sum: _prefix_sum,
     fr.load: _load,
     fr.store: _store,
     fr.bitcast: _bitcast,

@@ -233,6 +233,34 @@ def simd_shuffle(value: Any, lane: Any) -> Any:
 
 
 @_intrinsic
+def simd_prefix_sum(value: Any, inclusive: bool = True) -> Any:
+    """Returns the sum of `value` over the lanes of the SIMD group from 0 up to this one.
+
+    The additions have a fixed order, so an f32 result has the same bits on every backend. As for
+    `simd_sum`, every lane must reach the call.
+
+    Args:
+        value: A number, or a vector, which is summed element by element. A type under 32 bits is
+            widened first, so a condition counts as an i32 of 0 or 1.
+        inclusive: Whether the sum has this lane's own value. If not, lane 0 gets 0. It must be a
+            constant.
+
+    Example:
+        >>> @fr.kernel(workgroup_size=32)
+        ... def keep_positive(x: fr.In[fr.i32], out: fr.Out[fr.i32]):
+        ...     value = x[fr.lane_id()]
+        ...     slot = fr.simd_prefix_sum(value > 0, inclusive=False)
+        ...     if value > 0:
+        ...         out[slot] = value
+        >>> x, out = dev.tensor(np.arange(32) - 28, fr.i32), dev.zeros(4, fr.i32)
+        >>> with dev.command_buffer() as cb:
+        ...     cb.dispatch_groups(keep_positive, [x, out], groups=1)
+        >>> out.numpy().tolist()
+        [1, 2, 3, 0]
+    """
+
+
+@_intrinsic
 def atomic_add(array: Any, index: Any, value: Any) -> Any:
     """Atomically adds `value` to an element of an array, and returns the element's old value.
 
@@ -460,24 +488,56 @@ def erf(x: Any) -> Any:
 def floor(x: Any) -> Any:
     """Returns the largest whole number that is not above `x`, as an f32.
 
-    `x` is a number or a vector, and is converted to f32. For an integer, write
-    `fr.i32(fr.floor(x))`.
+    `x` is a number or a vector, and is converted to f32. For an integer, use `math.floor`.
+    """
+
+
+@_intrinsic
+def ceil(x: Any) -> Any:
+    """Returns the smallest whole number that is not below `x`, as an f32.
+
+    `x` is a number or a vector, and is converted to f32. For an integer, use `math.ceil`.
     """
 
 
 @_intrinsic
 def rint(x: Any) -> Any:
-    """Returns the whole number nearest to `x`, as an f32. A tie goes to the even number."""
+    """Returns the whole number nearest to `x`, as an f32. A tie goes to the even number.
+
+    `x` is a number or a vector, and is converted to f32. For an integer, write `int(fr.rint(x))`.
+    """
 
 
 @_intrinsic
 def exp2(x: Any) -> Any:
-    """Returns 2 to the power of `x`, as an f32. `x` is a number or a vector."""
+    """Returns 2 to the power `x`.
+
+    `x` is a number or a vector, and is converted to f32. Without `fast_math`, the f32 result is
+    within 4 units in the last place.
+    """
 
 
 @_intrinsic
 def log2(x: Any) -> Any:
-    """Returns the logarithm of `x` to base 2, as an f32. `x` is a number or a vector."""
+    """Returns the logarithm of `x` to base 2: minus infinity for 0, and NaN for a negative number.
+
+    `x` is a number or a vector, and is converted to f32. Without `fast_math`, the f32 result is
+    within 4 units in the last place.
+    """
+
+
+@_intrinsic
+def sigmoid(x: Any) -> Any:
+    """Returns the logistic function, `1 / (1 + exp(-x))`. Only NaN gives NaN.
+
+    `x` is a number or a vector, and is converted to f32. Without `fast_math`, the f32 result is
+    within 10 units in the last place, in both tails too.
+    """
+
+
+@_intrinsic
+def isinf(x: Any) -> Any:
+    """Returns whether `x` is infinite, as a `bool_`. For a vector, it tests each element."""
 
 
 @_intrinsic
