@@ -29,6 +29,39 @@ Number from_long(PyObject* value) {
   return Number::rounded(overflow * std::numeric_limits<double>::max());
 }
 
+// The NumPy scalar types that have been converted in Python once, and whether each is a float.
+// Their conversions are C functions, so from then on they are read here. Guarded by the GIL.
+std::vector<std::pair<PyTypeObject*, bool>> numpy_scalar_types;
+
+// `plain` is the Python number that `value` was converted to.
+void learn_numpy_scalar(nb::handle value, nb::handle plain) {
+  const auto is_known = [&](const auto& known) { return known.first == Py_TYPE(value.ptr()); };
+  const nb::object dtype = nb::getattr(value, "dtype", nb::none());
+  // This leaves out arrays, and subclasses that are written in Python.
+  if (!nb::getattr(dtype, "type", nb::none()).is(value.type())) return;
+  if (!nb::isinstance(value, nb::module_::import_("numpy").attr("generic"))) return;
+  if (std::ranges::any_of(numpy_scalar_types, is_known)) return;
+  numpy_scalar_types.emplace_back(Py_TYPE(value.ptr()), PyFloat_Check(plain.ptr()));
+  value.type().inc_ref();
+}
+
+std::optional<Number> from_numpy_scalar(PyObject* value) {
+  for (const auto& [type, is_float] : numpy_scalar_types) {
+    if (type != Py_TYPE(value)) continue;
+    const nb::object plain = nb::steal(is_float ? PyNumber_Float(value) : PyNumber_Long(value));
+    if (!plain.is_valid()) throw nb::python_error();
+    return is_float ? Number::of(PyFloat_AsDouble(plain.ptr())) : from_long(plain.ptr());
+  }
+  return std::nullopt;
+}
+
+// `value` as a Python int or float, or None.
+nb::object plain_number(nb::handle value) {
+  nb::object plain = call_hook("plain_number", value);
+  if (!plain.is_none()) learn_numpy_scalar(value, plain);
+  return plain;
+}
+
 // Constructs `*slot` from `item`, which it may point into. Returns false for any type whose
 // conversion would run Python code.
 bool borrow_argument(PyObject* item, Argument* slot) {
@@ -38,6 +71,8 @@ bool borrow_argument(PyObject* item, Argument* slot) {
     new (slot) Argument(Argument::of(from_long(item)));
   } else if (const View* view = as<PyView>(item)) {
     new (slot) Argument(Argument::of(*view));
+  } else if (const std::optional<Number> number = from_numpy_scalar(item)) {
+    new (slot) Argument(Argument::of(*number));
   } else if (const Expression* param = as<Expression>(item)) {
     new (slot) Argument(Argument::of(*param));
   } else if (const Qualified* qualified = as<Qualified>(item)) {
@@ -99,14 +134,17 @@ void bind_operator(nb::class_<Expression>& param, const std::string& name, Expre
 Number to_number(nb::handle value, const char* what) {
   if (PyLong_Check(value.ptr())) return from_long(value.ptr());
   if (PyFloat_Check(value.ptr())) return Number::of(PyFloat_AsDouble(value.ptr()));
-  const nb::object plain = call_hook("plain_number", value);
+  if (const std::optional<Number> number = from_numpy_scalar(value.ptr())) return *number;
+  const nb::object plain = plain_number(value);
   if (plain.is_none()) refuse_type(what, "a number", value);
   return to_number(plain, what);
 }
 
 Number to_integer(nb::handle value, const char* what) {
   if (PyLong_Check(value.ptr())) return from_long(value.ptr());
-  const nb::object plain = call_hook("plain_number", value);
+  if (const auto number = from_numpy_scalar(value.ptr()); number && number->is_integer)
+    return *number;
+  const nb::object plain = plain_number(value);
   if (!PyLong_Check(plain.ptr())) refuse_type(what, "an integer", value);
   return from_long(plain.ptr());
 }
@@ -173,18 +211,32 @@ bool Arguments::borrow_from(nb::handle list) {
   if (count_ > kMaxSlots) {
     fail(Errc::Bind, count_, " arguments were given, and there are only ", kMaxSlots, " slots");
   }
+  are_contiguous_ = true;
   for (size_t slot = 0; slot < count_; ++slot) {
     PyObject* const item = is_list ? NB_LIST_GET_ITEM(items, slot) : NB_TUPLE_GET_ITEM(items, slot);
     if (!borrow_argument(item, slots_ + slot)) return false;
+    if (slots_[slot].view && slots_[slot].view->strides) are_contiguous_ = false;
   }
   return true;
 }
 
 Arguments::Arguments(nb::handle list) {
   if (borrow_from(list)) return;
-  converted_ = call_hook("plain_arguments", list);
-  if (!borrow_from(converted_))
-    fail(Errc::Type, "an argument was made without calling its __init__");
+  const bool is_plain = PyList_CheckExact(list.ptr()) || PyTuple_CheckExact(list.ptr());
+  const nb::tuple given = is_plain ? nb::tuple(list) : nb::tuple();
+  owned_ = call_hook("plain_arguments", is_plain ? nb::handle(given) : list);
+  for (size_t slot = 0; slot < given.size(); ++slot) {
+    const nb::object plain = owned_[slot];
+    if (PyLong_Check(plain.ptr()) || PyFloat_Check(plain.ptr()))
+      learn_numpy_scalar(given[slot], plain);
+  }
+  if (!borrow_from(owned_)) fail(Errc::Type, "an argument was made without calling its __init__");
+}
+
+void Arguments::own(nb::handle list) {
+  if (owned_.is_valid() || PyTuple_CheckExact(list.ptr())) return;
+  owned_ = nb::tuple(list);
+  if (!borrow_from(owned_)) fail(Errc::Type, "the list of arguments changed during the dispatch");
 }
 
 void bind_arguments(nb::module_& module) {

@@ -27,13 +27,17 @@ class Arguments {
   explicit Arguments(nb::handle list);
   ~Arguments() {}
   operator std::span<const Argument>() const { return {slots_, count_}; }
+  bool are_contiguous() const { return are_contiguous_; }
+  // Borrows from a private copy of `list`, which this was made from. Python code may then run.
+  void own(nb::handle list);
 
  private:
   // Returns false if `list`, or one of its items, must first be converted in Python.
   bool borrow_from(nb::handle list);
 
-  nb::object converted_;  // owns the result of that conversion, if there was one
+  nb::object owned_;  // a tuple of the items, after that conversion or after `own`
   size_t count_;
+  bool are_contiguous_;
   union {
     Argument slots_[kMaxSlots];  // in a union, so that unused slots are never constructed
   };

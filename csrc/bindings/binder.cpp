@@ -6,6 +6,7 @@
 #include "bindings/completion.h"
 #include "bindings/help/binder.h"
 #include "bindings/help/types.h"
+#include "bindings/pipelines.h"
 
 namespace ferrule::python {
 namespace {
@@ -118,7 +119,7 @@ auto any_arg(const char* name) { return nb::arg(name).none(); }
 void bind_slots(nb::class_<PyBinder>& binder) {
   binder
       .def("set_pipeline", sticky(+[](PyBinder& self, Binder& b, handle p) {
-             b.set_pipeline(self.commands.pipeline(p));
+             b.set_pipeline(find_pipeline(self.commands, p));
            }),
            any_arg("p"), nb::sig("def set_pipeline(self, p: " FR_KERNEL ") -> None"),
            help::binder::kSetPipeline)
@@ -234,11 +235,14 @@ void bind_dispatches(nb::class_<PyBinder>& binder) {
 void set_command(PyIcb& self, handle index, handle subject, handle args, handle groups,
                  handle threads, handle threadgroup_memory) {
   const Number position = to_integer(index, "index");
-  const Pipeline& pipeline = find_pipeline(self.device, subject);
   const Grid grid = to_grid(Unit::Groups, groups, threads);
   const std::vector<uint64_t> shared = to_sizes(threadgroup_memory);
-  if (args.is_none()) return self.core->set(position, pipeline, std::nullopt, grid, shared);
-  const Arguments arguments(args);
+  if (args.is_none()) {
+    return self.core->set(position, find_pipeline(self.device, subject), std::nullopt, grid,
+                          shared);
+  }
+  Arguments arguments(args);
+  const Pipeline& pipeline = bind_pipeline(self.device, subject, args, arguments, nullptr);
   self.core->set(position, pipeline, std::span<const Argument>(arguments), grid, shared);
 }
 

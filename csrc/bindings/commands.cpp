@@ -7,6 +7,7 @@
 #include "bindings/completion.h"
 #include "bindings/help/commands.h"
 #include "bindings/help/types.h"
+#include "bindings/pipelines.h"
 
 namespace ferrule::python {
 namespace {
@@ -22,10 +23,64 @@ struct PyTape : RunsReleases {
 // code, which could change the list or close the command buffer.
 void dispatch(PyCommandBuffer& self, nb::handle subject, nb::handle args, const Grid& grid,
               nb::handle threadgroup_memory) {
-  const Pipeline& pipeline = self.pipeline(subject);
   const std::vector<uint64_t> shared = to_sizes(threadgroup_memory);
-  const Arguments arguments(args);
+  Arguments arguments(args);
+  const Pipeline& pipeline = bind_pipeline(self, subject, args, arguments);
   self.core.recorder().dispatch(pipeline, arguments, grid, shared);
+}
+
+// The device of the first tensor or buffer among `args`.
+nb::object device_among(const nb::args& args) {
+  static PyObject* const attribute = PyUnicode_InternFromString("_device");
+  for (const nb::handle item : args) {
+    if (as<PyView>(item)) return nb::getattr(item, attribute);
+    const Qualified* qualified = as<Qualified>(item);
+    if (qualified && qualified->target) return nb::getattr(qualified->target, attribute);
+  }
+  fail(Errc::Bind, "kernel[threads](...) runs on the device of its tensors, and none of these ",
+       args.size(), " arguments is one; use cb.dispatch on a command buffer");
+}
+
+// `kernel[threads](*args)`.
+Submitted launch(nb::handle subject, nb::handle threads, const nb::args& args) {
+  const Grid grid = to_grid(Unit::Threads, threads, nb::none());
+  Arguments arguments(args);
+  const nb::object owner = device_among(args);
+  const std::shared_ptr<Device>& device = nb::cast<PyDevice&>(owner).core;
+  const Pipeline& pipeline = bind_pipeline(owner, subject, args, arguments, nullptr);
+  CommandBuffer commands(device, std::nullopt);
+  commands.recorder().dispatch(pipeline, arguments, grid, {});
+  PythonWaiter waiter;
+  return {device, commands.commit(waiter)};
+}
+
+// The context manager that `cb.label` returns.
+struct Label {
+  nb::object owner;  // the command buffer
+  std::shared_ptr<const std::string> name;
+  std::vector<std::shared_ptr<const std::string>> outer = {};  // one for each open `with`
+
+  CommandBuffer& commands() const { return nb::inst_ptr<PyCommandBuffer>(owner)->core; }
+};
+
+Label make_label(nb::pointer_and_handle<PyCommandBuffer> self, nb::handle name) {
+  if (!nb::isinstance<nb::str>(name)) refuse_type("a label", "a str", name);
+  const nb::bytes utf8(name.attr("encode")("utf-8", "backslashreplace"));
+  return {nb::borrow(self.h), std::make_shared<const std::string>(utf8.c_str(), utf8.size())};
+}
+
+void bind_label(nb::module_& module) {
+  nb::class_<Label>(module, "Label", gc_visits<Label, &Label::owner>())
+      .def("__enter__",
+           [](Label& self) { self.outer.push_back(self.commands().enter_label(self.name)); })
+      .def(
+          "__exit__",
+          [](Label& self, nb::args) {
+            if (self.outer.empty()) return;
+            self.commands().restore_label(std::move(self.outer.back()));
+            self.outer.pop_back();
+          },
+          nb::sig("def __exit__(self, *args: object) -> None"));
 }
 
 // The names and values of `**params`. The names point into the dictionary's strings.
@@ -42,8 +97,8 @@ struct Keywords {
   std::vector<Value> values;
 };
 
-// For each command, the fields of `Command` in ferrule/_runtime/explain.py: (name, level, whether
-// the user set its order, [(parameter name, begin address, end address, is written)]).
+// For each command, the fields of `Command` in ferrule/_runtime/explain.py: (name, level,
+// [(parameter name, begin address, end address, is written)], op, shapes, label).
 nb::list describe(const Batch& batch) {
   nb::list commands;
   for (const Command& command : batch.commands) {
@@ -61,7 +116,8 @@ nb::list describe(const Batch& batch) {
       const Range& range = batch.ranges[id];
       uses.append(nb::make_tuple(roles[uses.size()], range.begin(), range.end(), bool(writes)));
     }
-    commands.append(nb::make_tuple(command.name(), command.level, uses));
+    commands.append(nb::make_tuple(command.name(), command.level, uses) +
+                    to_python(batch.annotation_of(uint32_t(&command - batch.commands.data()))));
   }
   return commands;
 }
@@ -137,6 +193,9 @@ void exit_command_buffer(PyCommandBuffer& self, nb::args exception_info) {
 
 nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
   bind_tape(module);
+  bind_label(module);
+  module.def("launch", launch,
+             nb::sig("def launch(kernel: object, threads: object, /, *args: object) -> Submitted"));
   using Self = PyCommandBuffer;
   return nb::class_<Self>(module, "CommandBuffer", help::commands::kClass,
                           gc_visits<Self, &Self::device>(), nb::is_weak_referenceable())
@@ -179,23 +238,9 @@ nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
                   ", grid: " FR_GRID ", group: " FR_GROUP
                   " | None = None, threadgroup_memory: " FR_INTS " | None = None) -> None"),
           help::commands::kDispatchThreads)
-      .def(
-          "copy",
-          [](Self& self, nb::handle source, nb::handle destination) {
-            self.core.recorder().copy(to_view(source, "src"), to_view(destination, "dst"));
-          },
-          "src"_a, "dst"_a,
-          nb::sig("def copy(self, src: " FR_MEMORY ", dst: " FR_MEMORY ") -> None"),
-          help::commands::kCopy)
-      .def(
-          "fill",
-          [](Self& self, nb::handle target, nb::handle value) {
-            const Number number = to_number(value, "a fill value");
-            self.core.recorder().fill(to_view(target, "t"), number);
-          },
-          "t"_a, "value"_a,
-          nb::sig("def fill(self, t: " FR_MEMORY ", value: " FR_NUMBER ") -> None"),
-          help::commands::kFill)
+      .def("label", make_label, "name"_a,
+           nb::sig("def label(self, name: str) -> contextlib.AbstractContextManager[None]"),
+           help::commands::kLabel)
       .def(
           "execute",
           [](Self& self, nb::handle tape, const nb::kwargs& params) {

@@ -50,6 +50,9 @@ nb::object make_capsule(const View& view, DLTensor tensor, uint64_t flags) {
   for (size_t axis = view.shape.size(); axis-- > 1;) {
     owned->strides[axis - 1] = owned->strides[axis] * std::max<int64_t>(owned->shape[axis], 1);
   }
+  for (size_t axis = 0; view.strides && axis < view.shape.size(); ++axis) {
+    if (view.shape[axis] > 1) owned->strides[axis] = view.strides->by_axis[axis];
+  }
   tensor.ndim = int32_t(view.shape.size());
   tensor.shape = owned->shape.data();
   tensor.strides = owned->strides.data();
@@ -93,7 +96,7 @@ nb::object export_view(PyDevice& owner, const PyView& view, uint8_t code, uint8_
     tensor.data = static_cast<std::byte*>(shared.data) + shared.offset;
   }
   const uint64_t flags =
-      (view.buffer->read_only ? dlpack::kReadOnly : 0) | (copied ? dlpack::kIsCopied : 0);
+      (view.unwritable() ? dlpack::kReadOnly : 0) | (copied ? dlpack::kIsCopied : 0);
   return versioned ? make_capsule<Versioned>(view, tensor, flags)
                    : make_capsule<Legacy>(view, tensor, flags);
 }
@@ -106,11 +109,10 @@ nb::object export_host_copy(PyDevice& owner, const PyView& view, uint8_t code, u
     ~HostBuffer() { operator delete(memory.host, kAlignment); }
   };
   const auto buffer = std::make_shared<HostBuffer>();
-  buffer->memory.host = static_cast<std::byte*>(operator new(view.nbytes, kAlignment));
+  buffer->memory.host = static_cast<std::byte*>(operator new(view.element_bytes(), kAlignment));
   PythonWaiter waiter;
   owner.core->read(view, buffer->memory.host, true, waiter);
-  View copy = view;
-  copy.buffer = buffer;
+  const View copy{{buffer, 0, view.element_bytes()}, view.dtype, view.shape};
   DLTensor tensor = {};
   tensor.data = view.nbytes ? buffer->memory.host : nullptr;
   tensor.device = {dlpack::kDLCPU, 0};
@@ -125,15 +127,12 @@ struct Foreign : RunsReleases {
   std::shared_ptr<void> owner;
   const DLTensor* tensor;
   bool read_only;
+  // The producer's CUDA stream, unless `__dlpack__` has ordered our stream after that one.
+  std::optional<uintptr_t> stream = {};
 };
 
-// Takes ownership of the capsule's tensor, or returns nothing if it is not an unused `Managed`.
 template <class Managed>
-std::optional<Foreign> take(nb::handle capsule) {
-  if (!PyCapsule_IsValid(capsule.ptr(), kCapsuleName<Managed>)) return std::nullopt;
-  auto* const managed =
-      static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName<Managed>));
-  PyCapsule_SetName(capsule.ptr(), kUsedCapsuleName<Managed>);
+Foreign own(Managed* managed) {
   Foreign foreign{{}, released_later({call_deleter<Managed>, managed}), &managed->dl_tensor, false};
   if constexpr (kIsVersioned<Managed>) {
     if (managed->version.major != dlpack::kMajorVersion) {
@@ -146,6 +145,15 @@ std::optional<Foreign> take(nb::handle capsule) {
   return foreign;
 }
 
+// Takes ownership of the capsule's tensor, or returns nothing if it is not an unused `Managed`.
+template <class Managed>
+std::optional<Foreign> take(nb::handle capsule) {
+  if (!PyCapsule_IsValid(capsule.ptr(), kCapsuleName<Managed>)) return std::nullopt;
+  void* const managed = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName<Managed>);
+  PyCapsule_SetName(capsule.ptr(), kUsedCapsuleName<Managed>);
+  return own(static_cast<Managed*>(managed));
+}
+
 void init_foreign(Foreign* self, nb::handle capsule) {
   refuse_if_forked();
   ensure_started(TaskThread::Callbacks);
@@ -153,6 +161,38 @@ void init_foreign(Foreign* self, nb::handle capsule) {
   if (!foreign) foreign = take<Legacy>(capsule);
   if (!foreign) throw nb::buffer_error("this is not a DLPack capsule, or it was consumed already");
   new (self) Foreign(std::move(*foreign));
+}
+
+// Imports `array` through its type's `__dlpack_c_exchange_api__`, which runs no Python code.
+// Returns nothing if that fails, so that `__dlpack__` can word the error.
+std::optional<Foreign> exchange(nb::handle array, nb::handle table) {
+  static constexpr char kName[] = "dlpack_exchange_api";
+  static constexpr uintptr_t kLegacyStream = 1;  // the driver's handle for CUDA's null stream
+  refuse_if_forked();
+  ensure_started(TaskThread::Callbacks);
+  if (!PyCapsule_IsValid(table.ptr(), kName)) return std::nullopt;
+  const auto& api =
+      *static_cast<dlpack::DLPackExchangeAPI*>(PyCapsule_GetPointer(table.ptr(), kName));
+  if (api.header.version.major != dlpack::kMajorVersion) return std::nullopt;
+  if (Versioned* managed; api.managed_tensor_from_py_object_no_sync(array.ptr(), &managed) == 0) {
+    Foreign foreign = own(managed);
+    const auto [type, id] = foreign.tensor->device;
+    if (type == dlpack::kDLCPU) return foreign;
+    if (void* stream; type == dlpack::kDLCUDA && api.current_work_stream(type, id, &stream) == 0) {
+      foreign.stream = stream ? reinterpret_cast<uintptr_t>(stream) : kLegacyStream;
+      return foreign;
+    }
+  }
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+bool is_contiguous(const DLTensor& tensor) {
+  uint64_t stride = 1;
+  for (int axis = tensor.ndim; tensor.strides && axis-- > 0; stride *= tensor.shape[axis]) {
+    if (tensor.shape[axis] > 1 && uint64_t(tensor.strides[axis]) != stride) return false;
+  }
+  return true;
 }
 
 std::optional<std::vector<int64_t>> per_axis(const DLTensor& tensor, const int64_t* values) {
@@ -175,6 +215,7 @@ void bind_dlpack(nb::module_& module) {
       },
       "device"_a, "view"_a, "stream"_a);
 
+  module.def("exchange", exchange, "array"_a, "table"_a);
   nb::class_<Foreign>(module, "Foreign")
       .def("__init__", init_foreign, "capsule"_a)
       .def_prop_ro("device",
@@ -191,6 +232,7 @@ void bind_dlpack(nb::module_& module) {
                      return reinterpret_cast<uintptr_t>(f.tensor->data) + f.tensor->byte_offset;
                    })
       .def_prop_ro("shape", [](const Foreign& f) { return per_axis(*f.tensor, f.tensor->shape); })
+      .def_prop_ro("is_contiguous", [](const Foreign& f) { return is_contiguous(*f.tensor); })
       .def_prop_ro("strides",
                    [](const Foreign& f) { return per_axis(*f.tensor, f.tensor->strides); })
       .def(
@@ -199,7 +241,9 @@ void bind_dlpack(nb::module_& module) {
             if (!f.tensor->data) throw nb::buffer_error("the producer's tensor has no memory");
             const Shared memory{f.tensor->data, f.tensor->byte_offset};
             return PyView(
-                {device.core->import(memory, on_host, nbytes, f.read_only, f.owner), {}, {}});
+                {device.core->import(memory, on_host, nbytes, f.read_only, f.owner, f.stream),
+                 {},
+                 {}});
           },
           "device"_a, "nbytes"_a, "on_host"_a);
 }

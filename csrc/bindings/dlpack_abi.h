@@ -10,6 +10,7 @@ inline constexpr uint32_t kMajorVersion = 1;
 
 // Values of DLDevice::device_type.
 inline constexpr int32_t kDLCPU = 1;
+inline constexpr int32_t kDLCUDA = 2;
 inline constexpr int32_t kDLMetal = 8;
 
 // Bits of DLManagedTensorVersioned::flags.
@@ -55,6 +56,22 @@ struct DLManagedTensorVersioned {
   void (*deleter)(DLManagedTensorVersioned*);
   uint64_t flags;
   DLTensor dl_tensor;
+};
+
+// The table of C functions that a type offers as `__dlpack_c_exchange_api__`. Each returns 0, or
+// else sets a Python exception.
+struct DLPackExchangeAPIHeader {
+  DLPackVersion version;
+  DLPackExchangeAPIHeader* prev_api;
+};
+
+struct DLPackExchangeAPI {
+  DLPackExchangeAPIHeader header;
+  void* managed_tensor_allocator;
+  int (*managed_tensor_from_py_object_no_sync)(void* object, DLManagedTensorVersioned** out);
+  void* managed_tensor_to_py_object_no_sync;
+  void* dltensor_from_py_object_no_sync;
+  int (*current_work_stream)(int32_t device_type, int32_t device_id, void** out);
 };
 
 }  // namespace ferrule::dlpack

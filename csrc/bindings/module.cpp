@@ -50,8 +50,9 @@ struct Samples {
 
 nb::list samples(const Samples& self) {
   nb::list list;
-  for (const auto& [name, submission, level, interval] : self.profile->samples()) {
-    list.append(nb::make_tuple(name, submission, level, interval.begin, interval.end));
+  for (const auto& [name, submission, level, interval, annotation] : self.profile->samples()) {
+    list.append(nb::make_tuple(name, submission, level, interval.begin, interval.end) +
+                to_python(annotation));
   }
   return list;
 }
@@ -74,7 +75,7 @@ void bind_reports(nb::module_& module) {
       });
   nb::class_<Samples>(module, "Samples")
       .def(nb::init<>())
-      .def("all", samples, nb::sig("def all(self) -> list[tuple[str, int, int, int, int]]"));
+      .def("all", samples, nb::sig("def all(self) -> list[tuple[typing.Any, ...]]"));
 }
 
 void bind_device(nb::class_<PyDevice>& device) {
@@ -174,6 +175,8 @@ NB_MODULE(_core, module) {
   bind_arguments(module);
   bind_completion(module);
   nb::class_<PyCommandBuffer> commands = bind_commands(module);
+  bind_copies(commands);
+  bind_op_plans(module);
   bind_device(device);
   bind_binder(module, device, commands);
   set_public_module(module);

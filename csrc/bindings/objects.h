@@ -38,8 +38,32 @@ struct PyEvent {
   EventRef core;
 };
 
-// The device's pipeline for `subject`: a kernel, a Program or a Pipeline. Compiles it if need be.
-const Pipeline& find_pipeline(nb::handle device, nb::handle subject);
+// A direct-mapped cache of the pipelines that kernels have for contiguous arguments. A loop uses
+// few kernels, so most dispatches hit.
+class RecentPipelines {
+ public:
+  const Pipeline* find(nb::handle subject) {
+    const Entry& entry = entry_for(subject);
+    return entry.subject.is(subject) ? entry.pipeline : nullptr;
+  }
+  // Dropping the evicted kernel may run Python code, so the entry is replaced first.
+  void remember(nb::handle subject, const Pipeline& pipeline) {
+    const Entry evicted = std::exchange(entry_for(subject), {nb::borrow(subject), &pipeline});
+  }
+
+ private:
+  struct Entry {
+    nb::object subject;  // a strong reference, so that no other kernel can reuse its address
+    const Pipeline* pipeline;
+  };
+
+  // Fibonacci hashing: the product's top four bits choose one of the 16 entries.
+  Entry& entry_for(nb::handle subject) {
+    return entries_[(reinterpret_cast<uintptr_t>(subject.ptr()) * 0x9E3779B97F4A7C15) >> 60];
+  }
+
+  Entry entries_[16];
+};
 
 struct PyCommandBuffer : RunsReleases {
   PyCommandBuffer(nb::handle owner, std::optional<Barriers> mode)
@@ -48,28 +72,9 @@ struct PyCommandBuffer : RunsReleases {
   // Throws if the command buffer is closed, or is inside a Binder's scope.
   void check_open() { core.recorder(); }
 
-  // `find_pipeline` behind a direct-mapped cache. A loop uses few kernels, so most dispatches hit.
-  const Pipeline& pipeline(nb::handle subject) {
-    // Fibonacci hashing: the product's top four bits choose one of the 16 entries.
-    CacheEntry& entry =
-        recent[(reinterpret_cast<uintptr_t>(subject.ptr()) * 0x9E3779B97F4A7C15) >> 60];
-    if (!entry.subject.is(subject)) {
-      const Pipeline& found = find_pipeline(device, subject);
-      // Dropping the evicted kernel may run Python code, so the entry is replaced first.
-      const CacheEntry evicted = std::exchange(entry, {nb::borrow(subject), &found});
-      return found;
-    }
-    return *entry.pipeline;
-  }
-
-  struct CacheEntry {
-    nb::object subject;  // a strong reference, so that no other kernel can reuse its address
-    const Pipeline* pipeline;
-  };
-
   nb::object device;
   CommandBuffer core;
-  CacheEntry recent[16];
+  RecentPipelines recent;
 };
 
 // The Python class that T is bound as. `as<T>` tests against it, which is several times quicker
@@ -118,10 +123,23 @@ inline const View& to_view(nb::handle object, const char* what) {
   return expect<PyView>(object, what, "a Tensor or a Buffer");
 }
 
+// (op, shapes, label), each a str or None.
+inline nb::tuple to_python(const Annotation& annotation) {
+  const auto text = [](const std::string* given) -> nb::object {
+    if (!given) return nb::none();
+    return nb::str(given->data(), given->size());
+  };
+  const OpCall* op = annotation.op.get();
+  return nb::make_tuple(text(op ? &op->name : nullptr), text(op ? &op->shapes : nullptr),
+                        text(annotation.label.get()));
+}
+
 void bind_arguments(nb::module_& module);
 void bind_descriptions(nb::class_<PyDevice>& device);
 void bind_pipelines(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_copies(nb::class_<PyCommandBuffer>& commands);
+void bind_op_plans(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_completion(nb::module_& module);
 nb::class_<PyCommandBuffer> bind_commands(nb::module_& module);

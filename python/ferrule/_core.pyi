@@ -1,5 +1,6 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Literal, Self, SupportsIndex
+import contextlib
+from typing import Any, Literal, Self, SupportsIndex, overload
 
 import numpy
 import numpy.typing
@@ -159,7 +160,7 @@ class DeviceInfo:
 class Samples:
     def __init__(self) -> None: ...
 
-    def all(self) -> list[tuple[str, int, int, int, int]]: ...
+    def all(self) -> list[tuple[Any, ...]]: ...
 
 class Pipeline:
     def __init__(self, device: Device, id: int) -> None: ...
@@ -179,11 +180,26 @@ class Pipeline:
         """The number of lanes in a SIMD group."""
 
 class View:
+    @overload
     def __init__(self, parent: View, offset: int, nbytes: int, dtype: int | None, shape: Sequence[int]) -> None: ...
+
+    @overload
+    def __init__(self, parent: View, offset: int, dtype: int, shape: Sequence[int], strides: Sequence[int]) -> None: ...
 
     @property
     def nbytes(self) -> int:
-        """The size in bytes."""
+        """
+        The size in bytes. For a strided view it is that of the elements, without the gaps.
+        """
+
+    @property
+    def is_contiguous(self) -> bool:
+        """
+        Whether the elements lie in C order with no gaps, as they do in a new tensor.
+        """
+
+    @property
+    def _bounding_bytes(self) -> int: ...
 
     @property
     def gpu_address(self) -> int:
@@ -192,12 +208,15 @@ class View:
     @property
     def read_only(self) -> bool:
         """
-        Whether writing is refused, as it is for read-only memory imported through DLPack.
+        Whether writing is refused: for read-only memory imported through DLPack, and for a
+        view whose elements overlap, as a broadcast's do.
         """
 
     def overlaps(self, other: View) -> bool:
         """
         Returns whether this memory and `other`, a tensor or a buffer, have a byte in common.
+
+        The gaps of a strided view do not count, so `t[::2]` and `t[1::2]` do not overlap.
         """
 
 def allocate(arg0: Device, arg1: int, arg2: bool, /) -> View: ...
@@ -208,13 +227,17 @@ def native_tensor(arg0: Device, arg1: View, arg2: int, arg3: Sequence[int], /) -
 
 def read(arg0: Device, arg1: View, arg2: object, arg3: bool, /) -> None: ...
 
-def write(arg0: Device, arg1: View, arg2: object, arg3: bool, /) -> None: ...
+def write(arg0: Device, arg1: View, arg2: object, arg3: bool, /) -> bool: ...
+
+def check_write(arg0: Device, arg1: View, /) -> None: ...
 
 def export_view(device: Device, view: View, code: int, bits: int, stream: int | None, as_host: bool, versioned: bool, copied: bool) -> object: ...
 
 def export_host_copy(device: Device, view: View, code: int, bits: int, versioned: bool) -> object: ...
 
 def share(device: Device, view: View, stream: int) -> None: ...
+
+def exchange(array: object, table: object) -> Foreign | None: ...
 
 class Foreign:
     def __init__(self, capsule: object) -> None: ...
@@ -230,6 +253,9 @@ class Foreign:
 
     @property
     def shape(self) -> list[int] | None: ...
+
+    @property
+    def is_contiguous(self) -> bool: ...
 
     @property
     def strides(self) -> list[int] | None: ...
@@ -584,13 +610,15 @@ class Tape:
         Makes later replays use other memory.
 
         Every binding that lies inside `old` moves to the same place in `new`, so slices
-        of `old` move too. Replays that were already submitted do not change. The tape is
-        scheduled again at its next use, once for any number of rebinds.
+        of `old` move too, and a view that lies only in the gaps of `old` stays.
+        Replays that were already submitted do not change. The tape is scheduled again at
+        its next use, once for any number of rebinds.
 
         Args:
             old: A tensor or buffer that the tape uses. Or a list of `(old, new)` pairs,
                 which move at once: `[(a, b), (b, a)]` swaps two tensors.
-            new: The replacement, with the dtype and shape of `old`. Omit it with a list.
+            new: The replacement, with the dtype, shape and strides of `old`. Omit it
+                with a list.
 
         Raises:
             BindError: If the tape binds nothing inside `old`, a binding lies only partly
@@ -618,6 +646,13 @@ class Tape:
     def __len__(self) -> int: ...
 
     def __repr__(self) -> str: ...
+
+class Label:
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *args) -> None: ...
+
+def launch(arg0: object, arg1: object, /, *args) -> Submitted: ...
 
 class CommandBuffer:
     """
@@ -730,31 +765,27 @@ class CommandBuffer:
             BindError, DispatchError, CompileError: As for `dispatch`.
         """
 
-    def copy(self, src: View, dst: View) -> None:
+    def label(self, name: str) -> contextlib.AbstractContextManager[None]:
         """
-        Records a copy of bytes from one tensor or buffer to another.
+        Returns a context manager that names the commands recorded inside it.
 
-        The two may overlap, as with C's `memmove`. Their shapes may differ.
+        Profiles, traces and explanations show the name. A label inside another is joined
+        to it by "/", and so is a tape's own label when the tape is executed inside one.
+        A label changes nothing about how the commands run.
 
         Args:
-            src: The memory to read.
-            dst: The memory to write, which has as many bytes as `src`.
+            name: Any text.
 
         Raises:
-            BindError: If the sizes differ, two tensors differ in dtype, `dst` is
-                read-only, or either belongs to another device.
-        """
+            StateError: If the command buffer is closed when the block is entered.
 
-    def fill(self, t: View, value: float | numpy.generic) -> None:
-        """
-        Records setting every element of a tensor, or every byte of a buffer.
-
-        Args:
-            t: The memory to write.
-            value: A number, which is converted to the tensor's dtype, or to u8 for a buffer.
-
-        Raises:
-            BindError: If `value` does not fit, or `t` is read-only or another device's.
+        Example:
+            >>> x = dev.empty(4)
+            >>> with dev.profile() as profile, dev.command_buffer() as cb:
+            ...     with cb.label("layer 0"), cb.label("clear"):
+            ...         cb.fill(x, 0)
+            >>> profile.timings[0].label
+            'layer 0/clear'
         """
 
     def execute(self, tape: ferrule.Tape, /, **params: float | numpy.generic | ferrule.Param) -> None:
@@ -916,6 +947,42 @@ class CommandBuffer:
     def __exit__(self, *args: object) -> None: ...
 
     def __repr__(self) -> str: ...
+
+    def copy(self, src: View, dst: View) -> None:
+        """
+        Records a copy from one tensor or buffer to another.
+
+        Either may be a strided view, whose gaps are left untouched. Their shapes may
+        differ, and elements then pair up in C order. The two may overlap: as in NumPy,
+        the result is as if all of `src` had been read first.
+
+        Args:
+            src: The memory to read.
+            dst: The memory to write, which has as many bytes as `src`.
+
+        Raises:
+            BindError: If the sizes differ, two tensors differ in dtype, `dst` is
+                read-only, or either belongs to another device.
+
+        Example:
+            >>> x, y = dev.arange(6).reshape(2, 3), dev.empty((3, 2), fr.i64)
+            >>> with dev.command_buffer() as cb:
+            ...     cb.copy(x.T, y)
+            >>> y.tolist()
+            [[0, 3], [1, 4], [2, 5]]
+        """
+
+    def fill(self, t: View, value: float | numpy.generic) -> None:
+        """
+        Records setting every element of a tensor, or every byte of a buffer.
+
+        Args:
+            t: The memory to write. The gaps of a strided view are left untouched.
+            value: A number, which is converted to the tensor's dtype, or to u8 for a buffer.
+
+        Raises:
+            BindError: If `value` does not fit, or `t` is read-only or another device's.
+        """
 
     def binder(self, barriers: Literal['auto', 'always', 'explicit'] | None = None) -> ferrule.Binder:
         """

@@ -23,8 +23,9 @@ class DType(type):
     """An element type: the type of `fr.f32`, `fr.i32` and the rest. You never make a new one.
 
     The twelve are `f32`, `f16`, `bf16`, `i8`, `u8`, `i16`, `u16`, `i32`, `u32`, `i64`, `u64` and
-    `bool_`. There is no 64-bit float. A function that takes a dtype also takes the NumPy or
-    ml_dtypes type, or either name, such as "f32" or "float32".
+    `bool_`. There is no 64-bit float. A function that takes a dtype also takes the NumPy,
+    ml_dtypes or PyTorch type, or a name such as "f32" or "float32". A dtype equals those types, so
+    `fr.f32 == np.float32`, but it does not hash as they do.
 
     A dtype can annotate a kernel's parameter or variable. Calling one is a cast: inside a kernel,
     `fr.i32(x)` converts `x`, and a float is truncated and saturated. Outside a kernel, the call
@@ -56,6 +57,18 @@ class DType(type):
     def dtype(cls) -> np.dtype[Any]:
         """The equivalent NumPy dtype. Through this attribute, NumPy takes a `DType` as a dtype."""
         return numpy_dtype(cls._numpy)
+
+    def __eq__(cls, other: object) -> bool:
+        if isinstance(other, DType):
+            return cls is other
+        if isinstance(other, np.dtype) or (
+            isinstance(other, type) and issubclass(other, np.generic)
+        ):
+            return cls in ALL and cls.dtype == other
+        name = _foreign_name(other)
+        return _BY_NUMPY_NAME.get(name) is cls if name else NotImplemented
+
+    __hash__ = type.__hash__
 
     def __repr__(cls) -> str:
         return cls.__name__
@@ -142,16 +155,26 @@ def from_numpy(dtype: np.dtype[Any]) -> DType | None:
     return _BY_NUMPY_NAME.get(dtype.name)
 
 
+def _foreign_name(value: object) -> str | None:
+    """For a dtype of PyTorch or MLX, such as `torch.float32`, its name in NumPy."""
+    if type(value).__name__ not in ("dtype", "Dtype"):
+        return None
+    return str(value).rpartition(".")[2]
+
+
 def as_dtype(value: DTypeLike) -> DType:
-    """Accepts ferrule's, NumPy's and ml_dtypes' types, and their names."""
+    """Accepts ferrule's, NumPy's, ml_dtypes' and PyTorch's types, and their names."""
     if isinstance(value, DType):
-        if value not in ALL:
+        if value._tag >= len(ALL):
             raise BindError(f"{value} is an element of the IR only; use fr.u8")
         return value
     # ferrule's names are tried first, because NumPy reads "i8" as an integer of eight bytes.
     if isinstance(value, str) and (named := _BY_NAME.get(value) or _BY_NUMPY_NAME.get(value)):
         return named
-    if not isinstance(value, str | type | np.dtype):
+    if foreign := _foreign_name(value):
+        if foreign in _BY_NUMPY_NAME:
+            return _BY_NUMPY_NAME[foreign]
+    elif not isinstance(value, str | type | np.dtype):
         raise TypeError(f"a dtype such as fr.f32 is needed, not {value!r}")
     with suppress(TypeError):
         if found := from_numpy(np.dtype(value)):

@@ -5,6 +5,7 @@ import pytest
 
 import ferrule as fr
 from common import rounds_for, run, saxpy, slow_sum, u32, values
+from views import random_shape, random_view
 
 
 @pytest.fixture
@@ -40,8 +41,56 @@ def test_torch_shares_both_ways(dev, torch):
     back = to_torch(torch, x)
     assert back.data_ptr() == theirs[5:].data_ptr()
     assert theirs.tolist() == [*range(5), *range(10, 24, 2)]
-    with pytest.raises(BufferError, match="contiguous"):
-        dev.from_dlpack(theirs.view(3, 4).T)
+    columns = dev.from_dlpack(theirs.view(3, 4).T)
+    assert (columns.strides, columns.tolist()) == ((4, 16), theirs.view(3, 4).T.tolist())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_views_go_to_torch_and_back(dev, torch, seed):
+    rng = np.random.default_rng(seed)
+    shape = random_shape(rng)
+    view = random_view(dev, rng, shape, fr.f32)
+    theirs = to_torch(torch, view.tensor)
+    np.testing.assert_array_equal(theirs.cpu().numpy(), view.array, strict=True)
+    theirs += 1
+    view.array[...] += 1
+    back = dev.from_dlpack(theirs)
+    assert (back.shape, back.overlaps(view.tensor)) == (shape, view.array.size > 0)
+    run(dev, saxpy, [back, back, 1], back.size).wait()
+    view.array[...] *= 2
+    view.check()
+
+
+def test_an_import_follows_the_work_on_torchs_current_stream(cuda, torch):
+    x = torch.zeros(1 << 20, device="cuda")
+    torch.cuda.synchronize()
+    for stream in torch.cuda.default_stream(), torch.cuda.Stream():
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+            x += 1
+            ours = cuda.from_dlpack(x[::2])
+        copied = ours.contiguous().numpy()
+        torch.cuda.synchronize()
+        assert (copied == x[0].item()).all()
+
+
+def test_torch_tensors_that_cannot_be_shared_name_the_cause(dev, torch):
+    x = torch.ones(4, device=where(dev))
+    with pytest.raises(BufferError, match="detach"):
+        dev.from_dlpack(x.clone().requires_grad_())
+    with pytest.raises(BufferError, match="resolve_neg"):
+        dev.from_dlpack(torch.complex(x, x).conj().imag)
+    with pytest.raises(BufferError, match="layout"):
+        dev.from_dlpack(x.to_sparse())
+    assert dev.from_dlpack(torch.nn.Parameter(x, requires_grad=False)).tolist() == [1] * 4
+
+
+def test_torch_dtypes_are_accepted(dev, torch):
+    assert dev.zeros(2, torch.bfloat16).dtype is fr.bf16
+    assert dev.zeros_like(torch.ones(2, 3, dtype=torch.bool)).dtype is fr.bool_
+    assert fr.f32 == torch.float32 == fr.f32 != torch.int32
+    with pytest.raises(fr.BindError, match=r"torch\.float64 is not supported"):
+        dev.zeros(2, torch.float64)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "int8", "int64", "bool"])

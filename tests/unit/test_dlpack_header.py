@@ -21,6 +21,7 @@ STRUCTS = {
 CONSTANTS = {
     "kMajorVersion": "DLPACK_MAJOR_VERSION",
     "kDLCPU": "kDLCPU",
+    "kDLCUDA": "kDLCUDA",
     "kDLMetal": "kDLMetal",
     "kReadOnly": "DLPACK_FLAG_BITMASK_READ_ONLY",
     "kIsCopied": "DLPACK_FLAG_BITMASK_IS_COPIED",

@@ -104,9 +104,11 @@ Raises:
     BindError, DispatchError, CompileError: As for `dispatch`.
 )";
 
-inline constexpr char kCopy[] = R"(Records a copy of bytes from one tensor or buffer to another.
+inline constexpr char kCopy[] = R"(Records a copy from one tensor or buffer to another.
 
-The two may overlap, as with C's `memmove`. Their shapes may differ.
+Either may be a strided view, whose gaps are left untouched. Their shapes may
+differ, and elements then pair up in C order. The two may overlap: as in NumPy,
+the result is as if all of `src` had been read first.
 
 Args:
     src: The memory to read.
@@ -115,17 +117,46 @@ Args:
 Raises:
     BindError: If the sizes differ, two tensors differ in dtype, `dst` is
         read-only, or either belongs to another device.
+
+Example:
+    >>> x, y = dev.arange(6).reshape(2, 3), dev.empty((3, 2), fr.i64)
+    >>> with dev.command_buffer() as cb:
+    ...     cb.copy(x.T, y)
+    >>> y.tolist()
+    [[0, 3], [1, 4], [2, 5]]
 )";
 
 inline constexpr char kFill[] =
     R"(Records setting every element of a tensor, or every byte of a buffer.
 
 Args:
-    t: The memory to write.
+    t: The memory to write. The gaps of a strided view are left untouched.
     value: A number, which is converted to the tensor's dtype, or to u8 for a buffer.
 
 Raises:
     BindError: If `value` does not fit, or `t` is read-only or another device's.
+)";
+
+inline constexpr char kLabel[] =
+    R"(Returns a context manager that names the commands recorded inside it.
+
+Profiles, traces and explanations show the name. A label inside another is joined
+to it by "/", and so is a tape's own label when the tape is executed inside one.
+A label changes nothing about how the commands run.
+
+Args:
+    name: Any text.
+
+Raises:
+    StateError: If the command buffer is closed when the block is entered.
+
+Example:
+    >>> x = dev.empty(4)
+    >>> with dev.profile() as profile, dev.command_buffer() as cb:
+    ...     with cb.label("layer 0"), cb.label("clear"):
+    ...         cb.fill(x, 0)
+    >>> profile.timings[0].label
+    'layer 0/clear'
 )";
 
 inline constexpr char kExecute[] = R"(Records a tape's commands in this command buffer.
@@ -327,13 +358,15 @@ Example:
 inline constexpr char kRebind[] = R"(Makes later replays use other memory.
 
 Every binding that lies inside `old` moves to the same place in `new`, so slices
-of `old` move too. Replays that were already submitted do not change. The tape is
-scheduled again at its next use, once for any number of rebinds.
+of `old` move too, and a view that lies only in the gaps of `old` stays.
+Replays that were already submitted do not change. The tape is scheduled again at
+its next use, once for any number of rebinds.
 
 Args:
     old: A tensor or buffer that the tape uses. Or a list of `(old, new)` pairs,
         which move at once: `[(a, b), (b, a)]` swaps two tensors.
-    new: The replacement, with the dtype and shape of `old`. Omit it with a list.
+    new: The replacement, with the dtype, shape and strides of `old`. Omit it
+        with a list.
 
 Raises:
     BindError: If the tape binds nothing inside `old`, a binding lies only partly

@@ -68,6 +68,18 @@ void CommandBuffer::execute(const Tape& tape, std::span<const std::string_view> 
   to.append(*recording, {.param = lookup});
 }
 
+std::shared_ptr<const std::string> CommandBuffer::enter_label(
+    std::shared_ptr<const std::string> name) {
+  if (forked || is_closed()) refuse();
+  auto outer = recorder_.label();
+  recorder_.set_label(nest(outer, std::move(name)));
+  return outer;
+}
+
+void CommandBuffer::restore_label(std::shared_ptr<const std::string> label) {
+  if (!forked && !is_closed()) recorder_.set_label(std::move(label));
+}
+
 void CommandBuffer::refuse_params(const char* call) {
   const auto& names = recorder().recording().names;
   if (names.empty()) return;

@@ -31,6 +31,11 @@ class CommandBuffer {
   void signal_event(EventRef event, uint64_t value);
   void wait_event(EventRef event, uint64_t value);
 
+  // Nests the commands that are recorded from now on in the label `name`, in a Binder's scope too.
+  // Returns the label before, for `restore_label`, which does nothing once this is closed.
+  std::shared_ptr<const std::string> enter_label(std::shared_ptr<const std::string> name);
+  void restore_label(std::shared_ptr<const std::string> label);
+
   // With a gate, the work takes its place in the queue now and starts once the gate reaches 1.
   JobRef commit(Waiter& waiter, EventRef gate = nullptr);
   std::shared_ptr<Tape> capture();

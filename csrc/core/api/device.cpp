@@ -2,15 +2,11 @@
 
 #include <pthread.h>
 
-#include <cstring>
-
+#include "core/api/transfer.h"
 #include "core/base/cgroup.h"
 
 namespace ferrule {
 namespace {
-
-// Above this, a copy is slow enough to be worth letting other threads run.
-constexpr size_t kQuickCopyBytes = 256 << 10;
 
 struct Registry {
   Registry() {
@@ -29,15 +25,6 @@ Registry& registry() {
 }
 
 thread_local std::map<uint64_t, uintptr_t> foreign_streams;  // by device
-
-void copy_or_clear(std::byte* to, const std::byte* from, size_t nbytes, Waiter& waiter) {
-  const auto run = [&] { from ? std::memmove(to, from, nbytes) : std::memset(to, 0, nbytes); };
-  if (nbytes > kQuickCopyBytes) {
-    waiter.unlocked(run);
-  } else {
-    run();
-  }
-}
 
 DeviceInfo within_container(DeviceInfo info) {
   if (!info.uses_host_memory) return info;
@@ -123,7 +110,8 @@ Span Device::allocate(size_t nbytes, bool zeroed, Waiter& waiter) {
   Span span{pool.reuse(nbytes, Placement::Device), 0, nbytes};
   const auto fresh = [&] { span.buffer = pool.allocate(nbytes, Placement::Device); };
   if (!span.buffer) retry_if_out_of_memory(waiter, [&] { waiter.unlocked(fresh); });
-  if (zeroed && !span.buffer->memory.zeroed) transfer(span, nullptr, true, waiter);
+  if (zeroed && !span.buffer->memory.zeroed)
+    transfer(*backend_, {span, {}, {}}, nullptr, true, waiter);
   return span;
 }
 
@@ -137,14 +125,15 @@ void Device::empty_cache(Waiter& waiter) {
 }
 
 Span Device::import(Shared memory, bool on_host, size_t nbytes, bool read_only,
-                    std::shared_ptr<void> owner) {
+                    std::shared_ptr<void> owner, std::optional<uintptr_t> producer) {
   check_usable();
   const Memory imported =
       on_host ? backend_->import(static_cast<std::byte*>(memory.data) + memory.offset, nbytes,
                                  read_only)
               : backend_->adopt(memory, nbytes);
-  // The producer made only our transfer stream wait for its work. Our kernels must wait for it too.
-  if (!on_host && info().stream) backend_->follow(info().stream);
+  // `__dlpack__` makes only our transfer stream wait for its work. Our kernels must wait for it
+  // too.
+  if (!on_host && info().stream) backend_->follow(producer.value_or(info().stream));
   return {workspace_.pool->wrap(imported, read_only, std::move(owner)), 0, nbytes};
 }
 
@@ -165,48 +154,43 @@ Shared Device::share(const Span& span, std::optional<uintptr_t> stream, Waiter& 
   return shared;
 }
 
-void Device::transfer(const Span& span, std::byte* host, bool to_device, Waiter& waiter) {
-  const Memory& memory = span.buffer->memory;
-  if (span.nbytes == 0) return;
-  if (!memory.host) {
-    return waiter.unlocked(
-        [&] { backend_->transfer(memory, span.offset, host, span.nbytes, to_device); });
-  }
-  std::byte* const own = memory.host + span.offset;
-  copy_or_clear(to_device ? own : host, to_device ? host : own, span.nbytes, waiter);
-}
-
-void Device::read(const Span& span, std::byte* to, bool ordered, Waiter& waiter) {
+void Device::read(const View& view, std::byte* to, bool ordered, Waiter& waiter) {
   check_usable();
   std::optional<Queue::HostAccess> access;
   if (ordered) {
-    access.emplace(*queue_, span, false).wait_for_writers(waiter);
+    access.emplace(*queue_, view, false).wait_for_writers(waiter);
     if (const auto stream = foreign_stream()) backend_->follow(*stream);
   }
   queue_->throw_unreported();
-  transfer(span, to, false, waiter);
+  transfer(*backend_, view, to, false, waiter);
 }
 
-void Device::write(const Span& span, const std::byte* from, bool ordered, Waiter& waiter) {
+void Device::check_write(const View& view, bool ordered) {
   check_usable();
-  if (span.buffer->read_only) {
-    fail(Errc::Bind, "this tensor is read-only memory; copy it with dev.tensor() to write to it");
+  if (const char* reason = view.unwritable()) {
+    fail(Errc::Bind, "this tensor is ", reason, "; copy it with dev.tensor() to write to it");
   }
-  if (!ordered) return transfer(span, const_cast<std::byte*>(from), true, waiter);
-  if (workspace_.open_ranges.overlaps(span)) {
+  if (ordered && workspace_.open_ranges.overlaps(view)) {
     fail(Errc::State,
          "an open command buffer binds these bytes, and this write would overtake its "
          "work; commit it first, or write before recording");
   }
-  if (span.nbytes == 0) return;
+}
+
+bool Device::write(const View& view, const std::byte* from, bool ordered, Waiter& waiter) {
+  check_write(view, ordered);
+  if (view.nbytes == 0) return true;
   {
     // With nothing to wait for, write in place. Otherwise end the access, and queue the write.
-    const Queue::HostAccess access(*queue_, span, true);
-    if (access.is_first() && !foreign_stream()) {
-      return transfer(span, const_cast<std::byte*>(from), true, waiter);
+    std::optional<Queue::HostAccess> access;
+    if (!ordered || (access.emplace(*queue_, view, true).is_first() && !foreign_stream())) {
+      transfer(*backend_, view, const_cast<std::byte*>(from), true, waiter);
+      return true;
     }
   }
-  stage(span, from, waiter);
+  if (view.strides) return false;
+  stage(view, from, waiter);
+  return true;
 }
 
 void Device::stage(const Span& span, const std::byte* from, Waiter& waiter) {

@@ -49,8 +49,9 @@ class Device {
   // Releases all memory that is kept for reuse. It does not wait for this device's work.
   void empty_cache(Waiter& waiter);
   // Wraps another library's memory, on the host or on this device. `owner` keeps that memory alive.
+  // Later work follows what the `producer` stream holds now. By default that is DeviceInfo::stream.
   Span import(Shared memory, bool on_host, size_t nbytes, bool read_only,
-              std::shared_ptr<void> owner);
+              std::shared_ptr<void> owner, std::optional<uintptr_t> producer = {});
   // Exports memory to another library. `stream` says how earlier work is ordered before that
   // library's work:
   //   a stream  the stream waits for the earlier writes
@@ -59,9 +60,13 @@ class Device {
   //   nullopt   nothing is ordered
   Shared share(const Span& span, std::optional<uintptr_t> stream, Waiter& waiter);
   // If `ordered`, the access takes its turn after queued work. Otherwise it happens at once, and
-  // may race with that work.
-  void read(const Span& span, std::byte* to, bool ordered, Waiter& waiter);
-  void write(const Span& span, const std::byte* from, bool ordered, Waiter& waiter);
+  // may race with that work. On the host, the view's elements are contiguous in C order.
+  void read(const View& view, std::byte* to, bool ordered, Waiter& waiter);
+  // Returns false, and writes nothing, for a strided view that has to wait for its turn. Only a
+  // kernel can write that, so the caller must submit a copy.
+  bool write(const View& view, const std::byte* from, bool ordered, Waiter& waiter);
+  // Throws if the view is read-only or, for an `ordered` write, an open command buffer binds it.
+  void check_write(const View& view, bool ordered);
 
   TensorSupport tensor_support(const TensorLayout& layout);
   // `plain` has exactly the layout's bytes, aligned and with room as `tensor_support` asks.
@@ -101,7 +106,6 @@ class Device {
 
   template <class Allocate>
   auto retry_if_out_of_memory(Waiter& waiter, Allocate allocate);
-  void transfer(const Span& span, std::byte* host, bool to_device, Waiter& waiter);
   // Copies `from` into the arena, and queues a copy from there to `span`.
   void stage(const Span& span, const std::byte* from, Waiter& waiter);
   JobRef enqueue(std::span<Step> steps, Waiter& waiter);

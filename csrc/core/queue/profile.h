@@ -15,6 +15,7 @@ class Profile {
     const char* name;  // lives as long as the profile
     uint32_t submission, level;
     Interval interval;
+    Annotation annotation;
   };
 
   void add(const Batch& batch, std::span<const Interval> timings) {
@@ -22,7 +23,8 @@ class Profile {
     for (uint32_t index : batch.order) {
       const Command& command = batch.commands[index];
       const char* name = names_.insert(command.name()).first->c_str();
-      samples_.push_back({name, submissions_, command.level, timings[index]});
+      samples_.push_back(
+          {name, submissions_, command.level, timings[index], batch.annotation_of(index)});
     }
     ++submissions_;
   }

@@ -6,15 +6,9 @@
 #include <vector>
 
 #include "core/record/param.h"
-#include "core/seam/memory.h"
+#include "core/record/view.h"
 
 namespace ferrule {
-
-// A tensor, or raw bytes if it has no dtype.
-struct View : Span {
-  std::optional<DType> dtype;
-  std::vector<uint64_t> shape;
-};
 
 // An Argument owns nothing, so that a dispatch touches no reference count.
 struct Argument {

@@ -93,6 +93,7 @@ void fit_for_keeping(Recording& recording, Pool& pool) {
   shrink(recording.words, recording.words.size());
   shrink(recording.bindings, recording.bindings.size());
   shrink(recording.ranges, recording.ranges.size());
+  shrink(recording.annotations, recording.annotations.size());
 }
 
 }  // namespace ferrule

@@ -47,6 +47,34 @@ template <class... Parts>
   }
 }
 
+// A dispatch picks the variant of a kernel that suits its views, so few of these can fail.
+void check_strided(const Pipeline& pipeline, size_t slot, const View& view, uint64_t offset,
+                   bool writes) {
+  const Signature& kernel = pipeline.signature;
+  const Parameter& parameter = kernel.parameters[slot];
+  const Strides& strides = *view.strides;
+  if (kernel.native) {
+    refuse(pipeline, slot,
+           "a NativeKernel gets only an address, so it cannot take a strided view; ",
+           "pass t.contiguous(), or write the kernel in Python");
+  }
+  if (writes && strides.overlap) {
+    refuse(pipeline, slot, "it is written, but the tensor is ", view.unwritable(),
+           "; pass the tensor that it is a view of, or a copy from contiguous()");
+  }
+  if (offset) {
+    refuse(pipeline, slot, "a strided view cannot have a byte offset, and this one has ", offset,
+           "; slice the view instead");
+  }
+  const bool is_flat = parameter.rank == 1;
+  const bool rows = is_flat ? strides.merged.back().stride == 1 : view.has_contiguous_rows();
+  if (parameter.strides < (is_flat ? strides.merged.size() : parameter.rank) ||
+      (parameter.contiguous_rows && !rows) || (strides.last > INT32_MAX && !kernel.wide_offsets)) {
+    refuse(pipeline, slot, "the pipeline was not compiled for this view's strides; pass ",
+           "t.contiguous(), or dispatch the kernel itself with a list of arguments");
+  }
+}
+
 Word scalar_from_bytes(const Pipeline& pipeline, size_t slot, std::span<const std::byte> bytes) {
   const DType dtype = pipeline.signature.parameters[slot].dtype;
   if (bytes.size() != info(dtype).size) {
@@ -136,7 +164,8 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
     refuse(pipeline, slot, "the data at byte offset ", start, " is not aligned for ", element.name,
            "; its address must be a multiple of ", int(element.size));
   }
-  const uint64_t count = nbytes >> std::countr_zero(element.size);
+  const uint64_t count =
+      view.strides ? view.strides->count : nbytes >> std::countr_zero(element.size);
   if (buffer.constants && count * element.size != nbytes) {
     refuse(pipeline, slot, nbytes, " bytes are not a whole number of ", element.name,
            "; pass a multiple of ", int(element.size));
@@ -166,7 +195,41 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
       check_length(view.shape[axis]);
     }
   }
-  uses[use_count++] = {&view.buffer, start, nbytes, writes};
+  uses[use_count++] = {&view.buffer, start, nbytes, nullptr, writes};
+  if (view.strides || parameter.strides) [[unlikely]]
+    add_strided(pipeline, slot, view, offset);
+}
+
+// Completes `add_array` for a view with strides, or for a parameter that takes them.
+[[gnu::noinline]] void Marshalled::add_strided(const Pipeline& pipeline, size_t slot,
+                                               const View& view, uint64_t offset) {
+  const Parameter& parameter = pipeline.signature.parameters[slot];
+  Use& use = uses[use_count - 1];
+  if (view.strides) {
+    check_strided(pipeline, slot, view, offset, use.writes);
+    use = Use::of(view, use.writes);
+  }
+  Word* const words = block + parameter.word;
+  if (parameter.rank > 1) {
+    Word contiguous = 1;
+    for (size_t axis = parameter.rank; axis-- > 0; contiguous *= view.shape[axis]) {
+      words[2 + parameter.rank + axis] = view.strides ? view.strides->by_axis[axis] : contiguous;
+    }
+    return;
+  }
+  // A kernel may take more axes than the view has. The first ones then get the extent 1.
+  const Axis whole{std::max<Word>(words[1], 1), 1};
+  const std::span axes = view.strides ? std::span(view.strides->merged) : std::span(&whole, 1);
+  const size_t padding = parameter.strides - axes.size();
+  Word *const strides = words + 2, *divisors = strides + parameter.strides;
+  for (size_t axis = 0; axis < parameter.strides; ++axis) {
+    const auto [extent, stride] = axis < padding ? Axis{1, 0} : axes[axis - padding];
+    strides[axis] = stride;
+    if (axis == 0) continue;
+    *divisors++ = extent;
+    *divisors++ = view.strides && axis >= padding ? view.strides->reciprocals[axis - padding]
+                                                  : reciprocal(std::min<Word>(extent, INT32_MAX));
+  }
 }
 
 [[gnu::noinline]] void Marshalled::add_other_array(const Pipeline& pipeline, size_t slot,

@@ -11,11 +11,14 @@ namespace ferrule {
 struct Use {
   const BufferRef* buffer;
   size_t offset, nbytes;
+  const FootprintRef* footprint;  // null if there are no gaps
   bool writes;
 
   static Use of(const Span& span, bool writes) {
-    return {&span.buffer, span.offset, span.nbytes, writes};
+    const FootprintRef* footprint = span.footprint ? &span.footprint : nullptr;
+    return {&span.buffer, span.offset, span.nbytes, footprint, writes};
   }
+  Span span() const { return {*buffer, offset, nbytes, footprint ? *footprint : nullptr}; }
 };
 
 // One dispatch's arguments. It lives on the stack, and points into what it was given.
@@ -32,6 +35,7 @@ struct Marshalled {
   void add_scalar(const Pipeline& pipeline, size_t slot, const Argument& argument);
   void add_array(const Pipeline& pipeline, size_t slot, const View& view, uint64_t offset,
                  Argument::Intent intent);
+  void add_strided(const Pipeline& pipeline, size_t slot, const View& view, uint64_t offset);
   void add_other_array(const Pipeline& pipeline, size_t slot, std::span<const Argument> arguments,
                        Arena& arena);
 

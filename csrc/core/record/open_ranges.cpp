@@ -11,12 +11,21 @@ bool OpenRanges::overlaps(const Span& span) {
     List& list = *unindexed_.back();
     for (; list.indexed_ < list.items_.size(); ++list.indexed_) {
       List::Item& item = list.items_[list.indexed_];
-      item.key = index_.insert(item.key.first, item.end);
+      item.key = index_.insert(item.bytes.begin, item.bytes.end, item.bytes);
     }
     list.place_ = List::kNowhere;
   }
   const auto* furthest = index_.furthest_from(span.end() - 1);
-  return furthest && furthest->end > span.begin();
+  if (!furthest || furthest->end <= span.begin()) return false;
+  if (!span.footprint && !furthest->value.footprint) return true;
+  const Footprint written = span.bytes();
+  bool meets = false;
+  index_.for_each_in(span.begin(), span.end(), [&](const Bytes& bound) {
+    meets = meets ||
+            written.meets(span.begin(), Footprint::of(bound.footprint, bound.end - bound.begin),
+                          bound.begin);
+  });
+  return meets;
 }
 
 OpenRanges::List::~List() {
@@ -27,7 +36,7 @@ void OpenRanges::List::add(const Span& span) {
   if (span.nbytes == 0 || span.buffer->constants) return;
   std::lock_guard lock(all_.mutex_);
   if (items_.empty()) items_.reserve(32);
-  items_.push_back({{span.begin(), 0}, span.end()});
+  items_.push_back({{span.begin(), span.end(), span.footprint}});
   if (place_ != kNowhere) return;
   all_.unindexed_.push_back(this);
   place_ = all_.unindexed_.size() - 1;

@@ -16,11 +16,17 @@ class OpenRanges {
  public:
   class List;
 
+  // Exact to the byte, so a view may be written while an interleaved one is bound.
   bool overlaps(const Span& span);
 
  private:
+  struct Bytes {
+    uint64_t begin, end;
+    FootprintRef footprint;
+  };
+
   std::mutex mutex_;
-  IntervalTree<> index_;
+  IntervalTree<Bytes> index_;
   std::vector<List*> unindexed_;  // the lists that have grown since the last `overlaps`
 };
 
@@ -43,8 +49,8 @@ class OpenRanges::List {
   static constexpr size_t kNowhere = SIZE_MAX;
 
   struct Item {
-    IntervalTree<>::Key key;  // until the item is indexed, only `key.first` is set
-    uint64_t end;
+    Bytes bytes;
+    IntervalTree<Bytes>::Key key = {};  // once the item is indexed
   };
 
   OpenRanges& all_;

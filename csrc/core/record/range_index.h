@@ -43,6 +43,11 @@ class RangeIndex {
     return slots_[probe(ranges, Use::of(ranges[id], false))];
   }
 
+  static bool has_same_gaps(const Range& range, const Use& use) {
+    if (!range.footprint || !use.footprint) return !range.footprint && !use.footprint;
+    return *range.footprint == **use.footprint;
+  }
+
   size_t probe(const std::vector<Range>& ranges, const Use& use) const {
     const Buffer* buffer = use.buffer->get();
     const uint64_t key = reinterpret_cast<uintptr_t>(buffer) ^ use.offset << 16 ^ use.nbytes << 3;
@@ -51,7 +56,7 @@ class RangeIndex {
       if (slots_[at] == kNone) return at;
       const Range& range = ranges[slots_[at]];
       if (range.buffer.get() == buffer && range.offset == use.offset &&
-          range.nbytes == use.nbytes) {
+          range.nbytes == use.nbytes && has_same_gaps(range, use)) {
         return at;
       }
     }

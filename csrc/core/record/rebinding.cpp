@@ -17,8 +17,13 @@ std::string describe(const View& view) {
   return concat(info(*view.dtype).name, "[", shape, "]");
 }
 
-bool holds(const Span& outer, const Span& inner) {
-  return outer.begin() <= inner.begin() && inner.end() <= outer.end();
+std::string describe_strides(const View& view) {
+  if (!view.strides) return "is contiguous";
+  std::string strides;
+  for (uint64_t stride : view.strides->by_axis) {
+    strides += concat(strides.empty() ? "" : ", ", stride * info(*view.dtype).size);
+  }
+  return concat("has strides (", strides, ")");
 }
 
 void check_move(const Move& move, uint64_t device) {
@@ -26,9 +31,16 @@ void check_move(const Move& move, uint64_t device) {
   if (from.buffer->device != device || to.buffer->device != device) {
     fail(Errc::Bind, "rebind was given a tensor of another device; copy it to this one first");
   }
-  if (from.dtype != to.dtype || from.shape != to.shape || from.nbytes != to.nbytes) {
+  if (from.dtype != to.dtype || from.shape != to.shape ||
+      from.element_bytes() != to.element_bytes()) {
     fail(Errc::Bind, "rebind cannot move ", describe(from), " to ", describe(to),
          "; the new tensor must have the same dtype and shape");
+  }
+  if (from.strides && to.strides ? from.strides->by_axis != to.strides->by_axis
+                                 : from.strides != to.strides) {
+    fail(Errc::Bind, "rebind needs equal strides, but the old ", describe(from), " ",
+         describe_strides(from), " and the new one ", describe_strides(to),
+         "; take the same view of another tensor, or record the tape again");
   }
 }
 
@@ -42,7 +54,7 @@ class Moves {
       if (first_in(*move.from)) {
         fail(Errc::Bind, "two of the tensors to rebind overlap; give each byte one new place");
       }
-      by_end_.emplace(move.from->end(), &move);
+      sources_.insert(move.from->begin(), move.from->end(), &move);
     }
   }
 
@@ -53,7 +65,7 @@ class Moves {
     std::erase_if(ids, [&](uint32_t id) {
       const Move* move = first_in(ranges[id]);
       if (!move) return true;
-      if (!holds(*move->from, ranges[id])) {
+      if (!move->from->holds(ranges[id])) {
         fail(Errc::Bind, "a binding of ", ranges[id].nbytes, " bytes straddles the edge of this ",
              describe(*move->from), "; rebind a tensor that holds all of it");
       }
@@ -73,18 +85,22 @@ class Moves {
     const Move* move = first_in(span);
     if (!move) return span;
     const auto [from, to] = *move;
-    return {to->buffer, to->offset + size_t(span.begin() - from->begin()), span.nbytes};
+    return {to->buffer, to->offset + size_t(span.begin() - from->begin()), span.nbytes,
+            span.footprint};
   }
 
  private:
-  // The move with the lowest address whose source overlaps `span`, or null.
+  // The move with the lowest address whose source has a byte of `span`, or null.
   const Move* first_in(const Span& span) const {
-    const auto next = by_end_.upper_bound(span.begin());
-    return next != by_end_.end() && next->second->from->overlaps(span) ? next->second : nullptr;
+    const Move* first = nullptr;
+    sources_.for_each_in(span.begin(), span.end(), [&](const Move* move) {
+      if (!first && move->from->shares_a_byte(span)) first = move;
+    });
+    return first;
   }
 
   std::span<const Move> moves_;
-  std::map<uint64_t, const Move*> by_end_;
+  IntervalTree<const Move*> sources_;
 };
 
 void check_moved(const Span& span, size_t alignment, bool writes) {
@@ -111,15 +127,16 @@ struct MovedArray {
   Span after;
   bool written;
   size_t element_bytes;
+  std::span<const Word> layout;  // its words in the argument block, after its address
 };
 
 // A rebind must not make an op's output overlap its other tensors (see Origin), or the op could
 // read what it has already overwritten.
 void check_op_overlap(const Command& command, const MovedArray& a, const MovedArray& b) {
-  const bool meet = a.after.overlaps(b.after) && !a.before->overlaps(*b.before);
+  const bool meet = a.after.shares_a_byte(b.after) && !a.before->shares_a_byte(*b.before);
   const bool in_place = command.pipeline->signature.origin == Origin::ElementwiseOp &&
-                        a.after.begin() == b.after.begin() && a.after.nbytes == b.after.nbytes &&
-                        a.element_bytes == b.element_bytes;
+                        a.after.begin() == b.after.begin() && a.element_bytes == b.element_bytes &&
+                        std::ranges::equal(a.layout, b.layout);
   if (!meet || in_place || !(a.written || b.written)) return;
   fail(Errc::Bind, "this rebind would make the output of the op's kernel '", command.name(),
        "' overlap another of its tensors; keep them apart, and swap two tensors in one call, "
@@ -142,8 +159,9 @@ void check_command(const Recording& recording, const Command& command, const Mov
     if (!parameter.is_array()) continue;
     const auto [id, writes] = bindings[arrays.size()];
     const Span& span = recording.ranges[id];
-    MovedArray next{&span, moved(span), bool(writes), info(parameter.dtype).size};
-    if (kernel.origin != Origin::User) {
+    MovedArray next{&span, moved(span), bool(writes), info(parameter.dtype).size,
+                    recording.block(command).subspan(parameter.word + 1, parameter.words() - 1)};
+    if (kernel.origin == Origin::Op || kernel.origin == Origin::ElementwiseOp) {
       for (const MovedArray& other : arrays) check_op_overlap(command, next, other);
     }
     if (parameter.kind == Parameter::Kind::Tensor) check_moved_tensor(span, next.after);

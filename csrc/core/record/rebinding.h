@@ -6,7 +6,8 @@
 
 namespace ferrule {
 
-// Every binding inside `from` moves to the same offset inside `to`.
+// Every binding whose bytes are all in `from` moves to the same offset inside `to`. A binding that
+// lies only in the gaps of `from` stays.
 struct Move {
   const View *from, *to;
 };

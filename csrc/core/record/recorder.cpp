@@ -14,6 +14,8 @@ auto words_of(const Args& args) {
   return std::bit_cast<std::array<Word, sizeof(Args) / sizeof(Word)>>(args);
 }
 
+Word low_bytes(Word word, uint64_t nbytes) { return word & ~Word{0} >> (64 - 8 * nbytes); }
+
 // The entries of Recording::scalars or Recording::grids that belong to one command.
 template <class ParamUse>
 auto param_uses_of(const std::vector<ParamUse>& uses, uint32_t command) {
@@ -34,11 +36,29 @@ void Recorder::set_mode(Barriers mode) {
   order_ = OrderFlags(mode);
 }
 
+void Recorder::annotate(std::shared_ptr<const std::string> label,
+                        std::shared_ptr<const OpCall> op) {
+  std::vector<Annotation>& all = recording_->annotations;
+  annotation_ = {uint32_t(recording_->commands.size()), std::move(label), std::move(op)};
+  // Drop the annotations that have no command, or whose commands were rolled back.
+  while (!all.empty() && all.back().first >= annotation_.first) all.pop_back();
+  const bool changes =
+      all.empty() ? annotation_.label || annotation_.op
+                  : all.back().label != annotation_.label || all.back().op != annotation_.op;
+  if (changes) all.push_back(annotation_);
+}
+
+std::shared_ptr<const std::string> nest(const std::shared_ptr<const std::string>& outer,
+                                        std::shared_ptr<const std::string> inner) {
+  if (!outer || !inner) return outer ? outer : std::move(inner);
+  return std::make_shared<const std::string>(*outer + "/" + *inner);
+}
+
 // Adding one command
 
 [[gnu::noinline]] uint32_t Recorder::add_range(const Use& use) {
   std::vector<Range>& ranges = recording_->ranges;
-  ranges.push_back({{*use.buffer, use.offset, use.nbytes}});
+  ranges.push_back({use.span()});
   index_.add_last(ranges);
   if (open_ranges_) open_ranges_->add(ranges.back());
   return uint32_t(ranges.size() - 1);
@@ -110,51 +130,72 @@ void Recorder::check_owner(const View& view, const char* role, bool writes) cons
   if (view.buffer->device != workspace_.device) {
     fail(Errc::Bind, role, " belongs to another device; copy it to this one first");
   }
-  if (writes && view.buffer->read_only) {
-    fail(Errc::Bind, role, " is read-only memory; pass a tensor that may be written");
+  if (const char* reason = writes ? view.unwritable() : nullptr) {
+    fail(Errc::Bind, role, " is ", reason, "; pass a tensor that may be written");
   }
+}
+
+Span Recorder::set_aside(const Span& source) {
+  const Span aside{workspace_.pool->allocate(source.nbytes, Placement::Device), 0, source.nbytes};
+  copy_bytes(source, aside);
+  return aside;
 }
 
 void Recorder::copy_bytes(const Span& source, const Span& destination) {
   if (source.nbytes == 0 || source.begin() == destination.begin()) return;
-  if (source.overlaps(destination)) {
-    // A backend's copy never overlaps, so this one goes through a temporary buffer.
-    const Span between{workspace_.pool->allocate(source.nbytes, Placement::Device), 0,
-                       source.nbytes};
-    copy_bytes(source, between);
-    return copy_bytes(between, destination);
-  }
+  // A backend's copy never overlaps.
+  if (source.overlaps(destination)) return copy_bytes(set_aside(source), destination);
   add(Kind::Copy, nullptr, false,
       words_of(CopyArgs{source.address(), destination.address(), source.nbytes}),
       std::array{Use::of(source, false), Use::of(destination, true)});
 }
 
-void Recorder::copy(const View& source, const View& destination) {
+void Recorder::check_copy(const View& source, const View& destination) const {
   check_owner(source, "the copy's source", false);
   check_owner(destination, "the copy's destination", true);
   if (source.dtype && destination.dtype && source.dtype != destination.dtype) {
     fail(Errc::Bind, "a copy does not convert ", info(*source.dtype).name, " to ",
          info(*destination.dtype).name, "; use ops.cast, or view() to reinterpret the bytes");
   }
-  if (source.nbytes != destination.nbytes) {
-    fail(Errc::Bind, "the copy's source has ", source.nbytes, " bytes and its destination ",
-         destination.nbytes, "; slice them to the same size");
+  if (source.element_bytes() != destination.element_bytes()) {
+    fail(Errc::Bind, "the copy's source has ", source.element_bytes(),
+         " bytes and its destination ", destination.element_bytes(),
+         "; slice them to the same size");
   }
+}
+
+void Recorder::copy(const View& source, const View& destination) {
+  check_copy(source, destination);
   atomically([&] { copy_bytes(source, destination); });
 }
 
-void Recorder::fill(const View& destination, const Number& value) {
+void Recorder::copy(const Pipeline& kernel, const View& source, const View& destination,
+                    const Grid& grid) {
+  atomically([&] {
+    View read = source;
+    if (source.shares_a_byte(destination)) static_cast<Span&>(read) = set_aside(source);
+    dispatch(kernel, std::array{Argument::of(read), Argument::of(destination)}, grid, {});
+  });
+}
+
+Word Recorder::check_fill(const View& destination, const Number& value) const {
   check_owner(destination, "the fill's destination", true);
   const DType dtype = destination.dtype.value_or(DType::U8);
-  const std::optional<Word> bits = value.encode(dtype);
-  if (!bits) fail(Errc::Bind, "the fill value ", value, " does not fit ", describe_range(dtype));
+  if (const std::optional<Word> bits = value.encode(dtype)) {
+    return low_bytes(*bits, info(dtype).size);
+  }
+  fail(Errc::Bind, "the fill value ", value, " does not fit ", describe_range(dtype));
+}
+
+void Recorder::fill(const View& destination, const Number& value) {
+  const Word bits = check_fill(destination, value);
   if (destination.nbytes == 0) return;
-  const auto low = [](Word word, uint64_t nbytes) { return word & ~Word{0} >> (64 - 8 * nbytes); };
   // Halve the pattern while its two halves are equal.
-  uint64_t width = info(dtype).size;
-  while (width > 1 && low(*bits, width / 2) == low(*bits >> 4 * width, width / 2)) width /= 2;
+  uint64_t width = info(destination.dtype.value_or(DType::U8)).size;
+  while (width > 1 && low_bytes(bits, width / 2) == low_bytes(bits >> 4 * width, width / 2))
+    width /= 2;
   add(Kind::Fill, nullptr, false,
-      words_of(FillArgs{destination.address(), destination.nbytes, low(*bits, width), width}),
+      words_of(FillArgs{destination.address(), destination.nbytes, low_bytes(bits, width), width}),
       std::array{Use::of(destination, true)});
 }
 
@@ -250,10 +291,19 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
     return append_tracked(static_cast<const Recording&>(inner), mapping);
   }
   CommandCopy copy(source, index);
+  Span aside;
   if (mapping.rebound) {
     // A copy is recorded afresh, since its source and destination may have come to overlap.
     if (command.kind == Kind::Copy) return copy_bytes(copy.range(0), copy.range(1));
     copy.refresh_addresses();
+    const bool is_strided_copy = command.pipeline &&
+                                 command.pipeline->signature.origin == Origin::Copy &&
+                                 copy.use_count == 2;
+    if (is_strided_copy && copy.range(0).shares_a_byte(copy.range(1))) {
+      aside = set_aside(copy.range(0));
+      copy.uses[0] = Use::of(aside, false);
+      copy.block[command.pipeline->signature.parameters[0].word] = aside.address();
+    }
   }
   bool varies = false;
   if (command.varies) {
@@ -300,28 +350,25 @@ void Recorder::append(const Recording& source, const Mapping& mapping) {
       }
     }
     const OrderFlags own = order_;
-    for (uint32_t index = 0; index < source.commands.size(); ++index) {
-      order_.prepare_copy(source.commands[index].order, own);
-      append_command(source, index, mapping);
+    uint32_t index = 0;
+    const auto append_up_to = [&](size_t end) {
+      for (; index < end; ++index) {
+        order_.prepare_copy(source.commands[index].order, own);
+        append_command(source, index, mapping);
+      }
+    };
+    for (auto run = source.annotations.begin(); run != source.annotations.end(); ++run) {
+      append_up_to(run->first);
+      const size_t end =
+          run + 1 == source.annotations.end() ? source.commands.size() : run[1].first;
+      annotated(nest(label(), run->label), run->op, [&] { append_up_to(end); });
     }
+    append_up_to(source.commands.size());
     order_.end_copying(own);
   });
 }
 
 // Undoing and finishing
-
-template <class Add>
-void Recorder::atomically(Add add) {
-  const Mark before = mark();
-  const OrderFlags order_before = order_;
-  try {
-    add();
-  } catch (...) {
-    roll_back(before);
-    order_ = order_before;
-    throw;
-  }
-}
 
 Recorder::Mark Recorder::mark() const {
   const Recording& r = *recording_;
@@ -350,6 +397,7 @@ void Recorder::roll_back(const Mark& mark) {
   r.names.truncate(mark.names);
   if (open_ranges_) open_ranges_->truncate(mark.open_ranges);
   for (; r.ranges.size() > mark.ranges; r.ranges.pop_back()) index_.remove_last(r.ranges);
+  annotate(annotation_.label, annotation_.op);
 }
 
 uint32_t Recorder::barriers() {
@@ -374,6 +422,7 @@ void Recorder::restart() {
   auto fresh = workspace_.recordings->take();
   discard();
   recording_ = std::move(fresh);
+  annotate(annotation_.label, annotation_.op);
 }
 
 void Recorder::discard() {

@@ -44,8 +44,15 @@ class Recorder {
   // `shared` sizes the kernel's dynamic shared arrays.
   void dispatch(const Pipeline& pipeline, std::span<const Argument> arguments, const Grid& grid,
                 std::span<const uint64_t> shared);
+  // These two take contiguous views. A strided view needs a kernel, of Origin::Copy, which the
+  // caller finds once `check_copy` or `check_fill` has passed.
   void copy(const View& source, const View& destination);
   void fill(const View& destination, const Number& value);
+  void check_copy(const View& source, const View& destination) const;
+  // Returns the bits of one element.
+  Word check_fill(const View& destination, const Number& value) const;
+  // Dispatches such a kernel on (source, destination), through a temporary buffer if they overlap.
+  void copy(const Pipeline& kernel, const View& source, const View& destination, const Grid& grid);
   // Adds a prepared range of an indirect command buffer as one command.
   void indirect(Submission range);
   // Copies the commands of `source`, with their barriers. An Indirect command is replaced by the
@@ -53,6 +60,15 @@ class Recorder {
   void append(const Recording& source, const Mapping& mapping);
   // Copies commands that must behave as if run in order, even inside an explicit scope.
   void append_in_order(const Recording& source);
+
+  // Calls `add()` to record the commands of one op: all of them or, if it throws, none.
+  template <class Add>
+  void record_op(std::shared_ptr<const OpCall> op, Add add) {
+    annotated(label(), std::move(op), [&] { atomically(add); });
+  }
+  // The label of the commands that are recorded from now on, or null.
+  const std::shared_ptr<const std::string>& label() const { return annotation_.label; }
+  void set_label(std::shared_ptr<const std::string> label) { annotate(std::move(label), nullptr); }
 
   Barriers mode() const { return mode_; }
   // Starts a Binder's scope, or goes back to the command buffer's own mode.
@@ -82,6 +98,8 @@ class Recorder {
 
   void check_owner(const View& view, const char* role, bool writes) const;
   void copy_bytes(const Span& source, const Span& destination);
+  // Records a copy of the whole bounding range of `source` to a new buffer, and returns that.
+  Span set_aside(const Span& source);
   void add(Command::Kind kind, const Pipeline* pipeline, bool varies, std::span<const Word> block,
            std::span<const Use> uses);
   void push(Command command, std::span<const Use> uses);
@@ -93,7 +111,33 @@ class Recorder {
   void append_tracked(const Recording& source, const Mapping& mapping);
   // Calls `add()`, and rolls back what it recorded if it throws.
   template <class Add>
-  void atomically(Add add);
+  void atomically(Add add) {
+    const Mark before = mark();
+    const OrderFlags order_before = order_;
+    try {
+      add();
+    } catch (...) {
+      roll_back(before);
+      order_ = order_before;
+      throw;
+    }
+  }
+  // Makes the commands that are recorded from now on part of this label and this op.
+  void annotate(std::shared_ptr<const std::string> label, std::shared_ptr<const OpCall> op);
+  // Like `annotate`, for only the commands that `add()` records.
+  template <class Add>
+  void annotated(std::shared_ptr<const std::string> label, std::shared_ptr<const OpCall> op,
+                 Add add) {
+    Annotation outer = annotation_;
+    annotate(std::move(label), std::move(op));
+    try {
+      add();
+    } catch (...) {
+      annotate(std::move(outer.label), std::move(outer.op));
+      throw;
+    }
+    annotate(std::move(outer.label), std::move(outer.op));
+  }
 
   Workspace& workspace_;
   OpenRanges::List* const open_ranges_;
@@ -103,7 +147,12 @@ class Recorder {
   size_t taken_commands_ = 0;  // in earlier recordings, which count towards kMaxCommands too
   Barriers mode_;
   OrderFlags order_;
+  Annotation annotation_;  // of the next command
 };
+
+// The label `inner`, nested in `outer`. Either may be null.
+std::shared_ptr<const std::string> nest(const std::shared_ptr<const std::string>& outer,
+                                        std::shared_ptr<const std::string> inner);
 
 // The same work, with each Indirect command replaced by the commands inside it.
 std::shared_ptr<const Recording> flatten(Workspace& workspace,

@@ -69,6 +69,7 @@ void RecordingPool::give_back(std::unique_ptr<Recording> ended) {
   fresh.words = emptied(ended->words);
   fresh.bindings = emptied(ended->bindings);
   fresh.ranges = emptied(ended->ranges);
+  fresh.annotations = emptied(ended->annotations);
   *ended = std::move(fresh);
   std::lock_guard lock(mutex_);
   if (spare_.size() < kMaxSpares) spare_.push_back(std::move(ended));

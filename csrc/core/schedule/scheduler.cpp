@@ -53,9 +53,10 @@ inline void Scheduler::mark(const Batch& batch, const Command& command, uint32_t
 
 inline void Scheduler::count(Batch& batch, const Command& command) {
   batch.has_order_flags |= command.order != 0;
-  batch.dispatches += command.kind == Command::Kind::Dispatch;
-  batch.prints |= command.pipeline && !command.pipeline->signature.formats.empty();
-  if (command.kind == Command::Kind::Indirect) {
+  if (command.pipeline) {
+    batch.dispatches += command.pipeline->signature.origin != Origin::Copy;
+    batch.prints |= !command.pipeline->signature.formats.empty();
+  } else if (command.kind == Command::Kind::Indirect) {
     const Batch& inner = *batch.indirect[command.first_word].batch;
     batch.prints |= inner.prints;
     batch.dispatches += inner.dispatches;

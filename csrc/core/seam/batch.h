@@ -94,6 +94,19 @@ struct Submission {
   }
 };
 
+// One use of an op, as profiles and explanations show it.
+struct OpCall {
+  std::string name;    // the public one, such as "matmul"
+  std::string shapes;  // its tensors' types and shapes
+};
+
+// What the commands from `first` on, up to the next Annotation, are part of. Either may be null.
+struct Annotation {
+  uint32_t first = 0;
+  std::shared_ptr<const std::string> label = {};  // nested labels are joined by "/"
+  std::shared_ptr<const OpCall> op = {};
+};
+
 // Immutable once recorded.
 struct Batch {
   std::vector<Command> commands;  // in recorded order
@@ -105,6 +118,7 @@ struct Batch {
   // own barriers, whose commands are all dispatches that do not vary. This list is empty in any
   // batch that is given to Backend::prepare.
   std::vector<Submission> indirect;
+  std::vector<Annotation> annotations;  // by rising `first`; a backend ignores them
   uint32_t levels = 0;
   uint32_t dispatches = 0;  // including those inside Indirect commands
   uint32_t barriers = 0;    // likewise
@@ -112,6 +126,11 @@ struct Batch {
   bool has_order_flags = false;
   bool prints = false;    // some kernel has a `print`, perhaps inside an Indirect command
   bool shuffled = false;  // `order` mixes each level at random, to expose a missing barrier
+
+  Annotation annotation_of(uint32_t command) const {
+    const auto after = std::ranges::upper_bound(annotations, command, {}, &Annotation::first);
+    return after == annotations.begin() ? Annotation{} : after[-1];
+  }
 
   // A dispatch has one binding per array parameter, in slot order. A copy has its source and then
   // its destination, and a fill its destination. An Indirect command binds its batch's ranges.

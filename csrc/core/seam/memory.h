@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "core/base/footprint.h"
+
 namespace ferrule {
 
 struct NativeTensor;
@@ -43,11 +45,13 @@ struct Buffer {
 
 using BufferRef = std::shared_ptr<const Buffer>;
 
-// A run of bytes in a buffer.
+// A run of bytes in a buffer. For a strided view it is the bounding range, from the first byte to
+// the last. Hazards, host guards and `overlaps` go by that range, which is safe and quick.
 struct Span {
   BufferRef buffer;
   size_t offset = 0;
   size_t nbytes = 0;
+  FootprintRef footprint = {};  // set only if the view leaves gaps in the range
 
   // `address` is for kernels. `begin` and `end` are for hazard tracking: see Buffer::identity.
   uint64_t address() const { return buffer->memory.address + offset; }
@@ -56,6 +60,17 @@ struct Span {
   bool overlaps(const Span& other) const {
     return nbytes && other.nbytes && begin() < other.end() && other.begin() < end();
   }
+
+  // These two are exact to the byte: gaps do not count.
+  bool shares_a_byte(const Span& other) const {
+    if (!overlaps(other)) return false;
+    return !(footprint || other.footprint) || bytes().meets(begin(), other.bytes(), other.begin());
+  }
+  bool holds(const Span& inner) const {
+    if (inner.begin() < begin() || inner.end() > end()) return false;
+    return !footprint || !inner.nbytes || footprint->holds(begin(), inner.bytes(), inner.begin());
+  }
+  Footprint bytes() const { return Footprint::of(footprint, nbytes); }
 };
 
 }  // namespace ferrule

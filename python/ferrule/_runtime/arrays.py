@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
@@ -12,8 +13,11 @@ from numpy.typing import NDArray
 
 from ferrule import _core
 from ferrule._dtypes import DType, as_dtype, u8
-from ferrule._runtime import dlpack
+from ferrule._runtime import dlpack, strides
+from ferrule._runtime.display import values_as_text
 from ferrule._runtime.host import as_array, as_shape, extents, raw, to_numpy
+from ferrule._runtime.no_arithmetic import without_arithmetic
+from ferrule._runtime.strides import Layout
 from ferrule.errors import BindError
 
 if TYPE_CHECKING:
@@ -107,37 +111,58 @@ class Buffer(_Memory):
         return f"<ferrule.Buffer of {self.nbytes} bytes on {self._device.backend}>"
 
 
+@without_arithmetic
 class Tensor(_Memory):
-    """A contiguous, row-major array on a device: a view of a `Buffer` with a dtype and a shape.
+    """An array on a device: a view of a `Buffer` with a dtype, a shape and strides.
 
     `Device.tensor`, `Device.zeros`, `Device.empty`, `Device.from_dlpack` and `Buffer.view` make
     one. A tensor has no arithmetic of its own: compute with a kernel or with `fr.ops`.
 
-    Indexing, `reshape` and `view` give views that share the memory. A tensor has no strides, so an
-    index that would need them is refused. `numpy` and `write` copy to and from the host, and
-    another library's `from_dlpack(t)` shares the memory.
+    Indexing, `T`, `permute`, `broadcast_to`, `reshape` and `view` give views that share the memory,
+    as in NumPy. Kernels written in Python, ops, copies and fills take any view. `numpy` and `write`
+    copy to and from the host, and another library's `from_dlpack(t)` shares the memory.
+    `print(t)` waits for the values and shows them, and `repr(t)` never waits.
 
     Example:
         >>> t = dev.tensor(np.arange(6).reshape(2, 3), fr.i32)
         >>> t.shape, t.dtype, t.nbytes
         ((2, 3), i32, 24)
-        >>> t[1, :2].write(-1)
-        >>> t.numpy().tolist()
-        [[0, 1, 2], [-1, -1, 5]]
+        >>> t[:, 0] = -1
+        >>> print(t.T)
+        [[-1 -1]
+         [ 1  4]
+         [ 2  5]]
     """
 
     __module__ = "ferrule"
-    __slots__ = ("_buffer", "_dtype", "_offset", "_shape")
+    __slots__ = ("_buffer", "_dtype", "_offset", "_shape", "_strides")
 
-    def __init__(self, buffer: Buffer, dtype: DType, shape: tuple[int, ...], offset: int) -> None:
-        super().__init__(buffer, offset, math.prod(shape) * dtype.itemsize, dtype._tag, shape)
+    def __init__(
+        self,
+        buffer: Buffer,
+        dtype: DType,
+        shape: tuple[int, ...],
+        offset: int,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        if strides is None:
+            super().__init__(buffer, offset, math.prod(shape) * dtype.itemsize, dtype._tag, shape)
+        else:
+            super().__init__(buffer, offset, dtype._tag, shape, strides)
         self._device, self._buffer, self._offset = buffer._device, buffer, offset
-        self._dtype, self._shape = dtype, shape
+        self._dtype, self._shape, self._strides = dtype, shape, strides
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each axis, outermost first, as in NumPy."""
         return self._shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, as in NumPy."""
+        if self._strides is None:
+            self._strides = strides.contiguous_strides(self._shape, self._dtype.itemsize)
+        return self._strides
 
     @property
     def dtype(self) -> DType:
@@ -166,6 +191,55 @@ class Tensor(_Memory):
 
     # Views
 
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self._shape, self.strides)
+
+    def _with(self, layout: Layout, skipped: int = 0) -> Tensor:
+        """A view with this layout, which starts `skipped` bytes into this one."""
+        return Tensor(
+            self._buffer, self._dtype, layout.shape, self._offset + skipped, layout.strides
+        )
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order: for a matrix, its transpose."""
+        return self._with(Layout(self._shape[::-1], self.strides[::-1]))
+
+    def permute(self, *axes: SupportsIndex | Sequence[SupportsIndex]) -> Tensor:
+        """Returns a view with the axes in another order, as `np.transpose` does.
+
+        Args:
+            *axes: For each axis of the result, the axis of this tensor that it is. Give them as one
+                tuple or as separate integers. Negative numbers count from the end.
+
+        Raises:
+            BindError: `axes` does not name each axis once.
+
+        Example:
+            >>> dev.empty((2, 3, 4)).permute(1, 2, 0).shape
+            (3, 4, 2)
+        """
+        order = extents(axes[0] if len(axes) == 1 else axes)  # type: ignore[arg-type]
+        return self._with(strides.permuted(self._layout, order))
+
+    def broadcast_to(self, shape: SupportsIndex | Sequence[SupportsIndex]) -> Tensor:
+        """Returns a view that repeats the elements to fill a shape, as `np.broadcast_to` does.
+
+        If any element is repeated, the view is read-only.
+
+        Args:
+            shape: The result's shape. It may add axes in front, and grow any axis of extent 1.
+
+        Raises:
+            BindError: The tensor's shape does not broadcast to `shape`.
+
+        Example:
+            >>> dev.tensor([1, 2]).broadcast_to((2, 2)).tolist()
+            [[1, 2], [1, 2]]
+        """
+        return self._with(strides.broadcast(self._layout, as_shape(shape)))
+
     def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> Tensor:
         """Returns a view of the same elements with another shape.
 
@@ -174,7 +248,8 @@ class Tensor(_Memory):
                 then worked out from the others.
 
         Raises:
-            BindError: The shape has a different number of elements.
+            BindError: The shape has a different number of elements, or the tensor is strided and no
+                view of it has that shape. Call `contiguous` first then.
 
         Example:
             >>> dev.zeros(12).reshape(3, -1).shape
@@ -186,7 +261,14 @@ class Tensor(_Memory):
             sizes = tuple(self.size // known if size == -1 else size for size in sizes)
         if math.prod(sizes) != self.size:
             raise BindError(f"{self._shape} has {self.size} elements, which do not make {wanted}")
-        return Tensor(self._buffer, self._dtype, as_shape(sizes), self._offset)
+        if self.is_contiguous:
+            return Tensor(self._buffer, self._dtype, as_shape(sizes), self._offset)
+        if layout := strides.reshaped(self._layout, as_shape(sizes)):
+            return self._with(layout)
+        raise BindError(
+            f"a view of shape {self._shape} with strides {self.strides} cannot become {sizes} "
+            "without a copy; call contiguous() first"
+        )
 
     def view(self, dtype: DType | str | type | np.dtype[Any]) -> Tensor:
         """Returns a view that reads the same bytes as another type. No value is converted.
@@ -196,7 +278,8 @@ class Tensor(_Memory):
 
         Raises:
             BindError: The tensor's address, or its last axis in bytes, is not a multiple of the new
-                element's size.
+                element's size. Or the size differs, and the tensor is strided in a way that would
+                need a copy. Call `contiguous` first then.
 
         Example:
             >>> dev.zeros((2, 3), fr.f32).view(fr.u8).shape
@@ -211,36 +294,76 @@ class Tensor(_Memory):
                     f"multiple of {dtype.itemsize}; reshape it first"
                 )
             shape = (*shape[:-1], row // dtype.itemsize)
-        return self._buffer.view(dtype, shape, self._offset)
+        if self.is_contiguous:
+            return self._buffer.view(dtype, shape, self._offset)
+        steps = self.strides
+        if dtype.itemsize != self._dtype.itemsize:
+            has_rows = self._shape[-1] == 1 or steps[-1] == self._dtype.itemsize
+            steps = (*steps[:-1], dtype.itemsize)
+            starts = (self.gpu_address, *(s for s, n in zip(steps, shape, strict=True) if n > 1))
+            if not has_rows or any(start % dtype.itemsize for start in starts):
+                raise BindError(
+                    f"a view as {dtype} needs contiguous rows that start at multiples of "
+                    f"{dtype.itemsize} bytes, and this one has strides {self.strides} and offset "
+                    f"{self._offset}; call contiguous() first"
+                )
+        return Tensor(self._buffer, dtype, shape, self._offset, steps)
 
-    def __getitem__(self, key: SupportsIndex | slice | tuple[SupportsIndex | slice, ...]) -> Tensor:
-        """Returns a contiguous view, such as `t[i]`, `t[a:b]` or `t[i, a:b]`.
+    def __getitem__(
+        self,
+        key: (
+            SupportsIndex
+            | slice
+            | EllipsisType
+            | tuple[SupportsIndex | slice | EllipsisType | None, ...]
+            | None
+        ),
+    ) -> Tensor:
+        """Returns a view, such as `t[i]`, `t[:, a:b]`, `t[::2]`, `t[..., 0]` or `t[None]`.
 
         Args:
-            key: Integers for the leading axes, then at most one slice, of step 1, that takes less
-                than its whole axis. Negative numbers count from the end.
+            key: Integers, slices, `...` and None, as in NumPy's basic indexing. An integer for
+                every axis gives a tensor with no axes, whose `item` is the number.
 
         Raises:
-            BindError: The elements that `key` selects are not contiguous.
+            BindError: A slice has a negative step.
             IndexError: An integer is out of range, or there are more indices than axes.
         """
-        keys = key if isinstance(key, tuple) else (key,)
-        if len(keys) > len(self._shape):
-            raise IndexError(f"{len(keys)} indices were given for a tensor of shape {self._shape}")
-        first = 0  # the flat index of the first element picked, over the axes seen so far
-        kept: list[int] = []  # the extents of the sliced axes
-        for axis, (part, extent) in enumerate(zip(keys, self._shape, strict=False)):
-            start, count = _select(part, axis, extent)
-            if count != extent and math.prod(kept) > 1 and (count is not None or extent > 1):
-                raise BindError(
-                    f"{key!r} picks elements of {self._shape} that are not contiguous; "
-                    "slice only the first axis that is kept, or copy with a kernel"
-                )
-            first = first * extent + start
-            kept += [] if count is None else [count]
-        rest = self._shape[len(keys) :]
-        skipped = min(first * math.prod(rest) * self._dtype.itemsize, self.nbytes)
-        return Tensor(self._buffer, self._dtype, (*kept, *rest), self._offset + skipped)
+        layout, skipped = strides.indexed(self._layout, key)
+        return self._with(layout, min(skipped, self._bounding_bytes))
+
+    def __setitem__(
+        self,
+        key: (
+            SupportsIndex
+            | slice
+            | EllipsisType
+            | tuple[SupportsIndex | slice | EllipsisType | None, ...]
+            | None
+        ),
+        value: Any,
+    ) -> None:
+        """Writes to `t[key]`. The write joins the queue, as that of `write` does.
+
+        Args:
+            key: As for indexing.
+            value: A number, an array or a tensor, which is broadcast to the shape of `t[key]`. A
+                tensor of this device is copied on the device, and converted as by `astype`.
+
+        Raises:
+            BindError: `value` does not broadcast, or as for `write`.
+            StateError: An open command buffer binds these bytes.
+        """
+        target = self[key]
+        if not (isinstance(value, Tensor) and value._device is self._device):
+            values, _ = as_array(value, self._dtype)
+            shape = _assignable(values.shape, target._shape)
+            return target.write(np.broadcast_to(values.reshape(shape), target._shape))
+        _core.check_write(self._device, target)
+        source = value if value._dtype is self._dtype else value.astype(self._dtype)
+        source = source.reshape(_assignable(source._shape, target._shape))
+        with self._device.command_buffer() as cb:
+            cb.copy(source.broadcast_to(target._shape), target)
 
     def __len__(self) -> int:
         """The extent of the first axis."""
@@ -255,6 +378,33 @@ class Tensor(_Memory):
     def __bool__(self) -> NoReturn:
         """Raises `TypeError`: a tensor has no truth value."""
         raise TypeError("a tensor has no truth value; test `is not None`, its size or its numpy()")
+
+    # Copies on the device
+
+    def contiguous(self) -> Tensor:
+        """Returns this tensor if it is contiguous, and otherwise a contiguous copy.
+
+        The copy joins the device's queue, so it sees the work submitted so far, and the call does
+        not wait. To copy in the middle of a command buffer, use `CommandBuffer.copy`.
+
+        Example:
+            >>> dev.empty((2, 3)).T.contiguous().strides
+            (8, 4)
+        """
+        return self if self.is_contiguous else self.astype(self._dtype)
+
+    def astype(self, dtype: DType | str | type | np.dtype[Any]) -> Tensor:
+        """Returns a new contiguous tensor with the values converted. It joins the queue as well.
+
+        Args:
+            dtype: The new type. As in a kernel, a float is truncated and saturated to become an
+                integer, and an integer wraps to become a narrower one.
+
+        Example:
+            >>> dev.tensor([1.5, -2.5]).astype(fr.i32).tolist()
+            [1, -2]
+        """
+        return self._device._converted(self, as_dtype(dtype))
 
     # Copies to and from the host
 
@@ -272,13 +422,53 @@ class Tensor(_Memory):
                 a `KernelError`.
         """
         array = np.empty(self._shape, self._dtype.dtype)
-        _core.read(self._device, self, raw(array), bool(ordered))
+        if self.is_contiguous:
+            _core.read(self._device, self, raw(array), bool(ordered))
+            return array
+        # Each element is read once, and in the order of memory. NumPy then puts it in its place.
+        distinct = self[tuple(slice(None if stride else 1) for stride in self.strides)]
+        order = strides.memory_order(distinct._layout)
+        source, target = distinct.permute(order), array.transpose(order)
+        is_in_place = target.flags.c_contiguous and target.shape == source._shape
+        values = target if is_in_place else np.empty(source._shape, array.dtype)
+        _core.read(self._device, source, raw(values), bool(ordered))
+        if not is_in_place:
+            target[...] = values
         return array
+
+    def tolist(self) -> Any:
+        """Returns the values as nested lists of Python numbers. It waits as `numpy` does."""
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """Returns the tensor's one element as a Python number. It waits as `numpy` does.
+
+        `float(t)` and `int(t)` convert that number.
+
+        Raises:
+            BindError: The tensor does not have exactly one element.
+
+        Example:
+            >>> dev.tensor([0.5, 2.0])[1].item()
+            2.0
+        """
+        if self.size != 1:
+            raise BindError(
+                f"the tensor has {self.size} elements, and only one can become a number; "
+                "index it first, or use tolist()"
+            )
+        return self.numpy().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
 
     def write(self, data: Any, *, ordered: bool = True) -> None:
         """Overwrites the tensor with values from the host, converted to its dtype.
 
-        You may change `data` as soon as the call returns.
+        You may change `data` as soon as the call returns. A view's gaps are left untouched.
 
         Args:
             data: An array or a nested list with the tensor's shape, a flat one of the same size, or
@@ -289,10 +479,12 @@ class Tensor(_Memory):
 
         Raises:
             BindError: `data` has another shape, an integer dtype cannot hold one of its values, or
-                the memory is read-only.
+                the tensor is read-only.
             StateError: The write is ordered, and an open command buffer binds these bytes, so the
                 write would overtake work that was recorded before it.
         """
+        if self.read_only:  # before a broadcast's size is asked of the host's memory
+            _core.check_write(self._device, self)
         values, _ = as_array(data, self._dtype)
         if values.ndim == 0:
             values = np.full(self._shape, values)
@@ -301,7 +493,14 @@ class Tensor(_Memory):
                 f"the data has shape {values.shape} and the tensor {self._shape}; "
                 "reshape the data, or write to a slice"
             )
-        _core.write(self._device, self, raw(values), bool(ordered))
+        target = self
+        if not self.is_contiguous:
+            order = strides.memory_order(self._layout)
+            target = self.permute(order)
+            values = np.ascontiguousarray(values.reshape(self._shape).transpose(order))
+        if not _core.write(self._device, target, raw(values), bool(ordered)):
+            with self._device.command_buffer() as cb:
+                cb.copy(self._device.tensor(values), target)
 
     # Protocols for other libraries
 
@@ -344,23 +543,22 @@ class Tensor(_Memory):
         """The CUDA Array Interface, version 3. Only a tensor on CUDA has this attribute."""
         return dlpack.cuda_array_interface(self)
 
+    def __str__(self) -> str:
+        """The values, as NumPy prints them. It waits as `numpy` does."""
+        return repr(self) if self._device._closed else values_as_text(self)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     def __repr__(self) -> str:
-        return f"<ferrule.Tensor {self._dtype}{list(self._shape)} on {self._device.backend}>"
+        strided = "" if self.is_contiguous else f" with strides {self.strides}"
+        kind = f"{self._dtype}{list(self._shape)}{strided}"
+        return f"<ferrule.Tensor {kind} on {self._device.backend}>"
 
 
-def _select(part: SupportsIndex | slice, axis: int, extent: int) -> tuple[int, int | None]:
-    """(start, count) for the index of one axis. An integer drops the axis, so count is None."""
-    if isinstance(part, slice):
-        picked = range(extent)[part]
-        if picked.step != 1 and len(picked) > 1:
-            raise BindError(
-                f"a slice has step {picked.step}, and a tensor is contiguous; "
-                "use step 1, or copy with a kernel"
-            )
-        return max(picked.start, 0), len(picked)
-    if isinstance(part, bool) or not hasattr(part, "__index__"):
-        raise TypeError(f"a tensor's index must be an integer or a slice, not {part!r}")
-    index = operator.index(part)
-    if not -extent <= index < extent:
-        raise IndexError(f"index {index} is out of range for axis {axis}, which has {extent}")
-    return index % extent, None
+def _assignable(shape: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
+    """A value's shape without the leading ones that `target` lacks, if it then broadcasts."""
+    while len(shape) > len(target) and shape[0] == 1:
+        shape = shape[1:]
+    strides.broadcast(Layout(shape, shape), target)
+    return shape

@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 
 from ferrule import _core
 from ferrule._compile.traits import TRAITS, Traits
-from ferrule._dtypes import DType, QuantDType, as_dtype, f32
+from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
 from ferrule._lang.kernel import Kernel, NativeKernel
-from ferrule._runtime import dlpack, native_tensor, quant
+from ferrule._runtime import copies, dlpack, native_tensor, quant
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.host import Shape, as_array, as_shape, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
@@ -249,6 +249,97 @@ class Device(_core.Device):
         """
         return self._tensor(as_shape(shape), as_dtype(dtype), zeroed=True)
 
+    def ones(
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: DType | str | type | np.dtype[Any] = f32,
+    ) -> Tensor:
+        """Allocates a tensor of ones. `shape`, `dtype` and the errors are as for `zeros`."""
+        return self.full(shape, 1, dtype)
+
+    def full(
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        value: float | np.generic,
+        dtype: DType | str | type | np.dtype[Any] | None = None,
+    ) -> Tensor:
+        """Allocates a tensor with one value in every element. The fill joins the queue.
+
+        Args:
+            shape: A tuple of up to 32 extents, or one integer.
+            value: A number.
+            dtype: The element type. By default it is the type that `tensor` gives `value`.
+
+        Raises:
+            BindError: The shape is not valid, or `dtype` cannot hold `value`.
+            OutOfMemoryError: The device has no room for the tensor.
+
+        Example:
+            >>> dev.full(3, 0.5).tolist()
+            [0.5, 0.5, 0.5]
+        """
+        number, dtype = as_array(value, None if dtype is None else as_dtype(dtype))
+        if number.ndim:
+            raise TypeError(f"value must be one number, not {value!r}; use dev.tensor for an array")
+        tensor = self.empty(shape, dtype)
+        with self.command_buffer() as cb:
+            cb.fill(tensor, number.item())
+        return tensor
+
+    def arange(
+        self,
+        start: float,
+        stop: float | None = None,
+        step: float = 1,
+        dtype: DType | str | type | np.dtype[Any] | None = None,
+    ) -> Tensor:
+        """Makes a tensor of evenly spaced values, as `np.arange` does.
+
+        Args:
+            start: The first value. Without `stop`, the values go from 0 up to this.
+            stop: The values end before this.
+            step: The difference between two values.
+            dtype: The element type. By default it is i64 for integers, and otherwise f32.
+
+        Raises:
+            BindError: `step` is 0, or `dtype` cannot hold one of the values.
+            OutOfMemoryError: The device has no room for the tensor.
+
+        Example:
+            >>> dev.arange(2, 8, 2, fr.i32).tolist()
+            [2, 4, 6]
+        """
+        start, stop = (0, start) if stop is None else (start, stop)
+        if step == 0:
+            raise BindError("step is 0; use a positive or a negative one")
+        if (count := (float(stop) - float(start)) / float(step)) > self._limits.max_buffer_bytes:
+            raise OutOfMemoryError(
+                f"{count:.0f} values are above this device's limit of "
+                f"{self._limits.max_buffer_bytes} bytes; use a shorter range"
+            )
+        return self.tensor(np.arange(start, stop, step), dtype)
+
+    def empty_like(
+        self, other: Any, dtype: DType | str | type | np.dtype[Any] | None = None
+    ) -> Tensor:
+        """Allocates a contiguous tensor with another's shape, and leaves it uninitialised.
+
+        Args:
+            other: A tensor of any device, or another library's array.
+            dtype: The element type. By default it is that of `other`.
+
+        Raises:
+            BindError: ferrule has no such dtype.
+            OutOfMemoryError: The device has no room for the tensor.
+        """
+        return self.empty(*_shape_and_dtype(other, dtype))
+
+    def zeros_like(
+        self, other: Any, dtype: DType | str | type | np.dtype[Any] | None = None
+    ) -> Tensor:
+        """Allocates a tensor of zeros. `other`, `dtype` and the errors are as for `empty_like`."""
+        return self.zeros(*_shape_and_dtype(other, dtype))
+
     def tensor(self, data: Any, dtype: DType | str | type | np.dtype[Any] | None = None) -> Tensor:
         """Copies host data into a new tensor. To share memory instead, use `from_dlpack`.
 
@@ -282,13 +373,14 @@ class Device(_core.Device):
 
         Args:
             x: An array with `__dlpack__`, such as NumPy's, PyTorch's, CuPy's or MLX's, or a DLPack
-                capsule. It must be contiguous, aligned, and in memory that this device can address.
-            copy: True makes a copy, and then also takes a host array that could not be shared. None
-                and False never copy.
+                capsule. It must be aligned, and in memory that this device can address. It may have
+                any strides but negative ones.
+            copy: True makes a contiguous copy, and then also takes a host array that could not be
+                shared. None and False never copy.
 
         Raises:
-            BufferError: The memory cannot be shared: it is strided, misaligned, of a type such as
-                float64, or on another device.
+            BufferError: The memory cannot be shared: it has a negative stride, is misaligned, is of
+                a type such as float64, or is on another device.
             TypeError: `x` does not support DLPack.
 
         Example:
@@ -300,18 +392,18 @@ class Device(_core.Device):
         """
         self._check()
         if isinstance(x, Tensor) and x.device is self:
-            return dlpack.duplicate(x) if copy else x
+            return x.astype(x.dtype) if copy else x
         try:
-            memory, dtype, shape = dlpack.receive(self, x)
+            memory, dtype, shape, strides = dlpack.receive(self, x)
         except BufferError:
             if not copy or not hasattr(x, "__dlpack__"):  # a capsule can be read only once
                 raise
             return self.tensor(x if hasattr(x, "dtype") else np.from_dlpack(x))
         if memory is None:  # the array has no elements
             return self.empty(shape, dtype)
-        shared = Tensor(Buffer(self, memory), dtype, shape, 0)
+        shared = Tensor(Buffer(self, memory), dtype, shape, 0, strides)
         if copy:
-            shared = dlpack.duplicate(shared)
+            shared = shared.astype(dtype)
             # Wait on the host for the copy, since the caller may change `x` once this returns.
             _core.share(self, shared, dlpack.HOST_WAIT)
         return shared
@@ -424,6 +516,22 @@ class Device(_core.Device):
             )
         return Buffer(self, _core.allocate(self, nbytes, zeroed))
 
+    def _converted(self, tensor: Tensor, dtype: DType) -> Tensor:
+        """Submits a conversion into a new contiguous tensor, and returns that without waiting."""
+        result = self._tensor(tensor.shape, dtype, zeroed=False)
+        with self.command_buffer() as cb:
+            if dtype is tensor.dtype:
+                cb.copy(tensor, result)
+            elif tensor.size:
+                kernel, groups, *views = copies.plan_conversion(tensor, result)
+                assert kernel
+                cb.dispatch_groups(kernel, views, groups)
+        return result
+
+    # Called from C++, for `CommandBuffer.copy` and `fill` of a strided view.
+    _plan_copy = staticmethod(copies.plan_copy)
+    _plan_fill = staticmethod(copies.plan_fill)
+
     # Work
 
     def pipeline(self, kernel: Kernel | NativeKernel | Program | Pipeline) -> Pipeline:
@@ -450,9 +558,9 @@ class Device(_core.Device):
             raise DispatchError(f"{kernel!r} belongs to another device; pass the kernel itself")
         return kernel
 
-    def _pipeline_id(self, kernel: Kernel | NativeKernel | Program) -> int:
-        """Called from C++ to compile a kernel at its first dispatch on this device."""
-        return self._compiled.number(self, kernel)
+    def _pipeline_id(self, kernel: Kernel | NativeKernel | Program | Pipeline, key: bytes) -> int:
+        """Called from C++ to compile a kernel, at its first dispatch with such arguments."""
+        return self._compiled.number(self, kernel, key)
 
     @contextlib.contextmanager
     def ordered_with(self, stream: Any) -> Iterator[None]:
@@ -549,6 +657,12 @@ def _default_backend() -> str:
     # The last backend, the CPU, always opens. A missing C compiler is reported by the first kernel.
     *preferred, last = TRAITS
     return next((backend for backend in preferred if _availability(backend).available), last)
+
+
+def _shape_and_dtype(array: Any, dtype: DTypeLike | None) -> tuple[Shape, DTypeLike]:
+    if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+        raise TypeError(f"a tensor or an array is needed, not {type(array).__name__}")
+    return tuple(array.shape), array.dtype if dtype is None else dtype
 
 
 def _parse(backend: str) -> tuple[str, int]:

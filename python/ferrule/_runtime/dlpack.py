@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import operator
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import _core
-from ferrule._dtypes import ALL, DType, bf16, from_numpy, u8
+from ferrule._dtypes import ALL, DType, bf16, from_numpy, integer_type
 from ferrule._runtime.host import HOST, Shape, as_shape
+from ferrule._runtime.strides import Layout, bounding_bytes
 from ferrule.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -84,7 +86,7 @@ def export(
         return _core.export_host_copy(device, tensor, code, bits, versioned)
     order = _ordering(stream, on_cuda=own[0] == _CUDA)
     if copy:
-        tensor = duplicate(tensor)
+        tensor = tensor.astype(tensor.dtype)
         order = HOST_WAIT if order is None else order
     if tensor.read_only and not versioned:
         raise BufferError(
@@ -94,14 +96,6 @@ def export(
     return _core.export_view(
         device, tensor, code, bits, order, wanted != own, versioned, copied=bool(copy)
     )
-
-
-def duplicate(tensor: Tensor) -> Tensor:
-    """Returns a new tensor, and submits a copy of `tensor` into it without waiting."""
-    copy = tensor.device.empty(tensor.shape, tensor.dtype)
-    with tensor.device.command_buffer() as cb:
-        cb.copy(tensor, copy)
-    return copy
 
 
 def _ordering(stream: int | None, *, on_cuda: bool) -> int | None:
@@ -117,11 +111,11 @@ def _ordering(stream: int | None, *, on_cuda: bool) -> int | None:
 
 
 def shared_array(tensor: Tensor) -> NDArray[Any]:
-    """A NumPy array over the tensor's memory, exported as u8 since NumPy cannot import bf16."""
+    """A NumPy array over the tensor's memory, exported as integers, since NumPy has no bf16."""
     if device_of(tensor.device)[0] == _CUDA:
         raise ValueError("a CUDA tensor cannot become a NumPy array without a copy; use numpy()")
-    memory = np.from_dlpack(tensor.reshape(tensor.size).view(u8), device="cpu")
-    return memory.view(tensor.dtype.dtype).reshape(tensor.shape)
+    bits = tensor.view(integer_type(tensor.dtype.itemsize, signed=False))
+    return np.from_dlpack(bits, device="cpu").view(tensor.dtype.dtype)
 
 
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
@@ -132,7 +126,7 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
         "version": 3,
         "shape": tensor.shape,
         "typestr": tensor.dtype.dtype.str,
-        "strides": None,
+        "strides": None if tensor.is_contiguous else tensor.strides,
         "data": (tensor.gpu_address if tensor.nbytes else 0, tensor.read_only),
         "stream": LEGACY_STREAM,
     }
@@ -141,32 +135,37 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 # Import
 
 
-def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType, Shape]:
-    """Imports `source` without a copy. Returns its memory (None if empty), dtype and shape."""
+def receive(
+    device: _core.Device, source: Any
+) -> tuple[_core.View | None, DType, Shape, Shape | None]:
+    """Imports `source` without a copy.
+
+    Returns its memory (None if it is empty), dtype, shape, and strides (None if it is contiguous).
+    """
     if (
         isinstance(source, np.ndarray)
         and from_numpy(source.dtype) is bf16
         and source.dtype.isnative
     ):
-        memory, _, shape = receive(device, source.view(np.uint16))  # NumPy cannot export bf16
-        return memory, bf16, shape
-    foreign = _core.Foreign(_capsule(device, source))
+        memory, _, shape, strides = receive(
+            device, source.view(np.uint16)
+        )  # NumPy cannot export bf16
+        return memory, bf16, shape, strides
+    foreign = _exchanged(source) or _core.Foreign(_capsule(device, source))
     on_host = _is_on_host(device, foreign.device)
-    if foreign.dtype not in _DTYPES:
+    if (dtype := _DTYPES.get(foreign.dtype)) is None:
         raise BufferError(
             f"the array is {getattr(source, 'dtype', f'of DLPack type {foreign.dtype}')}, which "
             "has no ferrule dtype; convert it first, as dev.tensor() does for float64"
         )
-    dtype, shape = _DTYPES[foreign.dtype], as_shape(foreign.shape or ())
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes == 0:
-        return None, dtype, shape
-    for axis, stride in enumerate(foreign.strides or ()):
-        if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
-            raise BufferError(
-                f"shape {shape} with strides {tuple(foreign.strides or ())} is not contiguous; "
-                "use np.ascontiguousarray or .contiguous() first, or copy it with dev.tensor()"
-            )
+    shape = as_shape(foreign.shape or ())
+    if 0 in shape:
+        return None, dtype, shape, None
+    if foreign.is_contiguous:
+        strides, nbytes = None, math.prod(shape) * dtype.itemsize
+    else:
+        strides = _byte_strides(shape, foreign.strides or (), dtype)
+        nbytes = bounding_bytes(Layout(shape, strides), dtype.itemsize)
     try:
         memory = foreign.attach(device, nbytes, on_host)
     except UnavailableError as error:
@@ -176,7 +175,29 @@ def receive(device: _core.Device, source: Any) -> tuple[_core.View | None, DType
             f"the data's address is not a multiple of {dtype.itemsize}, as {dtype} needs; "
             "copy it with dev.tensor()"
         )
-    return memory, dtype, shape
+    return memory, dtype, shape, strides
+
+
+def _byte_strides(shape: Shape, strides: Sequence[int], dtype: DType) -> Shape:
+    if any(stride < 0 and extent > 1 for extent, stride in zip(shape, strides, strict=True)):
+        raise BufferError(
+            f"shape {shape} has strides {tuple(strides)}, and a view cannot run backwards; "
+            "use np.ascontiguousarray first, pass copy=True, or copy it with dev.tensor()"
+        )
+    return tuple(max(stride, 0) * dtype.itemsize for stride in strides)
+
+
+def _exchanged(source: Any) -> _core.Foreign | None:
+    """Imports through DLPack's table of C functions, which PyTorch has, or else returns None."""
+    # PyTorch keeps a pending negation beside the data, and would export the data without it.
+    if hasattr(source, "is_neg") and source.is_neg():
+        raise BufferError("the tensor has its negative bit set; call resolve_neg() on it first")
+    # A subclass may mean something else by its data, and the table, unlike `__dlpack__`, does not
+    # refuse a tensor that requires a gradient.
+    table = vars(type(source)).get("__dlpack_c_exchange_api__")
+    if table is None or getattr(source, "requires_grad", False):
+        return None
+    return _core.exchange(source, table)
 
 
 def _capsule(device: _core.Device, source: Any) -> Any:

@@ -26,6 +26,14 @@ class Command(NamedTuple):
     name: str
     level: int
     uses: list[tuple[str, int, int, bool]]  # (parameter, start address, end address, is written)
+    op: str | None = None
+    shapes: str | None = None
+    label: str | None = None
+
+
+def context(op: str | None, shapes: str | None, label: str | None) -> str:
+    """What a command is part of, on one line, as in "layer 0: ops.add(a f32[4], ...)"."""
+    return _printable(": ".join(filter(None, [label, op and f"ops.{op}({shapes})"])))
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,9 @@ class Explanation:
         levels: For each level, its commands, numbered from 0 in recorded order. The commands of an
             indirect command buffer are placed one by one, as in a tape, which may need fewer
             barriers than `commit` does.
+        ops: For each command, the name of the op that recorded it, or None.
+        shapes: For each command, the types and shapes of that op's tensors as text, or None.
+        labels: For each command, its label as in `Timing.label`, or None.
         barriers: A `Barrier` for each barrier. An event also separates two levels, with no
             `Barrier`.
 
@@ -88,6 +99,9 @@ class Explanation:
 
     def __init__(self, batches: list[list[Command]]) -> None:
         self._commands = list(itertools.chain.from_iterable(batches))
+        self.ops = [command.op for command in self._commands]
+        self.shapes = [command.shapes for command in self._commands]
+        self.labels = [command.label for command in self._commands]
         self.levels: list[list[int]] = []
         self.barriers: list[Barrier] = []
         numbers = itertools.count()
@@ -117,7 +131,9 @@ class Explanation:
         return Barrier(level, _ASKED_FOR)
 
     def _label(self, index: int) -> str:
-        return f"#{index} {self._commands[index].name}"
+        command = self._commands[index]
+        part_of = context(command.op, command.shapes, command.label)
+        return f"#{index} {command.name}" + (f" [{part_of}]" if part_of else "")
 
     def __repr__(self) -> str:
         counts = len(self._commands), len(self.levels), len(self.barriers)
@@ -158,7 +174,9 @@ class Explanation:
                     f'<rect x="{left}" y="{top}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" '
                     f'rx="4" fill="{fill}" stroke="#6b7280"><title>{_escape(label)}</title></rect>'
                 )
-                short = label if len(label) <= _MAX_LABEL else label[: _MAX_LABEL - 1] + "…"
+                short = f"#{index} {self._commands[index].op or name}"
+                if len(short) > _MAX_LABEL:
+                    short = short[: _MAX_LABEL - 1] + "…"
                 yield _text(left + _GAP, top + 17, short)
             if len(members) > _MAX_COLUMNS:
                 yield _text(width - _MARGIN, top + 17, f"+{len(members) - _MAX_COLUMNS}")
@@ -174,5 +192,10 @@ def _text(x: int, y: int, text: str, colour: str = "#111827") -> str:
 def _escape(text: str) -> str:
     import html
 
-    # XML cannot hold most control characters, even as entities, so use Python's escapes.
-    return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+    return html.escape(
+        _printable(text)
+    )  # XML cannot hold most control characters, even as entities
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -20,7 +20,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
 HOST = (1, 0)  # DLPack's (device type, device index) for host memory
-_MAX_EXTENT = 2**63 - 1
+MAX_EXTENT = 2**63 - 1
 
 
 def extents(shape: ShapeLike) -> Shape:
@@ -36,8 +36,8 @@ def as_shape(shape: ShapeLike) -> Shape:
     sizes = extents(shape)
     if len(sizes) > MAX_RANK:
         raise BindError(f"the shape has {len(sizes)} axes, and the limit is {MAX_RANK}; merge some")
-    if not all(0 <= size <= _MAX_EXTENT for size in sizes):
-        raise BindError(f"the shape is {sizes}; each extent must be 0 to {_MAX_EXTENT}")
+    if not all(0 <= size <= MAX_EXTENT for size in sizes):
+        raise BindError(f"the shape is {sizes}; each extent must be 0 to {MAX_EXTENT}")
     return sizes
 
 

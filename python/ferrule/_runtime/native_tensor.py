@@ -73,6 +73,7 @@ class NativeTensor(Tensor):
         _core.View.__init__(self, native, 0, plain.nbytes, plain.dtype._tag, plain.shape)
         self._device, self._buffer, self._offset = plain.device, plain.buffer, plain.offset
         self._dtype, self._shape, self._resource_id = plain.dtype, plain.shape, resource_id
+        self._strides = None
 
     @property
     def resource_id(self) -> int:
@@ -153,6 +154,10 @@ def _check_room(dev: Device, buffer: Buffer | Tensor, offset: int, needs: Tensor
         raise TypeError(f"buffer must be a Buffer or a Tensor, not {type(buffer).__name__}")
     if buffer.device is not dev:
         raise BindError("the buffer belongs to another device; copy it to this one first")
+    if not buffer.is_contiguous:
+        raise BindError(
+            "the buffer is a strided view, and a native tensor is not; use contiguous()"
+        )
     if not 0 <= offset <= buffer.nbytes - needs.size:
         raise BindError(
             f"a native tensor of {needs.size} bytes at offset {offset} does not lie within the "

@@ -1,12 +1,14 @@
 """Pipelines: kernels that are compiled and loaded on one device, where each has an integer id.
 
 A dispatch finds a kernel's pipeline in C++. It looks in the command buffer's small cache, and then
-`find_pipeline` in csrc/bindings/pipelines.cpp looks in `kernel._pipelines`, which maps a device's
-id to the pipeline's. Only a kernel's first use on a device misses both and comes to Python:
+`find_pipeline` in csrc/bindings/pipelines.cpp looks in `kernel._pipelines`. That has the pipeline's
+id under the device's id or, for strided views and for `In[Any]`, under a key that also holds the
+arguments' types and classes of layout. Only a first use misses both and comes to Python:
 
     find_pipeline                 C++
       Device._pipeline_id
         Pipelines.number          stores the id in `kernel._pipelines`
+          variants.program_for    specialises the kernel on the arguments
           Compiler.describe       lowers the kernel, for its parameters and its bounds checks
           Compiler.build          takes the binary from memory or disk, or compiles it
           Device._install         C++: loads the binary, adds the pipeline and returns its id
@@ -23,6 +25,7 @@ from typing import TYPE_CHECKING
 
 from ferrule import _core
 from ferrule._lang.kernel import Kernel, NativeKernel, Origin
+from ferrule._runtime.variants import Form, forms_in, program_for
 from ferrule.errors import _os_errors
 from ferrule.ir import Program
 
@@ -37,6 +40,9 @@ class Pipeline(_core.Pipeline):
 
     `Device.pipeline` makes one, so that the first dispatch need not wait for the compiler. It can
     be used on that device wherever a kernel can. Pipelines of the same kernel and device are equal.
+
+    It is compiled for contiguous tensors. A dispatch with a strided view still works, and compiles
+    a variant the first time.
 
     Example:
         >>> @fr.kernel
@@ -57,7 +63,9 @@ class Pipeline(_core.Pipeline):
     def __init__(self, device: _core.Device, pipelines: Pipelines, kernel: Compilable) -> None:
         self._identity = device._id, pipelines.number(device, kernel)
         super().__init__(device, self._identity[1])
-        self._compiler, self._subject = pipelines.compiler, _subject(kernel)
+        self._compiler, self._subject = pipelines.compiler, _subject(kernel, [])
+        # A dispatch with a strided view needs another of the kernel's pipelines.
+        self._kernel, self._pipelines = kernel, kernel._pipelines
 
     @property
     def source(self) -> str:
@@ -85,25 +93,33 @@ class Pipelines:
         # that defines the same kernel at each call would leak.
         self._ids: dict[tuple[str, Description, Origin], int] = {}
 
-    def number(self, device: _core.Device, kernel: Compilable) -> int:
-        """The id of the kernel's pipeline, which is compiled and loaded if need be."""
+    def number(self, device: _core.Device, kernel: Compilable | Pipeline, key: bytes = b"") -> int:
+        """The id of the kernel's pipeline, which is compiled and loaded if need be.
+
+        `key` describes a dispatch's arguments. Without it, they are contiguous.
+        """
         device._check()
+        if isinstance(kernel, Pipeline):
+            kernel = kernel._kernel
         if not isinstance(kernel, Compilable):
             raise TypeError(
                 f"a kernel, a Program or a Pipeline is needed, not {type(kernel).__name__}; "
                 "decorate a function with @fr.kernel"
             )
-        if device._id not in kernel._pipelines:
+        forms = forms_in(key)
+        takes_any_dtype = isinstance(kernel, Kernel) and kernel._takes_any_dtype
+        is_variant = takes_any_dtype or any(form.merged_axes for form in forms)
+        slot = key if is_variant else device._id
+        if slot not in kernel._pipelines:
             with _os_errors("compile a kernel"):
-                kernel._pipelines[device._id] = self._add(device, kernel)
-        return kernel._pipelines[device._id]
+                kernel._pipelines[slot] = self._add(device, kernel, _subject(kernel, forms))
+        return kernel._pipelines[slot]
 
-    def _add(self, device: _core.Device, kernel: Compilable) -> int:
+    def _add(self, device: _core.Device, kernel: Compilable, subject: Subject) -> int:
         if isinstance(kernel, Program):
             name, origin = kernel.entry_op_id or "program", Origin.USER
         else:
             name, origin = kernel.__name__, kernel._origin
-        subject = _subject(kernel)
         description = self.compiler.describe(subject)
         key, compiled = (name, description, origin), False
         pipeline_id = self._ids.get(key)
@@ -132,5 +148,5 @@ def compiler_for(backend: str, info: _core.DeviceInfo, *, debug: bool = False) -
     return compiler
 
 
-def _subject(kernel: Compilable) -> Subject:
-    return kernel.program if isinstance(kernel, Kernel) else kernel
+def _subject(kernel: Compilable, forms: list[Form]) -> Subject:
+    return kernel if isinstance(kernel, NativeKernel) else program_for(kernel, forms)

@@ -1,0 +1,96 @@
+#include "core/api/transfer.h"
+
+#include <cstring>
+
+namespace ferrule {
+namespace {
+
+// Above this, a copy is slow enough to be worth letting other threads run.
+constexpr size_t kQuickCopyBytes = 256 << 10;
+
+template <class Copy>
+void run_copy(bool is_quick, Waiter& waiter, Copy copy) {
+  is_quick ? copy() : waiter.unlocked(copy);
+}
+
+// `count` runs of `nbytes` each, which lie `pitch` bytes apart in a view.
+struct Rows {
+  uint64_t count, nbytes, pitch;
+};
+
+// With `kBytes` above 0 that is the size of a row, and the compiler makes each row one move.
+template <size_t kBytes>
+void copy_rows_of(std::byte* own, std::byte* host, Rows rows, bool to_device) {
+  const size_t nbytes = kBytes ? kBytes : rows.nbytes;
+  for (uint64_t row = 0; row < rows.count; ++row, own += rows.pitch, host += nbytes) {
+    std::memmove(to_device ? own : host, to_device ? host : own, nbytes);
+  }
+}
+
+void copy_rows(std::byte* own, std::byte* host, Rows rows, bool to_device) {
+  const auto copy = rows.nbytes == 1   ? copy_rows_of<1>
+                    : rows.nbytes == 2 ? copy_rows_of<2>
+                    : rows.nbytes == 4 ? copy_rows_of<4>
+                    : rows.nbytes == 8 ? copy_rows_of<8>
+                                       : copy_rows_of<0>;
+  copy(own, host, rows, to_device);
+}
+
+// Calls `visit(offset)` for each position of `axes`, in C order.
+template <class Visit>
+void for_each_offset(std::span<const Axis> axes, uint64_t offset, Visit& visit) {
+  if (axes.empty()) return visit(offset);
+  for (uint64_t at = 0; at < axes[0].extent; ++at) {
+    for_each_offset(axes.subspan(1), offset + at * axes[0].stride, visit);
+  }
+}
+
+// The view's inner axes are blocks of rows, and its outer axes say where each block starts.
+void transfer_strided(Backend& backend, const View& view, std::byte* host, bool to_device) {
+  const Memory& memory = view.buffer->memory;
+  const uint64_t element = info(*view.dtype).size;
+  std::span<const Axis> outer = view.strides->merged;
+  Rows rows{1, element, element};
+  if (outer.back().stride == 1) {
+    rows.nbytes = rows.pitch = outer.back().extent * element;
+    outer = outer.first(outer.size() - 1);
+  }
+  if (outer.back().stride * element >= rows.nbytes) {  // a backend's rows never overlap
+    rows = {outer.back().extent, rows.nbytes, outer.back().stride * element};
+    outer = outer.first(outer.size() - 1);
+  }
+  auto move_block = [&](uint64_t first) {
+    const size_t offset = view.offset + first * element;
+    if (memory.host) {
+      copy_rows(memory.host + offset, host, rows, to_device);
+    } else {
+      backend.transfer(memory, offset, host, rows.nbytes, to_device, rows.count, rows.pitch);
+    }
+    host += rows.count * rows.nbytes;
+  };
+  for_each_offset(outer, 0, move_block);
+}
+
+}  // namespace
+
+void copy_or_clear(std::byte* to, const std::byte* from, size_t nbytes, Waiter& waiter) {
+  run_copy(nbytes <= kQuickCopyBytes, waiter,
+           [&] { from ? std::memmove(to, from, nbytes) : std::memset(to, 0, nbytes); });
+}
+
+void transfer(Backend& backend, const View& view, std::byte* host, bool to_device, Waiter& waiter) {
+  const Memory& memory = view.buffer->memory;
+  if (view.nbytes == 0) return;
+  if (view.strides) {
+    return run_copy(memory.host && view.element_bytes() <= kQuickCopyBytes, waiter,
+                    [&] { transfer_strided(backend, view, host, to_device); });
+  }
+  if (!memory.host) {
+    return waiter.unlocked(
+        [&] { backend.transfer(memory, view.offset, host, view.nbytes, to_device); });
+  }
+  std::byte* const own = memory.host + view.offset;
+  copy_or_clear(to_device ? own : host, to_device ? host : own, view.nbytes, waiter);
+}
+
+}  // namespace ferrule
