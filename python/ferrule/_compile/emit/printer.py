@@ -7,7 +7,9 @@ and the types `i8` to `u64`, `f32` and `bool`.
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import assert_never
@@ -29,18 +31,30 @@ INFIX = {
 THREAD_IDS = ("global_id", "local_id", "group_id", "group_count", "group_size")
 _WRAPPING = ("add", "sub", "mul", "shl", "neg")
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_MAX_NAME = 24  # characters of an author's name in an identifier
 
 
 def type_name(dtype: DType) -> str:
     return "bool" if dtype is bool_ else dtype.name
 
 
+@functools.lru_cache(maxsize=1024)
+def _suffix(name: str) -> str:
+    """What an identifier shows of the author's name, which may be any text: "v[2]" gives "_v_2".
+
+    The number before the suffix makes the identifier unique. C++ reserves any identifier with a
+    double underscore, so the suffix has none, and does not end in an underscore.
+    """
+    words = re.findall(r"[A-Za-z0-9]+", name)
+    return "".join(f"_{word}" for word in words)[: 1 + _MAX_NAME].rstrip("_")
+
+
 def value_name(value: d.Value) -> str:
-    return f"v{value.id}"
+    return f"v{value.id}{_suffix(value.name)}"
 
 
 def array_name(array: d.Array) -> str:
-    return f"a{array.id}"
+    return f"a{array.id}{_suffix(array.name)}"
 
 
 def has_assertions(kernel: d.KernelDescriptor) -> bool:
