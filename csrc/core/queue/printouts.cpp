@@ -75,14 +75,24 @@ uint64_t Printouts::await_unclaimed() {
   }
 }
 
+// Whether the caller is the writer, or a signal handler that interrupted it, waiting for work. No
+// more can be written until that wait ends, so the list then gives up its tickets.
+bool Printouts::is_reentered_locked() {
+  if (writing_thread_ != std::this_thread::get_id()) return false;
+  for (Printout& printout : list_) printout.ticket = nullptr;
+  return true;
+}
+
+bool Printouts::write_oldest_if_free() {
+  std::unique_lock lock(mutex_);
+  if (is_reentered_locked() || writing_thread_ != std::thread::id() || list_.empty()) return false;
+  write_oldest(lock);
+  return true;
+}
+
 void Printouts::write_until(uint64_t count, Waiter& waiter) {
   std::unique_lock lock(mutex_);
-  if (writing_thread_ == std::this_thread::get_id()) {
-    // The writer, or a signal handler that interrupted it, is waiting for work. No more can be
-    // written until that wait ends, so the list must not hold the work back.
-    for (Printout& printout : list_) printout.ticket = nullptr;
-    return;
-  }
+  if (is_reentered_locked()) return;
   count = std::min(count, written_ + unwritten_);
   while (written_ < count) {
     if (writing_thread_ == std::thread::id()) {

@@ -69,6 +69,10 @@ class Printouts {
   static void flush(Waiter& waiter) {
     if (unwritten_.load(std::memory_order_acquire)) of_process().write_until(kAll, waiter);
   }
+  // Writes the oldest printout, and returns true, unless there is none or a thread is writing.
+  static bool try_write_one() {
+    return unwritten_.load(std::memory_order_acquire) && of_process().write_oldest_if_free();
+  }
 
   // For the background thread. `await_unclaimed` blocks until there are printouts, and then leaves
   // waiting threads a moment to write them. Pass its result to `write_until`.
@@ -77,7 +81,9 @@ class Printouts {
   void write_until(uint64_t count, Waiter& waiter);
 
  private:
-  // Call with `lock` held, which it releases while the writer runs.
+  bool write_oldest_if_free();
+  // Call these two with `lock` held. `write_oldest` releases it while the writer runs.
+  bool is_reentered_locked();
   void write_oldest(std::unique_lock<std::mutex>& lock);
 
   static inline std::atomic<bool> expected_ = false;

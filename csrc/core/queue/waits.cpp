@@ -21,7 +21,6 @@ bool Queue::wait_until(Waiter& waiter, Done done, WakeOn wake_on) {
     const Serial serial = wake_on();
     const auto obstacle = serial != kNoSerial || warned ? std::nullopt : obstacle_locked();
     lock.unlock();
-    Printouts::flush(waiter);  // held work may need the tickets of these printouts
     if (!obstacle) {
       stuck_since = kNotStuck;
     } else if (stuck_since == kNotStuck) {
@@ -31,7 +30,12 @@ bool Queue::wait_until(Waiter& waiter, Done done, WakeOn wake_on) {
       waiter.warn(concat("this wait has been stuck for ten seconds behind work that waits for ",
                          *obstacle));
     }
-    if (!waiter.sleep([&](auto longest) { nap(serial, notified, longest); })) return false;
+    // Writing takes the place of a nap, since held work may need the printout's ticket.
+    const bool wrote = Printouts::try_write_one();
+    const auto rest = [&](auto longest) {
+      if (!wrote) nap(serial, notified, longest);
+    };
+    if (!waiter.sleep(rest)) return false;
   }
 }
 
