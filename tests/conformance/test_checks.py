@@ -1,8 +1,9 @@
-"""A checked kernel touches no memory out of bounds, and says where it tried to."""
+"""A checked kernel touches no memory out of bounds, and says where a check failed."""
 
 import dataclasses
 import inspect
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -219,3 +220,141 @@ def test_a_shape_predicate_is_checked_at_each_dispatch(dev):
     for n in 8, 13:
         with pytest.raises(fr.BindError, match=rf"source.*{n}.*MultipleOf"):
             run(dev, strict, np.zeros(n, np.int32), 0, out)
+
+
+@fr.kernel
+def avoid(x: fr.i32, y: fr.i32, z: fr.i32, out: fr.InOut[fr.i32]):
+    here = fr.global_id(0) == x and fr.global_id(1) == y and fr.global_id(2) == z
+    assert not here, "keep out"
+    fr.atomic_add(out, 0, 1)
+
+
+@fr.kernel(workgroup_size=(8, 3, 2))
+def avoid_together(x: fr.i32, y: fr.i32, z: fr.i32, out: fr.InOut[fr.i32]):
+    fr.barrier()
+    here = fr.global_id(0) == x and fr.global_id(1) == y and fr.global_id(2) == z
+    assert not here, "keep out"
+    fr.barrier()
+    fr.atomic_add(out, 0, 1)
+
+
+def failing_thread(dev, kernel, *args, **grid):
+    """The thread that the error names, or None if the kernel passes."""
+    try:
+        run(dev, kernel, *args, **grid)
+    except fr.KernelError as error:
+        return re.search(r"assertion failed in thread (\d+|\(.*?\))", str(error))[1]
+    return None
+
+
+def test_an_assertion_gives_its_text_line_and_thread_and_the_thread_goes_on(dev):
+    out = dev.zeros(1, fr.i32)
+    with pytest.raises(fr.KernelError) as caught:
+        run(dev, avoid, 777, 0, 0, out, threads=1000)
+    first, where = str(caught.value).split("\n", 1)
+    assert first == "kernel 'avoid': assertion failed in thread 777: keep out"
+    source = inspect.getsource(inspect.getmodule(guarded)).split("\n")
+    line = 1 + source.index('    assert not here, "keep out"')
+    assert f"line {line}" in where and "assert not here" in where
+    assert run(dev, avoid, 1000, 0, 0, out, threads=1000) == [2000]
+
+
+def test_the_thread_has_an_id_for_each_axis_of_the_grid(dev):
+    out = dev.zeros(1, fr.i32)
+    for at, grid, name in [
+        ((298, 0, 0), (299, 1, 1), "298"),
+        ((17, 4, 0), (35, 5, 1), "(17, 4)"),
+        ((0, 0, 2), (1, 1, 3), "(0, 0, 2)"),
+        ((34, 3, 1), (35, 5, 3), "(34, 3, 1)"),
+    ]:
+        assert failing_thread(dev, avoid, *at, out, threads=grid) == name
+    for at in (0, 0, 0), (13, 5, 3), (23, 1, 2):
+        assert failing_thread(dev, avoid_together, *at, out, groups=(3, 2, 2)) == str(at)
+
+
+def test_a_thread_s_first_fault_is_the_one_reported(dev):
+    @fr.kernel
+    def guarded_first(x: fr.Out[fr.i32]):
+        i = fr.global_id()
+        assert i < len(x)
+        x[i] = 1
+
+    @fr.kernel
+    def guarded_late(x: fr.Out[fr.i32]):
+        i = fr.global_id()
+        x[i] = 1
+        assert i < len(x)
+
+    x, whole = guarded(dev, 40)
+    assert 40 <= int(failing_thread(dev, guarded_first, x, threads=3000)) < 3000
+    with pytest.raises(fr.KernelError, match="out of bounds for x"):
+        run(dev, guarded_late, x, threads=3000)
+    assert_guards_hold(whole)
+
+
+def test_only_a_thread_that_reaches_an_assertion_can_fail_it(dev):
+    @fr.kernel
+    def maze(which: fr.i32, a: fr.i32, b: fr.i32, out: fr.Out[fr.i32]):
+        i = fr.global_id()
+        assert i < 45  # true in every thread, but not in every lane of the last gang
+        if which == 0:
+            if i == a:
+                assert b == 0  # uniform, in a divergent branch
+        elif which == 1:
+            for j in range(i):
+                assert j != a or i != b
+        elif which == 2:
+            for _ in range(a if i == 37 else 0):
+                assert b == 0  # invariant, so it is hoisted
+        elif which == 3:
+            if i != a:
+                return
+            assert False  # noqa: B011
+        out[0] = 1
+
+    out = dev.zeros(1, fr.i32)
+    for args, thread in [
+        ((0, 21, 1), "21"), ((0, 21, 0), None), ((0, 45, 1), None),
+        ((1, 19, 20), "20"), ((1, 20, 20), None), ((1, 3, 46), None),
+        ((2, 5, 1), "37"), ((2, 0, 1), None), ((2, 5, 0), None),
+        ((3, 44, 0), "44"), ((3, 45, 0), None),
+    ]:  # fmt: skip
+        assert failing_thread(dev, maze, *args, out, threads=45) == thread, args
+
+
+def test_a_uniform_assertion_is_hoisted_and_still_fails(dev):
+    @fr.kernel
+    def rows(bad_row: fr.i32, trips: fr.i32, bad_trip: fr.i32, out: fr.Out[fr.i32]):
+        assert fr.global_id(1) != bad_row
+        for j in range(trips):
+            assert j != bad_trip
+        out[0] = 1
+
+    out = dev.zeros(1, fr.i32)
+    assert failing_thread(dev, rows, 2, 0, 0, out, threads=(64, 3)).endswith(", 2)")
+    assert failing_thread(dev, rows, 3, 9, 8, out, threads=(64, 3))
+    assert not failing_thread(dev, rows, 3, 9, 9, out, threads=(64, 3))
+
+
+def test_an_assertion_s_text_is_never_in_the_source(dev):
+    text = "\"'*/ %n \\ \\\n\0 é 数据 marker"
+
+    @fr.kernel
+    def refuse(x: fr.Out[fr.i32]):
+        assert len(x) == 0, text
+
+    with pytest.raises(fr.KernelError) as caught:
+        run(dev, refuse, np.zeros(1, np.int32))
+    assert "thread 0: " + text.replace("\0", "\\x00") in str(caught.value)
+    assert "marker" not in dev.pipeline(refuse).source
+
+
+def test_an_assertion_in_a_tape_names_each_replay_s_thread(dev):
+    cb = dev.command_buffer()
+    cb.dispatch(avoid, [fr.Param("x"), 0, 0, dev.zeros(1, fr.i32)], 100)
+    cb.dispatch(avoid, [100, 0, 0, dev.zeros(1, fr.i32)], 100)
+    tape = cb.capture()
+    for x, work in [(x, tape.replay(x=x)) for x in (3, 99, 50)]:
+        with pytest.raises(fr.KernelError, match=f"thread {x}:"):
+            work.wait()
+    tape.replay(x=100).wait()

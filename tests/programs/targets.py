@@ -16,6 +16,8 @@ from ferrule import UnavailableError
 from ferrule._compile.compiler import Compiler
 from ferrule._compile.sources import KERNELS
 from ferrule._compile.toolchain.cpu import ISAS, usable_isas
+from ferrule._runtime.printing import Printout
+from ferrule.ir import lower_for_emit
 from programs.case import Outcome
 
 _ARM = "aarch64-linux-gnu"
@@ -84,7 +86,18 @@ class Target:
                 at += arg.nbytes
             else:
                 args.append(arg)
-        return Outcome(args, any(done.stdout[:4]))
+        return Outcome(args, any(done.stdout[:4]), _printed(case.program, done.stdout[at:]))
+
+
+def _printed(program, records):
+    """The text of a print log. The runner's pipeline is 0, so a header is a format's number."""
+    if not records:
+        return ""
+    formats = {
+        number: (format.text.encode(), bytes(dtype._tag for dtype in format.dtypes))
+        for number, format in enumerate(lower_for_emit(program).formats)
+    }
+    return Printout(records, formats, dropped=0, capacity=0, overwritten=False).text()
 
 
 def argument_block(case):

@@ -22,9 +22,14 @@ int capturing, captured_stream;  // some thread is capturing `captured_stream`, 
 int capture_is_blocking;         // the legacy default stream synchronizes with `captured_stream`
 int stalled;                     // submissions end only at a cuStreamQuery after this is cleared
 
+int print_words, print_format;  // each kernel claims this many words of the print log, and writes
+                                // its pipeline and this format number to each
+int launch_error, pin_error;
+
 // What a test reads.
 _Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_at_last_free;
 _Atomic int published, launch_shared_bytes, allowed_shared_bytes, pitched_copies, longest_read;
+_Atomic int pinned_allocations;
 
 static _Thread_local int mode;
 static char ordinary_kernel, write_value_kernel, handle;
@@ -113,6 +118,8 @@ int cuMemFree_v2(void* memory) {
 
 int cuMemHostAlloc(void** memory, size_t nbytes, unsigned flags) {
   if (unsafe_call()) return kProhibited;
+  if (pin_error) return pin_error;
+  ++pinned_allocations;
   return posix_memalign(memory, 256, nbytes);
 }
 
@@ -241,10 +248,17 @@ int cuFuncSetAttribute(void* function, int which, int n) {
   return 0;
 }
 
+// Does what fr_print does. `block` is a generated kernel's argument block.
+static void print(const uint64_t* block) {
+  uint64_t* const log = (uint64_t*)block[0] + 3;  // FrFaultLog::prints
+  for (int n = 0; n < print_words; ++n) log[2 + log[0]++] = block[7] << 32 | print_format;
+}
+
 int cuLaunchKernelEx(const unsigned* config, void* function, void** arguments, void** extra) {
   if (function != &write_value_kernel) {
     launch_shared_bytes = config[6];
-    return 0;
+    if (print_words) print(arguments[0]);
+    return launch_error;
   }
   ++published;
   return end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);

@@ -41,7 +41,8 @@ mock, UNPOOLED = Mock(), 2 << 20
 
 
 @pytest.fixture(scope="module")
-def on_mock(tmp_path_factory):
+def mock_folder(tmp_path_factory):
+    """A folder that holds the mock, as libcuda.so.1."""
     folder, source = tmp_path_factory.mktemp("mock"), (HERE / "mock_cuda.c").read_text()
     wanted = re.findall(r'X\((\w+), "(\w*)"', (HERE.parents[1] / "csrc/cuda/driver.h").read_text())
     for symbol in (f"cu{name}{suffix}" for name, suffix in wanted):
@@ -49,7 +50,13 @@ def on_mock(tmp_path_factory):
             source += f"int {symbol}() {{ return 0; }}\n"
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(command, input=source, text=True, check=True)
-    search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def on_mock(mock_folder):
+    folders = [str(mock_folder), os.environ.get("LD_LIBRARY_PATH")]
+    search_path = os.pathsep.join(filter(None, folders))
 
     def run(source, *, needs=(), runner=passes):
         present = {found.version[0] for found in nvrtc.installed()}
@@ -300,3 +307,44 @@ def test_an_export_to_the_host_is_a_marked_copy_of_any_type(on_mock):
         test_an_export_to_the_host(fr.Device("cuda"))
         """
     )
+
+
+def test_each_submission_gets_its_own_print_log(on_mock):
+    printed = on_mock(
+        r"""
+        from ferrule import ir
+        dev = fr.Device("cuda")
+        x = u32(dev, [0])
+        say = ir.Program([], (1, 1, 1), [ir.Print("first\n"), ir.Print("second\n")])
+        pinned = mock.pinned_allocations
+        run(dev, bump, [x], 1).wait()
+        assert (mock.pinned_allocations, mock.longest_read) == (pinned, 0)
+
+        mock.pin_error = 2
+        with pytest.raises(fr.OutOfMemoryError, match="print log"):
+            run(dev, say, [], 1).wait()
+        mock.pin_error, mock.stalled, mock.print_words = 0, 1, 1
+        for mock.print_format in 0, 1, 0:
+            run(dev, say, [], 1)
+        mock.stalled = 0
+        dev.synchronize()
+
+        mock.print_format, mock.launch_error = 1, 1
+        with pytest.raises(fr.DispatchError):
+            run(dev, say, [], 1).wait()
+        mock.print_format, mock.launch_error = 2, 0  # the kernel has no such format
+        run(dev, say, [], 1).wait()
+        assert mock.pinned_allocations == pinned + 3
+        """
+    )
+    *lines, notice = printed.splitlines()
+    assert lines == ["first", "second", "first", "second"]
+    assert notice.startswith("ferrule: a kernel overwrote the print log")
+
+
+def test_transfers_of_rows(mock_folder, tmp_path):
+    csrc, program = HERE.parents[1] / "csrc", tmp_path / "transfers"
+    sources = [HERE / "cuda_transfers.cpp", csrc / "cuda/transfer.cpp", csrc / "cuda/driver.cpp"]
+    command = ["c++", "-std=c++20", f"-I{csrc}", f"-I{HERE.parent / 'native'}", *sources]
+    subprocess.run([*command, mock_folder / "libcuda.so.1", "-ldl", "-o", program], check=True)
+    subprocess.run([program], env=os.environ | {"LD_LIBRARY_PATH": str(mock_folder)}, check=True)
