@@ -75,6 +75,40 @@ PrintFormat to_format(nb::handle format) {
   return converted;
 }
 
+// These three read the records of ferrule/_compile/emit/debug/tables.py.
+
+DebugArray to_debug_array(nb::handle array) {
+  DebugArray converted{.name = to_text(array.attr("name")),
+                       .space = DebugArray::Space(field<uint8_t>(array, "space")),
+                       .itemsize = field<uint32_t>(array, "itemsize"),
+                       .is_written = field<bool>(array, "is_written"),
+                       .slot = field<uint32_t>(array, "slot"),
+                       .word = field<uint32_t>(array, "word"),
+                       .extents = {}};
+  for (nb::handle extent : array.attr("extents")) {
+    converted.extents.push_back(nb::cast<uint64_t>(extent));
+  }
+  return converted;
+}
+
+DebugSite to_debug_site(nb::handle site) {
+  return {.kind = DebugSite::Kind(field<uint8_t>(site, "kind")),
+          .location = to_text(site.attr("location")),
+          .array = field<uint32_t>(site, "array"),
+          .width = field<uint32_t>(site, "width"),
+          .dtype = DType(field<uint8_t>(site.attr("dtype"), "_tag")),
+          .variable = to_text(site.attr("variable"))};
+}
+
+std::shared_ptr<const DebugInfo> to_debug_info(nb::handle info) {
+  if (info.is_none()) return nullptr;
+  auto converted = std::make_shared<DebugInfo>();
+  for (nb::handle array : info.attr("arrays")) converted->arrays.push_back(to_debug_array(array));
+  for (nb::handle site : info.attr("sites")) converted->sites.push_back(to_debug_site(site));
+  converted->saved_words = field<uint32_t>(info, "saved_words");
+  return converted;
+}
+
 Signature to_signature(nb::handle description, Origin origin) {
   Signature signature{.parameters = {},
                       .workgroup_size = field<Dim3>(description, "workgroup_size"),
@@ -86,7 +120,8 @@ Signature to_signature(nb::handle description, Origin origin) {
                       .wide_offsets = field<bool>(description, "wide_offsets"),
                       .shared_bytes = field<uint32_t>(description, "shared_bytes"),
                       .dynamic_shared = field<uint32_t>(description, "dynamic_shared"),
-                      .cost = uint32_t(std::min(field<double>(description, "cost"), 4e9))};
+                      .cost = uint32_t(std::min(field<double>(description, "cost"), 4e9)),
+                      .debug = to_debug_info(description.attr("debug"))};
   for (nb::handle parameter : description.attr("parameters")) {
     signature.parameters.push_back(to_parameter(parameter));
   }

@@ -164,6 +164,7 @@ class CpuBackend final : public Backend {
   Report finish(uint64_t serial) override {
     Slot& slot = slots_[serial % kMaxInFlight];
     Report report;
+    report.refusal = std::move(slot.report.finding);
     if (slot.report.fault.site) report.fault = slot.report.fault;
     if (slot.prints) report.prints = Report::Prints(*std::exchange(slot.prints, nullptr));
     return report;

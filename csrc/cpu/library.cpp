@@ -73,8 +73,8 @@ class TemporaryFile {
 
 Library::Library(std::string_view image, const std::string& entry_name) {
   handle = TemporaryFile().load(image);
-  entry = reinterpret_cast<Entry>(dlsym(handle, entry_name.c_str()));
-  if (!entry) {
+  symbol = dlsym(handle, entry_name.c_str());
+  if (!symbol) {
     dlclose(handle);
     fail(Errc::Compile, "the compiled kernel does not export ", entry_name);
   }

@@ -18,8 +18,14 @@ struct Library final : Executable {
   Library(std::string_view image, const std::string& entry_name);
   ~Library() override;
 
+  // A kernel that was compiled for a debug device has a debug::ThreadEntry instead.
+  template <class Function = Entry>
+  Function entry() const {
+    return reinterpret_cast<Function>(symbol);
+  }
+
   void* handle;
-  Entry entry;
+  void* symbol;
 };
 
 }  // namespace ferrule::cpu

@@ -2,14 +2,19 @@
 #pragma once
 
 #include "core/base/abi.h"
+#include "core/base/error.h"
 
 namespace ferrule::cpu {
 
 // `fr_main` gets a pointer to this, as the FrReport of kernels/cpu/abi.h. It starts zeroed, except
-// for `prints`. Add a field at the end of both structs, and read it in CpuBackend::finish.
+// for `prints`.
 struct KernelReport {
   Fault fault;
   PrintLog* prints;  // null unless the submission prints
+  // What the checker of a debug device found. Kernels do not see this field.
+  Failure finding;
+
+  bool has_failed() const { return fault.site || finding; }
 };
 
 }  // namespace ferrule::cpu

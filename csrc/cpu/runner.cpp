@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "cpu/debug/dispatch.h"
 #include "cpu/library.h"
 
 namespace ferrule::cpu {
@@ -49,7 +50,7 @@ inline Runner::Task Runner::plan(const Submission& submission, const Command& co
 inline void Runner::run_part(const Task& task, uint64_t first, uint64_t end) const {
   if (task.command->kind == Kind::Dispatch) {
     const auto& library = *static_cast<const Library*>(task.command->pipeline->executable);
-    return library.entry(task.block, first, end, report_);
+    return library.entry()(task.block, first, end, report_);
   }
   const uint64_t from = first * kBlockBytes, to = end * kBlockBytes;
   if (task.command->kind == Kind::Copy) {
@@ -102,6 +103,10 @@ inline void Runner::run_level(const Submission& submission, std::span<const uint
     }
     const Task task = plan(submission, command);
     if (task.units == 0) continue;
+    if (command.pipeline && command.pipeline->signature.debug) [[unlikely]] {
+      debug::run_dispatch(*command.pipeline, task.block, *report_);
+      continue;
+    }
     if (level.size() == 1 && task.cost < kMinParallelCost) return run_part(task, 0, task.units);
     tasks_.push_back(task);
     if (tasks_.size() == kMaxTasks) run_tasks();

@@ -1,4 +1,5 @@
 // Runs a submission level by level: small levels on this thread, and the rest on the thread pool.
+// A debug device's dispatches also run on this thread, one at a time.
 #pragma once
 
 #include "core/seam/batch.h"

@@ -12,12 +12,17 @@ import pytest
 
 import ferrule as fr
 from ferrule import _dtypes, errors
+from ferrule._compile.emit.debug import tables
+from ferrule._compile.sources import KERNELS
 from ferrule._lang.kernel import Origin
 from ferrule.ir import _descriptor as d
 from ferrule.ir import _layout
 
 CSRC = Path(__file__).parents[2] / "csrc"
-HEADERS = ["core/base/dtype.h", "core/base/error.h", "core/seam/pipeline.h"]
+HEADERS = [
+    *("core/base/dtype.h", "core/base/error.h", "core/seam/pipeline.h"),
+    *("core/seam/debug_info.h", "cpu/debug/abi.h"),
+]
 
 
 @pytest.fixture
@@ -61,9 +66,12 @@ def test_enums_have_the_same_members_and_numbers(in_cpp):
         **{f"Packing::{camel_case(p.name.split('_')[0])}": p for p in _dtypes.Packing},
         **{f"Origin::{camel_case(origin.name)}": origin for origin in Origin},
         **{f"Site::Kind::{camel_case(kind.name)}": kind for kind in d.SiteKind},
+        **{f"DebugSite::Kind::{camel_case(kind.name)}": kind for kind in tables.Kind},
+        **{f"DebugArray::Space::{camel_case(space.name)}": space for space in tables.Space},
     }
     python["DType::Bool"] = python.pop("DType::BOOL")
     enums = "DType", "Errc", "Packing", "Origin", "Site::Kind"
+    enums += "DebugSite::Kind", "DebugArray::Space"
     assert in_cpp([member for enum in enums for member in enumerators(enum)]) == python
 
 
@@ -111,3 +119,21 @@ def test_the_core_writes_each_argument_where_a_generated_kernel_reads_it(in_cpp)
         "signature.words": lowered.words,
     }
     assert in_cpp(list(python), "\n".join(setup)) == python
+
+
+def test_a_debug_kernel_and_its_checker_lay_out_their_structs_alike(in_cpp, tmp_path):
+    structs = {
+        ("FrChecker", "CheckerAbi"): "access use fail block report group taints",
+        ("FrThread", "KernelThread"): "checker saved local_id number paused_at trips faulted "
+        "source_lane operand operand_taint",
+    }
+    assertions = []
+    for (in_kernel, in_checker), fields in structs.items():
+        forms = ["sizeof({})", *(f"__builtin_offsetof({{}}, {field})" for field in fields.split())]
+        numbers = in_cpp([form.format(f"cpu::debug::{in_checker}") for form in forms]).values()
+        for form, number in zip(forms, numbers, strict=True):
+            assertions.append(f'_Static_assert({form.format(in_kernel)} == {number}, "");')
+    includes = (f'#include "{KERNELS}/cpu/{name}.h"' for name in ("abi", "prelude", "debug"))
+    (tmp_path / "layout.c").write_text("\n".join([*includes, *assertions]))
+    command = ["cc", "-fsyntax-only", "-w", "-DFR_V=4", "-DFR_GANG=32", "layout.c"]
+    subprocess.run(command, cwd=tmp_path, check=True)

@@ -68,7 +68,9 @@ struct Report {
     uint64_t dropped = 0;
   };
 
-  Failure refusal = {};  // the driver refused part of the submission, but the device is usable
+  // The driver refused part of the submission, or a debug device refused what a kernel did. The
+  // device is still usable.
+  Failure refusal = {};
   std::optional<Fault> fault = {};  // the first check that failed
   Prints prints = {};               // empty unless Batch::prints
 };

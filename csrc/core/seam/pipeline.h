@@ -8,6 +8,7 @@
 
 #include "core/base/abi.h"
 #include "core/base/dtype.h"
+#include "core/seam/debug_info.h"
 #include "core/seam/predicate.h"
 
 namespace ferrule {
@@ -69,6 +70,8 @@ struct Signature {
   uint16_t shared_word = 0;               // where the dynamic sizes start in the argument block
   uint16_t words = 0;                     // the length of the argument block
   std::vector<PrintFormat> formats = {};  // one for each `print` in the kernel
+  // Null unless the kernel was compiled for a debug device, whose checker then runs it.
+  std::shared_ptr<const DebugInfo> debug = nullptr;
 
   // Sets each parameter's `word`, `shared_word` and `words`, by the layout in base/abi.h.
   void lay_out() {

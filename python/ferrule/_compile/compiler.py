@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from blake3 import blake3
 
@@ -20,6 +20,10 @@ from ferrule.ir import Program, lower_for_emit
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._predicates import Test, flatten
+
+if TYPE_CHECKING:
+    from ferrule._compile.emit.debug.plan import Plan
+    from ferrule._compile.emit.debug.tables import DebugInfo
 
 Subject = Program | NativeKernel
 
@@ -56,6 +60,7 @@ class Description:
     sites: tuple[d.Site, ...] = ()
     formats: tuple[d.Format, ...] = ()
     wide_offsets: bool = False
+    debug: DebugInfo | None = None  # for the checker of a debug device
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Compiler:
     def __init__(
         self, backend: str, target: str, driver_version: int = 0, *, debug: bool = False
     ) -> None:
+        """With `debug`, a `Program` is compiled for the checker. See `Traits.can_debug`."""
         self._debug = debug
         self._backend, self._target, self._driver_version = backend, target, driver_version
         self._images: dict[bytes, bytes] = {}  # by key: the cache in memory
@@ -102,7 +108,8 @@ class Compiler:
                 awaits=subject._cuda_awaits,
                 cooperative=subject._cooperative,
             )
-        kernel = lower_for_emit(subject)
+        plan = _debug_plan(subject) if self._debug else None
+        kernel = plan.kernel if plan else lower_for_emit(subject)
         shared = [array for array in kernel.arrays if array.space is d.Space.SHARED]
         return Description(
             key=self._key(subject),
@@ -121,12 +128,15 @@ class Compiler:
             sites=kernel.sites,
             formats=kernel.formats,
             wide_offsets=kernel.offset is i64,
+            debug=plan.info if plan else None,
         )
 
     def source(self, subject: Subject) -> str:
         """The text that the backend's compiler is given."""
         if isinstance(subject, NativeKernel):
             return self._toolchain.wrap(subject, self._native_text(subject))
+        if self._debug:
+            return self._toolchain.emit_debug(_debug_plan(subject))
         return self._toolchain.emit(lower_for_emit(subject))
 
     def build(self, subject: Subject) -> Binary:
@@ -165,7 +175,8 @@ class Compiler:
     def _key(self, subject: Subject) -> bytes:
         if isinstance(subject, Program):
             subject.validate()  # an invalid program may share its digest with a valid one
-            return blake3(subject.cache_digest(), key=self._environment).digest()
+            mode = b"debug" if self._debug else b""
+            return blake3(mode + subject.cache_digest(), key=self._environment).digest()
         types = tuple(
             (str(p.access), p.is_tensor, p.dtype.name, p.rank) for p in subject._parameters
         )
@@ -186,6 +197,12 @@ class Compiler:
                 f"pass {backend}= to run it on this device"
             )
         return kernel._sources[backend]
+
+
+def _debug_plan(program: Program) -> Plan:
+    from ferrule._compile.emit.debug.plan import Plan  # here, since few processes need it
+
+    return Plan(program)
 
 
 def _length_conditions(

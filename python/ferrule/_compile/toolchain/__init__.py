@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from ferrule._lang.kernel import NativeKernel
 from ferrule.ir._descriptor import KernelDescriptor
+
+if TYPE_CHECKING:
+    from ferrule._compile.emit.debug.plan import Plan
 
 
 class Toolchain(ABC):
@@ -28,6 +32,10 @@ class Toolchain(ABC):
     @abstractmethod
     def emit(self, kernel: KernelDescriptor) -> str:
         """The whole text to compile for a generated kernel."""
+
+    def emit_debug(self, plan: Plan) -> str:
+        """The same for a debug device. Only a backend with `Traits.can_debug` is asked."""
+        raise NotImplementedError
 
     def wrap(self, kernel: NativeKernel, source: str) -> str:
         """The whole text to compile for a native kernel."""

@@ -10,12 +10,15 @@ import sys
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ferrule._compile.toolchain import Toolchain
 from ferrule._lang.kernel import NativeKernel
 from ferrule.errors import UnavailableError
 from ferrule.ir._descriptor import ENTRY, KernelDescriptor
+
+if TYPE_CHECKING:
+    from ferrule._compile.emit.debug.plan import Plan
 
 
 class _Isa(NamedTuple):
@@ -33,7 +36,7 @@ ISAS = {
     "neon": _Isa(4, "-march=armv8-a", ("asimd",)),
 }
 _FLAGS = (
-    *("-x", "c", "-std=gnu11", "-O2", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"),
+    *("-x", "c", "-std=gnu11", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector"),
     *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
 )
@@ -148,6 +151,11 @@ class CpuToolchain(Toolchain):
 
         return cpu.emit(kernel, self._isa.width)
 
+    def emit_debug(self, plan: Plan) -> str:
+        from ferrule._compile.emit.debug import source
+
+        return source.emit(plan, self._isa.width)
+
     def wrap(self, kernel: NativeKernel, source: str) -> str:
         from ferrule._compile.emit import cpu
 
@@ -157,8 +165,10 @@ class CpuToolchain(Toolchain):
         return ENTRY
 
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
+        from ferrule._compile.emit.debug import UNOPTIMISED
         from ferrule._compile.toolchain import scratch
 
         contraction = f"-ffp-contract={'fast' if fast_math else 'off'}"
-        command = [*self._command, *_FLAGS, self._isa.flag, contraction, "-", "-lm"]
+        level = "-O0" if source.startswith(UNOPTIMISED) else "-O2"
+        command = [*self._command, *_FLAGS, level, self._isa.flag, contraction, "-", "-lm"]
         return scratch.build(command, source, entry)

@@ -1,0 +1,197 @@
+"""The ops' portable kernels have no race, no unwritten read and no bad index, and are right.
+
+They run as the CPU would run them, and again with a GPU's workgroups, tiles and wide loads. Metal
+runs those variants, and has no hardware test.
+"""
+
+import ast
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+import ops_reference as reference
+from ferrule import ops
+from ferrule._compile.compiler import Compiler
+from ferrule._compile.traits import TRAITS
+from ferrule.ir._walk import nodes
+from ops_reference import FORMATS, assert_close, exact, normal, result
+
+CPU = TRAITS["cpu"]
+GPU = dataclasses.replace(TRAITS["metal"], make_toolchain=CPU.make_toolchain, can_debug=True)
+
+
+def product(dev, rows, depth, format, *, activation=None, normed=False, adds=False, dtype="f32"):
+    columns = 37  # a whole tile and part of another
+    x, norm = normal(dev, (rows, depth), dtype), normal(dev, (depth,)) if normed else None
+    w, up = (normal(dev, (columns, depth), format, seed) for seed in (1, 2))
+    residual = normal(dev, (rows, columns)) if adds else None
+    xs = reference.rms_norm(exact(x), exact(norm), 1e-5) if normed else exact(x)
+    want = xs @ exact(w).T + (exact(residual) if adds else 0)
+
+    def record(cb, out):
+        if activation:
+            ops.gated_matmul(cb, x, w, up, out, activation=activation, norm=norm)
+        else:
+            ops.matmul(cb, x, w, out, norm=norm, residual=residual)
+
+    if activation:
+        want = reference.activate(want, activation) * (xs @ exact(up).T)
+    assert_close(result(dev, record, (rows, columns)), want)
+
+
+def products(dev):
+    for format in FORMATS:
+        for rows in 2, 35:
+            product(dev, rows, 96, format)
+    product(dev, 1, 8200, "f32")  # more than one run of a compensated sum
+    for rows in 3, 35:
+        product(dev, rows, 45, "f16", normed=True, adds=True, dtype="bf16")
+        product(dev, rows, 96, FORMATS[-1], normed=True, activation="silu")
+    product(dev, 1, 40, "f32", activation="gelu")
+
+
+def integer_products(dev):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in ((35, 45), (45, 37)))
+    scales = normal(dev, (37,))
+    got = result(
+        dev,
+        lambda cb, out: ops.gemm_i8_dequant(cb, dev.tensor(a), dev.tensor(b), out, 0.5, scales),
+        (35, 37),
+    )
+    assert_close(got, (a.astype(np.int64) @ b) * 0.5 * exact(scales))
+
+
+def embedding(dev, format, width):
+    table, ids = normal(dev, (5, width), format), dev.tensor(np.int32([4, 0, 4]))
+    got = result(dev, lambda cb, out: ops.embedding(cb, ids, table, out), (3, width))
+    assert_close(got, exact(table)[[4, 0, 4]])
+
+
+def rows_of(dev, width):
+    x, weight = normal(dev, (3, width)), normal(dev, (width,))
+    got = result(dev, lambda cb, out: ops.softmax(cb, x, out), x.shape)
+    assert_close(got, reference.softmax(exact(x)))
+    x[2].write(x[2].numpy() * 1e30)  # its squares overflow, so the row is summed again
+    got = result(dev, lambda cb, out: ops.rms_norm(cb, x, weight, out), x.shape)
+    assert_close(got, reference.rms_norm(exact(x), exact(weight), 1e-5))
+
+
+def rows(dev):
+    for format in FORMATS:
+        embedding(dev, format, 288)
+    embedding(dev, "f32", 5)
+    for width in 5, 100, 9000:
+        rows_of(dev, width)
+
+
+def elementwise(dev):
+    a, b, bias = normal(dev, (3, 101)), normal(dev, (3, 101), "bf16"), normal(dev, (101,))
+    x, y = exact(a), exact(b)
+
+    def check(op, *inputs, want, dtype=fr.f32, **options):
+        got = result(dev, lambda cb, out: op(cb, *inputs, out, **options), a.shape, dtype)
+        assert_close(got, want, dtype)
+
+    check(ops.add, a, bias, want=x + exact(bias))
+    check(ops.cast, a, want=x, dtype=fr.f16)
+    check(ops.silu_mul, a, b, want=reference.activate(x, "silu") * y)
+    check(ops.gelu_mul, a, b, want=reference.activate(x, "gelu_tanh") * y, approximate=True)
+    with dev.command_buffer() as cb:
+        ops.mul(cb, a, b, a)
+    assert_close(exact(a), x * y)
+
+
+def sampling(dev):
+    for width in 5, 40_000:
+        logits, tokens = normal(dev, (2, width)), dev.zeros(4, fr.i32)
+        peaked = dev.tensor(logits.numpy() * 1e6)
+        with dev.command_buffer() as cb:
+            ops.argmax(cb, logits, tokens)
+            ops.sample(cb, peaked, tokens, 2, seed=1)
+        assert tokens.numpy().tolist() == 2 * exact(logits).argmax(-1).tolist()
+
+
+def positions(dev):
+    qkv, cos, sin = normal(dev, (3, 4, 70)), normal(dev, (9, 35)), normal(dev, (9, 35), seed=1)
+    turned = reference.rope(exact(qkv), exact(cos)[2:5], exact(sin)[2:5])
+    got = result(dev, lambda cb, out: ops.rope(cb, qkv, cos, sin, out, 2), qkv.shape)
+    assert_close(got, turned)
+
+    keys, values = dev.zeros((1, 9, 70)), dev.zeros((1, 9, 70))
+    got = result(
+        dev, lambda cb, q: ops.rope_kv_store(cb, qkv, cos, sin, q, keys, values, 2), (3, 2, 70)
+    )
+    assert_close(got, turned[:, :2])
+    k, v = normal(dev, (2, 1, 70)), normal(dev, (2, 1, 70), seed=1)
+    with dev.command_buffer() as cb:
+        ops.kv_store(cb, k, v, keys, values, 5)
+    assert_close(exact(keys)[0, 2:7], np.concatenate([turned[:, 2], exact(k)[:, 0]]))
+    assert_close(exact(values)[0, 2:7], np.concatenate([exact(qkv)[:, 3], exact(v)[:, 0]]))
+
+
+def attend(dev, rows, dim, capacity, position, format):
+    q, out = normal(dev, (rows, 4, dim)), dev.empty((rows, 4, dim))
+    keys, values = (normal(dev, (2, capacity, dim), format, seed) for seed in (1, 2))
+    cb = dev.command_buffer()
+    ops.attention(cb, q, keys, values, out, fr.Param("position"))
+    cb.capture().replay(position=position).wait()
+    assert_close(exact(out), reference.attention(exact(q), exact(keys), exact(values), position))
+
+
+def attention(dev):
+    for dim, format in (1, "f32"), (6, "f16"), (64, "bf16"), (200, "f32"):
+        for capacity, position in (40, 0), (512, 511), (1100, 3), (1100, 1099):  # 1100 is split
+            attend(dev, 1, dim, capacity, position, format)
+        for rows, position in (2, 0), (70, 0), (3, 600):
+            attend(dev, rows, dim, 700, position, format)
+
+
+def kernel_lines():
+    """In the ops' source: each kernel's lines, and each line of a kernel or helper that stores."""
+    kernels, stores = {}, set()
+    for path in Path(ops.__file__).parent.glob("*.py"):
+        for function in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if not isinstance(function, ast.FunctionDef) or not function.decorator_list:
+                continue
+            annotations = [ast.unparse(a.annotation) for a in function.args.args if a.annotation]
+            if any(text.startswith(("In[", "Out[", "InOut[")) for text in annotations):
+                lines = range(function.lineno, function.end_lineno + 1)
+                kernels[path.name, function.name] = {(path.name, line) for line in lines}
+            elif ast.unparse(function.decorator_list[0]) != "func":
+                continue
+            stores |= {
+                (path.name, node.lineno)
+                for node in ast.walk(function)
+                if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+            }
+    return kernels, stores
+
+
+@pytest.mark.slow
+def test_every_portable_kernel(monkeypatch, subtests):
+    compiled, describe = set(), Compiler.describe
+
+    def spy(compiler, program):
+        places = (getattr(node, "location", None) for node in nodes(program.entry))
+        compiled.update((Path(place.file).name, place.line) for place in places if place)
+        return describe(compiler, program)
+
+    monkeypatch.setattr(Compiler, "describe", spy)
+    monkeypatch.setenv("FERRULE_TUNED", "0")
+    families = products, integer_products, rows, elementwise, sampling, positions, attention
+    for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
+        monkeypatch.setitem(TRAITS, "cpu", traits)
+        with fr.Device("cpu", debug=True) as dev:
+            dev._limits = dataclasses.replace(dev.limits, compute_units=units)
+            for family in families:
+                with subtests.test(f"{family.__name__} as on a {name}"):
+                    family(dev)
+
+    kernels, stores = kernel_lines()
+    assert len(kernels) > 15
+    assert [name for name, lines in kernels.items() if not lines & compiled] == []
+    assert stores - compiled == set()
