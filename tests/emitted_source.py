@@ -178,7 +178,8 @@ def _op_kernels(compiler, dispatches):
     names, lines = {}, []
     for kernel, args, grid, options in dispatches:
         if isinstance(kernel, fr.Kernel):
-            subject, identity = kernel.program, kernel.program.cache_digest().hex()
+            subject = kernel._for_dtypes([getattr(arg, "dtype", None) for arg in args]).program
+            identity = subject.cache_digest().hex()
         else:
             subject, described = kernel, compiler.describe(kernel)
             identity = f"group {described.workgroup_size} cost {described.cost}"

@@ -96,10 +96,10 @@ def test_threads_on_one_command_buffer_get_their_own_results(dev, monkeypatch, b
 def test_an_op_whose_last_kernel_fails_to_build_records_nothing(dev, monkeypatch):
     build = fr.Device._pipeline_id
 
-    def refuse_the_last(self, kernel):
+    def refuse_the_last(self, kernel, key):
         if kernel.__name__ in ("gate", "win"):
             raise fr.CompileError("the disk is full")
-        return build(self, kernel)
+        return build(self, kernel, key)
 
     monkeypatch.setattr(fr.Device, "_pipeline_id", refuse_the_last)
     with fr.Device(dev.backend) as fresh:

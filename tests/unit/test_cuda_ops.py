@@ -42,9 +42,9 @@ class CompilingImpostor(Impostor):
         compiler = CheckingCompiler(target, driver_version, self._compiled.compiler)
         self._compiled, self.built = Pipelines(compiler), set()
 
-    def _pipeline_id(self, kernel):
+    def _pipeline_id(self, kernel, key):
         self.built.add(kernel.__name__)
-        return super()._pipeline_id(kernel)
+        return super()._pipeline_id(kernel, key)
 
 
 def record_products(dev, cb):

@@ -9,7 +9,7 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In
-from ferrule._lang.kernel import NativeKernel, template
+from ferrule._lang.kernel import NativeKernel, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._checks import Checker
 from ferrule.ops._choice import DECODE, PREFILL
@@ -91,11 +91,11 @@ def attention(
     # Only the portable decode kernel has bounds checks. The others clamp the position to the cache,
     # so one more dispatch has to report a Param that is out of range.
     if isinstance(position, Param) and (is_prefill or isinstance(attend.kernel, NativeKernel)):
-        kernel = _attention_position(cache=k_cache.dtype)
-        dispatches.append(ThreadDispatch(kernel, [problem.cache_positions(), position], rows))
+        args = [problem.cache_positions(), position]
+        dispatches.append(ThreadDispatch(_attention_position, args, rows))
     record_together(cb, dispatches)
 
 
-@template()
+@op_kernel()
 def _attention_position(cache: In[Any], position: i32) -> None:
     assert_in_bounds(cache[position + fr.global_id()])

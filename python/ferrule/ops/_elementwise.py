@@ -6,7 +6,7 @@ from ferrule._core import CommandBuffer
 from ferrule._dtypes import ALL, bool_, f32, is_float
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import Origin, template
+from ferrule._lang.kernel import Origin, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._checks import FLOATS, Checker
 from ferrule.ops._dispatches import ThreadDispatch
@@ -66,7 +66,7 @@ def cast(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
     """
     check = Checker("cast", cb)
     check.output("out", out, check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
-    cb.dispatch(_cast(x=x.dtype, out=out.dtype), [x, out], out.size)
+    cb.dispatch(_cast, [x, out], out.size)
 
 
 def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
@@ -110,7 +110,7 @@ def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -
     if tail != shape[len(shape) - len(tail) :]:
         raise check.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
     check.output("out", out, shape, dtypes, in_place=["a", "b"])
-    kernel = _binary(a=a.dtype, b=b.dtype, out=out.dtype, op=op, repeats=b.size != a.size)
+    kernel = _binary.specialize(op=op, repeats=b.size != a.size)
     cb.dispatch(kernel, [a, b, out], out.size)
 
 
@@ -125,24 +125,24 @@ def _gating(
 
 
 def plan_gating(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> ThreadDispatch:
-    kernel = _gate(gate=gate.dtype, up=up.dtype, out=out.dtype, activation=activation)
+    kernel = _gate.specialize(activation=activation)
     return ThreadDispatch(kernel, [gate, up, out], out.size)
 
 
-@template(Origin.ELEMENTWISE_OP)
+@op_kernel(Origin.ELEMENTWISE_OP)
 def _binary(a: In[Any], b: In[Any], out: Out[Any], *, op: str, repeats: bool) -> None:
     i = fr.global_id()
     other = b[i % len(b) if repeats else i]
     out[i] = a[i] + other if op == "add" else a[i] * other
 
 
-@template(Origin.ELEMENTWISE_OP)
+@op_kernel(Origin.ELEMENTWISE_OP)
 def _cast(x: In[Any], out: Out[Any]) -> None:
     i = fr.global_id()
     out[i] = x[i]
 
 
-@template(Origin.ELEMENTWISE_OP)
+@op_kernel(Origin.ELEMENTWISE_OP)
 def _gate(gate: In[Any], up: In[Any], out: Out[Any], *, activation: str) -> None:
     i = fr.global_id()
     out[i] = activate(gate[i], activation) * f32(up[i])

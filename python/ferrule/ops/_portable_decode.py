@@ -15,7 +15,7 @@ from typing import Any, Literal
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, template
+from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, head_load_width, load_f32
@@ -44,8 +44,7 @@ def count_splits(q: Tensor, cache: Tensor) -> int:
 def decode(p: AttentionProblem) -> GroupDispatch:
     _, heads, dim = p.q.shape
     width, team_size, workgroup_size = _layout(p.q)
-    kernel = _decode(
-        **p.portable_dtypes(),
+    kernel = _decode.specialize(
         dim=dim,
         width=width,
         team_size=team_size,
@@ -58,7 +57,7 @@ def decode(p: AttentionProblem) -> GroupDispatch:
 
 def merge_partials(partials: Tensor, out: Tensor) -> GroupDispatch:
     _, heads, dim = out.shape
-    return GroupDispatch(_merge(out=out.dtype), [partials, out], (heads, ceil_div(dim, 32)))
+    return GroupDispatch(_merge, [partials, out], (heads, ceil_div(dim, 32)))
 
 
 def _layout(q: Tensor) -> tuple[int, int, int]:
@@ -71,7 +70,7 @@ def _layout(q: Tensor) -> tuple[int, int, int]:
     return width, team_size, min(32 * team_size, 512)  # at most 32 teams
 
 
-@template()
+@op_kernel()
 def _decode(
     q: In[Any],
     keys: In[Any],
@@ -257,7 +256,7 @@ def _write_output(
         out[partial + dim], out[partial + dim + 1] = group_max, weight_sum
 
 
-@template(checked=False, workgroup_size=32)
+@op_kernel(checked=False, workgroup_size=32)
 def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
     """Combines the partials in `shares`, for 32 elements (grid axis 1) of one head (grid axis 0).
 

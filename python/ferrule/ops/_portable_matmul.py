@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ferrule._dtypes import f32, i8, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, template
+from ferrule._lang.kernel import func, op_kernel
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
@@ -20,15 +20,12 @@ _STRIP, _STRIPS, _DEPTH = 8, 4, 32
 _ROWS, _THREADS = _STRIP * _STRIPS, 32 * _STRIPS
 _PITCH = 33  # of a transposed tile in shared memory: 32, and 1 of padding against bank conflicts
 _MATVEC_SIMD_GROUPS = 4  # in a workgroup
-_MATVEC_ARRAYS = ("x", "data", "scales", "up_data", "up_scales", "norm", "residual", "out")
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch:
     (rows, depth), columns, traits = p.x.shape, p.w.shape[0], p.x.device._traits
     outputs = traits.matvec_rows_per_simd_group if p.up is None else 1
-    arrays = p.matvec_arrays()
-    kernel = _matvec(
-        **{name: t.dtype for name, t in zip(_MATVEC_ARRAYS, arrays, strict=True)},
+    kernel = _matvec.specialize(
         format=p.w.format,
         normed=p.norm is not None,
         activation=p.activation,
@@ -37,30 +34,21 @@ def matvec(p: MatmulProblem) -> GroupDispatch:
         outputs=outputs,
     )
     groups = ceil_div(columns, _MATVEC_SIMD_GROUPS * outputs), rows
-    return GroupDispatch(kernel, [*arrays, columns, depth, p.eps], groups)
+    return GroupDispatch(kernel, [*p.matvec_arrays(), columns, depth, p.eps], groups)
 
 
 def matmul(p: MatmulProblem) -> GroupDispatch:
-    x, data, scales, residual, out = arrays = p.matmul_arrays()
-    kernel = _matmul(
-        x=x.dtype,
-        data=data.dtype,
-        scales=scales.dtype,
-        residual=residual.dtype,
-        out=out.dtype,
-        format=p.w.format,
-        adds=p.residual is not None,
-    )
-    return GroupDispatch(kernel, arrays, _tiles(*out.shape))
+    kernel = _matmul.specialize(format=p.w.format, adds=p.residual is not None)
+    return GroupDispatch(kernel, p.matmul_arrays(), _tiles(*p.out.shape))
 
 
 def gemm_i8(p: IntMatmulProblem) -> GroupDispatch:
-    return GroupDispatch(_gemm_i8(out=p.out.dtype), list(p), _tiles(*p.out.shape))
+    return GroupDispatch(_gemm_i8, list(p), _tiles(*p.out.shape))
 
 
 def transpose(source: Any, out: Any) -> GroupDispatch:
     rows, columns = source.shape
-    return GroupDispatch(_transpose(), [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
+    return GroupDispatch(_transpose, [source, out], ceil_div(rows, 32) * ceil_div(columns, 32))
 
 
 def _tiles(rows: int, columns: int) -> int:
@@ -82,7 +70,7 @@ def _accumulate(total: Any, xs: Any, data: Any, scales: Any, index: Any, format:
     return fr.fma(dot, load_scale(scales, index, format), total)
 
 
-@template(checked=False, workgroup_size=32 * _MATVEC_SIMD_GROUPS)
+@op_kernel(checked=False, workgroup_size=32 * _MATVEC_SIMD_GROUPS)
 def _matvec(
     x: In[Any],
     data: In[Any],
@@ -190,7 +178,7 @@ def _tiled_product(sums: Any, x: Any, data: Any, scales: Any, columns: Any, form
                 sums[r], parts[r] = carry(sums[r], parts[r])
 
 
-@template(checked=False, workgroup_size=_THREADS)
+@op_kernel(checked=False, workgroup_size=_THREADS)
 def _matmul(
     x: In[Any, Literal[2]],
     data: In[Any],
@@ -211,7 +199,7 @@ def _matmul(
             out[row, column] = sums[r] + residual[row, column] if adds else sums[r]
 
 
-@template(checked=False, workgroup_size=_THREADS)
+@op_kernel(checked=False, workgroup_size=_THREADS)
 def _gemm_i8(
     a: In[i8, Literal[2]], b: In[i8], a_scale: In[f32], b_scale: In[f32], out: Out[Any, Literal[2]]
 ) -> None:
@@ -226,7 +214,7 @@ def _gemm_i8(
             out[row, column] = f32(sums[r]) * scale
 
 
-@template(checked=False, workgroup_size=_THREADS)
+@op_kernel(checked=False, workgroup_size=_THREADS)
 def _transpose(source: In[i8, Literal[2]], out: Out[i8, Literal[2]]) -> None:
     rows, columns = source.shape
     top, left = _tile_origin(rows)

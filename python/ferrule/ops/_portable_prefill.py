@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, template
+from ferrule._lang.kernel import func, op_kernel
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import LOWEST, RUN, carry, head_load_width, load_f32
 from ferrule.ops._problems import AttentionProblem
@@ -20,8 +20,7 @@ from ferrule.ops._problems import AttentionProblem
 def prefill(p: AttentionProblem) -> GroupDispatch:
     rows, heads, dim = p.q.shape
     queries, tile_keys = p.q.device._traits.prefill_tile
-    kernel = _prefill(
-        **p.portable_dtypes(),
+    kernel = _prefill.specialize(
         dim=dim,
         width=head_load_width(p.q),
         tile_keys=tile_keys,
@@ -30,7 +29,7 @@ def prefill(p: AttentionProblem) -> GroupDispatch:
     return GroupDispatch(kernel, p.portable_args(), (ceil_div(rows, queries), heads))
 
 
-@template(checked=False)
+@op_kernel(checked=False)
 def _prefill(
     q: In[Any, Literal[3]],
     keys: In[Any],

@@ -10,7 +10,7 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, template
+from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._checks import Checker, Shape
 
@@ -40,7 +40,7 @@ def rope(
     rows, heads, dim = check.input("x", x, HEAD_AXES)
     _check_angles(check, cos, sin, position, rows, dim)
     check.output("out", out, x.shape)
-    cb.dispatch_groups(_rope(x=x.dtype, out=out.dtype), [x, cos, sin, out, position], (rows, heads))
+    cb.dispatch_groups(_rope, [x, cos, sin, out, position], (rows, heads))
 
 
 def kv_store(
@@ -69,8 +69,7 @@ def kv_store(
     check.input("v", v, k.shape)
     _, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
     check.input("k_cache", k_cache, (kv_heads, capacity, dim))
-    kernel = _kv_store(k=k.dtype, v=v.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
-    cb.dispatch_groups(kernel, [k, v, k_cache, v_cache, position], (rows, kv_heads))
+    cb.dispatch_groups(_kv_store, [k, v, k_cache, v_cache, position], (rows, kv_heads))
 
 
 def rope_kv_store(
@@ -109,8 +108,8 @@ def rope_kv_store(
     if all_heads < 2 * kv_heads:
         raise check.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
     check.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
-    kernel = _rope_kv_store(qkv=qkv.dtype, q=q.dtype, k_cache=k_cache.dtype, v_cache=v_cache.dtype)
-    cb.dispatch_groups(kernel, [qkv, cos, sin, q, k_cache, v_cache, position], (rows, all_heads))
+    args = [qkv, cos, sin, q, k_cache, v_cache, position]
+    cb.dispatch_groups(_rope_kv_store, args, (rows, all_heads))
 
 
 def _check_angles(
@@ -142,7 +141,7 @@ def _rotated(x: Any, cos: Any, sin: Any, position: Any, i: Any) -> Any:
     return a * c - b * s, b * c + a * s
 
 
-@template(workgroup_size=32)
+@op_kernel(workgroup_size=32)
 def _rope(
     x: In[Any, Literal[3]],
     cos: In[f32, Literal[2]],
@@ -155,7 +154,7 @@ def _rope(
         out[row, head, i], out[row, head, i + half] = _rotated(x, cos, sin, position, i)
 
 
-@template(workgroup_size=32)
+@op_kernel(workgroup_size=32)
 def _kv_store(
     k: In[Any, Literal[3]],
     v: In[Any, Literal[3]],
@@ -169,7 +168,7 @@ def _kv_store(
         v_cache[head, position + row, i] = v[row, head, i]
 
 
-@template(workgroup_size=32)
+@op_kernel(workgroup_size=32)
 def _rope_kv_store(
     qkv: In[Any, Literal[3]],
     cos: In[f32, Literal[2]],

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from ferrule._core import Param
-from ferrule._dtypes import DType
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._weights import Weights
 
@@ -81,8 +80,3 @@ class AttentionProblem(NamedTuple):
         """The arguments of both portable kernels. The last is the query heads per KV head."""
         arrays = [self.q, self.keys, self.values, self.out, self.cache_positions()]
         return [*arrays, self.position, self.scale, self.q.shape[1] // self.keys.shape[0]]
-
-    def portable_dtypes(self) -> dict[str, DType]:
-        """The type of each array in `portable_args`, by the name of its parameter."""
-        cached = dict.fromkeys(("keys", "values", "cache"), self.keys.dtype)
-        return {"q": self.q.dtype, "out": self.out.dtype, **cached}

@@ -6,7 +6,7 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import template
+from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
 from ferrule.ops._checks import IDS, Checker, as_rows
@@ -46,15 +46,7 @@ def embedding(
     rows, _ = check.output("out", out, "rows, width")
     check.input("out", out, (rows, width))
     check.span("start", start, rows, "ids", length)
-    kernel = _embedding(
-        ids=ids.dtype,
-        table=weights.data.dtype,
-        data=weights.data.dtype,
-        scales=weights.scales.dtype,
-        out=out.dtype,
-        format=weights.format,
-        workgroup_size=_group_size(out, width),
-    )
+    kernel = _embedding.specialize(format=weights.format, workgroup_size=_group_size(out, width))
     args = [ids, weights.data, weights.data, weights.scales, out, start]
     cb.dispatch_groups(kernel, args, rows if width else 0)
 
@@ -93,8 +85,7 @@ def rms_norm(
 
 def plan_rms_norm(x: Tensor, weight: Tensor, out: Tensor, eps: float | Param) -> GroupDispatch:
     rows, width = x.shape
-    size = _group_size(x, width)
-    kernel = _rms_norm(x=x.dtype, weight=weight.dtype, out=out.dtype, workgroup_size=size)
+    kernel = _rms_norm.specialize(workgroup_size=_group_size(x, width))
     return GroupDispatch(kernel, [x, weight, out, eps], rows)
 
 
@@ -115,7 +106,7 @@ def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
     check = Checker("softmax", cb)
     check.output("out", out, check.input("x", x, "..., width"))
     rows, width = as_rows(x).shape
-    kernel = _softmax(x=x.dtype, out=out.dtype, workgroup_size=_group_size(x, width))
+    kernel = _softmax.specialize(workgroup_size=_group_size(x, width))
     cb.dispatch_groups(kernel, [x, out, width], rows)
 
 
@@ -123,7 +114,7 @@ def _group_size(t: Tensor, width: int) -> int:
     return 32 if t.device._traits.serial_workgroups or width <= 256 else 256
 
 
-@template()
+@op_kernel()
 def _embedding(
     ids: In[Any],
     table: In[Any, Literal[2]],
@@ -142,7 +133,7 @@ def _embedding(
         out[row, i] = load_weight(data, scales, i32(token) * width + i, format)
 
 
-@template(checked=False)
+@op_kernel(checked=False)
 def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int) -> None:
     width = len(weight)
     row_start = fr.group_id() * width
@@ -156,7 +147,7 @@ def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup
         out[row_start + i] = x[row_start + i] * scale * weight[i]
 
 
-@template(checked=False)
+@op_kernel(checked=False)
 def _softmax(x: In[Any], out: Out[Any], width: i32, *, workgroup_size: int) -> None:
     row_start = fr.group_id() * width
     thread_max = LOWEST

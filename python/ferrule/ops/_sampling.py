@@ -15,7 +15,7 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32, i64, u64
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, template
+from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._checks import IDS, Checker
 from ferrule.ops._dispatches import GroupDispatch, ceil_div, record_together
@@ -110,8 +110,8 @@ def _pick(
     layouts = [((rows, parts), i64), ((rows if noisy else 0, parts), f32)]
     leaders, tops = scratch(cb, layouts, source=logits, result=out)
     noise = [start, temperature, seed] if noisy else [0, 0.0, 0]
-    lead = _lead(logits=logits.dtype, noisy=noisy, workgroup_size=size)
-    win = _win(out=out.dtype, noisy=noisy)
+    lead = _lead.specialize(noisy=noisy, workgroup_size=size)
+    win = _win.specialize(noisy=noisy)
     dispatches = [
         GroupDispatch(lead, [logits, leaders, tops, width, *noise], (rows, parts)),
         GroupDispatch(win, [leaders, tops, out, parts, start, noise[1]], rows),
@@ -157,7 +157,7 @@ def _gumbel(seed: u64, counter: i64) -> Any:
     return -fr.log(exponential)
 
 
-@template(checked=False)
+@op_kernel(checked=False)
 def _lead(
     logits: In[Any],
     leaders: Out[i64],
@@ -199,7 +199,7 @@ def _lead(
         leaders[row * parts + part] = leader
 
 
-@template(workgroup_size=32)
+@op_kernel(workgroup_size=32)
 def _win(
     leaders: In[i64],
     tops: In[f32],
