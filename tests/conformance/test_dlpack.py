@@ -134,10 +134,7 @@ def test_bf16_and_bool_cross(host):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.ones((3, 4), np.float32).T, "not contiguous"),
-        (np.arange(6, dtype=np.int32)[::2], "not contiguous"),
-        (np.arange(6, dtype=np.int32)[::-1], "not contiguous"),
-        (np.broadcast_to(np.float32(1), 4), "not contiguous"),
+        (np.arange(6, dtype=np.int32)[::-1], "backwards"),
         (np.ones(2), "no ferrule dtype"),
         (np.ones(2, ">f4"), "byte order"),
         (np.frombuffer(bytes(9), np.float32, offset=1), "multiple of 4"),

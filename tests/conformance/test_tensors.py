@@ -118,9 +118,7 @@ def test_views_share_memory(dev):
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (fr.BindError, "step 2", lambda t: t[::2]),
-        (fr.BindError, "not contiguous", lambda t: t[:, 1]),
-        (fr.BindError, "not contiguous", lambda t: t[1:3, :2]),
+        (fr.BindError, "step -2", lambda t: t[::-2]),
         (IndexError, "index 4", lambda t: t[4]),
         (IndexError, "3 indices", lambda t: t[0, 0, 0]),
         (TypeError, "integer or a slice", lambda t: t[1.0]),
