@@ -197,6 +197,66 @@ FR_INLINE bool fr_steps_by(vindex at, u32 lanes, int stride) {
     FR_FOR_LANES(l, lanes) for (int j = 0; j < n; ++j) p[at[l] + j] = x[j][l];              \
   }
 
+// A flat array over a view whose rows are contiguous
+//
+// `words` are the view's strides in the argument block, which its extents and their reciprocals
+// follow. `number` counts the view's elements in C order.
+
+typedef struct {
+  u32 offset;  // of the element
+  u32 count;   // how many elements its row has from there on
+} FrRowRest;
+
+// The count is 0 for a negative number, which an inactive lane may have.
+FR_INLINE FrRowRest fr_rest_of_row(const FrWord* words, int axes, u32 number) {
+  if (FR_RARELY((i32)number < 0)) return (FrRowRest){0, 0};
+  FrRowRest rest = {0, 0};
+  FR_UNROLL for (int axis = axes - 1; axis > 0; --axis) {
+    const FrWord* divisor = words + axes + 2 * (axis - 1);
+    const u32 extent = divisor[0], outer = number * (u64)(u32)divisor[1] >> (divisor[1] >> 32);
+    const u32 position = number - outer * extent;
+    if (axis == axes - 1) {
+      rest = (FrRowRest){position, extent - position};
+    } else {
+      rest.offset += position * (u32)words[axis];
+    }
+    number = outer;
+  }
+  rest.offset += number * (u32)words[0];
+  return rest;
+}
+
+// Removes from `lanes` those that lie in the same row as the first, and returns them. Lane l is
+// element `number + l`, and for these lanes it lies at `*offset + l`.
+FR_INLINE u32 fr_take_row(const FrWord* words, int axes, u32 number, u32* lanes, i64* offset) {
+  const u32 first = fr_first_lane(*lanes);
+  const FrRowRest rest = fr_rest_of_row(words, axes, number + first);
+  // An unchecked kernel's bad index may give a count of 0, and the loop must still end.
+  const u32 taken = *lanes & ((2u << (rest.count - 1 < FR_V ? rest.count - 1 : FR_V)) - 1) << first;
+  *lanes ^= taken;
+  *offset = (i64)rest.offset - first;
+  return taken;
+}
+
+// A load and a store whose lanes may lie in several rows: one masked access for each row.
+#define FR_ROWS(T, C, BITS)                                                                  \
+  FR_OUTLINE v##C fr_load_rows_##T(const T* p, const FrWord* words, int axes, u32 number,    \
+                                   u32 lanes) {                                              \
+    v##C x = {0};                                                                            \
+    for (i64 offset; lanes;) {                                                               \
+      const u32 row = fr_take_row(words, axes, number, &lanes, &offset);                     \
+      x = fr_select_##C(fr_lanes(row), fr_load_some_##T(p + offset, row), x);                \
+    }                                                                                        \
+    return x;                                                                                \
+  }                                                                                          \
+  FR_OUTLINE void fr_store_rows_##T(T* p, const FrWord* words, int axes, u32 number, v##C x, \
+                                    u32 lanes) {                                             \
+    for (i64 offset; lanes;) {                                                               \
+      const u32 row = fr_take_row(words, axes, number, &lanes, &offset);                     \
+      fr_store_some_##T(p + offset, x, row);                                                 \
+    }                                                                                        \
+  }
+
 // Runs that adjoin
 //
 // If each lane's run starts where that of the lane before ends, the runs form one block of memory.

@@ -84,8 +84,17 @@ class Addressing:
         places = []
         for step in range(1 if adjoin else width):
             at = (*subscripts[:-1], self._math("add", subscripts[-1], step))
-            places.append(d.Place(memory.array, self._strided(memory, at), length, checks, at))
+            offset, in_rows = self._strided(memory, at), self._in_rows(memory, at)
+            places.append(d.Place(memory.array, offset, length, checks, at, in_rows))
         return places
+
+    def _in_rows(self, memory: Memory, subscripts: Sequence[d.Operand]) -> d.InRows | None:
+        strides = memory.strides
+        assert strides
+        is_flat_in_rows = memory.rank == 1 < strides.axes and strides.contiguous_rows
+        if not is_flat_in_rows or self._offset is not i32:
+            return None
+        return d.InRows(self._math.convert(subscripts[0], u32), strides.axes, memory.word + 2)
 
     def _strided(self, memory: Memory, subscripts: Sequence[d.Operand]) -> d.Operand:
         """The offset of an element of a view: the sum of each axis's position times its stride."""

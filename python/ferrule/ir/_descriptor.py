@@ -198,6 +198,19 @@ class Check:
 
 
 @internal
+class InRows:
+    """Says that a place is element `number`, in C order, of a view whose rows are contiguous.
+
+    `Place.index` is right without this. But the CPU can move a gang's elements as whole vectors if
+    their numbers are consecutive, and a test of the first shows that they lie in one row.
+    """
+
+    number: Operand  # a u32
+    axes: int
+    word: int  # where the view's strides start in the argument block
+
+
+@internal
 class Place:
     """The element that a step accesses: `array[index]`. This is not a step itself."""
 
@@ -206,6 +219,11 @@ class Place:
     length: Operand  # the array's total number of elements; gaps between them do not count
     checks: tuple[Check, ...]  # earlier steps, all of which must have passed for the access to run
     subscripts: tuple[Operand, ...] = ()  # the indices as the program gave them, for messages
+    in_rows: InRows | None = None
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (self.index, self.in_rows.number) if self.in_rows else (self.index,)
 
 
 @internal
@@ -391,9 +409,9 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
         case Set(a, b) | Check(_, a, b):
             return a, b
         case Read(_, place) | Prefetch(place):
-            return (place.index,)
+            return place.inputs
         case Write(place, operands) | Atomic(_, _, place, operands):
-            return place.index, *operands
+            return *place.inputs, *operands
         case Forever() | Jump() | Sync():
             return ()
         case _:

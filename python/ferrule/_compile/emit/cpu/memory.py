@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 from ferrule._compile.emit.cpu import names
@@ -13,6 +14,7 @@ from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import carrier, unsigned
 
 _CACHE_LINE = 64
+_PartAccess = Callable[[str, int], str]
 
 
 class _Pattern(Enum):
@@ -20,6 +22,7 @@ class _Pattern(Enum):
 
     SAME = auto()  # every lane has the same element
     CONSECUTIVE = auto()  # each lane's element follows that of the lane before
+    IN_ROWS = auto()  # as CONSECUTIVE, except where a row of a strided view ends
     SCATTERED = auto()  # each lane has an element of its own, anywhere
     RUNS = auto()  # each lane has several consecutive elements, starting anywhere
 
@@ -40,6 +43,8 @@ class Memory:
             return _Pattern.SAME
         if self._values.is_contiguous(place.index):
             return _Pattern.CONSECUTIVE
+        if place.in_rows and self._values.is_contiguous(place.in_rows.number):
+            return _Pattern.IN_ROWS
         return _Pattern.RUNS if count > 1 else _Pattern.SCATTERED
 
     # Loads
@@ -49,6 +54,9 @@ class Memory:
         if pattern is _Pattern.RUNS:
             for part in self._plan.parts:
                 self._read_runs(step, part)
+            return
+        if pattern is _Pattern.IN_ROWS:
+            self._read_in_rows(step)
             return
         for j, result in enumerate(step.results):
             if not self._values.is_varying(result):
@@ -68,7 +76,11 @@ class Memory:
         if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
             elements = self._base_and_indices(place, j, part)
             return f"fr_gather_{kind}({elements}, {self._part_mask(place, part)})"
-        address = self._address(place, j, part)
+        return self._load_from(self._address(place, j, part), place, part)
+
+    def _load_from(self, address: str, place: d.Place, part: int) -> str:
+        """Loads one part's consecutive elements."""
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
         if self._masked:
             return f"fr_load_some_{kind}({address}, {self._part_mask(place, part)})"
         return f"fr_load_{kind}({address})"
@@ -79,6 +91,18 @@ class Memory:
         if not self._masked and self._pattern(place, 1) is _Pattern.CONSECUTIVE:
             return f"(vu32)fr_from_halves(*(const unaligned_u16*)({self._address(place, j, part)}))"
         return f"(vu32)fr_vhalf_to_float({self._load(place, j, part)})"
+
+    def _read_in_rows(self, step: d.Read) -> None:
+        place, (result,) = step.place, step.results
+
+        def in_one_row(address: str, part: int) -> str:
+            return f"{self._lanes.part(result, part)} = {self._load_from(address, place, part)}"
+
+        def across_rows(view: str, part: int) -> str:
+            load = f"fr_load_rows_{place.array.storage}({view}, {self._part_mask(place, part)})"
+            return f"{self._lanes.part(result, part)} = {load}"
+
+        self._access_in_rows(place, in_one_row, across_rows)
 
     def _read_runs(self, step: d.Read, part: int) -> None:
         place, n = step.place, len(step.results)
@@ -103,6 +127,9 @@ class Memory:
         if pattern is _Pattern.SAME:
             self._write_scalars(step)
             return
+        if pattern is _Pattern.IN_ROWS:
+            self._write_in_rows(step)
+            return
         for part in self._plan.parts:
             if pattern is _Pattern.RUNS:
                 self._write_runs(step, part)
@@ -123,10 +150,26 @@ class Memory:
         if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
             args = f"{self._base_and_indices(place, j, part)}, {self._lanes.part(value, part)}"
             return f"fr_scatter_{kind}({args}, {self._part_mask(place, part)})"
-        args = f"{self._address(place, j, part)}, {self._lanes.part(value, part)}"
+        return self._store_to(self._address(place, j, part), place, part, value)
+
+    def _store_to(self, address: str, place: d.Place, part: int, value: d.Operand) -> str:
+        """Stores one part's consecutive elements."""
+        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        args = f"{address}, {self._lanes.part(value, part)}"
         if self._masked:
             return f"fr_store_some_{kind}({args}, {self._part_mask(place, part)})"
         return f"fr_store_{kind}({args})"
+
+    def _write_in_rows(self, step: d.Write) -> None:
+        place, (value,) = step.place, step.values
+
+        def across_rows(view: str, part: int) -> str:
+            args = f"{view}, {self._lanes.part(value, part)}, {self._part_mask(place, part)}"
+            return f"fr_store_rows_{place.array.storage}({args})"
+
+        self._access_in_rows(
+            place, lambda at, part: self._store_to(at, place, part, value), across_rows
+        )
 
     def _write_runs(self, step: d.Write, part: int) -> None:
         place, n = step.place, len(step.values)
@@ -203,6 +246,30 @@ class Memory:
             base = j * self._plan.gang + part * self._plan.width
             return f"{array} + {base}, {index} * FR_GANG + FR_IOTA"
         return f"{array} + {j}, {index}"
+
+    def _access_in_rows(
+        self, place: d.Place, in_one_row: _PartAccess, across_rows: _PartAccess
+    ) -> None:
+        """Prints both ways to make an `IN_ROWS` access, under the test that chooses one.
+
+        `in_one_row` gets a part's address, and `across_rows` the first arguments of FR_ROWS's calls.
+        """
+        assert place.in_rows
+        self._instantiate("FR_MEMORY", place.array.storage)
+        self._instantiate("FR_ROWS", place.array.storage)
+        code, array, width = self._code, self._array(place), self._plan.width
+        element = (
+            f"fr_block + {place.in_rows.word}, {place.in_rows.axes}, "
+            f"{self._lanes.operand(place.in_rows.number)}"
+        )
+        with code.braces():
+            code.line(f"const FrRowRest rest = fr_rest_of_row({element});")
+            with code.braces("if (FR_LIKELY(rest.count >= FR_GANG))"):
+                for part in self._plan.parts:
+                    code.line(f"{in_one_row(f'{array} + rest.offset + {part * width}', part)};")
+            with code.braces("else"):
+                for part in self._plan.parts:
+                    code.line(f"{across_rows(f'{array}, {element} + {part * width}', part)};")
 
     def _first_run(self, place: d.Place, part: int) -> str:
         return f"{self._array(place)} + {self._lanes.part(place.index, part)}[0]"
