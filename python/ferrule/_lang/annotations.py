@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 
         shape: tuple[Any, ...]
         size: Any
+        dtype: Any
 
         def __len__(self) -> int: ...
         def __getitem__(self, index: Any) -> Any: ...
