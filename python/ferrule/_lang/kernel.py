@@ -370,26 +370,6 @@ def op_kernel(
     )
 
 
-def template(
-    origin: Origin = Origin.OP, **options: Any
-) -> Callable[[Callable[..., None]], Callable[..., Kernel]]:
-    """Gives the `specialize` of an `op_kernel`, which here ignores the names that it lacks."""
-
-    def define(function: Callable[..., None]) -> Callable[..., Kernel]:
-        generic = op_kernel(origin, **options)(function)
-
-        @functools.lru_cache(maxsize=None, typed=True)
-        def specialize(**given: Hashable) -> Kernel:
-            assert generic._choices
-            definition = generic._choices.definition
-            known = (*definition.generic, *definition.constants, *DEFAULTS)
-            return generic.specialize(**{name: given[name] for name in known if name in given})
-
-        return specialize
-
-    return define
-
-
 class NativeKernel(_Dispatchable):
     """A kernel from hand-written MSL, CUDA C++ or C, which is dispatched like any other.
 
