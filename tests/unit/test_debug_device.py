@@ -3,6 +3,7 @@
 A comment such as `# 1` marks a line that the error must quote, and gives its place in the error.
 """
 
+import itertools
 import linecache
 import re
 import time
@@ -323,6 +324,48 @@ def follow(links: fr.InOut[fr.i32], out: fr.Out[fr.f32]):
 def test_a_race_is_blamed_for_the_bad_index_that_it_causes(dev):
     message = failure(dev, follow, np.full(4, -1, np.int32), floats(4), threads=4)
     assert_reports(message, "thread 1 read links[2] and thread 2 wrote links[2]")
+
+
+IDLE, READ, WRITE, ATOMIC = range(4)
+
+
+@fr.kernel(workgroup_size=64)
+def scripted(script: fr.In[fr.i32, Literal[3]], x: fr.InOut[fr.i32]):
+    """Does `script[epoch, step, thread]` to `x[0]`. The SIMD operation interleaves the threads."""
+    for epoch in range(script.shape[0]):
+        for step in range(script.shape[1]):
+            action, value = script[epoch, step, fr.global_id()], 0
+            if action == READ:
+                value = x[0]
+            elif action == WRITE:
+                x[0] = 1
+            elif action == ATOMIC:
+                fr.atomic_add(x, 0, 1)
+            _ = fr.simd_sum(value)
+        fr.barrier()
+
+
+def test_random_accesses_race_exactly_if_some_pair_does(dev):
+    rng, threads, verdicts = np.random.default_rng(0), [0, 1, 2, 40, 64, 65], []
+    for _ in range(1500):
+        script = np.zeros((3, 2, 128), np.int32)
+        active = rng.choice(threads, rng.integers(2, 4), replace=False)
+        for _ in range(rng.integers(2, 7)):
+            action = rng.choice([READ, WRITE, ATOMIC], p=[0.5, 0.15, 0.35])
+            script[rng.integers(3), rng.integers(2), rng.choice(active)] = action
+        accesses = [(e, t, script[e, s, t]) for e, s, t in np.argwhere(script != IDLE)]
+        races = {
+            frozenset((t, u))
+            for (e, t, a), (f, u, b) in itertools.combinations(accesses, 2)
+            if t != u and (a != b or a == WRITE) and (e == f or t // 64 != u // 64)
+        }
+        verdicts.append(bool(races))
+        if races:
+            message = failure(dev, scripted, script, np.zeros(1, np.int32), groups=2)
+            assert frozenset(map(int, re.findall(r"thread (\d+)", message))) in races
+        else:
+            run(dev, scripted, script, np.zeros(1, np.int32), groups=2)
+    assert 0.2 < np.mean(verdicts) < 0.8
 
 
 # Unwritten reads

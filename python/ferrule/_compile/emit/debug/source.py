@@ -2,7 +2,7 @@
 
 A pause returns to the checker, and leaves a label behind it. The function starts with a jump to the
 label at which it paused, so the values that must outlive a pause are fields of `saved`. Value `v3`
-has its taint, if it needs one, in `v3_taint`.
+has its taint, if it needs one, in `taint_v3`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import assert_never
 from ferrule._compile.emit.cutting import weight
 from ferrule._compile.emit.debug import UNOPTIMISED
 from ferrule._compile.emit.debug.plan import Access, Plan, Subject
-from ferrule._compile.emit.printer import ScalarPrinter, type_name
+from ferrule._compile.emit.printer import ScalarPrinter, type_name, value_name
 from ferrule._compile.emit.writer import Writer
 from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import DType, bool_, f32, i64
@@ -47,7 +47,7 @@ def _either(taints: Iterable[str]) -> str:
 
 
 def _bare_name(subject: Subject) -> str:
-    return f"ok{subject.site}" if isinstance(subject, d.Check) else f"v{subject.id}"
+    return f"ok{subject.site}" if isinstance(subject, d.Check) else value_name(subject)
 
 
 def _c_type(subject: Subject) -> str:
@@ -64,7 +64,7 @@ class _Thread(ScalarPrinter):
             for subject in plan.saved:
                 out.line(f"{_c_type(subject)} {_bare_name(subject)};")
                 if subject in plan.tainted:
-                    out.line(f"FrTaint {_bare_name(subject)}_taint;")
+                    out.line(f"FrTaint taint_{_bare_name(subject)};")
         fits = f"sizeof(struct FrSaved) <= {plan.info.saved_words} * sizeof(FrWord)"
         out.line(f'_Static_assert({fits}, "the checker allocates this much");')
         with out.braces("FR_THREAD_ENTRY"):
@@ -100,20 +100,25 @@ class _Thread(ScalarPrinter):
 
     # Values and their taints
 
-    def _name(self, subject: Subject) -> str:
-        return ("saved->" if subject in self._plan.saved else "") + _bare_name(subject)
+    def _name(self, subject: Subject, prefix: str = "") -> str:
+        return ("saved->" if subject in self._plan.saved else "") + prefix + _bare_name(subject)
+
+    def _taint_name(self, subject: Subject) -> str:
+        return self._name(subject, "taint_")
 
     def _define(self, subject: Subject, text: str, taint: str = _CLEAN) -> None:
         name, is_saved = self._name(subject), subject in self._plan.saved
         self._out.line(f"{'' if is_saved else _c_type(subject) + ' '}{name} = {text};")
         if subject in self._plan.tainted:
-            self._out.line(f"{'' if is_saved else 'FrTaint '}{name}_taint = {taint};")
+            self._out.line(
+                f"{'' if is_saved else 'FrTaint '}{self._taint_name(subject)} = {taint};"
+            )
 
     def _taint(self, step: d.Step, x: d.Operand) -> str:
         """The taint of an operand as `step` reads it."""
         if not isinstance(x, d.Value) or x not in self._plan.tainted:
             return _CLEAN
-        held, site = f"{self._name(x)}_taint", self._plan.variable_reads.get((step, x))
+        held, site = self._taint_name(x), self._plan.variable_reads.get((step, x))
         return f"fr_read_variable(thread, {site}, {held})" if site else held
 
     def _result_taint(self, step: d.Compute) -> str:
@@ -152,7 +157,7 @@ class _Thread(ScalarPrinter):
             case d.Set(variable, value):
                 out.line(f"{self._name(variable)} = {self.operand(value)};")
                 if variable in self._plan.tainted:
-                    out.line(f"{self._name(variable)}_taint = {self._taint(step, value)};")
+                    out.line(f"{self._taint_name(variable)} = {self._taint(step, value)};")
             case d.Check(site, index, limit):
                 if self._plan.keeps(step):
                     bounds = f"{self.operand(index)}, {self.operand(limit)}"
