@@ -79,7 +79,7 @@ class Expressions:
             return ir.Bitcast(dtype, value)
         if dtype not in NUMBERS or self.chance(0.12):
             return ir.Cast(dtype, self.any(level, depth - 1))
-        if self.chance(0.15):
+        if self.chance(0.3 if dtype is fr.f32 else 0.15):  # f32 has twice the unary operators
             unary = (Op.SQRT, Op.RSQRT, Op.FLOOR, Op.RINT) if dtype is fr.f32 else (Op.NOT,)
             return apply(pick((Op.NEG, Op.ABS, *unary)), *operands(dtype))
         if dtype is fr.f32 and self.chance(0.15):
