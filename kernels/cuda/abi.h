@@ -118,9 +118,15 @@ FR_INLINE void fr_report(const FrLaunch& launch, const FrFault<T>& fault) {
   record.index = fault.index;
   record.limit = fault.limit;
   if (WithThread) {
-    FR_GLOBAL_ID_AGAIN(record.thread[0], x)
-    FR_GLOBAL_ID_AGAIN(record.thread[1], y)
-    FR_GLOBAL_ID_AGAIN(record.thread[2], z)
+    // As a loop, this needs the registers of one axis and not of three.
+#pragma unroll 1
+    for (int axis = 0; axis < 3; ++axis) {
+      u64 id = 0;
+      if (axis == 0) FR_GLOBAL_ID_AGAIN(id, x)
+      if (axis == 1) FR_GLOBAL_ID_AGAIN(id, y)
+      if (axis == 2) FR_GLOBAL_ID_AGAIN(id, z)
+      record.thread[axis] = id;
+    }
     record.axes = launch.threads[2] > 1 ? 3 : launch.threads[1] > 1 ? 2 : 1;
   }
   record.site = fault.site;
