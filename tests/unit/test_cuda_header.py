@@ -37,9 +37,8 @@ GEOMETRY = {
     **{f"geometry.group[{i}]": f"blockDim{axis}" for i, axis in enumerate("XYZ")},
     "geometry.shared_bytes": "sharedMemBytes",
 }
-COPY_SIDE = {
-    **{"x": "XInBytes", "y": "Y", "type": "MemoryType"},
-    **{name: name.title() for name in ("host", "device", "array", "pitch")},
+COPY_SIDE = {"x": "XInBytes", "type": "MemoryType"} | {
+    name: name.title() for name in ("y", "host", "device", "array", "pitch")
 }
 FIELDS = {
     "NodeParams": GEOMETRY

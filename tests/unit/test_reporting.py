@@ -107,7 +107,8 @@ def test_each_backend_has_the_core_s_limits():
     sizes = [
         "FR_PRINT_CAPACITY == PrintLog::kCapacity",
         f"PrintLog::kMaxValues == {_formats.MAX_VALUES}",
-        "sizeof(FrFault) == sizeof(Fault) && sizeof(FrReport) == sizeof(cpu::KernelReport)",
+        "sizeof(FrFault) == sizeof(Fault)",
+        "offsetof(FrReport, prints) == offsetof(cpu::KernelReport, prints)",
         "offsetof(FrPrintLog, words) == offsetof(PrintLog, words)",
     ]
     types = kernel_source("cpu/abi.h").partition("#define FR_INLINE")[0]
