@@ -37,6 +37,7 @@ from ferrule._compile.emit.cpu import pieces
 from ferrule._compile.sources import KERNELS
 from ferrule.ops import _trial
 from impostor import Impostor
+from op_plans import intercepted
 from programs import generate, python_source
 
 # Each is a backend and a target. The CPU's three have 4, 8 and 16 lanes.
@@ -105,18 +106,13 @@ class _EveryTrialPassed(dict):
 
 
 def op_dispatches(backend, target):
-    """The (kernel, arguments, grid, options) that the ops record, tuned and then portable."""
+    """The dispatches that the ops plan, tuned and then portable."""
     dispatches = []
-
-    def spy(cb, kernel, args, grid, **options):
-        dispatches.append((kernel, list(args), grid, options))
 
     with (
         Impostor(backend, target, compute_units=16 if backend == "cpu" else 132) as dev,
         mock.patch.object(_trial, "verdicts", _EveryTrialPassed()),
-        mock.patch.multiple(
-            fr.CommandBuffer, dispatch=spy, dispatch_groups=spy, execute=lambda *_, **__: None
-        ),
+        intercepted(lambda cb, dispatch: dispatches.append(dispatch)),
     ):
         for tuned in "1", "0":
             with mock.patch.dict("os.environ", FERRULE_TUNED=tuned):
@@ -176,7 +172,7 @@ def _describe(argument):
 def _op_kernels(compiler, dispatches):
     """Each distinct kernel under a name of its own, and a line for each dispatch."""
     names, lines = {}, []
-    for kernel, args, grid, options in dispatches:
+    for kernel, args, grid, *shared in dispatches:
         if isinstance(kernel, fr.Kernel):
             subject = kernel._for_dtypes([getattr(arg, "dtype", None) for arg in args]).program
             identity = subject.cache_digest().hex()
@@ -184,7 +180,7 @@ def _op_kernels(compiler, dispatches):
             subject, described = kernel, compiler.describe(kernel)
             identity = f"group {described.workgroup_size} cost {described.cost}"
         name = names.setdefault(subject, f"op{len(names)}_{kernel.__name__}")
-        lines.append(f"{name} {identity} ({', '.join(map(_describe, args))}) {grid} {options}\n")
+        lines.append(f"{name} {identity} ({', '.join(map(_describe, args))}) {grid} {shared}\n")
     return {name: subject for subject, name in names.items()}, "".join(lines)
 
 

@@ -8,6 +8,8 @@ import ferrule as fr
 from ferrule._compile.sources import PACKAGE
 from ferrule._compile.traits import TRAITS
 from ferrule.ops import _choice
+from ferrule.ops._operands import Operands
+from ferrule.ops._plans import Plan
 from impostor import Impostor
 
 PLANNERS = {k: v for k, v in vars(_choice).items() if isinstance(v, _choice.Planners)}
@@ -66,13 +68,13 @@ def test_the_native_module_refuses_an_unknown_backend():
 
 
 @pytest.mark.parametrize("operation", PLANNERS)
-def test_each_operation_lists_every_backend_and_refuses_another(operation, monkeypatch):
+def test_each_operation_lists_every_backend_and_refuses_another(operation):
     planners = PLANNERS[operation]
     assert planners.tuned.keys() == TRAITS.keys()
-    for tuned in "1", "0":
-        monkeypatch.setenv("FERRULE_TUNED", tuned)
-        with pytest.raises(KeyError, match="tpu"):
-            planners.plan("tpu", None)
+    with Impostor("tpu", "") as dev:
+        for tuned in True, False:
+            with pytest.raises(KeyError, match="tpu"):
+                planners.tuned_on(Plan("op", dev, tuned, Operands([])))
 
 
 @pytest.mark.parametrize(

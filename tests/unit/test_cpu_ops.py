@@ -11,7 +11,7 @@ import pytest
 import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
-from ferrule.ops._dispatches import GroupDispatch
+from op_plans import intercepted, record
 from ops_reference import FORMATS, assert_close, exact, normal
 from programs import Case
 
@@ -24,27 +24,33 @@ def dispatches():
 
 
 @pytest.fixture
+def planned(monkeypatch):
+    """The dispatches that the ops plan during the test. None of them runs."""
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    found = []
+    with intercepted(lambda cb, dispatch: found.append(dispatch)):
+        yield found
+
+
+@pytest.fixture
 def dev(target, dispatches, monkeypatch):
     """A CPU device on which a tuned kernel is built for `target`, and runs as it is recorded."""
 
-    def run(dispatch, cb):
+    def run(cb, dispatch):
+        if not isinstance(dispatch.kernel, fr.NativeKernel):
+            return record(cb, dispatch)
         args = [
             arg.numpy() if isinstance(arg, fr.Tensor) else parameter.dtype.dtype.type(arg)
             for arg, parameter in zip(dispatch.args, dispatch.kernel._parameters, strict=True)
         ]
         args = [arg.ravel() if isinstance(arg, np.ndarray) else arg for arg in args]
-        results = target.run(Case(dispatch.kernel, args, (*dispatch.groups, 1), (1, 1, 1))).args
+        results = target.run(Case(dispatch.kernel, args, (*dispatch.grid, 1), (1, 1, 1))).args
         last = max(n for n, arg in enumerate(args) if isinstance(arg, np.ndarray))
         dispatch.args[last].reshape(-1).write(results[last])
         dispatches.append(dispatch)
 
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
-
-    def run_if_tuned(dispatch, cb, record=GroupDispatch.record):
-        (run if isinstance(dispatch.kernel, fr.NativeKernel) else record)(dispatch, cb)
-
-    monkeypatch.setattr(GroupDispatch, "record", run_if_tuned)
-    with fr.Device("cpu") as device:
+    with fr.Device("cpu") as device, intercepted(run):
         yield device
     assert dispatches
 
@@ -116,9 +122,9 @@ def test_gemm_i8_with_arms_dot_product(dev, target, dispatches):
 
 
 @extended(("avx512", "cooperlake"), ("avx2", "alderlake"))
-def test_x86s_dot_products_compile(dev, target, dispatches, monkeypatch):
+def test_x86s_dot_products_compile(target, planned):
     """These instructions are not emulated. The conformance suite runs any that the host has."""
-    monkeypatch.setattr(GroupDispatch, "record", lambda dispatch, cb: dispatches.append(dispatch))
+    dev = fr.Device("cpu")
     cb, x, out = dev.command_buffer(), dev.empty((8, 64), fr.bf16), dev.empty((8, 8))
     a, scale = dev.empty((8, 64), fr.i8), dev.empty(1)
     ops.gemm_i8_dequant(cb, a, a, out, scale, scale, transpose_b=True)
@@ -129,7 +135,7 @@ def test_x86s_dot_products_compile(dev, target, dispatches, monkeypatch):
         "avx512": ("vpdpbusd", "vpdpbusd", "vdpbf16ps"),
         "avx2": ("vpdpbusd", "vpmaddubsw", "vfmadd"),
     }
-    for dispatch, instruction in zip(dispatches, expected[target.isa], strict=True):
+    for dispatch, instruction in zip(planned, expected[target.isa], strict=True):
         assert instruction in target.disassemble(dispatch.kernel)
 
 
@@ -155,11 +161,11 @@ def test_attention_of_many_rows(dev, dim, format):
 
 
 @extended(("avx512", "skylake-avx512"))
-def test_prefill_compiles_for_avx512_on_any_x86(dev, target, dispatches, monkeypatch):
-    monkeypatch.setattr(GroupDispatch, "record", lambda dispatch, cb: dispatches.append(dispatch))
+def test_prefill_compiles_for_avx512_on_any_x86(target, planned):
+    dev = fr.Device("cpu")
     cb, q, cache = dev.command_buffer(), dev.empty((8, 1, 64)), dev.empty((1, 8, 64), fr.f16)
     ops.attention(cb, q, cache, cache, dev.empty(q.shape))
     ops.matmul(cb, q, cache[0], dev.empty((8, 1, 8)))
-    for dispatch in dispatches:
+    for dispatch in planned:
         lines = target.disassemble(dispatch.kernel).splitlines()
         assert any("vfmadd" in line and "zmm" in line for line in lines)

@@ -82,6 +82,21 @@ def record_the_rest(dev, cb):
         ops.attention(cb, q[:rows], keys, values, mixed[:rows], position)
 
 
+def record_views(dev, cb):
+    x, out, w = (
+        dev.empty((8, 2, 64))[:, 0],
+        dev.empty((8, 2, 64))[:, 0],
+        dev.empty((64, 64), fr.bf16),
+    )
+    for rows in 1, 8:
+        ops.matmul(cb, x[:rows], w.T, out[:rows], residual=out[:rows])
+    ops.gated_matmul(cb, x[:1], w.T, w.T, out[:1], norm=x[0])
+    ops.matmul(cb, x[:1], dev.empty((64, 128))[:, :64], out[:1])
+    qkv, window = dev.empty((2, 3, 2, 64)), dev.empty((2, 1024, 64))[:, :600]
+    for rows in 1, 2:
+        ops.attention(cb, qkv[:rows, 0], window, window, qkv[:rows, 1], fr.Param("position"))
+
+
 @pytest.mark.parametrize(
     ("target", "driver_version", "tuned"),
     [("sm_75", 0, set()), ("sm_80", 0, TUNED), ("sm_90a", 0, HOPPER), ("sm_90a", 12040, HOPPER)],
@@ -94,5 +109,6 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
         record_products(dev, cb)
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
+            record_views(dev, cb)
         cb.abandon()
     assert {name for name in dev.built if name.endswith(("mma", "streamed"))} == tuned

@@ -6,14 +6,16 @@ tensors that you provide, once the command buffer runs. These rules hold for all
 - "Floats" means a tensor of f32, f16 or bf16. The types may be mixed unless an op says otherwise.
   Arithmetic is f32, and a result is rounded once, when it is stored.
 - Every tensor belongs to the command buffer's device, and has at most 2^31 - 2^20 elements.
-- An output is writable and overlaps no input. The exceptions are `add`, `mul`, `cast`, `silu_mul`
-  and `gelu_mul`, which can work in place, and `matmul`'s `residual`.
+- Any tensor may be a strided view, whose gaps the op leaves alone.
+- An output is writable and shares no byte with an input. The exceptions are `add`, `mul`, `cast`,
+  `silu_mul` and `gelu_mul`, which can work in place, and `matmul`'s `residual`. In place means the
+  same address, shape and strides.
 - An op that breaks a rule raises `BindError`, and an argument of the wrong Python type raises
   `TypeError`. An op is recorded whole or not at all.
 - A position or a number may be a `Param`, whose value is given when the work is submitted. If such
   a position, or a token id, is out of range, the submission fails with `KernelError`.
 
-docs/ops.md gives their accuracy, their scratch memory and the kernels that they run.
+docs/ops.md gives their accuracy, their scratch memory, the cost of views and the kernels they run.
 
 Example:
     >>> x = dev.tensor([1.0, 2.0, 3.0])

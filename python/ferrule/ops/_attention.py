@@ -1,26 +1,28 @@
-"""Causal grouped-query attention over a KV cache: the op's checks, and its list of dispatches.
+"""Causal grouped-query attention over a KV cache: the op's checks, and its launches.
 
 One row of queries is a decode step, and more rows are a prefill. Each has kernels of its own.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
-from ferrule._lang.annotations import In
+from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import NativeKernel, op_kernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._checks import Checker
 from ferrule.ops._choice import DECODE, PREFILL
-from ferrule.ops._dispatches import Dispatch, ThreadDispatch, record_together
+from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
 from ferrule.ops._helpers import assert_in_bounds
+from ferrule.ops._operands import Scalar
+from ferrule.ops._packing import packed, packed_output
+from ferrule.ops._plans import Plan, planned
 from ferrule.ops._portable_decode import count_splits, merge_partials
 from ferrule.ops._positions import CACHE_AXES, HEAD_AXES
 from ferrule.ops._problems import AttentionProblem
-from ferrule.ops._scratch import scratch
 
 MAX_HEAD_DIM = 256
+_PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
 
 
 def attention(
@@ -62,7 +64,20 @@ def attention(
         >>> out.numpy()[:, 0].round(3).tolist()
         [[2.0, 0.0], [3.0, 1.0], [4.0, 4.0]]
     """
-    check = Checker("attention", cb)
+    _record_attention(cb, q, k_cache, v_cache, out, position, scale)
+
+
+@planned("attention")
+def _record_attention(
+    plan: Plan,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    position: Scalar,
+    scale: Scalar | None,
+) -> None:
+    check = plan.check
     rows, heads, dim = check.input("q", q, HEAD_AXES)
     kv_heads, capacity, _ = check.input("k_cache", k_cache, CACHE_AXES)
     check.input("k_cache", k_cache, (kv_heads, capacity, dim))
@@ -73,27 +88,62 @@ def attention(
         raise check.error(f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}")
     if not 1 <= dim <= MAX_HEAD_DIM:
         raise check.error(f"head_dim is {dim}; it must be 1 to {MAX_HEAD_DIM}")
-    scale = dim**-0.5 if scale is None else scale
-    check.number("scale", scale)
+    if scale is not None:
+        check.number("scale", scale)
     if not out.size:
         return
 
-    is_prefill = rows > 1
-    splits = 1 if is_prefill else count_splits(q, k_cache)
-    written = out
-    if splits > 1:
-        (written,) = scratch(cb, [((heads, splits, dim + 2), f32)], source=q, result=out)
-    problem = AttentionProblem(q, k_cache, v_cache, written, position, scale, splits)
-    attend = (PREFILL if is_prefill else DECODE).plan(check.device.backend, problem)
-    dispatches: list[Dispatch] = [attend]
-    if splits > 1:
-        dispatches.append(merge_partials(written, out))
+    factor = dim**-0.5 if scale is None else scale
+    problem = AttentionProblem(q, k_cache, v_cache, out, position, factor, splits=1)
+    if rows > 1:
+        plan.launch(PREFILL.choose(plan, problem))
+    elif (splits := count_splits(q, k_cache)) == 1:
+        _launch_decode(plan, problem)
+    else:
+        partials = plan.scratch((heads, splits, dim + 2), f32)
+        _launch_decode(plan, problem._replace(out=partials, splits=splits))
+        plan.launch(merge_partials(partials, out))
     # Only the portable decode kernel has bounds checks. The others clamp the position to the cache,
     # so one more dispatch has to report a Param that is out of range.
-    if isinstance(position, Param) and (is_prefill or isinstance(attend.kernel, NativeKernel)):
+    has_tuned = any(isinstance(dispatch.kernel, NativeKernel) for dispatch in plan.dispatches)
+    if position.is_param and (rows > 1 or has_tuned):
         args = [problem.cache_positions(), position]
-        dispatches.append(ThreadDispatch(_attention_position, args, rows))
-    record_together(cb, dispatches)
+        plan.launch(ThreadDispatch(_attention_position, args, rows))
+
+
+def _launch_decode(plan: Plan, p: AttentionProblem) -> None:
+    """The portable kernel takes any view. A tuned one is so much faster that it repays packing."""
+    if not DECODE.tuned_on(plan):
+        plan.launch(DECODE.portable(p))
+        return
+    with packed_output(plan, p.out) as out:
+        p = p._replace(q=packed(plan, p.q), out=out)
+        if not p.is_contiguous() and p.of_kv_head(0).is_contiguous():  # as in `cache[:, :n]`
+            parts = [p.of_kv_head(head) for head in range(len(p.keys))]
+        else:
+            keys, values = (_packed_cache(plan, cache, p.position) for cache in (p.keys, p.values))
+            parts = [p._replace(keys=keys, values=values)]
+        plan.launch(*(DECODE.choose(plan, part) for part in parts))
+
+
+def _packed_cache(plan: Plan, cache: Tensor, position: Scalar) -> Tensor:
+    """Like `packed`, but copies only the positions that the query sees."""
+    if cache.is_contiguous:
+        return cache
+    copy, (kv_heads, capacity, _) = plan.scratch(cache.shape, cache.dtype), cache.shape
+    groups = ceil_div(capacity, _PACKED_POSITIONS), kv_heads
+    plan.launch(GroupDispatch(_pack_cache, [cache, copy, position], groups))
+    return copy
+
+
+@op_kernel(checked=False, workgroup_size=32)
+def _pack_cache(cache: In[Any, Literal[3]], copy: Out[Any, Literal[3]], position: i32) -> None:
+    """Clamps the position as the decode kernels do, and so copies all that they read."""
+    (_, capacity, dim), head = cache.shape, fr.group_id(1)
+    first, last = fr.group_id(0) * _PACKED_POSITIONS, min(max(i32(position), 0), capacity - 1)
+    for at in range(first, min(first + _PACKED_POSITIONS, last + 1)):
+        for d in range(fr.local_id(), dim, 32):
+            copy[head, at, d] = cache[head, at, d]
 
 
 @op_kernel()

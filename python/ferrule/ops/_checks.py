@@ -1,4 +1,4 @@
-"""The checks of an op's arguments. An op makes all its checks before it records anything."""
+"""The checks of an op's arguments. A planner makes all its checks before its launches."""
 
 import math
 import numbers
@@ -6,12 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ferrule._core import CommandBuffer, Param
+import numpy as np
+
+from ferrule._core import Param
 from ferrule._dtypes import DType, bf16, f16, f32, i32, i64, u32, u64
 from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.device import Device
 from ferrule.errors import BindError
 from ferrule.ops._helpers import LOWEST
-from ferrule.ops._scratch import note_dependency
+from ferrule.ops._operands import Scalar, value_of
 
 FLOATS = (f32, f16, bf16)
 IDS = (i32, u32, i64, u64)
@@ -20,21 +23,19 @@ MAX_ELEMENTS = 2**31 - 2**20  # ops index with i32, and a strided loop may step 
 Shape: TypeAlias = tuple[int, ...]
 
 
-def as_rows(t: Tensor) -> Tensor:
-    """A 2-D view, in which all axes but the last are merged."""
-    *leading, width = t.shape
-    return Tensor(t.buffer, t.dtype, (math.prod(leading), width), t.offset)
-
-
 class Checker:
-    """Checks the arguments of one call to an op. Each error names the op and the argument."""
+    """Checks the arguments of one call to an op. Each error names the op and the argument.
 
-    def __init__(self, op: str, cb: CommandBuffer) -> None:
-        if not isinstance(cb, CommandBuffer):
-            raise TypeError(f"ops.{op} takes a CommandBuffer first, not {type(cb).__name__}")
-        self._op, self._cb = op, cb
+    Addresses and numbers differ between the calls that one plan serves. So the rules on those are
+    also noted, in `kept_apart` and `bounds`, for the plan to test at each call.
+    """
+
+    def __init__(self, op: str, device: Device) -> None:
+        self._op, self._device = op, device
         self._seen: dict[str, Tensor] = {}
-        self.device = cb.device
+        self.outputs: list[Tensor] = []
+        self.kept_apart: list[tuple[Tensor, Tensor, bool]] = []  # (output, other, may be in place)
+        self.bounds: list[tuple[Scalar, str, float, float]] = []  # (scalar, name, least, most)
 
     def error(self, message: str) -> BindError:
         return BindError(f"ops.{self._op}: {message}")
@@ -52,8 +53,9 @@ class Checker:
         "rows, width" is 2, and "..., width" is at least 1.
         """
         if not isinstance(t, Tensor):
-            raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {type(t).__name__}")
-        if t.device is not self.device:
+            kind = type(value_of(t)).__name__
+            raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {kind}")
+        if t.device is not self._device:
             raise self.error(f"{name} belongs to another device than the command buffer")
         if t.dtype not in dtypes:
             allowed = " or ".join(map(str, dtypes))
@@ -79,20 +81,27 @@ class Checker:
         """Checks a tensor that the op writes, as `input` does, and returns its shape.
 
         It may overlap no tensor checked so far, so check the inputs first. The exception is an
-        input named in `in_place`, if the two have the same memory and shape.
+        input named in `in_place`, if the two have the same elements in the same places.
         """
         others = dict(self._seen)
         self.input(name, t, shape, dtypes)
-        if t.read_only:
+        if t.buffer.read_only:
             raise self.error(f"{name} is read-only memory; pass a tensor that may be written")
+        if t.read_only:
+            raise self.error(
+                f"{name} is read-only, as its elements overlap like a broadcast's; pass the tensor "
+                f"that it is a view of, or a new one from dev.empty({t.shape}, fr.{t.dtype})"
+            )
         for other, u in others.items():
+            may_be_in_place = other in in_place and _places(t) == _places(u)
+            self.kept_apart.append((t, u, may_be_in_place))
             if not t.overlaps(u):
                 continue
             if other not in in_place:
                 raise self.error(f"{name} overlaps {other}; give it memory of its own")
-            if (t.gpu_address, t.nbytes, t.shape) != (u.gpu_address, u.nbytes, u.shape):
+            if not (may_be_in_place and t.gpu_address == u.gpu_address):
                 raise self.error(f"{name} partly overlaps {other}; it must be the same or apart")
-        note_dependency(self._cb, others.values(), t)
+        self.outputs.append(t)
         return t.shape
 
     def limit(self, name: str, shape: Shape) -> None:
@@ -102,29 +111,45 @@ class Checker:
                 "work on slices of it"
             )
 
-    def span(self, name: str, first: int | Param, count: int, of: str, length: int) -> None:
+    def span(self, name: str, first: Scalar, count: int, of: str, length: int) -> None:
         """Checks that `count` positions from `first` on fit in `length`, the length of `of`.
 
         A Param has no value yet, so a kernel must check its bounds.
         """
         if count > length:
             raise self.error(f"{count} positions do not fit in {of}, which has {length}")
-        if not isinstance(first, Param) and not 0 <= self.integer(name, first) <= length - count:
-            raise self.error(
-                f"{name} is {first}; it must be 0 to {length - count}, "
-                f"so that {count} positions fit in {of}, which has {length}"
-            )
+        rule = f"0 to {length - count}, so that {count} positions fit in {of}, which has {length}"
+        self.integer(name, first, 0, length - count, rule)
 
-    def integer(self, name: str, value: Any) -> int:
+    def integer(self, name: str, scalar: Scalar, least: int, most: int, rule: str) -> None:
+        """`rule` says in words that the integer must be from `least` to `most`."""
+        value = value_of(scalar)
+        if isinstance(value, Param):
+            return
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"ops.{self._op}: {name} must be an int or a Param, not {value!r}")
-        return operator.index(value)
+        if not least <= operator.index(value) <= most:
+            raise self.error(f"{name} is {value}; it must be {rule}")
+        self.bounds.append((scalar, name, least, most))
 
-    def number(self, name: str, value: float | Param, least: float = -math.inf) -> None:
+    def number(self, name: str, scalar: Scalar, least: float = LOWEST) -> None:
+        value: Any = value_of(scalar)
         if isinstance(value, Param):
             return
         if not isinstance(value, numbers.Real):
             raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
-        if not (least <= value and abs(value) <= -LOWEST):
-            bound = f" of at least {least}" if math.isfinite(least) else ""
+        if not least <= _exactly(value) <= -LOWEST:
+            bound = f" of at least {least}" if least > LOWEST else ""
             raise self.error(f"{name} is {value}; it must be a finite f32{bound}")
+        self.bounds.append((scalar, name, least, -LOWEST))
+
+
+def _exactly(value: Any) -> Any:
+    """A NumPy scalar as Python's number, since a narrow one would round what it is compared to."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _places(t: Tensor) -> object:
+    """Equal for two tensors whose elements lie at the same offsets from their starts."""
+    steps = [stride for stride, extent in zip(t.strides, t.shape, strict=True) if extent > 1]
+    return t.shape, t.dtype.itemsize, steps

@@ -4,15 +4,16 @@ A planner is a function from a problem to a dispatch. A tuned kernel's planner r
 decline a problem that its kernel does not handle.
 """
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ferrule.ops import _cpu, _cuda, _metal, _portable_decode, _portable_matmul, _portable_prefill
 from ferrule.ops._dispatches import GroupDispatch
+from ferrule.ops._plans import Plan
+from ferrule.ops._problems import AttentionProblem, IntMatmulProblem, MatmulProblem
 
-_Problem = TypeVar("_Problem")
+_Problem = TypeVar("_Problem", MatmulProblem, IntMatmulProblem, AttentionProblem)
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,15 @@ class Planners(Generic[_Problem]):
     # Every backend has an entry, which is None if the backend has no tuned kernel.
     tuned: Mapping[str, Callable[[_Problem], GroupDispatch | None] | None]
 
-    def plan(self, backend: str, problem: _Problem) -> GroupDispatch:
-        tuned = self.tuned[backend]
-        if tuned is None or os.environ.get("FERRULE_TUNED") == "0":
-            return self.portable(problem)
-        return tuned(problem) or self.portable(problem)
+    def tuned_on(self, plan: Plan) -> Callable[[_Problem], GroupDispatch | None] | None:
+        """The planner of the tuned kernel, if `plan` may use one."""
+        tuned = self.tuned[plan.device.backend]
+        return tuned if plan.allows_tuned else None
+
+    def choose(self, plan: Plan, problem: _Problem) -> GroupDispatch:
+        """A tuned kernel is only for a problem whose tensors are all contiguous."""
+        tuned = self.tuned_on(plan) if problem.is_contiguous() else None
+        return (tuned and tuned(problem)) or self.portable(problem)
 
 
 MATVEC = Planners(

@@ -8,9 +8,10 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Origin, op_kernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._checks import FLOATS, Checker
+from ferrule.ops._checks import FLOATS
 from ferrule.ops._dispatches import ThreadDispatch
 from ferrule.ops._helpers import activate
+from ferrule.ops._plans import Plan, planned
 
 _NUMBERS = tuple(dtype for dtype in ALL if dtype is not bool_)
 
@@ -29,7 +30,7 @@ def add(cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
     Raises:
         BindError: A tensor breaks these rules.
     """
-    _arithmetic("add", cb, a, b, out)
+    _record_add(cb, a, b, out)
 
 
 def mul(cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -46,7 +47,7 @@ def mul(cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
     Raises:
         BindError: A tensor breaks these rules.
     """
-    _arithmetic("mul", cb, a, b, out)
+    _record_mul(cb, a, b, out)
 
 
 def cast(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
@@ -58,15 +59,13 @@ def cast(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
     Args:
         cb: The command buffer to record into.
         x: A tensor of any type and shape.
-        out: A tensor of any type, with the shape of `x`. It may have exactly the bytes of `x`, but
-            may not overlap `x` in any other way.
+        out: A tensor of any type, with the shape of `x`. It may be `x.view(dtype)` for a type of
+            the same size, but may not overlap `x` in any other way.
 
     Raises:
         BindError: A tensor breaks these rules.
     """
-    check = Checker("cast", cb)
-    check.output("out", out, check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
-    cb.dispatch(_cast, [x, out], out.size)
+    _record_cast(cb, x, out)
 
 
 def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
@@ -81,7 +80,7 @@ def silu_mul(cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor) -> None:
     Raises:
         BindError: A tensor breaks these rules.
     """
-    _gating("silu_mul", cb, gate, up, out, "silu")
+    _record_silu_mul(cb, gate, up, out, activation="silu")
 
 
 def gelu_mul(
@@ -99,32 +98,39 @@ def gelu_mul(
     Raises:
         BindError: A tensor breaks these rules.
     """
-    _gating("gelu_mul", cb, gate, up, out, "gelu_tanh" if approximate else "gelu")
+    _record_gelu_mul(cb, gate, up, out, activation="gelu_tanh" if approximate else "gelu")
 
 
-def _arithmetic(op: str, cb: CommandBuffer, a: Tensor, b: Tensor, out: Tensor) -> None:
-    check = Checker(op, cb)
+def _arithmetic(plan: Plan, a: Tensor, b: Tensor, out: Tensor) -> None:
+    check = plan.check
     shape = check.input("a", a, dtypes=_NUMBERS)
     dtypes = FLOATS if is_float(a.dtype) else [a.dtype]
     tail = check.input("b", b, dtypes=dtypes)
     if tail != shape[len(shape) - len(tail) :]:
         raise check.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
     check.output("out", out, shape, dtypes, in_place=["a", "b"])
-    kernel = _binary.specialize(op=op, repeats=b.size != a.size)
-    cb.dispatch(kernel, [a, b, out], out.size)
+    kernel = _binary.specialize(op=plan.op, repeats=b.size != a.size)
+    plan.launch(ThreadDispatch(kernel, [a, b, out], out.size))
 
 
-def _gating(
-    op: str, cb: CommandBuffer, gate: Tensor, up: Tensor, out: Tensor, activation: str
-) -> None:
-    check = Checker(op, cb)
-    shape = check.input("gate", gate)
-    check.input("up", up, shape)
-    check.output("out", out, shape, in_place=["gate", "up"])
-    plan_gating(gate, up, out, activation).record(cb)
+def _gating(plan: Plan, gate: Tensor, up: Tensor, out: Tensor, *, activation: str) -> None:
+    shape = plan.check.input("gate", gate)
+    plan.check.input("up", up, shape)
+    plan.check.output("out", out, shape, in_place=["gate", "up"])
+    plan.launch(gating_dispatch(gate, up, out, activation))
 
 
-def plan_gating(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> ThreadDispatch:
+_record_add, _record_mul = planned("add")(_arithmetic), planned("mul")(_arithmetic)
+_record_silu_mul, _record_gelu_mul = planned("silu_mul")(_gating), planned("gelu_mul")(_gating)
+
+
+@planned("cast")
+def _record_cast(plan: Plan, x: Tensor, out: Tensor) -> None:
+    plan.check.output("out", out, plan.check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
+    plan.launch(ThreadDispatch(_cast, [x, out], out.size))
+
+
+def gating_dispatch(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> ThreadDispatch:
     kernel = _gate.specialize(activation=activation)
     return ThreadDispatch(kernel, [gate, up, out], out.size)
 

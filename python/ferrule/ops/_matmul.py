@@ -1,5 +1,7 @@
 """The matrix product ops, with an optional RMS norm before and gating or a residual after."""
 
+import math
+
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
 from ferrule._lang.annotations import Out
@@ -7,14 +9,16 @@ from ferrule._lang.kernel import kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
 from ferrule.ops import _portable_matmul
-from ferrule.ops._checks import Checker, as_rows
+from ferrule.ops._checks import Checker
 from ferrule.ops._choice import GEMM_I8, MATMUL, MATVEC
-from ferrule.ops._dispatches import Dispatch, ThreadDispatch, record_together
-from ferrule.ops._elementwise import plan_gating
+from ferrule.ops._dispatches import ThreadDispatch
+from ferrule.ops._elementwise import gating_dispatch
 from ferrule.ops._helpers import ACTIVATIONS
+from ferrule.ops._operands import Scalar
+from ferrule.ops._packing import as_rows, packed, packed_output
+from ferrule.ops._plans import Plan, planned
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
-from ferrule.ops._rows import plan_rms_norm
-from ferrule.ops._scratch import scratch
+from ferrule.ops._rows import rms_norm_dispatch
 from ferrule.ops._weights import Weights, check_weights
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
@@ -35,12 +39,12 @@ def matmul(
     """Multiplies by transposed weights, as a linear layer does: `out = x @ w.T`.
 
     The sums are f32, and quantized weights are decoded as they are read. With up to 4 rows in `x`,
-    the norm, the product and the residual are one dispatch.
+    the norm, the product and the residual are one dispatch, if those tensors are contiguous.
 
     Args:
         cb: The command buffer to record into.
         x: Floats of shape (..., K).
-        w: Floats or a `QuantTensor`, of shape (N, K).
+        w: Floats or a `QuantTensor`, of shape (N, K). For weights stored as (K, N), pass `w.T`.
         out: Floats of shape (..., N). It may overlap no input but `residual`.
         norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
         eps: The norm's `eps`, at least 0.
@@ -59,13 +63,25 @@ def matmul(
         >>> out.numpy().tolist()
         [[2.0, 4.0, 6.0]]
     """
-    check = Checker("matmul", cb)
+    _record_matmul(cb, x, w, out, norm, eps, residual)
+
+
+@planned("matmul")
+def _record_matmul(
+    plan: Plan,
+    x: Tensor,
+    w: Tensor | QuantTensor,
+    out: Tensor,
+    norm: Tensor | None,
+    eps: Scalar,
+    residual: Tensor | None,
+) -> None:
+    check = plan.check
     weights, shape = _check_operands(check, x, "w", w, norm, eps)
     if residual is not None:
         check.input("residual", residual, shape)
     check.output("out", out, shape, in_place=["residual"])
-    added = None if residual is None else as_rows(residual)
-    _record(cb, MatmulProblem(as_rows(x), weights, as_rows(out), added, norm, eps))
+    _launch_product(plan, x, [weights], out, norm, eps, residual=residual)
 
 
 def gated_matmul(
@@ -94,7 +110,22 @@ def gated_matmul(
         BindError: A tensor breaks these rules, `activation` is unknown, or `eps` is negative or not
             finite.
     """
-    check = Checker("gated_matmul", cb)
+    _record_gated_matmul(cb, x, gate, up, out, norm, eps, activation=activation)
+
+
+@planned("gated_matmul")
+def _record_gated_matmul(
+    plan: Plan,
+    x: Tensor,
+    gate: Tensor | QuantTensor,
+    up: Tensor | QuantTensor,
+    out: Tensor,
+    norm: Tensor | None,
+    eps: Scalar,
+    *,
+    activation: str,
+) -> None:
+    check = plan.check
     gates, shape = _check_operands(check, x, "gate", gate, norm, eps)
     ups = check_weights(check, "up", up, "N, K")
     if (ups.format, ups.shape) != (gates.format, gates.shape):
@@ -104,7 +135,7 @@ def gated_matmul(
     if activation not in ACTIVATIONS:
         raise check.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
     check.output("out", out, shape)
-    _record(cb, MatmulProblem(as_rows(x), gates, as_rows(out), None, norm, eps, ups, activation))
+    _launch_product(plan, x, [gates, ups], out, norm, eps, activation=activation)
 
 
 def gemm_i8_dequant(
@@ -132,7 +163,22 @@ def gemm_i8_dequant(
     Raises:
         BindError: A tensor breaks these rules, or a number is not finite.
     """
-    check = Checker("gemm_i8_dequant", cb)
+    b_scale = 1.0 if b_scale is None else b_scale
+    _record_gemm_i8(cb, a, b, out, a_scale, b_scale, transpose_b=bool(transpose_b))
+
+
+@planned("gemm_i8_dequant")
+def _record_gemm_i8(
+    plan: Plan,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    a_scale: Scalar | Tensor,
+    b_scale: Scalar | Tensor,
+    *,
+    transpose_b: bool,
+) -> None:
+    check = plan.check
     rows, depth = check.input("a", a, "M, K", [i8])
     columns = check.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
     check.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
@@ -141,7 +187,7 @@ def gemm_i8_dequant(
             f"K is {depth}, and the limit is {MAX_INT_DEPTH}, since a longer sum could overflow "
             "an i32; split K and add the results"
         )
-    scales = [a_scale, 1.0 if b_scale is None else b_scale]
+    scales = [a_scale, b_scale]
     for name, scale, count in zip(("a_scale", "b_scale"), scales, (rows, columns), strict=True):
         if not isinstance(scale, Tensor):
             check.number(name, scale)
@@ -151,23 +197,22 @@ def gemm_i8_dequant(
     if not out.size:
         return
 
-    dispatches: list[Dispatch] = []
     # The kernels read each scale from a tensor, so a number is first stored in scratch memory.
-    has_numbers = not all(isinstance(scale, Tensor) for scale in scales)
-    if has_numbers or not transpose_b:
-        layouts = [((2,), f32), ((0 if transpose_b else columns, depth), i8)]
-        pair, transposed = scratch(cb, layouts, source=None, result=out)
-    if has_numbers:
+    if not all(isinstance(scale, Tensor) for scale in scales):
+        pair = plan.scratch((2,), f32)
         numbers = [0.0 if isinstance(scale, Tensor) else scale for scale in scales]
-        dispatches.append(ThreadDispatch(_store_pair, [pair, *numbers], 1))
+        plan.launch(ThreadDispatch(_store_pair, [pair, *numbers], 1))
     a_scales, b_scales = (
-        scale.reshape(-1) if isinstance(scale, Tensor) else pair[i : i + 1]
+        packed(plan, scale.reshape(-1)) if isinstance(scale, Tensor) else pair[i : i + 1]
         for i, scale in enumerate(scales)
     )
-    if not transpose_b:
-        dispatches.append(_portable_matmul.transpose(b, transposed))
-    problem = IntMatmulProblem(a, b if transpose_b else transposed, a_scales, b_scales, out)
-    record_together(cb, [*dispatches, GEMM_I8.plan(check.device.backend, problem)])
+    b_rows = b if transpose_b else b.T
+    if b.is_contiguous and not b_rows.is_contiguous:
+        b_rows = plan.scratch(b_rows.shape, i8)
+        plan.launch(_portable_matmul.transpose(b, b_rows))
+    with packed_output(plan, out) as result:
+        operands = packed(plan, a), packed(plan, b_rows)
+        plan.launch(GEMM_I8.choose(plan, IntMatmulProblem(*operands, a_scales, b_scales, result)))
 
 
 @kernel
@@ -181,7 +226,7 @@ def _check_operands(
     name: str,
     w: Tensor | QuantTensor,
     norm: Tensor | None,
-    eps: float | Param,
+    eps: Scalar,
 ) -> tuple[Weights, tuple[int, ...]]:
     """Returns the weights and the shape of the result."""
     *leading, depth = check.input("x", x, "..., K")
@@ -197,34 +242,59 @@ def _check_operands(
     return weights, (*leading, weights.shape[0])
 
 
-def _record(cb: CommandBuffer, p: MatmulProblem) -> None:
-    backend, (rows, depth) = p.x.device.backend, p.x.shape
-    if not p.out.size:
+def _launch_product(
+    plan: Plan,
+    x: Tensor,
+    weights: list[Weights],
+    out: Tensor,
+    norm: Tensor | None,
+    eps: Scalar,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> None:
+    """`weights` has one matrix or, with an activation, the gate's and then `up`.
+
+    A product reads its weights once for each row of x, and so packing a strided x, residual or
+    result costs little beside it. Packing the weights pays only if there are many rows.
+    """
+    *leading, depth = x.shape
+    if not out.size:
         return
-    if not depth:  # every sum is 0; the norm is dropped, since it would divide by a length of 0
-        _portable_matmul.matvec(p._replace(norm=None)).record(cb)
-        return
-    if rows <= _MAX_MATVEC_ROWS:
-        MATVEC.plan(backend, p).record(cb)
+
+    def rows_of(t: Tensor) -> Tensor:
+        return as_rows(packed(plan, t))
+
+    added = None if residual is None else rows_of(residual)
+    if math.prod(leading) <= _MAX_MATVEC_ROWS or not depth:
+        # With no depth every sum is 0. The norm is dropped, since it would divide by that length.
+        norm = packed(plan, norm) if norm is not None and depth else None
+        w, up = weights[0], weights[1] if activation else None
+        with packed_output(plan, out) as result:
+            p = MatmulProblem(rows_of(x), w, as_rows(result), added, norm, eps, up, activation)
+            plan.launch(MATVEC.choose(plan, p) if depth else MATVEC.portable(p))
         return
 
     # With many rows, an extra pass over x or the result costs little beside the product. So the
     # norm and the gating are dispatches of their own, and only the residual is fused.
-    shapes = [] if p.up is None else [p.out.shape, p.out.shape]  # x @ gate.T and x @ up.T
-    if p.norm is not None:
-        shapes.append(p.x.shape)
-    layouts = [(shape, f32) for shape in shapes]
-    temporaries = scratch(cb, layouts, source=p.x, result=p.out) if layouts else []
-    dispatches: list[Dispatch] = []
-    x = p.x
-    if p.norm is not None:
-        x = temporaries.pop()
-        dispatches.append(plan_rms_norm(p.x, p.norm, x, p.eps))
-    if p.up is None or p.activation is None:
-        dispatches.append(MATMUL.plan(backend, MatmulProblem(x, p.w, p.out, p.residual)))
-    else:
-        gates, ups = temporaries
-        for weights, result in (p.w, gates), (p.up, ups):
-            dispatches.append(MATMUL.plan(backend, MatmulProblem(x, weights, result)))
-        dispatches.append(plan_gating(gates, ups, p.out, p.activation))
-    record_together(cb, dispatches)
+    if norm is not None:
+        given, x = x, plan.scratch(x.shape, f32)
+        plan.launch(rms_norm_dispatch(given, norm, x, eps))
+    x = rows_of(x)
+
+    def multiply(w: Weights, result: Tensor) -> None:
+        problem = MatmulProblem(x, _packed_weights(plan, w), as_rows(result), added)
+        plan.launch(MATMUL.choose(plan, problem))
+
+    if activation is None:
+        with packed_output(plan, out) as result:
+            multiply(weights[0], result)
+        return
+    gates, ups = plan.scratch(out.shape, f32), plan.scratch(out.shape, f32)
+    multiply(weights[0], gates)
+    multiply(weights[1], ups)
+    plan.launch(gating_dispatch(gates, ups, out, activation))
+
+
+def _packed_weights(plan: Plan, w: Weights) -> Weights:
+    data = packed(plan, w.data)
+    return w._replace(data=data, scales=data if w.scales is w.data else packed(plan, w.scales))

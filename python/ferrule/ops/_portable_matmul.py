@@ -9,6 +9,7 @@ from ferrule._dtypes import f32, i8, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
+from ferrule.ops import _portable_matvec_transposed as transposed
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
@@ -23,6 +24,8 @@ _MATVEC_SIMD_GROUPS = 4  # in a workgroup
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch:
+    if any(w and transposed.is_transposed(w) for w in (p.w, p.up)):
+        return transposed.matvec(p)
     (rows, depth), columns, traits = p.x.shape, p.w.shape[0], p.x.device._traits
     outputs = traits.matvec_rows_per_simd_group if p.up is None else 1
     kernel = _matvec.specialize(

@@ -13,6 +13,9 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._checks import Checker, Shape
+from ferrule.ops._dispatches import GroupDispatch
+from ferrule.ops._operands import Scalar
+from ferrule.ops._plans import Plan, planned
 
 CACHE_AXES = "kv_heads, capacity, head_dim"
 HEAD_AXES = "rows, heads, head_dim"
@@ -36,11 +39,18 @@ def rope(
         BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
             is out of range, the submission fails with `KernelError`.
     """
-    check = Checker("rope", cb)
+    _record_rope(cb, x, cos, sin, out, position)
+
+
+@planned("rope")
+def _record_rope(
+    plan: Plan, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: Scalar
+) -> None:
+    check = plan.check
     rows, heads, dim = check.input("x", x, HEAD_AXES)
     _check_angles(check, cos, sin, position, rows, dim)
     check.output("out", out, x.shape)
-    cb.dispatch_groups(_rope, [x, cos, sin, out, position], (rows, heads))
+    plan.launch(GroupDispatch(_rope, [x, cos, sin, out, position], (rows, heads)))
 
 
 def kv_store(
@@ -64,12 +74,19 @@ def kv_store(
         BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
             is out of range, the submission fails with `KernelError`.
     """
-    check = Checker("kv_store", cb)
+    _record_kv_store(cb, k, v, k_cache, v_cache, position)
+
+
+@planned("kv_store")
+def _record_kv_store(
+    plan: Plan, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, position: Scalar
+) -> None:
+    check = plan.check
     rows, kv_heads, dim = check.input("k", k, "rows, kv_heads, head_dim")
     check.input("v", v, k.shape)
     _, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
     check.input("k_cache", k_cache, (kv_heads, capacity, dim))
-    cb.dispatch_groups(_kv_store, [k, v, k_cache, v_cache, position], (rows, kv_heads))
+    plan.launch(GroupDispatch(_kv_store, [k, v, k_cache, v_cache, position], (rows, kv_heads)))
 
 
 def rope_kv_store(
@@ -100,7 +117,21 @@ def rope_kv_store(
         BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
             is out of range, the submission fails with `KernelError`.
     """
-    check = Checker("rope_kv_store", cb)
+    _record_rope_kv_store(cb, qkv, cos, sin, q, k_cache, v_cache, position)
+
+
+@planned("rope_kv_store")
+def _record_rope_kv_store(
+    plan: Plan,
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    position: Scalar,
+) -> None:
+    check = plan.check
     rows, all_heads, dim = check.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
     _check_angles(check, cos, sin, position, rows, dim)
     kv_heads, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
@@ -109,11 +140,11 @@ def rope_kv_store(
         raise check.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
     check.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
     args = [qkv, cos, sin, q, k_cache, v_cache, position]
-    cb.dispatch_groups(_rope_kv_store, args, (rows, all_heads))
+    plan.launch(GroupDispatch(_rope_kv_store, args, (rows, all_heads)))
 
 
 def _check_angles(
-    check: Checker, cos: Tensor, sin: Tensor, position: int | Param, rows: int, dim: int
+    check: Checker, cos: Tensor, sin: Tensor, position: Scalar, rows: int, dim: int
 ) -> None:
     if dim % 2:
         raise check.error(f"head_dim is {dim}; it must be even")
@@ -124,7 +155,7 @@ def _check_angles(
 
 
 def _check_caches(
-    check: Checker, k_cache: Tensor, v_cache: Tensor, position: int | Param, rows: int
+    check: Checker, k_cache: Tensor, v_cache: Tensor, position: Scalar, rows: int
 ) -> Shape:
     shape = check.output("k_cache", k_cache, CACHE_AXES)
     check.output("v_cache", v_cache, shape)

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ferrule._core import Param
 from ferrule._runtime.arrays import Tensor
+from ferrule.ops._operands import Scalar
 from ferrule.ops._weights import Weights
 
 
@@ -11,7 +11,8 @@ class MatmulProblem(NamedTuple):
     """`out = x @ w.T + residual`, with x (M, K), w (N, K) and out (M, N).
 
     Planners and kernels call M `rows`, N `columns` and K `depth`. M and N are never 0, and K is 0
-    only for the portable matvec. Only a matvec is given `norm`, `up` or `activation`.
+    only for the portable matvec. Only a matvec is given `norm`, `up` or `activation`, and only the
+    portable one strided weights. All other tensors are contiguous.
     """
 
     x: Tensor
@@ -19,9 +20,12 @@ class MatmulProblem(NamedTuple):
     out: Tensor
     residual: Tensor | None = None
     norm: Tensor | None = None  # x is RMS-normalised with these weights first
-    eps: float | Param = 0.0
+    eps: Scalar | float = 0.0
     up: Weights | None = None  # then out = activation(x @ w.T) * (x @ up.T)
     activation: str | None = None
+
+    def is_contiguous(self) -> bool:
+        return all(t.is_contiguous for t in self.matvec_arrays())
 
     # Every array parameter of a kernel must be bound. So in these lists x stands in for an absent
     # norm or residual, and w for an absent `up`. The kernel does not read a stand-in.
@@ -50,6 +54,9 @@ class IntMatmulProblem(NamedTuple):
     b_scale: Tensor
     out: Tensor
 
+    def is_contiguous(self) -> bool:
+        return all(t.is_contiguous for t in self)
+
 
 class AttentionProblem(NamedTuple):
     """The arguments of `ops.attention`, with the keys divided into `splits` parts.
@@ -63,9 +70,20 @@ class AttentionProblem(NamedTuple):
     keys: Tensor
     values: Tensor
     out: Tensor
-    position: int | Param
-    scale: float | Param
+    position: Scalar
+    scale: Scalar | float
     splits: int
+
+    def is_contiguous(self) -> bool:
+        return all(t.is_contiguous for t in (self.q, self.keys, self.values, self.out))
+
+    def of_kv_head(self, head: int) -> "AttentionProblem":
+        """The part of a decode for one KV head, and for the query heads that share it."""
+        sharing = self.q.shape[1] // len(self.keys)
+        shared, one = slice(head * sharing, (head + 1) * sharing), slice(head, head + 1)
+        out = self.out[shared] if self.splits > 1 else self.out[:, shared]
+        keys, values = self.keys[one], self.values[one]
+        return self._replace(q=self.q[:, shared], keys=keys, values=values, out=out)
 
     def cache_positions(self) -> Tensor:
         """A 1-D view of the keys that is as long as the cache's capacity. Its values are unused.
@@ -74,7 +92,7 @@ class AttentionProblem(NamedTuple):
         position, so that a KernelError quotes the position and the capacity, not flat indices.
         """
         keys = self.keys
-        return Tensor(keys.buffer, keys.dtype, keys.shape[1:2], keys.offset)
+        return keys.reshape(-1)[: keys.shape[1]] if keys.is_contiguous else keys[0, :, 0]
 
     def portable_args(self) -> list[Any]:
         """The arguments of both portable kernels. The last is the query heads per KV head."""

@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from ferrule._core import allows_tuned_kernels
 from ferrule._dtypes import BLOCK, QuantDType, f32
 from ferrule._runtime.device import Device
 from ferrule._runtime.native_tensor import PACKED_PITCH, QuantReadiness
 from ferrule.errors import UnavailableError
 from ferrule.ops._choice import MATMUL, MATVEC
+from ferrule.ops._operands import Operands
+from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._weights import Weights
 
@@ -29,6 +32,7 @@ def _kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
     w = dev.quantize(np.zeros((size, size), np.float32), qdtype)
     weights = Weights(qdtype.value, w.shape, w.data, w.scales)
     x, out = dev.zeros((size, size), f32), dev.zeros((size, size), f32)
-    one = MATVEC.plan(dev.backend, MatmulProblem(x[:1], weights, out[:1]))
-    many = MATMUL.plan(dev.backend, MatmulProblem(x, weights, out))
+    plan = Plan("matmul", dev, allows_tuned_kernels(), Operands([]))
+    one = MATVEC.choose(plan, MatmulProblem(x[:1], weights, out[:1]))
+    many = MATMUL.choose(plan, MatmulProblem(x, weights, out))
     return one.kernel.__name__, many.kernel.__name__

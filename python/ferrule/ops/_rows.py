@@ -1,5 +1,6 @@
 """Embedding, RMS norm and softmax. In each kernel, one workgroup takes one row."""
 
+import math
 from typing import Any, Literal
 
 from ferrule._core import CommandBuffer, Param
@@ -9,7 +10,7 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
-from ferrule.ops._checks import IDS, Checker, as_rows
+from ferrule.ops._checks import IDS
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._helpers import (
     LOWEST,
@@ -20,6 +21,8 @@ from ferrule.ops._helpers import (
     group_sum,
     inverse_rms,
 )
+from ferrule.ops._operands import Scalar
+from ferrule.ops._plans import Plan, planned
 from ferrule.ops._weights import check_weights, load_weight
 
 
@@ -39,7 +42,14 @@ def embedding(
         BindError: A tensor breaks these rules, or `start` is out of range. If an id or a `Param`
             start is out of range, the submission fails with `KernelError`.
     """
-    check = Checker("embedding", cb)
+    _record_embedding(cb, ids, table, out, start)
+
+
+@planned("embedding")
+def _record_embedding(
+    plan: Plan, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: Scalar
+) -> None:
+    check = plan.check
     (length,) = check.input("ids", ids, "positions", IDS)
     weights = check_weights(check, "table", table, "vocabulary, width")
     width = weights.shape[1]
@@ -48,7 +58,7 @@ def embedding(
     check.span("start", start, rows, "ids", length)
     kernel = _embedding.specialize(format=weights.format, workgroup_size=_group_size(out, width))
     args = [ids, weights.data, weights.data, weights.scales, out, start]
-    cb.dispatch_groups(kernel, args, rows if width else 0)
+    plan.launch(GroupDispatch(kernel, args, rows if width else 0))
 
 
 def rms_norm(
@@ -75,18 +85,23 @@ def rms_norm(
         >>> out.numpy().round(3).tolist()
         [1.0, -2.0]
     """
-    check = Checker("rms_norm", cb)
+    _record_rms_norm(cb, x, weight, out, eps)
+
+
+@planned("rms_norm")
+def _record_rms_norm(plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> None:
+    check = plan.check
     shape = check.input("x", x, "..., width")
     check.input("weight", weight, shape[-1:])
     check.output("out", out, shape)
     check.number("eps", eps, least=0)
-    plan_rms_norm(as_rows(x), weight, out, eps).record(cb)
+    plan.launch(rms_norm_dispatch(x, weight, out, eps))
 
 
-def plan_rms_norm(x: Tensor, weight: Tensor, out: Tensor, eps: float | Param) -> GroupDispatch:
-    rows, width = x.shape
+def rms_norm_dispatch(x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> GroupDispatch:
+    *leading, width = x.shape
     kernel = _rms_norm.specialize(workgroup_size=_group_size(x, width))
-    return GroupDispatch(kernel, [x, weight, out, eps], rows)
+    return GroupDispatch(kernel, [x, weight, out, eps], math.prod(leading))
 
 
 def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
@@ -103,11 +118,15 @@ def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
     Raises:
         BindError: A tensor breaks these rules.
     """
-    check = Checker("softmax", cb)
-    check.output("out", out, check.input("x", x, "..., width"))
-    rows, width = as_rows(x).shape
+    _record_softmax(cb, x, out)
+
+
+@planned("softmax")
+def _record_softmax(plan: Plan, x: Tensor, out: Tensor) -> None:
+    *leading, width = plan.check.input("x", x, "..., width")
+    plan.check.output("out", out, x.shape)
     kernel = _softmax.specialize(workgroup_size=_group_size(x, width))
-    cb.dispatch_groups(kernel, [x, out, width], rows)
+    plan.launch(GroupDispatch(kernel, [x, out, width], math.prod(leading)))
 
 
 def _group_size(t: Tensor, width: int) -> int:

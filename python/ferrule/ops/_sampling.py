@@ -17,10 +17,11 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._checks import IDS, Checker
-from ferrule.ops._dispatches import GroupDispatch, ceil_div, record_together
+from ferrule.ops._checks import IDS
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import group_max
-from ferrule.ops._scratch import scratch
+from ferrule.ops._operands import Scalar
+from ferrule.ops._plans import Plan, planned
 
 _MAX_PARTS = 256
 _I32_MAX = 2**31 - 1
@@ -43,7 +44,7 @@ def argmax(cb: CommandBuffer, logits: Tensor, out: Tensor, start: int | Param = 
         BindError: A tensor breaks these rules, or `start` is out of range. If a `Param` start is
             out of range, the submission fails with `KernelError`.
     """
-    _pick(Checker("argmax", cb), cb, logits, out, start, None, 0)
+    _record_argmax(cb, logits, out, start)
 
 
 def sample(
@@ -80,22 +81,28 @@ def sample(
         >>> np.unique(tokens.numpy()).tolist()
         [0, 2]
     """
-    check = Checker("sample", cb)
-    check.number("temperature", temperature, least=0)
-    if not isinstance(seed, Param) and not 0 <= check.integer("seed", seed) < 2**64:
-        raise check.error(f"seed is {seed}; it must be 0 to 2^64 - 1")
-    _pick(check, cb, logits, out, start, temperature, seed)
+    _record_sample(cb, logits, out, start, temperature, seed)
+
+
+@planned("argmax")
+def _record_argmax(plan: Plan, logits: Tensor, out: Tensor, start: Scalar) -> None:
+    _pick(plan, logits, out, start, None)
+
+
+@planned("sample")
+def _record_sample(
+    plan: Plan, logits: Tensor, out: Tensor, start: Scalar, temperature: Scalar, seed: Scalar
+) -> None:
+    plan.check.number("temperature", temperature, least=0)
+    plan.check.integer("seed", seed, 0, 2**64 - 1, "0 to 2^64 - 1")
+    _pick(plan, logits, out, start, (temperature, seed))
 
 
 def _pick(
-    check: Checker,
-    cb: CommandBuffer,
-    logits: Tensor,
-    out: Tensor,
-    start: int | Param,
-    temperature: float | Param | None,
-    seed: int | Param,
+    plan: Plan, logits: Tensor, out: Tensor, start: Scalar, noise: tuple[Scalar, Scalar] | None
 ) -> None:
+    """`noise` is the temperature and the seed."""
+    check = plan.check
     *leading, width = check.input("logits", logits, "..., vocabulary")
     rows = math.prod(leading)
     if not width:
@@ -103,20 +110,21 @@ def _pick(
     (length,) = check.output("out", out, "positions", IDS)
     check.span("start", start, rows, "out", length)
 
-    traits = check.device._traits
+    traits = plan.device._traits
     size = 32 if traits.serial_workgroups else 256
     parts = min(ceil_div(width, traits.logits_per_workgroup), _MAX_PARTS)
-    noisy = temperature is not None
-    layouts = [((rows, parts), i64), ((rows if noisy else 0, parts), f32)]
-    leaders, tops = scratch(cb, layouts, source=logits, result=out)
-    noise = [start, temperature, seed] if noisy else [0, 0.0, 0]
+    noisy = noise is not None
+    leaders = plan.scratch((rows, parts), i64)
+    tops = plan.scratch((rows if noisy else 0, parts), f32)
+    counter, temperature, seed = (start, *noise) if noise else (0, 0.0, 0)
     lead = _lead.specialize(noisy=noisy, workgroup_size=size)
     win = _win.specialize(noisy=noisy)
-    dispatches = [
-        GroupDispatch(lead, [logits, leaders, tops, width, *noise], (rows, parts)),
-        GroupDispatch(win, [leaders, tops, out, parts, start, noise[1]], rows),
-    ]
-    record_together(cb, dispatches)
+    plan.launch(
+        GroupDispatch(
+            lead, [logits, leaders, tops, width, counter, temperature, seed], (rows, parts)
+        ),
+        GroupDispatch(win, [leaders, tops, out, parts, start, temperature], rows),
+    )
 
 
 @func

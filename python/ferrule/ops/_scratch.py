@@ -9,89 +9,53 @@ A command buffer keeps all its scratch memory alive, so two rules keep a long re
 
 Neither rule can cause a race. An op's dispatches are recorded as one unit, and the runtime orders
 all commands that share memory.
+
+A plan only lays its scratch tensors out. csrc/bindings/op_scratch.cpp finds memory for each use.
 """
 
-import math
-import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from ferrule._core import CommandBuffer
-from ferrule._dtypes import DType
+from ferrule._core import OpPlan, placeholder_memory
+from ferrule._dtypes import DType, u8
 from ferrule._runtime.arrays import Buffer, Tensor
+from ferrule._runtime.device import Device
+from ferrule.ops._dispatches import Dispatch, ceil_div
+from ferrule.ops._operands import Operands
 
 MAX_PRIVATE_BYTES = 64 << 20
 _ALIGNMENT = 256
+_PLACEHOLDER = placeholder_memory(1 << 48)
 
 
-@dataclass(slots=True)
-class _Spare:
-    """An op's scratch memory, which one later op that depends on the op's result may reuse."""
+class Scratch:
+    """The scratch tensors of one plan, which lie one after another in a placeholder."""
 
-    buffer: Buffer | None  # None once it has been reused
+    def __init__(self, device: Device, operands: Operands) -> None:
+        self._buffer, self._operands = Buffer(device, _PLACEHOLDER), operands
+        self._nbytes = 0
+        operands.add(Tensor(self._buffer, u8, (self._buffer.nbytes,), 0))
 
+    def tensor(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        made = Tensor(self._buffer, dtype, shape, self._nbytes)
+        self._nbytes += ceil_div(max(made.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
+        return made
 
-class _Ledger:
-    """The scratch memory of one command buffer."""
+    def add_to(self, plan: OpPlan, dispatches: Sequence[Dispatch], result: Tensor) -> None:
+        """`result` is the output of the last dispatch that reads the scratch memory."""
+        number = self._operands.number_of(result)
+        plan.need_scratch(self._nbytes, MAX_PRIVATE_BYTES, self._sources(dispatches), number)
 
-    def __init__(self) -> None:
-        # Maps a tensor's address to scratch memory that is free once the tensor has been written.
-        self.spares: dict[int, _Spare] = {}
-        self.private_bytes = 0
-        self.shared: Buffer | None = None
+    def _sources(self, dispatches: Sequence[Dispatch]) -> list[int]:
+        """The operands that every dispatch with scratch memory waits for, directly or not.
 
-    def take(self, cb: CommandBuffer, nbytes: int, source: Tensor | None, result: Tensor) -> Buffer:
-        spare = None if source is None else self.spares.get(source.gpu_address)
-        buffer = spare.buffer if spare else None
-        if spare and buffer is not None and buffer.nbytes >= nbytes:
-            spare.buffer = None
-        elif self.private_bytes + nbytes <= MAX_PRIVATE_BYTES:
-            buffer = cb.device._allocate(nbytes, zeroed=False)
-            self.private_bytes += nbytes
-        else:
-            buffer = self.shared
-            if buffer is None or buffer.nbytes < nbytes:
-                buffer = self.shared = cb.device._allocate(nbytes, zeroed=False)
-            return buffer
-        self.spares[result.gpu_address] = _Spare(buffer)
-        return buffer
-
-
-_ledgers: weakref.WeakKeyDictionary[CommandBuffer, _Ledger] = weakref.WeakKeyDictionary()
-
-
-def scratch(
-    cb: CommandBuffer,
-    layouts: Sequence[tuple[tuple[int, ...], DType]],
-    *,
-    source: Tensor | None,
-    result: Tensor,
-) -> list[Tensor]:
-    """Returns a scratch tensor for each (shape, dtype) in `layouts`, for one use of an op.
-
-    `source` is an input that every writer of the scratch waits for, directly or not. The scratch of
-    an earlier op on which `source` depends can then be reused with no new barrier. `source` is None
-    if the op has no such input. `result` is the output of the last dispatch that reads the
-    scratch.
-    """
-    places, end = [], 0
-    for shape, dtype in layouts:
-        offset = end + -end % _ALIGNMENT
-        places.append((dtype, shape, offset))
-        end = offset + math.prod(shape) * dtype.itemsize
-    ledger = _ledgers.get(cb) or _ledgers.setdefault(cb, _Ledger())
-    buffer = ledger.take(cb, end, source, result)
-    return [Tensor(buffer, *place) for place in places]
-
-
-def note_dependency(cb: CommandBuffer, inputs: Iterable[Tensor], output: Tensor) -> None:
-    """Notes that an op computes `output` from `inputs`.
-
-    Scratch memory that is free once an input has been written is then free after `output` too.
-    """
-    if ledger := _ledgers.get(cb):
-        for tensor in inputs:
-            spare = ledger.spares.get(tensor.gpu_address)
-            if spare and spare.buffer is not None:
-                ledger.spares[output.gpu_address] = spare
-                return
+        The scratch of an earlier op on which one of them depends can be reused with no new barrier.
+        """
+        waits_for: dict[int, set[int]] = {}  # by a scratch tensor's offset: what its users wait for
+        for dispatch in dispatches:
+            tensors = [t for t in dispatch.args if isinstance(t, Tensor)]
+            offsets = [t.offset for t in tensors if t.buffer is self._buffer]
+            read = {self._operands.number_of(t) for t in tensors if t.buffer is not self._buffer}
+            read.update(*(waits_for.get(offset, ()) for offset in offsets))
+            for offset in offsets:
+                waits_for.setdefault(offset, read)
+        return sorted(set.intersection(*waits_for.values())) if waits_for else []

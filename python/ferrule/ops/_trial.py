@@ -76,9 +76,10 @@ def _compare(
     results = []
     for dispatch in tuned(problem), portable(problem):
         assert dispatch is not None
+        kernel, args, groups, shared = dispatch
         with dev.command_buffer() as cb:
             cb.fill(problem.out, float("nan"))
-            dispatch.record(cb)
+            cb.dispatch_groups(kernel, args, groups, threadgroup_memory=shared)
         results.append(problem.out.numpy().astype(np.float32))
     got, expected = results
     # The kernels sum in different orders, so a 16-bit result may differ in its last bit.
