@@ -63,7 +63,8 @@ def test_the_files_that_a_page_names_exist(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", PAGES[page])  # code has `kernel[n](x)`
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = (page.parent / path).resolve() if path else page
         assert target.exists()
         if anchor:

@@ -61,7 +61,9 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class KernelError(Error):
-    """A checked kernel indexed out of bounds, or raised an integer to a negative power.
+    """A checked kernel indexed out of bounds, failed an `assert`, or had a negative integer power.
+
+    On a debug device, a race between threads and a read of something unwritten are this error too.
 
     The submission fails, so the error comes from a later wait, host read or callback, not from
     `dispatch`. The message names the kernel, the array, the index and the Python line. The bad

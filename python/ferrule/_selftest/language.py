@@ -167,6 +167,22 @@ def native_tensors(dev: fr.Device) -> None:
     expect(backed, np.arange(-4, 11).reshape(3, 5))
 
 
+@fr.kernel
+def _complain(x: fr.In[fr.i64]) -> None:
+    i = fr.global_id()
+    if i % 100 == 0:
+        print(f"x[{i}] is", x[i])
+    assert i != 250, "the last word"
+
+
+def print_and_assert(dev: fr.Device) -> None:
+    x = dev.arange(2**40, 2**40 + 300)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        expect_error(fr.KernelError, _complain[300](x).wait, "the last word", "250")
+    lines = [f"x[{i}] is {2**40 + i}" for i in (0, 100, 200)]
+    expect(sorted(printed.getvalue().splitlines()) == lines, True)
+
+
 CHECKS: list[Check] = [
     exact_grids,
     integer_arithmetic,
@@ -175,4 +191,5 @@ CHECKS: list[Check] = [
     shared_memory_and_simd,
     atomics,
     native_tensors,
+    print_and_assert,
 ]

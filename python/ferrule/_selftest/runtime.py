@@ -88,6 +88,20 @@ def copies_and_fills(dev: fr.Device) -> None:
     expect(t, wanted)
 
 
+def views(dev: fr.Device) -> None:
+    wanted = np.arange(130 * 200, dtype=np.uint32).reshape(130, 200)
+    t = dev.tensor(wanted)
+    with dev.command_buffer() as cb:
+        cb.copy(t[:, 70:].T, t[:, :130])
+        cb.dispatch(mix, [t[:, :50], t[:, 100::2], 1], 130 * 50)
+        cb.fill(t[::3, 60:70], 5)
+    t[1::3, 60] = 6
+    wanted[:, :130] = wanted[:, 70:].T.copy()
+    wanted[:, 100::2] = wanted[:, 100::2] * 31 + wanted[::-1, 49::-1] + 1
+    wanted[::3, 60:70], wanted[1::3, 60] = 5, 6
+    expect(t.T, wanted.T)
+
+
 def binder(dev: fr.Device) -> None:
     pair = Pair(dev)
     table = dev.argument_table(pair.args(1))
@@ -196,6 +210,7 @@ CHECKS: list[Check] = [
     barriers,
     order_of_submissions,
     copies_and_fills,
+    views,
     binder,
     indirect_command_buffers,
     tapes,
