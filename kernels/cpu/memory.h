@@ -203,38 +203,47 @@ FR_INLINE bool fr_steps_by(vindex at, u32 lanes, int stride) {
 // follow. `number` counts the view's elements in C order.
 
 typedef struct {
-  u32 offset;  // of the element
-  u32 count;   // how many elements its row has from there on
-} FrRowRest;
+  u32 first, length;  // the number of its first element, and how many it has
+  i64 shift;          // an element's offset, less its number
+} FrRow;
 
-// The count is 0 for a negative number, which an inactive lane may have.
-FR_INLINE FrRowRest fr_rest_of_row(const FrWord* words, int axes, u32 number) {
-  if (FR_RARELY((i32)number < 0)) return (FrRowRest){0, 0};
-  FrRowRest rest = {0, 0};
+// A negative number, which an inactive lane may have, gives an empty row.
+FR_INLINE FrRow fr_row_of(const FrWord* words, int axes, u32 number) {
+  if (FR_RARELY((i32)number < 0)) return (FrRow){0};
+  FrRow row = {0};
+  u32 rest = number, start = 0;
   FR_UNROLL for (int axis = axes - 1; axis > 0; --axis) {
     const FrWord* divisor = words + axes + 2 * (axis - 1);
-    const u32 extent = divisor[0], outer = number * (u64)(u32)divisor[1] >> (divisor[1] >> 32);
-    const u32 position = number - outer * extent;
+    const u32 extent = divisor[0], outer = rest * (u64)(u32)divisor[1] >> (divisor[1] >> 32);
     if (axis == axes - 1) {
-      rest = (FrRowRest){position, extent - position};
+      row.first = outer * extent, row.length = extent;
     } else {
-      rest.offset += position * (u32)words[axis];
+      start += (rest - outer * extent) * (u32)words[axis];
     }
-    number = outer;
+    rest = outer;
   }
-  rest.offset += number * (u32)words[0];
-  return rest;
+  row.shift = (i64)(start + rest * (u32)words[0]) - row.first;
+  return row;
+}
+
+// Whether the gang's elements from `number` on lie in one row, which is then `*row`. Most gangs are
+// in the same row as the gang before them.
+FR_INLINE bool fr_gang_in_row(FrRow* row, const FrWord* words, int axes, u32 number) {
+  if (FR_LIKELY((u64)(number - row->first) + FR_GANG <= row->length)) return true;
+  *row = fr_row_of(words, axes, number);
+  return (u64)(number - row->first) + FR_GANG <= row->length;
 }
 
 // Removes from `lanes` those that lie in the same row as the first, and returns them. Lane l is
 // element `number + l`, and for these lanes it lies at `*offset + l`.
 FR_INLINE u32 fr_take_row(const FrWord* words, int axes, u32 number, u32* lanes, i64* offset) {
   const u32 first = fr_first_lane(*lanes);
-  const FrRowRest rest = fr_rest_of_row(words, axes, number + first);
-  // An unchecked kernel's bad index may give a count of 0, and the loop must still end.
-  const u32 taken = *lanes & ((2u << (rest.count - 1 < FR_V ? rest.count - 1 : FR_V)) - 1) << first;
+  const FrRow row = fr_row_of(words, axes, number + first);
+  // This takes the first lane even if its row is empty, so that a caller's loop ends.
+  const u32 more = row.first + row.length - (number + first) - 1;
+  const u32 taken = *lanes & ((2u << (more < FR_V ? more : FR_V)) - 1) << first;
   *lanes ^= taken;
-  *offset = (i64)rest.offset - first;
+  *offset = row.shift + (i32)number;
   return taken;
 }
 

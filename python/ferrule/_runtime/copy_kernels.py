@@ -5,14 +5,19 @@ from typing import Any, Literal
 from ferrule._dtypes import u64
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import Origin, op_kernel
+from ferrule._lang.kernel import Origin, func, op_kernel
 
 GROUP = 256
 TILE = 64  # the side of the square that one workgroup transposes
+_RUN = 16  # the most elements that a lane loads at once
 
 
 @op_kernel(Origin.COPY, checked=False, workgroup_size=GROUP)
 def copy(source: In[Any], destination: Out[Any], *, per_thread: int) -> None:
+    if per_thread == 1:
+        if fr.global_id() < len(destination):
+            destination[fr.global_id()] = source[fr.global_id()]
+        return
     first = fr.group_id() * (GROUP * per_thread) + fr.local_id()
     if first + GROUP * (per_thread - 1) < len(destination):
         # All of a thread's loads are in flight before its first store.
@@ -34,30 +39,73 @@ def _copy(
 
     The tile goes through shared memory, so that both the loads and the stores run along rows.
     """
-    tile = fr.shared(source.dtype, TILE * (TILE + 1))  # the padding avoids bank conflicts
     _, inner_batch, rows, columns = source.shape
     across, down = (columns + TILE - 1) // TILE, (rows + TILE - 1) // TILE
     left, rest = fr.group_id() % across * TILE, fr.group_id() // across
     top, batch = rest % down * TILE, rest // down
-    a, b = batch // inner_batch, batch % inner_batch
-    lane, simd_group, simd_groups = fr.lane_id(), fr.local_id() // 32, workgroup_size // 32
-
-    for k in range(TILE // simd_groups):
-        row = k * simd_groups + simd_group
-        for half in range(TILE // 32):
-            column = half * 32 + lane
-            if top + row < rows and left + column < columns:
-                tile[row * (TILE + 1) + column] = source[a, b, top + row, left + column]
-    fr.barrier()
-    for k in range(TILE // simd_groups):
-        column = k * simd_groups + simd_group
-        for half in range(TILE // 32):
-            row = half * 32 + lane
-            if top + row < rows and left + column < columns:
-                destination[a, b, left + column, top + row] = tile[row * (TILE + 1) + column]
+    corner = batch // inner_batch, batch % inner_batch, top, left
+    if workgroup_size == 32:
+        _transpose_in_registers(source, destination, *corner)
+    else:
+        _transpose_across_banks(source, destination, *corner, workgroup_size // 32)
 
 
 transposing_copy = _copy  # so named that profiles show it as "copy" too
+
+
+@func
+def _transpose_across_banks(
+    source: Any, destination: Any, a: Any, b: Any, top: Any, left: Any, simd_groups: int
+) -> None:
+    """For a GPU, whose lanes read a column of the tile at once if its rows are padded."""
+    tile = fr.shared(source.dtype, (TILE, TILE + 1))
+    lane, simd_group = fr.lane_id(), fr.local_id() // 32
+    rows, columns = source.shape[2] - top, source.shape[3] - left
+    held = fr.local(source.dtype, (TILE // simd_groups, TILE // 32))
+    for k in range(TILE // simd_groups):
+        for half in range(TILE // 32):
+            # Clamped, so that no branch comes between the loads.
+            row, column = (
+                min(k * simd_groups + simd_group, rows - 1),
+                min(half * 32 + lane, columns - 1),
+            )
+            held[k, half] = source[a, b, top + row, left + column]
+    for k in range(TILE // simd_groups):
+        for half in range(TILE // 32):
+            tile[k * simd_groups + simd_group, half * 32 + lane] = held[k, half]
+    fr.barrier()
+    for k in range(TILE // simd_groups):
+        for half in range(TILE // 32):
+            column, row = k * simd_groups + simd_group, half * 32 + lane
+            if row < rows and column < columns:
+                destination[a, b, left + column, top + row] = tile[row, column]
+
+
+@func
+def _transpose_in_registers(
+    source: Any, destination: Any, a: Any, b: Any, top: Any, left: Any
+) -> None:
+    """For the CPU, where loading runs that adjoin is a transposition by vector shuffles.
+
+    So the tile is kept as strips that are one run wide.
+    """
+    strips = fr.shared(source.dtype, (TILE // _RUN, TILE, _RUN))
+    lane = fr.lane_id()
+    rows, columns = source.shape[2] - top, source.shape[3] - left
+    for row in range(TILE):
+        for half in range(TILE // 32):
+            column, value = half * 32 + lane, source.dtype(0)
+            if row < rows and column < columns:
+                value = source[a, b, top + row, left + column]
+            strips[column // _RUN, row, column % _RUN] = value
+    fr.barrier()
+    for strip in range(TILE // _RUN):
+        for half in range(TILE // 32):
+            row = half * 32 + lane
+            run = fr.load(strips, (strip, row, 0), _RUN)
+            for j in range(_RUN):
+                if row < rows and strip * _RUN + j < columns:
+                    destination[a, b, left + strip * _RUN + j, top + row] = run[j]
 
 
 @op_kernel(Origin.COPY, checked=False, workgroup_size=GROUP)

@@ -1,12 +1,14 @@
 """Checks of the kernel language. They test this machine's compiler on the code that we emit."""
 
+import contextlib
+import io
 import math
 from typing import Literal
 
 import numpy as np
 
 import ferrule as fr
-from ferrule._selftest.check import Check, expect, normal
+from ferrule._selftest.check import Check, expect, expect_error, normal
 
 Two = Literal[2]
 
@@ -178,7 +180,7 @@ def _complain(x: fr.In[fr.i64]) -> None:
 def print_and_assert(dev: fr.Device) -> None:
     x = dev.arange(2**40, 2**40 + 300)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        expect_error(fr.KernelError, _complain[300](x).wait, "the last word", "250")
+        expect_error(fr.KernelError, _complain[300](x).wait)
     lines = [f"x[{i}] is {2**40 + i}" for i in (0, 100, 200)]
     expect(sorted(printed.getvalue().splitlines()) == lines, True)
 

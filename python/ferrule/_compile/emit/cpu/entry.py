@@ -9,6 +9,7 @@ from ferrule._compile.emit.cpu.checks import Checks, Proof
 from ferrule._compile.emit.cpu.control import Scope, print_body
 from ferrule._compile.emit.cpu.functions import Unit
 from ferrule._compile.emit.cpu.lanes import Lanes
+from ferrule._compile.emit.cpu.memory import forget_rows
 from ferrule._compile.emit.cpu.names import GROUP, THREAD
 from ferrule._compile.emit.cpu.plan import Plan, ids_along_x, sees_group_edges
 from ferrule._compile.emit.printer import has_assertions
@@ -38,6 +39,7 @@ class _Entry:
 
     def print(self) -> None:
         self._global_and_shared_arrays()
+        forget_rows(self._plan, self._code)
         for step in _prologue(self._kernel, per_gang=False):
             self._lanes.compute(step)
         self._code.line(f"FrGroup {GROUP} = fr_group_at(fr_block, fr_first);")

@@ -27,6 +27,17 @@ class _Pattern(Enum):
     RUNS = auto()  # each lane has several consecutive elements, starting anywhere
 
 
+def _is_in_rows(plan: Plan, place: d.Place) -> bool:
+    return place.in_rows is not None and plan.values.is_contiguous(place.in_rows.number)
+
+
+def forget_rows(plan: Plan, code: Function) -> None:
+    """Starts each `names.row` as an empty row, which no gang is in."""
+    places = (s.place for s in d.walk(plan.kernel.body) if isinstance(s, d.Read | d.Write))
+    for row in dict.fromkeys(names.row(place) for place in places if _is_in_rows(plan, place)):
+        code.assign(code.ref(row), "(FrRow){0}")
+
+
 class Memory:
     """In the masked copy, an access touches only the active lanes that passed its checks."""
 
@@ -43,7 +54,7 @@ class Memory:
             return _Pattern.SAME
         if self._values.is_contiguous(place.index):
             return _Pattern.CONSECUTIVE
-        if place.in_rows and self._values.is_contiguous(place.in_rows.number):
+        if _is_in_rows(self._plan, place):
             return _Pattern.IN_ROWS
         return _Pattern.RUNS if count > 1 else _Pattern.SCATTERED
 
@@ -258,18 +269,15 @@ class Memory:
         self._instantiate("FR_MEMORY", place.array.storage)
         self._instantiate("FR_ROWS", place.array.storage)
         code, array, width = self._code, self._array(place), self._plan.width
-        element = (
-            f"fr_block + {place.in_rows.word}, {place.in_rows.axes}, "
-            f"{self._lanes.operand(place.in_rows.number)}"
-        )
-        with code.braces():
-            code.line(f"const FrRowRest rest = fr_rest_of_row({element});")
-            with code.braces("if (FR_LIKELY(rest.count >= FR_GANG))"):
-                for part in self._plan.parts:
-                    code.line(f"{in_one_row(f'{array} + rest.offset + {part * width}', part)};")
-            with code.braces("else"):
-                for part in self._plan.parts:
-                    code.line(f"{across_rows(f'{array}, {element} + {part * width}', part)};")
+        row, number = code.ref(names.row(place)), self._lanes.operand(place.in_rows.number)
+        element = f"fr_block + {place.in_rows.word}, {place.in_rows.axes}, {number}"
+        with code.braces(f"if (fr_gang_in_row(&{row}, {element}))"):
+            for part in self._plan.parts:
+                address = f"{array} + {row}.shift + {number} + {part * width}"
+                code.line(f"{in_one_row(address, part)};")
+        with code.braces("else"):
+            for part in self._plan.parts:
+                code.line(f"{across_rows(f'{array}, {element} + {part * width}', part)};")
 
     def _first_run(self, place: d.Place, part: int) -> str:
         return f"{self._array(place)} + {self._lanes.part(place.index, part)}[0]"

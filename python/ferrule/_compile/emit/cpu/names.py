@@ -46,6 +46,12 @@ def elements(array: d.Array) -> str:
     return f"{array_name(array)}_elements"
 
 
+def row(place: d.Place) -> Variable:
+    """For an access with `in_rows`, the row of the view that the last gang to make it was in."""
+    assert place.in_rows and isinstance(place.in_rows.number, d.Value)
+    return Variable(f"row{place.array.id}_{place.in_rows.number.id}", "FrRow")
+
+
 # Masks. The unmasked copy runs only while `ACTIVE` is FR_ALL and `FAULTED` is 0.
 
 ACTIVE = Variable("m", "u32")  # the lanes that run the current statement
