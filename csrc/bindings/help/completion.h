@@ -29,7 +29,7 @@ Args:
 
 Raises:
     TimeoutError: If the work has not ended in time. It keeps running.
-    KernelError: If a kernel indexed out of bounds.
+    KernelError: If a kernel indexed out of bounds or failed an assertion.
     StateError: If a completion callback would have to wait.
     DeviceLostError: If the device has faulted.
 )";

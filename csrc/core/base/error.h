@@ -15,7 +15,7 @@ enum class Errc : uint8_t {
   Dispatch,     // bad grid, pipeline or range
   Compile,      // the backend's compiler or loader refused a kernel
   OutOfMemory,  //
-  Kernel,       // a checked kernel indexed out of bounds
+  Kernel,       // a kernel failed a bounds check or an assertion, or a debug device refused it
   State,        // a closed object, or a forked child
   Unavailable,  // the backend or feature is missing here
   DeviceLost,   // a hardware or driver fault; the device is unusable afterwards

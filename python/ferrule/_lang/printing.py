@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import ir
-from ferrule._dtypes import u64
+from ferrule._dtypes import is_float, u64
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
@@ -72,7 +72,8 @@ def _converted(value: Any, conversion: Conversion) -> str | v.Text:
     match value:
         case v.Scalar(ir.Const() as constant, dtype, present=None) if not value.from_u64:
             # NumPy gives the fewest digits that identify the number in its own type.
-            return str(np.array(constant.value, dtype)[()])
+            digits = str(np.array(constant.value, dtype)[()])
+            return str(float(digits)) if is_float(dtype) else digits
         case v.Scalar():
             return _field(value, "")
         case v.Array(decl):

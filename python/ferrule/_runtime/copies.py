@@ -1,7 +1,7 @@
 """Plans a copy, a conversion or a fill of strided views, as one dispatch of `copy_kernels`.
 
-The order in which elements are visited is free, so a plan first sorts the axes to walk the
-destination forwards, and merges those that step together on both sides.
+The order in which elements are visited is free, so a plan first sorts the axes to walk memory
+forwards, and merges those that step together on both sides.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def plan_conversion(source: Tensor, destination: Tensor) -> Plan:
     """The two have as many elements, at least one, which pair up in C order."""
     source, destination = _with_one_shape(source, destination)
     if source.shape == destination.shape:
-        order = strides.memory_order(destination._layout)
+        order = _walk(source, destination)
         layouts = strides.merged(
             *(strides.permuted(t._layout, order) for t in (source, destination))
         )
@@ -81,6 +81,19 @@ def _with_one_shape(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return a._with(layout), b
     layout = strides.reshaped(b._layout, a.shape)
     return a, b._with(layout) if layout else b
+
+
+def _walk(source: Tensor, destination: Tensor) -> list[int]:
+    """The order of the axes. The destination's finest is last, so that stores run along rows.
+
+    Rows go in the source's order if it has one, since a CPU hides scattered stores better than
+    scattered loads.
+    """
+    order = strides.memory_order(destination._layout)
+    order.sort(key=lambda axis: destination.shape[axis] > 1)
+    if all(stride or extent == 1 for extent, stride in zip(*source._layout, strict=True)):
+        order[:-1] = sorted(order[:-1], key=lambda axis: -source.strides[axis])
+    return order
 
 
 def _transposing(source: Tensor, destination: Tensor) -> Plan | None:

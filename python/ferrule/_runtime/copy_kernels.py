@@ -98,6 +98,9 @@ def _transpose_in_registers(
             if row < rows and column < columns:
                 value = source[a, b, top + row, left + column]
             strips[column // _RUN, row, column % _RUN] = value
+            # The processor's own prefetcher follows neither of these.
+            fr.prefetch(destination, (a, b, left + row, top + column))
+            fr.prefetch(source, (a, b, top + row, left + TILE + column))
     fr.barrier()
     for strip in range(TILE // _RUN):
         for half in range(TILE // 32):

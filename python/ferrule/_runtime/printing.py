@@ -102,12 +102,12 @@ def _values(words: _Words, dtype: DType, specification: str) -> Iterable[Any]:
         return plain
     # Widened to Python's float, an f32 such as 0.1 would show digits that it does not have.
     shortest = map(_shortest_bf16, bits.tolist()) if dtype is bf16 else map(str, values)
-    return map(float, shortest) if specification else shortest
+    return map(float, shortest)
 
 
 @functools.lru_cache(maxsize=4096)
 def _shortest_bf16(bits: int) -> str:
-    """The shortest decimal that rounds to this bf16, laid out as NumPy lays out an f32."""
+    """The shortest decimal that rounds to this bf16."""
 
     def value_of(bits: int) -> float:
         return float(np.uint32(bits << 16).view(np.float32))
@@ -121,7 +121,7 @@ def _shortest_bf16(bits: int) -> str:
     decimals = (float(f"{x:.{n}e}") for n in range(4) for x in (abs(value), (low + high) / 2))
     wins_ties = bits % 2 == 0
     found = next(x for x in decimals if low < x < high or (wins_ties and x in (low, high)))
-    return str(np.float32(math.copysign(found, value)))
+    return str(math.copysign(found, value))
 
 
 def write(text: str) -> None:

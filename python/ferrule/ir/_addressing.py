@@ -88,6 +88,16 @@ class Addressing:
             places.append(d.Place(memory.array, offset, length, checks, at, in_rows))
         return places
 
+    def hinted(self, memory: Memory, indices: Sequence[Typed]) -> d.Place:
+        """The place of a prefetch. It has no checks, so a GPU compares it with `Place.length`."""
+        (place,) = self.places(memory, indices, checked=False)
+        if not memory.strides:
+            return place
+        last = [self._math("sub", self.extent(memory, axis), 1) for axis in range(memory.rank)]
+        reach = self._math("add", self._strided(memory, last), 1)
+        length = self._math("select", self._math("eq", place.length, 0), 0, reach)
+        return d.Place(place.array, place.index, length, ())
+
     def _in_rows(self, memory: Memory, subscripts: Sequence[d.Operand]) -> d.InRows | None:
         strides = memory.strides
         assert strides

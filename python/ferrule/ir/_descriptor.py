@@ -216,7 +216,7 @@ class Place:
 
     array: Array
     index: Operand  # of the type `KernelDescriptor.offset`
-    length: Operand  # the array's total number of elements; gaps between them do not count
+    length: Operand  # the array's number of elements; a view's gaps count only for a `Prefetch`
     checks: tuple[Check, ...]  # earlier steps, all of which must have passed for the access to run
     subscripts: tuple[Operand, ...] = ()  # the indices as the program gave them, for messages
     in_rows: InRows | None = None

@@ -246,12 +246,8 @@ class _Lowering:
             case n.Atomic():
                 self._atomic(statement)
             case n.Prefetch(buffer, indices):
-                memory = self._memory(buffer)
-                (place,) = self._addressing.places(
-                    memory, self._expressions(indices), checked=False
-                )
-                # A GPU tests the hint against the array's length, which says nothing of a view.
-                if place.array.space is d.Space.GLOBAL and not memory.strides:
+                place = self._addressing.hinted(self._memory(buffer), self._expressions(indices))
+                if place.array.space is d.Space.GLOBAL:
                     add(d.Prefetch(place))
             case n.Assert(condition, message):
                 self._assert(self._condition(condition), message)
