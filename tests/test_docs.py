@@ -140,14 +140,14 @@ def test_every_public_name_is_in_the_manual():
 
 def test_a_name_that_the_manual_has_only_as_a_word_or_for_another_owner_is_missed(monkeypatch):
     before = undocumented()
-    added = {"Tape.optimize", "Tape.save", "Tensor.strides", "Event.done", "Stats.level"}
+    added = {"Tape.optimize", "Tape.save", "Tensor.commit", "Event.done", "Stats.level"}
     for name in added:
         owner, member = name.split(".")
         monkeypatch.setattr(getattr(fr, owner), member, None, raising=False)
     for module in fr, fr.ops:
         monkeypatch.setattr(module, "commit", print, raising=False)
         monkeypatch.setattr(module, "__all__", [*module.__all__, "commit"])
-    assert undocumented() - before == added | {"fr.commit", "ops.commit", "NativeTensor.strides"}
+    assert undocumented() - before == added | {"fr.commit", "ops.commit", "NativeTensor.commit"}
 
 
 def test_the_chart_shows_the_tables():

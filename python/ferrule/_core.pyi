@@ -48,7 +48,7 @@ class Device:
 
         Raises:
             TimeoutError: If the work has not ended in time. It keeps running.
-            KernelError: If a kernel indexed out of bounds.
+            KernelError: If a kernel indexed out of bounds or failed an assertion.
             StateError: If the device is closed, or a completion callback would have to wait.
             DeviceLostError: If the device has faulted.
         """
@@ -413,7 +413,7 @@ class Submitted:
 
         Raises:
             TimeoutError: If the work has not ended in time. It keeps running.
-            KernelError: If a kernel indexed out of bounds.
+            KernelError: If a kernel indexed out of bounds or failed an assertion.
             StateError: If a completion callback would have to wait.
             DeviceLostError: If the device has faulted.
         """

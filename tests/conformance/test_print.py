@@ -67,7 +67,7 @@ class SlowStream(io.StringIO):
 def test_each_type_prints_as_numpy_does(dev, capsys):
     samples = {
         fr.f32: [0.1, -0.0, 1e-45, 3.4028235e38, np.nan, -np.inf],
-        fr.f16: [0.1, -2.5, 6e-8, 65504, np.nan, np.inf],
+        fr.f16: [0.1, -2.5, 6e-8, 999.5, np.nan, np.inf],
         fr.bool_: [True, False] * 3,
     }
     for T in _dtypes.ALL:
@@ -85,6 +85,15 @@ def test_each_type_prints_as_numpy_does(dev, capsys):
     run(dev, program, list(map(dev.tensor, columns)), 6).wait()
     rows = ["".join(f"{value!s} " for value in row) for row in zip(*columns, strict=True)]
     assert sorted(lines(capsys)) == sorted(rows)
+
+
+def test_a_whole_number_prints_exactly(dev, capsys):
+    @fr.kernel
+    def show(single: fr.f32, half: fr.f16, brain: fr.bf16, out: fr.Out[fr.f32]):
+        print(single, half, brain, fr.bf16(1024), fr.bf16(0.1))
+
+    show[1](123456792, 65504, -1024, dev.empty(1)).wait()
+    assert capsys.readouterr().out == "123456792.0 65504.0 -1024.0 1024.0 0.1\n"
 
 
 def test_format_specifications(dev, capsys):

@@ -17,7 +17,7 @@ from ferrule._dtypes import is_float, u64
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
-from ferrule.ir._formats import check_format, check_specification
+from ferrule.ir._formats import as_printed, check_format, check_specification
 
 _MAX_OPTIONAL = 4  # values in one `print` that may be None: each doubles the number of `Print`s
 
@@ -71,9 +71,9 @@ def _converted(value: Any, conversion: Conversion) -> str | v.Text:
     """`str(value)`, `repr(value)` or `ascii(value)`. A vector reads as a tuple."""
     match value:
         case v.Scalar(ir.Const() as constant, dtype, present=None) if not value.from_u64:
-            # NumPy gives the fewest digits that identify the number in its own type.
-            digits = str(np.array(constant.value, dtype)[()])
-            return str(float(digits)) if is_float(dtype) else digits
+            if is_float(dtype):
+                return str(as_printed(constant.value, dtype))
+            return str(np.array(constant.value, dtype)[()])
         case v.Scalar():
             return _field(value, "")
         case v.Array(decl):

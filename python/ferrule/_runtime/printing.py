@@ -6,8 +6,6 @@ csrc/core/base/abi.h describes the log, and csrc/core/queue/printouts.h says whe
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 import re
 import string
 import sys
@@ -19,13 +17,13 @@ from numpy.typing import NDArray
 
 from ferrule import _dtypes
 from ferrule._dtypes import DType, bf16, bool_, is_float
+from ferrule.ir._formats import as_printed
 
 _Words: TypeAlias = NDArray[np.uint64]
 
 _BY_TAG = {dtype._tag: dtype for dtype in _dtypes.ALL}
 # Matches a format specification that has a precision or a presentation type.
 _CHOOSES_DIGITS = re.compile(r"(\.\d+[_,]?|[eEfFgGn%])\Z")
-_BF16_INFINITY = 0x7F80
 
 
 class Printout(NamedTuple):
@@ -100,28 +98,7 @@ def _values(words: _Words, dtype: DType, specification: str) -> Iterable[Any]:
     if not is_float(dtype) or _CHOOSES_DIGITS.search(specification):
         plain: list[Any] = values.tolist()
         return plain
-    # Widened to Python's float, an f32 such as 0.1 would show digits that it does not have.
-    shortest = map(_shortest_bf16, bits.tolist()) if dtype is bf16 else map(str, values)
-    return map(float, shortest)
-
-
-@functools.lru_cache(maxsize=4096)
-def _shortest_bf16(bits: int) -> str:
-    """The shortest decimal that rounds to this bf16."""
-
-    def value_of(bits: int) -> float:
-        return float(np.uint32(bits << 16).view(np.float32))
-
-    value, magnitude = value_of(bits), bits & 0x7FFF
-    if not 0 < magnitude < _BF16_INFINITY:
-        return str(value)
-    above = value_of(magnitude + 1) if magnitude + 1 < _BF16_INFINITY else 2.0**128
-    low, high = (value_of(magnitude - 1) + abs(value)) / 2, (abs(value) + above) / 2
-    # At a power of two the interval is lopsided, and its middle may round to a shorter decimal.
-    decimals = (float(f"{x:.{n}e}") for n in range(4) for x in (abs(value), (low + high) / 2))
-    wins_ties = bits % 2 == 0
-    found = next(x for x in decimals if low < x < high or (wins_ties and x in (low, high)))
-    return str(math.copysign(found, value))
+    return (as_printed(value, dtype) for value in values.tolist())
 
 
 def write(text: str) -> None:
