@@ -20,6 +20,7 @@ def recorder(dev, op):
     return {
         "matmul": lambda cb: ops.matmul(cb, x, w, dev.empty(x.shape), norm=w[0]),
         "gated_matmul": lambda cb: ops.gated_matmul(cb, x, w, w, dev.empty(x.shape), norm=w[0]),
+        "views": lambda cb: ops.matmul(cb, w[::4], w.T, dev.empty((8, 64))[:, :32]),
         "gemm_i8_dequant": lambda cb: ops.gemm_i8_dequant(cb, codes, codes, dev.empty(w.shape), 2),
         "attention": lambda cb: ops.attention(
             cb, x[0].reshape(1, 1, 32), cache, cache, dev.empty((1, 1, 32))
@@ -30,7 +31,7 @@ def recorder(dev, op):
 
 
 @pytest.mark.parametrize(
-    "op", ["matmul", "gated_matmul", "gemm_i8_dequant", "attention", "argmax", "sample"]
+    "op", ["matmul", "gated_matmul", "views", "gemm_i8_dequant", "attention", "argmax", "sample"]
 )
 def test_independent_ops_need_no_more_barriers_than_one(dev, op):
     record, cb, counts = recorder(dev, op), dev.command_buffer(barriers="auto"), set()
@@ -48,6 +49,14 @@ def test_a_chain_of_ops_holds_the_scratch_memory_of_one(dev):
         ops.matmul(cb, hidden, w, x, residual=x)
         held.append(dev.stats().bytes_in_use)
     assert max(held) == held[0]
+
+
+def test_packing_the_weights_does_not_wait_for_an_earlier_op(dev):
+    xs, w = normal(dev, (4, 8, 32)), normal(dev, (32, 32))
+    cb = dev.command_buffer(barriers="auto")
+    for n in range(3):
+        ops.matmul(cb, xs[n], w.T, xs[n + 1])
+    assert cb.barriers() == 3  # all the copies, and then each product
 
 
 def test_two_ops_after_one_stay_independent(dev):

@@ -8,6 +8,7 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Origin, op_kernel
 from ferrule._runtime.arrays import Tensor
+from ferrule._runtime.strides import memory_order
 from ferrule.ops._checks import FLOATS
 from ferrule.ops._dispatches import ThreadDispatch
 from ferrule.ops._helpers import activate
@@ -109,6 +110,7 @@ def _arithmetic(plan: Plan, a: Tensor, b: Tensor, out: Tensor) -> None:
     if tail != shape[len(shape) - len(tail) :]:
         raise check.error(f"b has shape {tail}; it must be a's, {shape}, or its last axes")
     check.output("out", out, shape, dtypes, in_place=["a", "b"])
+    a, b, out = _in_memory_order(a, b, out)
     kernel = _binary.specialize(op=plan.op, repeats=b.size != a.size)
     plan.launch(ThreadDispatch(kernel, [a, b, out], out.size))
 
@@ -127,12 +129,22 @@ _record_silu_mul, _record_gelu_mul = planned("silu_mul")(_gating), planned("gelu
 @planned("cast")
 def _record_cast(plan: Plan, x: Tensor, out: Tensor) -> None:
     plan.check.output("out", out, plan.check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
-    plan.launch(ThreadDispatch(_cast, [x, out], out.size))
+    plan.launch(ThreadDispatch(_cast, _in_memory_order(x, out), out.size))
 
 
 def gating_dispatch(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> ThreadDispatch:
     kernel = _gate.specialize(activation=activation)
-    return ThreadDispatch(kernel, [gate, up, out], out.size)
+    return ThreadDispatch(kernel, _in_memory_order(gate, up, out), out.size)
+
+
+def _in_memory_order(*tensors: Tensor) -> list[Tensor]:
+    """Permutes the tensors alike, so that a kernel walks the last one, its output, forwards."""
+    out = tensors[-1]
+    order = memory_order(out._layout)
+    long_axes = [axis for axis in order if out.shape[axis] > 1]
+    if out.is_contiguous or long_axes == sorted(long_axes):
+        return list(tensors)
+    return [t.broadcast_to(out.shape).permute(order) for t in tensors]
 
 
 @op_kernel(Origin.ELEMENTWISE_OP)
