@@ -258,6 +258,19 @@ def test_a_window_of_a_cache_is_not_copied_and_can_be_rebound(dev, length):
         tape.replay(position=length).wait()
 
 
+def test_attention_on_a_joint_projection_reports_a_bad_position(dev):
+    qkv, out, cb = normal(dev, (70, 3, 2, 8)), dev.empty((3, 2, 8)), dev.command_buffer()
+    q, keys, values = qkv[:3, 0], qkv[:, 1].permute(1, 0, 2), qkv[:, 2].permute(1, 0, 2)
+    ops.attention(cb, q, keys, values, out, fr.Param("position"))
+    tape = cb.capture()
+    for position in 0, 62, 67:
+        tape.replay(position=position)
+        assert_close(exact(out), ref.attention(exact(q), exact(keys), exact(values), position))
+    for position in -1, 68, 2**31 - 1:
+        with pytest.raises(fr.KernelError):
+            tape.replay(position=position).wait()
+
+
 @pytest.mark.parametrize("rows", [2, 9])
 def test_a_product_of_views_can_be_rebound(dev, rows):
     old, new = (

@@ -95,13 +95,12 @@ def _record_attention(
 
     factor = dim**-0.5 if scale is None else scale
     problem = AttentionProblem(q, k_cache, v_cache, out, position, factor, splits=1)
-    if rows > 1:
-        plan.launch(PREFILL.choose(plan, problem))
-    elif (splits := count_splits(q, k_cache)) == 1:
-        _launch_decode(plan, problem)
+    splits = 1 if rows > 1 else count_splits(q, k_cache)
+    if splits == 1:
+        _launch_attention(plan, problem)
     else:
         partials = plan.scratch((heads, splits, dim + 2), f32)
-        _launch_decode(plan, problem._replace(out=partials, splits=splits))
+        _launch_attention(plan, problem._replace(out=partials, splits=splits))
         plan.launch(merge_partials(partials, out))
     # Only the portable decode kernel has bounds checks. The others clamp the position to the cache,
     # so one more dispatch has to report a Param that is out of range.
@@ -111,39 +110,46 @@ def _record_attention(
         plan.launch(ThreadDispatch(_attention_position, args, rows))
 
 
-def _launch_decode(plan: Plan, p: AttentionProblem) -> None:
-    """The portable kernel takes any view. A tuned one is so much faster that it repays packing."""
-    if not DECODE.tuned_on(plan):
-        plan.launch(DECODE.portable(p))
+def _launch_attention(plan: Plan, p: AttentionProblem) -> None:
+    """A portable kernel takes any view. A tuned one is so much faster that it repays packing."""
+    is_decode = len(p.q) == 1
+    planners = DECODE if is_decode else PREFILL
+    if not planners.tuned_on(plan):
+        plan.launch(planners.portable(p))
         return
     with packed_output(plan, p.out) as out:
         p = p._replace(q=packed(plan, p.q), out=out)
-        if not p.is_contiguous() and p.of_kv_head(0).is_contiguous():  # as in `cache[:, :n]`
+        # In a window `cache[:, :n]` each head is contiguous, so a decode step need not copy it.
+        if is_decode and not p.is_contiguous() and p.of_kv_head(0).is_contiguous():
             parts = [p.of_kv_head(head) for head in range(len(p.keys))]
         else:
-            keys, values = (_packed_cache(plan, cache, p.position) for cache in (p.keys, p.values))
+            keys, values = (_packed_cache(plan, cache, p) for cache in (p.keys, p.values))
             parts = [p._replace(keys=keys, values=values)]
-        plan.launch(*(DECODE.choose(plan, part) for part in parts))
+        plan.launch(*(planners.choose(plan, part) for part in parts))
 
 
-def _packed_cache(plan: Plan, cache: Tensor, position: Scalar) -> Tensor:
-    """Like `packed`, but copies only the positions that the query sees."""
+def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
+    """Like `packed`, but copies only the positions that the queries see."""
     if cache.is_contiguous:
         return cache
-    copy, (kv_heads, capacity, _) = plan.scratch(cache.shape, cache.dtype), cache.shape
-    groups = ceil_div(capacity, _PACKED_POSITIONS), kv_heads
-    plan.launch(GroupDispatch(_pack_cache, [cache, copy, position], groups))
+    copy, (kv_heads, capacity, dim) = plan.scratch(cache.shape, cache.dtype), cache.shape
+    args, groups = [cache, copy, p.position, len(p.q)], ceil_div(capacity, _PACKED_POSITIONS)
+    plan.launch(GroupDispatch(_pack_cache.specialize(dim=dim), args, (groups, kv_heads)))
     return copy
 
 
 @op_kernel(checked=False, workgroup_size=32)
-def _pack_cache(cache: In[Any, Literal[3]], copy: Out[Any, Literal[3]], position: i32) -> None:
-    """Clamps the position as the decode kernels do, and so copies all that they read."""
-    (_, capacity, dim), head = cache.shape, fr.group_id(1)
-    first, last = fr.group_id(0) * _PACKED_POSITIONS, min(max(i32(position), 0), capacity - 1)
-    for at in range(first, min(first + _PACKED_POSITIONS, last + 1)):
-        for d in range(fr.local_id(), dim, 32):
-            copy[head, at, d] = cache[head, at, d]
+def _pack_cache(
+    cache: In[Any, Literal[3]], copy: Out[Any, Literal[3]], position: i32, rows: i32, *, dim: int
+) -> None:
+    """Clamps the position as the attention kernels do, and so copies all that they read."""
+    first, head = fr.group_id(0) * _PACKED_POSITIONS, fr.group_id(1)
+    end = min(max(i32(position), 0), cache.shape[1] - rows) + rows
+    for at in range(first, min(first + _PACKED_POSITIONS, end)):
+        for left in range(0, dim, 32):
+            d = left + fr.local_id()
+            if dim % 32 == 0 or d < dim:
+                copy[head, at, d] = cache[head, at, d]
 
 
 @op_kernel()
