@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ferrule._dtypes import u64
+from ferrule._dtypes import u32, u64
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Origin, func, op_kernel
@@ -40,10 +40,13 @@ def _copy(
     The tile goes through shared memory, so that both the loads and the stores run along rows.
     """
     _, inner_batch, rows, columns = source.shape
-    across, down = (columns + TILE - 1) // TILE, (rows + TILE - 1) // TILE
-    left, rest = fr.group_id() % across * TILE, fr.group_id() // across
-    top, batch = rest % down * TILE, rest // down
-    corner = batch // inner_batch, batch % inner_batch, top, left
+    # Unsigned division is several times shorter than Python's, and a grid fits 32 bits.
+    across, down = u32((columns + TILE - 1) // TILE), u32((rows + TILE - 1) // TILE)
+    group, index = u32(fr.group_id()), rows.dtype
+    rest = group // across
+    batch = rest // down
+    top, left = index(rest - batch * down) * TILE, index(group - rest * across) * TILE
+    corner = index(batch // u32(inner_batch)), index(batch % u32(inner_batch)), top, left
     if workgroup_size == 32:
         _transpose_in_registers(source, destination, *corner)
     else:
