@@ -149,7 +149,10 @@ ARGUMENTS = {
     "argument_table": lambda w: [w.launch()[1]],
     "binder command_buffer": lambda w: [w.pick(None, "always", "explicit")],
     "buffer indirect_command_buffer": lambda w: [w.small()],
-    "empty zeros tensor_support": lambda w: [(w.small(), 2), w.pick(fr.u32, fr.bf16)],
+    "empty zeros ones tensor_support": lambda w: [(w.small(), 2), w.pick(fr.u32, fr.bf16)],
+    "full": lambda w: [w.small(), w.small(), fr.u32],
+    "arange": lambda w: [w.small(), SIZE, w.small()],
+    "empty_like zeros_like": lambda w: [w.tensor()],
     "native_tensor": lambda w: [(2, 4), fr.u32, w.some(fr.Buffer), w.pick(0, 4)],
     "tensor": lambda w: [w.pick([1, 2], np.ones(3)[::-1], w.tensor())],
     "from_dlpack": lambda w: [w.pick(np.zeros(SIZE, np.uint32), w.tensor())],
@@ -158,10 +161,15 @@ ARGUMENTS = {
     "pipeline set_pipeline": lambda w: [w.pick(bump, store, reverse_tile)],
     "ordered_with": lambda w: [1],
     "synchronize Submitted.wait": lambda w: [w.pick(None, 0, 0.001)],
-    "Tensor.view": lambda w: [w.pick(fr.u8, fr.u32, fr.i64)],
+    "Tensor.view astype": lambda w: [w.pick(fr.u8, fr.u32, fr.i64)],
     "Buffer.view": lambda w: [fr.u32, w.small(), w.pick(0, 3, 4)],
     "reshape": lambda w: [(w.small(), -1)],
-    "__getitem__": lambda w: [w.pick(w.small(), slice(w.small(), None))],
+    "__getitem__": lambda w: [w.pick(w.small(), slice(w.small(), None, w.pick(1, 2)), None)],
+    "__setitem__": lambda w: [slice(None, None, w.pick(1, 3)), w.pick(1, w.tensor())],
+    "permute": lambda w: [w.pick([0], [1, 0])],
+    "broadcast_to": lambda w: [(w.small(), SIZE)],
+    "item": lambda w: setattr(w, "subject", w.pick(w.subject, w.dev.ones(1))) or [],
+    "label": lambda w: ["step"],
     "overlaps": lambda w: [w.tensor()],
     "write": lambda w: [w.pick(1, np.ones(SIZE, np.uint32)), {"ordered": w.pick(True, False)}],
     "CommandBuffer.dispatch dispatch_threads": lambda w: [*w.launch(), w.extent()],
@@ -207,7 +215,15 @@ ARGUMENTS = {
     "attention": lambda w: [heads(w), *caches(w), heads(w), w.extent()],
 }
 ARGUMENTS = {name: make for names, make in ARGUMENTS.items() for name in names.split()}
-PROTOCOLS = {"__getitem__", "__len__", "__enter__", "__exit__", "__array__", "__dlpack__"}
+PROTOCOLS = {
+    "__getitem__",
+    "__setitem__",
+    "__len__",
+    "__enter__",
+    "__exit__",
+    "__array__",
+    "__dlpack__",
+}
 CALLS = [(ops, name) for name in ops.__all__] + [
     (kind, name)
     for kind in MAKERS
@@ -216,7 +232,9 @@ CALLS = [(ops, name) for name in ops.__all__] + [
     and (kind is not fr.NativeTensor or not hasattr(fr.Tensor, name))
 ]
 BLOCKING = {"wait", "synchronize", "numpy", "dequantize", "tensor", "from_dlpack", "__exit__"}
-BLOCKING |= {"__array__", "__dlpack__", "profile", "quantize"}
+BLOCKING |= {"__array__", "__dlpack__", "profile", "quantize", "item", "tolist", "__setitem__"}
+# These would write a whole tensor of a valid size, which may be more than the machine should give.
+WRITE_ALL = {"ones", "full", "arange", "broadcast_to"}
 NOT_PLANNED = (fr.Error, TypeError, AttributeError)  # of arguments made from a None or a closed one
 
 
@@ -236,6 +254,8 @@ def plan(w, kind, name):
     keywords = args.pop() if args and isinstance(args[-1], dict) else {}
     if args and w.rng.random() < 0.3:
         args[w.rng.randrange(len(args))] = w.pick(w.pick(*JUNK), w.some(object))
+    if name in WRITE_ALL:
+        args = [2**62 if arg is JUNK[4] else arg for arg in args]
     return args, keywords
 
 
@@ -256,7 +276,7 @@ def call(w, kind, name):
         result = getattr(ops if kind is ops else w.subject, name)
         if callable(getattr(kind, name)):
             result = result(*[w.subject] * (kind is ops), *args, **keywords)
-        if name in ("profile", "ordered_with"):
+        if name in ("profile", "ordered_with", "label"):
             with result:
                 pass
         repr(w.keep(result)), repr(w.subject)

@@ -78,6 +78,7 @@ struct TaskQueues {
 
 TaskQueues& queues = *new TaskQueues;  // never destroyed: the core's threads may outlive statics
 thread_local bool is_callback_thread = false;
+thread_local bool runs_releases_next = false;  // inside `drop_before_releases`
 std::atomic<bool> exiting = false;
 
 // Runs the oldest task, and returns false if there is none.
@@ -279,7 +280,7 @@ std::shared_ptr<void> released_later(Task release) {
       queues.releases.push_back(release);
       queues.has_releases = true;
     }
-    queues.callbacks.notifier.notify();
+    if (!runs_releases_next) queues.callbacks.notifier.notify();
   };
   return {release.argument, add_to_pending};
 }
@@ -287,6 +288,12 @@ std::shared_ptr<void> released_later(Task release) {
 std::shared_ptr<void> released_later(nb::object object) {
   return released_later(
       {[](void* owned) { Py_DECREF(static_cast<PyObject*>(owned)); }, object.release().ptr()});
+}
+
+void drop_before_releases(std::shared_ptr<const void> owner) noexcept {
+  const bool outer = std::exchange(runs_releases_next, true);
+  owner.reset();
+  runs_releases_next = outer;
 }
 
 void run_releases() noexcept {

@@ -77,6 +77,9 @@ std::shared_ptr<void> released_later(nb::object object);
 // Runs the pending releases on this thread, which holds the GIL. A binding calls this so that the
 // memory that it dropped has been freed by the time it returns.
 void run_releases() noexcept;
+// Drops `owner` without waking the callback thread, which costs more than an import does. The
+// caller must call `run_releases` next.
+void drop_before_releases(std::shared_ptr<const void> owner) noexcept;
 
 // The first base of a bound class whose members may hold the last reference to imported memory.
 // A base is destroyed after the members, so this runs the releases that destroying them added.

@@ -14,6 +14,9 @@ struct PyDevice : RunsReleases {
 // The base of ferrule.Tensor and ferrule.Buffer.
 struct PyView : RunsReleases, View {
   explicit PyView(View view) : View(std::move(view)) {}
+  PyView(const PyView&) = default;
+  PyView(PyView&&) = default;
+  ~PyView() { drop_before_releases(std::move(buffer)); }
 };
 
 // The base of ferrule.Pipeline.

@@ -329,6 +329,11 @@ class Tensor(_Memory):
             BindError: A slice has a negative step.
             IndexError: An integer is out of range, or there are more indices than axes.
         """
+        if self.is_contiguous and (rows := strides.leading_rows(self._shape, key)):
+            shape, first = rows  # the commonest views, which need no strides
+            return Tensor(
+                self._buffer, self._dtype, shape, self._offset + first * self._dtype.itemsize
+            )
         layout, skipped = strides.indexed(self._layout, key)
         return self._with(layout, min(skipped, self._bounding_bytes))
 
@@ -511,7 +516,7 @@ class Tensor(_Memory):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The DLPack device type and index of this tensor's memory."""
-        return dlpack.device_of(self._device)
+        return self._device._dlpack_device
 
     def __dlpack__(
         self,

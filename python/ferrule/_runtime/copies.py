@@ -19,6 +19,7 @@ from ferrule._runtime.strides import Layout
 _MAX_NARROW = 2**31 - 2**20  # elements that i32 indices serve, with room to step past the end
 _MIN_TRANSPOSED = 8  # with a shorter side than this, most of a tile's threads would idle
 _TRANSPOSED_RANK = 4
+_LOADS_IN_FLIGHT = 8  # for each thread of a GPU; with fewer, 16-bit copies do not fill the bus
 
 
 class Plan(NamedTuple):
@@ -49,7 +50,7 @@ def plan_conversion(source: Tensor, destination: Tensor) -> Plan:
             return Plan(None, 0, source, destination)
         if plan := _transposing(source, destination):
             return plan
-    per_thread = 4 if source.device._traits.has_wide_lane_loads else 1
+    per_thread = 1 if source.device._traits.serial_workgroups else _LOADS_IN_FLIGHT
     kernel = kernels.copy.specialize(per_thread=per_thread, index=_index_for(source))
     return Plan(kernel, -(-source.size // (kernels.GROUP * per_thread)), source, destination)
 

@@ -159,6 +159,7 @@ class Device(_core.Device):
         self._debug = _debug_mode(debug, self._backend)
         super().__init__(self._backend, ordinal, _barrier_mode(barriers), _shuffle_seed())
         self._name, self._target = self._info.name, self._info.target
+        self._dlpack_device = self._info.dlpack_type, self._info.ordinal  # as DLPack names it
         self._limits = Limits(*self._info.limits)
         self._compiled = Pipelines(compiler_for(self._backend, self._info, debug=self._debug))
         self._profiled = False
@@ -302,7 +303,7 @@ class Device(_core.Device):
             dtype: The element type. By default it is i64 for integers, and otherwise f32.
 
         Raises:
-            BindError: `step` is 0, or `dtype` cannot hold one of the values.
+            BindError: `step` is 0, a number is not finite, or `dtype` cannot hold one of the values.
             OutOfMemoryError: The device has no room for the tensor.
 
         Example:
@@ -310,14 +311,18 @@ class Device(_core.Device):
             [2, 4, 6]
         """
         start, stop = (0, start) if stop is None else (start, stop)
-        if step == 0:
-            raise BindError("step is 0; use a positive or a negative one")
-        if (count := (float(stop) - float(start)) / float(step)) > self._limits.max_buffer_bytes:
+        if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+            raise BindError(
+                f"start is {start}, stop is {stop} and step is {step}; "
+                "each must be finite, and step must not be 0"
+            )
+        count = (float(stop) - float(start)) / float(step)
+        if 8 * count > self._limits.max_buffer_bytes:  # NumPy makes them as 64-bit numbers first
             raise OutOfMemoryError(
-                f"{count:.0f} values are above this device's limit of "
+                f"{count:.0f} values of 8 bytes are above this device's limit of "
                 f"{self._limits.max_buffer_bytes} bytes; use a shorter range"
             )
-        return self.tensor(np.arange(start, stop, step), dtype)
+        return self.tensor(np.arange(start, stop if count > 0 else start, step), dtype)
 
     def empty_like(
         self, other: Any, dtype: DType | str | type | np.dtype[Any] | None = None

@@ -19,6 +19,7 @@ from ferrule.errors import UnavailableError
 
 if TYPE_CHECKING:
     from ferrule._runtime.arrays import Tensor
+    from ferrule._runtime.device import Device
 
 _CUDA, _CUDA_HOST, _CUDA_MANAGED = 2, 3, 13  # values of DLDeviceType
 _DEVICE_NAMES = {1: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", 8: "metal", _CUDA_MANAGED: "cuda"}
@@ -35,11 +36,6 @@ def _type_of(dtype: DType) -> tuple[int, int]:
 
 
 _DTYPES = {(*_type_of(dtype), 1): dtype for dtype in ALL}  # by DLPack's (code, bits, lanes)
-
-
-def device_of(device: _core.Device) -> tuple[int, int]:
-    """DLPack's (device type, device index) for a device."""
-    return device._info.dlpack_type, device._info.ordinal
 
 
 def stream_handle(stream: Any) -> int:
@@ -73,7 +69,7 @@ def export(
 ) -> Any:
     """Makes the capsule for `Tensor.__dlpack__`, which describes the arguments."""
     device = tensor.device
-    own = device_of(device)
+    own = device._dlpack_device
     wanted = own if dl_device is None else (int(dl_device[0]), dl_device[1])
     if wanted != own and (wanted != HOST or (own[0] == _CUDA and copy is False)):
         raise BufferError(
@@ -112,14 +108,14 @@ def _ordering(stream: int | None, *, on_cuda: bool) -> int | None:
 
 def shared_array(tensor: Tensor) -> NDArray[Any]:
     """A NumPy array over the tensor's memory, exported as integers, since NumPy has no bf16."""
-    if device_of(tensor.device)[0] == _CUDA:
+    if tensor.device._dlpack_device[0] == _CUDA:
         raise ValueError("a CUDA tensor cannot become a NumPy array without a copy; use numpy()")
     bits = tensor.view(integer_type(tensor.dtype.itemsize, signed=False))
     return np.from_dlpack(bits, device="cpu").view(tensor.dtype.dtype)
 
 
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
-    if device_of(tensor.device)[0] != _CUDA:
+    if tensor.device._dlpack_device[0] != _CUDA:
         raise AttributeError(f"a {tensor.device.backend} tensor has no __cuda_array_interface__")
     _core.share(tensor.device, tensor, LEGACY_STREAM)
     return {
@@ -135,9 +131,7 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 # Import
 
 
-def receive(
-    device: _core.Device, source: Any
-) -> tuple[_core.View | None, DType, Shape, Shape | None]:
+def receive(device: Device, source: Any) -> tuple[_core.View | None, DType, Shape, Shape | None]:
     """Imports `source` without a copy.
 
     Returns its memory (None if it is empty), dtype, shape, and strides (None if it is contiguous).
@@ -200,7 +194,7 @@ def _exchanged(source: Any) -> _core.Foreign | None:
     return _core.exchange(source, table)
 
 
-def _capsule(device: _core.Device, source: Any) -> Any:
+def _capsule(device: Device, source: Any) -> Any:
     """Asks `source` for a DLPack capsule. On CUDA the producer orders our stream after its work."""
     if type(source).__name__ == "PyCapsule":
         return source
@@ -215,12 +209,12 @@ def _capsule(device: _core.Device, source: Any) -> Any:
         return source.__dlpack__(**ordering)
 
 
-def _is_on_host(device: _core.Device, place: tuple[int, int]) -> bool:
+def _is_on_host(device: Device, place: tuple[int, int]) -> bool:
     """Whether memory on the DLPack device `place` is host memory, as opposed to `device`'s own.
 
     Raises `BufferError` if kernels on `device` cannot address that memory.
     """
-    own, kind = device_of(device), int(place[0])
+    own, kind = device._dlpack_device, int(place[0])
     if kind in (HOST[0], _CUDA_HOST) and own[0] != _CUDA:
         return True
     if (_CUDA if kind == _CUDA_MANAGED else kind, place[1]) == own:

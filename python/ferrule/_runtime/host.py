@@ -25,7 +25,9 @@ MAX_EXTENT = 2**63 - 1
 
 def extents(shape: ShapeLike) -> Shape:
     """`shape` as a tuple of ints. Unlike `as_shape`, it checks no range, so -1 passes."""
-    many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
+    many = type(shape) in (tuple, list) or (
+        isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
+    )
     try:
         return tuple(map(operator.index, shape if many else (shape,)))  # type: ignore[arg-type]
     except TypeError:
@@ -36,7 +38,7 @@ def as_shape(shape: ShapeLike) -> Shape:
     sizes = extents(shape)
     if len(sizes) > MAX_RANK:
         raise BindError(f"the shape has {len(sizes)} axes, and the limit is {MAX_RANK}; merge some")
-    if not all(0 <= size <= MAX_EXTENT for size in sizes):
+    if sizes and not 0 <= min(sizes) <= max(sizes) <= MAX_EXTENT:
         raise BindError(f"the shape is {sizes}; each extent must be 0 to {MAX_EXTENT}")
     return sizes
 

@@ -64,6 +64,16 @@ def indexed(layout: Layout, key: Index | tuple[Index, ...]) -> tuple[Layout, int
     return Layout(as_shape(shape) if None in keys else tuple(shape), tuple(strides)), offset
 
 
+def leading_rows(shape: Shape, key: object) -> tuple[Shape, int] | None:
+    """For `t[i]` or `t[a:b]` of a contiguous tensor: its shape, and the elements before it."""
+    if shape and type(key) is int:
+        return shape[1:], _position(key, 0, shape[0]) * math.prod(shape[1:])
+    if shape and type(key) is slice and key.step is None:
+        picked = range(shape[0])[key]
+        return (len(picked), *shape[1:]), picked.start * math.prod(shape[1:])
+    return None
+
+
 def _sliced(part: slice, axis: int, extent: int) -> range:
     picked = range(extent)[part]
     if picked.step > 0 and picked:
