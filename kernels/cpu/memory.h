@@ -214,7 +214,7 @@ FR_INLINE FrRow fr_row_of(const FrWord* words, int axes, u32 number) {
   u32 rest = number, start = 0;
   FR_UNROLL for (int axis = axes - 1; axis > 0; --axis) {
     const FrWord* divisor = words + axes + 2 * (axis - 1);
-    const u32 extent = divisor[0], outer = rest * (u64)(u32)divisor[1] >> (divisor[1] >> 32);
+    const u32 extent = divisor[0], outer = rest * (u64)(u32)divisor[1] >> 32 >> (divisor[1] >> 32);
     if (axis == axes - 1) {
       row.first = outer * extent, row.length = extent;
     } else {

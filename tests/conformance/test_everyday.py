@@ -61,7 +61,7 @@ def test_assignment_broadcasts_as_numpys(dev):
     for value in [1, 2], dev.zeros(2, fr.i32):
         with pytest.raises(fr.BindError, match=r"\(2,\) does not broadcast to \(4,\)"):
             tensor[0] = value
-    with pytest.raises(fr.BindError, match="0.5"):
+    with pytest.raises(fr.BindError, match=r"0\.5"):
         tensor[0] = 0.5
 
 

@@ -158,6 +158,22 @@ def test_strides_are_run_time_values(dev):
     assert y.tolist() == [4] * 6
 
 
+def test_a_flat_array_divides_exactly_up_to_the_largest_index(dev):
+    @fr.kernel
+    def pick(x: fr.In[fr.i32], at: fr.In[fr.i32], out: fr.Out[fr.i32]):
+        out[fr.global_id()] = x[at[fr.global_id()]]
+
+    for width in 2, 3, 7, 641, 4096, 4097, 46341, 1_000_003:
+        rows = (2**31 - 1) // width
+        view = dev.arange(width, dtype=fr.i32).broadcast_to((rows, width))
+        at = np.array(
+            [0, width - 1, width, (rows - 1) * width - 1, (rows - 1) * width, view.size - 1]
+        )
+        out = dev.empty(len(at), fr.i32)
+        pick[len(at)](view, dev.tensor(at, fr.i32), out)
+        assert out.tolist() == (at % width).tolist()
+
+
 def test_a_view_of_many_axes_and_a_wide_index(dev):
     @fr.kernel(index=fr.i64)
     def gather(x: fr.In[fr.f32], out: fr.Out[fr.f32]):

@@ -17,6 +17,7 @@ from ferrule import ops
 from ferrule._compile.compiler import Compiler
 from ferrule._compile.traits import TRAITS
 from ferrule.ir._walk import nodes
+from ferrule.ops._attention import _pack_cache
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
@@ -150,6 +151,20 @@ def attention(dev):
             attend(dev, rows, dim, 700, position, format)
 
 
+def views(dev):
+    x, norm = normal(dev, (2, 300)), normal(dev, (300,))
+    w, up = (normal(dev, (300, 133), seed=seed).T for seed in (1, 2))
+    xs = reference.rms_norm(exact(x), exact(norm), 1e-5)
+    got = result(dev, lambda cb, out: ops.gated_matmul(cb, x, w, up, out, norm=norm), (2, 133))
+    assert_close(got, reference.activate(xs @ exact(w).T, "silu") * (xs @ exact(up).T))
+
+    # Only a tuned attention kernel needs its cache packed, so no op does that on a debug device.
+    cache, copy = normal(dev, (70, 2, 40)).permute(1, 0, 2), dev.zeros((2, 70, 40))
+    with dev.command_buffer() as cb:
+        cb.dispatch_groups(_pack_cache.specialize(dim=40), [cache, copy, 67, 3], (2, 2))
+    assert (exact(copy) == exact(cache)).all()
+
+
 def kernel_lines():
     """In the ops' source: each kernel's lines, and each line of a kernel or helper that stores."""
     kernels, stores = {}, set()
@@ -183,6 +198,7 @@ def test_every_portable_kernel(monkeypatch, subtests):
     monkeypatch.setattr(Compiler, "describe", spy)
     monkeypatch.setenv("FERRULE_TUNED", "0")
     families = products, integer_products, rows, elementwise, sampling, positions, attention
+    families += (views,)
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
         with fr.Device("cpu", debug=True) as dev:

@@ -69,11 +69,12 @@ inline constexpr size_t kMaxRank = 8;
 inline constexpr size_t kMaxBlockWords = 640;
 static_assert(kMaxBlockWords >= kLaunchWords + kMaxSlots * (2 + 2 * kMaxRank) + kMaxSlots);
 
-// Lets a kernel divide any n below 2^31 by `divisor`, from 1 to 2^31, as `n * multiplier >> shift`
-// in 64 bits. The multiplier is the word's low half, and the shift its high half.
+// Lets a kernel divide any n below 2^31 by `divisor`, from 2 to 2^31: the quotient is the high 32
+// bits of `n * multiplier`, shifted right. The multiplier is the word's low half, and the shift its
+// high half. A word of 0 gives the quotient 0.
 constexpr Word reciprocal(uint64_t divisor) {
-  const uint64_t shift = 31 + std::bit_width(divisor - 1);
-  return shift << 32 | ((uint64_t{1} << shift) + divisor - 1) / divisor;
+  const uint64_t shift = std::bit_width(divisor - 1) - 1;
+  return shift << 32 | ((uint64_t{1} << (32 + shift)) + divisor - 1) / divisor;
 }
 
 // A generated kernel has at most 30 parameters, which leaves this slot for its argument block.

@@ -227,8 +227,7 @@ inline void Marshalled::add_array(const Pipeline& pipeline, size_t slot, const V
     strides[axis] = stride;
     if (axis == 0) continue;
     *divisors++ = extent;
-    *divisors++ = view.strides && axis >= padding ? view.strides->reciprocals[axis - padding]
-                                                  : reciprocal(std::min<Word>(extent, INT32_MAX));
+    *divisors++ = axis > padding ? view.strides->reciprocals[axis - padding] : 0;
   }
 }
 

@@ -107,41 +107,52 @@ class Addressing:
         return d.InRows(self._math.convert(subscripts[0], u32), strides.axes, memory.word + 2)
 
     def _strided(self, memory: Memory, subscripts: Sequence[d.Operand]) -> d.Operand:
-        """The offset of an element of a view: the sum of each axis's position times its stride."""
-        assert memory.strides
-        axes, first_stride = memory.strides.axes, memory.word + 2
-        if memory.rank > 1:
-            first_stride += memory.rank
-        else:
-            subscripts = self._unravel(subscripts[0], axes, first_stride + axes)
+        """The offset of an element of a view."""
         offset: d.Operand = n.Const(self._offset, 0)
-        for axis, subscript in enumerate(subscripts):
-            term = self._math.convert(subscript, self._offset)
-            if axis < axes - 1 or not memory.strides.contiguous_rows:
-                term = self._math("mul", term, self.word(first_stride + axis, self._offset))
+        if memory.rank == 1:
+            terms = self._flat_terms(memory, subscripts[0])
+        else:
+            terms = [(at, self._stride(memory, axis)) for axis, at in enumerate(subscripts)]
+        for count, stride in terms:
+            term = self._math("mul", self._math.convert(count, self._offset), stride)
             offset = self._math("add", offset, term)
         return offset
 
-    def _unravel(self, flat: d.Operand, axes: int, first_divisor: int) -> list[d.Operand]:
-        """The position along each axis of the element that is number `flat` in C order."""
-        math = self._math
-        dtype = u32 if self._index is i32 else u64
-        rest, positions = math.convert(flat, dtype), []
-        for axis in range(axes - 1, 0, -1):
-            word = first_divisor + 2 * (axis - 1)
-            extent = self.word(word, dtype)
-            quotient = self._quotient(rest, word + 1) if dtype is u32 else math("div", rest, extent)
-            positions.append(math("sub", rest, math("mul", quotient, extent)))
-            rest = quotient
-        return [rest, *reversed(positions)]
+    def _stride(self, memory: Memory, axis: int) -> d.Operand:
+        assert memory.strides
+        if memory.strides.contiguous_rows and axis == memory.strides.axes - 1:
+            return n.Const(self._offset, 1)
+        extents = memory.rank if memory.rank > 1 else 0
+        return self.word(memory.word + 2 + extents + axis, self._offset)
 
-    def _quotient(self, dividend: d.Operand, reciprocal_word: int) -> d.Operand:
-        """Divides a number below 2**31 by a multiplication, with the reciprocal of abi.h."""
-        math, once = self._math, self._builder.input
-        multiplier = once("convert", u64, self.word(reciprocal_word, u32))
-        shift = once("shr", u64, self.word(reciprocal_word, u64), n.Const(u64, 32))
-        product = math("mul", math.convert(dividend, u64), multiplier)
-        return math.convert(math("shr", product, shift), u32)
+    def _flat_terms(self, memory: Memory, number: d.Operand) -> list[tuple[d.Operand, d.Operand]]:
+        """Pairs whose products add up to the offset of the element `number` in C order.
+
+        Each element before it moves the offset by the last stride. Each whole row before it adds
+        the gap after a row, and so on outwards. That needs quotients, but no remainders.
+        """
+        assert memory.strides
+        axes, once = memory.strides.axes, self._builder.input
+        count = self._math.convert(number, u32 if self._index is i32 else u64)
+        terms = [(count, self._stride(memory, axes - 1))]
+        for axis in range(axes - 1, 0, -1):
+            word = memory.word + 2 + axes + 2 * (axis - 1)
+            count = self._quotient(count, word)
+            run = once(
+                "mul", self._offset, self.word(word, self._offset), self._stride(memory, axis)
+            )
+            terms.append((count, once("sub", self._offset, self._stride(memory, axis - 1), run)))
+        return terms
+
+    def _quotient(self, dividend: d.Operand, word: int) -> d.Operand:
+        """Divides by the extent in `word`. A u32 is multiplied by the reciprocal that follows it."""
+        math, once, half = self._math, self._builder.input, n.Const(u64, 32)
+        if dividend.dtype is u64:
+            return math("div", dividend, self.word(word, u64))
+        multiplier = once("convert", u64, self.word(word + 1, u32))
+        shift = once("convert", u32, once("shr", u64, self.word(word + 1, u64), half))
+        high = math("shr", math("mul", math.convert(dividend, u64), multiplier), half)
+        return math("shr", math.convert(high, u32), shift)
 
     def _check(self, index: d.Operand, limit: d.Operand, site: d.Site) -> tuple[d.Check, ...]:
         """Checks one axis. A vector must start early enough for all its elements to fit."""
