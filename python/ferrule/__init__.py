@@ -115,12 +115,13 @@ from ferrule._lang.intrinsics import (
 from ferrule._lang.kernel import Kernel, NativeKernel, func, kernel
 from ferrule._runtime import dynamo as _dynamo  # noqa: F401 (importing it installs a hook)
 from ferrule._runtime.arrays import Buffer, Tensor
-from ferrule._runtime.device import Availability, Device, Limits, Stats, devices
+from ferrule._runtime.device import Device, devices
 from ferrule._runtime.explain import Barrier, Explanation
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._runtime.pipelines import Pipeline
 from ferrule._runtime.profile import Profile, Timing
 from ferrule._runtime.quant import QuantTensor
+from ferrule._runtime.records import Availability, Limits, Stats
 from ferrule.errors import (
     BindError,
     CompileError,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 from ferrule import ir
@@ -10,6 +11,7 @@ from ferrule._compile.emit.cpu import pieces
 from ferrule.ir._walk import nodes
 from programs import generate, interpret, seeds
 from programs.running import run_case
+from views import random_view
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +28,32 @@ def test_programs_match_the_interpreter(dev, count, part, subtests):
             case = generate(seed)
             outcome = run_case(dev, case, taped=seed % 3 == 0)
             outcome.assert_equals(interpret(case), case.program)
+
+
+@pytest.mark.parametrize("seed", seeds(6, first=700))
+def test_programs_give_the_same_on_strided_views(dev, seed, monkeypatch, tmp_path):
+    if seed % 3 == 0:
+        monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))  # the key does not see the patches
+        monkeypatch.setattr(pieces, "MAX_WHOLE", 0)
+        monkeypatch.setattr(pieces, "MAX_PIECE", 200)
+    case, rng, views = generate(seed, statements=16), np.random.default_rng(seed), {}
+
+    def upload(dev, args):
+        for slot, array in enumerate(args):
+            if isinstance(array, np.ndarray):
+                # A flat array gets a view of two axes, where its length allows.
+                rows = max(n for n in range(1, 8) if array.size % n == 0)
+                shape = array.shape if array.ndim > 1 else (rows, array.size // rows)
+                views[slot] = view = random_view(dev, rng, shape, dev.tensor(array).dtype)
+                view.tensor.write(array.reshape(shape))
+        return [views[slot].tensor if slot in views else arg for slot, arg in enumerate(args)]
+
+    outcome = run_case(dev, case, upload=upload)
+    for slot, view in views.items():
+        view.array[...] = outcome.args[slot]
+        assert view.base.numpy().tobytes() == view.mirror.tobytes()
+        outcome.args[slot] = outcome.args[slot].reshape(case.args[slot].shape)
+    outcome.assert_equals(interpret(case), case.program)
 
 
 def test_programs_that_are_cut_as_huge_ones_are(dev, subtests, monkeypatch, tmp_path):

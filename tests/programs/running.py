@@ -27,8 +27,8 @@ def run(dev, kernel, *args, threads=1, groups=None, **options):
     return next(arg for arg in reversed(bound) if isinstance(arg, fr.Tensor)).numpy()
 
 
-def run_case(dev, case, *, taped=False):
-    bound, cb = _upload(dev, case.args), dev.command_buffer()
+def run_case(dev, case, *, taped=False, upload=_upload):
+    bound, cb = upload(dev, case.args), dev.command_buffer()
     sizes = {"threadgroup_memory": list(case.threadgroup_memory)} if case.threadgroup_memory else {}
     cb.dispatch_threads(case.program, bound, case.grid, case.group, **sizes)
     try:

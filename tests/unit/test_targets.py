@@ -8,6 +8,7 @@ import pytest
 import ferrule as fr
 from ferrule._compile.emit import cuda
 from ferrule._compile.emit.cpu import pieces
+from ferrule.ir._strides import with_strides
 from programs import Case, generate, interpret, seeds
 from programs.functions import FUNCTIONS, assert_within_ulps, points
 from programs.targets import compiler_or_skip
@@ -24,6 +25,34 @@ def test_programs_match_the_interpreter(target, subtests):
     for seed in seeds(4, target.first_seed + 2):
         with subtests.test(seed=seed):
             check(target, generate(seed, statements=16))
+
+
+@fr.kernel(workgroup_size=64)
+def shift_rows(x: fr.In[fr.i16], out: fr.Out[fr.i64], count: fr.i32):
+    for i in range(fr.local_id() - 5, count, 64):
+        if i >= 0:
+            out[i] = x[i] * 2
+
+
+@pytest.mark.parametrize("width", [3, 32, 75])
+def test_a_flat_array_over_rows_with_a_pitch(target, width):
+    """The runner knows no views, so their words of the argument block go as scalars."""
+    strides = [fr.ir.DeclareStrides(name, 2, contiguous_rows=True) for name in ("x", "out")]
+    program = with_strides(shift_rows.program, strides)
+    x, out = np.arange(9 * 80, dtype=np.int16).reshape(9, 80), np.zeros((9, 90), np.int64)
+    shift = (width - 1).bit_length() - 1
+    row = [1, width, shift << 32 | -(-(1 << 32 + shift) // width)]
+    args = [
+        x.ravel(),
+        *np.uint64([80, *row]),
+        out.ravel(),
+        *np.uint64([90, *row]),
+        np.int32(9 * width),
+    ]
+    outcome = target.run(Case(program, args, (64, 1, 1), (64, 1, 1)))
+    out[:, :width] = 2 * x[:, :width]
+    assert "fr_gang_in_row(&" in target.compiler.source(program) and not outcome.faulted
+    np.testing.assert_array_equal(outcome.args[5], out.ravel())
 
 
 def test_a_kernel_that_is_cut_into_pieces(target, subtests, monkeypatch, tmp_path):

@@ -6,9 +6,7 @@ import contextlib
 import math
 import operator
 import os
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
@@ -18,96 +16,16 @@ from ferrule import _core
 from ferrule._compile.traits import TRAITS, Traits
 from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
 from ferrule._lang.kernel import Kernel, NativeKernel
-from ferrule._runtime import copies, dlpack, native_tensor, quant
+from ferrule._runtime import copies, dlpack, native_tensor, quant, settings
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.host import Shape, as_array, as_shape, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
 from ferrule._runtime.quant import QuantTensor
+from ferrule._runtime.records import Availability, Limits, Stats
 from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
 from ferrule.ir import Program
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a device can take, from `Device.limits`. A call that exceeds a limit is refused.
-
-    Attributes:
-        max_buffer_bytes: The size of the largest buffer or tensor.
-        max_threads_per_group: The most threads in one workgroup. A kernel's own limit,
-            `Pipeline.max_threads`, may be lower.
-        max_group_size: The largest extent of a workgroup along x, y and z.
-        max_groups: The most workgroups in a grid along x, y and z.
-        max_threadgroup_memory: The bytes of shared memory that one workgroup may use.
-        compute_units: The number of worker threads on the CPU, and of multiprocessors on CUDA.
-            Metal does not report its GPU's cores, so there it is a fixed lower bound.
-        max_slots: The most arguments that one dispatch can bind.
-        max_constant_bytes: The most bytes for one `Binder.bind_bytes` or `materialize_bytes`.
-        max_inline_bytes: The most bytes in a `bytes` argument of a dispatch.
-        max_commands: The most commands in a command buffer, tape or indirect command buffer.
-    """
-
-    __module__ = "ferrule"
-
-    max_buffer_bytes: int
-    max_threads_per_group: int
-    max_group_size: tuple[int, int, int]
-    max_groups: tuple[int, int, int]
-    max_threadgroup_memory: int
-    compute_units: int
-    max_slots: int
-    max_constant_bytes: int
-    max_inline_bytes: int
-    max_commands: int
-
-
-@dataclass(frozen=True)
-class Stats:
-    """A snapshot of a device's counters, from `Device.stats`. Counts start when the device opens.
-
-    Attributes:
-        dispatches: The kernel dispatches submitted. Copies and fills are not counted.
-        barriers: The barriers in the submitted work.
-        submissions: The commits and replays.
-        compiles: The kernels for which the backend's compiler was run.
-        cache_hits: The kernels whose binary was found in a cache instead.
-        bytes_in_use: The memory that tensors, buffers and unfinished work hold now.
-        bytes_pooled: The freed memory that is kept for reuse now. `==` ignores this field, because
-            the pool shrinks by itself while the device is idle.
-    """
-
-    __module__ = "ferrule"
-
-    dispatches: int
-    barriers: int
-    submissions: int
-    compiles: int
-    cache_hits: int
-    bytes_in_use: int
-    bytes_pooled: int = field(default=0, compare=False)
-
-
-@dataclass(frozen=True)
-class Availability:
-    """Whether one backend works on this machine. `fr.devices` returns one for each backend.
-
-    Attributes:
-        backend: "metal", "cuda" or "cpu".
-        name: The name of the backend's first device, or None if the backend is unavailable.
-        reason: Why the backend is unavailable, or None if it works.
-    """
-
-    __module__ = "ferrule"
-
-    backend: str
-    name: str | None
-    reason: str | None
-
-    @property
-    def available(self) -> bool:
-        """Whether the backend can open a device and has a compiler for kernels."""
-        return self.reason is None
 
 
 class Device(_core.Device):
@@ -155,9 +73,11 @@ class Device(_core.Device):
             backend = next(name for name, traits in TRAITS.items() if traits.can_debug)
         elif backend is None:
             backend = os.environ.get("FERRULE_DEVICE") or _default_backend()
-        self._backend, ordinal = _parse(backend)
-        self._debug = _debug_mode(debug, self._backend)
-        super().__init__(self._backend, ordinal, _barrier_mode(barriers), _shuffle_seed())
+        self._backend, ordinal = settings.parse_backend(backend)
+        self._debug = settings.debug_mode(debug, self._backend)
+        super().__init__(
+            self._backend, ordinal, settings.barrier_mode(barriers), settings.shuffle_seed()
+        )
         self._name, self._target = self._info.name, self._info.target
         self._dlpack_device = self._info.dlpack_type, self._info.ordinal  # as DLPack names it
         self._limits = Limits(*self._info.limits)
@@ -303,7 +223,7 @@ class Device(_core.Device):
             dtype: The element type. By default it is i64 for integers, and otherwise f32.
 
         Raises:
-            BindError: `step` is 0, a number is not finite, or `dtype` cannot hold one of the values.
+            BindError: `step` is 0, a number is not finite, or `dtype` cannot hold a value.
             OutOfMemoryError: The device has no room for the tensor.
 
         Example:
@@ -668,43 +588,3 @@ def _shape_and_dtype(array: Any, dtype: DTypeLike | None) -> tuple[Shape, DTypeL
     if not (hasattr(array, "shape") and hasattr(array, "dtype")):
         raise TypeError(f"a tensor or an array is needed, not {type(array).__name__}")
     return tuple(array.shape), array.dtype if dtype is None else dtype
-
-
-def _parse(backend: str) -> tuple[str, int]:
-    """Splits "cuda:1" into the backend and the device's index, which is 0 by default."""
-    if not isinstance(backend, str):
-        raise TypeError(f"backend must be a str such as 'cpu', not {type(backend).__name__}")
-    match = re.fullmatch(rf"({'|'.join(TRAITS)})(?::([0-9]{{1,6}}))?", backend)
-    if not match:
-        raise UnavailableError(
-            f"there is no backend {backend!r}; use 'metal', 'cuda', 'cuda:N' or 'cpu', "
-            "as the argument or in FERRULE_DEVICE"
-        )
-    return match[1], int(match[2] or 0)
-
-
-def _barrier_mode(given: str | None) -> str:
-    default = os.environ.get("FERRULE_BARRIERS") or "auto"
-    if given is None and default not in ("auto", "always"):
-        raise DispatchError(f"FERRULE_BARRIERS is {default!r}; it must be 'auto' or 'always'")
-    return default if given is None else given
-
-
-def _debug_mode(given: bool | None, backend: str) -> bool:
-    can_debug = TRAITS[backend].can_debug
-    if given and not can_debug:
-        raise UnavailableError(
-            f"debug=True needs the CPU, and this device is {backend}; "
-            "run the same program on fr.Device('cpu', debug=True)"
-        )
-    default = os.environ.get("FERRULE_DEBUG") or "0"
-    if given is None and default not in ("0", "1"):
-        raise DispatchError(f"FERRULE_DEBUG is {default!r}; it must be 0 or 1")
-    return can_debug and default == "1" if given is None else bool(given)
-
-
-def _shuffle_seed() -> int:
-    seed = os.environ.get("FERRULE_SHUFFLE") or "0"
-    if not re.fullmatch("[0-9]{1,18}", seed):
-        raise DispatchError(f"FERRULE_SHUFFLE is {seed!r}; it must be a seed of up to 18 digits")
-    return int(seed)

@@ -17,8 +17,9 @@ from typing import Any
 from ferrule import _core
 from ferrule._dtypes import DType, QuantDType
 from ferrule._runtime.arrays import Tensor
-from ferrule._runtime.device import Availability, Device
+from ferrule._runtime.device import Device
 from ferrule._runtime.quant import QuantTensor
+from ferrule._runtime.records import Availability
 
 _DYNAMO = "torch._dynamo"
 # Members that only read Python attributes, so Dynamo may trace them without a graph break.

@@ -145,7 +145,7 @@ class Addressing:
         return terms
 
     def _quotient(self, dividend: d.Operand, word: int) -> d.Operand:
-        """Divides by the extent in `word`. A u32 is multiplied by the reciprocal that follows it."""
+        """Divides by the extent in `word`: for a u32, with the reciprocal that follows it."""
         math, once, half = self._math, self._builder.input, n.Const(u64, 32)
         if dividend.dtype is u64:
             return math("div", dividend, self.word(word, u64))

@@ -263,7 +263,7 @@ class Memory:
     ) -> None:
         """Prints both ways to make an `IN_ROWS` access, under the test that chooses one.
 
-        `in_one_row` gets a part's address, and `across_rows` the first arguments of FR_ROWS's calls.
+        `in_one_row` gets a part's address, and `across_rows` the view's arguments for FR_ROWS.
         """
         assert place.in_rows
         self._instantiate("FR_MEMORY", place.array.storage)
