@@ -62,6 +62,18 @@ nb::object plain_number(nb::handle value) {
   return plain;
 }
 
+// `as<PyView>`, without a search of the bases if the class is that of the last view. The reference
+// keeps another class from taking its address. Guarded by the GIL.
+const View* as_view(PyObject* item) {
+  static PyObject* last_class = nullptr;
+  PyObject* const item_class = reinterpret_cast<PyObject*>(Py_TYPE(item));
+  if (item_class == last_class) return nb::inst_ready(item) ? nb::inst_ptr<PyView>(item) : nullptr;
+  const View* view = as<PyView>(item);
+  // Only the garbage collector frees a class, so dropping the old one runs no Python code.
+  if (view) Py_XDECREF(std::exchange(last_class, Py_NewRef(item_class)));
+  return view;
+}
+
 // Constructs `*slot` from `item`, which it may point into. Returns false for any type whose
 // conversion would run Python code.
 bool borrow_argument(PyObject* item, Argument* slot) {
@@ -69,7 +81,7 @@ bool borrow_argument(PyObject* item, Argument* slot) {
     new (slot) Argument(Argument::of(Number::of(PyFloat_AsDouble(item))));
   } else if (PyLong_Check(item)) {
     new (slot) Argument(Argument::of(from_long(item)));
-  } else if (const View* view = as<PyView>(item)) {
+  } else if (const View* view = as_view(item)) {
     new (slot) Argument(Argument::of(*view));
   } else if (const std::optional<Number> number = from_numpy_scalar(item)) {
     new (slot) Argument(Argument::of(*number));
@@ -171,7 +183,11 @@ std::optional<Barriers> to_barriers(nb::handle mode) {
 }
 
 void set_extent(Grid& grid, size_t axis, nb::handle extent) {
-  if (const Expression* param = PyLong_Check(extent.ptr()) ? nullptr : as<Expression>(extent)) {
+  if (PyLong_Check(extent.ptr())) {
+    int overflow;  // which gives -1, and so is out of range
+    grid.extents[axis] = PyLong_AsLongLongAndOverflow(extent.ptr(), &overflow);
+    if (grid.extents[axis] <= kMaxExtent) return;
+  } else if (const Expression* param = as<Expression>(extent)) {
     return grid.set(axis, *param);
   }
   grid.extents[axis] = to_extent(to_integer(extent, "a grid extent"));
