@@ -42,7 +42,13 @@ nb::object device_among(const nb::args& args) {
 }
 
 // `kernel[threads](*args)`.
-Submitted launch(nb::handle subject, nb::handle threads, const nb::args& args) {
+Submitted launch(nb::handle subject, nb::handle threads, const nb::args& args,
+                 const nb::kwargs& keywords) {
+  if (keywords.size()) {
+    throw nb::type_error(
+        "kernel[threads](...) takes its arguments by position; give constants "
+        "to specialize, as in kernel.specialize(N=3)[threads](...)");
+  }
   const Grid grid = to_grid(Unit::Threads, threads, nb::none());
   Arguments arguments(args);
   const nb::object owner = device_among(args);
@@ -194,7 +200,7 @@ void exit_command_buffer(PyCommandBuffer& self, nb::args exception_info) {
 nb::class_<PyCommandBuffer> bind_commands(nb::module_& module) {
   bind_tape(module);
   bind_label(module);
-  module.def("launch", launch,
+  module.def("launch", launch, "kernel"_a, "threads"_a.none(), "args"_a, "keywords"_a,
              nb::sig("def launch(kernel: object, threads: object, /, *args: object) -> Submitted"));
   using Self = PyCommandBuffer;
   return nb::class_<Self>(module, "CommandBuffer", help::commands::kClass,

@@ -133,7 +133,8 @@ nb::list shut_down(nb::handle grace) {
   }
   for (const auto& device : devices) device->queue().close(waiter);
   drain_callbacks(waiter);
-  if (!forked) Printouts::flush(waiter);  // a device that has gone may have left some
+  PythonWaiter past_grace;
+  if (!forked) Printouts::flush(Printouts::kAll, past_grace);  // a dropped device may leave some
   for (const auto& device : devices) {
     while (const Failure failure = device->queue().take_unreported()) {
       unseen.append(to_exception(*failure));

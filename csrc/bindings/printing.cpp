@@ -26,7 +26,7 @@ void write_printout(const Printout& printout) {
 void write_until(uint64_t count) {
   try {
     PythonWaiter waiter;
-    Printouts::of_process().write_until(count, waiter);
+    Printouts::flush(count, waiter);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("writing what a kernel printed");
   }

@@ -26,11 +26,12 @@ struct FrFaultRecord {
 };
 
 #define FR_PRINT_CAPACITY (1u << 17)  // PrintLog::kCapacity
+#define FR_PRINT_MAX_VALUES 64        // PrintLog::kMaxValues
 struct FrPrintLog {
   metal::atomic_uint used;
   u32 reserved;
   metal::atomic_uint dropped_low, dropped_high;  // Metal has no 64-bit atomic add
-  u64 words[FR_PRINT_CAPACITY + 64];
+  u64 words[FR_PRINT_CAPACITY + FR_PRINT_MAX_VALUES];
 };
 
 // The block's fault record is one of these, if the kernel prints: SharedReport in

@@ -140,6 +140,10 @@ def test_a_bad_launch_submits_nothing(dev):
         saxpy[4](1, 2, 3)
     with pytest.raises(TypeError, match=r"dev\.tensor"):
         saxpy[4](np.zeros(4), np.zeros(4), 1)
+    with pytest.raises(TypeError, match=r"by position; .*kernel\.specialize\(N=3\)"):
+        saxpy[4](x, x, a=1)
+    with pytest.raises(TypeError, match="not None"):
+        saxpy[None](x, x, 1)
     with pytest.raises(fr.DispatchError, match="-1"):
         saxpy[-1](x, x, 1)
     with pytest.raises(fr.BindError, match="Param 'a'"):

@@ -101,9 +101,11 @@ def test_format_specifications(dev, capsys):
     def show(a: fr.f32, n: fr.i32):
         print(f"{a:.9f}|{a:>6}|{a:+}|{a:.2e}|{n:#06x}|{n:<4d}|{{}}|{fr.bf16(a)}|{n < 0}")
         print()
+        print(f"{fr.f32(0.1):>6}")
 
     run(dev, show, [0.1, -26], 1).wait()
-    assert lines(capsys) == ["0.100000001|   0.1|+0.1|1.00e-01|-0x01a|-26 |{}|0.1|True", ""]
+    first = "0.100000001|   0.1|+0.1|1.00e-01|-0x01a|-26 |{}|0.1|True"
+    assert lines(capsys) == [first, "", "   0.1"]
 
 
 def test_any_text_is_printed_and_none_is_in_the_source(dev, capsys):
@@ -189,6 +191,22 @@ def test_a_wait_also_waits_for_another_thread_that_is_writing(dev, x, way):
         threading.Timer(0.05, stream.may_go_on.set).start()
         WAYS_TO_WAIT.get(way, lambda *_: event.wait(1))(dev, work, x)
         assert stream.getvalue() == "k is 1\n"
+
+
+def test_a_stuck_stream_does_not_hang_a_wait(dev, x):
+    """As when stdout goes to `logging`, and the thread that waits holds the handler's lock."""
+    with contextlib.redirect_stdout(SlowStream()) as stream, fr.Device("cpu") as other:
+        silent = u32(other, [0])
+        other.pipeline(bump)
+        work = run(dev, say, [x, 1], 1)
+        assert stream.entered.wait(60)
+        began = time.monotonic()
+        work.wait(timeout=0.05)
+        run(other, bump, [silent], 1).wait()
+        assert time.monotonic() - began < 5
+        assert values(x) == [1] and not stream.getvalue()
+        stream.may_go_on.set()
+        eventually(lambda: stream.getvalue() == "k is 1\n")
 
 
 def test_the_text_is_out_before_a_callback(dev, x, capsys):

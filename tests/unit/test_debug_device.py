@@ -167,6 +167,21 @@ def test_indices_and_threads_are_given_by_axis(dev):
     assert_reports(message, what)
 
 
+def test_the_advice_fits_the_race(dev):
+    @fr.kernel
+    def histogram(counts: fr.InOut[fr.f32]):
+        counts[fr.global_id() % 2] += 1
+
+    @fr.kernel(workgroup_size=4)
+    def clear_and_mark(x: fr.Out[fr.f32]):
+        x[fr.local_id()] = 0.0
+        if fr.local_id() == 0:
+            x[3] = 1.0
+
+    assert "such as fr.atomic_add" in failure(dev, histogram, floats(2), threads=4)
+    assert "or put fr.barrier() between" in failure(dev, clear_and_mark, floats(4), groups=1)
+
+
 @fr.kernel
 def flag_any(x: fr.In[fr.f32], found: fr.Out[fr.i32]):
     if x[fr.global_id()] > 7:

@@ -44,6 +44,8 @@ def k(x: fr.In[fr.f32], out: fr.Out[fr.f32], n: fr.i32, u: fr.u32):
 # The line to blame ends in "# here", unless it is the only one.
 REFUSED = {
     "print(x)": "the array 'x' cannot be printed whole; print its elements",
+    "print('a' if i else 'b')": "text cannot be chosen at run time; use an `if`",
+    "t = fr.shared((4, 4), fr.f32)": "a dtype such as fr.f32 is needed, not a Python tuple",
     "print(i, file=np)": "only to sys.stdout; drop file=",
     "print(i, end='')": "whole lines.*drop end=",
     "print(i, n, sep=n)": "sep must be a constant str, not a value of type i32",

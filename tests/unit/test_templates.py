@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import enum
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -91,7 +93,8 @@ def test_a_constant_that_is_named_after_an_option_is_that_option():
     assert result(fr.kernel(size)) == 257
     assert result(fr.kernel(workgroup_size=64)(size)) == 65
     assert result(fr.kernel(workgroup_size=64)(size).specialize(workgroup_size=8, checked=0)) == 8
-    for kernel, threads in (fr.kernel(preferred), 32), (fr.kernel(workgroup_size=8)(preferred), 8):
+    for given, threads in ({}, 32), ({"workgroup_size": 8}, 8), ({"workgroup_size": 256}, 256):
+        kernel = fr.kernel(**given)(preferred)
         assert result(kernel) == kernel.program.workgroup_size[0] == threads
 
 
@@ -109,7 +112,7 @@ def test_any_kernel_takes_options():
     assert (small.__name__, small.program.workgroup_size) == ("bare", (8, 1, 1))
     assert small is bare.specialize(workgroup_size=(8,))
     assert small.specialize(workgroup_size=256) is bare
-    with pytest.raises(fr.ProgramError, match=r"no function .* 'index'; specialize the original"):
+    with pytest.raises(fr.ProgramError, match=r"no other 'index'; choose that in @fr\.kernel"):
         bare.specialize(index=fr.i64)
 
 
@@ -134,6 +137,78 @@ def test_a_template_sees_its_outer_names_as_they_were():
         kernels.append(put)
     later = 10000
     assert [result(kernel) for kernel in kernels] == [11111, 12222.5]
+
+
+class Settings:
+    pass
+
+
+def test_objects_and_helpers_are_seen_as_they_were_however_they_are_reached():
+    @fr.func
+    def field(owner):
+        return owner.n
+
+    kernels, named, listed, given = [], Settings(), [Settings()], Settings()
+    for n in 1, 2:
+        named.n, listed[0].n, given.inner = n, 10 * n, SimpleNamespace(n=100 * n)
+
+        @fr.func
+        def helper():
+            return 1000 * n  # noqa: B023
+
+        @fr.kernel
+        def put(x: fr.InOut[Any], *, GIVEN, HELPER):
+            x[0] = field(named) + listed[0].n + GIVEN.inner.n + HELPER()
+
+        kernels.append(put.specialize(GIVEN=given, HELPER=helper))
+    assert [result(kernel) for kernel in kernels] == [1111, 2222]
+
+
+def test_a_plain_kernel_does_not_keep_what_it_closed_over():
+    def define(model):
+        @fr.kernel
+        def put(x: fr.InOut[fr.f32]):
+            x[0] = model.n
+
+        return put
+
+    model = Settings()
+    model.n, alive = 3, weakref.ref(model)
+    kernel = define(model)
+    del model
+    gc.collect()
+    assert alive() is None and result(kernel.specialize(workgroup_size=8, checked=False)) == 3
+
+
+def test_an_unpickled_kernel_refuses_an_option_that_shaped_its_code():
+    @fr.kernel(checked=False)
+    def put(x: fr.InOut[fr.f32], *, workgroup_size):
+        assert x[0] > 0
+        x[0] = workgroup_size
+
+    loaded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(put))))
+    assert loaded.specialize(fast_math=True).program.fast_math
+    for option in "workgroup_size", "checked":
+        with pytest.raises(fr.ProgramError, match=f"takes fast_math but no other '{option}'"):
+            loaded.specialize(**{option: 1})
+
+
+def test_an_error_in_a_helper_quotes_each_call():
+    @fr.func
+    def inner(x):
+        return x[0.5]
+
+    @fr.func
+    def outer(x):
+        return inner(x)
+
+    def put(x: fr.InOut[fr.f32]):
+        x[0] = outer(x)
+
+    with pytest.raises(fr.ProgramError) as caught:
+        fr.kernel(put)
+    quoted = [line.strip() for line in str(caught.value).splitlines() if line.startswith("    ")]
+    assert quoted == ["return x[0.5]", "return inner(x)", "x[0] = outer(x)"]
 
 
 @fr.kernel

@@ -8,6 +8,7 @@ namespace {
 // How long the background thread leaves a printout to the threads that wait. They are the better
 // writers: a notebook, for one, sends text to the cell of the thread that writes it.
 constexpr auto kLeaveToWaiters = std::chrono::milliseconds(10);
+constexpr auto kStuckAfter = std::chrono::seconds(10);
 
 const PrintFormat* find_format(const Batch& batch, Word header) {
   const Pipeline* pipeline = find_pipeline(batch, uint32_t(header >> 32));
@@ -53,18 +54,18 @@ Printouts& Printouts::of_process() {
   return instance;
 }
 
-void Printouts::add(Printout printout) {
+uint64_t Printouts::add(Printout printout) {
   const std::lock_guard lock(mutex_);
   list_.push_back(std::move(printout));
-  ++unwritten_;
   changed_.notify();
+  return ++added_;
 }
 
 uint64_t Printouts::await_unclaimed() {
   while (true) {
     const uint64_t seen = changed_.count();
     std::unique_lock lock(mutex_);
-    const uint64_t added = written_ + unwritten_;
+    const uint64_t added = added_;
     const bool any = !list_.empty();
     lock.unlock();
     if (any) {
@@ -93,16 +94,16 @@ bool Printouts::write_oldest_if_free() {
 void Printouts::write_until(uint64_t count, Waiter& waiter) {
   std::unique_lock lock(mutex_);
   if (is_reentered_locked()) return;
-  count = std::min(count, written_ + unwritten_);
+  count = std::min(count, added_);
   while (written_ < count) {
     if (writing_thread_ == std::thread::id()) {
       write_oldest(lock);
       continue;
     }
+    if (Waiter::Clock::now() - writing_since_ >= kStuckAfter) return;
     const uint64_t seen = changed_.count();
     lock.unlock();
-    waiter.check_interrupt();
-    waiter.unlocked([&] { changed_.wait(seen, Waiter::kSlice); });
+    if (!waiter.sleep([&](auto longest) { changed_.wait(seen, longest); })) return;
     lock.lock();
   }
 }
@@ -111,11 +112,11 @@ void Printouts::write_oldest(std::unique_lock<std::mutex>& lock) {
   const Printout printout = std::move(list_.front());
   list_.pop_front();
   writing_thread_ = std::this_thread::get_id();
+  writing_since_ = Waiter::Clock::now();
   const auto end_turn = [&] {
     lock.lock();
     writing_thread_ = {};
     ++written_;
-    --unwritten_;
     changed_.notify();
   };
   lock.unlock();

@@ -52,7 +52,7 @@ class Printouts {
  public:
   // Formats and writes a printout. It runs where a Waiter's hooks run, and may throw as they do.
   using Writer = void (*)(const Printout&);
-  static constexpr uint64_t kAll = UINT64_MAX;  // for `write_until`
+  static constexpr uint64_t kAll = UINT64_MAX;  // as a count: those that exist now
 
   static Printouts& of_process();
 
@@ -63,37 +63,40 @@ class Printouts {
   static void expect() { expected_.store(true, std::memory_order_relaxed); }
   static bool are_expected() { return expected_.load(std::memory_order_relaxed); }
 
-  void add(Printout printout);
-  // Returns once the printouts that were added before the call have been written, by this thread or
-  // by another. The waiter's deadline does not apply. With none to write, it costs one load.
-  static void flush(Waiter& waiter) {
-    if (unwritten_.load(std::memory_order_acquire)) of_process().write_until(kAll, waiter);
+  // Returns how many printouts the process has made, this one included.
+  uint64_t add(Printout printout);
+  // Returns once the first `count` printouts have been written, by this thread or by another. With
+  // none to write, it costs one load. Another thread's write may be blocked by a lock that the
+  // caller holds, so the call gives up on one write after ten seconds, or at the waiter's deadline.
+  static void flush(uint64_t count, Waiter& waiter) {
+    if (written_.load(std::memory_order_acquire) < count) of_process().write_until(count, waiter);
   }
-  // Writes the oldest printout, and returns true, unless there is none or a thread is writing.
-  static bool try_write_one() {
-    return unwritten_.load(std::memory_order_acquire) && of_process().write_oldest_if_free();
+  // Writes the oldest printout and returns true, unless the first `count` have been written or a
+  // thread is writing.
+  static bool try_write_one(uint64_t count) {
+    return written_.load(std::memory_order_acquire) < count && of_process().write_oldest_if_free();
   }
 
   // For the background thread. `await_unclaimed` blocks until there are printouts, and then leaves
-  // waiting threads a moment to write them. Pass its result to `write_until`.
+  // waiting threads a moment to write them. Pass its result to `flush`.
   uint64_t await_unclaimed();
-  // Like `flush`, for the first `count` printouts that the process ever made.
-  void write_until(uint64_t count, Waiter& waiter);
 
  private:
+  void write_until(uint64_t count, Waiter& waiter);
   bool write_oldest_if_free();
   // Call these two with `lock` held. `write_oldest` releases it while the writer runs.
   bool is_reentered_locked();
   void write_oldest(std::unique_lock<std::mutex>& lock);
 
   static inline std::atomic<bool> expected_ = false;
-  static inline std::atomic<size_t> unwritten_ = 0;  // in `list_`, or being written
+  static inline std::atomic<uint64_t> written_ = 0;  // changes only under `mutex_`
   Writer writer_ = nullptr;
   Notifier changed_;
   std::mutex mutex_;  // guards the members below
   std::deque<Printout> list_;
-  uint64_t written_ = 0;
+  uint64_t added_ = 0;
   std::thread::id writing_thread_;  // only one thread writes at a time, which keeps the order
+  Waiter::Clock::time_point writing_since_;
 };
 
 }  // namespace ferrule

@@ -160,7 +160,8 @@ void Queue::retire_ended_locked() {
     if (report.refusal) fail_job(*step.job, *report.refusal);
     if (report.fault) fail_job(*step.job, describe_fault(*report.fault, batch));
     if (!report.prints.words.empty()) {
-      Printouts::of_process().add({std::move(report.prints), batch, std::move(step.print_ticket)});
+      printouts_ = Printouts::of_process().add(
+          {std::move(report.prints), batch, std::move(step.print_ticket)});
     }
     if (step.profile && !report.refusal) step.profile->add(batch, step.timings);
   } catch (const Error& error) {

@@ -81,7 +81,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::optional<std::string> obstacle();
 
   // Waiting. A wait that returns a bool returns false at the waiter's deadline. Before any wait
-  // returns, what ended work printed has been written: see printouts.h.
+  // returns, what this queue's ended work printed has been written: see printouts.h.
 
   // Does not throw the job's failure: see `report`.
   bool wait(const Job& job, Waiter& waiter);
@@ -168,6 +168,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   QueuedUses uses_;
   PrintQuota print_quota_{notifier_};
   Position after_last_print_;  // the position after the latest step that prints
+  uint64_t printouts_ = 0;     // how many the process had made, up to this queue's latest
   uint64_t last_ticket_ = 0;
   UnreportedErrors unreported_;
   Failure lost_;                      // null unless the device is lost. It is set only once

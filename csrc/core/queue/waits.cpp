@@ -13,9 +13,10 @@ bool Queue::wait_until(Waiter& waiter, Done done, WakeOn wake_on) {
     const uint64_t notified = notifier_->count();
     Lock lock(mutex_);
     advance_locked();
+    const uint64_t printouts = printouts_;
     if (done()) {
       lock.unlock();
-      Printouts::flush(waiter);
+      Printouts::flush(printouts, waiter);
       return true;
     }
     const Serial serial = wake_on();
@@ -31,7 +32,7 @@ bool Queue::wait_until(Waiter& waiter, Done done, WakeOn wake_on) {
                          *obstacle));
     }
     // Writing takes the place of a nap, since held work may need the printout's ticket.
-    const bool wrote = Printouts::try_write_one();
+    const bool wrote = Printouts::try_write_one(printouts);
     const auto rest = [&](auto longest) {
       if (!wrote) nap(serial, notified, longest);
     };

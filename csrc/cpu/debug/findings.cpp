@@ -67,7 +67,14 @@ std::string Findings::fix_for_race(const Access& first, const Access& second) co
   if (a.kind == DebugSite::Kind::Atomic || b.kind == DebugSite::Kind::Atomic) {
     return concat(wait, ", or make both atomic");
   }
-  if (a.kind == b.kind) return "let only one thread write each element, or use an atomic";
+  if (a.kind == b.kind) {
+    const bool can_wait = same_group && first.site != second.site;
+    return concat("let only one thread write each element, or ", can_wait ? wait : "use an atomic");
+  }
+  if (!a.location.empty() && a.location == b.location) {
+    return concat("if threads update one element, use an atomic such as fr.atomic_add; otherwise ",
+                  wait);
+  }
   if (arrays_[a.array].info->space == DebugArray::Space::Shared) return wait;
   return concat(same_group ? "if the threads always share a workgroup, " : "", wait,
                 "; or write to a separate tensor");

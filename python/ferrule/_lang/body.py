@@ -47,6 +47,7 @@ class Body:
         self.statements: list[ir.Stmt] = []  # of the innermost open block
         self.known_as: dict[str, str] = {}  # the author's name for each IR variable that has one
         self.location: ir.Location | None = None  # the line that is being translated
+        self.call_sites: list[ir.Location] = []  # of the helpers that enclose that line
         self.picks = 0  # how many times a vector or tuple has been indexed at run time
         self.new_shared: list[str] = []  # the shared arrays declared in the innermost open loop
         # For each IR variable computed only from constants and short loops' counters: those loops.

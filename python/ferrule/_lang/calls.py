@@ -151,13 +151,14 @@ def _id(kind: ir.IdKind, body: Body, axis: Any = 0) -> v.Scalar:
 
 
 def _scratch(kind: ir.MemoryKind, body: Body, target: str, dtype: Any, n: Any) -> v.Array:
+    element = _dtype(dtype)
     if isinstance(n, tuple) and not n:
         raise ProgramError(f"an array's shape is (); it must have 1 to {MAX_RANK} axes")
     sizes = n if isinstance(n, tuple) else () if n is None else (n,)
     extents = [v.constant_int(size, "an array's length") for size in sizes]
     if extents and min(extents) < 1:
         raise ProgramError(f"an array's length is {min(extents)}; it must be at least 1")
-    return body.scratch(target or kind.name.lower(), kind, _dtype(dtype), *extents)
+    return body.scratch(target or kind.name.lower(), kind, element, *extents)
 
 
 def _collective(op: Op, body: Body, value: Any) -> Any:

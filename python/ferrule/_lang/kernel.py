@@ -20,7 +20,8 @@ import numpy as np
 from ferrule import _core
 from ferrule._dtypes import DType, i32
 from ferrule._lang.annotations import TensorType
-from ferrule._lang.options import DEFAULTS, Options, checked_option, three_axes
+from ferrule._lang.options import DEFAULTS, NOT_GIVEN, Options, checked_option, three_axes
+from ferrule._lang.snapshot import Snapshot
 from ferrule._lang.source import Helper
 from ferrule._lang.templates import Choices, Definition
 from ferrule._lang.translate import parameter_type
@@ -112,7 +113,8 @@ class Kernel(_Dispatchable):
     __module__ = "ferrule"
 
     _program: Program | None = None  # None until it is translated, and always in a template
-    _choices: Choices | None = None  # None if the kernel was made from a program
+    _choices: Choices | None = None  # None if the kernel has only its program
+    _options_in_code: tuple[str, ...] = ()  # of an unpickled kernel: see `Choices`
 
     def __init__(self, program: Program, name: str = "kernel") -> None:
         if not isinstance(program, Program):
@@ -155,8 +157,8 @@ class Kernel(_Dispatchable):
 
         Raises:
             ProgramError: A name is unknown, a value is not valid, or the function is not a valid
-                kernel with these choices. A kernel that was unpickled or made from a `Program`
-                takes only `workgroup_size`, `checked` and `fast_math`.
+                kernel with these choices. A kernel that was unpickled or made from a `Program`,
+                or never was a template, takes only `workgroup_size`, `checked` and `fast_math`.
 
         Example:
             >>> from typing import Any
@@ -178,27 +180,29 @@ class Kernel(_Dispatchable):
         kernels.setdefault(self._choices.key, self)
         if made := kernels.get(choices.key):
             return made
-        made = Kernel._from(choices, self.__name__, self._origin)._translated_if_complete()
+        made = Kernel._from(choices.with_constants_as_they_are(), self.__name__, self._origin)
+        made._translate_if_complete()
         return kernels.setdefault(choices.key, made)  # threads that race all get the first
 
-    def _translated_if_complete(self) -> Kernel:
+    def _translate_if_complete(self) -> None:
         if self._choices and self._choices.are_complete:
-            self._program = self.program
-        return self
+            self._program = self._choices.program(self.__name__)
 
     def _with_options(self, given: dict[str, Any]) -> Kernel:
         """`specialize` for a kernel that has only its program."""
-        if others := [name for name in given if name not in DEFAULTS or name == "index"]:
+        free = [name for name in DEFAULTS if name not in ("index", *self._options_in_code)]
+        if others := [name for name in given if name not in free]:
             raise ProgramError(
-                f"{self.__name__} was unpickled or made from a Program, so it has no function to "
-                f"translate with another {others[0]!r}; specialize the original kernel"
+                f"{self.__name__} is a finished program, which takes {', '.join(free) or 'nothing'}"
+                f" but no other {others[0]!r}; choose that in @fr.kernel, or specialize a template"
             )
         current = {name: getattr(self.program, name) for name in DEFAULTS}
         options = Options.of(current | {name: checked_option(name, x) for name, x in given.items()})
         kernels: dict[Options, Kernel] = vars(self).setdefault("_variants", {})
         kernels.setdefault(Options.of(current), self)
         if options not in kernels:
-            made = copy.copy(self)  # which shares `_variants`
+            made = copy.copy(self)
+            vars(made)["_variants"] = kernels
             made._program = dataclasses.replace(self.program, **vars(options))
             made._program.validate()
             kernels.setdefault(options, made)
@@ -219,6 +223,7 @@ class Kernel(_Dispatchable):
     def __copy__(self) -> Kernel:
         twin = object.__new__(type(self))
         vars(twin).update(self.__getstate__())
+        vars(twin).pop("_variants", None)
         return twin
 
     def __deepcopy__(self, memo: object) -> Kernel:
@@ -227,8 +232,10 @@ class Kernel(_Dispatchable):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._choices and not self._choices.are_complete:
             return _imported_template, self._reference(self._choices)
-        own_docstring = {"__doc__": self.__doc__} if "__doc__" in vars(self) else None
-        return Kernel, (self.program, self.__name__), own_docstring
+        state: dict[str, Any] = {"__doc__": self.__doc__} if "__doc__" in vars(self) else {}
+        if in_code := self._choices.options_in_code if self._choices else self._options_in_code:
+            state["_options_in_code"] = in_code
+        return Kernel, (self.program, self.__name__), state or None
 
     def _reference(self, choices: Choices) -> tuple[str, dict[str, Any]]:
         """The arguments of `_imported_template` that give this template."""
@@ -268,10 +275,10 @@ def kernel(
     function: Callable[..., None] | None = None,
     /,
     *,
-    workgroup_size: int | Sequence[int] = 256,
-    checked: bool = True,
-    fast_math: bool = False,
-    index: DType | str | type | np.dtype[Any] = i32,
+    workgroup_size: int | Sequence[int] = NOT_GIVEN["workgroup_size"],
+    checked: bool = NOT_GIVEN["checked"],
+    fast_math: bool = NOT_GIVEN["fast_math"],
+    index: DType | str | type | np.dtype[Any] = NOT_GIVEN["index"],
 ) -> Kernel | Callable[[Callable[..., None]], Kernel]:
     """A decorator that translates a Python function into a `Kernel` for every backend.
 
@@ -318,13 +325,16 @@ def kernel(
         [10.5, 20.5, 30.5]
     """
     given = zip(DEFAULTS, (workgroup_size, checked, fast_math, index), strict=True)
-    options = {name: checked_option(name, value) for name, value in given}
+    options = {name: checked_option(name, x) for name, x in given if x is not NOT_GIVEN[name]}
 
     def define(function: Callable[..., None]) -> Kernel:
         definition = Definition(function, options)
-        definition.snapshot.take(definition.source)
-        defined = Kernel._from(Choices(definition), function.__name__, Origin.USER)
-        return defined._translated_if_complete()
+        choices = Choices(definition, Snapshot.of(definition.source))
+        defined = Kernel._from(choices, function.__name__, Origin.USER)
+        defined._translate_if_complete()
+        if not (definition.generic or definition.constants or choices.options_in_code):
+            defined._choices = None  # or the kernel would keep alive whatever it closes over
+        return defined
 
     return define if function is None else define(function)
 

@@ -245,6 +245,8 @@ def negate(condition: v.Scalar | bool) -> v.Scalar | bool:
 
 def select(condition: v.Scalar, then: Any, otherwise: Any) -> Any:
     """`then if condition else otherwise`. Materialise the condition first: it may be reused."""
+    if isinstance(then, str | v.Text) or isinstance(otherwise, str | v.Text):
+        raise ProgramError("text cannot be chosen at run time; use an `if`, and print on each side")
     if isinstance(then, int | float) and isinstance(otherwise, int | float):
         like = replace(condition, choice=v.Choice(condition.expr, None, ()))
         return v.chosen(like, (then, otherwise))

@@ -18,6 +18,16 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
+class _NotGiven(str):
+    """Shows an option's default in a signature."""
+
+    __repr__ = str.__str__
+
+
+# The default arguments of `fr.kernel`, which no caller can give.
+NOT_GIVEN: dict[str, Any] = {name: _NotGiven(repr(value)) for name, value in DEFAULTS.items()}
+
+
 @dataclass(frozen=True)
 class Options:
     """The options as `ir.Program` has them."""
@@ -42,7 +52,9 @@ def checked_option(name: str, value: Any) -> Any:
     try:
         return as_dtype(value) if name == "index" else bool(value)
     except TypeError as error:
-        raise TypeError(f"{name} is an option of fr.kernel: {error}") from None
+        raise TypeError(
+            f"{name} is an option of fr.kernel: {error}; a constant of your own needs another name"
+        ) from None
 
 
 def three_axes(size: int | Sequence[int]) -> tuple[int, int, int]:

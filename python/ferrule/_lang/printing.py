@@ -17,7 +17,7 @@ from ferrule._dtypes import is_float, u64
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
-from ferrule.ir._formats import as_printed, check_format, check_specification
+from ferrule.ir._formats import as_printed, check_format, check_specification, chooses_digits
 
 _MAX_OPTIONAL = 4  # values in one `print` that may be None: each doubles the number of `Print`s
 
@@ -55,6 +55,9 @@ def formatted(
                 f"after the number, with no !r or !s, as in f'{{x:{specification}}}'"
             )
         case constant if v.is_constant(constant):
+            is_typed_float = isinstance(value, v.Scalar) and is_float(value.dtype)
+            if is_typed_float and not chooses_digits(specification):
+                constant = as_printed(constant, value.dtype)
             try:
                 return format(constant, specification)
             except (TypeError, ValueError, OverflowError) as error:

@@ -81,7 +81,10 @@ class FunctionTranslator:
             value = arguments[name] if name in arguments else v.from_python(parameter.default)
             arguments[name] = self._as_annotated(value, source.annotation(name))
         callee = FunctionTranslator(self._body, source, callers, (*self._sites, site))
-        return self._as_annotated(callee.run(arguments), source.annotation("return"))
+        self._body.call_sites.append(self._source.locate(site))
+        result = callee.run(arguments)
+        self._body.call_sites.pop()  # an error leaves the site there, for its message
+        return self._as_annotated(result, source.annotation("return"))
 
     def _as_annotated(self, value: Any, annotation: object) -> Any:
         """Converts `value` to the scalar type that `annotation` names, if it names one."""

@@ -28,8 +28,8 @@ class Definition:
     """What all specialisations of one function share. The function is parsed at first use."""
 
     def __init__(self, function: Callable[..., None], options: Mapping[str, Any]) -> None:
-        """`options` are the decorator's."""
-        self.source, self.snapshot = Source(function), Snapshot()
+        """`options` has those that the decorator was given."""
+        self.source = Source(function)
         self.kernels: dict[Hashable, Any] = {}  # each specialisation, by `Choices.key`
         self._options = options
 
@@ -56,8 +56,7 @@ class Definition:
         """
         own = (self.source.function.__kwdefaults__ or {}).items()
         defaults = {name: checked_option(name, x) if name in DEFAULTS else x for name, x in own}
-        changed = {name: x for name, x in self._options.items() if x != DEFAULTS[name]}
-        return DEFAULTS | defaults | changed
+        return {**DEFAULTS, **defaults, **self._options}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +64,7 @@ class Choices:
     """The choices that have been made so far, beyond the definition's defaults."""
 
     definition: Definition
+    snapshot: Snapshot = field(default_factory=Snapshot)
     dtypes: Mapping[str, DType] = field(default_factory=dict)  # by parameter
     values: Mapping[str, Any] = field(default_factory=dict)  # of options and constants
 
@@ -80,7 +80,11 @@ class Choices:
                 values[keyword] = _hashable(keyword, value)
             else:
                 raise ProgramError(self._refusal(name, keyword))
-        return Choices(definition, dtypes, values)
+        return Choices(definition, self.snapshot, dtypes, values)
+
+    def with_constants_as_they_are(self) -> Choices:
+        """These choices, unaffected by later changes to the helpers and objects among them."""
+        return replace(self, snapshot=self.snapshot.including(self.values.values()))
 
     def _refusal(self, name: str, keyword: str) -> str:
         definition = self.definition
@@ -121,6 +125,12 @@ class Choices:
     @property
     def are_complete(self) -> bool:
         return not (self.open_types or self.open_constants)
+
+    @property
+    def options_in_code(self) -> tuple[str, ...]:
+        """The options, other than `index`, that only another translation can change."""
+        named = tuple(name for name in DEFAULTS if name in self.definition.constants)
+        return (*named, "checked") if self.snapshot.has_assert else named
 
     def dtypes_from(self, name: str, arguments: Sequence[DType | None]) -> dict[str, DType]:
         """The open types, from those of a dispatch's arguments. Raises if a choice stays open."""
@@ -164,7 +174,7 @@ class Choices:
         constants = {name: self._settings[name] for name in definition.constants}
         options = Options.of(self._settings)
         try:
-            return translate(definition.source, definition.snapshot, options, types, constants)
+            return translate(definition.source, self.snapshot, options, types, constants)
         except ProgramError as error:
             if given := {**self.dtypes, **self.values}:
                 keywords = ", ".join(f"{keyword}={x!r}" for keyword, x in given.items())

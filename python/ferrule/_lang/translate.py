@@ -97,7 +97,8 @@ def _translate_body(
         values = {name: _constant(source, name, value) for name, value in constants.items()}
         FunctionTranslator(body, source).run(values | _declare(body, source, types))
     except ProgramError as error:
-        raise error_at(body.location, str(error)) from None
+        callers = "".join(f"\ncalled from:\n  {site}" for site in reversed(body.call_sites))
+        raise ProgramError(f"{error_at(body.location, str(error))}{callers}") from None
 
 
 def _program(body: Body) -> ir.Program:

@@ -6,7 +6,6 @@ csrc/core/base/abi.h describes the log, and csrc/core/queue/printouts.h says whe
 from __future__ import annotations
 
 import contextlib
-import re
 import string
 import sys
 from collections.abc import Iterable
@@ -17,13 +16,11 @@ from numpy.typing import NDArray
 
 from ferrule import _dtypes
 from ferrule._dtypes import DType, bf16, bool_, is_float
-from ferrule.ir._formats import as_printed
+from ferrule.ir._formats import as_printed, chooses_digits
 
 _Words: TypeAlias = NDArray[np.uint64]
 
 _BY_TAG = {dtype._tag: dtype for dtype in _dtypes.ALL}
-# Matches a format specification that has a precision or a presentation type.
-_CHOOSES_DIGITS = re.compile(r"(\.\d+[_,]?|[eEfFgGn%])\Z")
 
 
 class Printout(NamedTuple):
@@ -95,7 +92,7 @@ def _values(words: _Words, dtype: DType, specification: str) -> Iterable[Any]:
         values = (bits.astype(np.uint32) << 16).view(np.float32)
     else:
         values = bits.view(dtype.dtype)
-    if not is_float(dtype) or _CHOOSES_DIGITS.search(specification):
+    if not is_float(dtype) or chooses_digits(specification):
         plain: list[Any] = values.tolist()
         return plain
     return (as_printed(value, dtype) for value in values.tolist())

@@ -52,6 +52,11 @@ def check_specification(specification: str, dtype: DType) -> None:
         ) from None
 
 
+def chooses_digits(specification: str) -> bool:
+    """Whether a float's format specification has a precision or a presentation type."""
+    return bool(re.search(r"(\.\d+[_,]?|[eEfFgGn%])\Z", specification))
+
+
 def as_printed(value: float, dtype: DType) -> float:
     """The Python float whose `str` shows a value of `dtype`.
 
