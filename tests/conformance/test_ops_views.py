@@ -188,6 +188,20 @@ def kernels_of(dev, record):
     return [timing.name for timing in profile.timings]
 
 
+@pytest.mark.parametrize(("order", "packs"), [((1, 2, 0, 3), False), ((2, 1, 0, 3), True)])
+def test_rows_are_packed_only_if_three_strides_lie_between_them(dev, order, packs):
+    x, weight = normal(dev, (2, 3, 4, 37)).permute(order), normal(dev, (37,))
+    weights, normed = dev.empty((2, *x.shape))
+
+    def record(cb):
+        ops.softmax(cb, x, weights)
+        ops.rms_norm(cb, x, weight, normed)
+
+    assert len(kernels_of(dev, record)) == (4 if packs else 2)
+    assert_close(exact(weights), ref.softmax(exact(x)))
+    assert_close(exact(normed), ref.rms_norm(exact(x), exact(weight), 1e-5))
+
+
 def test_interleaved_views_are_apart_and_need_no_copy(dev):
     qkv = normal(dev, (5, 3, 40))
     before, (q, k, v) = exact(qkv), qkv.permute(1, 0, 2)

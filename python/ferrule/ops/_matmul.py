@@ -18,7 +18,7 @@ from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
-from ferrule.ops._rows import rms_norm_dispatch
+from ferrule.ops._rows import launch_rms_norm
 from ferrule.ops._weights import Weights, check_weights
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
@@ -278,7 +278,7 @@ def _launch_product(
     # norm and the gating are dispatches of their own, and only the residual is fused.
     if norm is not None:
         given, x = x, plan.scratch(x.shape, f32)
-        plan.launch(rms_norm_dispatch(given, norm, x, eps))
+        launch_rms_norm(plan, given, norm, x, eps)
     x = rows_of(x)
 
     def multiply(w: Weights, result: Tensor) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.copies import plan_copy
+from ferrule._runtime.strides import Layout, merged
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 
@@ -31,6 +32,21 @@ def packed_output(plan: Plan, out: Tensor) -> Iterator[Tensor]:
 def as_rows(t: Tensor) -> Tensor:
     """A contiguous tensor as a matrix, with all axes but the last merged."""
     return t if t.ndim == 2 else t.reshape(math.prod(t.shape[:-1]), t.shape[-1])
+
+
+@contextmanager
+def as_row_blocks(plan: Plan, x: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Two tensors of one shape as (blocks, rows, width), packed if no views have that shape.
+
+    A kernel then finds a row once, where a flat array would divide for each element of a view.
+    """
+    leading = merged(*(Layout(t.shape[:-1], t.strides[:-1]) for t in (x, out)))[0].shape
+    if len(leading) <= 2:
+        shape = (1, 1, *leading, x.shape[-1])[-3:]
+        yield x.reshape(shape), out.reshape(shape)
+        return
+    with packed_output(plan, out) as written:
+        yield as_rows(packed(plan, x))[None], as_rows(written)[None]
 
 
 def _launch_copy(plan: Plan, source: Tensor, destination: Tensor) -> None:

@@ -4,10 +4,10 @@ import math
 from typing import Any, Literal
 
 from ferrule._core import CommandBuffer, Param
-from ferrule._dtypes import f32, i32
+from ferrule._dtypes import f32, i32, u32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import op_kernel
+from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
 from ferrule.ops._checks import IDS
@@ -22,6 +22,7 @@ from ferrule.ops._helpers import (
     inverse_rms,
 )
 from ferrule.ops._operands import Scalar
+from ferrule.ops._packing import as_row_blocks
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._weights import check_weights, load_weight
 
@@ -95,13 +96,14 @@ def _record_rms_norm(plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Sc
     check.input("weight", weight, shape[-1:])
     check.output("out", out, shape)
     check.number("eps", eps, least=0)
-    plan.launch(rms_norm_dispatch(x, weight, out, eps))
+    launch_rms_norm(plan, x, weight, out, eps)
 
 
-def rms_norm_dispatch(x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> GroupDispatch:
+def launch_rms_norm(plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> None:
     *leading, width = x.shape
     kernel = _rms_norm.specialize(workgroup_size=_group_size(x, width))
-    return GroupDispatch(kernel, [x, weight, out, eps], math.prod(leading))
+    with as_row_blocks(plan, x, out) as (x, out):
+        plan.launch(GroupDispatch(kernel, [x, x, weight, out, eps], math.prod(leading)))
 
 
 def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
@@ -126,11 +128,19 @@ def _record_softmax(plan: Plan, x: Tensor, out: Tensor) -> None:
     *leading, width = plan.check.input("x", x, "..., width")
     plan.check.output("out", out, x.shape)
     kernel = _softmax.specialize(workgroup_size=_group_size(x, width))
-    plan.launch(GroupDispatch(kernel, [x, out, width], math.prod(leading)))
+    with as_row_blocks(plan, x, out) as (x, out):
+        plan.launch(GroupDispatch(kernel, [x, out], math.prod(leading)))
 
 
 def _group_size(t: Tensor, width: int) -> int:
     return 32 if t.device._traits.serial_workgroups or width <= 256 else 256
+
+
+@func
+def _own_row(x: Any) -> Any:
+    """The first two indices of this workgroup's row. Unsigned division is the cheaper kind."""
+    block = i32(u32(fr.group_id()) // u32(x.shape[1]))
+    return block, fr.group_id() - block * x.shape[1]
 
 
 @op_kernel()
@@ -153,32 +163,39 @@ def _embedding(
 
 
 @op_kernel(checked=False)
-def _rms_norm(x: In[Any], weight: In[Any], out: Out[Any], eps: f32, *, workgroup_size: int) -> None:
-    width = len(weight)
-    row_start = fr.group_id() * width
+def _rms_norm(
+    x: In[Any, Literal[3]],
+    flat: In[Any],  # `x` again
+    weight: In[Any],
+    out: Out[Any, Literal[3]],
+    eps: f32,
+    *,
+    workgroup_size: int,
+) -> None:
+    (block, row), width = _own_row(x), x.shape[2]
     squares, part, span = 0.0, 0.0, RUN * workgroup_size
     for first in range(0, width, span):
         for i in range(first + fr.local_id(), min(first + span, width), workgroup_size):
-            part = fr.fma(x[row_start + i], x[row_start + i], part)
+            part = fr.fma(x[block, row, i], x[block, row, i], part)
         squares, part = carry(squares, part)
-    scale = inverse_rms(group_sum(squares, workgroup_size), x, row_start, width, eps)
+    scale = inverse_rms(group_sum(squares, workgroup_size), flat, fr.group_id() * width, width, eps)
     for i in range(fr.local_id(), width, workgroup_size):
-        out[row_start + i] = x[row_start + i] * scale * weight[i]
+        out[block, row, i] = x[block, row, i] * scale * weight[i]
 
 
 @op_kernel(checked=False)
-def _softmax(x: In[Any], out: Out[Any], width: i32, *, workgroup_size: int) -> None:
-    row_start = fr.group_id() * width
+def _softmax(x: In[Any, Literal[3]], out: Out[Any, Literal[3]], *, workgroup_size: int) -> None:
+    (block, row), width = _own_row(x), x.shape[2]
     thread_max = LOWEST
     for i in range(fr.local_id(), width, workgroup_size):
-        thread_max = max(thread_max, x[row_start + i])
+        thread_max = max(thread_max, x[block, row, i])
     row_max = group_max(thread_max, workgroup_size)
     total, part, span = 0.0, 0.0, RUN * workgroup_size
     for first in range(0, width, span):
         end = first + min(span, width - first)
         for i in range(first + fr.local_id(), end, workgroup_size):
-            part += fr.exp(x[row_start + i] - row_max)
+            part += fr.exp(x[block, row, i] - row_max)
         total, part = carry(total, part)
     scale = 1.0 / group_sum(total, workgroup_size)
     for i in range(fr.local_id(), width, workgroup_size):
-        out[row_start + i] = fr.exp(x[row_start + i] - row_max) * scale
+        out[block, row, i] = fr.exp(x[block, row, i] - row_max) * scale
