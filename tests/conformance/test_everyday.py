@@ -88,6 +88,12 @@ def test_constructors(dev):
         (dev.arange(5, 0, -2, fr.i8), np.arange(5, 0, -2, np.int8)),
         (dev.arange(0, 1, 0.25), np.arange(0, 1, 0.25, np.float32)),
         (dev.arange(-1), np.arange(0)),
+        (dev.arange(0.0), np.zeros(0, np.float32)),
+        (dev.arange(np.uint64(2)), np.arange(2)),
+        (dev.arange(2**62, 2**62 + 2), np.array([2**62, 2**62 + 1])),
+        (dev.arange(2**61 + 1, -1, -(2**61) - 1), np.array([2**61 + 1, 0])),
+        (dev.arange(1, -2, -1, fr.f16), np.float16([1, 0, -1])),
+        (dev.arange(2**64 - 1, 2**64, dtype=fr.u64), np.uint64([2**64 - 1])),
         (dev.zeros_like(dev.ones((2, 3), fr.f16).T), np.zeros((3, 2), np.float16)),
         (dev.zeros_like(np.ones(2), fr.u8), np.zeros(2, np.uint8)),
     ]:
@@ -97,6 +103,10 @@ def test_constructors(dev):
         dev.full(2, 300, fr.u8)
     with pytest.raises(fr.BindError, match="step is 0"):
         dev.arange(0, 3, 0)
+    with pytest.raises(TypeError, match="dtype="):
+        dev.arange(5, fr.i32)
+    with pytest.raises(fr.BindError, match="does not fit i64"):
+        dev.arange(2**63 - 1, 2**63 + 1)
     with pytest.raises(fr.OutOfMemoryError, match="shorter range"):
         dev.arange(2**62)
     with pytest.raises(TypeError, match="one number"):

@@ -272,6 +272,21 @@ def test_a_window_of_a_cache_is_not_copied_and_can_be_rebound(dev, length):
         tape.replay(position=length).wait()
 
 
+def test_a_rebind_cannot_make_one_head_overwrite_another_heads_query(dev):
+    arena, cache, out = normal(dev, (1, 5, 8)), normal(dev, (2, 4, 16, 8)), dev.empty((1, 4, 8))
+    q, window, cb = arena[:, :4], cache[:, :, :8], dev.command_buffer()
+    expected = ref.attention(exact(q), *exact(window), 7)
+    ops.attention(cb, q, *window, out, 7)
+    tape = cb.capture()
+    try:
+        tape.rebind(out, arena[:, 1:])
+        out = arena[:, 1:]
+    except fr.BindError:  # where one dispatch both reads the queries and writes the result
+        pass
+    tape.replay()
+    assert_close(exact(out), expected)
+
+
 def test_attention_on_a_joint_projection_reports_a_bad_position(dev):
     qkv, out, cb = normal(dev, (70, 3, 2, 8)), dev.empty((3, 2, 8)), dev.command_buffer()
     q, keys, values = qkv[:3, 0], qkv[:, 1].permute(1, 0, 2), qkv[:, 2].permute(1, 0, 2)

@@ -305,6 +305,12 @@ def test_host_writes_leave_the_gaps(dev, when):
         assert_array_equal(view.tensor.numpy(), view.array, strict=True)
 
 
+def test_a_write_may_come_from_the_views_own_memory(dev):
+    x = dev.arange(8)
+    x[::2] = np.from_dlpack(x, device="cpu")[:4]
+    assert x.tolist() == [0, 1, 1, 3, 2, 5, 3, 7]
+
+
 def test_a_write_is_refused_only_for_the_bytes_that_open_work_binds(dev):
     x, cb = dev.zeros((4, 2)), dev.command_buffer()
     cb.fill(x[:, 0], 1)
@@ -317,6 +323,15 @@ def test_a_write_is_refused_only_for_the_bytes_that_open_work_binds(dev):
             bound[...] = dev.ones(())
     cb.commit()
     assert x.tolist() == [[1, 2], [1, 2], [1, 3], [1, 2]]
+
+
+def test_huge_strides_are_imported_only_on_an_axis_of_one_element():
+    torch = pytest.importorskip("torch")
+    with fr.Device("cpu") as dev:
+        lone = torch.arange(4).as_strided((1, 2), (2**62, 2))
+        assert dev.from_dlpack(lone).tolist() == [[0, 2]]
+        with pytest.raises(BufferError, match="spans more than"):
+            dev.from_dlpack(np.lib.stride_tricks.as_strided(np.arange(4), (5,), (2**62,)))
 
 
 def test_random_views_cross_dlpack_with_numpy(dev):

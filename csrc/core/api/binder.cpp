@@ -13,7 +13,8 @@ size_t to_slot(const Number& slot, const char* what = "slot") {
 void check_view(const View& view, uint64_t device, size_t slot) {
   if (view.strides) {
     fail(Errc::Bind, "the tensor for slot ", slot, " is a strided view, and a slot holds only an ",
-         "address; bind t.contiguous(), or pass the view to cb.dispatch");
+         "address; pass the view to cb.dispatch, or bind t.contiguous(), which is a copy of what "
+         "committed work has written");
   }
   if (view.buffer->device == device) return;
   fail(Errc::Bind, "the tensor for slot ", slot,

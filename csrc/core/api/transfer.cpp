@@ -49,6 +49,12 @@ void for_each_offset(std::span<const Axis> axes, uint64_t offset, Visit& visit) 
 void transfer_strided(Backend& backend, const View& view, std::byte* host, bool to_device) {
   const Memory& memory = view.buffer->memory;
   const uint64_t element = info(*view.dtype).size;
+  std::vector<std::byte> unshared;  // an early row could overwrite the source of a later row
+  if (to_device && memory.host && host < memory.host + view.offset + view.nbytes &&
+      memory.host + view.offset < host + view.element_bytes()) {
+    unshared.assign(host, host + view.element_bytes());
+    host = unshared.data();
+  }
   std::span<const Axis> outer = view.strides->merged;
   Rows rows{1, element, element};
   if (outer.back().stride == 1) {

@@ -56,7 +56,8 @@ void check_strided(const Pipeline& pipeline, size_t slot, const View& view, uint
   if (kernel.native) {
     refuse(pipeline, slot,
            "a NativeKernel gets only an address, so it cannot take a strided view; ",
-           "pass t.contiguous(), or write the kernel in Python");
+           "go through a contiguous tensor, with cb.copy to and from dev.empty_like(t), or with ",
+           "t.contiguous() before recording; or write the kernel in Python");
   }
   if (writes && strides.overlap) {
     refuse(pipeline, slot, "it is written, but the tensor is ", view.unwritable(),
@@ -70,8 +71,8 @@ void check_strided(const Pipeline& pipeline, size_t slot, const View& view, uint
   const bool rows = is_flat ? strides.merged.back().stride == 1 : view.has_contiguous_rows();
   if (parameter.strides < (is_flat ? strides.merged.size() : parameter.rank) ||
       (parameter.contiguous_rows && !rows) || (strides.last > INT32_MAX && !kernel.wide_offsets)) {
-    refuse(pipeline, slot, "the pipeline was not compiled for this view's strides; pass ",
-           "t.contiguous(), or dispatch the kernel itself with a list of arguments");
+    refuse(pipeline, slot, "the pipeline was not compiled for this view's strides; ",
+           "dispatch the kernel itself with a list of arguments, or pass a contiguous tensor");
   }
 }
 

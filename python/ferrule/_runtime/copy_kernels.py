@@ -60,8 +60,12 @@ transposing_copy = _copy  # so named that profiles show it as "copy" too
 def _transpose_across_banks(
     source: Any, destination: Any, a: Any, b: Any, top: Any, left: Any, simd_groups: int
 ) -> None:
-    """For a GPU, whose lanes read a column of the tile at once if its rows are padded."""
-    tile = fr.shared(source.dtype, (TILE, TILE + 1))
+    """For a GPU, whose lanes read a column of the tile at once if its rows are padded.
+
+    A tile of 64-bit elements fills Metal's 32 KiB with no padding, so its rows are swizzled.
+    """
+    padding, swizzle = (0, 31) if source.dtype.itemsize == 8 else (1, 0)
+    tile = fr.shared(source.dtype, (TILE, TILE + padding))
     lane, simd_group = fr.lane_id(), fr.local_id() // 32
     rows, columns = source.shape[2] - top, source.shape[3] - left
     held = fr.local(source.dtype, (TILE // simd_groups, TILE // 32))
@@ -75,13 +79,14 @@ def _transpose_across_banks(
             held[k, half] = source[a, b, top + row, left + column]
     for k in range(TILE // simd_groups):
         for half in range(TILE // 32):
-            tile[k * simd_groups + simd_group, half * 32 + lane] = held[k, half]
+            row, column = k * simd_groups + simd_group, half * 32 + lane
+            tile[row, column ^ (row & swizzle)] = held[k, half]
     fr.barrier()
     for k in range(TILE // simd_groups):
         for half in range(TILE // 32):
             column, row = k * simd_groups + simd_group, half * 32 + lane
             if row < rows and column < columns:
-                destination[a, b, left + column, top + row] = tile[row, column]
+                destination[a, b, left + column, top + row] = tile[row, column ^ (row & swizzle)]
 
 
 @func

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,11 @@ from numpy.typing import ArrayLike
 
 from ferrule import _core
 from ferrule._compile.traits import TRAITS, Traits
-from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
+from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32, i64
 from ferrule._lang.kernel import Kernel, NativeKernel
 from ferrule._runtime import copies, dlpack, native_tensor, quant, settings
 from ferrule._runtime.arrays import Buffer, Tensor
-from ferrule._runtime.host import Shape, as_array, as_shape, raw
+from ferrule._runtime.host import Shape, as_array, as_shape, from_range, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
@@ -231,18 +232,27 @@ class Device(_core.Device):
             [2, 4, 6]
         """
         start, stop = (0, start) if stop is None else (start, stop)
+        if not all(isinstance(number, numbers.Real) for number in (start, stop, step)):
+            raise TypeError(
+                f"start, stop and step must be numbers, not {start!r}, {stop!r} and {step!r}; "
+                "give a type as dtype="
+            )
+        are_integers = all(isinstance(x, numbers.Integral) for x in (start, stop, step))
+        start, stop, step = map(int if are_integers else float, (start, stop, step))
         if step == 0 or not all(map(math.isfinite, (start, stop, step))):
             raise BindError(
                 f"start is {start}, stop is {stop} and step is {step}; "
                 "each must be finite, and step must not be 0"
             )
-        count = (float(stop) - float(start)) / float(step)
+        count = (stop - start) / step
         if 8 * count > self._limits.max_buffer_bytes:  # NumPy makes them as 64-bit numbers first
             raise OutOfMemoryError(
                 f"{count:.0f} values of 8 bytes are above this device's limit of "
                 f"{self._limits.max_buffer_bytes} bytes; use a shorter range"
             )
-        return self.tensor(np.arange(start, stop if count > 0 else start, step), dtype)
+        if not are_integers:
+            return self.tensor(np.arange(start, stop if count > 0 else start, step), dtype)
+        return self.tensor(from_range(range(int(start), int(stop), int(step))), dtype or i64)
 
     def empty_like(
         self, other: Any, dtype: DType | str | type | np.dtype[Any] | None = None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ferrule import _core
 from ferrule._dtypes import ALL, DType, bf16, from_numpy, integer_type
-from ferrule._runtime.host import HOST, Shape, as_shape
+from ferrule._runtime.host import HOST, MAX_EXTENT, Shape, as_shape
 from ferrule._runtime.strides import Layout, bounding_bytes
 from ferrule.errors import UnavailableError
 
@@ -178,7 +178,13 @@ def _byte_strides(shape: Shape, strides: Sequence[int], dtype: DType) -> Shape:
             f"shape {shape} has strides {tuple(strides)}, and a view cannot run backwards; "
             "use np.ascontiguousarray first, pass copy=True, or copy it with dev.tensor()"
         )
-    return tuple(max(stride, 0) * dtype.itemsize for stride in strides)
+    in_bytes = tuple(min(max(stride, 0) * dtype.itemsize, MAX_EXTENT) for stride in strides)
+    if bounding_bytes(Layout(shape, in_bytes), dtype.itemsize) > MAX_EXTENT:
+        raise BufferError(
+            f"shape {shape} with strides {tuple(strides)} spans more than {MAX_EXTENT} bytes, "
+            "which no memory does; correct the strides"
+        )
+    return in_bytes
 
 
 def _exchanged(source: Any) -> _core.Foreign | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import _core
-from ferrule._dtypes import DType, as_dtype, bf16, bool_, f32, integer_range, is_float, u8
+from ferrule._dtypes import DType, as_dtype, bf16, bool_, f32, i64, integer_range, is_float, u8, u64
 from ferrule.errors import BindError
 
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -83,6 +83,14 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     if not is_float(dtype) and not np.can_cast(array.dtype, dtype.dtype):
         _check_whole(array, dtype)
     return np.asarray(array, dtype.dtype, order="C"), dtype
+
+
+def from_range(values: range) -> NDArray[Any]:
+    """As i64, or as u64 if need be. `np.arange` counts in floats, and so can miss the last."""
+    ends = [*values[:1], *values[-1:]]
+    ends_array, _ = as_array(ends, u64 if max(ends, default=0) > MAX_EXTENT else i64)
+    start, step = (np.uint64(number % 2**64) for number in (values.start, values.step))
+    return (start + np.arange(len(values), dtype=np.uint64) * step).view(ends_array.dtype)
 
 
 def raw(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -96,6 +96,9 @@ def _record_attention(
     factor = dim**-0.5 if scale is None else scale
     problem = AttentionProblem(q, k_cache, v_cache, out, position, factor, splits=1)
     splits = 1 if rows > 1 else count_splits(q, k_cache)
+    if rows == 1 and DECODE.tuned_on(plan) and problem.is_window():
+        # Only an op's last dispatch may write `out`: `rebind` checks overlaps within a dispatch.
+        splits = max(splits, 2)
     if splits == 1:
         _launch_attention(plan, problem)
     else:
@@ -119,8 +122,7 @@ def _launch_attention(plan: Plan, p: AttentionProblem) -> None:
         return
     with packed_output(plan, p.out) as out:
         p = p._replace(q=packed(plan, p.q), out=out)
-        # In a window `cache[:, :n]` each head is contiguous, so a decode step need not copy it.
-        if is_decode and not p.is_contiguous() and p.of_kv_head(0).is_contiguous():
+        if is_decode and p.is_window():
             parts = [p.of_kv_head(head) for head in range(len(p.keys))]
         else:
             keys, values = (_packed_cache(plan, cache, p) for cache in (p.keys, p.values))

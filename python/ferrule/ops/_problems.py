@@ -77,13 +77,17 @@ class AttentionProblem(NamedTuple):
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in (self.q, self.keys, self.values, self.out))
 
+    def is_window(self) -> bool:
+        """Whether the caches are like `cache[:, :n]`: strided, but contiguous in each head."""
+        caches = self.keys, self.values
+        return all(t[0].is_contiguous for t in caches) and not all(t.is_contiguous for t in caches)
+
     def of_kv_head(self, head: int) -> "AttentionProblem":
-        """The part of a decode for one KV head, and for the query heads that share it."""
+        """The part of a split decode for one KV head, and for the query heads that share it."""
         sharing = self.q.shape[1] // len(self.keys)
         shared, one = slice(head * sharing, (head + 1) * sharing), slice(head, head + 1)
-        out = self.out[shared] if self.splits > 1 else self.out[:, shared]
         keys, values = self.keys[one], self.values[one]
-        return self._replace(q=self.q[:, shared], keys=keys, values=values, out=out)
+        return self._replace(q=self.q[:, shared], keys=keys, values=values, out=self.out[shared])
 
     def cache_positions(self) -> Tensor:
         """A 1-D view of the keys that is as long as the cache's capacity. Its values are unused.
