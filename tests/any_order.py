@@ -115,6 +115,11 @@ def rebinding(w):
     return old, w.tensor()
 
 
+def entering(w):
+    w.subject = w.pick(w.keep(w.dev.binder()), w.subject)
+    return []
+
+
 def params(w):
     return w.pick({}, {"n": w.pick(w.small(), *JUNK[:8])})
 
@@ -181,6 +186,7 @@ ARGUMENTS = {
     "execute": lambda w: [w.some(fr.Tape), params(w)],
     "replay": lambda w: [params(w)],
     "rebind": rebinding,
+    "Binder.__enter__": entering,
     "signal_event wait_event": lambda w: [w.some(fr.Event, w.dev.event), w.small()],
     "commit_then enqueue_then": lambda w: [w.callback()],
     "signal": lambda w: [w.small()],
