@@ -129,12 +129,12 @@ def formatted(words, dtype, specification=""):
     return Printout(records, formats, 0, 0, False).text().split()
 
 
-def test_a_bf16_prints_as_the_shortest_text_that_round_trips():
+def test_a_bf16_prints_as_a_whole_number_or_as_the_shortest_text_that_round_trips():
     bits = np.unique([*range(0, 1 << 16, 37), *range(0, 1 << 16, 128), *range(127, 1 << 16, 128)])
     values = (bits.astype(np.uint32) << 16).view(np.float32)
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     for value, text in zip(values.tolist(), formatted(bits, fr.bf16), strict=True):
-        if value == 0 or not np.isfinite(value):
+        if not np.isfinite(value) or (value.is_integer() and abs(value) < 1e16):
             assert text == str(value)
             continue
         assert float(bfloat16(float(text))) == value
