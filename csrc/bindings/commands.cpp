@@ -71,8 +71,7 @@ struct Label {
 
 Label make_label(nb::pointer_and_handle<PyCommandBuffer> self, nb::handle name) {
   if (!nb::isinstance<nb::str>(name)) refuse_type("a label", "a str", name);
-  const nb::bytes utf8(name.attr("encode")("utf-8", "backslashreplace"));
-  return {nb::borrow(self.h), std::make_shared<const std::string>(utf8.c_str(), utf8.size())};
+  return {nb::borrow(self.h), std::make_shared<const std::string>(to_utf8(name))};
 }
 
 void bind_label(nb::module_& module) {

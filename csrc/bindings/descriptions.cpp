@@ -12,13 +12,9 @@ T field(nb::handle record, const char* name) {
   return nb::cast<T>(record.attr(name));
 }
 
-// str(value) in UTF-8, or "" for None. Lone surrogates are escaped: Python uses them for the bytes
-// of a file name that are not UTF-8.
+// str(value), or "" for None.
 std::string to_text(nb::handle value) {
-  if (value.is_none()) return "";
-  const nb::object text = call(reinterpret_cast<PyObject*>(&PyUnicode_Type), value);
-  const nb::bytes utf8(text.attr("encode")("utf-8", "backslashreplace"));
-  return {utf8.c_str(), utf8.size()};
+  return value.is_none() ? "" : to_utf8(call(reinterpret_cast<PyObject*>(&PyUnicode_Type), value));
 }
 
 // The functions below read `Description` of ferrule/_compile/compiler.py, and the `Parameter` and

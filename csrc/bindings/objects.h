@@ -126,6 +126,13 @@ inline const View& to_view(nb::handle object, const char* what) {
   return expect<PyView>(object, what, "a Tensor or a Buffer");
 }
 
+// A str in UTF-8. Lone surrogates are escaped: Python uses them for the bytes of a file name that
+// are not UTF-8.
+inline std::string to_utf8(nb::handle text) {
+  const nb::bytes utf8(text.attr("encode")("utf-8", "backslashreplace"));
+  return {utf8.c_str(), utf8.size()};
+}
+
 // (op, shapes, label), each a str or None.
 inline nb::tuple to_python(const Annotation& annotation) {
   const auto text = [](const std::string* given) -> nb::object {

@@ -1,7 +1,8 @@
 #include "cuda/transfer.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "core/base/rows.h"
 
 namespace ferrule::cuda {
 namespace {
@@ -29,20 +30,8 @@ void start_pitched(const Rows& rows, std::byte* host, bool to_device, Stream str
   check_copy(cu.Memcpy2DAsync(&copy, stream));
 }
 
-// With a constant `Bytes`, a row is one load and one store. 0 stands for any size.
-template <size_t Bytes>
-void pack(std::byte* to, const std::byte* from, size_t nbytes, size_t count, size_t pitch) {
-  const size_t size = Bytes ? Bytes : nbytes;
-  for (size_t row = 0; row < count; ++row) std::memcpy(to + row * size, from + row * pitch, size);
-}
-
 void read_and_gather(const Rows& rows, std::byte* host, Stream stream) {
   const auto [address, nbytes, count, pitch] = rows;
-  const auto gather = nbytes == 1   ? pack<1>
-                      : nbytes == 2 ? pack<2>
-                      : nbytes == 4 ? pack<4>
-                      : nbytes == 8 ? pack<8>
-                                    : pack<0>;
   const size_t per_chunk = std::min(count, kGatherBytes / pitch);
   const std::unique_ptr<std::byte[]> chunk(new std::byte[per_chunk * pitch]);
   for (size_t first = 0; first < count; first += per_chunk) {
@@ -50,7 +39,7 @@ void read_and_gather(const Rows& rows, std::byte* host, Stream stream) {
     // The gap after the last row may lie outside the allocation.
     start_linear(address + first * pitch, (taken - 1) * pitch + nbytes, chunk.get(), false, stream);
     check_copy(cu.StreamSynchronize(stream));
-    gather(host + first * nbytes, chunk.get(), nbytes, taken, pitch);
+    copy_rows(host + first * nbytes, nbytes, chunk.get(), pitch, nbytes, taken);
   }
 }
 

@@ -406,7 +406,7 @@ class Submitted:
         Waits for the work to end, and raises its error if it failed.
 
         It also raises the error of earlier work, if nothing has reported that yet. It
-        writes what the work printed, releases the GIL, and Ctrl-C interrupts it.
+        releases the GIL, and Ctrl-C interrupts it. What the work printed is written first.
 
         Args:
             timeout: The most seconds to wait, or None for no limit.

@@ -131,8 +131,7 @@ Span Device::import(Shared memory, bool on_host, size_t nbytes, bool read_only,
       on_host ? backend_->import(static_cast<std::byte*>(memory.data) + memory.offset, nbytes,
                                  read_only)
               : backend_->adopt(memory, nbytes);
-  // `__dlpack__` makes only our transfer stream wait for its work. Our kernels must wait for it
-  // too.
+  // After `__dlpack__`, only our transfer stream waits for the producer. Our kernels must too.
   if (!on_host && info().stream) backend_->follow(producer.value_or(info().stream));
   return {workspace_.pool->wrap(imported, read_only, std::move(owner)), 0, nbytes};
 }

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/base/rows.h"
+
 namespace ferrule {
 namespace {
 
@@ -17,24 +19,6 @@ void run_copy(bool is_quick, Waiter& waiter, Copy copy) {
 struct Rows {
   uint64_t count, nbytes, pitch;
 };
-
-// With `kBytes` above 0 that is the size of a row, and the compiler makes each row one move.
-template <size_t kBytes>
-void copy_rows_of(std::byte* own, std::byte* host, Rows rows, bool to_device) {
-  const size_t nbytes = kBytes ? kBytes : rows.nbytes;
-  for (uint64_t row = 0; row < rows.count; ++row, own += rows.pitch, host += nbytes) {
-    std::memmove(to_device ? own : host, to_device ? host : own, nbytes);
-  }
-}
-
-void copy_rows(std::byte* own, std::byte* host, Rows rows, bool to_device) {
-  const auto copy = rows.nbytes == 1   ? copy_rows_of<1>
-                    : rows.nbytes == 2 ? copy_rows_of<2>
-                    : rows.nbytes == 4 ? copy_rows_of<4>
-                    : rows.nbytes == 8 ? copy_rows_of<8>
-                                       : copy_rows_of<0>;
-  copy(own, host, rows, to_device);
-}
 
 // Calls `visit(offset)` for each position of `axes`, in C order.
 template <class Visit>
@@ -67,10 +51,12 @@ void transfer_strided(Backend& backend, const View& view, std::byte* host, bool 
   }
   auto move_block = [&](uint64_t first) {
     const size_t offset = view.offset + first * element;
-    if (memory.host) {
-      copy_rows(memory.host + offset, host, rows, to_device);
-    } else {
+    if (!memory.host) {
       backend.transfer(memory, offset, host, rows.nbytes, to_device, rows.count, rows.pitch);
+    } else if (to_device) {
+      copy_rows(memory.host + offset, rows.pitch, host, rows.nbytes, rows.nbytes, rows.count);
+    } else {
+      copy_rows(host, rows.nbytes, memory.host + offset, rows.pitch, rows.nbytes, rows.count);
     }
     host += rows.count * rows.nbytes;
   };

@@ -1,16 +1,10 @@
 #include "core/queue/fault.h"
 
 #include "core/base/number.h"
+#include "core/base/thread_id.h"
 
 namespace ferrule {
 namespace {
-
-// "5" in a grid of one axis, and otherwise "(5, 0)" or "(5, 0, 2)".
-std::string describe_thread(const Fault& fault) {
-  const auto [x, y, z] = fault.thread;
-  if (fault.axes <= 1) return concat(x);
-  return concat("(", x, ", ", y, fault.axes > 2 ? concat(", ", z) : "", ")");
-}
 
 // An Error's message is a C string, which a NUL would end.
 std::string escape_nul(const std::string& text) {
@@ -51,8 +45,8 @@ Error describe_fault(const Fault& fault, const Batch& batch) {
   if (site.kind == Site::Kind::Assertion) {
     const std::string text = site.message.empty() ? "" : concat(": ", site.message);
     return {Errc::Kernel,
-            escape_nul(concat("kernel '", pipeline->name, "': assertion failed in thread ",
-                              describe_thread(fault), text, location))};
+            escape_nul(concat("kernel '", pipeline->name, "': assertion failed in ",
+                              describe_thread(fault.thread, fault.axes), text, location))};
   }
   if (site.kind == Site::Kind::Exponent) {
     return {

@@ -1,5 +1,7 @@
 #include "cpu/debug/findings.h"
 
+#include "core/base/thread_id.h"
+
 namespace ferrule::cpu::debug {
 namespace {
 
@@ -25,9 +27,7 @@ std::string Findings::thread_name(const Access& access) const {
     group /= launch_.groups[axis];
     local /= launch_.group[axis];
   }
-  if (axes_of(launch_) == 3) return concat("thread (", id[0], ", ", id[1], ", ", id[2], ")");
-  if (axes_of(launch_) == 2) return concat("thread (", id[0], ", ", id[1], ")");
-  return concat("thread ", id[0]);
+  return describe_thread(id, axes_of(launch_));
 }
 
 std::string Findings::element_name(const Access& access) const {
