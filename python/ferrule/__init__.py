@@ -112,7 +112,8 @@ from ferrule._lang.intrinsics import (
     store,
     tanh,
 )
-from ferrule._lang.kernel import Kernel, NativeKernel, func, kernel
+from ferrule._lang.kernel import Kernel, func, kernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime import dynamo as _dynamo  # noqa: F401 (importing it installs a hook)
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.device import Device, devices

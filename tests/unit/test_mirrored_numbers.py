@@ -14,7 +14,7 @@ import ferrule as fr
 from ferrule import _dtypes, errors
 from ferrule._compile.emit.debug import tables
 from ferrule._compile.sources import KERNELS
-from ferrule._lang.kernel import Origin
+from ferrule._lang.dispatchable import Origin
 from ferrule.ir import _descriptor as d
 from ferrule.ir import _layout
 

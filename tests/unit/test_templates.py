@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule._lang.kernel import Origin, op_kernel
+from ferrule._lang.dispatchable import Origin
+from ferrule._lang.kernel import op_kernel
 from programs import Case, interpret, python_source
 
 

@@ -14,7 +14,7 @@ from ferrule._compile.sources import generator_digest
 from ferrule._compile.toolchain import Toolchain
 from ferrule._compile.traits import TRAITS
 from ferrule._dtypes import i64
-from ferrule._lang.kernel import NativeKernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule.errors import UnavailableError, _os_errors
 from ferrule.ir import Program, lower_for_emit
 from ferrule.ir import _descriptor as d

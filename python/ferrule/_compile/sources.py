@@ -15,7 +15,7 @@ KERNELS = (
 # The Python files that decide which binary a Program becomes. Their text is in every cache key.
 GENERATOR = (
     *("ir/**/*.py", "_compile/*.py", "_compile/emit/**/*.py", "_compile/toolchain/**/*.py"),
-    *("_dtypes.py", "_lang/kernel.py"),
+    *("_dtypes.py", "_lang/native_kernel.py"),
 )
 
 

@@ -17,6 +17,7 @@ and emits IR for the rest. Helpers are inlined. The passes, in order:
 Two passes copy a loop's body once for each iteration. Pass 2 *expands* a loop when the kernel's
 meaning needs a constant counter. Pass 3 *unrolls* a loop for speed, and changes no result.
 
-`kernel`, `annotations` and `intrinsics` define the names that users write. `templates` collects a
-kernel's `options`, constants and types, and starts a translation when it has them all.
+`kernel`, `native_kernel`, `annotations` and `intrinsics` define the names that users write, and
+`dispatchable` what both kinds of kernel share. `templates` collects a kernel's `options`, constants
+and types, and starts a translation when it has them all.
 """

@@ -133,15 +133,15 @@ class Choices:
         return (*named, "checked") if self.snapshot.has_assert else named
 
     def dtypes_from(self, name: str, arguments: Sequence[DType | None]) -> dict[str, DType]:
-        """The open types, from those of a dispatch's arguments. Raises if a choice stays open."""
+        """A template's open types, from a dispatch's arguments. Raises if a choice stays open."""
         if self.open_constants:
             raise ProgramError(self._what_is_open(name, self.open_constants))
         parameters = self.definition.parameters
         if scalars := [x for x in self.open_types if x not in self.open_arrays]:
             raise BindError(self._what_is_open(name, scalars, "only a tensor gives its type"))
-        if self.open_types and not arguments:
+        if not arguments:
             raise BindError(self._what_is_open(name, self.open_types, "no tensors are given here"))
-        if self.open_types and len(arguments) != len(parameters):
+        if len(arguments) != len(parameters):
             raise BindError(
                 f"{name} takes {len(parameters)} arguments ({', '.join(parameters)}), but got "
                 f"{len(arguments)}; pass one for each, and give constants to {name}.specialize"

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from ferrule._dtypes import u32, u64
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import Origin, func, op_kernel
+from ferrule._lang.dispatchable import Origin
+from ferrule._lang.kernel import func, op_kernel
 
 GROUP = 256
 TILE = 64  # the side of the square that one workgroup transposes

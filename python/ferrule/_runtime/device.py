@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -15,11 +14,12 @@ from numpy.typing import ArrayLike
 
 from ferrule import _core
 from ferrule._compile.traits import TRAITS, Traits
-from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32, i64
-from ferrule._lang.kernel import Kernel, NativeKernel
+from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
+from ferrule._lang.kernel import Kernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime import copies, dlpack, native_tensor, quant, settings
 from ferrule._runtime.arrays import Buffer, Tensor
-from ferrule._runtime.host import Shape, as_array, as_shape, from_range, raw
+from ferrule._runtime.host import Shape, as_array, as_shape, evenly_spaced, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
 from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
@@ -232,27 +232,8 @@ class Device(_core.Device):
             [2, 4, 6]
         """
         start, stop = (0, start) if stop is None else (start, stop)
-        if not all(isinstance(number, numbers.Real) for number in (start, stop, step)):
-            raise TypeError(
-                f"start, stop and step must be numbers, not {start!r}, {stop!r} and {step!r}; "
-                "give a type as dtype="
-            )
-        are_integers = all(isinstance(x, numbers.Integral) for x in (start, stop, step))
-        start, stop, step = map(int if are_integers else float, (start, stop, step))
-        if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-            raise BindError(
-                f"start is {start}, stop is {stop} and step is {step}; "
-                "each must be finite, and step must not be 0"
-            )
-        count = (stop - start) / step
-        if 8 * count > self._limits.max_buffer_bytes:  # NumPy makes them as 64-bit numbers first
-            raise OutOfMemoryError(
-                f"{count:.0f} values of 8 bytes are above this device's limit of "
-                f"{self._limits.max_buffer_bytes} bytes; use a shorter range"
-            )
-        if not are_integers:
-            return self.tensor(np.arange(start, stop if count > 0 else start, step), dtype)
-        return self.tensor(from_range(range(int(start), int(stop), int(step))), dtype or i64)
+        values, default_dtype = evenly_spaced(start, stop, step, self._limits.max_buffer_bytes)
+        return self.tensor(values, default_dtype if dtype is None else dtype)
 
     def empty_like(
         self, other: Any, dtype: DType | str | type | np.dtype[Any] | None = None

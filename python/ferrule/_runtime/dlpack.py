@@ -141,9 +141,8 @@ def receive(device: Device, source: Any) -> tuple[_core.View | None, DType, Shap
         and from_numpy(source.dtype) is bf16
         and source.dtype.isnative
     ):
-        memory, _, shape, strides = receive(
-            device, source.view(np.uint16)
-        )  # NumPy cannot export bf16
+        # NumPy cannot export bf16.
+        memory, _, shape, strides = receive(device, source.view(np.uint16))
         return memory, bf16, shape, strides
     foreign = _exchanged(source) or _core.Foreign(_capsule(device, source))
     on_host = _is_on_host(device, foreign.device)

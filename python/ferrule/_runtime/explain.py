@@ -192,9 +192,8 @@ def _text(x: int, y: int, text: str, colour: str = "#111827") -> str:
 def _escape(text: str) -> str:
     import html
 
-    return html.escape(
-        _printable(text)
-    )  # XML cannot hold most control characters, even as entities
+    # XML cannot hold most control characters, even as entities.
+    return html.escape(_printable(text))
 
 
 def _printable(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from ferrule import _core
 from ferrule._dtypes import DType, as_dtype, bf16, bool_, f32, i64, integer_range, is_float, u8, u64
-from ferrule.errors import BindError
+from ferrule.errors import BindError, OutOfMemoryError
 
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Shape: TypeAlias = tuple[int, ...]
@@ -85,7 +86,35 @@ def as_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     return np.asarray(array, dtype.dtype, order="C"), dtype
 
 
-def from_range(values: range) -> NDArray[Any]:
+def evenly_spaced(
+    start: float, stop: float, step: float, max_bytes: int
+) -> tuple[NDArray[Any], DType]:
+    """The values of `Device.arange` as 64-bit numbers, and the dtype that they get by default."""
+    given = start, stop, step
+    if not all(isinstance(number, Real) for number in given):
+        raise TypeError(
+            f"start, stop and step must be numbers, not {start!r}, {stop!r} and {step!r}; "
+            "give a type as dtype="
+        )
+    are_integers = all(isinstance(number, Integral) for number in given)
+    start, stop, step = map(int if are_integers else float, given)
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise BindError(
+            f"start is {start}, stop is {stop} and step is {step}; "
+            "each must be finite, and step must not be 0"
+        )
+    count = (stop - start) / step
+    if 8 * count > max_bytes:
+        raise OutOfMemoryError(
+            f"{count:.0f} values of 8 bytes are above this device's limit of {max_bytes} bytes; "
+            "use a shorter range"
+        )
+    if are_integers:
+        return _from_range(range(int(start), int(stop), int(step))), i64
+    return np.arange(start, stop if count > 0 else start, step), f32
+
+
+def _from_range(values: range) -> NDArray[Any]:
     """As i64, or as u64 if need be. `np.arange` counts in floats, and so can miss the last."""
     ends = [*values[:1], *values[-1:]]
     ends_array, _ = as_array(ends, u64 if max(ends, default=0) > MAX_EXTENT else i64)

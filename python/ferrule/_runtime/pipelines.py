@@ -24,7 +24,9 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ferrule import _core
-from ferrule._lang.kernel import Kernel, NativeKernel, Origin
+from ferrule._lang.dispatchable import Origin
+from ferrule._lang.kernel import Kernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime.variants import Form, forms_in, program_for
 from ferrule.errors import _os_errors
 from ferrule.ir import Program

@@ -14,13 +14,10 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule import _dtypes
-from ferrule._dtypes import DType, bf16, bool_, is_float
+from ferrule._dtypes import ALL, DType, bf16, bool_, is_float
 from ferrule.ir._formats import as_printed, chooses_digits
 
 _Words: TypeAlias = NDArray[np.uint64]
-
-_BY_TAG = {dtype._tag: dtype for dtype in _dtypes.ALL}
 
 
 class Printout(NamedTuple):
@@ -76,7 +73,7 @@ def _lines(text: str, tags: bytes, words: _Words, starts: NDArray[np.intp]) -> I
         return [text.format()] * len(starts)
     fields = (part[2] or "" for part in string.Formatter().parse(text) if part[1] is not None)
     columns = [
-        _values(words[starts + position], _BY_TAG[tag], specification)
+        _values(words[starts + position], ALL[tag], specification)
         for position, (tag, specification) in enumerate(zip(tags, fields, strict=True), 1)
     ]
     return map(text.format, *columns)

@@ -119,18 +119,20 @@ def _slice(
     return {"ph": "X", "name": name, "ts": start, "dur": duration, "args": args, **place}
 
 
-def _submission_events(number: int, timings: list[Timing]) -> list[dict[str, Any]]:
+def _slice_over(track: str, name: str, timings: list[Timing]) -> dict[str, Any]:
     start, end = min(t.start for t in timings), max(t.start + t.duration for t in timings)
-    events = [_slice("submissions", f"submission {number}", start, end - start)]
+    return _slice(track, name, start, end - start)
+
+
+def _submission_events(number: int, timings: list[Timing]) -> list[dict[str, Any]]:
+    events = [_slice_over("submissions", f"submission {number}", timings)]
     for t in timings:
         given = {"op": t.op, "shapes": t.shapes, "label": t.label}
         part_of = {field: text for field, text in given.items() if text is not None}
         events.append(_slice("commands", t.name, t.start, t.duration, level=t.level, **part_of))
     for label, group in itertools.groupby(timings, attrgetter("label")):
-        run = list(group)
         if label is not None:
-            first, last = min(t.start for t in run), max(t.start + t.duration for t in run)
-            events.append(_slice("labels", label, first, last - first))
+            events.append(_slice_over("labels", label, list(group)))
     for before, after in itertools.pairwise(timings):
         if after.level != before.level:
             ended = before.start + before.duration

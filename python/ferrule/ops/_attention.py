@@ -9,7 +9,8 @@ from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import NativeKernel, op_kernel
+from ferrule._lang.kernel import op_kernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._choice import DECODE, PREFILL
 from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
@@ -97,7 +98,8 @@ def _record_attention(
     problem = AttentionProblem(q, k_cache, v_cache, out, position, factor, splits=1)
     splits = 1 if rows > 1 else count_splits(q, k_cache)
     if rows == 1 and DECODE.tuned_on(plan) and problem.is_window():
-        # Only an op's last dispatch may write `out`: `rebind` checks overlaps within a dispatch.
+        # A window takes one dispatch for each KV head. If those wrote `out`, a `rebind` could lay
+        # one head's output over another's query, since it checks overlaps only within a dispatch.
         splits = max(splits, 2)
     if splits == 1:
         _launch_attention(plan, problem)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ferrule._lang.kernel import Kernel, NativeKernel
+from ferrule._lang.kernel import Kernel
+from ferrule._lang.native_kernel import NativeKernel
 
 
 class GroupDispatch(NamedTuple):

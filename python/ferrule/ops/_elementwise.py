@@ -6,7 +6,8 @@ from ferrule._core import CommandBuffer
 from ferrule._dtypes import ALL, bool_, f32, is_float
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import Origin, op_kernel
+from ferrule._lang.dispatchable import Origin
+from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.strides import memory_order
 from ferrule.ops._checks import FLOATS

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import DType
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import NativeKernel, TunedKernel
+from ferrule._lang.native_kernel import NativeKernel, TunedKernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-from ferrule._lang.kernel import NativeKernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule.ir._descriptor import KernelDescriptor
 
 if TYPE_CHECKING:

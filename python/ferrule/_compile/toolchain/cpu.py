@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ferrule._compile.toolchain import Toolchain
-from ferrule._lang.kernel import NativeKernel
+from ferrule._lang.native_kernel import NativeKernel
 from ferrule.errors import UnavailableError
 from ferrule.ir._descriptor import ENTRY, KernelDescriptor
 
