@@ -165,6 +165,20 @@ def views(dev):
     assert (exact(copy) == exact(cache)).all()
 
 
+def copies(dev):
+    """The kernels with which ops pack views, and `cb.copy` and `cb.fill` take them."""
+    for dtype in np.float32, np.int64:  # a tile of 64-bit elements has a layout of its own
+        array = np.arange(2 * 70 * 130, dtype=dtype).reshape(2, 70, 130)
+        x = dev.tensor(array)
+        assert (x.permute(0, 2, 1).contiguous().numpy() == array.swapaxes(1, 2)).all()
+        with dev.command_buffer() as cb:
+            cb.copy(x[0, :, :65], x[1, :, 65:])
+            cb.fill(x[0, :, ::2], -1)
+        array[1, :, 65:] = array[0, :, :65]
+        array[0, :, ::2] = -1
+        assert (x.numpy() == array).all()
+
+
 def kernel_lines():
     """In the ops' source: each kernel's lines, and each line of a kernel or helper that stores."""
     kernels, stores = {}, set()
@@ -198,7 +212,7 @@ def test_every_portable_kernel(monkeypatch, subtests):
     monkeypatch.setattr(Compiler, "describe", spy)
     monkeypatch.setenv("FERRULE_TUNED", "0")
     families = products, integer_products, rows, elementwise, sampling, positions, attention
-    families += (views,)
+    families += views, copies
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
         with fr.Device("cpu", debug=True) as dev:
