@@ -5,12 +5,11 @@ Speeds count the bytes of the elements that are read and written. Every result i
 
 import argparse
 import functools
-import time
 
 import numpy as np
 
 import ferrule as fr
-from _timing import HAS_TORCH, attempt, compare, finish, timed
+from _timing import HAS_TORCH, attempt, compare, finish, forms_of_peer, timed
 
 REPEATS = 8
 PADDING = 64  # elements between one row's end and the next row's start
@@ -58,32 +57,32 @@ def pitched_rows(dev, shape, rounds):
         )
 
 
-def torch_copies(source, order, on_gpu):
-    """torch's forms of the same copy, into memory that is allocated already."""
+def torch_copies(source, order, device):
+    """Timers for torch's eager copy, and for its compiled ones, into memory that exists already."""
     import torch
+
+    import _torch_graphs
 
     view = torch.from_dlpack(source).permute(order)
     target = torch.empty(view.shape, dtype=view.dtype, device=view.device)
 
-    def copy():
-        for _ in range(REPEATS):
-            target.copy_(view)
+    def copy(target, view):
+        target.copy_(view)
 
-    if on_gpu:
-        graph = torch.cuda.CUDAGraph()
-        copy()
-        with torch.cuda.graph(graph):
-            copy()
-        copy = graph.replay
+    def check(_):
+        assert torch.equal(target, view)
 
-    def run():
-        began = time.perf_counter()
-        copy()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - began) / REPEATS
+    def peer(run):
+        target.zero_()
+        return _torch_graphs.timed(lambda _: run(target, view), REPEATS, device, check)
 
-    return {"torch": run}
+    def compiled(options):
+        return peer(torch.compile(copy, fullgraph=True, dynamic=False, options=options))
+
+    torch.compiler.reset()  # or the cases together would pass its limit on recompiling
+    tuning = {"max_autotune": True, "coordinate_descent_tuning": True}
+    makers = {"torch.compile": lambda: compiled({}), "max-autotune": lambda: compiled(tuning)}
+    return {"torch": peer(copy)}, forms_of_peer(makers)
 
 
 def transposing_copy(dev, shape, order, dtype, rounds):
@@ -94,16 +93,10 @@ def transposing_copy(dev, shape, order, dtype, rounds):
     ours = timed(dev, lambda cb, _: cb.copy(view, target), REPEATS)
     ours()
     np.testing.assert_array_equal(target.numpy(), values.transpose(order))
+    name, gigabytes = f"copy of {dtype}{list(shape)} as {order}", 2 * view.nbytes / 1e9
     has_peer = HAS_TORCH and dev.backend != "metal"
-    peers = torch_copies(source, order, dev.backend == "cuda") if has_peer else {}
-    compare(
-        f"copy of {dtype}{list(shape)} as {order}",
-        "GB/s",
-        2 * view.nbytes / 1e9,
-        ours,
-        peers,
-        rounds,
-    )
+    for peers in torch_copies(source, order, dev.backend) if has_peer else [{}]:
+        compare(name, "GB/s", gigabytes, ours, peers, rounds)
 
 
 def main():
