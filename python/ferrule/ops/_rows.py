@@ -24,11 +24,18 @@ from ferrule.ops._helpers import (
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_row_blocks
 from ferrule.ops._plans import Plan, planned
+from ferrule.ops._row_limit import RowLimit, is_past_limit, row_limit
 from ferrule.ops._weights import check_weights, load_weight
 
 
 def embedding(
-    cb: CommandBuffer, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: int | Param = 0
+    cb: CommandBuffer,
+    ids: Tensor,
+    table: Tensor | QuantTensor,
+    out: Tensor,
+    start: int | Param = 0,
+    *,
+    rows: int | Param | None = None,
 ) -> None:
     """Looks up token ids: `out[r] = table[ids[start + r]]`, for each row `r` of `out`.
 
@@ -38,32 +45,47 @@ def embedding(
         table: Floats or a `QuantTensor`, of shape (vocabulary, width).
         out: Floats of shape (rows, width). It may not overlap an input.
         start: The index in `ids` of the first id to use, from 0 to `positions - rows`.
+        rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
         BindError: A tensor breaks these rules, or `start` is out of range. If an id or a `Param`
             start is out of range, the submission fails with `KernelError`.
     """
-    _record_embedding(cb, ids, table, out, start)
+    _record_embedding(cb, ids, table, out, start, rows)
 
 
 @planned("embedding")
 def _record_embedding(
-    plan: Plan, ids: Tensor, table: Tensor | QuantTensor, out: Tensor, start: Scalar
+    plan: Plan,
+    ids: Tensor,
+    table: Tensor | QuantTensor,
+    out: Tensor,
+    start: Scalar,
+    rows: Scalar | None,
 ) -> None:
     check = plan.check
     (length,) = check.input("ids", ids, "positions", IDS)
     weights = check_weights(check, "table", table, "vocabulary, width")
     width = weights.shape[1]
-    rows, _ = check.output("out", out, "rows, width")
-    check.input("out", out, (rows, width))
-    check.span("start", start, rows, "ids", length)
+    count, _ = check.output("out", out, "rows, width")
+    check.input("out", out, (count, width))
+    limit = row_limit(plan, rows, count)
+    check.span("start", start, limit.certain, "ids", length)
     kernel = _embedding.specialize(format=weights.format, workgroup_size=_group_size(out, width))
-    args = [ids, weights.data, weights.data, weights.scales, out, start]
-    plan.launch(GroupDispatch(kernel, args, rows if width else 0))
+    args = [ids, weights.data, weights.data, weights.scales, out, start, limit.rows]
+    plan.launch(
+        *([GroupDispatch(limit.applied_to(kernel), args, count)] if width else limit.checks())
+    )
 
 
 def rms_norm(
-    cb: CommandBuffer, x: Tensor, weight: Tensor, out: Tensor, eps: float | Param = 1e-5
+    cb: CommandBuffer,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    eps: float | Param = 1e-5,
+    *,
+    rows: int | Param | None = None,
 ) -> None:
     """Normalises along the last axis: `out = x / sqrt(mean(x * x) + eps) * weight`.
 
@@ -75,6 +97,7 @@ def rms_norm(
         weight: Floats of shape (width,).
         out: Floats with the shape of `x`. It may not overlap an input.
         eps: Added to the mean of the squares. It is at least 0.
+        rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
         BindError: A tensor breaks these rules, or `eps` is negative or not finite.
@@ -86,27 +109,32 @@ def rms_norm(
         >>> out.numpy().round(3).tolist()
         [1.0, -2.0]
     """
-    _record_rms_norm(cb, x, weight, out, eps)
+    _record_rms_norm(cb, x, weight, out, eps, rows)
 
 
 @planned("rms_norm")
-def _record_rms_norm(plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> None:
+def _record_rms_norm(
+    plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar, rows: Scalar | None
+) -> None:
     check = plan.check
     shape = check.input("x", x, "..., width")
     check.input("weight", weight, shape[-1:])
     check.output("out", out, shape)
     check.number("eps", eps, least=0)
-    launch_rms_norm(plan, x, weight, out, eps)
+    launch_rms_norm(plan, x, weight, out, eps, row_limit(plan, rows, math.prod(shape[:-1])))
 
 
-def launch_rms_norm(plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar) -> None:
+def launch_rms_norm(
+    plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar, limit: RowLimit | None = None
+) -> None:
     *leading, width = x.shape
-    kernel = _rms_norm.specialize(workgroup_size=_group_size(x, width))
-    with as_row_blocks(plan, x, out) as (x, out):
-        plan.launch(GroupDispatch(kernel, [x, x, weight, out, eps], math.prod(leading)))
+    limit = limit or row_limit(plan, None, math.prod(leading))
+    kernel = limit.applied_to(_rms_norm.specialize(workgroup_size=_group_size(x, width)))
+    with as_row_blocks(plan, x, out, limit) as (x, out):
+        plan.launch(GroupDispatch(kernel, [x, x, weight, out, eps, limit.rows], limit.count))
 
 
-def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
+def softmax(cb: CommandBuffer, x: Tensor, out: Tensor, *, rows: int | Param | None = None) -> None:
     """Softmax along the last axis: `out = exp(x) / sum(exp(x))`.
 
     No finite row overflows, and -inf gets the weight 0. A row with NaN or +inf, or with only -inf,
@@ -116,20 +144,22 @@ def softmax(cb: CommandBuffer, x: Tensor, out: Tensor) -> None:
         cb: The command buffer to record into.
         x: Floats of shape (..., width).
         out: Floats with the shape of `x`. It may not overlap `x`.
+        rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
-        BindError: A tensor breaks these rules.
+        BindError: A tensor breaks these rules, or `rows` is out of range.
     """
-    _record_softmax(cb, x, out)
+    _record_softmax(cb, x, out, rows)
 
 
 @planned("softmax")
-def _record_softmax(plan: Plan, x: Tensor, out: Tensor) -> None:
+def _record_softmax(plan: Plan, x: Tensor, out: Tensor, rows: Scalar | None) -> None:
     *leading, width = plan.check.input("x", x, "..., width")
     plan.check.output("out", out, x.shape)
-    kernel = _softmax.specialize(workgroup_size=_group_size(x, width))
-    with as_row_blocks(plan, x, out) as (x, out):
-        plan.launch(GroupDispatch(kernel, [x, out], math.prod(leading)))
+    limit = row_limit(plan, rows, math.prod(leading))
+    kernel = limit.applied_to(_softmax.specialize(workgroup_size=_group_size(x, width)))
+    with as_row_blocks(plan, x, out, limit) as (x, out):
+        plan.launch(GroupDispatch(kernel, [x, out, limit.rows], limit.count))
 
 
 def _group_size(t: Tensor, width: int) -> int:
@@ -151,10 +181,14 @@ def _embedding(
     scales: In[Any],
     out: Out[Any, Literal[2]],
     start: i32,
+    rows: i32,
     *,
+    limited: bool,
     format: str,
     workgroup_size: int,
 ) -> None:
+    if is_past_limit(rows, limited):
+        return
     row, width = fr.group_id(), out.shape[1]
     token = ids[start + row]
     assert_in_bounds(table[token, 0])  # so that the error quotes a bad id, not a flat index
@@ -169,9 +203,13 @@ def _rms_norm(
     weight: In[Any],
     out: Out[Any, Literal[3]],
     eps: f32,
+    rows: i32,
     *,
+    limited: bool,
     workgroup_size: int,
 ) -> None:
+    if is_past_limit(rows, limited):
+        return
     (block, row), width = _own_row(x), x.shape[2]
     squares, part, span = 0.0, 0.0, RUN * workgroup_size
     for first in range(0, width, span):
@@ -184,7 +222,16 @@ def _rms_norm(
 
 
 @op_kernel(checked=False)
-def _softmax(x: In[Any, Literal[3]], out: Out[Any, Literal[3]], *, workgroup_size: int) -> None:
+def _softmax(
+    x: In[Any, Literal[3]],
+    out: Out[Any, Literal[3]],
+    rows: i32,
+    *,
+    limited: bool,
+    workgroup_size: int,
+) -> None:
+    if is_past_limit(rows, limited):
+        return
     (block, row), width = _own_row(x), x.shape[2]
     thread_max = LOWEST
     for i in range(fr.local_id(), width, workgroup_size):
