@@ -91,6 +91,10 @@ def softmax(x):
 
 
 def activate(x, name):
+    if name is None:
+        return x
+    if name == "relu":
+        return np.maximum(x, 0)
     if name == "silu":
         return x * (1 + np.tanh(x / 2)) / 2
     if name == "gelu":

@@ -165,7 +165,12 @@ def test_refusals_record_nothing(dev):
         "w is i8": lambda: ops.matmul(cb, x, bytes_, out),
         "eps is -1": lambda: ops.matmul(cb, x, w, out, norm=w[0], eps=-1),
         "up is int8": lambda: ops.gated_matmul(cb, x, w, q, out, norm=w[0]),
-        "activation is 'relu'": lambda: ops.gated_matmul(cb, x, w, w, out, activation="relu"),
+        "activation is 'tanh'": lambda: ops.gated_matmul(cb, x, w, w, out, activation="tanh"),
+        "activation is 'elu'": lambda: ops.matmul(cb, x, w, out, activation="elu"),
+        "precision is 'low'": lambda: ops.matmul(cb, x, w, out, precision="low"),
+        r"bias has shape \(8,\); it must be \(32,\)": lambda: ops.matmul(
+            cb, x, w, out, bias=w[0][:8]
+        ),
         "limit is 131071": lambda: ops.gemm_i8_dequant(cb, long, long, out, 1.0, transpose_b=True),
         "b_scale has shape": lambda: ops.gemm_i8_dequant(
             cb, bytes_[:8], bytes_, out, 1.0, w[0][:3]

@@ -5,8 +5,8 @@
 // rows of weights are multiplied by one stretch before the next. Untiled, long rows ran at half the
 // memory's bandwidth.
 //
-// Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
-// and MAX_DEPTH, the longest row.
+// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED and ADDS (a
+// residual); the function ACTIVATION; and MAX_DEPTH, the longest row.
 
 #define AHEAD 4096    // the prefetch distance, in bytes of weights
 #define STRETCH 1024  // floats of x, which is 4 KiB
@@ -117,15 +117,9 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   return sum_each(sums);
 }
 
-// Computed from e = exp(-|x|), which cannot overflow.
-INLINE Floats silu(Floats x) {
-  const Floats e = exp_of_negative((Floats)((Words)x | 0x80000000));
-  return x * (Floats)pick(x < 0, (Words)e, (Words)splat(1)) / (1 + e);
-}
-
 void ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
-           const void* up_scales, const void* norm, const void* residual, void* out, int columns,
-           int depth, float eps, int share, const FrGroup* group) {
+           const void* up_scales, const void* norm, const void* bias, const void* residual,
+           void* out, int columns, int depth, float eps, int share, const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
   // Prefetch the first weights, so that they arrive while x is staged.
   for (long line = 0; line < AHEAD; line += 64)
@@ -139,9 +133,9 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
   for (long first = begin; first < least(begin + share, columns); first += LANES) {
     const long count = least(columns - first, LANES), at = row * columns + first;
     Floats value = dot_rows(&staged, data, scales, first, count, depth) * scale;
-    if (GATED) {
-      value = silu(value) * (dot_rows(&staged, up_data, up_scales, first, count, depth) * scale);
-    }
+    if (BIASED) value += load_some(bias, first, BIAS, count);
+    value = ACTIVATION(value);
+    if (GATED) value *= dot_rows(&staged, up_data, up_scales, first, count, depth) * scale;
     if (ADDS) value += load_some(residual, at, RESIDUAL, count);
     store_some(out, at, OUT, value, count);
   }

@@ -45,6 +45,7 @@ typedef VECTOR(signed char) Bytes;
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE int size_of(int type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }  // adding 0 would turn -0 into +0
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Words pick(Ints mask, Words a, Words b) { return (a & (Words)mask) | (b & ~(Words)mask); }
 
 // The maximum of each lane. The result is `b` where either operand is NaN.

@@ -5,8 +5,9 @@
 // of 16 bytes. A thread reads the same chunks of every row, so its elements of x stay in registers.
 // Loads are double-buffered: a team loads the next BATCH rows while it multiplies the current ones.
 //
-// Options: the types X, W, NORM, RESIDUAL and OUT; NORMED, GATED (with SiLU) and ADDS (a residual);
-// DEPTH, the length of a row; and THREADS, SPLIT, BATCH and RESIDENT.
+// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED and ADDS (a
+// residual); the function ACTIVATION; DEPTH, the length of a row; and THREADS, SPLIT, BATCH and
+// RESIDENT.
 //
 // _MatvecPlan in ops/_cuda.py chooses those sizes. It meets the static_asserts below, and also
 // these conditions, which are not known at compile time:
@@ -173,10 +174,18 @@ FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
   return rsqrtf(total * (1.f / DEPTH) + eps * factor * factor) * factor;
 }
 
+FR_INLINE f32 identity(f32 x) { return x; }
+FR_INLINE f32 relu(f32 x) { return x < 0 ? 0 : x; }
+FR_INLINE f32 silu(f32 x) { return __fdividef(x, 1 + expf(-x)); }
+FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+FR_INLINE f32 gelu_tanh(f32 x) {
+  return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
-          const void* up_scales, const void* norm, const void* residual, void* out, int columns,
-          f32 eps, int rows_per_group, int prefetch_rows) {
+          const void* up_scales, const void* norm, const void* bias, const void* residual,
+          void* out, int columns, f32 eps, int rows_per_group, int prefetch_rows) {
   // parts[m][w][r] is the sum of a team's warp w over row r of matrix m.
   __shared__ f32 parts[kMatrices][SPLIT][THREADS], squares[kWarps];
   constexpr int kScale = W == FP8 ? FP8 : F16;
@@ -200,6 +209,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Batch batches[2] = {};
   load_batch(batches[0], matrices, team, count);
   const f32 addend = ADDS && threadIdx.x < count ? load<RESIDUAL>(residual, at) : 0;
+  const f32 offset = BIASED && threadIdx.x < count ? load<BIAS>(bias, begin + threadIdx.x) : 0;
   f32 xs[kChunksPerThread][kPerChunk];
   const u8* const x_row = address_of<X>(x, i64(blockIdx.y) * DEPTH);
   load_x(xs, squares, x_row, norm);
@@ -228,6 +238,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const f32 scale = inverse_rms(total, x_row, eps);
     sums[0] *= scale, sums[1] *= scale;
   }
-  const f32 value = GATED ? __fdividef(sums[0], 1 + expf(-sums[0])) * sums[1] : sums[0];
+  f32 value = ACTIVATION(BIASED ? sums[0] + offset : sums[0]);
+  if (GATED) value *= sums[1];
   store<OUT>(out, at, ADDS ? value + addend : value);
 }

@@ -29,6 +29,8 @@ FR_INLINE f32 inverse_rms(f32 squares, device const uchar* x, i32 start, i32 dep
   return metal::rsqrt(mean) * factor;
 }
 
+FR_INLINE f32 identity(f32 x) { return x; }
+FR_INLINE f32 relu(f32 x) { return x < 0.0f ? 0.0f : x; }
 FR_INLINE f32 silu(f32 x) { return x / (1.0f + fr_exp(-x)); }
 FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1.0f + fr_erf(x * 0.70710678f)); }
 FR_INLINE f32 gelu_tanh(f32 x) {
@@ -41,11 +43,12 @@ kernel void ENTRY(device const uchar* x [[buffer(0)]],
                   device const uchar* up_data [[buffer(3)]],
                   device const uchar* up_scales [[buffer(4)]],
                   device const uchar* norm [[buffer(5)]],
-                  device const RESIDUAL_TYPE* residual [[buffer(6)]],
-                  device OUT_TYPE* out [[buffer(7)]],
-                  constant i32& columns [[buffer(8)]],
-                  constant i32& depth [[buffer(9)]],
-                  constant f32& eps [[buffer(10)]],
+                  device const BIAS_TYPE* bias [[buffer(6)]],
+                  device const RESIDUAL_TYPE* residual [[buffer(7)]],
+                  device OUT_TYPE* out [[buffer(8)]],
+                  constant i32& columns [[buffer(9)]],
+                  constant i32& depth [[buffer(10)]],
+                  constant f32& eps [[buffer(11)]],
                   uint2 group [[threadgroup_position_in_grid]],
                   uint simd_group [[simdgroup_index_in_threadgroup]],
                   uint lane [[thread_index_in_simdgroup]]) {
@@ -82,7 +85,9 @@ kernel void ENTRY(device const uchar* x [[buffer(0)]],
   const f32 scale = NORMED ? inverse_rms(metal::simd_sum(squares_total + squares), x, row * depth, depth, eps) : 1.0f;
   FR_UNROLL for (int r = 0; r < EACH; ++r) {
     f32 value = metal::simd_sum(gate_totals[r] + gates[r]) * scale;
-    if (GATED) value = ACTIVATION(value) * (metal::simd_sum(up_totals[r] + ups[r]) * scale);
+    if (BIASED) value += f32(bias[metal::min(first + r, columns - 1)]);
+    value = ACTIVATION(value);
+    if (GATED) value *= metal::simd_sum(up_totals[r] + ups[r]) * scale;
     if (lane == 0 && first + r < columns) {
       const i32 at = row * columns + first + r;
       out[at] = OUT_TYPE(ADDS ? value + f32(residual[at]) : value);

@@ -33,6 +33,8 @@ class Traits:
     # The rows of weights that a SIMD group of an ungated matvec reads side by side. With two, a GPU
     # has more loads in flight for each load of x. The CPU reads one row as one sequential stream.
     matvec_rows_per_simd_group: int = 2
+    # A product with up to this many rows of x goes to a matvec.
+    max_matvec_rows: int = 4
     # The (queries, keys) that a workgroup of prefill attention scores at once. A thread keeps a
     # score for each key in registers, of which the CPU has far fewer.
     prefill_tile: tuple[int, int] = (64, 16)

@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ferrule.ops import _cpu, _cuda, _metal, _portable_decode, _portable_matmul, _portable_prefill
+from ferrule.ops import (
+    _cpu,
+    _cuda,
+    _metal,
+    _portable_decode,
+    _portable_matmul,
+    _portable_matvec,
+    _portable_prefill,
+)
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import AttentionProblem, IntMatmulProblem, MatmulProblem
@@ -36,7 +44,7 @@ class Planners(Generic[_Problem]):
 
 
 MATVEC = Planners(
-    _portable_matmul.matvec,
+    _portable_matvec.matvec,
     {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
 )
 MATMUL = Planners(

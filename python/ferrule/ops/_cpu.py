@@ -10,6 +10,7 @@ from ferrule.ops._tuned import (
     KernelBuilder,
     int_matmul_defines,
     matmul_defines,
+    matvec_defines,
 )
 
 _BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
@@ -26,7 +27,7 @@ _QUERIES = 48  # in one workgroup of attend_rows.c
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
-    if depth > _MAX_DEPTH or p.activation not in (None, "silu"):
+    if depth > _MAX_DEPTH:
         return None
     workers = p.x.device.limits.compute_units
     groups = workers * ceil_div(columns, _MATVEC_GROUP_ROWS * workers)
@@ -34,10 +35,10 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     arrays = p.matvec_arrays()
     kernel = _BUILDER.build(
         "matvec_vectors",
-        ("vector.h", "weights.h", "nibbles.h", "matvec.c"),
+        ("vector.h", "weights.h", "nibbles.h", "activations.h", "matvec.c"),
         arrays,
         (i32, i32, f32, i32),
-        matmul_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
+        matvec_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )

@@ -12,6 +12,7 @@ from ferrule.ops._tuned import (
     KernelBuilder,
     int_matmul_defines,
     matmul_defines,
+    matvec_defines,
 )
 
 _BUILDER = KernelBuilder("cuda", FORMAT_MACROS)
@@ -83,17 +84,16 @@ def _plan_matvec(columns: int, depth: int, row_bytes: int, matrices: int, sms: i
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
-    x, data, _, up_data, _, norm, _, _ = arrays = p.matvec_arrays()
+    x, data, _, up_data, _, norm, *_ = arrays = p.matvec_arrays()
     if (
         _compute_capability(x) < 80
-        or p.activation not in (None, "silu")
         or depth > _MAX_X_PER_THREAD * _THREADS
         or not _rows_aligned(x, data, up_data, norm)
     ):
         return None
     matrices, sms = 1 if p.up is None else 2, x.device.limits.compute_units
     plan = _plan_matvec(columns, depth, data.nbytes // columns, matrices, sms)
-    defines = matmul_defines(p) | {
+    defines = matvec_defines(p) | {
         "DEPTH": depth,
         "THREADS": _THREADS,
         "SPLIT": plan.warps_per_row,

@@ -8,7 +8,8 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.kernel import func
 from ferrule._runtime.arrays import Tensor
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+PRECISIONS = ("exact", "fast")
 # The lowest finite f32 starts a running maximum; -inf would make `maximum - maximum` NaN.
 LOWEST = -(2.0**128 - 2.0**104)
 RUN = 32  # a long sum adds this many terms with no compensation, and then calls `carry`
@@ -53,7 +54,11 @@ def inverse_rms(squares: f32, x: Any, start: Any, width: Any, eps: f32) -> Any:
 
 
 @func
-def activate(x: f32, activation: str) -> Any:
+def activate(x: f32, activation: str | None) -> Any:
+    if activation is None:
+        return x
+    if activation == "relu":
+        return 0.0 if x < 0.0 else x  # NaN stays NaN, which `max` would not ensure
     if activation == "silu":
         return x / (1.0 + fr.exp(-x))
     if activation == "gelu":

@@ -1,19 +1,21 @@
 """The matrix product ops, with an optional RMS norm before and gating or a residual after."""
 
-import math
+from typing import Any
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
-from ferrule._lang.annotations import Out
-from ferrule._lang.kernel import kernel
+from ferrule._lang import intrinsics as fr
+from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import kernel, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
 from ferrule.ops import _portable_matmul
 from ferrule.ops._checks import Checker
-from ferrule.ops._choice import GEMM_I8, MATMUL, MATVEC
+from ferrule.ops._choice import GEMM_I8, MATMUL
 from ferrule.ops._dispatches import ThreadDispatch
 from ferrule.ops._elementwise import gating_dispatch
-from ferrule.ops._helpers import ACTIVATIONS
+from ferrule.ops._helpers import ACTIVATIONS, PRECISIONS, activate
+from ferrule.ops._matvec import launch_matvec, suits_matvec
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan, planned
@@ -22,8 +24,6 @@ from ferrule.ops._rows import launch_rms_norm
 from ferrule.ops._weights import Weights, check_weights
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
-# Up to this many rows of x, a matvec for each row is faster than a matmul with mostly empty tiles.
-_MAX_MATVEC_ROWS = 4
 
 
 def matmul(
@@ -35,11 +35,14 @@ def matmul(
     norm: Tensor | None = None,
     eps: float | Param = 1e-5,
     residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    precision: str = "exact",
 ) -> None:
     """Multiplies by transposed weights, as a linear layer does: `out = x @ w.T`.
 
-    The sums are f32, and quantized weights are decoded as they are read. With up to 4 rows in `x`,
-    the norm, the product and the residual are one dispatch, if those tensors are contiguous.
+    With every option, `out = activation(rms_norm(x) @ w.T + bias) + residual`. The sums are f32,
+    and quantized weights are decoded as they are read.
 
     Args:
         cb: The command buffer to record into.
@@ -48,11 +51,16 @@ def matmul(
         out: Floats of shape (..., N). It may overlap no input but `residual`.
         norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
         eps: The norm's `eps`, at least 0.
-        residual: Floats with the shape of `out`, which are added to the product. It may be `out`
-            itself, but may not overlap `out` in any other way.
+        residual: Floats with the shape of `out`, which are added last. It may be `out` itself, but
+            may not overlap `out` in any other way.
+        bias: Floats of shape (N,), which are added to each row of the product.
+        activation: "silu", "gelu", "gelu_tanh" for GELU's tanh approximation, "relu" or None.
+        precision: "exact", or "fast" to allow operands to be rounded: to 16 bits, or `x` to 8 bits
+            a block against quantized weights. docs/ops.md gives the error bounds.
 
     Raises:
-        BindError: A tensor breaks these rules, or `eps` is negative or not finite.
+        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, or `eps` is
+            negative or not finite.
 
     Example:
         >>> x, out = dev.tensor([[1.0, 2.0]]), dev.zeros((1, 3))
@@ -63,7 +71,9 @@ def matmul(
         >>> out.numpy().tolist()
         [[2.0, 4.0, 6.0]]
     """
-    _record_matmul(cb, x, w, out, norm, eps, residual)
+    _record_matmul(
+        cb, x, w, out, norm, eps, residual, bias, activation=activation, precision=precision
+    )
 
 
 @planned("matmul")
@@ -75,13 +85,21 @@ def _record_matmul(
     norm: Tensor | None,
     eps: Scalar,
     residual: Tensor | None,
+    bias: Tensor | None,
+    *,
+    activation: str | None,
+    precision: str,
 ) -> None:
     check = plan.check
     weights, shape = _check_operands(check, x, "w", w, norm, eps)
     if residual is not None:
         check.input("residual", residual, shape)
+    if bias is not None:
+        check.input("bias", bias, shape[-1:])
+    _check_choice(check, "activation", activation, (*ACTIVATIONS, None))
+    _check_choice(check, "precision", precision, PRECISIONS)
     check.output("out", out, shape, in_place=["residual"])
-    _launch_product(plan, x, [weights], out, norm, eps, residual=residual)
+    _launch_product(plan, x, [weights], out, norm, eps, bias, activation, residual, precision)
 
 
 def gated_matmul(
@@ -94,6 +112,7 @@ def gated_matmul(
     activation: str = "silu",
     norm: Tensor | None = None,
     eps: float | Param = 1e-5,
+    precision: str = "exact",
 ) -> None:
     """The first half of a gated MLP: `out = activation(x @ gate.T) * (x @ up.T)`.
 
@@ -102,15 +121,19 @@ def gated_matmul(
         x: Floats of shape (..., K).
         gate, up: Floats or `QuantTensor`s of one type, each of shape (N, K).
         out: Floats of shape (..., N). It may not overlap an input.
-        activation: "silu", "gelu", or "gelu_tanh" for GELU's tanh approximation.
+        activation: "silu", "gelu", "gelu_tanh" for GELU's tanh approximation, or "relu".
         norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
         eps: The norm's `eps`, at least 0.
+        precision: "exact", or "fast" to allow operands to be rounded: to 16 bits, or `x` to 8 bits
+            a block against quantized weights. docs/ops.md gives the error bounds.
 
     Raises:
-        BindError: A tensor breaks these rules, `activation` is unknown, or `eps` is negative or not
-            finite.
+        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, or `eps` is
+            negative or not finite.
     """
-    _record_gated_matmul(cb, x, gate, up, out, norm, eps, activation=activation)
+    _record_gated_matmul(
+        cb, x, gate, up, out, norm, eps, activation=activation, precision=precision
+    )
 
 
 @planned("gated_matmul")
@@ -124,6 +147,7 @@ def _record_gated_matmul(
     eps: Scalar,
     *,
     activation: str,
+    precision: str,
 ) -> None:
     check = plan.check
     gates, shape = _check_operands(check, x, "gate", gate, norm, eps)
@@ -132,10 +156,10 @@ def _record_gated_matmul(
         raise check.error(
             f"up is {ups.format} {ups.shape}; it must be like gate, {gates.format} {gates.shape}"
         )
-    if activation not in ACTIVATIONS:
-        raise check.error(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
+    _check_choice(check, "activation", activation, ACTIVATIONS)
+    _check_choice(check, "precision", precision, PRECISIONS)
     check.output("out", out, shape)
-    _launch_product(plan, x, [gates, ups], out, norm, eps, activation=activation)
+    _launch_product(plan, x, [gates, ups], out, norm, eps, None, activation, None, precision)
 
 
 def gemm_i8_dequant(
@@ -146,6 +170,8 @@ def gemm_i8_dequant(
     a_scale: float | Param | Tensor,
     b_scale: float | Param | Tensor | None = None,
     transpose_b: bool = False,
+    *,
+    precision: str = "exact",
 ) -> None:
     """Multiplies i8 matrices and scales the result: `out = (a @ b) * a_scale[:, None] * b_scale`.
 
@@ -159,12 +185,15 @@ def gemm_i8_dequant(
         a_scale: A number, or an f32 tensor of shape (M,), (1,) or ().
         b_scale: A number, or an f32 tensor of shape (N,), (1,) or (). By default 1.
         transpose_b: `b` is stored as (N, K). That saves a dispatch that transposes it.
+        precision: "exact" or "fast", as for the other products. Both give the same exact sums.
 
     Raises:
-        BindError: A tensor breaks these rules, or a number is not finite.
+        BindError: A tensor breaks these rules, a number is not finite, or `precision` is unknown.
     """
     b_scale = 1.0 if b_scale is None else b_scale
-    _record_gemm_i8(cb, a, b, out, a_scale, b_scale, transpose_b=bool(transpose_b))
+    _record_gemm_i8(
+        cb, a, b, out, a_scale, b_scale, transpose_b=bool(transpose_b), precision=precision
+    )
 
 
 @planned("gemm_i8_dequant")
@@ -177,8 +206,10 @@ def _record_gemm_i8(
     b_scale: Scalar | Tensor,
     *,
     transpose_b: bool,
+    precision: str,
 ) -> None:
     check = plan.check
+    _check_choice(check, "precision", precision, PRECISIONS)
     rows, depth = check.input("a", a, "M, K", [i8])
     columns = check.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
     check.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
@@ -220,6 +251,11 @@ def _store_pair(pair: Out[f32], first: f32, second: f32) -> None:
     pair[0], pair[1] = first, second
 
 
+def _check_choice(check: Checker, name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise check.error(f"{name} is {value!r}; it must be one of {choices}")
+
+
 def _check_operands(
     check: Checker,
     x: Tensor,
@@ -249,50 +285,71 @@ def _launch_product(
     out: Tensor,
     norm: Tensor | None,
     eps: Scalar,
-    residual: Tensor | None = None,
-    activation: str | None = None,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    precision: str,
 ) -> None:
-    """`weights` has one matrix or, with an activation, the gate's and then `up`.
-
-    A product reads its weights once for each row of x, and so packing a strided x, residual or
-    result costs little beside it. Packing the weights pays only if there are many rows.
-    """
-    *leading, depth = x.shape
+    """`weights` has one matrix, or the gate's and then `up`."""
     if not out.size:
         return
-
-    def rows_of(t: Tensor) -> Tensor:
-        return as_rows(packed(plan, t))
-
-    added = None if residual is None else rows_of(residual)
-    if math.prod(leading) <= _MAX_MATVEC_ROWS or not depth:
-        # With no depth every sum is 0. The norm is dropped, since it would divide by that length.
-        norm = packed(plan, norm) if norm is not None and depth else None
-        w, up = weights[0], weights[1] if activation else None
-        with packed_output(plan, out) as result:
-            p = MatmulProblem(rows_of(x), w, as_rows(result), added, norm, eps, up, activation)
-            plan.launch(MATVEC.choose(plan, p) if depth else MATVEC.portable(p))
+    if suits_matvec(plan, x, weights):
+        launch_matvec(
+            plan,
+            x,
+            weights,
+            out,
+            norm=norm,
+            eps=eps,
+            bias=bias,
+            activation=activation,
+            residual=residual,
+            precision=precision,
+        )
         return
 
     # With many rows, an extra pass over x or the result costs little beside the product. So the
-    # norm and the gating are dispatches of their own, and only the residual is fused.
+    # norm, the bias and the activation are dispatches of their own.
     if norm is not None:
         given, x = x, plan.scratch(x.shape, f32)
         launch_rms_norm(plan, given, norm, x, eps)
-    x = rows_of(x)
+    x = as_rows(packed(plan, x))
 
-    def multiply(w: Weights, result: Tensor) -> None:
-        problem = MatmulProblem(x, _packed_weights(plan, w), as_rows(result), added)
-        plan.launch(MATMUL.choose(plan, problem))
+    def multiply(w: Weights, result: Tensor, added: Tensor | None = None) -> Tensor:
+        p = MatmulProblem(x, _packed_weights(plan, w), as_rows(result), added, precision=precision)
+        plan.launch(MATMUL.choose(plan, p))
+        return result
 
-    if activation is None:
+    if activation is None and bias is None:
+        added = None if residual is None else as_rows(packed(plan, residual))
         with packed_output(plan, out) as result:
-            multiply(weights[0], result)
+            multiply(weights[0], result, added)
         return
-    gates, ups = plan.scratch(out.shape, f32), plan.scratch(out.shape, f32)
-    multiply(weights[0], gates)
-    multiply(weights[1], ups)
-    plan.launch(gating_dispatch(gates, ups, out, activation))
+    sums, *ups = (multiply(w, plan.scratch(out.shape, f32)) for w in weights)
+    if ups and activation:
+        plan.launch(gating_dispatch(sums, ups[0], out, activation))
+        return
+    finish = _finish.specialize(
+        biased=bias is not None, activation=activation, adds=residual is not None
+    )
+    optional = (sums if t is None else t for t in (bias, residual))
+    plan.launch(ThreadDispatch(finish, [sums, *optional, out], out.size))
+
+
+@op_kernel()
+def _finish(
+    sums: In[f32],
+    bias: In[Any],
+    residual: In[Any],
+    out: Out[Any],
+    *,
+    biased: bool,
+    activation: str | None,
+    adds: bool,
+) -> None:
+    i = fr.global_id()
+    value = activate(sums[i] + f32(bias[i % len(bias)]) if biased else sums[i], activation)
+    out[i] = value + f32(residual[i]) if adds else value
 
 
 def _packed_weights(plan: Plan, w: Weights) -> Weights:

@@ -2,7 +2,7 @@
 
 from ferrule._dtypes import f32, i32
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops import _portable_matmul
+from ferrule.ops import _portable_matmul, _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
 from ferrule.ops._trial import after_trial
@@ -32,10 +32,10 @@ _TILED_BUILDER = KernelBuilder(
 )
 
 
-@after_trial(_portable_matmul.matvec, rows=2, columns=13, depth=1056)
+@after_trial(_portable_matvec.matvec, rows=2, columns=13, depth=1056)
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
-    x, data, _, up_data, _, norm, _, _ = arrays = p.matvec_arrays()
+    x, data, _, up_data, _, norm, bias, _, _ = arrays = p.matvec_arrays()
     if depth % 8 or not _aligned(x, data, up_data, norm):
         return None
     columns_per_simd_group = 4 if p.up is None else 2
@@ -43,7 +43,9 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         "NORM_FORMAT": _format(norm.dtype.name),
         "NORMED": p.norm is not None,
         "GATED": p.up is not None,
-        "ACTIVATION": p.activation or "silu",
+        "BIAS_TYPE": _TYPES[bias.dtype.name],
+        "BIASED": p.bias is not None,
+        "ACTIVATION": p.activation or "identity",
         "EACH": columns_per_simd_group,
     }
     kernel = _MATVEC_BUILDER.build(

@@ -25,19 +25,21 @@ def is_transposed(w: Weights) -> bool:
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch:
-    x, w, _, up, _, norm, residual, out = p.matvec_arrays()
+    x, w, _, up, _, norm, bias, residual, out = p.matvec_arrays()
     # A GPU needs many threads for each column, to keep enough loads in flight. A CPU core needs
     # long runs of each stored row, for its prefetcher.
     size, spans = (32, 4) if x.device._traits.serial_workgroups else (512, 1)
     kernel = _matvec_transposed.specialize(
         normed=p.norm is not None,
+        biased=p.bias is not None,
         activation=p.activation,
+        gated=p.up is not None,
         adds=p.residual is not None,
         spans=spans,
         workgroup_size=size,
     )
     rows, columns = out.shape
-    args = [x, w.T, up.T, norm, residual, out, p.eps]
+    args = [x, w.T, up.T, norm, bias, residual, out, p.eps]
     return GroupDispatch(kernel, args, (ceil_div(columns, 32 * spans), rows))
 
 
@@ -47,12 +49,15 @@ def _matvec_transposed(
     w: In[Any, Literal[2]],
     up: In[Any, Literal[2]],
     norm: In[Any],
+    bias: In[Any],
     residual: In[Any, Literal[2]],
     out: Out[Any, Literal[2]],
     eps: f32,
     *,
     normed: bool,
+    biased: bool,
     activation: str | None,
+    gated: bool,
     adds: bool,
     spans: int,
     workgroup_size: int,
@@ -71,15 +76,16 @@ def _matvec_transposed(
         scale = inverse_rms(group_sum(squares, workgroup_size), x, row * depth, depth, eps)
 
     gates = _column_sums(x, norm, w, row, first_column, normed, spans, workgroup_size)
-    if activation:
+    if gated:
         ups = _column_sums(x, norm, up, row, first_column, normed, spans, workgroup_size)
     fr.barrier()
     for span in range(spans):
         column = first_column + span * 32
         if fr.local_id() < 32 and column < columns:
             value = _total(gates, span) * scale
-            if activation:
-                value = activate(value, activation) * (_total(ups, span) * scale)
+            value = activate(value + f32(bias[column]) if biased else value, activation)
+            if gated:
+                value *= _total(ups, span) * scale
             out[row, column] = value + residual[row, column] if adds else value
 
 

@@ -8,11 +8,11 @@ from ferrule.ops._weights import Weights
 
 
 class MatmulProblem(NamedTuple):
-    """`out = x @ w.T + residual`, with x (M, K), w (N, K) and out (M, N).
+    """`out = activation(x @ w.T + bias) + residual`, with x (M, K), w (N, K) and out (M, N).
 
     Planners and kernels call M `rows`, N `columns` and K `depth`. M and N are never 0, and K is 0
-    only for the portable matvec. Only a matvec is given `norm`, `up` or `activation`, and only the
-    portable one strided weights. All other tensors are contiguous.
+    only for the portable matvec. Only a matvec is given `norm`, `up`, `bias` or `activation`, and
+    only the portable one strided weights. All other tensors are contiguous.
     """
 
     x: Tensor
@@ -21,20 +21,22 @@ class MatmulProblem(NamedTuple):
     residual: Tensor | None = None
     norm: Tensor | None = None  # x is RMS-normalised with these weights first
     eps: Scalar | float = 0.0
-    up: Weights | None = None  # then out = activation(x @ w.T) * (x @ up.T)
+    up: Weights | None = None  # then the activation's result is multiplied by x @ up.T
     activation: str | None = None
+    bias: Tensor | None = None
+    precision: str = "exact"
 
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in self.matvec_arrays())
 
     # Every array parameter of a kernel must be bound. So in these lists x stands in for an absent
-    # norm or residual, and w for an absent `up`. The kernel does not read a stand-in.
+    # norm, bias or residual, and w for an absent `up`. The kernel does not read a stand-in.
 
     def matvec_arrays(self) -> list[Tensor]:
         """The array arguments of every matvec kernel, portable or tuned."""
         w, up = self.w, self.w if self.up is None else self.up
-        norm, residual = (self.x if t is None else t for t in (self.norm, self.residual))
-        return [self.x, w.data, w.scales, up.data, up.scales, norm, residual, self.out]
+        optional = (self.x if t is None else t for t in (self.norm, self.bias, self.residual))
+        return [self.x, w.data, w.scales, up.data, up.scales, *optional, self.out]
 
     def matmul_arrays(self) -> list[Tensor]:
         """The array arguments of every matmul kernel, portable or tuned."""

@@ -114,6 +114,8 @@ class _ProblemMaker:
             1e-5,
             None if p.up is None else self._weights(p.up, depth),
             p.activation,
+            None if p.bias is None else self._tensor(p.bias, columns),
+            p.precision,
         )
 
     def _tensor(self, like: Tensor, *shape: int, spread: float = 1.0) -> Tensor:

@@ -89,12 +89,20 @@ def matmul_defines(p: MatmulProblem) -> Defines:
     return {
         "X": p.x.dtype.name.upper(),
         "W": p.w.format.upper(),
-        "NORM": (p.x if p.norm is None else p.norm).dtype.name.upper(),
         "RESIDUAL": (p.x if p.residual is None else p.residual).dtype.name.upper(),
         "OUT": p.out.dtype.name.upper(),
-        "NORMED": p.norm is not None,
-        "GATED": p.up is not None,
         "ADDS": p.residual is not None,
+    }
+
+
+def matvec_defines(p: MatmulProblem) -> Defines:
+    return matmul_defines(p) | {
+        "NORM": (p.x if p.norm is None else p.norm).dtype.name.upper(),
+        "BIAS": (p.x if p.bias is None else p.bias).dtype.name.upper(),
+        "NORMED": p.norm is not None,
+        "BIASED": p.bias is not None,
+        "ACTIVATION": p.activation or "identity",  # the name of a function
+        "GATED": p.up is not None,
     }
 
 

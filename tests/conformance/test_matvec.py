@@ -1,0 +1,40 @@
+"""Products with few rows against float64 NumPy, through the tuned kernels and the portable ones."""
+
+import numpy as np
+import pytest
+
+import ops_reference as ref
+from ferrule import ops
+from ops_reference import assert_close, exact, normal, result
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=["tuned", "portable", "transposed"])
+def weights(request, dev, monkeypatch):
+    """Makes bf16 weights that go to this kernel."""
+    monkeypatch.setenv("FERRULE_TUNED", str(int(request.param == "tuned")))
+    if request.param == "transposed":
+        return lambda shape, seed: normal(dev, shape[::-1], "bf16", seed).T
+    return lambda shape, seed: normal(dev, shape, "bf16", seed)
+
+
+def product(dev, x, w, **options):
+    return result(dev, lambda cb, out: ops.matmul(cb, x, w, out, **options), (len(x), w.shape[0]))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh"])
+def test_the_bias_then_the_activation_then_the_residual(dev, weights, activation):
+    x, w = dev.tensor(exact(normal(dev, (1, 32))) / 4, "f32"), weights((203, 32), 1)
+    bias, added = normal(dev, (203,), "f16"), normal(dev, (1, 203))
+    got = product(dev, x, w, bias=bias, activation=activation, residual=added)
+    want = ref.activate(exact(x) @ exact(w).T + exact(bias), activation) + exact(added)
+    assert_close(got, want, tolerance=1e-6)
+
+
+def test_a_bias_with_no_depth_or_many_rows(dev):
+    bias = normal(dev, (10,))[::2]
+    for rows, depth in (3, 0), (70, 8):
+        x, w = normal(dev, (rows, depth)), normal(dev, (5, depth))
+        got = product(dev, x, w, bias=bias, activation="relu")
+        assert_close(got, np.maximum(exact(x) @ exact(w).T + exact(bias), 0))
