@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
 from ops_reference import assert_close, exact, normal, result
@@ -30,6 +31,25 @@ def test_the_bias_then_the_activation_then_the_residual(dev, weights, activation
     got = product(dev, x, w, bias=bias, activation=activation, residual=added)
     want = ref.activate(exact(x) @ exact(w).T + exact(bias), activation) + exact(added)
     assert_close(got, want, tolerance=1e-6)
+
+
+def test_rows_past_the_limit_are_not_written(dev, weights):
+    x, w, out, cb = (
+        normal(dev, (3, 32)),
+        weights((9, 32), 1),
+        dev.empty((3, 9)),
+        dev.command_buffer(),
+    )
+    cb.fill(out, 7.0)
+    ops.matmul(cb, x, w, out, rows=fr.Param("rows"))
+    tape, want = cb.capture(), exact(x) @ exact(w).T
+    for rows in range(4):
+        tape.replay(rows=rows)
+        assert_close(exact(out), np.where(np.arange(3)[:, None] < rows, want, 7))
+    for rows in -1, 4:
+        with pytest.raises(fr.KernelError, match="rows must be from 0"):
+            tape.replay(rows=rows).wait()
+        assert (exact(out) == 7).all()
 
 
 def test_a_bias_with_no_depth_or_many_rows(dev):

@@ -119,8 +119,10 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
 
 void ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
            const void* up_scales, const void* norm, const void* bias, const void* residual,
-           void* out, int columns, int depth, float eps, int share, const FrGroup* group) {
+           void* out, int columns, int depth, float eps, int share, int live_rows,
+           const FrGroup* group) {
   const long row = group->id[1], begin = (long)group->id[0] * share;
+  if (LIMITED && (row >= live_rows || live_rows > group->count[1])) return;
   // Prefetch the first weights, so that they arrive while x is staged.
   for (long line = 0; line < AHEAD; line += 64)
     prefetch(weight_address(data, begin * depth) + line);

@@ -5,9 +5,9 @@
 // of 16 bytes. A thread reads the same chunks of every row, so its elements of x stay in registers.
 // Loads are double-buffered: a team loads the next BATCH rows while it multiplies the current ones.
 //
-// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED and ADDS (a
-// residual); the function ACTIVATION; DEPTH, the length of a row; and THREADS, SPLIT, BATCH and
-// RESIDENT.
+// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED, ADDS (a residual)
+// and LIMITED (to `live_rows` of x); the function ACTIVATION; DEPTH, the length of a row; and
+// THREADS, SPLIT, BATCH and RESIDENT.
 //
 // _MatvecPlan in ops/_cuda.py chooses those sizes. It meets the static_asserts below, and also
 // these conditions, which are not known at compile time:
@@ -185,7 +185,7 @@ FR_INLINE f32 gelu_tanh(f32 x) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
           const void* up_scales, const void* norm, const void* bias, const void* residual,
-          void* out, int columns, f32 eps, int rows_per_group, int prefetch_rows) {
+          void* out, int columns, f32 eps, int rows_per_group, int prefetch_rows, int live_rows) {
   // parts[m][w][r] is the sum of a team's warp w over row r of matrix m.
   __shared__ f32 parts[kMatrices][SPLIT][THREADS], squares[kWarps];
   constexpr int kScale = W == FP8 ? FP8 : F16;
@@ -194,8 +194,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Matrix matrices[] = {
       {address_of<W>(data, start), address_of<kScale>(scales, start / kBlock)},
       {address_of<W>(up_data, start), address_of<kScale>(up_scales, start / kBlock)}};
+  const bool is_idle = LIMITED && (blockIdx.y >= u32(live_rows) || u32(live_rows) > gridDim.y);
   UNROLL for (int m = 0; m < kMatrices; ++m) {
-    const int elements = min(prefetch_rows, count) * DEPTH;
+    const int elements = is_idle ? 0 : min(prefetch_rows, count) * DEPTH;
     prefetch(static_cast<const u8*>(matrices[m].data), elements / kPerChunk * 16);
     if (kScaled) {
       prefetch(static_cast<const u8*>(matrices[m].scales), elements / kBlock * bits_of(kScale) / 8);
@@ -203,6 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   }
   if (NORMED && blockIdx.x == 0) prefetch(static_cast<const u8*>(norm), DEPTH * bits_of(NORM) / 8);
   fr_await_predecessors();
+  if (is_idle) return;
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, team = warp / SPLIT;
   const i64 at = i64(blockIdx.y) * columns + begin + threadIdx.x;

@@ -37,12 +37,12 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         "matvec_vectors",
         ("vector.h", "weights.h", "nibbles.h", "activations.h", "matvec.c"),
         arrays,
-        (i32, i32, f32, i32),
+        (i32, i32, f32, i32, i32),
         matvec_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )
-    args = [*arrays, columns, depth, p.eps, columns_per_group]
+    args = [*arrays, columns, depth, p.eps, columns_per_group, p.live_rows]
     return GroupDispatch(kernel, args, (ceil_div(columns, columns_per_group), rows))
 
 

@@ -104,13 +104,13 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         "matvec_streamed",
         ("formats.h", "matvec.cu"),
         arrays,
-        (i32, f32, i32, i32),
+        (i32, f32, i32, i32, i32),
         defines,
         workgroup_size=_THREADS,
         dynamic_shared=1,
         cuda_awaits=True,
     )
-    args = [*arrays, columns, p.eps, plan.rows_per_group, plan.prefetch_rows]
+    args = [*arrays, columns, p.eps, plan.rows_per_group, plan.prefetch_rows, p.live_rows]
     return GroupDispatch(kernel, args, (plan.groups, rows), [plan.shared_bytes])
 
 

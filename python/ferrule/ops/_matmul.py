@@ -1,5 +1,6 @@
 """The matrix product ops, with an optional RMS norm before and gating or a residual after."""
 
+import math
 from typing import Any
 
 from ferrule._core import CommandBuffer, Param
@@ -20,6 +21,7 @@ from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._row_limit import row_limit
 from ferrule.ops._rows import launch_rms_norm
 from ferrule.ops._weights import Weights, check_weights
 
@@ -38,6 +40,7 @@ def matmul(
     bias: Tensor | None = None,
     activation: str | None = None,
     precision: str = "exact",
+    rows: int | Param | None = None,
 ) -> None:
     """Multiplies by transposed weights, as a linear layer does: `out = x @ w.T`.
 
@@ -57,10 +60,11 @@ def matmul(
         activation: "silu", "gelu", "gelu_tanh" for GELU's tanh approximation, "relu" or None.
         precision: "exact", or "fast" to allow operands to be rounded: to 16 bits, or `x` to 8 bits
             a block against quantized weights. docs/ops.md gives the error bounds.
+        rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
-        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, or `eps` is
-            negative or not finite.
+        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, `eps` is
+            negative or not finite, or `rows` is out of range.
 
     Example:
         >>> x, out = dev.tensor([[1.0, 2.0]]), dev.zeros((1, 3))
@@ -72,7 +76,7 @@ def matmul(
         [[2.0, 4.0, 6.0]]
     """
     _record_matmul(
-        cb, x, w, out, norm, eps, residual, bias, activation=activation, precision=precision
+        cb, x, w, out, norm, eps, residual, bias, rows, activation=activation, precision=precision
     )
 
 
@@ -86,6 +90,7 @@ def _record_matmul(
     eps: Scalar,
     residual: Tensor | None,
     bias: Tensor | None,
+    rows: Scalar | None,
     *,
     activation: str | None,
     precision: str,
@@ -99,7 +104,7 @@ def _record_matmul(
     _check_choice(check, "activation", activation, (*ACTIVATIONS, None))
     _check_choice(check, "precision", precision, PRECISIONS)
     check.output("out", out, shape, in_place=["residual"])
-    _launch_product(plan, x, [weights], out, norm, eps, bias, activation, residual, precision)
+    _launch_product(plan, x, [weights], out, norm, eps, bias, activation, residual, precision, rows)
 
 
 def gated_matmul(
@@ -113,6 +118,7 @@ def gated_matmul(
     norm: Tensor | None = None,
     eps: float | Param = 1e-5,
     precision: str = "exact",
+    rows: int | Param | None = None,
 ) -> None:
     """The first half of a gated MLP: `out = activation(x @ gate.T) * (x @ up.T)`.
 
@@ -126,13 +132,14 @@ def gated_matmul(
         eps: The norm's `eps`, at least 0.
         precision: "exact", or "fast" to allow operands to be rounded: to 16 bits, or `x` to 8 bits
             a block against quantized weights. docs/ops.md gives the error bounds.
+        rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
-        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, or `eps` is
-            negative or not finite.
+        BindError: A tensor breaks these rules, `activation` or `precision` is unknown, `eps` is
+            negative or not finite, or `rows` is out of range.
     """
     _record_gated_matmul(
-        cb, x, gate, up, out, norm, eps, activation=activation, precision=precision
+        cb, x, gate, up, out, norm, eps, rows, activation=activation, precision=precision
     )
 
 
@@ -145,6 +152,7 @@ def _record_gated_matmul(
     out: Tensor,
     norm: Tensor | None,
     eps: Scalar,
+    rows: Scalar | None,
     *,
     activation: str,
     precision: str,
@@ -159,7 +167,7 @@ def _record_gated_matmul(
     _check_choice(check, "activation", activation, ACTIVATIONS)
     _check_choice(check, "precision", precision, PRECISIONS)
     check.output("out", out, shape)
-    _launch_product(plan, x, [gates, ups], out, norm, eps, None, activation, None, precision)
+    _launch_product(plan, x, [gates, ups], out, norm, eps, None, activation, None, precision, rows)
 
 
 def gemm_i8_dequant(
@@ -289,11 +297,13 @@ def _launch_product(
     activation: str | None,
     residual: Tensor | None,
     precision: str,
+    rows: Scalar | None,
 ) -> None:
     """`weights` has one matrix, or the gate's and then `up`."""
+    limit = row_limit(plan, rows, math.prod(x.shape[:-1]))
     if not out.size:
         return
-    if suits_matvec(plan, x, weights):
+    if limit.limited or suits_matvec(plan, x, weights):
         launch_matvec(
             plan,
             x,
@@ -305,6 +315,7 @@ def _launch_product(
             activation=activation,
             residual=residual,
             precision=precision,
+            limit=limit,
         )
         return
 

@@ -8,6 +8,7 @@ from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._weights import Weights
 
 
@@ -29,6 +30,7 @@ def launch_matvec(
     activation: str | None,
     residual: Tensor | None,
     precision: str,
+    limit: RowLimit,
 ) -> None:
     """`weights` has one matrix, or the gate's and then `up`. `out` is not empty.
 
@@ -39,10 +41,12 @@ def launch_matvec(
     # With no depth every sum is 0. The norm is dropped, since it would divide by that length.
     norm = packed(plan, norm) if norm is not None and depth else None
     bias = None if bias is None else packed(plan, bias)
-    residual = None if residual is None else as_rows(packed(plan, residual))
-    x, w, up = as_rows(packed(plan, x)), weights[0], weights[1] if len(weights) > 1 else None
-    with packed_output(plan, out) as result:
+    residual = None if residual is None else as_rows(packed(plan, residual, limit))
+    x, w, up = as_rows(packed(plan, x, limit)), weights[0], weights[1] if len(weights) > 1 else None
+    rows = limit.rows if limit.limited else None
+    plan.launch(*limit.checks())  # no matvec reports a bad Param
+    with packed_output(plan, out, limit) as result:
         p = MatmulProblem(
-            x, w, as_rows(result), residual, norm, eps, up, activation, bias, precision
+            x, w, as_rows(result), residual, norm, eps, up, activation, bias, precision, rows
         )
         plan.launch(MATVEC.choose(plan, p) if depth else MATVEC.portable(p))

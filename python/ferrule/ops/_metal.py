@@ -43,6 +43,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         "NORM_FORMAT": _format(norm.dtype.name),
         "NORMED": p.norm is not None,
         "GATED": p.up is not None,
+        "LIMITED": p.rows is not None,
         "BIAS_TYPE": _TYPES[bias.dtype.name],
         "BIASED": p.bias is not None,
         "ACTIVATION": p.activation or "identity",
@@ -52,13 +53,13 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         "matvec_simd",
         ("formats.h", "matvec.metal"),
         arrays,
-        (i32, i32, f32),
+        (i32, i32, f32, i32),
         defines,
         workgroup_size=32 * _MATVEC_SIMD_GROUPS,
         cooperative=True,
     )
     groups = ceil_div(columns, columns_per_simd_group * _MATVEC_SIMD_GROUPS), rows
-    return GroupDispatch(kernel, [*arrays, columns, depth, p.eps], groups)
+    return GroupDispatch(kernel, [*arrays, columns, depth, p.eps, p.live_rows], groups)
 
 
 @after_trial(_portable_matmul.matmul, rows=67, columns=69, depth=83)

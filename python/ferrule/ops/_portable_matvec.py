@@ -13,6 +13,7 @@ from ferrule.ops import _portable_matvec_transposed as transposed
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import RUN, activate, carry, inverse_rms, load_f32
 from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._row_limit import live_rows
 from ferrule.ops._weights import load_codes, load_scale
 
 _SIMD_GROUPS = 4  # in a workgroup
@@ -30,11 +31,12 @@ def matvec(p: MatmulProblem) -> GroupDispatch:
         activation=p.activation,
         gated=p.up is not None,
         adds=p.residual is not None,
+        limited=p.rows is not None,
         width=8 if traits.has_wide_lane_loads and depth % 8 == 0 else 1,
         outputs=outputs,
     )
     groups = ceil_div(columns, _SIMD_GROUPS * outputs), rows
-    return GroupDispatch(kernel, [*p.matvec_arrays(), columns, depth, p.eps], groups)
+    return GroupDispatch(kernel, [*p.matvec_arrays(), columns, depth, p.eps, p.live_rows], groups)
 
 
 @func
@@ -66,6 +68,7 @@ def _matvec(
     columns: i32,
     depth: i32,
     eps: f32,
+    rows: i32,
     *,
     format: str,
     normed: bool,
@@ -73,6 +76,7 @@ def _matvec(
     activation: str | None,
     gated: bool,
     adds: bool,
+    limited: bool,
     width: int,
     outputs: int,
 ) -> None:
@@ -82,6 +86,8 @@ def _matvec(
     finished sums. If not `gated`, `gates` holds the plain product and `ups` is unused.
     """
     row = fr.group_id(1)
+    if limited and row >= live_rows(rows, fr.group_count(1), limited):
+        return
     first = (fr.group_id(0) * _SIMD_GROUPS + fr.local_id() // 32) * outputs
     gates, ups, squares = fr.local(f32, outputs), fr.local(f32, outputs), 0.0
     # The partial sums of one run, which `carry` moves into the totals above.

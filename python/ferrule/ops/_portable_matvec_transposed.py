@@ -6,13 +6,14 @@ these weights lie a row apart. Here each lane is an output column, so that loads
 
 from typing import Any, Literal
 
-from ferrule._dtypes import f32
+from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import activate, carry, group_sum, inverse_rms
 from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._row_limit import live_rows
 from ferrule.ops._weights import Weights
 
 _STEP = 16  # rows of the stored matrix whose loads a thread has in flight together
@@ -35,11 +36,12 @@ def matvec(p: MatmulProblem) -> GroupDispatch:
         activation=p.activation,
         gated=p.up is not None,
         adds=p.residual is not None,
+        limited=p.rows is not None,
         spans=spans,
         workgroup_size=size,
     )
     rows, columns = out.shape
-    args = [x, w.T, up.T, norm, bias, residual, out, p.eps]
+    args = [x, w.T, up.T, norm, bias, residual, out, p.eps, p.live_rows]
     return GroupDispatch(kernel, args, (ceil_div(columns, 32 * spans), rows))
 
 
@@ -53,12 +55,14 @@ def _matvec_transposed(
     residual: In[Any, Literal[2]],
     out: Out[Any, Literal[2]],
     eps: f32,
+    rows: i32,
     *,
     normed: bool,
     biased: bool,
     activation: str | None,
     gated: bool,
     adds: bool,
+    limited: bool,
     spans: int,
     workgroup_size: int,
 ) -> None:
@@ -67,6 +71,8 @@ def _matvec_transposed(
     Its SIMD groups divide K among them. The division by the RMS is applied to the finished sums.
     """
     (depth, columns), row = w.shape, fr.group_id(1)
+    if limited and row >= live_rows(rows, fr.group_count(1), limited):
+        return
     first_column = fr.group_id(0) * spans * 32 + fr.lane_id()
     scale = 1.0
     if normed:

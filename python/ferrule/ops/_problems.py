@@ -25,6 +25,12 @@ class MatmulProblem(NamedTuple):
     activation: str | None = None
     bias: Tensor | None = None
     precision: str = "exact"
+    rows: Scalar | int | None = None  # a row limit; one outside 0 to M selects no rows
+
+    @property
+    def live_rows(self) -> Scalar | int:
+        """A kernel's argument `rows`, which is M if there is no limit."""
+        return self.x.shape[0] if self.rows is None else self.rows
 
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in self.matvec_arrays())

@@ -116,6 +116,7 @@ class _ProblemMaker:
             p.activation,
             None if p.bias is None else self._tensor(p.bias, columns),
             p.precision,
+            None if p.rows is None else rows,
         )
 
     def _tensor(self, like: Tensor, *shape: int, spread: float = 1.0) -> Tensor:

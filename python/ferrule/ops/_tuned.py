@@ -103,6 +103,7 @@ def matvec_defines(p: MatmulProblem) -> Defines:
         "BIASED": p.bias is not None,
         "ACTIVATION": p.activation or "identity",  # the name of a function
         "GATED": p.up is not None,
+        "LIMITED": p.rows is not None,
     }
 
 
