@@ -21,6 +21,7 @@ FR_INLINE u32 fr_to_bits(f32 x) { return ((vu32)fr_splat_f32(x))[0]; }
 #define fr_cos(x) fr_vcos(fr_splat_f32(x))[0]
 #define fr_erf(x) fr_verf(fr_splat_f32(x))[0]
 #define fr_float_to_half(x) fr_vfloat_to_half(fr_splat_f32(x))[0]
+#define fr_float_to_bfloat(x) fr_vfloat_to_bfloat(fr_splat_f32(x))[0]
 
 #define FR_BY_LANE(x, call)                             \
   FR_UNROLL for (int l = 0; l < FR_V; ++l) x[l] = call; \
@@ -124,6 +125,12 @@ FR_INLINE f32 fr_half_to_float(u32 bits) {
 #else
   return fr_from_halves((vu16){bits})[0];
 #endif
+}
+
+// A NaN gets its quiet bit, so that it stays a NaN.
+FR_INLINE vu32 fr_vfloat_to_bfloat(vf32 x) {
+  const vu32 upper = (vu32)x >> 16;
+  return fr_select_u32(x != x, upper | 0x40, ((vu32)x + 0x7fff + (upper & 1)) >> 16);
 }
 
 FR_INLINE vu32 fr_vfloat_to_half(vf32 x) {

@@ -24,6 +24,17 @@ FR_INLINE u32 fr_float_to_half(f32 x) {
   return bits;
 }
 
+FR_INLINE u32 fr_float_to_bfloat(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  const u32 bits = fr_to_bits(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 FR_INLINE f32 fr_abs(f32 x) { return fabsf(x); }
 FR_INLINE f32 fr_floor(f32 x) { return floorf(x); }
 FR_INLINE f32 fr_rint(f32 x) { return rintf(x); }

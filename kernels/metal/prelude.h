@@ -6,6 +6,12 @@ FR_INLINE u32 fr_to_bits(f32 x) { return as_type<u32>(x); }
 FR_INLINE f32 fr_half_to_float(u32 bits) { return f32(as_type<half>(u16(bits))); }
 FR_INLINE u32 fr_float_to_half(f32 x) { return as_type<u16>(half(x)); }
 
+// A NaN gets its quiet bit, so that it stays a NaN.
+FR_INLINE u32 fr_float_to_bfloat(f32 x) {
+  const u32 bits = fr_to_bits(x), upper = bits >> 16;
+  return (bits & 0x7fffffffu) > 0x7f800000u ? upper | 0x40u : (bits + 0x7fffu + (upper & 1u)) >> 16;
+}
+
 // These are precise unless the kernel asked for fast math.
 FR_INLINE f32 fr_abs(f32 x) { return metal::fabs(x); }
 FR_INLINE f32 fr_floor(f32 x) { return metal::floor(x); }

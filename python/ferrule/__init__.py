@@ -24,8 +24,8 @@ define them.
 Where to look next:
     Memory: `Device`, `Tensor`, `Buffer`, `DType`, `QuantTensor`.
     Writing kernels: `kernel`, `func`, `In`, `Out`, `InOut`, and the functions that work only
-        inside a kernel, such as `global_id`, `shared` and `simd_sum`. `NativeKernel` takes
-        hand-written MSL, CUDA C++ or C.
+        inside a kernel, such as `global_id`, `shared` and `simd_sum`. `tile_load` and `dot` reach
+        matrix hardware. `NativeKernel` takes hand-written MSL, CUDA C++ or C.
     Ready-made kernels: `ops` has matrix products, attention, norms and sampling.
     Running work: `CommandBuffer` runs it once, a `Tape` replays it, and an `Event` orders it with
         other threads and devices. `Binder` encodes in Metal's style.
@@ -114,6 +114,18 @@ from ferrule._lang.intrinsics import (
 )
 from ferrule._lang.kernel import Kernel, func, kernel
 from ferrule._lang.native_kernel import NativeKernel
+from ferrule._lang.tile_intrinsics import (
+    dot,
+    row_max,
+    row_min,
+    row_sum,
+    tile,
+    tile_index,
+    tile_load,
+    tile_load_quantized,
+    tile_stages,
+    tile_store,
+)
 from ferrule._runtime import dynamo as _dynamo  # noqa: F401 (importing it installs a hook)
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.device import Device, devices
@@ -207,6 +219,7 @@ __all__ = [
     "ceil",
     "cos",
     "devices",
+    "dot",
     "erf",
     "exp",
     "exp2",
@@ -236,6 +249,9 @@ __all__ = [
     "prefetch",
     "random",
     "rint",
+    "row_max",
+    "row_min",
+    "row_sum",
     "rsqrt",
     "shared",
     "sigmoid",
@@ -248,6 +264,12 @@ __all__ = [
     "sqrt",
     "store",
     "tanh",
+    "tile",
+    "tile_index",
+    "tile_load",
+    "tile_load_quantized",
+    "tile_stages",
+    "tile_store",
     "u8",
     "u16",
     "u32",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import threading
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from ferrule._compile.emit.debug.tables import DebugInfo
 
 Subject = Program | NativeKernel
+SCALAR = "scalar"  # the lowering of tiles that every device has
 
 
 class LengthCondition(NamedTuple):
@@ -80,6 +83,7 @@ class Compiler:
     ) -> None:
         """With `debug`, a `Program` is compiled for the checker. See `Traits.can_debug`."""
         self._debug = debug
+        self._wanted_tiles = os.environ.get("FERRULE_TILES", "")
         self._backend, self._target, self._driver_version = backend, target, driver_version
         self._images: dict[bytes, bytes] = {}  # by key: the cache in memory
         self._locks: dict[bytes, threading.Lock] = {}  # by key: held while that kernel builds
@@ -92,6 +96,27 @@ class Compiler:
     def check_device(self) -> None:
         """Raises `UnavailableError` if a compiler is installed that cannot serve this device."""
         self._toolchain.check_device()
+
+    @cached_property
+    def tile_method(self) -> str:
+        """How tiles are lowered: as `FERRULE_TILES` said at the start, or else the best way."""
+        methods = (*self._toolchain.tile_methods(), SCALAR)
+        if self._wanted_tiles not in ("", *methods):
+            raise UnavailableError(
+                f"FERRULE_TILES is {self._wanted_tiles!r}, but this device has {list(methods)}; "
+                "choose one of those, or unset it"
+            )
+        return SCALAR if self._debug else self._wanted_tiles or methods[0]
+
+    def _lowered(self, program: Program) -> d.KernelDescriptor:
+        kernel = lower_for_emit(program)
+        if not kernel.tiles:
+            return kernel
+        if self.tile_method == SCALAR:
+            from ferrule.ir._tiles.expansion import expand  # here, since few processes need it
+
+            return expand(kernel)
+        return self._toolchain.plan_tiles(kernel, self.tile_method)
 
     def describe(self, subject: Subject) -> Description:
         """Lowers a `Program`, but compiles nothing."""
@@ -109,7 +134,7 @@ class Compiler:
                 cooperative=subject._cooperative,
             )
         plan = _debug_plan(subject) if self._debug else None
-        kernel = plan.kernel if plan else lower_for_emit(subject)
+        kernel = plan.kernel if plan else self._lowered(subject)
         shared = [array for array in kernel.arrays if array.space is d.Space.SHARED]
         return Description(
             key=self._key(subject),
@@ -119,7 +144,7 @@ class Compiler:
             workgroup_size=kernel.workgroup_size,
             native=False,
             dynamic_shared=sum(array.is_dynamic for array in shared),
-            cost=cost(kernel.body),
+            cost=cost(kernel.body, math.prod(kernel.workgroup_size)),
             awaits=True,  # generated CUDA code always calls fr_await_predecessors()
             cooperative=kernel.cooperative,
             wide_index=kernel.index is i64,
@@ -137,7 +162,7 @@ class Compiler:
             return self._toolchain.wrap(subject, self._native_text(subject))
         if self._debug:
             return self._toolchain.emit_debug(_debug_plan(subject))
-        return self._toolchain.emit(lower_for_emit(subject))
+        return self._toolchain.emit(self._lowered(subject))
 
     def build(self, subject: Subject) -> Binary:
         """Takes the binary from memory or from the disk cache, and otherwise compiles it."""
@@ -176,6 +201,8 @@ class Compiler:
         if isinstance(subject, Program):
             subject.validate()  # an invalid program may share its digest with a valid one
             mode = b"debug" if self._debug else b""
+            if lower_for_emit(subject).tiles:
+                mode += self.tile_method.encode()
             return blake3(mode + subject.cache_digest(), key=self._environment).digest()
         types = tuple(
             (str(p.access), p.is_tensor, p.dtype.name, p.rank) for p in subject._parameters

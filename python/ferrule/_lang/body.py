@@ -24,6 +24,7 @@ from ferrule._lang.values import (
     Pick,
     Scalar,
     Text,
+    Tile,
     Vector,
     cast,
     describe,
@@ -81,6 +82,8 @@ class Body:
         match value:
             case Scalar(ir.Var(variable)):
                 self.known_as.setdefault(variable, name)
+            case Tile(element):
+                self.note_name(element, name)
             case Vector(items) | (tuple() as items) if not is_constant(value):
                 for position, item in enumerate(items):
                     self.note_name(item, f"{name}[{position}]")
@@ -160,6 +163,8 @@ class Body:
                 return value
             case Scalar(_, _, choice) if not choice or is_looked_up(value):
                 return self.let(value)
+            case Tile(element, shape):
+                return Tile(self.materialise(element), shape)
             case Vector(items):
                 return Vector(tuple(map(self.materialise, items)))
             case tuple() if not is_constant(value):

@@ -16,7 +16,7 @@ from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import DType, as_dtype, bool_, f32, i32, i64, is_float, is_integer, u32, u64
-from ferrule._lang import functions, operators, printing
+from ferrule._lang import functions, operators, printing, tiles
 from ferrule._lang import intrinsics as fr
 from ferrule._lang import values as v
 from ferrule._lang.body import Body
@@ -131,7 +131,7 @@ def truncated(body: Body, value: Any) -> Any:
     """Applies an `int` annotation: a float is truncated, and any other value is unchanged."""
     if isinstance(value, float):
         return int(value) if math.isfinite(value) else v.cast(value, i32)
-    first = value.items[0] if isinstance(value, v.Vector) else value
+    first = value.items[0] if isinstance(value, v.Vector) else v.element_of(value)
     if not (isinstance(first, v.Scalar) and is_float(first.dtype)):
         return value
     return v.converted(value, i32) if v.may_be_none(value) else _int(body, value)
@@ -206,9 +206,11 @@ def _integer(value: Any, what: str) -> Any:
 
 
 def _random(body: Body, seed: Any, counter: Any) -> Any:
-    return operators.apply(
-        Op.RANDOM, *(v.cast(_integer(x, "a seed or counter"), u64) for x in (seed, counter))
-    )
+    def one(*items: Any) -> Any:
+        numbers = (v.cast(_integer(x, "a seed or counter"), u64) for x in items)
+        return operators.apply(Op.RANDOM, *numbers)
+
+    return v.elementwise(one, seed, counter) if v.shape_of(seed, counter) else one(seed, counter)
 
 
 def _extremum(op: Op, body: Body, first: Any, second: Any, *more: Any) -> Any:
@@ -264,6 +266,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(fr, op.name.lower()): partial(_collective, op) for op in SIMD_REDUCTIONS},
     **{getattr(fr, name): handler for name, handler in functions.BY_NAME.items()},
     **functions.FROM_MATH,
+    **tiles.HANDLERS,
     fr.shared: partial(_scratch, ir.MemoryKind.SHARED),
     fr.local: partial(_scratch, ir.MemoryKind.LOCAL),
     fr.barrier: lambda body: body.add(ir.Barrier),

@@ -15,7 +15,7 @@ from typing import Any
 
 from ferrule import ir
 from ferrule._dtypes import bool_, i32
-from ferrule._lang import calls, operators, printing
+from ferrule._lang import calls, operators, printing, tiles
 from ferrule._lang import values as v
 from ferrule._lang.body import Body, is_pure
 from ferrule._lang.constants import TRUE
@@ -96,7 +96,7 @@ class Expressions:
             case ast.Subscript(owner, index):
                 return self.subscript(self(owner), self(index))
             case ast.UnaryOp(ast.Not(), operand):
-                return operators.negate(operators.truth(self(operand)))
+                return operators.negate(operators.truths(self(operand)))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return v.elementwise(_positive, self(operand))
             case ast.UnaryOp(operator, operand):
@@ -108,7 +108,7 @@ class Expressions:
             case ast.Compare(left, comparisons, rights):
                 return self._compare(self(left), comparisons, rights)
             case ast.IfExp(test, then, otherwise):
-                condition = operators.truth(self(test))
+                condition = operators.truths(self(test))
                 if not isinstance(condition, bool):
                     return self._conditional(condition, lambda: self(then), lambda: self(otherwise))
                 taken, skipped = (then, otherwise) if condition else (otherwise, then)
@@ -161,6 +161,8 @@ class Expressions:
                 return (operands[0] in operands[1]) == isinstance(operator, ast.In)
             except TypeError as error:
                 raise ProgramError(str(error).replace(v.Elastic.__name__, "int")) from None
+        if isinstance(operator, ast.MatMult) and v.shape_of(operands[0]):
+            return tiles.dot(self._body, *operands)
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
         if isinstance(operator, ast.Add | ast.Mod) and _builds_text(operands):
@@ -242,6 +244,12 @@ class Expressions:
                 return v.Scalar(ir.Length(decl.name), self._body.index)
             case v.Array(decl), "dtype":
                 return decl.element
+            case v.Tile(element), "dtype":
+                return element.dtype
+            case v.Tile(_, shape), "shape":
+                return shape
+            case v.Tile(), "T":
+                return tiles.transpose(self._body, owner)
             case v.Scalar() | int() | float(), "dtype" if not hasattr(type(owner), name):
                 return v.scalar(owner).dtype
         value = self._body.snapshot.attribute(owner, name) if v.is_constant(owner) else UNBOUND
@@ -265,7 +273,7 @@ class Expressions:
         if len(operands) == 1:
             return first
         is_and, rest = isinstance(operator, ast.And), ast.BoolOp(operator, operands[1:])
-        condition = operators.truth(first)
+        condition = operators.truths(first)
         if not isinstance(condition, bool):
             sides = [lambda: self(rest), lambda: first]
             return self._conditional(condition, *(sides if is_and else reversed(sides)))
@@ -277,18 +285,21 @@ class Expressions:
         if len(rights) == 1:
             return self.operate(comparisons[0], left, self(rights[0]))
         middle = self._body.materialise(self(rights[0]))
-        condition = operators.truth(self.operate(comparisons[0], left, middle))
+        condition = operators.truths(self.operate(comparisons[0], left, middle))
         if isinstance(condition, bool):
             return condition and self._compare(middle, comparisons[1:], rights[1:])
         return self._conditional(
             condition, lambda: self._compare(middle, comparisons[1:], rights[1:]), lambda: False
         )
 
-    def _conditional(self, condition: v.Scalar, *sides: Callable[[], Any]) -> Any:
+    def _conditional(self, condition: v.Scalar | v.Tile, *sides: Callable[[], Any]) -> Any:
         """`sides[0]() if condition else sides[1]()`, for a run-time condition.
 
-        It is a `SELECT` if both sides are safe to evaluate, and otherwise an `If`.
+        It is a `SELECT` if both sides are safe to evaluate or the condition is a tile, and
+        otherwise an `If`.
         """
+        if isinstance(condition, v.Tile):
+            return operators.select(condition, *(side() for side in sides))
         blocks, results, picks = [], [], self._body.picks
         for side in sides:
             with self._body.block() as statements:
@@ -306,11 +317,16 @@ class Expressions:
     def _branch(self, condition: v.Scalar, blocks: list[list[ir.Stmt]], results: list[Any]) -> Any:
         """Adds an `If` of two blocks, each of which ends by assigning its result to variables."""
 
+        shape = v.shape_of(*results)
+
+        def shaped(value: ir.Expr) -> ir.Expr:
+            return ir.TileFill(shape, value) if shape else value
+
         def variable(items: list[v.Scalar]) -> ir.Var:
             name = self._body.name()
-            self._body.add(ir.Let, name, ir.Const(items[0].dtype, 0))
+            self._body.add(ir.Let, name, shaped(ir.Const(items[0].dtype, 0)))
             for block, item in zip(blocks, items, strict=True):
-                block.append(ir.Assign(name, item.expr, location=self._body.location))
+                block.append(ir.Assign(name, shaped(item.expr), location=self._body.location))
             return ir.Var(name)
 
         def merge(*items: Any) -> v.Scalar:

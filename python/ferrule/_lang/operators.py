@@ -234,19 +234,33 @@ def identical(a: Any, b: Any) -> v.Scalar | bool:
 
 def truth(value: Any) -> v.Scalar | bool:
     value = v.known(value)
+    if isinstance(value, v.Tile):
+        raise ProgramError(
+            f"{v.describe(value)} is neither true nor false; to choose for each element, write "
+            "`a if condition else b`"
+        )
     if isinstance(value, v.Vector | v.Array | np.ndarray):
         raise ProgramError(f"{v.describe(value)} is neither true nor false; test one element")
     return v.cast(value, bool_) if isinstance(value, v.Scalar) else bool(value)
 
 
-def negate(condition: v.Scalar | bool) -> v.Scalar | bool:
-    return not condition if isinstance(condition, bool) else _typed(Op.NOT, (condition,))
+def truths(value: Any) -> Any:
+    """As `truth`, but a tile gives a tile of bool_."""
+    if isinstance(value, v.Tile):
+        return v.Tile(v.cast(value.element, bool_), value.shape)
+    return truth(value)
 
 
-def select(condition: v.Scalar, then: Any, otherwise: Any) -> Any:
+def negate(condition: Any) -> Any:
+    return not condition if isinstance(condition, bool) else apply(Op.NOT, condition)
+
+
+def select(condition: v.Scalar | v.Tile, then: Any, otherwise: Any) -> Any:
     """`then if condition else otherwise`. Materialise the condition first: it may be reused."""
     if isinstance(then, str | v.Text) or isinstance(otherwise, str | v.Text):
         raise ProgramError("text cannot be chosen at run time; use an `if`, and print on each side")
+    if isinstance(condition, v.Tile):
+        return v.elementwise(_selected, condition, then, otherwise)
     if isinstance(then, int | float) and isinstance(otherwise, int | float):
         like = replace(condition, choice=v.Choice(condition.expr, None, ()))
         return v.chosen(like, (then, otherwise))

@@ -31,6 +31,7 @@ class Requirement(NamedTuple):
 
     dtype: DType | None  # None if it starts as None, and is then assigned something not a number
     optional: bool = False  # whether the variable may be None at run time
+    shape: tuple[int, int] | None = None  # if the variable is a tile
 
 
 @dataclass(eq=False, repr=False)

@@ -46,7 +46,7 @@ class Returns:
         leaves = _leaves(value)
         self._names += (body.name() for _ in leaves[len(self._names) :])
         for name, leaf in zip(self._names, leaves, strict=False):
-            body.add(ir.Assign, name, v.scalar(v.elastic(leaf)).expr)
+            body.add(ir.Assign, name, v.scalar(v.elastic(v.element_of(leaf))).expr)
             if v.may_be_none(leaf):
                 body.add(ir.Assign, self._presence.setdefault(name, body.name()), v.presence(leaf))
         self.values.append(value)
@@ -94,7 +94,10 @@ class Returns:
             return v.Vector(parts) if isinstance(values[0], v.Vector) else parts
         if values[0] is None:
             return None
-        name, dtype = next(names), v.unified_type(values)
+        name, dtype = next(names), v.unified_type([v.element_of(value) for value in values])
+        if shape := v.shape_of(*values):
+            self._body.add(ir.Let, name, ir.TileFill(shape, ir.Const(dtype, 0)))
+            return v.Tile(v.Scalar(ir.Var(name), dtype), shape)
         self._body.add(ir.Let, name, ir.Const(dtype, 0))
         result = v.Scalar(ir.Var(name), dtype)
         if flag := self._presence.get(name):

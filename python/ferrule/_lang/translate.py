@@ -21,6 +21,7 @@ from ferrule._lang.unrolling import Unroller
 from ferrule.errors import ProgramError
 from ferrule.ir._layout import check_rank
 from ferrule.ir._nodes import error_at
+from ferrule.ir._tiles.nodes import DECLARING
 
 
 def parameter_type(annotation: object) -> ArrayType | DType:
@@ -123,7 +124,7 @@ def _program(body: Body) -> ir.Program:
 def _validated(body: Body, entry: Sequence[ir.Stmt]) -> ir.Program:
     # A variable is named after its declaration is built, as in `y = x[i]`, where the load is first.
     for statement in statements_in(entry):
-        if isinstance(statement, ir.Let | ir.DeclareVariable | ir.For | ir.Atomic):
+        if isinstance(statement, (ir.Let, ir.DeclareVariable, ir.For, ir.Atomic, *DECLARING)):
             object.__setattr__(statement, "known_as", body.known_as.get(statement.name))
     options = body.options
     program = ir.Program(

@@ -31,6 +31,7 @@ BUDGET = 2048  # how many operations unrolling may add to a kernel
 _MAX_CASES = 1024  # combinations of outer counters for which a loop's bounds are evaluated
 # These operators count as several operations each.
 _WEIGHTS = dict.fromkeys((*FLOAT_FUNCTIONS, Op.POW, Op.RANDOM, Op.MOD, Op.FLOOR_DIV), 8)
+_DOT_WEIGHT = 256
 
 # The loops that must be unrolled for a value to fold to a constant; None if it would never fold.
 _Counters = frozenset[str] | None
@@ -134,6 +135,8 @@ class Survey:
                     if not isinstance(statement, ir.Prefetch):
                         self._arrays.pop(statement.buffer, None)  # lowering keeps it in memory
                     self._access(statement.buffer, statement.indices)
+                case ir.TileDot():
+                    self._region.operations[None] += _DOT_WEIGHT
                 case _:
                     self._region.operations[None] += 1
 
@@ -215,7 +218,7 @@ class Survey:
             case ir.Cast(dtype, value):
                 counters = self._expression(value)
                 return None if is_float(dtype) else counters
-            case ir.Bitcast(_, value):
+            case ir.Bitcast(_, value) | ir.TileFill(_, value):
                 self._expression(value)
             case ir.Load(buffer, indices):
                 self._access(buffer, indices)

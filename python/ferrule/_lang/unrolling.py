@@ -21,6 +21,7 @@ from ferrule._lang.body import Body, is_pure
 from ferrule._lang.constants import TRUE, fold, fold_cast, is_integral
 from ferrule._lang.values import Pick
 from ferrule.ir import Op
+from ferrule.ir._tiles import nodes as tile_nodes
 from ferrule.ir._walk import nodes
 
 MAX_ITERATIONS = 32  # a longer loop is neither unrolled nor expanded
@@ -61,6 +62,8 @@ def substitute(
                 return fold_cast(dtype, visit(value))
             case ir.Bitcast(dtype, value):
                 return ir.Bitcast(dtype, visit(value))
+            case ir.TileFill(shape, value):
+                return ir.TileFill(shape, visit(value))
             case ir.Load(buffer, indices):
                 return ir.Load(buffer, tuple(map(visit, indices)))
             case Pick(dtype, items, index, index_type):
@@ -180,6 +183,13 @@ class Unroller:
             case ir.Barrier() | ir.Break() | ir.Continue() | ir.Return():
                 add(type(statement))
                 return not isinstance(statement, ir.Barrier)
+            case _ if isinstance(statement, tile_nodes.STATEMENTS):
+                # `substitute` leaves a name, a number or None as it is.
+                parts = (getattr(statement, part) for part in statement.__match_args__)
+                fields = [each(x) if isinstance(x, tuple) else one(x) for x in parts]
+                if isinstance(statement, tile_nodes.DECLARING):
+                    fields[0] = self._declare(statement.name)
+                add(type(statement), *fields)
             case _:
                 raise AssertionError(f"unrolling has no rule for {type(statement).__name__}")
         return False

@@ -1,8 +1,8 @@
 """The values that expressions have during translation, and the rules for their types.
 
-A value is a `Scalar`, a `Vector`, an `Array`, a `Text`, a tuple of values, or any other Python
-object, which is a constant. A Python number is a literal: arithmetic on literals is Python's own,
-and a literal takes a kernel type only when it is combined with a typed value, stored or cast.
+A value is a `Scalar`, a `Vector`, a `Tile`, an `Array`, a `Text`, a tuple of values, or any other
+Python object, which is a constant. A Python number is a literal: arithmetic on literals is Python's
+own, and a literal takes a kernel type only when it is combined with a typed value, stored or cast.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from ferrule._dtypes import (
 from ferrule._lang.constants import FALSE, TRUE, wrapped
 from ferrule.errors import ProgramError
 from ferrule.ir._frozen import internal
+from ferrule.ir._tiles.shapes import Shape, broadcast
 
 
 class Elastic(int):
@@ -87,6 +88,16 @@ class Vector:
     """Numbers of one type, on which arithmetic is elementwise."""
 
     items: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A matrix that the workgroup holds, on which arithmetic is elementwise."""
+
+    # The IR's operators take tiles too, so the rules for a scalar serve. This one's expression is
+    # the whole tile.
+    element: Scalar
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -146,11 +157,11 @@ def is_constant(value: Any) -> bool:
     """Whether `value` is plain Python. A `Scalar` is not, even if it holds an `ir.Const`."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    return not isinstance(value, Scalar | Vector | Array | Text)
+    return not isinstance(value, Scalar | Vector | Tile | Array | Text)
 
 
 def is_numeric(value: Any) -> bool:
-    return isinstance(value, Scalar | Vector | int | float)
+    return isinstance(value, Scalar | Vector | Tile | int | float)
 
 
 def literals(value: Any) -> tuple[Any, ...]:
@@ -170,6 +181,8 @@ def describe(value: Any) -> str:
             return f"a value of type {dtype}"
         case Vector(items):
             return f"a vector of {len(items)} {items[0].dtype}"
+        case Tile(element, shape):
+            return f"a tile of {shape} {element.dtype}"
         case Array(decl):
             return f"the array {decl.name!r}"
         case Text():
@@ -395,8 +408,35 @@ def may_widen(value: Any) -> bool:
     return isinstance(value, int)
 
 
+def shape_of(*values: Any) -> Shape | None:
+    """The shape to which the tiles among `values` broadcast, or None if there is no tile."""
+    return broadcast(value.shape for value in values if isinstance(value, Tile))
+
+
+def element_of(value: Any) -> Any:
+    return value.element if isinstance(value, Tile) else value
+
+
+def filled(value: Any, shape: Shape) -> Tile:
+    """A number, or a tile that broadcasts to `shape`, as a tile of that shape."""
+    if shape_of(value) == shape:
+        return typing.cast(Tile, value)
+    number = scalar(element_of(value))
+    if number.present:
+        raise ProgramError("an element of a tile cannot be None; use a number in its place")
+    return Tile(Scalar(ir.TileFill(shape, number.expr), number.dtype), shape)
+
+
 def elementwise(function: Callable[..., Any], *values: Any) -> Any:
-    """Calls `function`, once for each element if any value is a vector. Scalars are broadcast."""
+    """Calls `function` for each element of the vectors or the tiles. Scalars are broadcast."""
+    if shape := shape_of(*values):
+        if any(isinstance(value, Vector) for value in values):
+            raise ProgramError("a tile does not combine with a vector; use one of its elements")
+        result = scalar(function(*map(element_of, values)))
+        match result.expr:  # folding these, now or after unrolling, could lose the shape
+            case ir.Const() | ir.Apply(ir.Op.SELECT):
+                return filled(result, shape)
+        return Tile(result, shape)
     widths = {len(v.items) for v in values if isinstance(v, Vector)}
     if not widths:
         return function(*values)

@@ -23,6 +23,7 @@ from ferrule._lang.body import Body
 from ferrule._lang.plan import Requirement
 from ferrule._lang.scopes import Scopes
 from ferrule.errors import ProgramError
+from ferrule.ir._tiles.shapes import broadcast
 
 # The entry of a variable that was None before a run-time branch or loop, and is assigned a vector,
 # tuple or array inside it. The IR cannot hold both, so reading the variable is an error.
@@ -33,7 +34,7 @@ _UNREADABLE = object()
 class _Mutable:
     """The entry of a variable that a run-time branch or loop assigns."""
 
-    value: Any  # a `Scalar` or `Vector` of IR variables; any other value stays as it was
+    value: Any  # a `Scalar`, `Vector` or `Tile` of IR variables; any other value stays as it was
     key: Hashable  # in `Plan.requirements`
     began_untyped: bool  # whether it began as a literal or None, and so may become a float
 
@@ -49,13 +50,16 @@ class _Block:
 
 
 def _items(value: Any) -> tuple[Any, ...]:
-    return value.items if isinstance(value, v.Vector) else (value,)
+    return value.items if isinstance(value, v.Vector) else (v.element_of(value),)
 
 
 def _variable_type(value: Any) -> DType:
-    """The type of an IR variable for `value`: 32 bits or more, as any arithmetic on it gives."""
+    """The type of an IR variable for `value`: 32 bits or more, as any arithmetic on it gives.
+
+    A tile keeps a narrow type for as long as it can, since that type decides what `dot` does.
+    """
     dtype = v.scalar(_items(value)[0]).dtype
-    return dtype if dtype is bool_ else v.widened(dtype)
+    return dtype if dtype is bool_ or isinstance(value, v.Tile) else v.widened(dtype)
 
 
 def _is_untyped(value: Any) -> bool:
@@ -250,6 +254,11 @@ class Variables:
             dtype = _variable_type(value)
         if not unwritten:
             v.require_fit(_items(value), dtype)
+        if shape := broadcast([v.shape_of(value), needed.shape if needed else None]):
+            initial = v.filled(v.converted(0 if unwritten else v.element_of(value), dtype), shape)
+            tile = v.Tile(body.variable(initial.element), shape)
+            body.note_name(tile, name)
+            return tile
 
         def variable(initial: v.Scalar) -> v.Scalar:
             return body.unwritten(initial.dtype) if unwritten else body.variable(initial)
@@ -275,6 +284,8 @@ class Variables:
             self._body.plan.require(mutable.key, needed)
             mutable.value = self._declare(name, mutable.value, needed) if needed.dtype else value
             return
+        if isinstance(mutable.value, v.Tile):
+            value = v.filled(value, mutable.value.shape)
         # Compute every part before assigning any: a vector's new elements may use its old ones.
         several = isinstance(value, v.Vector) or v.may_be_none(value)
         items = _items(self._body.materialise(value) if several else value)
@@ -292,18 +303,21 @@ class Variables:
             # In a short loop, raise instead: the retry expands the loop, and then any value works.
             if not (plan.can_expand() or mutable is self._function_wide.get(name)):
                 return Requirement(None)
-        if not isinstance(variable, v.Scalar | v.Vector):
+        if not isinstance(variable, v.Scalar | v.Vector | v.Tile):
             raise ProgramError(
                 f"{name!r} is {v.describe(variable)}, which a branch or loop cannot change; "
                 "use another name"
             )
         first, items = _items(variable)[0], _items(value)
         dtype: DType | None = None
+        shape = v.shape_of(variable, value)
         if isinstance(value, v.Vector) == isinstance(variable, v.Vector):
             if value is None:
-                dtype = first.dtype
+                dtype = None if shape else first.dtype
             elif v.is_numeric(value) and len(items) == len(_items(variable)):
                 dtype = self._type_for(mutable, first.dtype, items)
+                if dtype is None and shape:
+                    dtype = self._type_for(mutable, v.widened(first.dtype), items)
         if dtype is None:
             raise ProgramError(
                 f"{name!r} holds {v.describe(variable)} and cannot take {v.describe(value)} in a "
@@ -312,7 +326,9 @@ class Variables:
             )
         optional = bool(first.present) or v.may_be_none(value)
         unchanged = dtype is first.dtype and optional == bool(first.present)
-        return None if unchanged else Requirement(dtype, optional)
+        if unchanged and shape == v.shape_of(variable):
+            return None
+        return Requirement(dtype, optional, shape)
 
     def _type_for(self, mutable: _Mutable, dtype: DType, items: tuple[Any, ...]) -> DType | None:
         """A type that holds both a `dtype` and the items: `dtype` itself if it can. Or None."""

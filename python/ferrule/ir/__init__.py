@@ -21,6 +21,7 @@ values, as `Cast` does. A variable is visible from its declaration to the end of
 #   Its bytes and digest    _wire has the schema, which _codec writes and reads
 #   What an emitter reads   _descriptor
 #   Its variants for views  _strides
+#   Tiles                   _tiles, which has its own map
 #
 # `lower_for_emit` runs these passes, in order:
 #
@@ -31,7 +32,8 @@ values, as `Cast` does. A variable is visible from its declaration to the end of
 #                     and _formats checks the text of a Print.
 #                     _builder merges repeated steps, and drops checks that _intervals proves.
 #   4. _uniformity    finds which values threads share, and any barrier that only some reach
-#   5. _disciplines   enforces the fields of a BufferDecl that only restrict its use
+#   5. _tiles         fuses elementwise work on tiles, and orders their loads and stores
+#   6. _disciplines   enforces the fields of a BufferDecl that only restrict its use
 #
 # The compiler then asks _cost for an estimate of the work in one thread.
 
@@ -72,6 +74,7 @@ from ferrule.ir._nodes import (
     Stmt,
     Store,
     StoreVector,
+    TileFill,
     Var,
 )
 from ferrule.ir._predicates import (
@@ -87,6 +90,16 @@ from ferrule.ir._predicates import (
     ShapePredicate,
 )
 from ferrule.ir._program import Program, lower_for_emit
+from ferrule.ir._tiles.nodes import (
+    DeclareStages,
+    TileDequantize,
+    TileDot,
+    TileIndex,
+    TileLoad,
+    TileReduce,
+    TileStore,
+    TileTranspose,
+)
 from ferrule.ir._wire import CACHE_DIGEST_VERSION, WIRE_VERSION
 
 __all__ = [
@@ -112,6 +125,7 @@ __all__ = [
     "Continue",
     "DeclareRank",
     "DeclareShape",
+    "DeclareStages",
     "DeclareStrides",
     "DeclareVariable",
     "Exactly",
@@ -142,6 +156,14 @@ __all__ = [
     "Stmt",
     "Store",
     "StoreVector",
+    "TileDequantize",
+    "TileDot",
+    "TileFill",
+    "TileIndex",
+    "TileLoad",
+    "TileReduce",
+    "TileStore",
+    "TileTranspose",
     "Var",
     "lower_for_emit",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ferrule._dtypes import DType, i32, is_integer, is_signed, u32, u64
 from ferrule.errors import ProgramError
@@ -11,6 +12,16 @@ from ferrule.ir import _nodes as n
 from ferrule.ir._arithmetic import Arithmetic, Typed
 from ferrule.ir._builder import Builder
 from ferrule.ir._layout import Memory
+
+
+class Matrix(NamedTuple):
+    """The last two axes of an array, at some leading indices."""
+
+    offset: d.Operand  # of its first element
+    strides: tuple[d.Operand, d.Operand]
+    rows: d.Operand
+    columns: d.Operand
+    checks: tuple[d.Check, ...]  # of the leading indices
 
 
 class Addressing:
@@ -56,8 +67,40 @@ class Addressing:
         name, length = memory.decl.name, self.length(memory)
         if len(indices) != memory.rank:
             raise ProgramError(f"{name!r} takes {memory.rank} indices, not {len(indices)}")
+        flat, checks = self._flatten(memory, indices, width, checked)
+        assert memory.array
+        subscripts = tuple(index.operand for index in indices)
+        if not memory.strides:
+            return [d.Place(memory.array, flat, length, checks, subscripts)]
+
+        # A flat array's elements may pass from one row of its view to the next.
+        adjoin = memory.strides.contiguous_rows and memory.strides.axes == memory.rank
+        places = []
+        for step in range(1 if adjoin else width):
+            at = (*subscripts[:-1], self._math("add", subscripts[-1], step))
+            offset, in_rows = self._strided(memory, at), self._in_rows(memory, at)
+            places.append(d.Place(memory.array, offset, length, checks, at, in_rows))
+        return places
+
+    def matrix(self, memory: Memory, leading: Sequence[Typed]) -> Matrix:
+        math, last = self._math, memory.rank - 1
+        number, checks = self._flatten(memory, leading, 1, checked=True)
+        rows, columns = self.extent(memory, last - 1), self.extent(memory, last)
+        if memory.strides:
+            offset = self._strided(memory, [index.operand for index in leading])
+            strides = self._stride(memory, last - 1), self._stride(memory, last)
+        else:
+            strides = math.convert(columns, self._offset), n.Const(self._offset, 1)
+            offset = math("mul", math("mul", number, math.convert(rows, self._offset)), strides[0])
+        return Matrix(offset, strides, rows, columns, checks)
+
+    def _flatten(
+        self, memory: Memory, indices: Sequence[Typed], width: int, checked: bool
+    ) -> tuple[d.Operand, tuple[d.Check, ...]]:
+        """Checks indices for the first axes. Unless the array has strides, also combines them."""
         flat: d.Operand = n.Const(self._offset, 0)
         checks: tuple[d.Check, ...] = ()
+        name = memory.decl.name
         for axis, (index, dtype) in enumerate(indices):
             if not is_integer(dtype):
                 raise ProgramError(f"an index must be an integer, not {dtype}; cast it with fr.i32")
@@ -74,19 +117,7 @@ class Addressing:
             if not memory.strides:
                 row = self._math("mul", flat, self._math.convert(extent, self._offset))
                 flat = self._math("add", row, self._math.convert(index, self._offset))
-        assert memory.array
-        subscripts = tuple(index.operand for index in indices)
-        if not memory.strides:
-            return [d.Place(memory.array, flat, length, checks, subscripts)]
-
-        # A flat array's elements may pass from one row of its view to the next.
-        adjoin = memory.strides.contiguous_rows and memory.strides.axes == memory.rank
-        places = []
-        for step in range(1 if adjoin else width):
-            at = (*subscripts[:-1], self._math("add", subscripts[-1], step))
-            offset, in_rows = self._strided(memory, at), self._in_rows(memory, at)
-            places.append(d.Place(memory.array, offset, length, checks, at, in_rows))
-        return places
+        return flat, checks
 
     def hinted(self, memory: Memory, indices: Sequence[Typed]) -> d.Place:
         """The place of a prefetch. It has no checks, so a GPU compares it with `Place.length`."""

@@ -139,9 +139,9 @@ class Arithmetic:
         if not is_float(target):
             return self._saturate(x, target) if source is f32 else self._truncate(x, target)
         x = self.convert(x, f32)
-        if target is f16:
-            return self._compute("float_to_half", u32, (x,))
-        return self._round_to_bf16(x) if target is bf16 else x
+        if target is f32:
+            return x
+        return self._compute("float_to_half" if target is f16 else "float_to_bfloat", u32, (x,))
 
     def trip_count(self, start: Operand, stop: Operand, step: Operand) -> Operand:
         """`len(range(start, stop, step))`, as an unsigned number; 0 if the step is 0.
@@ -181,14 +181,6 @@ class Arithmetic:
         inside = self("and", self("gt", x, float(limits.start)), self("lt", x, float(limits.stop)))
         exact = self.convert(self("select", inside, x, 0.0), wide)  # NaN gives 0
         return self("select", high, limits.stop - 1, self("select", low, limits.start, exact))
-
-    def _round_to_bf16(self, x: Operand) -> Operand:
-        """Rounds to nearest, ties to even. A NaN gets its quiet bit, so that it stays a NaN."""
-        bits = self.bitcast(x, f32, u32)
-        upper = self("shr", bits, 16)
-        to_even = self("add", self("and", upper, 1), 0x7FFF)
-        rounded = self("shr", self("add", bits, to_even), 16)
-        return self("select", self.apply(Op.ISNAN, [x]), self("or", upper, 0x40), rounded)
 
     def _shift(self, op: str, a: Operand, count: Operand) -> Operand:
         """A count that is negative, or is the width or more, shifts every bit out."""

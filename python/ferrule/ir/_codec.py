@@ -54,6 +54,13 @@ class Choice:
     def add(self, tag: int, cls: type, /, **fields: Kind) -> None:
         self.records[tag], self._record_tags[cls] = Record(cls, fields), tag
 
+    def or_none(self) -> Choice:
+        """The same records, and None as tag 0."""
+        optional = Choice(f"None or {self.what}", {0: None}, nests=self.nests)
+        optional.records, optional.versions = self.records, self.versions
+        optional._record_tags = self._record_tags
+        return optional
+
     def tag_of(self, value: object) -> int | None:
         return self._record_tags.get(type(value), self._constant_tags.get(id(value)))
 

@@ -11,7 +11,7 @@ Values and steps compare by identity, so an analysis can use them as dictionary 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import TypeAlias, assert_never
 
@@ -41,6 +41,14 @@ class Value:
     # The author's name for it, which may be any text. The digest does not cover it, so it may
     # change how source reads, but never what the source does.
     name: str = ""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Tile(Value):
+    """A matrix that the workgroup holds. In a finished descriptor only a `TileStep` names one."""
+
+    shape: tuple[int, int]
+    element: DType  # the elements' type in the IR; `dtype` is its carrier
 
 
 Operand: TypeAlias = Value | Const
@@ -150,6 +158,7 @@ class Compute:
         abs pow fmod fma     On f32, as in C.
         exp sqrt floor ...   On f32: each of `_typing.FLOAT_FUNCTIONS` but rsqrt, in lower case.
         half_to_float        From the bits of an f16, in a u32. `float_to_half` is the reverse.
+        float_to_bfloat      To the bits of a bf16, in a u32. It rounds to even, and keeps a NaN.
         simd_sum simd_max    Across the 32 lanes of a SIMD group, as are `simd_min` and
                              `simd_shuffle`.
 
@@ -307,6 +316,29 @@ class Sync:
     """A workgroup barrier. Uniformity analysis has proved that every thread reaches it."""
 
 
+@internal
+class TileStep:
+    """The base class of the steps on tiles, which are in `_tiles/steps.py`."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """The scalars and the tiles that the step uses."""
+        raise NotImplementedError
+
+    @property
+    def read(self) -> tuple[Tile, ...]:
+        return tuple(x for x in self.operands if isinstance(x, Tile))
+
+    @property
+    def written(self) -> tuple[Tile, ...]:
+        return ()
+
+    @property
+    def work(self) -> int:
+        """A rough count of the whole workgroup's operations."""
+        raise NotImplementedError
+
+
 Step: TypeAlias = (
     Compute
     | Declare
@@ -322,9 +354,13 @@ Step: TypeAlias = (
     | Forever
     | Jump
     | Sync
+    | TileStep
 )
 Block: TypeAlias = tuple[Step, ...]
-_WITHOUT_BLOCKS = (Compute, Declare, Set, Check, Read, Write, Atomic, Prefetch, Print, Jump, Sync)
+_WITHOUT_BLOCKS = (
+    *(Compute, Declare, Set, Check, Read, Write, Atomic, Prefetch, Print),
+    *(Jump, Sync, TileStep),
+)
 
 
 class Uniformity(IntEnum):
@@ -362,30 +398,41 @@ class KernelDescriptor:
     sites: tuple[Site, ...]  # one for each `Check`
     formats: tuple[Format, ...]  # one for each `Print`
     locations: Mapping[Step, Location | None]  # for messages: the line that each step came from
-    has_barriers: bool
+    value_count: int  # every value's id is below this
+    tiles: tuple[Tile, ...]  # those that the steps write
+    stages: int | None  # from a `DeclareStages`
+    has_barriers: bool  # true too if the program has tiles, since their steps may need barriers
     has_simd: bool  # whether any step is a SIMD reduction or shuffle
 
     # From uniformity analysis, for every emitter.
-    uniformities: Mapping[Value, Uniformity]
+    uniformities: Mapping[Value, Uniformity] = field(default_factory=dict)
     # How widely threads agree on running each iteration of a loop. An emitter that ends the loop
     # after a fault must keep that agreement, since the loop may hold a barrier or SIMD operation.
-    loop_uniformities: Mapping[Forever, Uniformity]
+    loop_uniformities: Mapping[Forever, Uniformity] = field(default_factory=dict)
 
     # For the CPU emitter only, which runs a gang of threads in lockstep under a lane mask.
     # The gang's size in a cooperative kernel, which uniformity analysis took as the size of a SIMD
     # group. It is SIMD_WIDTH, or 8 or 16 if that keeps each gang in one row of the workgroup.
-    lockstep: int
+    lockstep: int = SIMD_WIDTH
     # The assignments that need the mask: they stand in a divergent branch or loop, and their
     # variable is declared outside it, so the inactive lanes must keep their old values.
-    partial_sets: frozenset[Set]
+    partial_sets: frozenset[Set] = frozenset()
     # The loops whose lanes may disagree on the trip count, or on taking a `Jump`.
-    divergent_loops: frozenset[Repeat | Forever]
+    divergent_loops: frozenset[Repeat | Forever] = frozenset()
+
+    # What `Toolchain.plan_tiles` has decided, for its own emitter.
+    tile_plan: object = None
 
     @property
     def cooperative(self) -> bool:
         """Whether threads communicate. If so, every group has exactly `workgroup_size`."""
         shares = any(array.space is Space.SHARED for array in self.arrays)
         return shares or self.has_barriers or self.has_simd
+
+    def location_of(self, tile: Tile) -> Location | None:
+        """The line that first writes a tile."""
+        steps = (s for s in walk(self.body) if isinstance(s, TileStep) and tile in s.written)
+        return self.locations.get(next(steps))
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
@@ -400,7 +447,10 @@ def blocks_of(step: Step) -> tuple[Block, ...]:
 
 
 def inputs_of(step: Step) -> tuple[Operand, ...]:
-    """The operands that a step uses, apart from its inner blocks. A `Set` uses its variable."""
+    """The operands that a step uses, apart from its inner blocks. A `Set` uses its variable.
+
+    For a `TileStep` these are only the scalars, and `results_of` gives nothing.
+    """
     match step:
         case Compute(_, _, operands) | Print(_, operands):
             return operands
@@ -412,6 +462,8 @@ def inputs_of(step: Step) -> tuple[Operand, ...]:
             return place.inputs
         case Write(place, operands) | Atomic(_, _, place, operands):
             return *place.inputs, *operands
+        case TileStep():
+            return tuple(x for x in step.operands if not isinstance(x, Tile))
         case Forever() | Jump() | Sync():
             return ()
         case _:
@@ -427,7 +479,7 @@ def results_of(step: Step) -> tuple[Value, ...]:
             return results
         case Set() | Check() | Write() | Prefetch() | Print():
             return ()
-        case Branch() | Forever() | Jump() | Sync():
+        case Branch() | Forever() | Jump() | Sync() | TileStep():
             return ()
         case _:
             assert_never(step)

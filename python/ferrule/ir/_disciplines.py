@@ -6,16 +6,26 @@ they are checked here and hidden from lowering.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ferrule.errors import ProgramError
 from ferrule.ir import _nodes as n
 from ferrule.ir._buffers import BYTES, BufferDecl, LinearType, MemoryKind
 from ferrule.ir._predicates import accepts, flatten
+from ferrule.ir._tiles.nodes import TileDequantize, TileLoad, TileStore
 from ferrule.ir._walk import nodes
 
-_ACCESSES = (n.Load, n.Store, n.LoadVector, n.StoreVector, n.Atomic)
+_ACCESSES = (n.Load, n.Store, n.LoadVector, n.StoreVector, n.Atomic, TileLoad, TileStore)
+
+
+def _accessed(statements: Sequence[n.Stmt], *, into_blocks: bool = True) -> Iterator[str]:
+    """The buffer of each access."""
+    for node in nodes(statements, into_blocks=into_blocks):
+        if isinstance(node, _ACCESSES):
+            yield node.buffer
+        elif isinstance(node, TileDequantize):
+            yield from (node.buffer, node.scales)
 
 
 def enforce(buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None:
@@ -28,10 +38,10 @@ def enforce(buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None:
 
 def _check_bytes(buffers: Sequence[BufferDecl], entry: Sequence[n.Stmt]) -> None:
     opaque = {b.name for b in buffers if b.element is BYTES and not b.bytes_extraction}
-    for node in nodes(entry) if opaque else ():
-        if isinstance(node, _ACCESSES) and node.buffer in opaque:
+    for name in _accessed(entry) if opaque else ():
+        if name in opaque:
             raise ProgramError(
-                f"buffer {node.buffer!r} holds BYTES, which are opaque; "
+                f"buffer {name!r} holds BYTES, which are opaque; "
                 "declare it with bytes_extraction=True to load or store them"
             )
 
@@ -104,9 +114,9 @@ def _paths(block: Sequence[n.Stmt], positions: dict[str, int]) -> _Exits:
     exits: _Exits = {None: _UNUSED, n.Break: _NO_PATH, n.Continue: _NO_PATH, n.Return: _NO_PATH}
     for statement in block:
         before = exits[None]
-        for node in nodes([statement], into_blocks=False):
-            if isinstance(node, _ACCESSES) and node.buffer in positions:
-                bit = 1 << positions[node.buffer]
+        for name in _accessed([statement], into_blocks=False):
+            if name in positions:
+                bit = 1 << positions[name]
                 before = before.then(_Uses(~bit, bit, 0))
         exits[None] = _NO_PATH
         for way, uses in _control(statement, positions).items():

@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar, assert_never
 
 from ferrule._dtypes import DType, bool_, f32, i32, i64, is_integer, is_signed, u32
@@ -20,12 +21,17 @@ from ferrule.ir import _nodes as n
 from ferrule.ir._addressing import Addressing
 from ferrule.ir._arithmetic import Arithmetic, Typed, carrier
 from ferrule.ir._buffers import BufferDecl, MemoryKind
-from ferrule.ir._builder import Builder
+from ferrule.ir._builder import Builder, shape_of
 from ferrule.ir._formats import check_format
 from ferrule.ir._layout import Layout, Memory, check_workgroup, lay_out
 from ferrule.ir._power import integer_power
+from ferrule.ir._tiles import nodes as tile_nodes
+from ferrule.ir._tiles.fusion import fuse
+from ferrule.ir._tiles.lowering import TileLowering
+from ferrule.ir._tiles.ordering import with_barriers
+from ferrule.ir._tiles.shapes import broadcast, checked_shape
 from ferrule.ir._typing import INTEGERS, result_type
-from ferrule.ir._uniformity import UniformityAnalysis
+from ferrule.ir._uniformity import analysed
 from ferrule.ir._walk import nodes
 
 VECTOR_WIDTHS = (2, 4, 8, 16)
@@ -56,20 +62,8 @@ def lower(
     except ProgramError as error:
         raise n.error_at(builder.location, str(error)) from None
 
-    analysis = UniformityAnalysis(
-        (*builder.prologue, *body),
-        workgroup_size if lowering.cooperative else None,
-        lowering.lockstep,
-    )
-    if analysis.divergent is not None:
-        raise _divergence_error(analysis.divergent, builder.locations[analysis.divergent])
     has_simd = any(isinstance(step, d.Compute) for step in builder.collectives)
-    if has_simd and threads % d.SIMD_WIDTH:
-        raise ProgramError(
-            f"a kernel with SIMD operations needs a workgroup_size that is a multiple of "
-            f"{d.SIMD_WIDTH} threads, not {threads}"
-        )
-    return d.KernelDescriptor(
+    kernel = d.KernelDescriptor(
         parameters=lowering.layout.parameters,
         arrays=tuple(
             memory.array
@@ -86,26 +80,26 @@ def lower(
         sites=tuple(builder.sites),
         formats=tuple(builder.formats),
         locations=builder.locations,
-        has_barriers=any(isinstance(step, d.Sync) for step in builder.collectives),
+        value_count=builder.value_count,
+        tiles=(),
+        stages=lowering.tiles.stages,
+        has_barriers=builder.has_tiles or any(isinstance(s, d.Sync) for s in builder.collectives),
         has_simd=has_simd,
         lockstep=lowering.lockstep,
-        uniformities=analysis.uniformities,
-        partial_sets=frozenset(analysis.partial_sets),
-        loop_uniformities=analysis.loop_uniformities,
-        divergent_loops=frozenset(analysis.divergent_loops),
     )
-
-
-def _divergence_error(step: d.Step, location: n.Location | None) -> ProgramError:
-    if isinstance(step, d.Sync):
-        what, who = "a barrier", "the workgroup"
-    else:
-        what, who = "a SIMD operation", "a SIMD group"
-    return n.error_at(
-        location,
-        f"{what} must be reached by every thread of {who}, but here some may skip it; "
-        "move it out of the branch or loop, and do not return before it",
-    )
+    kernel = analysed(kernel)
+    if (has_simd or builder.has_tiles) and threads % d.SIMD_WIDTH:
+        raise ProgramError(
+            f"a kernel with {'SIMD operations' if has_simd else 'tiles'} needs a workgroup_size "
+            f"that is a multiple of {d.SIMD_WIDTH} threads, not {threads}"
+        )
+    if not builder.has_tiles:
+        return kernel
+    # The analysis came first, so that an error quotes the very line and not a fused run of them.
+    body = with_barriers(fuse(body, builder), builder)
+    written = (x for step in d.walk(body) if isinstance(step, d.TileStep) for x in step.written)
+    tiles = tuple(dict.fromkeys(written))
+    return analysed(replace(kernel, body=body, tiles=tiles, value_count=builder.value_count))
 
 
 def _gang_within_a_row(group: tuple[int, int, int]) -> int:
@@ -166,6 +160,9 @@ class _Lowering:
         self.builder = Builder()
         self._math = Arithmetic(self.builder.compute)
         self._addressing = Addressing(self.builder, index, self.offset, checked=checked)
+        self.tiles = TileLowering(
+            self.builder, self._addressing, index, self._expression, self._memory
+        )
         self._checked, self._index, self._group = checked, index, group
         self._scope: dict[str, Typed] = {}  # the visible variables, oldest first
         self._block_depth = self._loop_depth = 0
@@ -173,13 +170,15 @@ class _Lowering:
         all_nodes = list(nodes(entry))
         self._assigned = {node.name for node in all_nodes if isinstance(node, n.Assign)}
         has_simd = any(isinstance(x, n.Apply) and x.op.name.startswith("SIMD_") for x in all_nodes)
+        has_tiles = any(isinstance(x, (n.TileFill, *tile_nodes.DECLARING)) for x in all_nodes)
         self.cooperative = (
             has_simd
+            or has_tiles
             or any(b.kind is MemoryKind.SHARED for b in buffers)
             or any(isinstance(node, n.Barrier) for node in all_nodes)
         )
         self.lockstep = d.SIMD_WIDTH
-        if self.cooperative and not has_simd:  # a SIMD operation needs all 32 lanes in one gang
+        if self.cooperative and not (has_simd or has_tiles):  # those need all 32 lanes in a gang
             self.lockstep = _gang_within_a_row(group)
         # By the name of a local array and then by index, the variables that stand for its elements.
         self.registers = {
@@ -234,7 +233,10 @@ class _Lowering:
             case n.Assign(name, value):
                 variable, dtype = self._lookup(name)
                 assert isinstance(variable, d.Value)
-                add(d.Set(variable, self._converted(value, dtype)))
+                operand = self._converted(value, dtype)
+                if isinstance(variable, d.Tile):
+                    operand = self.builder.filled(operand, dtype, variable.shape)
+                add(d.Set(variable, operand))
             case n.Store(buffer, indices, value):
                 self._store(buffer, indices, (value,))
             case n.StoreVector(buffer, indices, values):
@@ -270,6 +272,10 @@ class _Lowering:
                 add(d.Jump(keyword))
             case n.Barrier():
                 add(d.Sync())
+            case _ if isinstance(statement, tile_nodes.STATEMENTS):
+                tile = self.tiles.statement(statement)
+                if tile and isinstance(statement, tile_nodes.DECLARING):
+                    self._declare(statement.name, tile, statement.known_as)
             case _:
                 raise AssertionError(f"lowering has no rule for {type(statement).__name__}")
 
@@ -279,8 +285,11 @@ class _Lowering:
         if name in self._scope:
             raise ProgramError(f"variable {name!r} is declared twice; use Assign to change it")
         if name in self._assigned or unwritten:
-            operand: d.Operand = self.builder.value(value.operand.dtype, mutable=True)
-            assert isinstance(operand, d.Value)
+            operand: d.Operand
+            if shape := shape_of(value.operand):
+                operand = self.builder.tile(value.dtype, shape, mutable=True)
+            else:
+                operand = self.builder.value(value.operand.dtype, mutable=True)
             self.builder.add(d.Declare(operand, value.operand, unwritten))
         else:
             operand = self.builder.snapshot(value.operand)
@@ -414,7 +423,13 @@ class _Lowering:
         values: list[Typed] = []
         for node, count in reversed(order):
             first = len(values) - count
-            values[first:] = [self._node(node, values[first:])]
+            value = self._node(node, values[first:])
+            if self.builder.has_tiles:
+                # Simplifying may have lost the shape, and a carrier does not give the element type.
+                shapes = (shape_of(x.operand) for x in (value, *values[first:]))
+                if shape := broadcast(shapes):
+                    value = Typed(self.builder.filled(*value, shape), value.dtype)
+            values[first:] = [value]
         return values
 
     def _node(self, expression: n.Expr, parts: list[Typed]) -> Typed:
@@ -452,6 +467,8 @@ class _Lowering:
                         f"bitcast needs two numeric types of one size, not {source} and {dtype}"
                     )
                 return Typed(self._math.bitcast(operand, source, dtype), dtype)
+            case n.TileFill(shape):
+                return Typed(self.builder.filled(*parts[0], checked_shape(shape)), parts[0].dtype)
             case _:
                 assert_never(expression)
 
@@ -482,7 +499,7 @@ def _parts(expression: n.Expr) -> tuple[n.Expr, ...]:
     match expression:
         case n.Apply(_, parts) | n.Load(_, parts):
             return parts
-        case n.Cast(_, value) | n.Bitcast(_, value):
+        case n.Cast(_, value) | n.Bitcast(_, value) | n.TileFill(_, value):
             return (value,)
         case n.Const() | n.Var() | n.Id() | n.Length() | n.Extent():
             return ()

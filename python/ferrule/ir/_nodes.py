@@ -218,7 +218,7 @@ class Var:
     """The current value of a variable.
 
     Attributes:
-        name: The name that a `Let`, `For`, `LoadVector` or `Atomic` declared.
+        name: The name that a statement, such as `Let` or `For`, declared.
     """
 
     name: str
@@ -320,7 +320,24 @@ class Bitcast:
     value: Expr
 
 
-Expr: TypeAlias = Const | Var | Id | Length | Extent | Load | Apply | Cast | Bitcast
+@frozen
+class TileFill:
+    """A tile, made by broadcasting a value.
+
+    A tile is a two-dimensional value that the whole workgroup holds. A variable may be one, and
+    `Apply`, `Cast` and `Bitcast` work on each element, and broadcast scalars and sides of 1. Every
+    thread must reach an operation on tiles, and its scalars must be the same in all of them.
+
+    Attributes:
+        shape: (rows, columns). Each is 1, or a multiple of 16 up to 256.
+        value: A scalar, or a tile that broadcasts to `shape`.
+    """
+
+    shape: tuple[int, ...]
+    value: Expr
+
+
+Expr: TypeAlias = Const | Var | Id | Length | Extent | Load | Apply | Cast | Bitcast | TileFill
 
 
 @frozen
@@ -424,7 +441,8 @@ class Assign(Stmt):
 
     Attributes:
         name: The name of a visible variable.
-        value: The new value. It is converted to the variable's type, as by `Cast`.
+        value: The new value. It is converted to the variable's type, as by `Cast`, and is broadcast
+            if the variable is a tile.
     """
 
     name: str

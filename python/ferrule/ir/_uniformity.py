@@ -1,8 +1,8 @@
 """Uniformity analysis: which values are the same in all threads, or count up with the lane.
 
-Validation uses the result to refuse a barrier or a SIMD operation that only some threads reach. The
-CPU emitter uses it to keep a uniform value in a scalar, and to make a contiguous access one vector
-load or store.
+Validation uses the result to refuse a barrier, or a SIMD or tile operation, that only some threads
+reach. The CPU emitter uses it to keep a uniform value in a scalar, and to make a contiguous access
+one vector load or store.
 
 A value's uniformity follows from its operands', starting at the thread ids. A variable also becomes
 varying if it is assigned under divergent control flow, and a loop becomes divergent if only some
@@ -13,15 +13,60 @@ best case and repeats until nothing changes.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 from ferrule._dtypes import is_integer
+from ferrule.errors import ProgramError
 from ferrule.ir import _descriptor as d
 from ferrule.ir._descriptor import SIMD_WIDTH, Uniformity
-from ferrule.ir._nodes import Const
+from ferrule.ir._nodes import Const, error_at
 
 _CONSECUTIVE = (Uniformity.ALIGNED, Uniformity.CONTIGUOUS)
+
+
+def analysed(kernel: d.KernelDescriptor) -> d.KernelDescriptor:
+    """`kernel` with the analysis's results. Raises `ProgramError` for a divergent collective."""
+    group = kernel.workgroup_size if kernel.cooperative else None
+    analysis = _Analysis((*kernel.prologue, *kernel.body), group, kernel.lockstep)
+    if analysis.divergent:
+        raise _divergence_error(kernel, analysis.divergent)
+    if analysis.varying:
+        raise error_at(
+            kernel.locations[analysis.varying],
+            "a number that is used with a tile must be the same in every thread of the workgroup, "
+            "but this one may differ; compute it from fr.group_id, or use fr.tile_index",
+        )
+    return replace(
+        kernel,
+        uniformities=analysis.uniformities,
+        partial_sets=frozenset(analysis.partial_sets),
+        loop_uniformities=analysis.loop_uniformities,
+        divergent_loops=frozenset(analysis.divergent_loops),
+    )
+
+
+def _divergence_error(kernel: d.KernelDescriptor, step: d.Step) -> ProgramError:
+    if isinstance(step, d.Sync):
+        what, who = "a barrier", "the workgroup"
+    elif _is_on_tiles(step):
+        what, who = "a tile operation", "the workgroup"
+    else:
+        what, who = "a SIMD operation", "a SIMD group"
+    return error_at(
+        kernel.locations[step],
+        f"{what} must be reached by every thread of {who}, but here some may skip it; "
+        "move it out of the branch or loop, and do not return before it",
+    )
+
+
+def _is_on_tiles(step: d.Step) -> bool:
+    """Before fusion, elementwise work on tiles is in the steps that scalars use too."""
+    if isinstance(step, d.Compute):
+        return isinstance(step.result, d.Tile)
+    if isinstance(step, d.Declare | d.Set):
+        return isinstance(step.variable, d.Tile)
+    return isinstance(step, d.TileStep)
 
 
 def _combined(uniformities: Iterable[Uniformity]) -> Uniformity:
@@ -43,7 +88,7 @@ class _Control:
     loop: d.Repeat | d.Forever | None = None  # None for a branch
 
 
-class UniformityAnalysis:
+class _Analysis:
     """Constructing one runs the analysis. `KernelDescriptor` describes the results."""
 
     def __init__(self, block: d.Block, group: tuple[int, int, int] | None, lockstep: int) -> None:
@@ -52,7 +97,8 @@ class UniformityAnalysis:
         self.loop_uniformities: dict[d.Forever, Uniformity] = {}
         self.partial_sets: set[d.Set] = set()
         self.divergent_loops: set[d.Repeat | d.Forever] = set()
-        self.divergent: d.Step | None = None  # a barrier or SIMD step that some threads may skip
+        self.divergent: d.Step | None = None  # a collective step that some threads may skip
+        self.varying: d.Step | None = None  # a step on tiles whose scalars may differ by thread
         self._group, self._lockstep = group, lockstep
         self._exits: dict[d.Step, Uniformity] = {}  # by loop: its least uniform jump
         self._multiples_of_width: set[d.Value] = set()
@@ -69,12 +115,13 @@ class UniformityAnalysis:
 
     def _find_users(self, block: d.Block) -> None:
         for step in d.walk(block):
-            if isinstance(step, d.Compute | d.Declare | d.Set):
+            if isinstance(step, d.Compute | d.Declare | d.Set) and not _is_on_tiles(step):
                 for operand in d.inputs_of(step):
                     self._users.setdefault(operand, []).append(step)
 
     def _of(self, operand: d.Operand) -> Uniformity:
-        return Uniformity.GROUP if isinstance(operand, Const) else self.uniformities[operand]
+        is_shared = isinstance(operand, Const | d.Tile)
+        return Uniformity.GROUP if is_shared else self.uniformities[operand]  # type: ignore[index]
 
     def _is_multiple(self, operand: d.Operand) -> bool:
         """Whether an operand is known to be a multiple of SIMD_WIDTH."""
@@ -88,6 +135,11 @@ class UniformityAnalysis:
 
     def _block(self, block: d.Block) -> None:
         for step in block:
+            if _is_on_tiles(step):
+                self._require_convergence(step, Uniformity.GROUP)
+                if _combined(map(self._of, d.inputs_of(step))) is not Uniformity.GROUP:
+                    self.varying = self.varying or step
+                continue
             match step:
                 case d.Compute(result, op):
                     self.uniformities[result] = self._compute(step)
@@ -113,7 +165,7 @@ class UniformityAnalysis:
                     self._jump(keyword)
                 case d.Sync():
                     self._require_convergence(step, Uniformity.GROUP)
-                case d.Check() | d.Write() | d.Prefetch() | d.Print():
+                case d.Check() | d.Write() | d.Prefetch() | d.Print() | d.TileStep():
                     pass
                 case _:
                     assert_never(step)

@@ -19,10 +19,11 @@ from ferrule.ir import _nodes as n
 from ferrule.ir import _predicates as p
 from ferrule.ir._buffers import BYTES, Access, BufferDecl, LinearType, MemoryKind
 from ferrule.ir._codec import Choice, Integer, Kind, Many, Text
+from ferrule.ir._tiles import nodes as t
 
 CACHE_DIGEST_VERSION = "ferrule-cache-digest-v1"
 WIRE_MAGIC = b"ferrule\0"
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 
 def _member(enum: type[Enum]) -> Choice:
@@ -37,6 +38,7 @@ _ELEMENT = Choice(
 )
 
 _OP = _member(n.Op)
+_SHAPE = Many(_UNSIGNED, 2)
 
 EXPRESSION = Choice("an expression")
 _EXPRESSIONS = Many(EXPRESSION)
@@ -49,6 +51,8 @@ EXPRESSION.add(6, n.Load, buffer=_NAME, indices=_EXPRESSIONS)
 EXPRESSION.add(7, n.Apply, op=_OP, operands=_EXPRESSIONS)
 EXPRESSION.add(8, n.Cast, dtype=_DTYPE, value=EXPRESSION)
 EXPRESSION.add(9, n.Bitcast, dtype=_DTYPE, value=EXPRESSION)
+EXPRESSION.add(10, n.TileFill, shape=_SHAPE, value=EXPRESSION)
+_OPTIONAL = EXPRESSION.or_none()
 
 STATEMENT = Choice("a statement", nests=True)
 _BLOCK = Many(STATEMENT)
@@ -82,23 +86,52 @@ STATEMENT.add(48, n.DeclareStrides, buffer=_NAME, axes=_UNSIGNED, contiguous_row
 STATEMENT.add(49, n.DeclareVariable, name=_NAME, dtype=_DTYPE)
 STATEMENT.add(50, n.Assert, condition=EXPRESSION, message=Text())
 STATEMENT.add(51, n.Print, format=Text(), values=_EXPRESSIONS)
+STATEMENT.add(52, t.TileIndex, name=_NAME, shape=_SHAPE, axis=_UNSIGNED)
+STATEMENT.add(
+    53,
+    t.TileLoad,
+    name=_NAME,
+    buffer=_NAME,
+    indices=_EXPRESSIONS,
+    shape=_SHAPE,
+    fill=EXPRESSION,
+    rows=_OPTIONAL,
+)
+STATEMENT.add(
+    54,
+    t.TileDequantize,
+    name=_NAME,
+    buffer=_NAME,
+    scales=_NAME,
+    indices=_EXPRESSIONS,
+    shape=_SHAPE,
+    dtype=_DTYPE,
+    rows=_OPTIONAL,
+)
+STATEMENT.add(55, t.TileStore, buffer=_NAME, indices=_EXPRESSIONS, value=EXPRESSION, rows=_OPTIONAL)
+STATEMENT.add(56, t.TileDot, name=_NAME, a=EXPRESSION, b=EXPRESSION, sums=_OPTIONAL)
+STATEMENT.add(57, t.TileTranspose, name=_NAME, value=EXPRESSION)
+STATEMENT.add(58, t.TileReduce, name=_NAME, op=_OP, value=EXPRESSION)
+STATEMENT.add(59, t.DeclareStages, count=_UNSIGNED)
 
 # The tags that version 2 added.
 STATEMENT.versions |= dict.fromkeys(range(47, 52), 2)
 _OP.versions |= dict.fromkeys(range(40, 43), 2)
+# The tags that version 3 added.
+EXPRESSION.versions[10] = 3
+STATEMENT.versions |= dict.fromkeys(range(52, 60), 3)
 
 _PREDICATE = Choice("a shape predicate such as ir.AtLeast(1)", nests=True)
-PREDICATE_OR_NONE = Choice(f"None or {_PREDICATE.what}", {0: None}, nests=True)
-for _choice in _PREDICATE, PREDICATE_OR_NONE:
-    _choice.add(1, p.AtLeast, count=_UNSIGNED)
-    _choice.add(2, p.AtMost, count=_UNSIGNED)
-    _choice.add(3, p.Exactly, count=_UNSIGNED)
-    _choice.add(4, p.MultipleOf, divisor=_UNSIGNED)
-    _choice.add(5, p.ModEquals, divisor=_UNSIGNED, remainder=_UNSIGNED)
-    _choice.add(6, p.AffineRange, scale=_SIGNED, offset=_SIGNED, low=_SIGNED, high=_SIGNED)
-    _choice.add(7, p.And, left=_PREDICATE, right=_PREDICATE)
-    _choice.add(8, p.Or, left=_PREDICATE, right=_PREDICATE)
-    _choice.add(9, p.Not, operand=_PREDICATE)
+PREDICATE_OR_NONE = _PREDICATE.or_none()
+_PREDICATE.add(1, p.AtLeast, count=_UNSIGNED)
+_PREDICATE.add(2, p.AtMost, count=_UNSIGNED)
+_PREDICATE.add(3, p.Exactly, count=_UNSIGNED)
+_PREDICATE.add(4, p.MultipleOf, divisor=_UNSIGNED)
+_PREDICATE.add(5, p.ModEquals, divisor=_UNSIGNED, remainder=_UNSIGNED)
+_PREDICATE.add(6, p.AffineRange, scale=_SIGNED, offset=_SIGNED, low=_SIGNED, high=_SIGNED)
+_PREDICATE.add(7, p.And, left=_PREDICATE, right=_PREDICATE)
+_PREDICATE.add(8, p.Or, left=_PREDICATE, right=_PREDICATE)
+_PREDICATE.add(9, p.Not, operand=_PREDICATE)
 
 BUFFER = Choice("an ir.BufferDecl")
 BUFFER.add(

@@ -29,7 +29,7 @@ def hoist(
     """
     changing: set[d.Operand] = set()
     for step in d.walk(body):
-        if isinstance(step, d.Sync):
+        if isinstance(step, d.Sync | d.TileStep):
             # The test may send threads to different copies of the loop, and so of the barrier.
             return Hoisted([], [])
         changing.update([step.variable] if isinstance(step, d.Set) else d.results_of(step))

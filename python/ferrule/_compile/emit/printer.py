@@ -182,6 +182,10 @@ class ThreadPrinter(ScalarPrinter):
     def _before_loop(self, loop: d.Repeat) -> None:
         """Prints any pragma that the loop needs."""
 
+    def _tile_step(self, step: d.TileStep) -> None:
+        """Only a dialect whose toolchain has `tile_methods` meets such a step."""
+        raise NotImplementedError
+
     def _name(self, subject: d.Value | d.Check) -> str:
         return f"ok{subject.site}" if isinstance(subject, d.Check) else self.operand(subject)
 
@@ -228,6 +232,8 @@ class ThreadPrinter(ScalarPrinter):
                 self.out.line(f"{keyword};")
             case d.Sync():
                 self.out.line("fr_barrier();")
+            case d.TileStep():
+                self._tile_step(step)
             case _:
                 assert_never(step)
 

@@ -29,6 +29,18 @@ class Toolchain(ABC):
     def check_device(self) -> None:  # noqa: B027
         """Raises `UnavailableError` if the installed compiler is the wrong one for the device."""
 
+    def tile_methods(self) -> tuple[str, ...]:
+        """The names of the target's lowerings of tiles, best first, apart from the scalar one."""
+        return ()
+
+    def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
+        """What `emit` takes in place of a kernel with tiles, for one of `tile_methods`.
+
+        Its `arrays` include any shared memory that the tiles need. Raises `ProgramError`, with a
+        size and a line, if the tiles do not fit the device.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def emit(self, kernel: KernelDescriptor) -> str:
         """The whole text to compile for a generated kernel."""

@@ -114,6 +114,8 @@ class _Printer(ABC):
                 case d.Sync():
                     if self._plan.gangs > 1:  # a single gang is in lockstep already
                         self._barrier(number, scope)
+                case d.TileStep():
+                    raise AssertionError("the compiler has expanded every tile")
                 case _:
                     assert_never(step)
 

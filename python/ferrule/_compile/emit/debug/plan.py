@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, assert_never
 from ferrule._compile.emit.debug.tables import DebugArray, DebugInfo, DebugSite, Kind, Space
 from ferrule.ir import DeclareShape, Program, lower_for_emit
 from ferrule.ir import _descriptor as d
+from ferrule.ir._tiles.expansion import expand
 
 Subject: TypeAlias = d.Value | d.Check  # what a C variable holds
 Access: TypeAlias = d.Read | d.Write | d.Atomic
@@ -25,9 +26,8 @@ class Plan:
     def __init__(self, program: Program) -> None:
         # An unchecked program gets its bounds checks back, but not its other checks.
         self._is_checked = program.checked
-        self.kernel = lower_for_emit(
-            program if program.checked else dataclasses.replace(program, checked=True)
-        )
+        checked = program if program.checked else dataclasses.replace(program, checked=True)
+        self.kernel = expand(lower_for_emit(checked))
         steps = list(d.walk(self.kernel.body))
         accesses = [step for step in steps if isinstance(step, Access)]
         self._guards = {check for access in accesses for check in access.place.checks}
@@ -67,7 +67,7 @@ class Plan:
                 return d.inputs_of(step)
             case d.Compute() | d.Declare() | d.Set():
                 return ()
-            case d.Prefetch() | d.Forever() | d.Jump() | d.Sync():
+            case d.Prefetch() | d.Forever() | d.Jump() | d.Sync() | d.TileStep():
                 return ()
             case _:
                 assert_never(step)

@@ -188,6 +188,8 @@ class _Thread(ScalarPrinter):
                 out.line(f"{keyword};")
             case d.Sync():
                 out.line(f"FR_PAUSE({self._plan.pauses[step]});")
+            case d.TileStep():
+                raise AssertionError("the plan has expanded every tile")
             case _:
                 assert_never(step)
 
