@@ -78,10 +78,13 @@ def record_rows(dev, cb):
         for op in ops.add, ops.mul, ops.silu_mul, ops.gelu_mul:
             op(cb, x, x, out)
         ops.rms_norm(cb, x, x[0], out)
+        ops.layer_norm(cb, x, x[0], x[1], out, rows=fr.Param("rows"))
+        ops.silu_mul(cb, x, x, out, rows=fr.Param("rows"))
         ops.cast(cb, x, dev.empty(x.shape, fr.f16))
         ops.softmax(cb, x, out)
         ops.argmax(cb, x, dev.empty(2, fr.i32))
         ops.sample(cb, x, dev.empty(2, fr.i32), seed=1)
+        ops.sample(cb, x, dev.empty(2, fr.i32), seed=dev.empty(2, fr.u64), top_k=5, top_p=0.9)
 
 
 def record_attention(dev, cb):
@@ -93,6 +96,9 @@ def record_attention(dev, cb):
         ops.rope(cb, q, angles, angles, mixed, position)
         ops.kv_store(cb, k, v, keys, values, position)
         ops.rope_kv_store(cb, qkv, angles, angles, q, keys, values, position)
+        at, table = dev.empty(len(q), fr.i32), dev.empty((len(q), 1), fr.i32)
+        pages = keys[:, None], values[:, None]
+        ops.rope_kv_store(cb, qkv, angles, angles, q, *pages, at, page_table=table)
         for rows in 1, 70:
             ops.attention(cb, q[:rows], keys, values, mixed[:rows], position)
 

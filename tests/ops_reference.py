@@ -136,3 +136,19 @@ def llama_logits(c, weight, ids):
         x = x + (activate(gate, "silu") * up) @ weight(f"{layer}.mlp.down_proj").T
     head = weight("model.embed_tokens" if c.tied else "lm_head")
     return rms_norm(x, weight("model.norm"), c.eps) @ head.T
+
+
+def layer_norm(x, eps):
+    return rms_norm(x - x.mean(-1, keepdims=True), 1.0, eps)
+
+
+def kept_tokens(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """A mask of the tokens of one row that the filters of `sample` keep, found by a full sort."""
+    order = np.argsort(-logits, kind="stable")
+    scores = logits[order] / temperature
+    kept = scores >= scores[min(top_k or len(scores), len(scores)) - 1]
+    shares = softmax(np.where(kept, scores, -np.inf))
+    kept &= (np.cumsum(shares) - shares < top_p) | (top_p == 1)
+    kept &= shares >= min_p * shares[0]
+    kept[0] = True
+    return kept[np.argsort(order)]

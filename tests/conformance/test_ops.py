@@ -54,6 +54,31 @@ def test_rms_norm_and_softmax(dev, shape):
     assert_close(result(dev, lambda cb, out: ops.softmax(cb, x, out), shape), ref.softmax(exact(x)))
 
 
+@pytest.mark.parametrize(("width", "format"), [(1, "f32"), (37, "f32"), (1031, "bf16")])
+def test_layer_norm(dev, width, format):
+    x, (weight, bias) = normal(dev, (3, width), format), normal(dev, (2, width))
+    normed = ref.layer_norm(exact(x), 1e-5)
+    got = result(dev, lambda cb, out: ops.layer_norm(cb, x, weight, bias, out), x.shape)
+    assert_close(got, normed * exact(weight) + exact(bias))
+    if width == 37:
+        got = result(dev, lambda cb, out: ops.layer_norm(cb, x, weight, None, out), x.shape)
+        assert_close(got, normed * exact(weight))
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-5])
+def test_layer_norm_of_extreme_rows(dev, eps):
+    width = 301 if ref.is_slow(dev) else 300_007
+    noise, first = exact(normal(dev, (width,))), np.arange(width) == 0
+    rows = [1e6 + noise, 2.0**24 + 2 * first, noise + 1e4 * first, np.sort(noise) + 9]
+    rows += [1e30 * noise, 3e38 * np.sign(noise), 1e37 + 1e31 * noise, 1e-25 * (noise + 100)]
+    for row in rows + ([np.full(width, 3e38)] if eps else []):
+        x = dev.tensor(
+            np.float32(row if abs(row).max() < 1e20 and row.std() > 1e-20 else row[:301])
+        )
+        got = result(dev, lambda cb, out, x=x: ops.layer_norm(cb, x, None, None, out, eps), x.shape)
+        assert_close(got, ref.layer_norm(exact(x), eps), tolerance=1e-6)
+
+
 def test_softmax_of_large_and_masked_scores(dev):
     x = dev.tensor(np.array([1000, 1000, -np.inf]))
     assert result(dev, lambda cb, out: ops.softmax(cb, x, out), (3,)).tolist() == [0.5, 0.5, 0]

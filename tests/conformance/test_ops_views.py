@@ -93,6 +93,11 @@ def rms_norm(cb, v):
     ops.rms_norm(cb, a, b, v.output(ref.rms_norm(x, weight, 0.5)), 0.5)
 
 
+def layer_norm(cb, v):
+    (a, x), (b, weight), (c, bias) = v.input(2, 3, 37), v.input(37), v.input(37)
+    ops.layer_norm(cb, a, b, c, v.output(ref.layer_norm(x, 0.5) * weight + bias), 0.5)
+
+
 def softmax(cb, v):
     a, x = v.input(2, 3, 37)
     ops.softmax(cb, a, v.output(ref.softmax(x)))
@@ -166,10 +171,11 @@ def argmax(cb, v):
 
 
 def sample(cb, v):
-    (a, _), want = v.input(4, 37), v.dev.zeros(4, fr.i32)
+    (a, _), (top_p, _) = v.input(4, 37), v.input(4, low=0.3, high=0.9)
+    want = v.dev.zeros(4, fr.i32)
     with v.dev.command_buffer() as first:
-        ops.sample(first, a.contiguous(), want, seed=3)
-    ops.sample(cb, a, v.output(want.numpy(), fr.i32), seed=3)
+        ops.sample(first, a.contiguous(), want, seed=3, top_p=top_p.contiguous())
+    ops.sample(cb, a, v.output(want.numpy(), fr.i32), seed=3, top_p=top_p)
 
 
 @pytest.mark.slow

@@ -79,6 +79,8 @@ def rows_of(dev, width):
     x[2].write(x[2].numpy() * 1e30)  # its squares overflow, so the row is summed again
     got = result(dev, lambda cb, out: ops.rms_norm(cb, x, weight, out), x.shape)
     assert_close(got, reference.rms_norm(exact(x), exact(weight), 1e-5))
+    got = result(dev, lambda cb, out: ops.layer_norm(cb, x, None, weight, out), x.shape)
+    assert_close(got, reference.layer_norm(exact(x), 1e-5) + exact(weight))
 
 
 def rows(dev):
@@ -106,6 +108,23 @@ def elementwise(dev):
     assert_close(exact(a), x * y)
 
 
+def row_limits(dev):
+    x, outs = normal(dev, (2, 2, 2, 37)), dev.zeros((4, 2, 2, 2, 37)).permute(0, 3, 2, 1, 4)
+    cb, rows, values = dev.command_buffer(), fr.Param("rows"), exact(x)
+    ops.add(cb, x, x, outs[0], rows=rows)
+    ops.cast(cb, x, outs[1], rows=rows)
+    ops.silu_mul(cb, x, x, outs[2], rows=rows)
+    ops.softmax(cb, x, outs[3], rows=rows)
+    cb.capture().replay(rows=4).wait()
+    gated = reference.activate(values, "silu") * values
+    assert_close(
+        exact(outs),
+        np.multiply(
+            [2 * values, values, gated, reference.softmax(values)], np.reshape([1, 0], (2, 1, 1, 1))
+        ),
+    )
+
+
 def sampling(dev):
     for width in 5, 40_000:
         logits, tokens = normal(dev, (2, width)), dev.zeros(4, fr.i32)
@@ -113,6 +132,9 @@ def sampling(dev):
         with dev.command_buffer() as cb:
             ops.argmax(cb, logits, tokens)
             ops.sample(cb, peaked, tokens, 2, seed=1)
+        assert tokens.numpy().tolist() == 2 * exact(logits).argmax(-1).tolist()
+        with dev.command_buffer() as cb:
+            ops.sample(cb, logits, tokens, seed=1, top_k=3000, top_p=0.9, min_p=1.0)
         assert tokens.numpy().tolist() == 2 * exact(logits).argmax(-1).tolist()
 
 
@@ -132,6 +154,17 @@ def positions(dev):
         ops.kv_store(cb, k, v, keys, values, 5)
     assert_close(exact(keys)[0, 2:7], np.concatenate([turned[:, 2], exact(k)[:, 0]]))
     assert_close(exact(values)[0, 2:7], np.concatenate([exact(qkv)[:, 3], exact(v)[:, 0]]))
+
+    at, table = dev.tensor(np.int32([2, 3, 4])), dev.tensor(np.int32([[2, 0]] * 3))
+    assert_close(
+        result(dev, lambda cb, out: ops.rope(cb, qkv, cos, sin, out, at), qkv.shape), turned
+    )
+    pages, q = dev.zeros((4, 1, 3, 3, 70)), dev.empty((3, 2, 70))
+    with dev.command_buffer() as cb:
+        ops.rope_kv_store(cb, qkv, cos, sin, q, *pages[:2], at, page_table=table)
+        ops.kv_store(cb, qkv[:, :1], qkv[:, 1:2], *pages[2:], at, page_table=table)
+    stored = exact(pages)[:, 0, [2, 0, 0], [2, 0, 1]]
+    assert_close(stored, np.stack([turned[:, 2], *(exact(qkv)[:, head] for head in (3, 0, 1))]))
 
 
 def attend(dev, rows, dim, capacity, position, format):
@@ -212,7 +245,7 @@ def test_every_portable_kernel(monkeypatch, subtests):
     monkeypatch.setattr(Compiler, "describe", spy)
     monkeypatch.setenv("FERRULE_TUNED", "0")
     families = products, integer_products, rows, elementwise, sampling, positions, attention
-    families += views, copies
+    families += views, copies, row_limits
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
         with fr.Device("cpu", debug=True) as dev:

@@ -30,7 +30,7 @@ from ferrule.ops._attention import attention
 from ferrule.ops._elementwise import add, cast, gelu_mul, mul, silu_mul
 from ferrule.ops._matmul import gated_matmul, gemm_i8_dequant, matmul
 from ferrule.ops._positions import kv_store, rope, rope_kv_store
-from ferrule.ops._rows import embedding, rms_norm, softmax
+from ferrule.ops._rows import embedding, layer_norm, rms_norm, softmax
 from ferrule.ops._sampling import argmax, sample
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "gelu_mul",
     "gemm_i8_dequant",
     "kv_store",
+    "layer_norm",
     "matmul",
     "mul",
     "rms_norm",

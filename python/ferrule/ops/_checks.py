@@ -132,16 +132,19 @@ class Checker:
             raise self.error(f"{name} is {value}; it must be {rule}")
         self.bounds.append((scalar, name, least, most))
 
-    def number(self, name: str, scalar: Scalar, least: float = LOWEST) -> None:
+    def number(
+        self, name: str, scalar: Scalar, least: float = LOWEST, most: float = -LOWEST
+    ) -> None:
         value: Any = value_of(scalar)
         if isinstance(value, Param):
             return
         if not isinstance(value, numbers.Real):
             raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
-        if not least <= _exactly(value) <= -LOWEST:
+        if not least <= _exactly(value) <= most:
             bound = f" of at least {least}" if least > LOWEST else ""
+            bound = f" from {least} to {most}" if most < -LOWEST else bound
             raise self.error(f"{name} is {value}; it must be a finite f32{bound}")
-        self.bounds.append((scalar, name, least, -LOWEST))
+        self.bounds.append((scalar, name, least, float(most)))
 
 
 def _exactly(value: Any) -> Any:

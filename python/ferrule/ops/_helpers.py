@@ -13,7 +13,7 @@ PRECISIONS = ("exact", "fast")
 # The lowest finite f32 starts a running maximum; -inf would make `maximum - maximum` NaN.
 LOWEST = -(2.0**128 - 2.0**104)
 RUN = 32  # a long sum adds this many terms with no compensation, and then calls `carry`
-_LEAST_MEAN_SQUARE = 2.0**-100  # in a smaller mean, squares that underflowed may matter
+LEAST_MEAN_SQUARE = 2.0**-100  # in a smaller mean, squares that underflowed may matter
 
 
 @func
@@ -43,7 +43,7 @@ def inverse_rms(squares: f32, x: Any, start: Any, width: Any, eps: f32) -> Any:
     If the squares overflowed or underflowed, the row is summed again, scaled by a power of two.
     """
     mean, factor = squares / width + eps, 1.0
-    if mean == math.inf or mean < _LEAST_MEAN_SQUARE:
+    if mean == math.inf or mean < LEAST_MEAN_SQUARE:
         factor = 2.0**-80 if mean > 1.0 else 2.0**80
         total, part = 0.0, 0.0
         for i in range(width):

@@ -1,30 +1,34 @@
-"""Rotary position embedding (RoPE), and stores to the KV cache.
+"""Rotary position embedding (RoPE), and stores to a dense or a paged KV cache."""
 
-In each kernel, one SIMD group takes one head of one row. The kernels keep their bounds checks,
-because a position that is a Param cannot be checked when the op is recorded.
-"""
-
-from typing import Any, Literal
+from typing import NamedTuple
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
-from ferrule._lang import intrinsics as fr
-from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import func, op_kernel
+from ferrule._lang.kernel import Kernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._checks import Checker, Shape
+from ferrule.ops import _position_kernels as kernels
+from ferrule.ops._checks import Checker
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._operands import Scalar
 from ferrule.ops._plans import Plan, planned
+from ferrule.ops._row_limit import RowLimit, row_limit
 
 CACHE_AXES = "kv_heads, capacity, head_dim"
+PAGED_CACHE_AXES = "kv_heads, pages, page_size, head_dim"
 HEAD_AXES = "rows, heads, head_dim"
 
 
 def rope(
-    cb: CommandBuffer, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: int | Param = 0
+    cb: CommandBuffer,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    out: Tensor,
+    position: int | Param | Tensor = 0,
+    *,
+    rows: int | Param | None = None,
 ) -> None:
-    """Rotary position embedding: rotates row `r` of `x` by the angles of `position + r`.
+    """Rotary position embedding: rotates each row of `x` by the angles of its position.
 
     Element `i` of a head is paired with element `i + head_dim / 2`, as in transformers' Llama.
 
@@ -33,24 +37,15 @@ def rope(
         x: Floats of shape (rows, heads, head_dim). `head_dim` is even.
         cos, sin: f32 tensors of shape (positions, head_dim / 2).
         out: Floats with the shape of `x`. It may not overlap an input.
-        position: The position of the first row, from 0 to `positions - rows`.
+        position: Row `r` has the position `position + r`, which must be less than `positions`. Or
+            an i32 tensor of shape (rows,), with each row's position.
+        rows: Limits the op to its first rows.
 
     Raises:
-        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
-            is out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, or a number is out of range. If a `Param` or a
+            tensor's element is out of range, the submission fails with `KernelError`.
     """
-    _record_rope(cb, x, cos, sin, out, position)
-
-
-@planned("rope")
-def _record_rope(
-    plan: Plan, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, position: Scalar
-) -> None:
-    check = plan.check
-    rows, heads, dim = check.input("x", x, HEAD_AXES)
-    _check_angles(check, cos, sin, position, rows, dim)
-    check.output("out", out, x.shape)
-    plan.launch(GroupDispatch(_rope, [x, cos, sin, out, position], (rows, heads)))
+    _record_rope(cb, x, cos, sin, out, position, rows)
 
 
 def kv_store(
@@ -59,34 +54,34 @@ def kv_store(
     v: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    position: int | Param = 0,
+    position: int | Param | Tensor = 0,
+    *,
+    page_table: Tensor | None = None,
+    sequence: Tensor | None = None,
+    rows: int | Param | None = None,
 ) -> None:
     """Stores keys and values in a KV cache: `k_cache[:, position + r] = k[r]`, and so for `v`.
 
     Args:
         cb: The command buffer to record into.
         k, v: Floats, each of shape (rows, kv_heads, head_dim).
-        k_cache, v_cache: Floats, each of shape (kv_heads, capacity, head_dim). They may not overlap
-            each other or an input.
-        position: The position of the first row, from 0 to `capacity - rows`.
+        k_cache, v_cache: Floats, each of shape (kv_heads, capacity, head_dim), or with a
+            `page_table` (kv_heads, pages, page_size, head_dim). They may not overlap each other or
+            an input.
+        position: Row `r` has the position `position + r`, which must lie in the cache. Or an i32
+            tensor of shape (rows,), with each row's position. No two rows may go to one place.
+        page_table: i32 page numbers, of shape (sequences, pages_per_sequence). Position `p` of
+            sequence `s` lies in the page `page_table[s, p // page_size]`, at `p % page_size`.
+        sequence: With a `page_table`, an i32 tensor of shape (rows,), with each row's sequence. By
+            default row `r` is sequence `r`.
+        rows: Limits the op to its first rows.
 
     Raises:
-        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
-            is out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, or a number is out of range. If a `Param`, or a
+            position, sequence or page in a tensor, is out of range, the submission fails with
+            `KernelError`.
     """
-    _record_kv_store(cb, k, v, k_cache, v_cache, position)
-
-
-@planned("kv_store")
-def _record_kv_store(
-    plan: Plan, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, position: Scalar
-) -> None:
-    check = plan.check
-    rows, kv_heads, dim = check.input("k", k, "rows, kv_heads, head_dim")
-    check.input("v", v, k.shape)
-    _, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
-    check.input("k_cache", k_cache, (kv_heads, capacity, dim))
-    plan.launch(GroupDispatch(_kv_store, [k, v, k_cache, v_cache, position], (rows, kv_heads)))
+    _record_kv_store(cb, k, v, k_cache, v_cache, position, page_table, sequence, rows)
 
 
 def rope_kv_store(
@@ -97,7 +92,11 @@ def rope_kv_store(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    position: int | Param = 0,
+    position: int | Param | Tensor = 0,
+    *,
+    page_table: Tensor | None = None,
+    sequence: Tensor | None = None,
+    rows: int | Param | None = None,
 ) -> None:
     """`rope` and `kv_store` in one dispatch, on the result of a joint QKV projection.
 
@@ -109,15 +108,75 @@ def rope_kv_store(
             then the values. `head_dim` is even.
         cos, sin: f32 tensors of shape (positions, head_dim / 2).
         q: Floats of shape (rows, heads, head_dim).
-        k_cache, v_cache: Floats, each of shape (kv_heads, capacity, head_dim). None of the three
-            outputs may overlap another or an input.
-        position: The position of the first row, from 0 to `min(positions, capacity) - rows`.
+        k_cache, v_cache: As for `kv_store`. None of the three outputs may overlap another or an
+            input.
+        position: As for `kv_store`. Each row's position must also be less than `positions`.
+        page_table, sequence: As for `kv_store`.
+        rows: Limits the op to its first rows.
 
     Raises:
-        BindError: A tensor breaks these rules, or `position` is out of range. If a `Param` position
-            is out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, or a number is out of range. If a `Param`, or a
+            position, sequence or page in a tensor, is out of range, the submission fails with
+            `KernelError`.
     """
-    _record_rope_kv_store(cb, qkv, cos, sin, q, k_cache, v_cache, position)
+    _record_rope_kv_store(
+        cb, qkv, cos, sin, q, k_cache, v_cache, position, page_table, sequence, rows
+    )
+
+
+class _Places(NamedTuple):
+    """The checked arguments that say where each row belongs."""
+
+    position: Scalar | Tensor
+    page_table: Tensor | None
+    sequence: Tensor | None
+    limit: RowLimit
+
+    def check_within(self, check: Checker, of: str, length: int) -> None:
+        if not isinstance(self.position, Tensor):
+            check.span("position", self.position, self.limit.certain, of, length)
+
+
+@planned("rope")
+def _record_rope(
+    plan: Plan,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    out: Tensor,
+    position: Scalar | Tensor,
+    rows: Scalar | None,
+) -> None:
+    check = plan.check
+    count, heads, dim = check.input("x", x, HEAD_AXES)
+    limit = row_limit(plan, rows, count)
+    _check_angles(check, cos, sin, _check_places(check, position, None, None, limit), dim)
+    check.output("out", out, x.shape)
+    kernel = limit.applied_to(kernels.rope_batch if isinstance(position, Tensor) else kernels.rope)
+    plan.launch(GroupDispatch(kernel, [x, cos, sin, out, position, limit.rows], (count, heads)))
+
+
+@planned("kv_store")
+def _record_kv_store(
+    plan: Plan,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    position: Scalar | Tensor,
+    page_table: Tensor | None,
+    sequence: Tensor | None,
+    rows: Scalar | None,
+) -> None:
+    check = plan.check
+    count, kv_heads, dim = check.input("k", k, "rows, kv_heads, head_dim")
+    check.input("v", v, k.shape)
+    places = _check_places(check, position, page_table, sequence, row_limit(plan, rows, count))
+    _check_caches(check, k_cache, v_cache, places)
+    check.input("k_cache", k_cache, (kv_heads, *k_cache.shape[1:-1], dim))
+    _launch_store(
+        plan, (kernels.kv_store, kernels.kv_store_batch), [k, v], [k_cache, v_cache], places
+    )
 
 
 @planned("rope_kv_store")
@@ -129,100 +188,83 @@ def _record_rope_kv_store(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    position: Scalar,
+    position: Scalar | Tensor,
+    page_table: Tensor | None,
+    sequence: Tensor | None,
+    rows: Scalar | None,
 ) -> None:
     check = plan.check
-    rows, all_heads, dim = check.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
-    _check_angles(check, cos, sin, position, rows, dim)
-    kv_heads, capacity, _ = _check_caches(check, k_cache, v_cache, position, rows)
-    check.input("k_cache", k_cache, (kv_heads, capacity, dim))
+    count, all_heads, dim = check.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
+    places = _check_places(check, position, page_table, sequence, row_limit(plan, rows, count))
+    _check_angles(check, cos, sin, places, dim)
+    _check_caches(check, k_cache, v_cache, places)
+    kv_heads, *_ = check.input("k_cache", k_cache, (*k_cache.shape[:-1], dim))
     if all_heads < 2 * kv_heads:
         raise check.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
-    check.output("q", q, (rows, all_heads - 2 * kv_heads, dim))
-    args = [qkv, cos, sin, q, k_cache, v_cache, position]
-    plan.launch(GroupDispatch(_rope_kv_store, args, (rows, all_heads)))
+    check.output("q", q, (count, all_heads - 2 * kv_heads, dim))
+    either = kernels.rope_kv_store, kernels.rope_kv_store_batch
+    _launch_store(plan, either, [qkv, cos, sin, q], [k_cache, v_cache], places)
 
 
-def _check_angles(
-    check: Checker, cos: Tensor, sin: Tensor, position: Scalar, rows: int, dim: int
-) -> None:
+def _check_places(
+    check: Checker,
+    position: Scalar | Tensor,
+    page_table: Tensor | None,
+    sequence: Tensor | None,
+    limit: RowLimit,
+) -> _Places:
+    if isinstance(position, Tensor):
+        check.input("position", position, (limit.count,), [i32])
+    if page_table is not None:
+        sequences, _ = check.input("page_table", page_table, "sequences, pages_per_sequence", [i32])
+        if sequence is not None:
+            check.input("sequence", sequence, (limit.count,), [i32])
+        elif sequences < limit.certain:
+            raise check.error(
+                f"page_table has {sequences} sequences for {limit.count} rows; "
+                "pass `sequence`, with each row's sequence"
+            )
+    elif sequence is not None:
+        raise check.error("sequence needs a page_table, since a dense cache holds one sequence")
+    return _Places(position, page_table, sequence, limit)
+
+
+def _check_angles(check: Checker, cos: Tensor, sin: Tensor, places: _Places, dim: int) -> None:
     if dim % 2:
         raise check.error(f"head_dim is {dim}; it must be even")
     positions, _ = check.input("cos", cos, "positions, head_dim / 2", [f32])
     check.input("cos", cos, (positions, dim // 2))
     check.input("sin", sin, cos.shape, [f32])
-    check.span("position", position, rows, "cos and sin", positions)
+    places.check_within(check, "cos and sin", positions)
 
 
-def _check_caches(
-    check: Checker, k_cache: Tensor, v_cache: Tensor, position: Scalar, rows: int
-) -> Shape:
-    shape = check.output("k_cache", k_cache, CACHE_AXES)
+def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, places: _Places) -> None:
+    table = places.page_table
+    shape = check.output("k_cache", k_cache, CACHE_AXES if table is None else PAGED_CACHE_AXES)
     check.output("v_cache", v_cache, shape)
-    check.span("position", position, rows, "the cache", shape[1])
-    return shape
+    if table is None:
+        places.check_within(check, "the cache", shape[1])
+    else:
+        places.check_within(check, "a row of page_table", table.shape[1] * shape[2])
 
 
-@func
-def _rotated(x: Any, cos: Any, sin: Any, position: Any, i: Any) -> Any:
-    """Elements `i` and `i + head_dim / 2` of this workgroup's head, after the rotation."""
-    row, head = fr.group_id(0), fr.group_id(1)
-    a, b = f32(x[row, head, i]), f32(x[row, head, i + cos.shape[1]])
-    c, s = cos[position + row, i], sin[position + row, i]
-    return a * c - b * s, b * c + a * s
-
-
-@op_kernel(workgroup_size=32)
-def _rope(
-    x: In[Any, Literal[3]],
-    cos: In[f32, Literal[2]],
-    sin: In[f32, Literal[2]],
-    out: Out[Any, Literal[3]],
-    position: i32,
+def _launch_store(
+    plan: Plan,
+    either: tuple[Kernel, Kernel],
+    tensors: list[Tensor],
+    caches: list[Tensor],
+    places: _Places,
 ) -> None:
-    row, head, half = fr.group_id(0), fr.group_id(1), cos.shape[1]
-    for i in range(fr.local_id(), half, 32):
-        out[row, head, i], out[row, head, i + half] = _rotated(x, cos, sin, position, i)
-
-
-@op_kernel(workgroup_size=32)
-def _kv_store(
-    k: In[Any, Literal[3]],
-    v: In[Any, Literal[3]],
-    k_cache: Out[Any, Literal[3]],
-    v_cache: Out[Any, Literal[3]],
-    position: i32,
-) -> None:
-    row, head = fr.group_id(0), fr.group_id(1)
-    for i in range(fr.local_id(), k.shape[2], 32):
-        k_cache[head, position + row, i] = k[row, head, i]
-        v_cache[head, position + row, i] = v[row, head, i]
-
-
-@op_kernel(workgroup_size=32)
-def _rope_kv_store(
-    qkv: In[Any, Literal[3]],
-    cos: In[f32, Literal[2]],
-    sin: In[f32, Literal[2]],
-    q: Out[Any, Literal[3]],
-    k_cache: Out[Any, Literal[3]],
-    v_cache: Out[Any, Literal[3]],
-    position: i32,
-) -> None:
-    row, head, half = fr.group_id(0), fr.group_id(1), cos.shape[1]
-    slot = position + row
-    # qkv has the Q heads, then the K heads, then the V heads. These are `head`'s index among the K
-    # heads and among the V heads, negative if `head` comes before them.
-    k_head = head - q.shape[1]
-    v_head = k_head - k_cache.shape[0]
-    fr.prefetch(cos, (slot, fr.local_id()))
-    fr.prefetch(sin, (slot, fr.local_id()))
-    for i in range(fr.local_id(), half, 32):
-        if v_head >= 0:
-            pair = qkv[row, head, i], qkv[row, head, i + half]
-            v_cache[v_head, slot, i], v_cache[v_head, slot, i + half] = pair
-        elif k_head >= 0:
-            pair = _rotated(qkv, cos, sin, position, i)
-            k_cache[k_head, slot, i], k_cache[k_head, slot, i + half] = pair
-        else:
-            q[row, head, i], q[row, head, i + half] = _rotated(qkv, cos, sin, position, i)
+    """`either` is the op's plain kernel and its batch kernel."""
+    (kernel, batch_kernel), (position, table, sequence, limit) = either, places
+    start, positions = (0, position) if isinstance(position, Tensor) else (position, None)
+    where: list[Scalar | Tensor | int] = [start]
+    if given := [t for t in (positions, table) if t is not None]:
+        absent = given[0][:0].reshape(0)
+        kernel = batch_kernel.specialize(paged=table is not None)
+        caches = [cache[:, None] for cache in caches] if table is None else caches
+        where.append(absent if positions is None else positions)
+        where.append(absent[None] if table is None else table)
+        where.append(absent if sequence is None else sequence)
+    args = [*tensors, *caches, *where, limit.rows]
+    plan.launch(GroupDispatch(limit.applied_to(kernel), args, tensors[0].shape[:2]))

@@ -1,4 +1,4 @@
-"""Embedding, RMS norm and softmax. In each kernel, one workgroup takes one row."""
+"""Embedding, the norms and softmax. In each kernel, one workgroup takes one row."""
 
 import math
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from ferrule._runtime.quant import QuantTensor
 from ferrule.ops._checks import IDS
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._helpers import (
+    LEAST_MEAN_SQUARE,
     LOWEST,
     RUN,
     assert_in_bounds,
@@ -48,8 +49,8 @@ def embedding(
         rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
-        BindError: A tensor breaks these rules, or `start` is out of range. If an id or a `Param`
-            start is out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, or a number is out of range. If an id or a `Param`
+            is out of range, the submission fails with `KernelError`.
     """
     _record_embedding(cb, ids, table, out, start, rows)
 
@@ -100,7 +101,8 @@ def rms_norm(
         rows: Limits the op to its first rows, counted over all axes but the last.
 
     Raises:
-        BindError: A tensor breaks these rules, or `eps` is negative or not finite.
+        BindError: A tensor breaks these rules, `eps` is negative or not finite, or `rows` is out of
+            range.
 
     Example:
         >>> x, weight, out = dev.tensor([3.0, -3.0]), dev.tensor([1.0, 2.0]), dev.empty(2)
@@ -132,6 +134,69 @@ def launch_rms_norm(
     kernel = limit.applied_to(_rms_norm.specialize(workgroup_size=_group_size(x, width)))
     with as_row_blocks(plan, x, out, limit) as (x, out):
         plan.launch(GroupDispatch(kernel, [x, x, weight, out, eps, limit.rows], limit.count))
+
+
+def layer_norm(
+    cb: CommandBuffer,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    eps: float | Param = 1e-5,
+    *,
+    rows: int | Param | None = None,
+) -> None:
+    """Normalises along the last axis: `out = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias`.
+
+    Args:
+        cb: The command buffer to record into.
+        x: Floats of shape (..., width).
+        weight, bias: Floats of shape (width,). Either may be None.
+        out: Floats with the shape of `x`. It may not overlap an input.
+        eps: Added to the variance, which is the mean squared deviation. It is at least 0.
+        rows: Limits the op to its first rows, counted over all axes but the last.
+
+    Raises:
+        BindError: A tensor breaks these rules, `eps` is negative or not finite, or `rows` is out of
+            range.
+
+    Example:
+        >>> x, bias, out = dev.tensor([7.0, 1.0]), dev.tensor([0.0, 10.0]), dev.empty(2)
+        >>> with dev.command_buffer() as cb:
+        ...     fr.ops.layer_norm(cb, x, None, bias, out)
+        >>> out.numpy().round(3).tolist()
+        [1.0, 9.0]
+    """
+    _record_layer_norm(cb, x, weight, bias, out, eps, rows)
+
+
+@planned("layer_norm")
+def _record_layer_norm(
+    plan: Plan,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    eps: Scalar,
+    rows: Scalar | None,
+) -> None:
+    check = plan.check
+    *leading, width = check.input("x", x, "..., width")
+    for name, vector in ("weight", weight), ("bias", bias):
+        if vector is not None:
+            check.input(name, vector, (width,))
+    check.output("out", out, x.shape)
+    check.number("eps", eps, least=0)
+    limit = row_limit(plan, rows, math.prod(leading))
+    if not width:
+        return plan.launch(*limit.checks())
+    kernel = _layer_norm.specialize(
+        scaled=weight is not None, shifted=bias is not None, workgroup_size=_group_size(x, width)
+    )
+    with as_row_blocks(plan, x, out, limit) as (x, out):
+        vectors = [x if vector is None else vector for vector in (weight, bias)]
+        args = [x, *vectors, out, eps, limit.rows]
+        plan.launch(GroupDispatch(limit.applied_to(kernel), args, limit.count))
 
 
 def softmax(cb: CommandBuffer, x: Tensor, out: Tensor, *, rows: int | Param | None = None) -> None:
@@ -219,6 +284,66 @@ def _rms_norm(
     scale = inverse_rms(group_sum(squares, workgroup_size), flat, fr.group_id() * width, width, eps)
     for i in range(fr.local_id(), width, workgroup_size):
         out[block, row, i] = x[block, row, i] * scale * weight[i]
+
+
+@func
+def _moments(x: Any, before: f32, after: f32, size: int) -> Any:
+    """The mean of this workgroup's row times `before`, as the sum of two floats, and its variance.
+
+    The deviations are multiplied by `after` before they are squared. `size` threads share the work.
+    The first pass finds a float near the mean. The second sums the deviations from that float,
+    which are small however large the mean is, and their mean is the rest of the row's mean.
+    """
+    (block, row), width = _own_row(x), x.shape[2]
+    thread, origin, total = fr.local_id() if size > 1 else 0, x[block, row, 0] * before, 0.0
+    for i in range(thread, width, size):
+        total += x[block, row, i] * before - origin
+    near = origin + (group_sum(total, size) if size > 1 else total) / width
+    total, part, squares, squares_part, span = 0.0, 0.0, 0.0, 0.0, RUN * size
+    for first in range(0, width, span):
+        for i in range(first + thread, first + min(span, width - first), size):
+            deviation = (x[block, row, i] * before - near) * after
+            part, squares_part = part + deviation, fr.fma(deviation, deviation, squares_part)
+        total, part = carry(total, part)
+        squares, squares_part = carry(squares, squares_part)
+    if size > 1:
+        total, squares = group_sum(total, size), group_sum(squares, size)
+    rest = total / width
+    return near, rest / after, max(squares / width - rest * rest, 0.0)
+
+
+@op_kernel(checked=False)
+def _layer_norm(
+    x: In[Any, Literal[3]],
+    weight: In[Any],
+    bias: In[Any],
+    out: Out[Any, Literal[3]],
+    eps: f32,
+    rows: i32,
+    *,
+    scaled: bool,
+    shifted: bool,
+    limited: bool,
+    workgroup_size: int,
+) -> None:
+    if is_past_limit(rows, limited):
+        return
+    (block, row), before, after = _own_row(x), 1.0, 1.0
+    near, rest, variance = _moments(x, 1.0, 1.0, workgroup_size)
+    if not LEAST_MEAN_SQUARE <= variance + eps < math.inf:
+        # A sum left the range of f32, so each thread sums the row again, scaled by a power of two.
+        if variance + eps < 1.0:
+            after = 2.0**80
+        else:
+            before = 2.0**-90
+        near, rest, variance = _moments(x, before, after, 1)
+    factor = before * after
+    scale = fr.rsqrt(variance + eps * factor * factor) * after
+    for i in range(fr.local_id(), x.shape[2], workgroup_size):
+        value = (fr.fma(x[block, row, i], before, -near) - rest) * scale
+        if scaled:
+            value *= weight[i]
+        out[block, row, i] = value + bias[i] if shifted else value
 
 
 @op_kernel(checked=False)
