@@ -14,6 +14,7 @@ tensors that you provide, once the command buffer runs. These rules hold for all
   `TypeError`. An op is recorded whole or not at all.
 - A position or a number may be a `Param`, whose value is given when the work is submitted. If such
   a position, or a token id, is out of range, the submission fails with `KernelError`.
+- `rows`, a number or a `Param`, limits an op to its first rows, and leaves the later ones alone.
 
 docs/ops.md gives their accuracy, their scratch memory, the cost of views and the kernels they run.
 
