@@ -68,6 +68,8 @@ def record_the_rest(dev, cb):
     for op in ops.add, ops.mul, ops.silu_mul, ops.gelu_mul, ops.rms_norm:
         op(cb, x, x[0] if op is ops.rms_norm else x, out)
     ops.cast(cb, x, dev.empty(x.shape, fr.bf16))
+    ops.layer_norm(cb, x, x[0], x[1], out, rows=fr.Param("rows"))
+    ops.sample(cb, x, ids, seed=1, top_k=5, top_p=0.9)
     ops.softmax(cb, x, out)
     ops.argmax(cb, x, ids)
     ops.sample(cb, x, ids, seed=1)

@@ -9,8 +9,9 @@ weighs its probability in fixed point, so the order of the atomic additions chan
 makes a histogram of an interval of ranks, and narrows the interval to one bin. Top-p then narrows
 the indices of equal logits likewise.
 
-Few passes read the whole row. Each search starts from a lower bound that excludes most tokens, and
-once an interval's tokens fit a list in shared memory, the later rounds read only the list.
+Few passes read the whole row. The first filter runs on a sample, the largest logit of each of
+`_CLASSES` sets of tokens, and its cutoff there is a lower bound that excludes most of the row. Once
+an interval's tokens fit a list in shared memory, the later rounds read only the list.
 """
 
 import math
@@ -25,9 +26,9 @@ I32_MAX = 2**31 - 1
 _LOWEST_RANK = -0x7F7FFFFF  # of the lowest finite f32
 _BINS = 32 * 32
 _LIST = 2048
-_CLASSES = 1024  # the row is split into so many sets. The k-th largest of their maxima bounds top-k
+_CLASSES = 1024
 _WHOLE = 2.0**31  # the weight of the probability 1
-_BOUND_K, _TOP_K, _TOP_P = range(3)  # the searches, in order
+_BOUND, _TOP_K, _TOP_P = range(3)  # the searches, in order
 
 
 @func
@@ -81,18 +82,20 @@ def cutoff(
     # The list has `listed` tokens, and serves an interval within these ranks.
     listed, listed_low, listed_high = _CLASSES, _LOWEST_RANK, top
     low, last = _LOWEST_RANK, width - 1
-    for search in range(_BOUND_K if has_k else _TOP_P, _TOP_P + 1 if has_p else _TOP_P):
-        if search == _TOP_K or not has_k:
-            listed_low = I32_MAX
-        target, scale = u32(top_k), 0.0
-        if search == _TOP_P:
+    goal, scale = u32(top_k), 0.0
+    for search in range(_TOP_P + 1 if has_p else _TOP_K + 1 if has_k else 0):
+        if search == _TOP_K:
+            listed_low = I32_MAX  # the list has only the sample
+            if not has_k:
+                continue
+        if search == (_TOP_P if has_k else _BOUND):
             total = _total_weight(row, score_of(low), largest, temperature)
-            target, scale = max(u32(fr.ceil(top_p * _WHOLE)), u32(1)), _WHOLE / total
+            goal, scale = max(u32(fr.ceil(top_p * _WHOLE)), u32(1)), _WHOLE / total
             # All the tokens below this share together have less than what top-p drops.
             share = 0.5 * (1.0 - max(top_p, 0.0)) * total / width
             low = max(low, _least_rank(share, top, temperature))
         scales = largest, temperature, scale
-        high, first = top, 0
+        target, high, first = goal, top, 0
         while low < high or (search == _TOP_P and first < last):
             span, shift = u32(high - low if low < high else last - first), u32(0)
             while span >> shift >= _BINS:
