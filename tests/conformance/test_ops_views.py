@@ -171,11 +171,11 @@ def argmax(cb, v):
 
 
 def sample(cb, v):
-    (a, _), (top_p, _) = v.input(4, 37), v.input(4, low=0.3, high=0.9)
+    (a, _), (heat, _) = v.input(4, 37), v.input(4, low=0.3, high=0.9)
     want = v.dev.zeros(4, fr.i32)
     with v.dev.command_buffer() as first:
-        ops.sample(first, a.contiguous(), want, seed=3, top_p=top_p.contiguous())
-    ops.sample(cb, a, v.output(want.numpy(), fr.i32), seed=3, top_p=top_p)
+        ops.sample(first, a.contiguous(), want, seed=3, temperature=heat.contiguous())
+    ops.sample(cb, a, v.output(want.numpy(), fr.i32), seed=3, temperature=heat)
 
 
 @pytest.mark.slow

@@ -44,9 +44,11 @@ def test_a_paged_cache_with_stale_rows_past_the_limit(dev):
     qkv, (cos, sin), at, of = normal(dev, (4, 5, 70)), normal(dev, (2, 9, 35)), [8, 2, 3], [1, 0, 0]
     q, caches, cb = dev.zeros((4, 1, 70)), dev.zeros((2, *PAGED)), dev.command_buffer()
     pages = {"page_table": ints(dev, TABLE), "sequence": ints(dev, [*of, -7])}
-    position = ints(dev, [*at, 1000])
-    ops.rope_kv_store(cb, qkv, cos, sin, q, *caches, position, **pages, rows=fr.Param("rows"))
-    cb.capture().replay(rows=3).wait()
+    stale, position = ints(dev, [-1] * 4), ints(dev, [*at, 1000])
+    ops.rope_kv_store(cb, qkv, cos, sin, q, *caches, stale, **pages, rows=fr.Param("rows"))
+    tape = cb.capture()
+    tape.rebind(stale, position)
+    tape.replay(rows=3).wait()
     turned = ref.rope(exact(qkv)[:3], exact(cos)[at], exact(sin)[at])
     assert_close(exact(q), np.concatenate([turned[:, :1], np.zeros((1, 1, 70))]))
     assert_close(exact(caches[0]), paged(turned[:, 1:3], of, at))

@@ -29,7 +29,7 @@ def cases(dev):
         "embedding": ((ids, rows), exact(rows)[::-1]),
         "rope": ((heads, cos, sin), ref.rope(exact(heads), exact(cos), exact(sin))),
         "argmax": ((a,), x.argmax(-1).ravel()),
-        "sample": ((a,), x.argmax(-1).ravel()),
+        "sample": ((a[..., 1:],), x[..., 1:].argmax(-1).ravel()),
     }
 
 

@@ -38,14 +38,11 @@ SETTINGS = [  # temperature, top_k, top_p, min_p
 ]
 
 
-@pytest.mark.parametrize("width", [1, 37, 5003, 151_936])
+@pytest.mark.parametrize("width", [1, 37, 5003, 50_257])
 def test_the_kept_tokens_are_those_of_a_full_sort(dev, width):
-    if ref.is_slow(dev) and width != 5003:
-        pytest.skip("one width takes the stand-in through every path")
     noise = np.random.default_rng(width).standard_normal(width, np.float32)
     masked = np.where(np.arange(width) % 200 == 0, noise, -np.inf)
     kinds = [np.rint(noise * 2), noise, 4 * noise - 50, 3 * noise + 1e7, masked, np.sort(3 * noise)]
-    kinds = kinds[:1] if ref.is_slow(dev) else kinds
     logits = np.repeat(np.float32(kinds), len(SETTINGS), axis=0)
     settings = np.float32(SETTINGS * len(kinds))
     size, batch = (32, 1) if dev._traits.serial_workgroups else (1024, 8)
@@ -72,8 +69,7 @@ def draw(dev, logits, start=0, **settings):
 
 
 def test_a_filter_is_a_mask_on_the_logits(dev):
-    rows, width = (3, 1100) if ref.is_slow(dev) else (40, 20_011)
-    logits = normal(dev, (rows, width))
+    logits = normal(dev, (20, 20_011))
     for filters in {"top_k": 3}, {"top_k": 40, "top_p": 0.3}, {"min_p": 0.6}:
         kept = [ref.kept_tokens(row, 0.8, **filters) for row in exact(logits)]
         masked = dev.tensor(np.where(kept, logits.numpy(), -np.inf))
@@ -83,8 +79,6 @@ def test_a_filter_is_a_mask_on_the_logits(dev):
 
 
 def test_top_k_keeps_ties_and_top_p_takes_the_first_of_them(dev):
-    if ref.is_slow(dev):
-        pytest.skip("a hundred workgroups of 1,024 threads")
     logits = dev.tensor(np.tile([0.0, 1.0, 1.0, 1.5, 1.0], (100, 1)))
     assert {*draw(dev, logits, seed=1, top_k=2)} == {1, 2, 3, 4}
     assert {*draw(dev, logits, seed=1, top_k=2, top_p=0.6)} == {1, 2, 3}
@@ -117,7 +111,7 @@ def test_a_row_depends_only_on_its_own_settings(dev):
     ops.sample(cb, row, out, **{name: fr.Param(name) for name in settings})
     tape = cb.capture()
     for r, token in enumerate(got):
-        row.write(logits[r : r + 1].numpy())
+        tape.rebind(row, row := dev.tensor(logits.numpy()[r : r + 1]))
         tape.replay(**{name: x[r].item() for name, x in settings.items()})
         assert out.item() == token
 

@@ -5,6 +5,7 @@ To give an op a limit:
 1. The public function takes `rows: int | Param | None = None`, keyword-only, and passes it to its
    planner *by position*. So the count is a `Scalar`, and no part of the plan's key.
 2. The planner calls `limit = row_limit(plan, rows, count)`, where `count` is the tensors' rows.
+   It checks a start position against `limit.certain` rows, and leaves the rest to a kernel.
 3. A kernel takes the parameter `rows: i32` and the constant `limited: bool`. It is dispatched for
    all `count` rows, as `limit.applied_to(kernel)`, with `limit.rows` as that argument. It starts:
 
@@ -22,7 +23,8 @@ other can stay unchecked with `reports=False`. An op that has no such kernel, as
 hand-written, launches `limit.checks()`.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ferrule._dtypes import i32
 from ferrule._lang import intrinsics as fr
@@ -35,7 +37,8 @@ from ferrule.ops._plans import Plan
 _LEAST_SHARE = 256  # a workgroup's share of the elements is a multiple of this
 
 
-class RowLimit(NamedTuple):
+@dataclass(frozen=True)
+class RowLimit:
     """How many of an op's `count` rows are in use."""
 
     rows: Scalar | int  # a kernel's argument, which is `count` if the call gave no limit

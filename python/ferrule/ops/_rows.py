@@ -287,7 +287,7 @@ def _rms_norm(
 
 
 @func
-def _moments(x: Any, before: f32, after: f32, size: int) -> Any:
+def _moments(x: Any, before: float, after: float, size: int) -> Any:
     """The mean of this workgroup's row times `before`, as the sum of two floats, and its variance.
 
     The deviations are multiplied by `after` before they are squared. `size` threads share the work.

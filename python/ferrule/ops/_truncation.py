@@ -32,14 +32,14 @@ _BOUND, _TOP_K, _TOP_P = range(3)  # the searches, in order
 
 
 @func
-def rank_of(score: f32) -> Any:
+def rank_of(score: float) -> Any:
     """An i32 that sorts as the score does, with NaN as the largest, as in NumPy."""
     bits = fr.bitcast(i32, score)
     return I32_MAX if fr.isnan(score) else -(bits & I32_MAX) if bits < 0 else bits
 
 
 @func
-def score_of(rank: i32) -> Any:
+def score_of(rank: int) -> Any:
     """The inverse of `rank_of`."""
     return -fr.bitcast(f32, -rank) if rank < 0 else fr.bitcast(f32, rank)
 
@@ -60,7 +60,7 @@ def cutoff(
     width: Any,
     temperature: f32,
     top_k: i32,
-    top_p: f32,
+    top_p: float,
     min_p: f32,
     size: int,
     batch: int,
