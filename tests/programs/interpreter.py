@@ -57,7 +57,7 @@ def _rounded(function):
     return lambda *operands: np.float32(function(*map(np.float64, operands)))
 
 
-_OPERATORS = {
+OPERATORS = {
     **{op: _rounded(reference) for op, (reference, _) in INEXACT.items()},
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
@@ -105,7 +105,7 @@ def _constant(dtype, bits):
     return np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)[0]
 
 
-class _Thread:
+class Thread:
     def __init__(self, program, ids, memory, printed):
         self.index, self.checked = program.index, program.checked
         self.ids, self.memory, self.printed = ids, memory, printed
@@ -119,7 +119,7 @@ class _Thread:
                 values = list(map(self.value, operands))
                 if op is Op.POW and not _is_float(values[0].dtype):
                     return self.integer_power(*values)
-                return _OPERATORS[op](*values)
+                return OPERATORS[op](*values)
             case ir.Const(dtype, bits):
                 return _constant(dtype, bits)
             case ir.Cast(dtype, value):
@@ -217,7 +217,7 @@ class _Thread:
             yield number
 
 
-def _run_simd_group(lanes):
+def run_simd_group(lanes):
     """Runs one SIMD group's threads to their next barrier (True) or to their end (False)."""
 
     def resume(lane, answer):
@@ -236,10 +236,10 @@ def _run_simd_group(lanes):
         if op is Op.SIMD_SHUFFLE:
             answers = [values[request[2] % 32] for request in requests]
         else:
-            answers = [functools.reduce(_OPERATORS[_REDUCTIONS[op]], values)] * len(lanes)
+            answers = [functools.reduce(OPERATORS[_REDUCTIONS[op]], values)] * len(lanes)
 
 
-def _x_fastest(extents):
+def x_fastest(extents):
     return (position[::-1] for position in np.ndindex(*extents[::-1]))
 
 
@@ -259,9 +259,9 @@ def interpret(case):
             for b in declared
         }
 
-    for group in _x_fastest(case.groups):
+    for group in x_fastest(case.groups):
         shared, threads = scratch(ir.MemoryKind.SHARED), []
-        for number, local in enumerate(_x_fastest(case.group)):
+        for number, local in enumerate(x_fastest(case.group)):
             place = [g * size + at for g, size, at in zip(group, case.group, local, strict=True)]
             ids = {
                 ir.IdKind.GLOBAL_ID: place,
@@ -272,12 +272,10 @@ def interpret(case):
             }
             if all(map(operator.lt, place, case.grid)):
                 memory = bound | shared | scratch(ir.MemoryKind.LOCAL)
-                threads.append(_Thread(program, ids, memory, printed))
+                threads.append(Thread(program, ids, memory, printed))
         running = [thread.run(program.entry) for thread in threads]
         with np.errstate(all="ignore"):
-            while sum(
-                [_run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]
-            ):
+            while sum([run_simd_group(running[at : at + 32]) for at in range(0, len(running), 32)]):
                 pass
         faulted |= any(thread.faulted for thread in threads)
     return Outcome(args, faulted, "".join(printed))
