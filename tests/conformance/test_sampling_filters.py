@@ -10,7 +10,7 @@ from ferrule.ops._truncation import cutoff, score_of
 from ops_reference import exact, normal
 
 
-@fr.kernel
+@fr.kernel(checked=False)
 def cutoffs(
     logits: fr.In[fr.f32],
     settings: fr.In[fr.f32, 2],
