@@ -335,8 +335,8 @@ class TileStep:
 
     @property
     def work(self) -> int:
-        """A rough count of the whole workgroup's operations."""
-        raise NotImplementedError
+        """A rough count of the whole workgroup's operations, which only the CPU uses."""
+        return 0
 
 
 Step: TypeAlias = (

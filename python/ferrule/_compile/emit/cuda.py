@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ferrule._compile.emit.cutting import cut, weight
+from ferrule._compile.emit.cutting import cut, jumps_out, weight
 from ferrule._compile.emit.printer import ENTRY, ThreadPrinter, array_name
 from ferrule._compile.emit.registers import loops_to_unroll
 from ferrule._compile.sources import kernel_source
@@ -20,26 +21,23 @@ IS_CUT = "// ferrule: cut into pieces\n"  # the first line of a cut kernel
 _MAX_STATIC_SHARED = 48 << 10  # kMaxStaticShared in csrc/cuda/kernel.h
 
 
+def prelude() -> str:
+    return kernel_source("cuda/abi.h") + kernel_source("cuda/prelude.h")
+
+
 def emit(kernel: d.KernelDescriptor) -> str:
-    prelude = kernel_source("cuda/abi.h") + kernel_source("cuda/prelude.h")
     loops = sum(isinstance(step, d.Repeat | d.Forever) for step in d.walk(kernel.body))
     is_cut = weight(kernel.body) * (loops + 100) > MAX_WHOLE
-    return (IS_CUT if is_cut else "") + prelude + "\n" + _Cuda(kernel, is_cut).source()
+    return (IS_CUT if is_cut else "") + prelude() + "\n" + CudaPrinter(kernel, is_cut).source()
 
 
 def _must_follow_wait(step: d.Step) -> bool:
     """Whether `fr_await_predecessors()` must come before the step."""
     if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
+    if isinstance(step, d.TileStep):
+        return True
     return isinstance(step, d.Print) or (isinstance(step, d.Jump) and step.keyword == "return")
-
-
-def _jumps_out(step: d.Step) -> bool:
-    """Whether the step has a jump to somewhere outside itself, which a lambda could not make."""
-    if isinstance(step, d.Repeat | d.Forever):
-        return any(isinstance(s, d.Jump) and s.keyword == "return" for s in d.walk(step.body))
-    inner = (s for block in d.blocks_of(step) for s in block)
-    return isinstance(step, d.Jump) or any(map(_jumps_out, inner))
 
 
 def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
@@ -51,7 +49,7 @@ def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
     return uses
 
 
-class _Cuda(ThreadPrinter):
+class CudaPrinter(ThreadPrinter):
     launch = "block.launch"
 
     def __init__(self, kernel: d.KernelDescriptor, is_cut: bool) -> None:
@@ -64,8 +62,7 @@ class _Cuda(ThreadPrinter):
 
     def source(self) -> str:
         kernel = self.kernel
-        x, y, z = kernel.workgroup_size
-        bounds = f"__launch_bounds__({x * y * z}) " if kernel.cooperative else ""
+        bounds = f"__launch_bounds__({self._launch_bounds()}) " if kernel.cooperative else ""
         block = f"const __grid_constant__ FrBlock<{kernel.words}> block"
         with self.out.braces(f'extern "C" __global__ void {bounds}{ENTRY}({block})'):
             self._arrays()
@@ -75,6 +72,13 @@ class _Cuda(ThreadPrinter):
                     self.out.line("return;")
             self.body()
         return self.out.text()
+
+    def _launch_bounds(self) -> str:
+        return str(math.prod(self.kernel.workgroup_size))
+
+    def _shared_alignment(self, array: d.Array) -> int:
+        """Only the kernel's first shared array may ask for more than this."""
+        return 16
 
     def _arrays(self) -> None:
         # Only dynamic shared memory may exceed 48 KiB on every GPU. If the static arrays need more,
@@ -95,11 +99,15 @@ class _Cuda(ThreadPrinter):
                 self.out.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
                 offset.append(f"fr_padded({self.word(array.word)})")
             elif array.space is d.Space.SHARED and in_dynamic:
-                start = f"fr_dynamic_shared + {static_offset}"
+                is_aligned = self._shared_alignment(array) > 16
+                start = (
+                    "fr_aligned_shared" if is_aligned else f"fr_dynamic_shared + {static_offset}"
+                )
                 self.out.line(f"{storage}* const {name} = reinterpret_cast<{storage}*>({start});")
                 static_offset += array.shared_bytes
             else:
-                shared = "__shared__ __align__(16) " if array.space is d.Space.SHARED else ""
+                aligned = f"__shared__ __align__({self._shared_alignment(array)}) "
+                shared = aligned if array.space is d.Space.SHARED else ""
                 self.out.line(f"{shared}{storage} {name}[{array.count}];")
 
     def expression(self, step: d.Compute) -> str:
@@ -131,7 +139,7 @@ class _Cuda(ThreadPrinter):
         self._block(block[first:])
 
     def _inline_steps(self, block: d.Block) -> Iterable[d.Step]:
-        runs = cut(block, MAX_PIECE, _jumps_out) if self._cutting else [(block, False)]
+        runs = cut(block, MAX_PIECE, jumps_out) if self._cutting else [(block, False)]
         for run, is_piece in runs:
             if is_piece:
                 self._piece(run)

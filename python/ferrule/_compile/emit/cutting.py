@@ -19,6 +19,14 @@ def weight(steps: Sequence[d.Step]) -> int:
     return sum(_WEIGHTS.get(type(step), _OTHER_WEIGHT) for step in d.walk(steps))
 
 
+def jumps_out(step: d.Step) -> bool:
+    """Whether the step has a jump to somewhere outside itself."""
+    if isinstance(step, d.Repeat | d.Forever):
+        return any(isinstance(s, d.Jump) and s.keyword == "return" for s in d.walk(step.body))
+    inner = (s for block in d.blocks_of(step) for s in block)
+    return isinstance(step, d.Jump) or any(map(jumps_out, inner))
+
+
 def cut(
     block: d.Block, most: int, must_stay: Callable[[d.Step], bool]
 ) -> Iterator[tuple[d.Block, bool]]:

@@ -43,7 +43,26 @@ class CudaToolchain(Toolchain):
         if any(installed()):
             self.identity()
 
+    @cached_property
+    def _capability(self) -> int:
+        """90 for the target "sm_90a"."""
+        return int(self._target.strip("sm_af"))
+
+    def tile_methods(self) -> tuple[str, ...]:
+        if self._target == "sm_90a":
+            return "wgmma", "mma"
+        return ("mma",) if self._capability >= 80 else ()
+
+    def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
+        from ferrule._compile.emit.cuda_tiles.planning import plan_tiles
+
+        return plan_tiles(kernel, self._capability, wgmma=method == "wgmma")
+
     def emit(self, kernel: KernelDescriptor) -> str:
+        if kernel.tile_plan:
+            from ferrule._compile.emit.cuda_tiles import printer
+
+            return printer.emit(kernel)
         from ferrule._compile.emit import cuda
 
         return cuda.emit(kernel)

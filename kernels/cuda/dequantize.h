@@ -1,0 +1,108 @@
+// Decodes tiles of quantized values. docs/quantization.md gives the formats.
+//
+// The instruction that converts an integer to a float is slow. So a code is made unsigned and
+// placed in the mantissa of a power of two, and the number that encodes 0 in that way is
+// subtracted.
+
+enum FrFormat { kFrInt8, kFrInt4, kFrFp8 };
+
+// (a & mask) ^ flip. Written in C, with two constants, it takes two instructions.
+FR_INLINE u32 fr_mask_and_flip(u32 a, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(flip));
+  return a;
+}
+
+// a * b + c on pairs. sm_80 has no other arithmetic on pairs of bf16.
+template <FrHalf Half>
+FR_INLINE u32 fr_fma_pair(u32 a, u32 b, u32 c = 0x80008000) {
+  if (Half == kFrF16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if (Half == kFrBf16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Two codes as a pair of f16, exactly. `bits` has them in its bytes 0 and 2, or for INT4 in byte 0
+// with zeros above. FP8 codes come out 256 times too small, as an f16's exponent bias is 8 more.
+template <FrFormat Format>
+FR_INLINE u32 fr_codes_as_f16(u32 bits) {
+  constexpr u32 kOnes = 0x3c003c00, kSigns = 0x80008000;
+  if (Format == kFrFp8) return (bits << 8 & kSigns) | (bits << 7 & 0x3f803f80);
+  if (Format == kFrInt8) {
+    constexpr u32 kZero = 0x64806480;  // 1024 + 128
+    return fr_fma_pair<kFrF16>(fr_mask_and_flip(bits, 0x00ff00ff, kZero), kOnes, kZero | kSigns);
+  }
+  constexpr u32 kZero = 0x64086408;  // 1024 + 8
+  const u32 biased = fr_mask_and_flip(bits * 0x1001, 0x000f000f, kZero);
+  return fr_fma_pair<kFrF16>(biased, kOnes, kZero | kSigns);
+}
+
+template <FrFormat Format>
+FR_INLINE f32 fr_scaled(u32 code, u32 scale) {
+  if (Format != kFrFp8) return fr_half_to_float(code) * fr_half_to_float(scale);
+  // The scale is an f32's exponent field. A field of 0 means the subnormal 2^-127.
+  return fr_half_to_float(code) * 256 * fr_from_bits(max(scale << 23, 1u << 22));
+}
+
+// Sets the slots j and j + 1 from two codes, which are as for `fr_codes_as_f16`.
+template <FrFormat Format, FrHalf Half, class Fragment>
+FR_INLINE void fr_decode_pair(Fragment& result, int i, int j, u32 bits, u32 scale) {
+  const u32 codes = fr_codes_as_f16<Format>(bits);
+  const f32 low = fr_scaled<Format>(codes, scale), high = fr_scaled<Format>(codes >> 16, scale);
+  if constexpr (!Fragment::kPacked) {
+    result.at[i][j] = low, result.at[i][j + 1] = high;
+  } else if constexpr (Format != kFrFp8 && Half == kFrF16) {
+    result.pairs[i][j / 2] = fr_fma_pair<kFrF16>(codes, scale * 0x10001);
+  } else if constexpr (Format == kFrInt4) {
+    // The scale is the sum of two bf16. A code times the smaller is exact, so this rounds once.
+    constexpr u32 kZero = 0x43084308;  // 128 + 8
+    const u32 biased = fr_mask_and_flip(bits * 0x1001, 0x000f000f, kZero);
+    const u32 code = fr_fma_pair<kFrBf16>(biased, 0x3f803f80, kZero | 0x80008000);
+    const f32 whole = fr_half_to_float(scale);
+    const f32 rest = copysignf(whole - fr_from_bits(fr_to_bits(whole) & 0xffff0000), whole);
+    const u32 large = __byte_perm(fr_to_bits(whole), 0, 0x3232);
+    const u32 small = __byte_perm(fr_to_bits(rest), 0, 0x3232);
+    result.pairs[i][j / 2] = fr_fma_pair<kFrBf16>(code, large, fr_fma_pair<kFrBf16>(code, small));
+  } else {
+    result.pairs[i][j / 2] = fr_round_pair<Half>(low, high);
+  }
+}
+
+// Decodes staged planes whose first column starts a block. `Half` is unused for an f32 result.
+template <FrFormat Format, FrHalf Half, class Fragment, class Codes, class Scales>
+FR_INLINE void fr_decode(Fragment& result, Codes codes, Scales scales) {
+  // The four lanes of a row read the same 16 bytes, and each selects its own.
+  constexpr int kSlotsPerChunk = Format == kFrInt4 ? 8 : 4;
+  const u32 lane = FR_THREAD % 4;
+  FR_EACH_SLOT(Fragment, kSlotsPerChunk) {
+    const u32 row = fr_tile_row<Fragment::kM>(i), scale = scales.element(row, j / 8);
+    const auto chunk = *reinterpret_cast<FrVector<u32, 4>*>(codes.at(row, j / kSlotsPerChunk * 16));
+    FR_UNROLL for (int pair = 0; pair < kSlotsPerChunk / 2; ++pair) {
+      u32 bits;
+      if constexpr (Format == kFrInt4) {
+        bits = __byte_perm(chunk.at[pair], 0, 0x4440 + lane);
+      } else {
+        bits = __byte_perm(chunk.at[2 * pair], chunk.at[2 * pair + 1], 0x0100 + 0x0202 * lane);
+      }
+      fr_decode_pair<Format, Half>(result, i, j + 2 * pair, bits, scale);
+    }
+  }
+}
+
+// Reads each value from global memory by itself, for a tile at any column.
+template <FrFormat Format, FrHalf Half, class Fragment, class Code, class Scale, class Rows>
+FR_INLINE void fr_dequantize(Fragment& result, FrWindow<Code> codes, FrWindow<Scale> scales,
+                             const Rows& rows) {
+  FrFragment<f32, Fragment::kM, Fragment::kN> values;
+  FR_EACH_SLOT(Fragment, 1) {
+    const FrIndex row = rows.at[i][0], column = codes.column(fr_tile_column<Fragment::kN>(j));
+    const bool inside = codes.has(row, column);
+    const u32 byte = inside ? u8(*codes.at(row, Format == kFrInt4 ? column >> 1 : column)) : 0;
+    const u32 scale = inside ? *scales.at(row, column >> 5) : 0;
+    const u32 pair = fr_codes_as_f16<Format>(byte);
+    values.at[i][j] = fr_scaled<Format>(Format == kFrInt4 && column & 1 ? pair >> 16 : pair, scale);
+  }
+  if constexpr (Fragment::kHalves) {
+    fr_round<Half>(result, values);
+  } else {
+    result = values;
+  }
+}

@@ -1,0 +1,390 @@
+// Tiles in registers and in shared memory, and their loads and stores, for sm_80 and later.
+//
+// The emitter first defines FR_THREADS (in a workgroup), FR_THREAD (this one's number) and the
+// types FrIndex, FrUnsigned and FrOffset. It also places every barrier: no function here has one,
+// but `fr_fence`. _compile/emit/fragments.py describes the layout in registers, and
+// ir/_tiles/steps.py each step.
+
+#define FR_UNROLL _Pragma("unroll")
+#define FR_METHOD __device__ __forceinline__
+
+// The same memory as fr_dynamic_shared. A swizzle repeats every 1,024 bytes of address.
+extern __shared__ __align__(1024) u8 fr_aligned_shared[];
+
+enum FrHalf { kFrF16, kFrBf16 };
+
+// Fragments
+
+constexpr int kFrWarps = FR_THREADS / 32;
+
+// The band of 16 rows that this warp has as its `n`th, in a tile of M rows.
+template <int M>
+FR_INLINE u32 fr_band(int n) {
+  const u32 band = n * kFrWarps + FR_THREAD / 32;
+  return M / 16 % kFrWarps ? band % ((M + 15) / 16) : band;
+}
+
+template <int M>
+FR_INLINE i32 fr_tile_row(int slot) {
+  return M == 1 ? 0 : fr_band<M>(slot / 2) * 16 + slot % 2 * 8 + FR_THREAD % 32 / 4;
+}
+
+template <int N>
+FR_INLINE i32 fr_tile_column(int slot) {
+  return N == 1 ? 0 : slot / 2 * 8 + FR_THREAD % 4 * 2 + slot % 2;
+}
+
+// Whether this thread is the one that stores a row slot, of all the threads that hold it.
+template <int M, int N>
+FR_INLINE bool fr_owns(int slot) {
+  if (N == 1 && FR_THREAD % 4) return false;
+  if (M == 1) return FR_THREAD < 4;
+  return M / 16 % kFrWarps == 0 || slot / 2 * kFrWarps + FR_THREAD / 32 < M / 16;
+}
+
+#define FR_FRAGMENT_SHAPE                                      \
+  static constexpr int kM = M, kN = N, kColumns = (N + 3) / 4; \
+  static constexpr int kRows = M == 1 ? 1 : (M / 16 + kFrWarps - 1) / kFrWarps * 2
+#define FR_EACH_ROW(Fragment) FR_UNROLL for (int i = 0; i < Fragment::kRows; ++i)
+#define FR_EACH_SLOT(Fragment, step) \
+  FR_EACH_ROW(Fragment) FR_UNROLL for (int j = 0; j < Fragment::kColumns; j += step)
+
+// A thread's part of a tile of M x N, with each element in its carrier type T.
+template <class T, int M, int N>
+struct FrFragment {
+  FR_FRAGMENT_SHAPE;
+  using Carrier = T;
+  static constexpr bool kHalves = false, kPacked = false;
+  T at[kRows][kColumns];
+
+  FR_METHOD T get(int i, int j) const { return at[i][j]; }
+  FR_METHOD void set(int i, int j, T x) { at[i][j] = x; }
+};
+
+// The same for f16 or bf16, two to a register, which is how a matrix instruction takes them.
+template <int M, int N>
+struct FrHalves {
+  FR_FRAGMENT_SHAPE;
+  using Carrier = u32;
+  static constexpr bool kHalves = true, kPacked = N > 1;
+  u32 pairs[kRows][(kColumns + 1) / 2];
+
+  FR_METHOD u32 get(int i, int j) const { return pairs[i][j / 2] >> j % 2 * 16 & 0xffff; }
+  FR_METHOD void set(int i, int j, u32 x) {
+    u32& pair = pairs[i][j / 2];
+    pair = j % 2 ? (pair & 0xffff) | x << 16 : (pair & 0xffff0000) | x;
+  }
+};
+
+template <FrHalf Half>
+FR_INLINE u32 fr_round_pair(f32 low, f32 high) {
+  u32 pair;
+  if (Half == kFrF16) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  if (Half == kFrBf16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+template <FrHalf Half, int M, int N>
+FR_INLINE void fr_round(FrHalves<M, N>& result, const FrFragment<f32, M, N>& x) {
+  using Result = FrHalves<M, N>;
+  FR_EACH_SLOT(Result, 2) {
+    result.pairs[i][j / 2] = fr_round_pair<Half>(x.at[i][j], x.at[i][j + (N > 1)]);
+  }
+}
+
+struct FrAdd {
+  template <class T>
+  FR_METHOD static T of(T a, T b) {
+    return T(u64(a) + u64(b));  // signed overflow is undefined
+  }
+  FR_METHOD static f32 of(f32 a, f32 b) { return a + b; }
+};
+
+#define FR_EXTREMUM(Name, name, comparison)                 \
+  struct Name {                                             \
+    template <class T>                                      \
+    FR_METHOD static T of(T a, T b) {                       \
+      return a comparison b ? a : b;                        \
+    }                                                       \
+    FR_METHOD static f32 of(f32 a, f32 b) {                 \
+      asm(#name ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
+      return a;                                             \
+    }                                                       \
+  }
+FR_EXTREMUM(FrMax, max, >);
+FR_EXTREMUM(FrMin, min, <);
+
+template <class Combine, class Result, class Source>
+FR_INLINE void fr_reduce(Result& result, const Source& x) {
+  FR_EACH_ROW(Source) {
+    // Two chains, to halve the latency.
+    auto even = x.at[i][0], odd = x.at[i][1];
+    FR_UNROLL for (int j = 2; j < Source::kColumns; j += 2) {
+      even = Combine::of(even, x.at[i][j]);
+      odd = Combine::of(odd, x.at[i][j + 1]);
+    }
+    auto total = Combine::of(even, odd);
+    total = Combine::of(total, __shfl_xor_sync(~0u, total, 1));
+    result.at[i][0] = Combine::of(total, __shfl_xor_sync(~0u, total, 2));
+  }
+}
+
+// Windows
+
+// Where a tile lies in a matrix. `top` is unused if a tile gives the row numbers.
+template <class T>
+struct FrWindow {
+  T* matrix;
+  FrOffset row_stride, column_stride;
+  FrIndex top, left, rows, columns;
+
+  FR_METHOD FrIndex row(i32 r) const { return FrIndex(u64(top) + r); }
+  FR_METHOD FrIndex column(i32 c) const { return FrIndex(u64(left) + c); }
+  FR_METHOD bool has_row(FrIndex r) const { return FrUnsigned(r) < FrUnsigned(rows); }
+  FR_METHOD bool has_column(FrIndex c) const { return FrUnsigned(c) < FrUnsigned(columns); }
+  FR_METHOD bool has(FrIndex r, FrIndex c) const { return has_row(r) && has_column(c); }
+  FR_METHOD bool has_all(int m, int n) const {
+    return (top | left) >= 0 && top <= rows - m && left <= columns - n;
+  }
+  FR_METHOD T* at(FrIndex r, FrIndex c) const {
+    return matrix + i64(r) * row_stride + i64(c) * column_stride;
+  }
+
+  // Whether the rows divide into aligned units of so many bytes, one of which starts at `left`.
+  FR_METHOD bool is_aligned(u32 unit) const {
+    const u32 starts = u32(reinterpret_cast<u64>(matrix)) | u32(row_stride | left) * u32(sizeof(T));
+    return column_stride == 1 && starts % unit == 0;
+  }
+
+  // How many bytes of a unit that starts at column `c` are inside.
+  FR_METHOD u32 bytes_at(FrIndex c, u32 unit) const {
+    return has_column(c) ? u32(min(columns - c, FrIndex(unit / sizeof(T)))) * sizeof(T) : 0;
+  }
+};
+
+// The row numbers of a window that is not gathered, in the form of a fragment.
+template <int M, class T>
+FR_INLINE FrFragment<FrIndex, M, 1> fr_rows_of(const FrWindow<T>& window) {
+  using Rows = FrFragment<FrIndex, M, 1>;
+  Rows rows;
+  FR_EACH_ROW(Rows) rows.at[i][0] = window.row(fr_tile_row<M>(i));
+  return rows;
+}
+
+template <class Fragment, class T, class Rows>
+FR_INLINE void fr_tile_load(Fragment& result, FrWindow<T> window, const Rows& rows,
+                            typename Fragment::Carrier fill) {
+  FR_EACH_SLOT(Fragment, 1) {
+    const FrIndex row = rows.at[i][0], column = window.column(fr_tile_column<Fragment::kN>(j));
+    result.set(i, j, window.has(row, column) ? *window.at(row, column) : fill);
+  }
+}
+
+template <class Fragment, class T, class Rows>
+FR_INLINE void fr_tile_store(const Fragment& x, FrWindow<T> window, const Rows& rows) {
+  FR_EACH_SLOT(Fragment, 1) {
+    const FrIndex row = rows.at[i][0], column = window.column(fr_tile_column<Fragment::kN>(j));
+    const bool owns = fr_owns<Fragment::kM, Fragment::kN>(i);
+    if (owns && window.has(row, column)) *window.at(row, column) = T(x.get(i, j));
+  }
+}
+
+// Tiles in shared memory
+
+// M x N elements of T, in panels of up to 128 bytes of each row. Within a panel the 16-byte chunks
+// are swizzled as wgmma expects, so eight rows of one column lie in different banks.
+template <class T, int M, int N>
+struct FrStaged {
+  using Element = T;
+  static constexpr int kM = M, kN = N, kRowBytes = N * sizeof(T);
+  static constexpr int kPanel = kRowBytes % 128 ? kRowBytes & -kRowBytes : 128;
+  static constexpr int kUnit = kPanel < 16 ? kPanel : 16;  // the widest copy
+  static constexpr int kPitch = kPanel < 16 ? kRowBytes : kPanel;
+  u8* base;
+
+  FR_METHOD u8* at(u32 row, u32 byte) const {
+    const u32 swizzle = kPanel < 32 ? 0 : row / (128 / kPanel) % (kPanel / 16 + (kPanel < 16)) * 16;
+    return base + byte / kPitch * (M * kPitch) + row * kPitch + (byte % kPitch ^ swizzle);
+  }
+  FR_METHOD T& element(u32 row, u32 column) const {
+    return *reinterpret_cast<T*>(at(row, column * sizeof(T)));
+  }
+};
+
+FR_INLINE u32 fr_shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// With `Transposed`, the staged tile is the fragment's transpose.
+template <bool Transposed, class Staged, class Fragment>
+FR_INLINE auto& fr_staged_slot(Staged staged, const Fragment&, int i, int j) {
+  const u32 row = fr_tile_row<Fragment::kM>(i), column = fr_tile_column<Fragment::kN>(j);
+  return Transposed ? staged.element(column, row) : staged.element(row, column);
+}
+
+template <bool Transposed, class Staged, class Fragment>
+FR_INLINE void fr_stage(Staged staged, const Fragment& x) {
+  using T = typename Staged::Element;
+  constexpr bool kInPairs = !Transposed && Fragment::kN > 1;
+  FR_EACH_SLOT(Fragment, 1 + kInPairs) {
+    if (!fr_owns<Fragment::kM, Fragment::kN>(i)) continue;
+    T& slot = fr_staged_slot<Transposed>(staged, x, i, j);
+    if constexpr (!kInPairs) {
+      slot = T(x.get(i, j));
+    } else if constexpr (Fragment::kPacked) {
+      reinterpret_cast<u32&>(slot) = x.pairs[i][j / 2];
+    } else {
+      reinterpret_cast<FrVector<T, 2>&>(slot) = {{T(x.get(i, j)), T(x.get(i, j + 1))}};
+    }
+  }
+}
+
+template <bool Transposed, class Staged, class Fragment>
+FR_INLINE void fr_unstage(Fragment& result, Staged staged) {
+  using T = typename Staged::Element;
+  constexpr bool kInPairs = !Transposed && Fragment::kN > 1;
+  FR_EACH_SLOT(Fragment, 1 + kInPairs) {
+    const T& slot = fr_staged_slot<Transposed>(staged, result, i, j);
+    if constexpr (!kInPairs) {
+      result.set(i, j, slot);
+    } else if constexpr (Fragment::kPacked) {
+      result.pairs[i][j / 2] = reinterpret_cast<const u32&>(slot);
+    } else {
+      const auto pair = reinterpret_cast<const FrVector<T, 2>&>(slot);
+      result.set(i, j, pair.at[0]), result.set(i, j + 1, pair.at[1]);
+    }
+  }
+}
+
+// Copies between global and shared memory
+
+// Starts a copy of `bytes`, and fills the rest of the unit with zeros.
+template <int Unit>
+FR_INLINE void fr_copy_async(void* to, const void* from, u32 bytes = Unit) {
+  const u32 target = fr_shared_address(to);
+  if constexpr (Unit == 16) {  // only this size can bypass L1
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(from),
+                 "r"(bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(from),
+                 "r"(bytes), "n"(Unit));
+  }
+}
+
+template <class T>
+FR_INLINE void fr_copy_element(T& to, const T* from, bool inside) {
+  if constexpr (sizeof(T) >= 4) {
+    fr_copy_async<sizeof(T)>(&to, from, inside ? sizeof(T) : 0);
+  } else {
+    to = inside ? *from : 0;
+  }
+}
+
+// Calls `visit(row, first, rows_below)` for each of this thread's units of a staged tile. The unit
+// is in the row `row + rows_below`, at the column `first`. Where it can be, `rows_below` is the
+// only one that changes, and is a constant.
+template <class Staged, class Visit>
+FR_INLINE void fr_each_unit(Visit visit) {
+  constexpr u32 kPerRow = Staged::kRowBytes / Staged::kUnit, kUnits = Staged::kM * kPerRow;
+  constexpr u32 kElements = Staged::kN / kPerRow;
+  FR_UNROLL for (u32 done = 0; done < kUnits; done += FR_THREADS) {
+    if (done + FR_THREADS > kUnits && done + FR_THREAD >= kUnits) break;
+    const u32 regular = FR_THREADS % kPerRow ? 0 : done, unit = done - regular + FR_THREAD;
+    visit(unit / kPerRow, unit % kPerRow * kElements, regular / kPerRow);
+  }
+}
+
+// Starts to copy a window. What lies outside becomes zero.
+template <class Staged, class T>
+FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
+  constexpr int kUnit = Staged::kUnit;
+  if constexpr (kUnit >= 4) {
+    if (window.is_aligned(kUnit)) {
+      window.column_stride = 1;
+      const auto source = [&](u32 r, u32 c, u32 below) {
+        return window.at(window.row(r), window.column(c)) + i64(below) * window.row_stride;
+      };
+      if (window.has_all(Staged::kM, Staged::kN)) {
+        fr_each_unit<Staged>([&](u32 r, u32 c, u32 below) {
+          fr_copy_async<kUnit>(&staged.element(r + below, c), source(r, c, below));
+        });
+      } else {
+        fr_each_unit<Staged>([&](u32 r, u32 c, u32 below) {
+          const u32 bytes = window.bytes_at(window.column(c), kUnit);
+          fr_copy_async<kUnit>(&staged.element(r + below, c), source(r, c, below),
+                               window.has_row(window.row(r + below)) ? bytes : 0);
+        });
+      }
+      return;
+    }
+  }
+#pragma unroll 1
+  for (u32 n = FR_THREAD; n < Staged::kM * Staged::kN; n += FR_THREADS) {
+    const u32 r = n / Staged::kN, c = n % Staged::kN;
+    const FrIndex row = window.row(r), column = window.column(c);
+    fr_copy_element(staged.element(r, c), window.at(row, column), window.has(row, column));
+  }
+}
+
+// The same for a gather. The four lanes that hold a row's number copy that row.
+template <class Staged, class T, class Rows>
+FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
+  constexpr int kUnit = Staged::kUnit, kN = Staged::kN, kElements = kUnit / sizeof(T);
+  FR_EACH_ROW(Rows) {
+    if (!fr_owns<Staged::kM, 4>(i)) continue;
+    const u32 r = fr_tile_row<Staged::kM>(i);
+    const FrIndex row = rows.at[i][0];
+    if constexpr (kUnit >= 4) {
+      if (window.is_aligned(kUnit)) {
+        FR_UNROLL for (u32 done = 0; done < kN; done += 4 * kElements) {
+          const u32 c = done + FR_THREAD % 4 * kElements;
+          if (c >= kN) break;
+          const u32 bytes = window.has_row(row) ? window.bytes_at(window.column(c), kUnit) : 0;
+          fr_copy_async<kUnit>(&staged.element(r, c), window.at(row, window.column(c)), bytes);
+        }
+        continue;
+      }
+    }
+#pragma unroll 1
+    for (u32 c = FR_THREAD % 4; c < kN; c += 4) {
+      const FrIndex column = window.column(c);
+      fr_copy_element(staged.element(r, c), window.at(row, column), window.has(row, column));
+    }
+  }
+}
+
+// Stores a staged tile, whose rows are a multiple of 16 bytes.
+template <class Staged, class T>
+FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
+  constexpr u32 kElements = 16 / sizeof(T), kN = Staged::kN, kCount = Staged::kM * kN;
+  const bool whole_units =
+      window.columns % kElements == 0 || window.left <= window.columns - i32(kN);
+  if (window.is_aligned(16) && whole_units) {
+#pragma unroll 2
+    for (u32 n = FR_THREAD * kElements; n < kCount; n += FR_THREADS * kElements) {
+      const FrIndex row = window.row(n / kN), column = window.column(n % kN);
+      const uint4 unit = reinterpret_cast<uint4&>(staged.element(n / kN, n % kN));
+      if (window.has(row, column)) *reinterpret_cast<uint4*>(window.at(row, column)) = unit;
+    }
+    return;
+  }
+#pragma unroll 1
+  for (u32 n = FR_THREAD; n < kCount; n += FR_THREADS) {
+    const FrIndex row = window.row(n / kN), column = window.column(n % kN);
+    if (window.has(row, column)) *window.at(row, column) = staged.element(n / kN, n % kN);
+  }
+}
+
+FR_INLINE void fr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, except for the newest `Groups` commits of them.
+template <int Groups>
+FR_INLINE void fr_await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
+// A barrier. With `ForWgmma`, this thread's writes also reach wgmma, which reads shared memory
+// through the asynchronous proxy.
+template <bool ForWgmma>
+FR_INLINE void fr_fence() {
+  if (ForWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+}

@@ -1,0 +1,307 @@
+"""Prints a kernel that `planning` has prepared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from ferrule._compile.emit.cuda import CudaPrinter, prelude
+from ferrule._compile.emit.cuda_tiles import steps as c
+from ferrule._compile.emit.cuda_tiles.planning import BAND, Plan
+from ferrule._compile.emit.cuda_tiles.wgmma import Instruction
+from ferrule._compile.emit.fragments import FragmentPrinter, Layout, tile_name
+from ferrule._compile.emit.printer import array_name, type_name
+from ferrule._compile.sources import kernel_source
+from ferrule._dtypes import DType, QuantDType, bf16, f16, i8
+from ferrule.ir import _descriptor as d
+from ferrule.ir._arithmetic import unsigned
+from ferrule.ir._layout import storage_of
+from ferrule.ir._tiles import steps as t
+
+_FORMATS = {QuantDType.INT8: "kFrInt8", QuantDType.INT4: "kFrInt4", QuantDType.FP8_E8M0: "kFrFp8"}
+_OPERANDS: dict[DType, str] = {f16: "kFrOfF16", bf16: "kFrOfBf16", i8: "kFrOfI8"}
+_ROUNDINGS = ("float_to_half", "float_to_bfloat")
+
+
+def emit(kernel: d.KernelDescriptor) -> str:
+    printer = _TilePrinter(kernel)
+    entry = printer.source()
+    x, y, z = kernel.workgroup_size
+    thread = (
+        "threadIdx.x" if y == z == 1 else f"threadIdx.x + {x} * (threadIdx.y + {y} * threadIdx.z)"
+    )
+    settings = (
+        f"#define FR_THREADS {x * y * z}\n#define FR_THREAD ({thread})\n"
+        f"typedef {kernel.index} FrIndex;\ntypedef {unsigned(kernel.index)} FrUnsigned;\n"
+        f"typedef {kernel.offset} FrOffset;\n"
+    )
+    headers = ["tiles.h", *printer.headers]
+    instructions = (instruction.definition() for instruction in printer.instructions)
+    parts = prelude(), settings, *(kernel_source(f"cuda/{name}") for name in headers)
+    return "\n".join((*parts, *instructions, entry))
+
+
+def _half(element: DType) -> str:
+    return "kFrBf16" if element is bf16 else "kFrF16"
+
+
+def _flags(*flags: bool) -> str:
+    return ", ".join("true" if flag else "false" for flag in flags)
+
+
+def _type(tile: d.Tile) -> str:
+    sides = "{}, {}".format(*tile.shape)
+    if isinstance(tile, c.Staged):
+        return f"FrStaged<{storage_of(tile.element)}, {sides}>"
+    if tile.element in (f16, bf16):
+        return f"FrHalves<{sides}>"
+    return f"FrFragment<{type_name(tile.dtype)}, {sides}>"
+
+
+def _rounded(step: t.Map) -> dict[d.Tile, d.Operand]:
+    """The tiles of halves that a map rounds to, with the f32 that each element is rounded from."""
+    sources: dict[d.Operand, d.Operand] = {
+        x.result: x.operands[0] for x in step.body if x.op in _ROUNDINGS
+    }
+    roundings: dict[d.Operand, str] = {x.result: x.op for x in step.body}
+    wanted: dict[DType, str] = dict(zip((f16, bf16), _ROUNDINGS, strict=True))
+    return {
+        tile: sources[x]
+        for tile, x in step.writes
+        if x in sources and roundings[x] == wanted.get(tile.element)
+    }
+
+
+class _TilePrinter(CudaPrinter, FragmentPrinter):
+    def __init__(self, kernel: d.KernelDescriptor) -> None:
+        super().__init__(kernel, is_cut=False)
+        assert isinstance(kernel.tile_plan, Plan)
+        self.layout, self._plan = Layout.of(kernel, BAND), kernel.tile_plan
+        # What the printed steps need, as ordered sets.
+        self.headers: dict[str, None] = {}
+        self.instructions: dict[Instruction, None] = {}
+        steps = d.walk(kernel.body)
+        self._has_wgmma = any(isinstance(s, c.Product) and s.is_wgmma for s in steps)
+        self._in_flight = 0  # how many products of the loop being printed outlast an iteration
+        self._is_ahead = False  # whether the steps being printed belong to a later iteration
+
+    def _launch_bounds(self) -> str:
+        return f"{math.prod(self.kernel.workgroup_size)}, {self._plan.resident}"
+
+    def _shared_alignment(self, array: d.Array) -> int:
+        return c.ALIGNMENT if array is self._plan.arena else super()._shared_alignment(array)
+
+    def _arrays(self) -> None:
+        super()._arrays()
+        loops = (step for step in d.walk(self.kernel.body) if isinstance(step, c.Pipelined))
+        rings = {tile for loop in loops for tile in loop.rings}
+        self._declare(tile for tile in self.kernel.tiles if tile not in rings)
+
+    def _declare(self, tiles: Iterable[d.Tile], slot: str = "") -> None:
+        for tile in tiles:
+            start = ""
+            if isinstance(tile, c.Staged):
+                assert self._plan.arena
+                start = f"{array_name(self._plan.arena)} + {self._plan.offsets[tile]}"
+                start += f" + {slot} * {tile.nbytes}" if slot else ""
+            self.out.line(f"{_type(tile)} {tile_name(tile)} = {{{start}}};")
+
+    def _call(self, function: str, *arguments: d.Tile | str) -> None:
+        names = (x if isinstance(x, str) else tile_name(x) for x in arguments)
+        self.out.line(f"{function}({', '.join(names)});")
+
+    # Steps
+
+    def _step(self, step: d.Step) -> None:
+        if isinstance(step, d.Check) and self._is_ahead:  # its own iteration reports the fault
+            return self._define(step, f"{self.operand(step.index)} < {self.operand(step.limit)}")
+        super()._step(step)
+
+    def _tile_step(self, step: d.TileStep) -> None:
+        match step:
+            case t.Map():
+                self._map(step)
+            case t.Reduce(result, op, source):
+                self._call(f"fr_reduce<Fr{op.name.title()}>", result, source)
+            case t.Load(result, window, fill):
+                place = self._window(window), self._rows(window, result)
+                self._call("fr_tile_load", result, *place, self.operand(fill))
+            case t.Store(window, source):
+                self._call(
+                    "fr_tile_store", source, self._window(window), self._rows(window, source)
+                )
+            case t.Dequantize(result, format, codes, scales):
+                planes = self._window(codes), self._window(scales), self._rows(codes, result)
+                self._call(self._decoder("fr_dequantize", format, result), result, *planes)
+            case c.Decode(result, format, codes, scales):
+                self._call(self._decoder("fr_decode", format, result), result, codes, scales)
+            case c.CopyIn(result, window):
+                rows = [window.top] if isinstance(window.top, d.Tile) else []
+                self._call("fr_copy_in", result, self._window(window), *rows)
+            case c.CopyOut(window, source):
+                self._call("fr_copy_out", source, self._window(window))
+            case c.Move(result, source, transposes):
+                function = "fr_stage" if isinstance(result, c.Staged) else "fr_unstage"
+                self._call(f"{function}<{_flags(transposes)}>", result, source)
+            case c.Term(result, source, number):
+                self.headers["products.h"] = None
+                self._call(f"fr_term<{number}>", result, source)
+            case c.Product(is_wgmma=is_wgmma):
+                self.headers["products.h"] = None
+                self._wgmma(step) if is_wgmma else self._mma(step)
+            case c.Fence(awaits_copies, publishes):
+                self._fence(awaits_copies, publishes)
+
+    def _fence(self, awaits_copies: bool, publishes: bool) -> None:
+        if awaits_copies:
+            self.out.line("fr_commit_copies(), fr_await_copies<0>();")
+        self._call(f"fr_fence<{_flags(publishes and self._has_wgmma)}>")
+
+    def _decoder(self, function: str, format: QuantDType, result: d.Tile) -> str:
+        self.headers["dequantize.h"] = None
+        return f"{function}<{_FORMATS[format]}, {_half(result.element)}>"
+
+    def _window(self, w: t.Window) -> str:
+        top = "0" if isinstance(w.top, d.Tile) else self.operand(w.top)
+        strides = map(self.operand, (w.row_stride, w.column_stride))
+        rest = map(self.operand, (w.left, w.rows, w.columns))
+        parts = f"{array_name(w.array)} + {self.operand(w.offset)}", *strides, top, *rest
+        element = f"{'' if w.array.writable else 'const '}{w.array.storage}"
+        return f"FrWindow<{element}>{{{', '.join(parts)}}}"
+
+    def _rows(self, window: t.Window, tile: d.Tile) -> str:
+        if isinstance(window.top, d.Tile):
+            return tile_name(window.top)
+        return f"fr_rows_of<{tile.shape[0]}>({self._window(window)})"
+
+    # Elementwise work
+
+    def _element(self, tile: d.Tile, row: str, column: str) -> str:
+        return f"{tile_name(tile)}.get({row}, {column})"
+
+    def _set_element(self, step: t.Map, tile: d.Tile, operand: d.Operand) -> None:
+        wide = _rounded(step).get(tile)
+        name = f"wide_{tile_name(tile)}" if wide else tile_name(tile)
+        self.out.line(f"{name}.set(i, j, {self.operand(wide or operand)});")
+
+    def _map(self, step: t.Map) -> None:
+        """One instruction rounds and packs two elements, so that is done after the loop."""
+        if not (rounded := _rounded(step)):
+            return super()._map(step)
+        with self.out.braces():
+            for tile in rounded:
+                self.out.line(
+                    "FrFragment<f32, {}, {}> wide_{};".format(*tile.shape, tile_name(tile))
+                )
+            super()._map(step)
+            for tile in rounded:
+                self._call(f"fr_round<{_half(tile.element)}>", tile, f"wide_{tile_name(tile)}")
+
+    # Products
+
+    def _start_sums(self, step: c.Product) -> None:
+        if step.sums is not step.result:
+            start = tile_name(step.sums) if step.sums else "{}"
+            self.out.line(f"{tile_name(step.result)} = {start};")
+
+    def _mma(self, step: c.Product) -> None:
+        self._start_sums(step)
+        for a, b in step.pairs:
+            options = f"{_OPERANDS[step.element]}, {_flags(a.k_major, b.k_major)}"
+            self._call(f"fr_mma<{options}>", step.result, a.tile, b.tile)
+
+    def _wgmma(self, step: c.Product) -> None:
+        fragments = dict.fromkeys(a.tile for a, _ in step.pairs if not isinstance(a.tile, c.Staged))
+        if fragments and self._in_flight:
+            # The last iteration's product reads its operand's registers until it ends.
+            self._call(f"fr_await_products<{self._in_flight - 1}>")
+        if step.sums:
+            self._start_sums(step)
+        with self.out.braces():
+            sums = tile_name(step.result)
+            if not step.sums:  # uninitialised, since the first instruction ignores the sums
+                self.out.line(f"{_type(step.result)} fresh;")
+                sums = "fresh"
+            elif not self._in_flight:
+                self._call("fr_pin", sums)
+            for tile in fragments:
+                self._call("fr_pin", tile)
+            self._call("fr_begin_products")
+            for number, (a, b) in enumerate(step.pairs):
+                shape = step.element, step.result.shape[1], a.tile in fragments
+                instruction = Instruction(*shape, a.k_major, b.k_major)
+                self.instructions[instruction] = None
+                options = _flags(bool(number or step.sums), a.k_major, b.k_major)
+                self._call(f"fr_wgmma<{instruction.name}, {options}>", sums, a.tile, b.tile)
+            self._call("fr_commit_products")
+            if not self._in_flight:
+                self._call("fr_await_products<0>")
+                self._call("fr_pin", sums)
+            if not step.sums:
+                self.out.line(f"{tile_name(step.result)} = fresh;")
+
+    # Loops
+
+    def _repeat(self, loop: d.Repeat) -> None:
+        if not isinstance(loop, c.Pipelined):
+            return super()._repeat(loop)
+        # ptxas serialises the products of a loop that could be skipped, hence this test and `do`.
+        with self.out.braces(f"if ({self.operand(loop.count)})"):
+            self._pipelined(loop)
+        with self.out.braces("else"):
+            self._fence(True, True)
+
+    def _pipelined(self, loop: c.Pipelined) -> None:
+        out, stages = self.out, self._plan.stages
+        counter, count, slot = (
+            self.operand(loop.counter),
+            self.operand(loop.count),
+            f"slot{loop.counter.id}",
+        )
+        products = [step for step in loop.body if isinstance(step, c.Product)]
+        overlaps = loop.overlaps_products and stages > 2
+        distance = stages - 1 - overlaps  # how many iterations the copies run ahead
+        sums = dict.fromkeys(product.result for product in products if overlaps)
+
+        out.line("#pragma unroll 1")
+        with out.braces(f"for (u32 early = 0; early < {distance}; ++early)"):
+            self._ahead(loop, f"early < {count}", "early", "early")
+        for tile in sums:
+            self._call("fr_pin", tile)
+        out.line(f"{self._declaration(loop.counter)} = 0;")
+        out.line(f"u32 {slot} = 0;")
+        later = (
+            f"{count} - {counter} > {distance}",
+            f"{counter} + {distance}",
+            f"({slot} < {stages - distance} ? {slot} + {distance} : {slot} - {stages - distance})",
+        )
+        out.line("#pragma unroll 1")
+        with out.braces("do", f" while (++{counter} < {count});"):
+            self._call(f"fr_await_copies<{distance - 1}>")
+            self._fence(False, True)
+            if not overlaps:
+                self._ahead(loop, *later)
+            self._declare(loop.rings, slot)
+            outer, self._in_flight = self._in_flight, len(products) * overlaps
+            self._block(loop.body)
+            self._in_flight = outer
+            if overlaps:
+                self._ahead(loop, *later)
+                self._call(f"fr_await_products<{len(products)}>")
+            out.line(f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
+        if overlaps:
+            self._call("fr_await_products<0>")
+        for tile in sums:
+            self._call("fr_pin", tile)
+
+    def _ahead(self, loop: c.Pipelined, exists: str, iteration: str, slot: str) -> None:
+        """Starts the copies of another iteration. Its values hide those of the same names."""
+        with self.out.braces(f"if ({exists})"):
+            self.out.line(f"const {type_name(loop.counter.dtype)} iteration = {iteration};")
+            self._define(loop.counter, "iteration")
+            steps = (step for step in loop.ahead if isinstance(step, d.TileStep))
+            self._declare((tile for step in steps for tile in step.written), slot)
+            self._is_ahead = True
+            self._block(loop.ahead)
+            self._is_ahead = False
+        self._call("fr_commit_copies")
