@@ -71,7 +71,7 @@ template <FrFormat Format, FrHalf Half, class Fragment, class Codes, class Scale
 FR_INLINE void fr_decode(Fragment& result, Codes codes, Scales scales) {
   // The four lanes of a row read the same 16 bytes, and each selects its own.
   constexpr int kSlotsPerChunk = Format == kFrInt4 ? 8 : 4;
-  const u32 lane = FR_THREAD % 4;
+  const u32 lane = fr_thread() % 4;
   FR_EACH_SLOT(Fragment, kSlotsPerChunk) {
     const u32 row = fr_tile_row<Fragment::kM>(i), scale = scales.element(row, j / 8);
     const auto chunk = *reinterpret_cast<FrVector<u32, 4>*>(codes.at(row, j / kSlotsPerChunk * 16));

@@ -30,7 +30,7 @@ struct FrBlock16 {
 
 template <bool KMajor, class T, int M, int N>
 FR_INLINE FrBlock16 fr_block(FrStaged<T, M, N> staged, u32 first, int step) {
-  const u32 row = FR_THREAD % 16, byte = FR_THREAD & 16;
+  const u32 row = fr_thread() % 16, byte = fr_thread() & 16;
   u32 a, b, c, d;
   if (KMajor) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -94,21 +94,23 @@ FR_INLINE void fr_mma(Sums& sums, const A& a, B b) {
 // wgmma. Four warps multiply 64 rows together, asynchronously. An instruction's operand list
 // depends on N, so the emitter prints each one that it needs, as a struct with a function `run`.
 
-// The matrix descriptor of a step, from the row of A or the column of B that is numbered `first`.
+// The matrix descriptor of a step, from the row of A or the column of B that is numbered `first`,
+// which is a multiple of 64. The hardware applies the swizzle.
 template <bool KMajor, class Staged>
 FR_INLINE u64 fr_descriptor(Staged staged, u32 first, int step) {
   constexpr u32 kPanel = Staged::kPanel, kPanelBytes = kPanel * Staged::kM;
   constexpr u64 kSwizzle = kPanel == 128 ? 1 : kPanel == 64 ? 2 : 3;
-  const u32 row = KMajor ? first : 16 * step, byte = KMajor ? 32 * step : 2 * first;
-  // The hardware applies the swizzle. No field can carry into the next, so these may be added.
-  const u32 offset = byte / kPanel * kPanelBytes + row * kPanel + byte % kPanel;
-  const u32 low = (fr_shared_address(staged.base) & 0x3ffff) / 16 + offset / 16;
-  return (low + (kPanelBytes / 16 << 16)) | u64(8 * kPanel / 16) << 32 | kSwizzle << 62;
+  const u32 start = fr_shared_address(staged.base) + first * (KMajor ? kPanel : 2 * Staged::kM);
+  const u32 along =
+      KMajor ? 32 * step / kPanel * kPanelBytes + 32 * step % kPanel : 16 * step * kPanel;
+  // Addresses are below 2^18, so adding to the first field cannot carry into the next.
+  const u32 low = start / 16 + (along / 16 + (kPanelBytes / 16 << 16));
+  return low | u64(8 * kPanel / 16) << 32 | kSwizzle << 62;
 }
 
 template <bool KMajor, int Rows, class T, int M, int N>
 FR_INLINE u64 fr_wgmma_left(FrStaged<T, M, N> a, int band, int step) {
-  return fr_descriptor<KMajor>(a, fr_band<Rows>(band) / 4 * 64, step);
+  return fr_descriptor<KMajor>(a, (band * kFrWarps * 16 + fr_thread() / 128 * 64) % Rows, step);
 }
 
 template <bool, int, int M, int N>

@@ -17,29 +17,35 @@ enum FrHalf { kFrF16, kFrBf16 };
 
 constexpr int kFrWarps = FR_THREADS / 32;
 
+FR_INLINE u32 fr_thread() {
+  const u32 thread = FR_THREAD;
+  __builtin_assume(thread < FR_THREADS);
+  return thread;
+}
+
 // The band of 16 rows that this warp has as its `n`th, in a tile of M rows.
 template <int M>
 FR_INLINE u32 fr_band(int n) {
-  const u32 band = n * kFrWarps + FR_THREAD / 32;
+  const u32 band = n * kFrWarps + fr_thread() / 32;
   return M / 16 % kFrWarps ? band % ((M + 15) / 16) : band;
 }
 
 template <int M>
 FR_INLINE i32 fr_tile_row(int slot) {
-  return M == 1 ? 0 : fr_band<M>(slot / 2) * 16 + slot % 2 * 8 + FR_THREAD % 32 / 4;
+  return M == 1 ? 0 : fr_band<M>(slot / 2) * 16 + slot % 2 * 8 + fr_thread() % 32 / 4;
 }
 
 template <int N>
 FR_INLINE i32 fr_tile_column(int slot) {
-  return N == 1 ? 0 : slot / 2 * 8 + FR_THREAD % 4 * 2 + slot % 2;
+  return N == 1 ? 0 : slot / 2 * 8 + fr_thread() % 4 * 2 + slot % 2;
 }
 
 // Whether this thread is the one that stores a row slot, of all the threads that hold it.
 template <int M, int N>
 FR_INLINE bool fr_owns(int slot) {
-  if (N == 1 && FR_THREAD % 4) return false;
-  if (M == 1) return FR_THREAD < 4;
-  return M / 16 % kFrWarps == 0 || slot / 2 * kFrWarps + FR_THREAD / 32 < M / 16;
+  if (N == 1 && fr_thread() % 4) return false;
+  if (M == 1) return fr_thread() < 4;
+  return M / 16 % kFrWarps == 0 || slot / 2 * kFrWarps + fr_thread() / 32 < M / 16;
 }
 
 #define FR_FRAGMENT_SHAPE                                      \
@@ -269,108 +275,126 @@ FR_INLINE void fr_copy_async(void* to, const void* from, u32 bytes = Unit) {
   }
 }
 
-template <class T>
-FR_INLINE void fr_copy_element(T& to, const T* from, bool inside) {
-  if constexpr (sizeof(T) >= 4) {
-    fr_copy_async<sizeof(T)>(&to, from, inside ? sizeof(T) : 0);
-  } else {
-    to = inside ? *from : 0;
-  }
-}
-
-// Calls `visit(row, first, rows_below)` for each of this thread's units of a staged tile. The unit
-// is in the row `row + rows_below`, at the column `first`. Where it can be, `rows_below` is the
-// only one that changes, and is a constant.
-template <class Staged, class Visit>
-FR_INLINE void fr_each_unit(Visit visit) {
-  constexpr u32 kPerRow = Staged::kRowBytes / Staged::kUnit, kUnits = Staged::kM * kPerRow;
-  constexpr u32 kElements = Staged::kN / kPerRow;
-  FR_UNROLL for (u32 done = 0; done < kUnits; done += FR_THREADS) {
-    if (done + FR_THREADS > kUnits && done + FR_THREAD >= kUnits) break;
-    const u32 regular = FR_THREADS % kPerRow ? 0 : done, unit = done - regular + FR_THREAD;
-    visit(unit / kPerRow, unit % kPerRow * kElements, regular / kPerRow);
+// The slow way, for any alignment and strides: this thread copies the elements numbered `first`,
+// `first + Step` and so on, below `Count`. `locate(n, row, column)` finds one in the matrix, and
+// returns its place in shared memory.
+template <u32 Count, u32 Step, class T, class Locate>
+FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
+  // Narrow elements cannot be copied asynchronously, so several loads are made before their stores.
+  constexpr u32 kBatch = sizeof(T) < 4 && Count % (4 * Step) == 0 ? 4 : 1;
+#pragma unroll 1
+  for (u32 done = 0; done < Count; done += kBatch * Step) {
+    if (Count % Step && done + first >= Count) continue;
+    FrIndex row, column;
+    if constexpr (sizeof(T) >= 4) {
+      void* const to = locate(done + first, row, column);
+      fr_copy_async<sizeof(T)>(to, window.at(row, column), window.has(row, column) * sizeof(T));
+    } else {
+      decltype(locate(0, row, column)) places[kBatch];
+      u32 values[kBatch];
+      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) {
+        places[n] = locate(done + n * Step + first, row, column);
+        values[n] = window.has(row, column) ? *window.at(row, column) : 0;
+      }
+      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) * places[n] = values[n];
+    }
   }
 }
 
 // Starts to copy a window. What lies outside becomes zero.
 template <class Staged, class T>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
-  constexpr int kUnit = Staged::kUnit;
+  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
   if constexpr (kUnit >= 4) {
+    // A thread keeps to one column of units, and goes down it `kDown` rows at a time. Some threads
+    // stay idle if that keeps `kDown` a multiple of the swizzle's 8 rows.
+    constexpr u32 kPerRow = Staged::kRowBytes / kUnit, kElements = kN / kPerRow;
+    constexpr u32 kAcross = kPerRow * 8 > FR_THREADS ? Staged::kPanel / kUnit : kPerRow;
+    constexpr u32 kFit = FR_THREADS / kAcross, kDown = kFit >= kM ? kM
+                                                       : kFit > 8 ? kFit / 8 * 8
+                                                                  : kFit;
     if (window.is_aligned(kUnit)) {
-      window.column_stride = 1;
-      const auto source = [&](u32 r, u32 c, u32 below) {
-        return window.at(window.row(r), window.column(c)) + i64(below) * window.row_stride;
+      const u32 r = fr_thread() / kAcross, c = fr_thread() % kAcross * kElements;
+      const FrIndex row = window.row(r), column = window.column(c);
+      const auto copy = [&](bool is_whole) {
+        const T* from = window.matrix + i64(row) * window.row_stride + column;
+        FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
+          const bool exists = (kDown * kAcross == FR_THREADS || r < kDown) &&
+                              (below + kDown <= kM || below + r < kM);
+          FR_UNROLL for (u32 right = 0; right < kN; right += kAcross * kElements) {
+            u8* const to = staged.at(r + below % 8, c * sizeof(T)) +
+                           below / 8 * 8 * Staged::kPitch +
+                           (staged.at(0, right * sizeof(T)) - staged.base);
+            const u32 bytes = window.has_row(window.row(r + below))
+                                  ? window.bytes_at(window.column(c + right), kUnit)
+                                  : 0;
+            if (exists) fr_copy_async<kUnit>(to, from + right, is_whole ? kUnit : bytes);
+          }
+          from += i64(kDown) * window.row_stride;
+        }
       };
-      if (window.has_all(Staged::kM, Staged::kN)) {
-        fr_each_unit<Staged>([&](u32 r, u32 c, u32 below) {
-          fr_copy_async<kUnit>(&staged.element(r + below, c), source(r, c, below));
-        });
-      } else {
-        fr_each_unit<Staged>([&](u32 r, u32 c, u32 below) {
-          const u32 bytes = window.bytes_at(window.column(c), kUnit);
-          fr_copy_async<kUnit>(&staged.element(r + below, c), source(r, c, below),
-                               window.has_row(window.row(r + below)) ? bytes : 0);
-        });
-      }
-      return;
+      return window.has_all(kM, kN) ? copy(true) : copy(false);
     }
   }
-#pragma unroll 1
-  for (u32 n = FR_THREAD; n < Staged::kM * Staged::kN; n += FR_THREADS) {
-    const u32 r = n / Staged::kN, c = n % Staged::kN;
-    const FrIndex row = window.row(r), column = window.column(c);
-    fr_copy_element(staged.element(r, c), window.at(row, column), window.has(row, column));
-  }
+  fr_copy_elements<kM * kN, FR_THREADS>(window, fr_thread(),
+                                        [&](u32 n, FrIndex& row, FrIndex& column) {
+                                          row = window.row(n / kN), column = window.column(n % kN);
+                                          return &staged.element(n / kN, n % kN);
+                                        });
 }
 
 // The same for a gather. The four lanes that hold a row's number copy that row.
 template <class Staged, class T, class Rows>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
-  constexpr int kUnit = Staged::kUnit, kN = Staged::kN, kElements = kUnit / sizeof(T);
-  FR_EACH_ROW(Rows) {
-    if (!fr_owns<Staged::kM, 4>(i)) continue;
-    const u32 r = fr_tile_row<Staged::kM>(i);
-    const FrIndex row = rows.at[i][0];
-    if constexpr (kUnit >= 4) {
-      if (window.is_aligned(kUnit)) {
-        FR_UNROLL for (u32 done = 0; done < kN; done += 4 * kElements) {
-          const u32 c = done + FR_THREAD % 4 * kElements;
-          if (c >= kN) break;
-          const u32 bytes = window.has_row(row) ? window.bytes_at(window.column(c), kUnit) : 0;
-          fr_copy_async<kUnit>(&staged.element(r, c), window.at(row, window.column(c)), bytes);
+  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
+  if constexpr (kUnit >= 4) {
+    if (window.is_aligned(kUnit)) {
+      constexpr u32 kElements = kUnit / sizeof(T);
+      FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
+        const u32 c = right + fr_thread() % 4 * kElements;
+        const u32 bytes = window.bytes_at(window.column(c), kUnit);
+        FR_EACH_ROW(Rows) {
+          if (!fr_owns<kM, 4>(i) || c >= kN) continue;
+          const FrIndex row = rows.at[i][0];
+          fr_copy_async<kUnit>(&staged.element(fr_tile_row<kM>(i), c),
+                               window.at(row, window.column(c)), window.has_row(row) ? bytes : 0);
         }
-        continue;
       }
+      return;
     }
-#pragma unroll 1
-    for (u32 c = FR_THREAD % 4; c < kN; c += 4) {
-      const FrIndex column = window.column(c);
-      fr_copy_element(staged.element(r, c), window.at(row, column), window.has(row, column));
-    }
+  }
+  FR_EACH_ROW(Rows) {
+    if (!fr_owns<kM, 4>(i)) continue;
+    fr_copy_elements<kN, 4>(window, fr_thread() % 4, [&](u32 n, FrIndex& row, FrIndex& column) {
+      row = rows.at[i][0], column = window.column(n);
+      return &staged.element(fr_tile_row<kM>(i), n);
+    });
+  }
+}
+
+// Stores a staged tile, `Run` elements at a time.
+template <u32 Run, class Staged, class T>
+FR_INLINE void fr_copy_runs_out(Staged staged, FrWindow<T> window) {
+  using Vector = FrVector<T, Run>;
+  constexpr u32 kN = Staged::kN, kCount = Staged::kM * kN;
+#pragma unroll(Run > 1 ? 2 : 1)
+  for (u32 done = 0; done < kCount; done += FR_THREADS * Run) {
+    const u32 n = done + fr_thread() * Run;
+    const FrIndex row = window.row(n / kN), column = window.column(n % kN);
+    if ((kCount % (FR_THREADS * Run) && n >= kCount) || !window.has(row, column)) continue;
+    *reinterpret_cast<Vector*>(window.at(row, column)) =
+        reinterpret_cast<Vector&>(staged.element(n / kN, n % kN));
   }
 }
 
 // Stores a staged tile, whose rows are a multiple of 16 bytes.
 template <class Staged, class T>
 FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
-  constexpr u32 kElements = 16 / sizeof(T), kN = Staged::kN, kCount = Staged::kM * kN;
-  const bool whole_units =
-      window.columns % kElements == 0 || window.left <= window.columns - i32(kN);
-  if (window.is_aligned(16) && whole_units) {
-#pragma unroll 2
-    for (u32 n = FR_THREAD * kElements; n < kCount; n += FR_THREADS * kElements) {
-      const FrIndex row = window.row(n / kN), column = window.column(n % kN);
-      const uint4 unit = reinterpret_cast<uint4&>(staged.element(n / kN, n % kN));
-      if (window.has(row, column)) *reinterpret_cast<uint4*>(window.at(row, column)) = unit;
-    }
-    return;
-  }
-#pragma unroll 1
-  for (u32 n = FR_THREAD; n < kCount; n += FR_THREADS) {
-    const FrIndex row = window.row(n / kN), column = window.column(n % kN);
-    if (window.has(row, column)) *window.at(row, column) = staged.element(n / kN, n % kN);
-  }
+  constexpr int kRun = 16 / sizeof(T);
+  const bool ends_on_a_run =
+      window.columns % kRun == 0 || window.left <= window.columns - Staged::kN;
+  if (window.is_aligned(16) && ends_on_a_run) return fr_copy_runs_out<kRun>(staged, window);
+  fr_copy_runs_out<1>(staged, window);
 }
 
 FR_INLINE void fr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
