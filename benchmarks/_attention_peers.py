@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import product
+from statistics import median
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -9,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import _torch_graphs
 import ferrule as fr
-from _timing import compare, forms_of_peer, microseconds, timed
+from _timing import forms_of_peer, timed
 from _torch_graphs import check_close, share
 
 HEADS, KV_HEADS = 32, 8
@@ -17,8 +18,9 @@ BACKENDS = {
     "cuda": {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION},
     "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
 }
-# A CPU without bf16 instructions is faster in f32, so torch may keep its operands that way.
-TYPES = {"cuda": [torch.bfloat16], "cpu": [torch.bfloat16, torch.float32]}
+TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+CYCLED_BYTES = 1 << 28  # several times any last-level cache
+MAX_COPIES = 64  # which is more than a model's layers
 
 
 def exact(q, keys, values):
@@ -33,22 +35,28 @@ def exact(q, keys, values):
     return torch.stack(heads, 1)
 
 
-def measure(dev, name, rows, length, dim, rounds):
-    """Prints one row. Decode cycles through copies of the KV cache, to read each from memory."""
-    device, (copies, repeats) = dev.backend, (4, 40) if rows == 1 else (1, 4)
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+def measure(dev, name, rows, length, dim, type_name, rounds):
+    """Prints one row. Decode cycles through copies of the KV cache, as a model's layers do."""
+    device, dtype = dev.backend, TYPES[type_name]
+    normal = partial(torch.randn, dtype=dtype, device=device)
     q, cache = normal(rows, HEADS, dim), normal(2, KV_HEADS, length, dim)
-    caches, out = [cache.clone() for _ in range(copies)], torch.full_like(q, torch.nan)
+    copies = min(max(CYCLED_BYTES // cache.nbytes, 4), MAX_COPIES) if rows == 1 else 1
+    repeats = MAX_COPIES if rows == 1 else {"cuda": 8, "cpu": 1}[device]
+    caches = [cache.clone() for _ in range(copies)]
     check = partial(check_close, want=exact(q, *cache), tolerance=1e-2)
 
-    our_q, our_out, *our_caches = (share(dev, t) for t in (q, out, *caches))
+    def ours(precision):
+        out = torch.full_like(q, torch.nan)
+        our_q, our_out, *our_caches = (share(dev, t) for t in (q, out, *caches))
 
-    def record(cb, turn):
-        fr.ops.attention(cb, our_q, *our_caches[turn % copies], our_out, length - rows)
+        def record(cb, turn):
+            keys, values = our_caches[turn % copies]
+            fr.ops.attention(cb, our_q, keys, values, our_out, length - rows, precision=precision)
 
-    ours = timed(dev, record, repeats)
-    ours()
-    check(out)
+        timer = timed(dev, record, repeats)
+        timer()
+        check(out)
+        return timer
 
     def peer(backend, dtype, heads_as_rows):
         queries = q.view(1, KV_HEADS, -1, dim) if heads_as_rows else q.transpose(0, 1)[None]
@@ -66,13 +74,31 @@ def measure(dev, name, rows, length, dim, rounds):
 
         return _torch_graphs.timed(work, repeats, device, check)
 
-    makers = {}
-    for (kernel, backend), dtype in product(BACKENDS[device].items(), TYPES[device]):
-        makers[f"SDPA {kernel}, {dtype}"] = partial(peer, backend, dtype, False)
-        if rows == 1:
-            makers[f"SDPA {kernel}, {dtype}, heads as rows"] = partial(peer, backend, dtype, True)
+    # A CPU without bf16 instructions is faster in f32, so torch may keep its operands that way.
+    types = {dtype, torch.float32} if device == "cpu" else {dtype}
+    fast, others = ours("fast"), {"exact": forms_of_peer({"exact": partial(ours, "exact")})}
+    for kernel, backend in BACKENDS[device].items():
+        forms = product(types, (False, True) if rows == 1 else (False,))
+        makers = {f"SDPA {kernel}, {form}": partial(peer, backend, *form) for form in forms}
+        others[f"SDPA {kernel}"] = forms_of_peer(makers)
     if rows == 1:
         unit, amount = "GB/s", cache.nbytes / 1e9
     else:
         unit, amount = "GFLOP/s", 2 * rows * length * HEADS * dim / 1e9  # the causal half
-    compare(name, unit, amount, ours, forms_of_peer(makers), rounds, microseconds)
+    report(name, unit, amount, fast, others, rounds)
+
+
+def report(name, unit, amount, fast, others, rounds):
+    """`others` has the timers of each rival's forms, of which the fastest counts."""
+    timers = {"fast": fast}
+    for rival, forms in others.items():
+        if forms:
+            timers[rival] = min(forms.values(), key=lambda timer: min(timer(), timer()))
+    turns = [{who: timer() for who, timer in timers.items()} for _ in range(rounds)]
+    seconds = {who: median(turn[who] for turn in turns) for who in timers}
+    ours = seconds.pop("fast")
+    line = f"{name:30} fast {1e6 * ours:8.1f} ({amount / ours:.0f} {unit})"
+    for rival, taken in seconds.items():
+        ratio = median(turn[rival] / turn["fast"] for turn in turns)
+        line += f"   {rival} {1e6 * taken:.1f} ({ratio:.2f})"
+    print(line, flush=True)

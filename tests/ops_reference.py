@@ -117,6 +117,23 @@ def attention(q, keys, values, position):
     return (softmax(np.where(visible, scores, -np.inf)) @ values).transpose(1, 0, 2)
 
 
+def attention_by_bias(q, keys, values, bias):
+    """`bias` is (heads, rows, keys) or less, with -inf for a hidden key, which may hold NaN."""
+    (rows, heads, dim), out = q.shape, np.zeros(q.shape)
+    bias = np.broadcast_to(bias, (heads, rows, keys.shape[1]))
+    for row, head in np.ndindex(rows, heads):
+        seen, kv_head = bias[head, row] > -np.inf, head * len(keys) // heads
+        if seen.any():
+            scores = keys[kv_head, seen] @ q[row, head] / np.sqrt(dim) + bias[head, row, seen]
+            out[row, head] = softmax(scores) @ values[kv_head, seen]
+    return out
+
+
+def causal_bias(positions, capacity, window=np.inf):
+    age = np.reshape(positions, (-1, 1)) - np.arange(capacity)
+    return np.where((age >= 0) & (age < window), 0, -np.inf)
+
+
 def llama_logits(c, weight, ids):
     """The logits after each of `ids`. `weight(name)` gives a float64 array."""
     angles = np.outer(np.arange(len(ids)), c.frequencies.astype(np.float64))

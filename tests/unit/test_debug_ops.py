@@ -17,7 +17,7 @@ from ferrule import ops
 from ferrule._compile.compiler import Compiler
 from ferrule._compile.traits import TRAITS
 from ferrule.ir._walk import nodes
-from ferrule.ops._attention import _pack_cache
+from ferrule.ops._attention_launches import _pack_cache
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
@@ -194,7 +194,7 @@ def views(dev):
     # Only a tuned attention kernel needs its cache packed, so no op does that on a debug device.
     cache, copy = normal(dev, (70, 2, 40)).permute(1, 0, 2), dev.zeros((2, 70, 40))
     with dev.command_buffer() as cb:
-        cb.dispatch_groups(_pack_cache.specialize(dim=40), [cache, copy, 67, 3], (2, 2))
+        cb.dispatch_groups(_pack_cache.specialize(dim=40), [cache, copy, 69], (2, 2))
     assert (exact(copy) == exact(cache)).all()
 
 

@@ -27,17 +27,11 @@ class Traits:
     # One core runs a workgroup's SIMD groups in turn, as on the CPU. A workgroup larger than one
     # SIMD group then adds barriers and no parallelism. A GPU runs the SIMD groups side by side.
     serial_workgroups: bool = False
-    # Decode attention prefetches its first keys and values. On CUDA that overlaps the previous
-    # kernel. On the CPU a dispatch starts only after those it depends on, so nothing would overlap.
-    prefetches_kv_cache: bool = True
     # The rows of weights that a SIMD group of an ungated matvec reads side by side. With two, a GPU
     # has more loads in flight for each load of x. The CPU reads one row as one sequential stream.
     matvec_rows_per_simd_group: int = 2
     # A product with up to this many rows of x goes to a matvec.
     max_matvec_rows: int = 4
-    # The (queries, keys) that a workgroup of prefill attention scores at once. A thread keeps a
-    # score for each key in registers, of which the CPU has far fewer.
-    prefill_tile: tuple[int, int] = (64, 16)
     # The logits that one workgroup of argmax or sample scans. A GPU needs many small workgroups to
     # be busy, and the CPU's few cores are better served by large ones.
     logits_per_workgroup: int = 1024
@@ -81,9 +75,7 @@ TRAITS = {
         can_debug=True,
         has_wide_lane_loads=False,
         serial_workgroups=True,
-        prefetches_kv_cache=False,
         matvec_rows_per_simd_group=1,
-        prefill_tile=(32, 8),
         logits_per_workgroup=8192,
     ),
 }

@@ -109,6 +109,10 @@ class Device(_core.Device):
     def _traits(self) -> Traits:
         return TRAITS[self._backend]
 
+    @property
+    def _tile_method(self) -> str:
+        return self._compiled.compiler.tile_method
+
     def stats(self) -> Stats:
         """Returns `Stats`: the work submitted so far and the memory held now. It does not wait."""
         dispatches, barriers, submissions, *nbytes = self._counts()

@@ -1,29 +1,22 @@
-"""Causal grouped-query attention over a KV cache: the op's checks, and its launches.
+"""Grouped-query attention over a KV cache: the op and its checks."""
 
-One row of queries is a decode step, and more rows are a prefill. Each has kernels of its own.
-"""
-
-from typing import Any, Literal
+import math
+import numbers
 
 from ferrule._core import CommandBuffer, Param
-from ferrule._dtypes import f32, i32
-from ferrule._lang import intrinsics as fr
-from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import op_kernel
-from ferrule._lang.native_kernel import NativeKernel
+from ferrule._dtypes import bool_, i32
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._choice import DECODE, PREFILL
-from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
-from ferrule.ops._helpers import assert_in_bounds
+from ferrule.ops._attention_launches import launch_attention
+from ferrule.ops._checks import FLOATS, Checker
+from ferrule.ops._helpers import PRECISIONS
 from ferrule.ops._operands import Scalar
-from ferrule.ops._packing import packed, packed_output
+from ferrule.ops._packing import viewed_or_packed
 from ferrule.ops._plans import Plan, planned
-from ferrule.ops._portable_decode import count_splits, merge_partials
-from ferrule.ops._positions import CACHE_AXES, HEAD_AXES
+from ferrule.ops._positions import CACHE_AXES, HEAD_AXES, PAGED_CACHE_AXES, check_page_table
 from ferrule.ops._problems import AttentionProblem
+from ferrule.ops._row_limit import RowLimit, row_limit
 
 MAX_HEAD_DIM = 256
-_PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
 
 
 def attention(
@@ -32,27 +25,54 @@ def attention(
     k_cache: Tensor,
     v_cache: Tensor,
     out: Tensor,
-    position: int | Param = 0,
+    position: int | Param | Tensor = 0,
     *,
     scale: float | Param | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    mask: Tensor | None = None,
+    page_table: Tensor | None = None,
+    sequence: Tensor | None = None,
+    rows: int | Param | None = None,
+    precision: str = "exact",
 ) -> None:
-    """Causal grouped-query attention over a KV cache.
+    """Grouped-query attention over a dense or a paged KV cache.
 
     Row `r` of `q` attends to the cache's positions 0 to `position + r`, so store the new keys and
-    values first, with `kv_store` or `rope_kv_store`. Consecutive query heads share a KV head.
+    values first, with `kv_store` or `rope_kv_store`. Consecutive query heads share a KV head. What
+    a row does not see has no effect on that row, even if it is NaN.
 
     Args:
         cb: The command buffer to record into.
         q: Floats of shape (rows, heads, head_dim). `heads` is a multiple of `kv_heads`, and
-            `head_dim` is 1 to 256.
-        k_cache, v_cache: Floats of one type, each of shape (kv_heads, capacity, head_dim).
+            `head_dim` is 1 to 256. With a dense cache, `q`, the caches and `out` may all have a
+            leading batch axis.
+        k_cache, v_cache: Floats of one type, each of shape (kv_heads, capacity, head_dim), or with
+            a `page_table` (kv_heads, pages, page_size, head_dim).
         out: Floats with the shape of `q`. It may not overlap an input.
-        position: The position of the first row of `q`, from 0 to `capacity - rows`.
+        position: The position of the first row of `q`, from 0 to `capacity - rows`. Or an i32
+            tensor with each row's position, of shape (rows,) or (batch, rows). With a batch axis,
+            a tensor of shape (batch,) has the position of each entry's first row.
         scale: The factor of the scores before the softmax. By default `1 / sqrt(head_dim)`.
+        causal: If False, every row attends to all the keys of a dense cache, and a number or a
+            `Param` as `position` has no effect.
+        window: A row sees only its own position and the `window - 1` before it. Needs `causal`.
+        mask: Floats that are added to the scaled scores, or bools that are True where a row may
+            attend. It broadcasts to (heads, rows, capacity), after the batch axis if there is one,
+            and applies on top of `causal` and `window`. A row that sees no key gets zeros.
+        page_table: i32 page numbers, of shape (sequences, pages_per_sequence). Position `p` of
+            sequence `s` lies in the page `page_table[s, p // page_size]`, at `p % page_size`. Only
+            the entries that a row sees are read.
+        sequence: With a `page_table`, an i32 tensor of shape (rows,), with each row's sequence. By
+            default row `r` is sequence `r`. Consecutive rows of a sequence read its keys together.
+        rows: Limits the op to its first rows, in each batch entry.
+        precision: "exact", or "fast" to allow the queries, keys, values and softmax weights to be
+            rounded to 16 bits. docs/ops.md gives the bound.
 
     Raises:
-        BindError: A tensor breaks these rules, `position` is out of range, or `scale` is not
-            finite. If a `Param` position is out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, a number is out of range, `scale` is not finite, or
+            the options do not go together. If a `Param`, or a position, sequence or page in a
+            tensor, is out of range, the submission fails with `KernelError`.
 
     Example:
         All keys are equal here, so each row gets the mean of the values that it may see.
@@ -65,7 +85,22 @@ def attention(
         >>> out.numpy()[:, 0].round(3).tolist()
         [[2.0, 0.0], [3.0, 1.0], [4.0, 4.0]]
     """
-    _record_attention(cb, q, k_cache, v_cache, out, position, scale)
+    _record_attention(
+        cb,
+        q,
+        k_cache,
+        v_cache,
+        out,
+        position,
+        scale,
+        mask,
+        page_table,
+        sequence,
+        rows,
+        causal=bool(causal),
+        window=window,
+        precision=precision,
+    )
 
 
 @planned("attention")
@@ -75,87 +110,118 @@ def _record_attention(
     k_cache: Tensor,
     v_cache: Tensor,
     out: Tensor,
-    position: Scalar,
+    position: Scalar | Tensor,
     scale: Scalar | None,
+    mask: Tensor | None,
+    page_table: Tensor | None,
+    sequence: Tensor | None,
+    rows: Scalar | None,
+    *,
+    causal: bool,
+    window: int | None,
+    precision: str,
 ) -> None:
-    check = plan.check
-    rows, heads, dim = check.input("q", q, HEAD_AXES)
-    kv_heads, capacity, _ = check.input("k_cache", k_cache, CACHE_AXES)
-    check.input("k_cache", k_cache, (kv_heads, capacity, dim))
-    check.input("v_cache", v_cache, k_cache.shape, [k_cache.dtype])
+    check, paged = plan.check, page_table is not None
+    has_batch = isinstance(q, Tensor) and q.ndim == 4 and not paged
+    *batch, count, heads, dim = check.input("q", q, "batch, " * has_batch + HEAD_AXES)
+    _check_caches(check, q, k_cache, v_cache, paged)
+    limit = row_limit(plan, rows, count)
+    positions, step = _check_positions(check, position, batch, count)
+    check_page_table(check, page_table, sequence, limit)
+    page_size = k_cache.shape[2] if paged else 0
+    capacity = k_cache.shape[-2] if page_table is None else page_table.shape[1] * page_size
+    if mask is not None:
+        _check_mask(check, mask, (*batch, heads, count, capacity))
     check.output("out", out, q.shape)
-    check.span("position", position, rows, "the cache", capacity)
+    _check_options(check, scale, causal, window, precision)
+    if not causal and (paged or positions is not None):
+        raise check.error("a page_table or a tensor of positions needs causal=True")
+    if positions is None:
+        assert not isinstance(position, Tensor)
+        _check_start(check, position, limit, capacity, causal, paged)
+    if not out.size:
+        plan.launch(*limit.checks())
+        return
+    if not capacity:
+        raise check.error("the cache has no positions, so the rows have nothing to attend to")
+
+    kv_heads, *extents = k_cache.shape[len(batch) : -1]
+    slots = (*(batch or [1]), kv_heads, math.prod(extents), dim)
+    keys, values = (viewed_or_packed(plan, cache, slots) for cache in (k_cache, v_cache))
+    problem = AttentionProblem(
+        q=q if has_batch else q[None],
+        keys=keys,
+        values=values,
+        out=out if has_batch else out[None],
+        position=capacity - 1 if not causal else 0 if isinstance(position, Tensor) else position,
+        scale=dim**-0.5 if scale is None else scale,
+        precision=precision,
+        step=step if causal else 0,
+        window=int(window) if window and window < capacity else None,
+        positions=positions,
+        mask=mask,
+        page_table=page_table,
+        page_size=page_size,
+        sequences=sequence,
+    )
+    launch_attention(plan, problem, limit)
+
+
+def _check_caches(check: Checker, q: Tensor, k_cache: Tensor, v_cache: Tensor, paged: bool) -> None:
+    *batch, _, heads, dim = q.shape
+    axes = PAGED_CACHE_AXES if paged else "batch, " * len(batch) + CACHE_AXES
+    kv_heads, *slots = check.input("k_cache", k_cache, axes)[len(batch) : -1]
+    check.input("k_cache", k_cache, (*batch, kv_heads, *slots, dim))
+    check.input("v_cache", v_cache, k_cache.shape, [k_cache.dtype])
     if not kv_heads or heads % kv_heads:
         raise check.error(f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}")
     if not 1 <= dim <= MAX_HEAD_DIM:
         raise check.error(f"head_dim is {dim}; it must be 1 to {MAX_HEAD_DIM}")
+
+
+def _check_positions(
+    check: Checker, position: Scalar | Tensor, batch: list[int], count: int
+) -> tuple[Tensor | None, int]:
+    """Returns the `positions` and the `step` of an `AttentionProblem`."""
+    if not isinstance(position, Tensor):
+        return None, 1
+    if batch and position.ndim == 1:
+        check.input("position", position, (*batch,), [i32])
+        return position[:, None].broadcast_to((*batch, count)), 1
+    check.input("position", position, (*batch, count), [i32])
+    return position if batch else position[None], 0
+
+
+def _check_start(
+    check: Checker, position: Scalar, limit: RowLimit, capacity: int, causal: bool, paged: bool
+) -> None:
+    if causal:
+        of = "a row of page_table" if paged else "the cache"
+        check.span("position", position, limit.certain, of, capacity)
+    else:
+        check.integer("position", position, 0, 2**31 - 1, "at least 0")
+
+
+def _check_mask(check: Checker, mask: Tensor, scores: tuple[int, ...]) -> None:
+    shape = check.input("mask", mask, None, (*FLOATS, bool_))
+    pairs = zip(reversed(shape), reversed(scores), strict=False)
+    if len(shape) > len(scores) or any(own not in (1, wanted) for own, wanted in pairs):
+        axes = "batch, " * (len(scores) - 3) + "heads, rows, capacity"
+        raise check.error(f"mask has shape {shape}; it must broadcast to ({axes}), here {scores}")
+
+
+def _check_options(
+    check: Checker, scale: Scalar | None, causal: bool, window: int | None, precision: str
+) -> None:
     if scale is not None:
         check.number("scale", scale)
-    if not out.size:
+    if precision not in PRECISIONS:
+        raise check.error(f"precision is {precision!r}; it must be one of {PRECISIONS}")
+    if window is None:
         return
-
-    factor = dim**-0.5 if scale is None else scale
-    problem = AttentionProblem(q, k_cache, v_cache, out, position, factor, splits=1)
-    splits = 1 if rows > 1 else count_splits(q, k_cache)
-    if rows == 1 and DECODE.tuned_on(plan) and problem.is_window():
-        # A window takes one dispatch for each KV head. If those wrote `out`, a `rebind` could lay
-        # one head's output over another's query, since it checks overlaps only within a dispatch.
-        splits = max(splits, 2)
-    if splits == 1:
-        _launch_attention(plan, problem)
-    else:
-        partials = plan.scratch((heads, splits, dim + 2), f32)
-        _launch_attention(plan, problem._replace(out=partials, splits=splits))
-        plan.launch(merge_partials(partials, out))
-    # Only the portable decode kernel has bounds checks. The others clamp the position to the cache,
-    # so one more dispatch has to report a Param that is out of range.
-    has_tuned = any(isinstance(dispatch.kernel, NativeKernel) for dispatch in plan.dispatches)
-    if position.is_param and (rows > 1 or has_tuned):
-        args = [problem.cache_positions(), position]
-        plan.launch(ThreadDispatch(_attention_position, args, rows))
-
-
-def _launch_attention(plan: Plan, p: AttentionProblem) -> None:
-    """A portable kernel takes any view. A tuned one is so much faster that it repays packing."""
-    is_decode = len(p.q) == 1
-    planners = DECODE if is_decode else PREFILL
-    if not planners.tuned_on(plan):
-        plan.launch(planners.portable(p))
-        return
-    with packed_output(plan, p.out) as out:
-        p = p._replace(q=packed(plan, p.q), out=out)
-        if is_decode and p.is_window():
-            parts = [p.of_kv_head(head) for head in range(len(p.keys))]
-        else:
-            keys, values = (_packed_cache(plan, cache, p) for cache in (p.keys, p.values))
-            parts = [p._replace(keys=keys, values=values)]
-        plan.launch(*(planners.choose(plan, part) for part in parts))
-
-
-def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
-    """Like `packed`, but copies only the positions that the queries see."""
-    if cache.is_contiguous:
-        return cache
-    copy, (kv_heads, capacity, dim) = plan.scratch(cache.shape, cache.dtype), cache.shape
-    args, groups = [cache, copy, p.position, len(p.q)], ceil_div(capacity, _PACKED_POSITIONS)
-    plan.launch(GroupDispatch(_pack_cache.specialize(dim=dim), args, (groups, kv_heads)))
-    return copy
-
-
-@op_kernel(checked=False, workgroup_size=32)
-def _pack_cache(
-    cache: In[Any, Literal[3]], copy: Out[Any, Literal[3]], position: i32, rows: i32, *, dim: int
-) -> None:
-    """Clamps the position as the attention kernels do, and so copies all that they read."""
-    first, head = fr.group_id(0) * _PACKED_POSITIONS, fr.group_id(1)
-    end = min(max(i32(position), 0), cache.shape[1] - rows) + rows
-    for at in range(first, min(first + _PACKED_POSITIONS, end)):
-        for left in range(0, dim, 32):
-            d = left + fr.local_id()
-            if dim % 32 == 0 or d < dim:
-                copy[head, at, d] = cache[head, at, d]
-
-
-@op_kernel()
-def _attention_position(cache: In[Any], position: i32) -> None:
-    assert_in_bounds(cache[position + fr.global_id()])
+    if not isinstance(window, numbers.Integral):
+        raise TypeError(f"ops.attention: window must be an int or None, not {window!r}")
+    if window < 1:
+        raise check.error(f"window is {window}; it must be at least 1, or None for no window")
+    if not causal:
+        raise check.error("a window needs causal=True; give other patterns as a mask")

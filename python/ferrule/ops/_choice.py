@@ -15,7 +15,6 @@ from ferrule.ops import (
     _portable_decode,
     _portable_matmul,
     _portable_matvec,
-    _portable_prefill,
 )
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
@@ -58,8 +57,4 @@ GEMM_I8 = Planners(
 DECODE = Planners(
     _portable_decode.decode,
     {"cpu": _cpu.decode, "cuda": None, "metal": None},
-)
-PREFILL = Planners(
-    _portable_prefill.prefill,
-    {"cpu": _cpu.prefill, "cuda": None, "metal": None},
 )

@@ -3,7 +3,12 @@
 from ferrule._dtypes import f32, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._problems import AttentionProblem, IntMatmulProblem, MatmulProblem
+from ferrule.ops._problems import (
+    MAX_DECODE_SHARING,
+    AttentionProblem,
+    IntMatmulProblem,
+    MatmulProblem,
+)
 from ferrule.ops._tuned import (
     FORMAT_MACROS,
     Defines,
@@ -21,7 +26,6 @@ _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its sta
 # Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
 _MATVEC_GROUP_ROWS = 512
 _MAX_ROWS, _COLUMNS = 258, 64  # the patch of the output that one workgroup of matmul.c computes
-_MAX_SHARING = 32  # the most query heads per KV head that attend.c has room for on its stack
 _QUERIES = 48  # in one workgroup of attend_rows.c
 
 
@@ -55,25 +59,22 @@ def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
 
 
 def decode(p: AttentionProblem) -> GroupDispatch | None:
-    heads, (kv_heads, capacity, _) = p.q.shape[1], p.keys.shape
-    if heads > _MAX_SHARING * kv_heads:
-        return None
     arrays = [p.q, p.keys, p.values, p.out]
     kernel = _BUILDER.build(
         "attend_vectors",
         ("vector.h", "attend.c"),
         arrays,
         (i32, f32, i32, i32),
-        _attention_defines(p) | {"MAX_SHARING": _MAX_SHARING},
+        _attention_defines(p) | {"MAX_SHARING": MAX_DECODE_SHARING},
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )
-    args = [*arrays, p.position, p.scale, capacity, heads // kv_heads]
-    return GroupDispatch(kernel, args, (kv_heads, p.splits))
+    args = [*arrays, p.position, p.scale, p.capacity, p.sharing]
+    return GroupDispatch(kernel, args, (p.keys.shape[1], p.splits))
 
 
 def prefill(p: AttentionProblem) -> GroupDispatch | None:
-    (rows, heads, _), (kv_heads, capacity, _) = p.q.shape, p.keys.shape
+    (_, rows, heads, _), (_, kv_heads, capacity, _) = p.q.shape, p.keys.shape
     arrays, heads_per_kv_head = [p.q, p.keys, p.values, p.out], heads // kv_heads
     kernel = _BUILDER.build(
         "attend_rows_vectors",
@@ -93,7 +94,7 @@ def _attention_defines(p: AttentionProblem) -> Defines:
         "Q": p.q.dtype.name.upper(),
         "CACHE": p.keys.dtype.name.upper(),
         "OUT": p.out.dtype.name.upper(),
-        "DIM": p.q.shape[2],
+        "DIM": p.q.shape[3],
     }
 
 

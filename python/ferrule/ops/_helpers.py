@@ -6,7 +6,6 @@ from typing import Any
 from ferrule._dtypes import f32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.kernel import func
-from ferrule._runtime.arrays import Tensor
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 PRECISIONS = ("exact", "fast")
@@ -64,11 +63,6 @@ def activate(x: f32, activation: str | None) -> Any:
     if activation == "gelu":
         return 0.5 * x * (1.0 + fr.erf(x * math.sqrt(0.5)))
     return 0.5 * x * (1.0 + fr.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-def head_load_width(q: Tensor) -> int:
-    """The `width` with which the attention kernels call `load_f32` for these queries."""
-    return 4 if q.device._traits.has_wide_lane_loads and q.shape[2] % 4 == 0 else 1
 
 
 @func

@@ -13,7 +13,7 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.copies import plan_copy
-from ferrule._runtime.strides import Layout, merged
+from ferrule._runtime.strides import Layout, merged, reshaped
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 from ferrule.ops._row_limit import RowLimit, own_elements
@@ -26,6 +26,16 @@ def packed(plan: Plan, t: Tensor, limit: RowLimit | None = None) -> Tensor:
     copy = plan.scratch(t.shape, t.dtype)
     _launch_copy(plan, t, copy, limit)
     return copy
+
+
+def can_be_viewed(t: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether `t.reshape(shape)` is possible, for a shape of as many elements."""
+    return t.is_contiguous or reshaped(Layout(t.shape, t.strides), shape) is not None
+
+
+def viewed_or_packed(plan: Plan, t: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`t` with another shape, after a copy if no view has that shape."""
+    return (t if can_be_viewed(t, shape) else packed(plan, t)).reshape(shape)
 
 
 @contextmanager

@@ -1,4 +1,6 @@
-"""The portable attention kernels for one row of queries, and their planners.
+"""The portable attention kernel for one row of queries and a short cache, and its planner.
+
+That work is bound by latency, so this kernel spreads it over more threads than tiles would.
 
 A workgroup takes one query head. Its threads form teams, and the lanes of a team divide a head's
 elements among them. Each team runs an online softmax over keys of its own: it keeps a running
@@ -6,67 +8,50 @@ maximum of the scores, and rescales its sums whenever that maximum rises. The wo
 teams' results at the end.
 
 A long cache is also divided among several workgroups (split-K, or flash-decoding). Each writes a
-partial, in the format that `AttentionProblem` gives, and the kernel `merge` combines the partials.
+partial, in the format that `AttentionProblem` gives, for `merge` to combine.
 """
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from ferrule._dtypes import f32, i32
 from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
-from ferrule._runtime.arrays import Tensor
-from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, head_load_width, load_f32
+from ferrule.ops._dispatches import GroupDispatch
+from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, load_f32
 from ferrule.ops._problems import AttentionProblem
 
 _KEYS_PER_STEP = 4  # of one team, so that the loads of several keys are in flight together
 _PREFETCHED_STEPS = 4
 _PREFETCH_STRIDE = 32  # elements, which is at most one 128-byte cache line
-_UNSPLIT_CAPACITY = 512  # up to this capacity, the merge costs more than splitting gains
-_MAX_SPLITS = 32  # the merge has one lane for each split
-
-
-def count_splits(q: Tensor, cache: Tensor) -> int:
-    """Among how many workgroups to divide a head's keys, so that all compute units are busy."""
-    (kv_heads, capacity, _), units = cache.shape, q.device.limits.compute_units
-    if capacity <= _UNSPLIT_CAPACITY:
-        return 1
-    if q.device._traits.serial_workgroups:
-        # The fewest splits that give every core the same number of (KV head, split) pairs.
-        return min(units // math.gcd(units, kv_heads), _MAX_SPLITS)
-    _, team_size, workgroup_size = _layout(q)
-    steps = ceil_div(capacity, workgroup_size // team_size * _KEYS_PER_STEP)
-    return max(1, min(steps, 2 * units // q.shape[1], _MAX_SPLITS))
 
 
 def decode(p: AttentionProblem) -> GroupDispatch:
-    _, heads, dim = p.q.shape
-    width, team_size, workgroup_size = _layout(p.q)
+    *_, heads, dim = p.q.shape
+    width, team_size, workgroup_size = _layout(dim)
     kernel = _decode.specialize(
         dim=dim,
         width=width,
         team_size=team_size,
         writes_partials=p.splits > 1,
-        prefetch=p.q.device._traits.prefetches_kv_cache,
         workgroup_size=workgroup_size,
     )
-    return GroupDispatch(kernel, p.portable_args(), (heads, p.splits))
+    args = [p.q, p.keys, p.values, p.out, p.cache_positions(), p.position, p.scale, p.sharing]
+    return GroupDispatch(kernel, args, (heads, p.splits))
 
 
-def merge_partials(partials: Tensor, out: Tensor) -> GroupDispatch:
-    _, heads, dim = out.shape
-    return GroupDispatch(_merge, [partials, out], (heads, ceil_div(dim, 32)))
+def keys_per_step(dim: int) -> int:
+    """How many keys a workgroup takes at once."""
+    _, team_size, workgroup_size = _layout(dim)
+    return workgroup_size // team_size * _KEYS_PER_STEP
 
 
-def _layout(q: Tensor) -> tuple[int, int, int]:
+def _layout(dim: int) -> tuple[int, int, int]:
     """The elements in a lane's load, the lanes in a team, and the threads in a workgroup."""
-    width = head_load_width(q)
-    if q.device._traits.serial_workgroups:
-        return width, 32, 32
+    width = 4 if dim % 4 == 0 else 1
     # The smallest power of two that covers a head with one load in each lane, up to a SIMD group.
-    team_size = min(32, 1 << (q.shape[2] // width - 1).bit_length())
+    team_size = min(32, 1 << (dim // width - 1).bit_length())
     return width, team_size, min(32 * team_size, 512)  # at most 32 teams
 
 
@@ -85,7 +70,6 @@ def _decode(
     width: int,
     team_size: int,
     writes_partials: bool,
-    prefetch: bool,
     workgroup_size: int,
 ) -> None:
     """Attention for one query head (grid axis 0) over one split of the keys (grid axis 1)."""
@@ -98,10 +82,7 @@ def _decode(
     # A step of the workgroup takes consecutive keys, and steps go to the splits round-robin.
     begin = fr.group_id(1) * teams * _KEYS_PER_STEP
     stride = fr.group_count(1) * teams * _KEYS_PER_STEP
-    if prefetch:
-        _prefetch(
-            keys, values, kv_start, begin, stride, last_key, thread, teams, dim, workgroup_size
-        )
+    _prefetch(keys, values, kv_start, begin, stride, last_key, thread, teams, dim, workgroup_size)
     assert_in_bounds(cache[position])
 
     # 1. Load this lane's elements of the query, and zero the same elements of the output.
@@ -183,7 +164,7 @@ def _prefetch(
     dim: int,
     workgroup_size: int,
 ) -> None:
-    """Prefetches the keys and values of the workgroup's first steps."""
+    """Prefetches the keys and values of the workgroup's first steps, while the last kernel runs."""
     for first_key in range(begin, min(last_key + 1, begin + _PREFETCHED_STEPS * stride), stride):
         for i in range(
             thread * _PREFETCH_STRIDE,
@@ -254,27 +235,3 @@ def _write_output(
             out[head * dim + d] = value / weight_sum
     if writes_partials and thread == 0:
         out[partial + dim], out[partial + dim + 1] = group_max, weight_sum
-
-
-@op_kernel(checked=False, workgroup_size=32)
-def _merge(shares: In[f32, Literal[3]], out: Out[Any]) -> None:
-    """Combines the partials in `shares`, for 32 elements (grid axis 1) of one head (grid axis 0).
-
-    Lane n computes output element n of the 32, and also the factor that rescales split n.
-    """
-    head, lane = fr.group_id(0), fr.lane_id()
-    splits, dim = shares.shape[1], shares.shape[2] - 2
-    d = min(fr.group_id(1) * 32 + lane, dim - 1)
-    values = fr.local(f32, _MAX_SPLITS)
-    for split in range(_MAX_SPLITS):
-        values[split] = shares[head, min(split, splits - 1), d]
-    split_max = shares[head, min(lane, splits - 1), dim]
-    split_weight_sum = shares[head, min(lane, splits - 1), dim + 1]
-    overall_max = fr.simd_max(split_max)
-    rescale = fr.exp(split_max - overall_max) if lane < splits else 0.0
-    value = 0.0
-    for split in range(_MAX_SPLITS):
-        value = fr.fma(fr.simd_shuffle(rescale, split), values[split], value)
-    weight_sum = fr.simd_sum(rescale * split_weight_sum)
-    if fr.group_id(1) * 32 + lane < dim:
-        out[head * dim + d] = value / weight_sum

@@ -215,6 +215,13 @@ def _check_places(
 ) -> _Places:
     if isinstance(position, Tensor):
         check.input("position", position, (limit.count,), [i32])
+    check_page_table(check, page_table, sequence, limit)
+    return _Places(position, page_table, sequence, limit)
+
+
+def check_page_table(
+    check: Checker, page_table: Tensor | None, sequence: Tensor | None, limit: RowLimit
+) -> None:
     if page_table is not None:
         sequences, _ = check.input("page_table", page_table, "sequences, pages_per_sequence", [i32])
         if sequence is not None:
@@ -226,7 +233,6 @@ def _check_places(
             )
     elif sequence is not None:
         raise check.error("sequence needs a page_table, since a dense cache holds one sequence")
-    return _Places(position, page_table, sequence, limit)
 
 
 def _check_angles(check: Checker, cos: Tensor, sin: Tensor, places: _Places, dim: int) -> None:

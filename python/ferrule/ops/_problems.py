@@ -1,10 +1,12 @@
 """An op's arguments once they are checked. A planner turns such a problem into a dispatch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._operands import Scalar
 from ferrule.ops._weights import Weights
+
+MAX_DECODE_SHARING = 32  # query heads per KV head, for which attend.c has room on its stack
 
 
 class MatmulProblem(NamedTuple):
@@ -69,33 +71,65 @@ class IntMatmulProblem(NamedTuple):
 class AttentionProblem(NamedTuple):
     """The arguments of `ops.attention`, with the keys divided into `splits` parts.
 
-    With one split, `out` is the result. Only decode, which has one row of queries, may have more
-    (split-K, or flash-decoding). `out` then takes the partials, as f32 (heads, splits,
-    head_dim + 2): a split's unnormalised output, then its largest score, then its sum of weights.
+    `q` is (batch, rows, heads, head_dim), and a cache (batch, kv_heads, slots, head_dim). A paged
+    cache has one batch entry, and its pages lie end to end as its slots. Row r of batch entry b has
+    the position `position + r * step`, or `positions[b, r] + r * step`. It sees that position and
+    the `window - 1` before it. So without `causal` all rows have the last position.
+
+    With one split, `out` is the result. With more (split-K, or flash-decoding) `out` takes the
+    partials, as f32 (batch * rows * heads, splits, head_dim + 2): a split's unnormalised output,
+    then its largest score, then its sum of weights.
     """
 
     q: Tensor
     keys: Tensor
     values: Tensor
     out: Tensor
-    position: Scalar
+    position: Scalar | int
     scale: Scalar | float
-    splits: int
+    precision: str
+    step: int = 1
+    window: int | None = None
+    positions: Tensor | None = None
+    mask: Tensor | None = None  # broadcasts to (batch, heads, rows, capacity)
+    page_table: Tensor | None = None
+    page_size: int = 0
+    sequences: Tensor | None = None
+    splits: int = 1
+
+    @property
+    def sharing(self) -> int:
+        """The query heads for each KV head."""
+        return self.q.shape[2] // self.keys.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        """The positions that a sequence can have."""
+        table = self.page_table
+        return self.keys.shape[2] if table is None else table.shape[1] * self.page_size
 
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in (self.q, self.keys, self.values, self.out))
 
-    def is_window(self) -> bool:
+    def is_plain_decode(self) -> bool:
+        """Whether this is one row, which sees a dense cache up to a number or a Param."""
+        options = self.window, self.positions, self.mask, self.page_table
+        is_one_row = self.q.shape[:2] == (1, 1) and self.sharing <= MAX_DECODE_SHARING
+        return is_one_row and all(option is None for option in options)
+
+    # The rest is for a plain decode.
+
+    def has_sliced_caches(self) -> bool:
         """Whether the caches are like `cache[:, :n]`: strided, but contiguous in each head."""
         caches = self.keys, self.values
-        return all(t[0].is_contiguous for t in caches) and not all(t.is_contiguous for t in caches)
+        heads_are_whole = all(t[0, 0].is_contiguous for t in caches)
+        return heads_are_whole and not all(t.is_contiguous for t in caches)
 
     def of_kv_head(self, head: int) -> "AttentionProblem":
         """The part of a split decode for one KV head, and for the query heads that share it."""
-        sharing = self.q.shape[1] // len(self.keys)
-        shared, one = slice(head * sharing, (head + 1) * sharing), slice(head, head + 1)
-        keys, values = self.keys[one], self.values[one]
-        return self._replace(q=self.q[:, shared], keys=keys, values=values, out=self.out[shared])
+        shared, one = slice(head * self.sharing, (head + 1) * self.sharing), slice(head, head + 1)
+        q, keys, values = self.q[:, :, shared], self.keys[:, one], self.values[:, one]
+        return self._replace(q=q, keys=keys, values=values, out=self.out[shared])
 
     def cache_positions(self) -> Tensor:
         """A 1-D view of the keys that is as long as the cache's capacity. Its values are unused.
@@ -104,9 +138,4 @@ class AttentionProblem(NamedTuple):
         position, so that a KernelError quotes the position and the capacity, not flat indices.
         """
         keys = self.keys
-        return keys.reshape(-1)[: keys.shape[1]] if keys.is_contiguous else keys[0, :, 0]
-
-    def portable_args(self) -> list[Any]:
-        """The arguments of both portable kernels. The last is the query heads per KV head."""
-        arrays = [self.q, self.keys, self.values, self.out, self.cache_positions()]
-        return [*arrays, self.position, self.scale, self.q.shape[1] // self.keys.shape[0]]
+        return keys.reshape(-1)[: self.capacity] if keys.is_contiguous else keys[0, 0, :, 0]
