@@ -9,9 +9,11 @@ Kernel::Kernel(const Compiler& compiler, id<MTLLibrary> library, const std::stri
                const Signature& signature)
     : compiler_(compiler), descriptor_(Compiler::descriptor(library, entry)) {
   const auto [x, y, z] = signature.workgroup_size;
-  if (signature.cooperative && signature.native) {
-    descriptor_.requiredThreadsPerThreadgroup = MTLSizeMake(x, y, z);  // matmul2d needs it
-  } else if (signature.cooperative) {
+  // matmul2d needs this. A generated kernel that calls it has whole SIMD groups.
+  if (signature.cooperative && (signature.native || x * y * z % kSimdWidth == 0)) {
+    descriptor_.requiredThreadsPerThreadgroup = MTLSizeMake(x, y, z);
+  }
+  if (signature.cooperative && !signature.native) {
     // A cooperative kernel runs at only one threadgroup size. Without this hint, the compiler may
     // use so many registers that the pipeline's thread limit falls below that size.
     descriptor_.maxTotalThreadsPerThreadgroup = round_up(x * y * z, kSimdWidth);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -79,10 +80,19 @@ class Compiler:
     """
 
     def __init__(
-        self, backend: str, target: str, driver_version: int = 0, *, debug: bool = False
+        self,
+        backend: str,
+        target: str,
+        driver_version: int = 0,
+        *,
+        debug: bool = False,
+        choose_tiles: Callable[[Sequence[str]], str] = lambda methods: methods[0],
     ) -> None:
-        """With `debug`, a `Program` is compiled for the checker. See `Traits.can_debug`."""
-        self._debug = debug
+        """With `debug`, a `Program` is compiled for the checker. See `Traits.can_debug`.
+
+        At the first kernel with tiles, `choose_tiles` picks one of the lowerings, best first.
+        """
+        self._debug, self._choose_tiles = debug, choose_tiles
         self._wanted_tiles = os.environ.get("FERRULE_TILES", "")
         self._backend, self._target, self._driver_version = backend, target, driver_version
         self._images: dict[bytes, bytes] = {}  # by key: the cache in memory
@@ -106,16 +116,14 @@ class Compiler:
                 f"FERRULE_TILES is {self._wanted_tiles!r}, but this device has {list(methods)}; "
                 "choose one of those, or unset it"
             )
-        return SCALAR if self._debug else self._wanted_tiles or methods[0]
+        return SCALAR if self._debug else self._wanted_tiles or self._choose_tiles(methods)
 
     def _lowered(self, program: Program) -> d.KernelDescriptor:
         kernel = lower_for_emit(program)
         if not kernel.tiles:
             return kernel
         if self.tile_method == SCALAR:
-            from ferrule.ir._tiles.expansion import expand  # here, since few processes need it
-
-            return expand(kernel)
+            return self._toolchain.expand_tiles(kernel)
         return self._toolchain.plan_tiles(kernel, self.tile_method)
 
     def describe(self, subject: Subject) -> Description:

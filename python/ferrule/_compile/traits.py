@@ -16,6 +16,8 @@ class Traits:
     shares_host_memory: bool
     # The backend's code has never run on its hardware, so the selftest also probes the device.
     needs_probes: bool = False
+    # The lowerings of tiles rely on what the vendor does not document, so each has a trial first.
+    needs_tile_trial: bool = False
     # Kernels can be compiled to report races and unwritten reads, for `Device(debug=True)`.
     can_debug: bool = False
 
@@ -64,6 +66,7 @@ TRAITS = {
         make_toolchain=_metal_toolchain,
         shares_host_memory=True,
         needs_probes=True,
+        needs_tile_trial=True,
     ),
     "cuda": Traits(
         make_toolchain=_cuda_toolchain,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -82,7 +83,9 @@ class Device(_core.Device):
         self._name, self._target = self._info.name, self._info.target
         self._dlpack_device = self._info.dlpack_type, self._info.ordinal  # as DLPack names it
         self._limits = Limits(*self._info.limits)
-        self._compiled = Pipelines(compiler_for(self._backend, self._info, debug=self._debug))
+        reopen = functools.partial(Device, backend)
+        compiler = compiler_for(self._backend, self._info, debug=self._debug, reopen=reopen)
+        self._compiled = Pipelines(compiler)
         self._profiled = False
 
     @property

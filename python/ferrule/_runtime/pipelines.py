@@ -21,9 +21,11 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ferrule import _core
+from ferrule._compile.traits import TRAITS
 from ferrule._lang.dispatchable import Origin
 from ferrule._lang.kernel import Kernel
 from ferrule._lang.native_kernel import NativeKernel
@@ -33,6 +35,7 @@ from ferrule.ir import Program
 
 if TYPE_CHECKING:
     from ferrule._compile.compiler import Compiler, Description, Subject
+    from ferrule._runtime.tile_trial import Opener
 
 Compilable = Kernel | NativeKernel | Program
 
@@ -137,15 +140,26 @@ class Pipelines:
 
 
 @_os_errors("load the compiler")
-def compiler_for(backend: str, info: _core.DeviceInfo, *, debug: bool = False) -> Compiler:
-    """The compiler for a device that is being opened.
+def compiler_for(
+    backend: str, info: _core.DeviceInfo, *, debug: bool = False, reopen: Opener | None = None
+) -> Compiler:
+    """The compiler for a device that is being opened. `reopen` opens another one like it.
 
     Raises `UnavailableError` for a GPU or driver that no installed NVRTC can serve. If no compiler
     is installed at all, the first kernel raises instead, since tensors and copies work without one.
     """
     from ferrule._compile.compiler import Compiler  # here, to keep `import ferrule` quick
 
-    compiler = Compiler(backend, info.target, info.driver_version, debug=debug)
+    def choose_tiles(methods: Sequence[str]) -> str:
+        if not (reopen and TRAITS[backend].needs_tile_trial):
+            return methods[0]
+        from ferrule._runtime import tile_trial  # here, since few processes need it
+
+        return tile_trial.first_that_works(methods, reopen)
+
+    compiler = Compiler(
+        backend, info.target, info.driver_version, debug=debug, choose_tiles=choose_tiles
+    )
     compiler.check_device()
     return compiler
 

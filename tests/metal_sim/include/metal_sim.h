@@ -17,7 +17,9 @@
 //   macos (2700)           100 times the major version, plus the minor
 //   has_gpu (1), has_metal4 (1), simd_width (32), memory_mib (16384)
 //   read_only_pages (1)    whether a no-copy buffer may wrap read-only pages
-//   tensor_ops (1)         0: matmul2d does not compile; 2: it gives wrong sums
+//   tensor_ops (1)         0: matmul2d does not compile; 2: it gives wrong sums; 3: the lanes
+//                          of its cooperative tensors have another layout
+//   matrix_layout (0)      1: the lanes of a simdgroup_matrix have another layout
 //
 // Counters
 //   live_objects, commits, residency_commits, address_binds, table_sets, pipeline_sets,

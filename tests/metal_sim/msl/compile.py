@@ -32,7 +32,7 @@ KERNEL = re.compile(
     r"((?:\[\[[^\]]*\]\]\s*)*)(?:\bkernel|\[\[kernel\]\])\s+void\s+(\w+)\s*\(([^{;]*)\)\s*\{"
 )
 THREADGROUP_VARIABLE = re.compile(r"(?<=[;{}])(\s*)threadgroup\s+([\w:<>, ]+) (\w+)(\[[^;,]*\])?;")
-VECTOR = re.compile(r"\b(float|half|bfloat|u?char|u?short|u?int)([234])\s*\(")
+VECTOR = re.compile(r"\b(float|half|bfloat|u?char|u?short|u?int|ulong)([234])\s*\(")
 
 
 def registration(name: str, attributes: str, parameters: str) -> str:
@@ -73,6 +73,8 @@ def end_of_body(source: str, start: int) -> int:
 def to_cpp(source: str) -> str:
     """Rewrites MSL as C++, keeping line numbers so that diagnostics point at the source."""
     source = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), source)
+    # Unrolling changes no result, and makes a kernel with tiles several times slower to compile.
+    source = source.replace('_Pragma("clang loop unroll(full)")', "")
     source = VECTOR.sub(r"sim::make_vector<\1, \2>(", source)
     source = re.sub(r"\breinterpret_cast\b", "sim::checked_cast", source)
     source = re.sub(r"\b(\d+\.\d*)h\b", r"\1f16", source)

@@ -165,7 +165,12 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
   sim::require(options.mathMode != sim::kUnset && options.mathFloatingPointFunctions != sim::kUnset,
                "a math option was left to its default, which is fast");
   std::string source = descriptor.source.UTF8String;
-  const bool cooperates = source.find("cooperative_tensor") != std::string::npos;
+  const bool cooperates =
+      source.find("#include <MetalPerformancePrimitives") != std::string::npos &&
+      source.find("cooperative_tensor") != std::string::npos;
+  if (sim::controls.matrix_layout && source.find("simdgroup_matrix") != std::string::npos) {
+    source = "#define SIM_OTHER_MATRIX_LAYOUT\n" + source;
+  }
   if (cooperates && sim::controls.tensor_ops != 1) {
     source = sim::text("#define SIM_TENSOR_OPS ", sim::controls.tensor_ops.load(), "\n", source);
   }

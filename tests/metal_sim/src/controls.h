@@ -21,6 +21,7 @@ namespace sim {
   X(broken_icbs, 0)           \
   X(icb_max_threads, 1024)    \
   X(tensor_ops, 1)            \
+  X(matrix_layout, 0)         \
   X(macos, 2700)              \
   X(has_gpu, 1)               \
   X(has_metal4, 1)            \

@@ -41,6 +41,12 @@ class Toolchain(ABC):
         """
         raise NotImplementedError
 
+    def expand_tiles(self, kernel: KernelDescriptor) -> KernelDescriptor:
+        """The same for the scalar lowering."""
+        from ferrule.ir._tiles.expansion import expand  # here, since few processes need it
+
+        return expand(kernel)
+
     @abstractmethod
     def emit(self, kernel: KernelDescriptor) -> str:
         """The whole text to compile for a generated kernel."""

@@ -10,10 +10,27 @@ class MetalToolchain(Toolchain):
     def identity(self) -> tuple[str, ...]:
         return ()
 
-    def emit(self, kernel: KernelDescriptor) -> str:
-        from ferrule._compile.emit import metal
+    def tile_methods(self) -> tuple[str, ...]:
+        return "tensor_ops", "simdgroup"
 
-        return metal.emit(kernel)
+    def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
+        from ferrule._compile.emit.metal.plan import planned
+
+        return planned(kernel, has_tensor_ops=method == "tensor_ops")
+
+    def expand_tiles(self, kernel: KernelDescriptor) -> KernelDescriptor:
+        from ferrule._compile.emit.metal.plan import expanded
+
+        return expanded(kernel)
+
+    def emit(self, kernel: KernelDescriptor) -> str:
+        if kernel.tiles:
+            from ferrule._compile.emit.metal.tiles import TilePrinter
+
+            return TilePrinter(kernel).source()
+        from ferrule._compile.emit.metal.source import MetalPrinter
+
+        return MetalPrinter(kernel).source()
 
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
         return source.encode()

@@ -16,17 +16,29 @@ _IDS = {
 }
 
 
-def emit(kernel: d.KernelDescriptor) -> str:
-    prelude = kernel_source("metal/abi.h") + kernel_source("metal/prelude.h")
-    return prelude + "\n" + _Metal(kernel).source()
+def pointer_type(array: d.Array) -> str:
+    if array.space is d.Space.SHARED:
+        return f"threadgroup {array.storage.name}*"
+    return f"device {'' if array.writable else 'const '}{array.storage.name}*"
 
 
-class _Metal(ThreadPrinter):
+def shares_faults(kernel: d.KernelDescriptor) -> bool:
+    """Whether some loop will call `any_in_group`, which needs a flag in shared memory."""
+    return bool(kernel.sites and kernel.has_barriers) and any(
+        loop.ends_on_fault and uniformity is d.Uniformity.GROUP
+        for loop, uniformity in kernel.loop_uniformities.items()
+    )
+
+
+class MetalPrinter(ThreadPrinter):
     launch = "block"
+
+    def prelude(self) -> str:
+        return kernel_source("metal/abi.h") + kernel_source("metal/prelude.h")
 
     def source(self) -> str:
         with self.out.braces(
-            f"kernel void {ENTRY}(\n    " + ",\n    ".join(self._parameters()) + ")"
+            f"kernel void {ENTRY}(\n    " + ",\n    ".join(self.parameters()) + ")"
         ):
             for array in self.kernel.arrays:
                 if array.count:
@@ -34,25 +46,24 @@ class _Metal(ThreadPrinter):
                     self.out.line(
                         f"{space}{array.storage.name} {array_name(array)}[{array.count}];"
                     )
-            if self._shares_faults():
+            if shares_faults(self.kernel):
                 self.out.line("threadgroup metal::atomic_uint faulted;")
                 self.out.line(
                     "metal::atomic_store_explicit(&faulted, 0u, metal::memory_order_relaxed);"
                 )
                 self.out.line("fr_barrier();")
             self.body()
-        return self.out.text()
+        return self.prelude() + "\n" + self.out.text()
 
-    def _parameters(self) -> list[str]:
+    def parameters(self) -> list[str]:
         arrays = self.kernel.arrays
         parameters = [
-            f"device {'' if array.writable else 'const '}{array.storage.name}* "
-            f"{array_name(array)} [[buffer({array.id})]]"
+            f"{pointer_type(array)} {array_name(array)} [[buffer({array.id})]]"
             for array in arrays
             if array.space is d.Space.GLOBAL
         ]
         parameters += [
-            f"threadgroup {array.storage.name}* {array_name(array)} [[threadgroup({index})]]"
+            f"{pointer_type(array)} {array_name(array)} [[threadgroup({index})]]"
             for index, array in enumerate(array for array in arrays if array.is_dynamic)
         ]
         parameters.append(f"constant FrBlock<{self.kernel.words}>& block [[buffer({_BLOCK_SLOT})]]")
@@ -60,14 +71,6 @@ class _Metal(ThreadPrinter):
         if self.kernel.has_simd:
             parameters.append("uint lane_id [[thread_index_in_simdgroup]]")
         return parameters
-
-    def _shares_faults(self) -> bool:
-        """Whether some loop will call `any_in_group`, which needs a flag in shared memory."""
-        kernel = self.kernel
-        return bool(kernel.sites and kernel.has_barriers) and any(
-            loop.ends_on_fault and uniformity is d.Uniformity.GROUP
-            for loop, uniformity in kernel.loop_uniformities.items()
-        )
 
     def word(self, position: int) -> str:
         return f"block.rest[{position - 1}]"
