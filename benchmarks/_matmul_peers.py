@@ -1,79 +1,167 @@
-"""The rows of matmul.py that compare ferrule's products with torch's, run in a CUDA graph."""
+"""The rows of matmul.py that compare ferrule's products with torch's, in a CUDA graph on a GPU."""
 
+import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 import _torch_graphs
+import ferrule as fr
 from _timing import attempt, compare, forms_of_peer, microseconds, timed
 from _torch_graphs import check_close, share
 from ferrule import ops
 
-REPEATS = 24
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
-def float_product(dev, rounds, rows, columns, depth, result=torch.bfloat16, copies=1):
-    """A product of bf16 operands. Cycling through `copies` of the weights defeats the cache."""
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=dev.backend)
-    x, w = normal(rows, depth), normal(columns, depth)
-    weights = [w.clone() for _ in range(copies)]
-    out = x.new_full((rows, columns), torch.nan, dtype=result)
-    tolerance = 1e-4 if result is torch.float32 else 2**-8
-    check = partial(check_close, want=x.double() @ w.double().T, tolerance=tolerance)
-    our_x, our_out, *our_weights = (share(dev, t) for t in (x, out, *weights))
+class Row(NamedTuple):
+    """A product of `rows` of x. The result has x's type, and the peer multiplies in `peer`."""
+
+    rows: int
+    x: str
+    w: str
+    precision: str
+    peer: str
+
+
+class Suite(NamedTuple):
+    columns: int
+    depth: int
+    rotated_bytes: int  # products cycle through copies of the weights, which defeats the cache
+    least_repeats: int
+    rows: list[Row]
+    int_side: int
+
+
+GPU = Suite(
+    8192,
+    4096,
+    420 << 20,
+    24,
+    [
+        *(
+            Row(m, "bf16", "bf16", "exact", "bf16")
+            for m in (1, 2, 3, 4, 8, 16, 17, 32, 48, 64, 256, 2048)
+        ),
+        *(
+            Row(m, "bf16", w, "fast", "bf16")
+            for w in ("int4", "int8")
+            for m in (1, 2, 8, 16, 64, 2048)
+        ),
+        *(Row(m, "f32", w, "exact", "f32") for w in ("bf16", "int4") for m in (16, 2048)),
+        *(Row(m, "f32", "bf16", "fast", "bf16") for m in (16, 2048)),
+    ],
+    4096,
+)
+CPU = Suite(
+    3072,
+    1024,
+    0,
+    2,
+    [
+        *(Row(m, "f32", "f32", p, "f32") for p in ("exact", "fast") for m in (64, 512)),
+        *(Row(512, "f32", w, p, "f32") for w in ("int4", "int8") for p in ("exact", "fast")),
+        *(Row(m, "bf16", "bf16", "fast", "bf16") for m in (64, 512)),
+    ],
+    1024,
+)
+
+
+class Weights:
+    """One random matrix in each format, with its copies."""
+
+    def __init__(self, dev, suite):
+        values = torch.randn(suite.columns, suite.depth, device=dev.backend).bfloat16() / 50
+
+        def copies(t, nbytes):
+            return [t.clone() for _ in range(max(1, math.ceil(suite.rotated_bytes / nbytes)))]
+
+        self.dense = {name: copies(values.to(t), values.to(t).nbytes) for name, t in TYPES.items()}
+        self.ours = {name: [share(dev, t) for t in ts] for name, ts in self.dense.items()}
+        self.exact = dict.fromkeys(TYPES, values.double())
+        for name in "int4", "int8":
+            q = dev.quantize(values.float().cpu().numpy(), fr.QuantDType(name))
+            planes = (torch.from_numpy(t.numpy()).to(dev.backend) for t in (q.data, q.scales))
+            self.ours[name] = [
+                fr.QuantTensor(q.qdtype, share(dev, data), share(dev, scales))
+                for data, scales in zip(*(copies(t, q.nbytes) for t in planes), strict=True)
+            ]
+            self.exact[name] = torch.from_numpy(q.dequantize()).to(dev.backend).double()
+
+
+def float_product(dev, suite, weights, row):
+    """Returns a function that compiles our side, and one that checks and times both sides."""
+    x = torch.randn(row.rows, suite.depth, device=dev.backend).to(TYPES[row.x])
+    out = x.new_full((row.rows, suite.columns), torch.nan)
+    our_x, our_out, ours = share(dev, x), share(dev, out), weights.ours[row.w]
+    # A short product is repeated more, so that the cost of starting the tape does not show.
+    repeats = suite.least_repeats * (4 if row.rows <= 64 else 1)
 
     def record(cb, turn):
-        ops.matmul(cb, our_x, our_weights[turn % copies], our_out)
+        ops.matmul(cb, our_x, ours[turn % len(ours)], our_out, precision=row.precision)
 
-    def work(turn):
-        widened = {"out_dtype": result} if result is not x.dtype else {}
-        return torch.mm(x, weights[turn % copies].T, **widened)
+    def measure(timer, rounds):
+        peer_x, copies = x.to(TYPES[row.peer]), weights.dense[row.peer]
+        timer()
+        exact = row.x == "f32" and row.precision == "exact"
+        check_close(out, x.double() @ weights.exact[row.w].T, 1e-6 if exact else 2**-7)
+        want = x.double() @ weights.exact[row.peer].T
+        check = partial(check_close, want=want, tolerance=1e-5 if row.peer == "f32" else 2**-7)
 
-    with attempt(name := f"bf16 {rows} x {columns} x {depth} to {result}"):
-        ours = timed(dev, record, REPEATS * copies)
-        ours()
-        check(out)
-        make = partial(_torch_graphs.timed, work, REPEATS * copies, dev.backend, check)
-        peers = forms_of_peer({"torch.mm": make})
-        compare(name, "T op/s", 2 * out.numel() * depth / 1e12, ours, peers, rounds, microseconds)
+        def work(turn):
+            return torch.nn.functional.linear(peer_x, copies[turn % len(copies)])
+
+        slow = row.peer == "f32" and row.rows > 256
+        make = partial(_torch_graphs.timed, work, 2 if slow else repeats, dev.backend, check)
+        peers = forms_of_peer({f"torch {row.peer}": make})
+        amount = 2 * out.numel() * suite.depth / 1e9
+        compare(name, "G op/s", amount, timer, peers, rounds, microseconds)
+
+    name = f"{row.x} x {row.w}, {row.precision}, M={row.rows}"
+    return name, partial(timed, dev, record, repeats), measure
 
 
-def int_products(dev, rounds, n):
-    """int8 products with `b` in both layouts. torch always gets its best one, column-major."""
+def int_product(dev, suite, transpose_b):
+    """As `float_product`, for one layout of `b`. torch always gets its best one, column-major."""
+    n = suite.int_side
     a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, device=dev.backend)
-    scales = torch.rand(n, device=dev.backend)
-    want = (a.double() @ b.double().T).float() * scales
-    check = partial(check_close, want=want, tolerance=2**-23)
-
-    def scaled_product(a, b, scales):
-        return torch._int_mm(a, b.T) * scales
-
-    def peer(options):
-        compiled = torch.compile(scaled_product, fullgraph=True, dynamic=False, options=options)
-        return _torch_graphs.timed(lambda _: compiled(a, b, scales), REPEATS, dev.backend, check)
-
-    # Inductor's own matmul fuses the scale into its epilogue. cuBLAS needs a second kernel for it.
-    own_product = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
-    peers = forms_of_peer(
-        {
-            "torch._int_mm and a compiled scale": partial(peer, {}),
-            "torch._int_mm fused by max-autotune": partial(peer, own_product),
-        }
+    scales, out = (
+        torch.rand(n, device=dev.backend),
+        a.new_full((n, n), torch.nan, dtype=torch.float),
     )
-    for layout, right in ("N by K", b), ("K by N", b.T.contiguous()):
-        with attempt(name := f"gemm_i8_dequant {n}^3, b of {layout}"):
-            out = torch.full_like(want, torch.nan)
-            args = [share(dev, t) for t in (a, right, out)]
-            args += [1.0, share(dev, scales), right is b]
-            ours = timed(dev, lambda cb, _, args=args: ops.gemm_i8_dequant(cb, *args), REPEATS)
-            ours()
-            assert torch.equal(out, want)
-            compare(name, "T op/s", 2 * n**3 / 1e12, ours, peers, rounds, microseconds)
+    args = [share(dev, t) for t in (a, b if transpose_b else b.T.contiguous(), out)]
+    args += [1.0, share(dev, scales), transpose_b]
+
+    def measure(timer, rounds):
+        sums = a.double() @ b.double().T
+        timer()
+        assert torch.equal(out, sums.float() * scales)
+        check = partial(check_close, want=sums, tolerance=0)
+        timing = suite.least_repeats, dev.backend, check
+        make = partial(_torch_graphs.timed, lambda _: torch._int_mm(a, b.T), *timing)
+        peers = forms_of_peer({"torch._int_mm, with no scale": make})
+        compare(name, "G op/s", 2 * n**3 / 1e9, timer, peers, rounds, microseconds)
+
+    def record(cb, _):
+        ops.gemm_i8_dequant(cb, *args)
+
+    name = f"gemm_i8_dequant {n}^3, b of {'N by K' if transpose_b else 'K by N'}"
+    return name, partial(timed, dev, record, suite.least_repeats), measure
 
 
-def against_torch(dev, rounds):
-    for result in torch.bfloat16, torch.float32:
-        float_product(dev, rounds, 4096, 4096, 4096, result)
-    for rows in 1, 4, 16, 64, 256:
-        float_product(dev, rounds, rows, 8192, 4096, copies=8)
-    int_products(dev, rounds, 4096)
+def against_torch(dev, rounds, only):
+    suite = CPU if dev.backend == "cpu" else GPU
+    if dev.backend == "cpu":
+        torch.set_num_threads(dev.limits.compute_units)
+    print(f"N={suite.columns}, K={suite.depth}")
+    weights = Weights(dev, suite)
+    cases = [float_product(dev, suite, weights, row) for row in suite.rows]
+    cases += [int_product(dev, suite, transpose_b) for transpose_b in (True, False)]
+    cases = [case for case in cases if only.search(case[0])]
+    with ThreadPoolExecutor() as pool:  # the kernels compile side by side
+        timers = [pool.submit(prepare) for _, prepare, _ in cases]
+    for (name, _, measure), timer in zip(cases, timers, strict=True):
+        with attempt(name):
+            measure(timer.result(), rounds)

@@ -1,6 +1,7 @@
-"""Matrix products against the memory's bandwidth, and on CUDA against torch, timed in turn."""
+"""Matrix products against the memory's bandwidth, and against torch, timed in turn."""
 
 import argparse
+import re
 
 import numpy as np
 
@@ -48,14 +49,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for the rows' names")
     args = parser.parse_args()
     with fr.Device(args.device) as dev:
         print(f"{dev.name}; medians of {args.rounds} rounds")
-        matvec(dev, args.rounds)
-        if dev.backend == "cuda" and HAS_TORCH:
+        if args.only.search("GEMV"):
+            matvec(dev, args.rounds)
+        if dev.backend != "metal" and HAS_TORCH:
             from _matmul_peers import against_torch
 
-            against_torch(dev, args.rounds)
+            against_torch(dev, args.rounds, args.only)
     finish()
 
 

@@ -15,7 +15,7 @@ from ops_reference import assert_close, exact, normal
 
 def recorder(dev, op):
     """A function that records one use of `op`, on inputs that it shares with every other use."""
-    x, w, cache = normal(dev, (8, 32)), normal(dev, (32, 32)), normal(dev, (1, 2048, 32))
+    x, w, cache = normal(dev, (40, 32)), normal(dev, (32, 32)), normal(dev, (1, 2048, 32))
     codes = dev.zeros((32, 32), fr.i8)
     return {
         "matmul": lambda cb: ops.matmul(cb, x, w, dev.empty(x.shape), norm=w[0]),
@@ -25,8 +25,8 @@ def recorder(dev, op):
         "attention": lambda cb: ops.attention(
             cb, x[0].reshape(1, 1, 32), cache, cache, dev.empty((1, 1, 32))
         ),
-        "argmax": lambda cb: ops.argmax(cb, x, dev.empty(8, fr.i32)),
-        "sample": lambda cb: ops.sample(cb, x, dev.empty(8, fr.i32), seed=1),
+        "argmax": lambda cb: ops.argmax(cb, x, dev.empty(len(x), fr.i32)),
+        "sample": lambda cb: ops.sample(cb, x, dev.empty(len(x), fr.i32), seed=1),
     }[op]
 
 
@@ -52,10 +52,10 @@ def test_a_chain_of_ops_holds_the_scratch_memory_of_one(dev):
 
 
 def test_packing_the_weights_does_not_wait_for_an_earlier_op(dev):
-    xs, w = normal(dev, (4, 8, 32)), normal(dev, (32, 32))
+    xs, w = normal(dev, (4, 1024, 32)), normal(dev, (32, 64))
     cb = dev.command_buffer(barriers="auto")
     for n in range(3):
-        ops.matmul(cb, xs[n], w.T, xs[n + 1])
+        ops.matmul(cb, xs[n], w[:, ::2], xs[n + 1])
     assert cb.barriers() == 3  # all the copies, and then each product
 
 
@@ -106,7 +106,7 @@ def test_an_op_whose_last_kernel_fails_to_build_records_nothing(dev, monkeypatch
     build = fr.Device._pipeline_id
 
     def refuse_the_last(self, kernel, key):
-        if kernel.__name__ in ("gate", "win"):
+        if kernel.__name__ in ("matmul", "win"):
             raise fr.CompileError("the disk is full")
         return build(self, kernel, key)
 

@@ -80,8 +80,8 @@ def test_each_operation_lists_every_backend_and_refuses_another(operation):
 @pytest.mark.parametrize(
     ("backend", "target", "tuned"),
     [
-        ("cpu", "avx2", ("matvec_vectors", "matmul_vectors")),
-        ("cuda", "sm_80", ("matvec_streamed", "matmul_mma")),
+        ("cpu", "avx2", ("matvec_vectors", "matmul")),
+        ("cuda", "sm_80", ("matvec_streamed", "matmul")),
     ],
 )
 def test_tuned_kernels_are_chosen_unless_turned_off(backend, target, tuned, monkeypatch):

@@ -15,8 +15,7 @@ from programs.targets import compiler_or_skip
 pytestmark = pytest.mark.slow
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
-TUNED = {"matvec_streamed", "matmul_mma", "gemm_i8_mma"}
-HOPPER = TUNED | {"matmul_wgmma", "gemm_i8_wgmma"}
+TUNED = {"matvec_streamed"}
 
 
 class CheckingCompiler(Compiler):
@@ -56,9 +55,9 @@ def record_products(dev, cb):
         ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
     halves = dev.tensor(values, fr.f16)
-    for result in out, dev.empty(out.shape, fr.f16):  # the wgmma kernel differs by output dtype
+    for result in out, dev.empty(out.shape, fr.f16):  # only an f32 result is compensated
         ops.matmul(cb, halves[:8], halves, result)
-    for depth in 64, 33:  # wgmma takes a depth of 64, but not of 33
+    for depth in 64, 33:  # rows of 33 do not start on 16 bytes
         a, b = dev.empty((8, depth), fr.i8), dev.empty((depth, 64), fr.i8)
         ops.gemm_i8_dequant(cb, a, b, out, 0.5, norm)
 
@@ -101,7 +100,7 @@ def record_views(dev, cb):
 
 @pytest.mark.parametrize(
     ("target", "driver_version", "tuned"),
-    [("sm_75", 0, set()), ("sm_80", 0, TUNED), ("sm_90a", 0, HOPPER), ("sm_90a", 12040, HOPPER)],
+    [("sm_75", 0, set()), ("sm_80", 0, TUNED), ("sm_90a", 0, TUNED), ("sm_90a", 12040, TUNED)],
 )
 def test_each_generation(target, driver_version, tuned, monkeypatch):
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
@@ -113,4 +112,4 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
             record_the_rest(dev, cb)
             record_views(dev, cb)
         cb.abandon()
-    assert {name for name in dev.built if name.endswith(("mma", "streamed"))} == tuned
+    assert {name for name in dev.built if name.endswith("streamed")} == tuned

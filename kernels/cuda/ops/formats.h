@@ -9,13 +9,7 @@
 #define UNROLL _Pragma("unroll")
 
 constexpr int kBlock = 32;  // elements that share a scale
-constexpr bool kScaled = W >= INT8 && X != INT8;
-
-#if X == INT8
-typedef i32 Sum;
-#else
-typedef f32 Sum;
-#endif
+constexpr bool kScaled = W >= INT8;
 
 constexpr int kRun = 16;  // partial sums added with no compensation between calls of `carry`
 

@@ -33,7 +33,7 @@ class Traits:
     # has more loads in flight for each load of x. The CPU reads one row as one sequential stream.
     matvec_rows_per_simd_group: int = 2
     # A product with up to this many rows of x goes to a matvec.
-    max_matvec_rows: int = 4
+    max_matvec_rows: int = 1
     # The logits that one workgroup of argmax or sample scans. A GPU needs many small workgroups to
     # be busy, and the CPU's few cores are better served by large ones.
     logits_per_workgroup: int = 1024
@@ -79,6 +79,7 @@ TRAITS = {
         has_wide_lane_loads=False,
         serial_workgroups=True,
         matvec_rows_per_simd_group=1,
+        max_matvec_rows=4,
         logits_per_workgroup=8192,
     ),
 }

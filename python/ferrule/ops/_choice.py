@@ -13,14 +13,13 @@ from ferrule.ops import (
     _cuda,
     _metal,
     _portable_decode,
-    _portable_matmul,
     _portable_matvec,
 )
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import AttentionProblem, IntMatmulProblem, MatmulProblem
+from ferrule.ops._problems import AttentionProblem, MatmulProblem
 
-_Problem = TypeVar("_Problem", MatmulProblem, IntMatmulProblem, AttentionProblem)
+_Problem = TypeVar("_Problem", MatmulProblem, AttentionProblem)
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,6 @@ class Planners(Generic[_Problem]):
 MATVEC = Planners(
     _portable_matvec.matvec,
     {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
-)
-MATMUL = Planners(
-    _portable_matmul.matmul,
-    {"cpu": _cpu.matmul, "cuda": _cuda.matmul, "metal": _metal.matmul},
-)
-GEMM_I8 = Planners(
-    _portable_matmul.gemm_i8,
-    {"cpu": _cpu.gemm_i8, "cuda": _cuda.gemm_i8, "metal": _metal.gemm_i8},
 )
 DECODE = Planners(
     _portable_decode.decode,

@@ -2,18 +2,11 @@
 
 from typing import NamedTuple
 
-from ferrule._dtypes import bf16, f16, f32, i8, i32
+from ferrule._dtypes import f32, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
-from ferrule.ops._tuned import (
-    FORMAT_MACROS,
-    Defines,
-    KernelBuilder,
-    int_matmul_defines,
-    matmul_defines,
-    matvec_defines,
-)
+from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._tuned import FORMAT_MACROS, KernelBuilder, matvec_defines
 
 _BUILDER = KernelBuilder("cuda", FORMAT_MACROS)
 _WARP = 32
@@ -112,49 +105,6 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     )
     args = [*arrays, columns, p.eps, plan.rows_per_group, plan.prefetch_rows, p.live_rows]
     return GroupDispatch(kernel, args, (plan.groups, rows), [plan.shared_bytes])
-
-
-def matmul(p: MatmulProblem) -> GroupDispatch | None:
-    wgmma_types = p.x.dtype in (f16, bf16) and p.x.dtype.name == p.w.format
-    return _tiled("matmul", p.matmul_arrays(), matmul_defines(p), wgmma_types)
-
-
-def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
-    return _tiled("gemm_i8", list(p), int_matmul_defines(p), wgmma_types=True)
-
-
-def _tiled(
-    op: str, arrays: list[Tensor], defines: Defines, wgmma_types: bool
-) -> GroupDispatch | None:
-    """`wgmma_types` says that the operands are both f16, both bf16 or both i8."""
-    x, w, *_, out = arrays
-    if _compute_capability(x) < 80:
-        return None
-    # `threads` and `tile` must equal kThreads and (kTileRows, kTileColumns) in the .cu file.
-    if wgmma_types and x.device._target == "sm_90a" and _rows_aligned(x, w):
-        # The tensor cores truncate as they accumulate, which would show in an f32 result. So
-        # wgmma.cu then adds up short sums in f32. That takes three registers for each output, and
-        # the tile is half as wide. Sums of i8 are exact.
-        short_sums = out.dtype is f32 and x.dtype is not i8
-        method, threads, tile = "wgmma", 256, (128, 128 if short_sums else 256)
-        stages, row_bytes, alignment = 4, 128, 1024  # of wgmma.cu's tiles in shared memory
-        shared = [stages * sum(tile) * row_bytes + alignment]
-        defines = defines | {"SHORT_SUMS": short_sums}
-    else:
-        method, threads, tile, shared = "mma", 128, (64, 64), []
-    kernel = _BUILDER.build(
-        f"{op}_{method}",
-        ("formats.h", f"{method}.cu", "tiles.cu"),
-        arrays,
-        (i32, i32, i32),
-        defines,
-        workgroup_size=threads,
-        dynamic_shared=len(shared),
-        cuda_awaits=True,
-    )
-    (rows, columns), depth = out.shape, x.shape[1]
-    groups = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
-    return GroupDispatch(kernel, [*arrays, rows, columns, depth], groups, shared)
 
 
 def _compute_capability(t: Tensor) -> int:

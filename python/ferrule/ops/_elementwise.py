@@ -155,9 +155,13 @@ _record_silu_mul, _record_gelu_mul = planned("silu_mul")(_gating), planned("gelu
 @planned("cast")
 def _record_cast(plan: Plan, x: Tensor, out: Tensor, rows: Scalar | None) -> None:
     plan.check.output("out", out, plan.check.input("x", x, dtypes=ALL), ALL, in_place=["x"])
-    if (limit := _limit(plan, rows, out)).limited:
-        return plan.launch(limit.over_elements(_cast_rows, [x, out]))
-    plan.launch(ThreadDispatch(_cast, _in_memory_order(x, out), out.size))
+    plan.launch(cast_dispatch(x, out, _limit(plan, rows, out)))
+
+
+def cast_dispatch(x: Tensor, out: Tensor, limit: RowLimit | None) -> Dispatch:
+    if limit and limit.limited:
+        return limit.over_elements(_cast_rows, [x, out])
+    return ThreadDispatch(_cast, _in_memory_order(x, out), out.size)
 
 
 def gating_dispatch(

@@ -1,28 +1,20 @@
 """The matrix product ops, with an optional RMS norm before and gating or a residual after."""
 
 import math
-from typing import Any
+
+import numpy as np
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i8
-from ferrule._lang import intrinsics as fr
-from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import kernel, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
-from ferrule.ops import _portable_matmul
 from ferrule.ops._checks import Checker
-from ferrule.ops._choice import GEMM_I8, MATMUL
-from ferrule.ops._dispatches import ThreadDispatch
-from ferrule.ops._elementwise import gating_dispatch
-from ferrule.ops._helpers import ACTIVATIONS, PRECISIONS, activate
+from ferrule.ops._helpers import ACTIVATIONS, PRECISIONS
 from ferrule.ops._matvec import launch_matvec, suits_matvec
 from ferrule.ops._operands import Scalar
-from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan, planned
-from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
 from ferrule.ops._row_limit import row_limit
-from ferrule.ops._rows import launch_rms_norm
+from ferrule.ops._tile_products import TileProblem, launch_tiles
 from ferrule.ops._weights import Weights, check_weights
 
 MAX_INT_DEPTH = 131_071  # one more product of -128 and -128 would overflow an i32
@@ -51,6 +43,8 @@ def matmul(
         cb: The command buffer to record into.
         x: Floats of shape (..., K).
         w: Floats or a `QuantTensor`, of shape (N, K). For weights stored as (K, N), pass `w.T`.
+            With leading axes the product is a batch, `x @ w.swapaxes(-1, -2)` in NumPy: the axes
+            of `x` and `w` before their last two broadcast.
         out: Floats of shape (..., N). It may overlap no input but `residual`.
         norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
         eps: The norm's `eps`, at least 0.
@@ -125,7 +119,8 @@ def gated_matmul(
     Args:
         cb: The command buffer to record into.
         x: Floats of shape (..., K).
-        gate, up: Floats or `QuantTensor`s of one type, each of shape (N, K).
+        gate, up: Floats or `QuantTensor`s of one type, each of shape (N, K). Leading axes make a
+            batch, as in `matmul`.
         out: Floats of shape (..., N). It may not overlap an input.
         activation: "silu", "gelu", "gelu_tanh" for GELU's tanh approximation, or "relu".
         norm: Floats of shape (K,). If given, `x` first goes through `rms_norm` with these weights.
@@ -159,7 +154,7 @@ def _record_gated_matmul(
 ) -> None:
     check = plan.check
     gates, shape = _check_operands(check, x, "gate", gate, norm, eps)
-    ups = check_weights(check, "up", up, "N, K")
+    ups = check_weights(check, "up", up, "..., N, K")
     if (ups.format, ups.shape) != (gates.format, gates.shape):
         raise check.error(
             f"up is {ups.format} {ups.shape}; it must be like gate, {gates.format} {gates.shape}"
@@ -192,7 +187,7 @@ def gemm_i8_dequant(
         out: Floats of shape (M, N). It may not overlap an input.
         a_scale: A number, or an f32 tensor of shape (M,), (1,) or ().
         b_scale: A number, or an f32 tensor of shape (N,), (1,) or (). By default 1.
-        transpose_b: `b` is stored as (N, K). That saves a dispatch that transposes it.
+        transpose_b: `b` is stored as (N, K). That is the faster layout on CUDA.
         precision: "exact" or "fast", as for the other products. Both give the same exact sums.
 
     Raises:
@@ -233,30 +228,10 @@ def _record_gemm_i8(
         elif check.input(name, scale, dtypes=[f32]) not in ((), (1,), (count,)):
             raise check.error(f"{name} has shape {scale.shape}; it must be ({count},) or (1,)")
     check.output("out", out, (rows, columns))
-    if not out.size:
-        return
-
-    # The kernels read each scale from a tensor, so a number is first stored in scratch memory.
-    if not all(isinstance(scale, Tensor) for scale in scales):
-        pair = plan.scratch((2,), f32)
-        numbers = [0.0 if isinstance(scale, Tensor) else scale for scale in scales]
-        plan.launch(ThreadDispatch(_store_pair, [pair, *numbers], 1))
-    a_scales, b_scales = (
-        packed(plan, scale.reshape(-1)) if isinstance(scale, Tensor) else pair[i : i + 1]
-        for i, scale in enumerate(scales)
-    )
-    b_rows = b if transpose_b else b.T
-    if b.is_contiguous and not b_rows.is_contiguous:
-        b_rows = plan.scratch(b_rows.shape, i8)
-        plan.launch(_portable_matmul.transpose(b, b_rows))
-    with packed_output(plan, out) as result:
-        operands = packed(plan, a), packed(plan, b_rows)
-        plan.launch(GEMM_I8.choose(plan, IntMatmulProblem(*operands, a_scales, b_scales, result)))
-
-
-@kernel
-def _store_pair(pair: Out[f32], first: f32, second: f32) -> None:
-    pair[0], pair[1] = first, second
+    if out.size:
+        b_rows, limit = b if transpose_b else b.T, row_limit(plan, None, rows)
+        weights = [Weights("i8", b_rows.shape, b_rows, b_rows)]
+        launch_tiles(plan, TileProblem(a, weights, out, limit, scales=(a_scale, b_scale)))
 
 
 def _check_choice(check: Checker, name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -274,8 +249,9 @@ def _check_operands(
 ) -> tuple[Weights, tuple[int, ...]]:
     """Returns the weights and the shape of the result."""
     *leading, depth = check.input("x", x, "..., K")
-    weights = check_weights(check, name, w, "N, K")
-    if weights.shape[1] != depth:
+    weights = check_weights(check, name, w, "..., N, K")
+    *batch, columns, weights_depth = weights.shape
+    if weights_depth != depth:
         raise check.error(
             f"x has shape {x.shape} and {name} {weights.shape}; the product is x @ {name}.T, "
             "so their last axes must be equal"
@@ -283,7 +259,14 @@ def _check_operands(
     if norm is not None:
         check.input("norm", norm, (depth,))
     check.number("eps", eps, least=0)
-    return weights, (*leading, weights.shape[0])
+    try:
+        products = np.broadcast_shapes(tuple(leading[:-1]), tuple(batch))
+    except ValueError:
+        raise check.error(
+            f"x has shape {x.shape} and {name} {weights.shape}; the axes before their last two "
+            "must be equal or 1, counted from the right"
+        ) from None
+    return weights, (*products, *leading[-1:], columns)
 
 
 def _launch_product(
@@ -300,10 +283,13 @@ def _launch_product(
     rows: Scalar | None,
 ) -> None:
     """`weights` has one matrix, or the gate's and then `up`."""
-    limit = row_limit(plan, rows, math.prod(x.shape[:-1]))
+    limit = row_limit(plan, rows, math.prod(out.shape[:-1]))
     if not out.size:
         return
-    if limit.limited or suits_matvec(plan, x, weights):
+    if math.prod(weights[0].shape[:-2]) == 1:
+        weights = [w.viewed(lambda t: t.reshape(t.shape[-2:])) for w in weights]
+        x = x.reshape(*out.shape[:-1], x.shape[-1])
+    if len(weights[0].shape) == 2 and suits_matvec(plan, x, weights):
         launch_matvec(
             plan,
             x,
@@ -318,51 +304,10 @@ def _launch_product(
             limit=limit,
         )
         return
-
-    # With many rows, an extra pass over x or the result costs little beside the product. So the
-    # norm, the bias and the activation are dispatches of their own.
-    if norm is not None:
-        given, x = x, plan.scratch(x.shape, f32)
-        launch_rms_norm(plan, given, norm, x, eps)
-    x = as_rows(packed(plan, x))
-
-    def multiply(w: Weights, result: Tensor, added: Tensor | None = None) -> Tensor:
-        p = MatmulProblem(x, _packed_weights(plan, w), as_rows(result), added, precision=precision)
-        plan.launch(MATMUL.choose(plan, p))
-        return result
-
-    if activation is None and bias is None:
-        added = None if residual is None else as_rows(packed(plan, residual))
-        with packed_output(plan, out) as result:
-            multiply(weights[0], result, added)
-        return
-    sums, *ups = (multiply(w, plan.scratch(out.shape, f32)) for w in weights)
-    if ups and activation:
-        plan.launch(gating_dispatch(sums, ups[0], out, activation))
-        return
-    finish = _finish.specialize(
-        biased=bias is not None, activation=activation, adds=residual is not None
+    if x.ndim == 1:
+        x, out = x[None], out[..., None, :]
+        residual = None if residual is None else residual[..., None, :]
+    problem = TileProblem(
+        x, weights, out, limit, precision, norm, eps, None, bias, activation, residual
     )
-    optional = (sums if t is None else t for t in (bias, residual))
-    plan.launch(ThreadDispatch(finish, [sums, *optional, out], out.size))
-
-
-@op_kernel()
-def _finish(
-    sums: In[f32],
-    bias: In[Any],
-    residual: In[Any],
-    out: Out[Any],
-    *,
-    biased: bool,
-    activation: str | None,
-    adds: bool,
-) -> None:
-    i = fr.global_id()
-    value = activate(sums[i] + f32(bias[i % len(bias)]) if biased else sums[i], activation)
-    out[i] = value + f32(residual[i]) if adds else value
-
-
-def _packed_weights(plan: Plan, w: Weights) -> Weights:
-    data = packed(plan, w.data)
-    return w._replace(data=data, scales=data if w.scales is w.data else packed(plan, w.scales))
+    launch_tiles(plan, problem)

@@ -2,32 +2,20 @@
 
 from ferrule._dtypes import f32, i32
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops import _portable_matmul, _portable_matvec
+from ferrule.ops import _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._trial import after_trial
-from ferrule.ops._tuned import Defines, KernelBuilder, scale_step_defines
+from ferrule.ops._tuned import Defines, KernelBuilder
 
-_ALIGNMENT = 16  # bytes, for the widest load and for matmul2d
-_TILE, _TILE_SIMD_GROUPS = 64, 4  # a matmul's workgroup computes _TILE x _TILE of the output
+_ALIGNMENT = 16  # bytes, for the widest load
 _MATVEC_SIMD_GROUPS = 2
 _TYPES = {"f32": "float", "f16": "half", "bf16": "bfloat"}
 
 _MATVEC_BUILDER = KernelBuilder(
     "metal",
     headers=("abi.h", "prelude.h"),
-    constants={"SIMD_GROUPS": _MATVEC_SIMD_GROUPS, "TILE": _TILE},
-    line_directives=False,
-)
-_TILED_BUILDER = KernelBuilder(
-    "metal",
-    # Apple's headers come first, so that none of our macros can change a name in them.
-    first_lines=(
-        "#include <metal_tensor>",
-        "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>",
-    ),
-    headers=("abi.h", "prelude.h"),
-    constants={"SIMD_GROUPS": _TILE_SIMD_GROUPS, "TILE": _TILE},
+    constants={"SIMD_GROUPS": _MATVEC_SIMD_GROUPS},
     line_directives=False,
 )
 
@@ -62,36 +50,6 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     return GroupDispatch(kernel, [*arrays, columns, depth, p.eps, p.live_rows], groups)
 
 
-@after_trial(_portable_matmul.matmul, rows=67, columns=69, depth=83)
-def matmul(p: MatmulProblem) -> GroupDispatch | None:
-    defines = _matmul_defines(p) | {"SHORT_SUMS": p.out.dtype is f32}
-    return _tiled("matmul", p.matmul_arrays(), defines)
-
-
-@after_trial(_portable_matmul.gemm_i8, rows=67, columns=69, depth=83)
-def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
-    defines: Defines = {"OUT_TYPE": _TYPES[p.out.dtype.name], **scale_step_defines(p)}
-    return _tiled("gemm_i8", list(p), defines)
-
-
-def _tiled(op: str, arrays: list[Tensor], defines: Defines) -> GroupDispatch | None:
-    x, w, *_, out = arrays
-    (rows, columns), depth = out.shape, x.shape[1]
-    if not (depth and _aligned(x, w)):
-        return None
-    kernel = _TILED_BUILDER.build(
-        f"{op}_tensor_ops",
-        ("formats.h", "tiles.h", f"{op}.metal"),
-        arrays,
-        (i32, i32, i32),
-        defines,
-        workgroup_size=32 * _TILE_SIMD_GROUPS,
-        cooperative=True,
-    )
-    groups = ceil_div(rows, _TILE), ceil_div(columns, _TILE)
-    return GroupDispatch(kernel, [*arrays, rows, columns, depth], groups)
-
-
 def _aligned(*arrays: Tensor) -> bool:
     return not any(t.gpu_address % _ALIGNMENT for t in arrays)
 
@@ -104,10 +62,7 @@ def _format(name: str) -> str:
 def _matmul_defines(p: MatmulProblem) -> Defines:
     return {
         "X_FORMAT": _format(p.x.dtype.name),
-        "X_TYPE": _TYPES[p.x.dtype.name],
         "W_FORMAT": _format(p.w.format),
-        "W_TYPE": _TYPES.get(p.w.format, "uchar"),
-        "SCALED": p.w.format not in _TYPES,
         "RESIDUAL_TYPE": _TYPES[(p.x if p.residual is None else p.residual).dtype.name],
         "ADDS": p.residual is not None,
         "OUT_TYPE": _TYPES[p.out.dtype.name],

@@ -24,7 +24,7 @@ def packed(plan: Plan, t: Tensor, limit: RowLimit | None = None) -> Tensor:
     if t.is_contiguous:
         return t
     copy = plan.scratch(t.shape, t.dtype)
-    _launch_copy(plan, t, copy, limit)
+    launch_copy(plan, t, copy, limit)
     return copy
 
 
@@ -44,7 +44,7 @@ def packed_output(plan: Plan, out: Tensor, limit: RowLimit | None = None) -> Ite
     written = out if out.is_contiguous else plan.scratch(out.shape, out.dtype)
     yield written
     if written is not out:
-        _launch_copy(plan, written, out, limit)
+        launch_copy(plan, written, out, limit)
 
 
 def as_rows(t: Tensor) -> Tensor:
@@ -69,13 +69,14 @@ def as_row_blocks(
         yield as_rows(packed(plan, x, limit))[None], as_rows(written)[None]
 
 
-def _launch_copy(plan: Plan, source: Tensor, destination: Tensor, limit: RowLimit | None) -> None:
+def launch_copy(plan: Plan, source: Tensor, destination: Tensor, limit: RowLimit | None) -> None:
+    """At least one of the two is strided."""
     if limit and limit.limited:
         bits = integer_type(source.dtype.itemsize, signed=False)
         plan.launch(limit.over_elements(_copy_rows, [source.view(bits), destination.view(bits)]))
         return
     copy = plan_copy(source, destination)
-    assert copy.kernel  # since one side is strided
+    assert copy.kernel
     plan.launch(GroupDispatch(copy.kernel, [copy.source, copy.destination], copy.groups))
 
 

@@ -7,7 +7,8 @@ from ferrule._dtypes import BLOCK, QuantDType, f32
 from ferrule._runtime.device import Device
 from ferrule._runtime.native_tensor import PACKED_PITCH, QuantReadiness
 from ferrule.errors import UnavailableError
-from ferrule.ops._choice import MATMUL, MATVEC
+from ferrule.ops import _tile_matmul
+from ferrule.ops._choice import MATVEC
 from ferrule.ops._operands import Operands
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
@@ -31,8 +32,7 @@ def _kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
     size = 2 * BLOCK
     w = dev.quantize(np.zeros((size, size), np.float32), qdtype)
     weights = Weights(qdtype.value, w.shape, w.data, w.scales)
-    x, out = dev.zeros((size, size), f32), dev.zeros((size, size), f32)
+    x, out = dev.zeros((1, size), f32), dev.zeros((1, size), f32)
     plan = Plan("matmul", dev, allows_tuned_kernels(), Operands([]))
-    one = MATVEC.choose(plan, MatmulProblem(x[:1], weights, out[:1]))
-    many = MATMUL.choose(plan, MatmulProblem(x, weights, out))
-    return one.kernel.__name__, many.kernel.__name__
+    one = MATVEC.choose(plan, MatmulProblem(x, weights, out))
+    return one.kernel.__name__, _tile_matmul.matmul.__name__

@@ -1,27 +1,26 @@
 """Compares a tuned Metal kernel with the portable one, once, before it runs a user's work.
 
-Whether Metal's TensorOps compile, for which types, and whether they then compute the right result,
-depends on the chip and the macOS version. The only way to know is to run them.
+Whether a kernel compiles, for which types, and whether it then computes the right result, can
+depend on the chip and the macOS version. The only way to know is to run it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
-from ferrule._dtypes import BLOCK, QuantDType, f32, i8
+from ferrule._dtypes import BLOCK, QuantDType, f32
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.device import Device
 from ferrule.errors import CompileError, DeviceLostError, DispatchError
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._weights import Weights
 
-_Problem = TypeVar("_Problem", MatmulProblem, IntMatmulProblem)
-_Tuned = Callable[[_Problem], GroupDispatch | None]
+_Tuned: TypeAlias = Callable[[MatmulProblem], GroupDispatch | None]
 
 # For each kernel tried so far, why it failed, or "" if it passed. A Mac has one GPU, so all Device
 # objects share the verdicts.
@@ -29,15 +28,15 @@ verdicts: dict[object, str] = {}
 
 
 def after_trial(
-    portable: Callable[[_Problem], GroupDispatch], rows: int, columns: int, depth: int
-) -> Callable[[_Tuned[_Problem]], _Tuned[_Problem]]:
+    portable: Callable[[MatmulProblem], GroupDispatch], rows: int, columns: int, depth: int
+) -> Callable[[_Tuned], _Tuned]:
     """Decorates a tuned kernel's planner, so that it declines any kernel that fails its trial.
 
     The trial is a random problem of this size, on which the kernel must agree with `portable`.
     """
 
-    def guard(tuned: _Tuned[_Problem]) -> _Tuned[_Problem]:
-        def trial(problem: _Problem) -> str:
+    def guard(tuned: _Tuned) -> _Tuned:
+        def trial(problem: MatmulProblem) -> str:
             # A second Device, because the user's may have work held behind an event, and because
             # a fault in the trial must not cost the user their Device.
             with Device(problem.out.device.backend) as dev:
@@ -45,7 +44,7 @@ def after_trial(
                 return _compare(dev, tuned, portable, small)
 
         @functools.wraps(tuned)
-        def plan(problem: _Problem) -> GroupDispatch | None:
+        def plan(problem: MatmulProblem) -> GroupDispatch | None:
             dispatch = tuned(problem)
             if dispatch is None:
                 return None
@@ -68,9 +67,9 @@ def after_trial(
 
 def _compare(
     dev: Device,
-    tuned: _Tuned[_Problem],
-    portable: Callable[[_Problem], GroupDispatch],
-    problem: _Problem,
+    tuned: _Tuned,
+    portable: Callable[[MatmulProblem], GroupDispatch],
+    problem: MatmulProblem,
 ) -> str:
     """Runs both kernels, and returns the verdict."""
     results = []
@@ -95,15 +94,10 @@ class _ProblemMaker:
         self._dev, self._random = dev, np.random.default_rng(0)
         self._rows, self._columns, self._depth = rows, columns, depth
 
-    def like(self, p: _Problem) -> _Problem:
+    def like(self, p: MatmulProblem) -> MatmulProblem:
         rows, columns, depth = self._rows, self._columns, self._depth
         out = self._tensor(p.out, rows, columns)
-        if isinstance(p, IntMatmulProblem):
-            a, b = self._tensor(p.a, rows, depth), self._tensor(p.b, columns, depth)
-            a_scale = self._tensor(p.a_scale, rows if p.a_scale.size > 1 else 1, spread=0.1)
-            b_scale = self._tensor(p.b_scale, columns if p.b_scale.size > 1 else 1, spread=0.1)
-            return IntMatmulProblem(a, b, a_scale, b_scale, out)
-        if p.w.scales is not p.w.data:  # quantized
+        if p.w.is_quantized:
             depth = ceil_div(depth, BLOCK) * BLOCK
         return MatmulProblem(
             self._tensor(p.x, rows, depth),
@@ -120,13 +114,11 @@ class _ProblemMaker:
         )
 
     def _tensor(self, like: Tensor, *shape: int, spread: float = 1.0) -> Tensor:
-        if like.dtype is i8:
-            return self._dev.tensor(self._random.integers(-128, 128, shape), i8)
         return self._dev.tensor(self._random.normal(0, spread, shape), like.dtype)
 
     def _weights(self, like: Weights, depth: int) -> Weights:
         shape, spread = (self._columns, depth), depth**-0.5
-        if like.scales is like.data:
+        if not like.is_quantized:
             dense = self._tensor(like.data, *shape, spread=spread)
             return Weights(like.format, shape, dense, dense)
         q = self._dev.quantize(self._random.normal(0, spread, shape), QuantDType(like.format))

@@ -1,5 +1,6 @@
 """A weight matrix, dense or quantized: its checks, and the helpers with which kernels read it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ferrule._dtypes import ALL, BLOCK, f16, f32, i32, u16
@@ -12,10 +13,20 @@ from ferrule.ops._helpers import load_f32
 
 
 class Weights(NamedTuple):
-    format: str  # "f32", "f16", "bf16", "int8", "int4" or "fp8"
+    format: str  # "f32", "f16", "bf16", "int8", "int4" or "fp8"; or "i8" for plain integers
     shape: tuple[int, ...]
     data: Tensor
     scales: Tensor  # `data` again for a dense matrix, since a kernel's parameter must be bound
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales is not self.data
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> "Weights":
+        """The same view of both planes. It must keep the last axis."""
+        data = view(self.data)
+        scales = view(self.scales) if self.is_quantized else data
+        return Weights(self.format, (*data.shape[:-1], self.shape[-1]), data, scales)
 
 
 def check_weights(check: Checker, name: str, w: Tensor | QuantTensor, axes: str) -> Weights:

@@ -1,0 +1,162 @@
+"""How each backend divides a matrix product into tiles. Every choice that is tuned is here.
+
+Each function is pure, and any tiling that fits the device gives a right result. Each distinct
+tiling is a kernel to compile, so the functions choose among a few.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ferrule._compile.compiler import SCALAR
+from ferrule._dtypes import DType, bf16, f16, f32, i8
+from ferrule.ops._dispatches import ceil_div
+from ferrule.ops._helpers import RUN
+
+_NARROW = {"f16": f16, "bf16": bf16}
+
+
+class Product(NamedTuple):
+    """What a tiling may depend on: `batch` products of x (rows, depth) and w (columns, depth)."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    x: DType
+    w: str  # a `Weights.format`
+    out: DType
+    normed: bool
+    gated: bool
+    precision: str
+    method: str  # the compiler's `tile_method`
+    compute_units: int
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.w not in ("f32", "f16", "bf16", "i8")
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+
+
+class Tiling(NamedTuple):
+    """A workgroup computes `rows` x `columns` of the result, in steps of `depth` terms."""
+
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    operand: DType  # the type in which tiles are multiplied
+    # The steps that the dot sums before the total takes them with compensation. With 0 the dot
+    # takes the whole sum.
+    run: int = 0
+    stages: int | None = None  # for `fr.tile_stages`
+    splits: int = 1  # the workgroups that share one tile's sum (split-K)
+    weights_left: bool = False  # the kernel computes out.T = w @ x.T
+    band: int = 8  # consecutive workgroups go down this many tiles, so their operands meet in cache
+    converts_x: bool = True  # a dispatch of its own rounds x to a 16-bit `operand`
+    # Loads are fast only from rows that start on a multiple of this many bytes, or from such
+    # columns if `loads_columns`. Any other operand is packed first, if many workgroups read it.
+    alignment: int = 1
+    loads_columns: bool = True
+
+
+def _operand(p: Product, gains_by_rounding: bool) -> DType:
+    if p.x is i8:
+        return i8
+    if p.precision == "fast" and gains_by_rounding:
+        return _NARROW.get(p.w) or _NARROW.get(p.x.name, bf16)
+    return p.x if p.x.name == p.w and not p.normed else f32
+
+
+def _is_compensated(p: Product, operand: DType) -> bool:
+    """A 16-bit result of 16-bit operands is rounded by far more than its sum is."""
+    return p.precision == "exact" and operand is not i8 and f32 in (operand, p.out)
+
+
+def _splits(p: Product, tiles: int, wanted: int, least_depth: int) -> int:
+    """The most that give no more than `wanted` workgroups, each with `least_depth` terms."""
+    return max(1, min(wanted // tiles, p.depth // least_depth))
+
+
+def _fitting(count: int, sides: tuple[int, ...]) -> int:
+    """The first of `sides` that holds `count`, or else the last."""
+    return next((side for side in sides if side >= count), sides[-1])
+
+
+def _scalar(p: Product) -> Tiling:
+    """For a device without matrix instructions, whose dot adds its terms one after another."""
+    operand = _operand(p, gains_by_rounding=False)
+    run = int(p.precision == "exact" and operand is not i8)
+    splits = _splits(p, p.tiles(32, 32), p.compute_units, 1024)
+    return Tiling(32, 32, RUN, 128, operand, run, splits=splits)
+
+
+def cuda(p: Product) -> Tiling:
+    if p.method == SCALAR:
+        return _scalar(p)
+    operand = _operand(p, gains_by_rounding=True)
+    compensated = _is_compensated(p, operand)
+    accumulators = (1 + p.gated) * (1 + compensated)
+    is_plain = accumulators == 1 and operand is not f32
+
+    def waves(rows: int, columns: int) -> int:
+        return ceil_div(p.tiles(rows, columns), p.compute_units)
+
+    # Quantized weights are decoded in registers, where only the left operand can be.
+    weights_left = p.is_quantized
+    if p.rows <= 64 or p.tiles(128, 128) <= p.compute_units // 4:
+        rows = _fitting(p.rows, (16, 32, 64)) if weights_left else 64
+        columns, depth, threads = 64, 64 if operand is f32 else 128, 128
+    else:
+        wide = 64 if accumulators > 2 or operand is f32 else 128
+        rows, columns = (wide, 128) if weights_left else (128, wide)
+        doubled = (2 * rows, columns) if weights_left else (rows, 2 * columns)
+        if is_plain and 2 * waves(*doubled) <= waves(rows, columns):
+            rows, columns = doubled
+        depth, threads = 128 if operand is i8 else 64, 256
+    return Tiling(
+        rows,
+        columns,
+        depth,
+        threads,
+        operand,
+        run=int(compensated),
+        splits=_splits(p, p.tiles(rows, columns), p.compute_units, 4 * depth),
+        weights_left=weights_left,
+        band=2048 // rows,
+        alignment=16,
+        loads_columns=operand is not i8,  # the tensor cores transpose only 16-bit elements
+    )
+
+
+def metal(p: Product) -> Tiling:
+    if p.method == SCALAR:
+        return _scalar(p)
+    operand = _operand(p, gains_by_rounding=True)
+    rows = _fitting(p.rows, (32, 64))
+    return Tiling(
+        rows,
+        64,
+        32,
+        2 * rows,
+        operand,
+        run=int(_is_compensated(p, operand)),
+        splits=_splits(p, p.tiles(rows, 64), 4 * p.compute_units, 512),
+        converts_x=p.rows > 64,
+        alignment=16,
+    )
+
+
+def cpu(p: Product) -> Tiling:
+    if p.method == SCALAR:
+        return _scalar(p)
+    operand = _operand(p, gains_by_rounding=p.method == "amx")
+    rows = _fitting(math.ceil(p.rows / ceil_div(p.rows, 192)), (48, 96, 192))
+    exact = p.precision == "exact" and operand is not i8
+    splits = _splits(p, p.tiles(rows, 128), p.compute_units, 2048)
+    return Tiling(rows, 128, RUN if exact else 128, 32, operand, int(exact), splits=splits)
+
+
+TILINGS: dict[str, Callable[[Product], Tiling]] = {"cpu": cpu, "cuda": cuda, "metal": metal}
