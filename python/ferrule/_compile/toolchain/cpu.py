@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ferrule._compile.toolchain import Toolchain
+from ferrule._dtypes import DType, bf16, f16, i8
 from ferrule._lang.native_kernel import NativeKernel
 from ferrule.errors import UnavailableError
 from ferrule.ir._descriptor import ENTRY, KernelDescriptor
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 class _Isa(NamedTuple):
     width: int  # 32-bit lanes in a vector
+    registers: int  # vector registers
     flag: str
     needs: tuple[str, ...] = ()  # processor features, as /proc/cpuinfo spells them
 
@@ -30,16 +32,17 @@ class _Isa(NamedTuple):
 # Best first. Kernels are tuned for the host (-march=native), unless `FERRULE_CPU_ISA` or the
 # target names one of these instruction sets.
 ISAS = {
-    "avx512": _Isa(16, "-march=x86-64-v4", ("avx512bw", "avx512dq", "avx512vl")),
-    "avx2": _Isa(8, "-march=x86-64-v3", ("avx2", "fma", "f16c")),
-    "sse2": _Isa(4, "-march=x86-64", ("sse2",)),
-    "neon": _Isa(4, "-march=armv8-a", ("asimd",)),
+    "avx512": _Isa(16, 32, "-march=x86-64-v4", ("avx512bw", "avx512dq", "avx512vl")),
+    "avx2": _Isa(8, 16, "-march=x86-64-v3", ("avx2", "fma", "f16c")),
+    "sse2": _Isa(4, 16, "-march=x86-64", ("sse2",)),
+    "neon": _Isa(4, 32, "-march=armv8-a", ("asimd",)),
 }
 _FLAGS = (
     *("-x", "c", "-std=gnu11", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector"),
     *("-Wno-psabi", "-Werror=implicit-function-declaration", "-Werror=int-conversion"),
 )
+_AMX_TYPES = {"amx_bf16": bf16, "amx_int8": i8, "amx_fp16": f16}  # by processor feature
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features")
 # Environment variables that change which headers, libraries or tools a compiler uses.
 _COMPILER_VARIABLES = (
@@ -100,6 +103,14 @@ def _libc() -> str:
     return ""
 
 
+def _may_use_amx() -> bool:
+    """Asks Linux to let every thread of this process use AMX's registers."""
+    import ctypes
+
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
 def usable_isas() -> dict[str, _Isa]:
     return {name: isa for name, isa in ISAS.items() if set(isa.needs) <= set(_processor())}
 
@@ -121,7 +132,8 @@ class CpuToolchain(Toolchain):
             self._isa = usable[lowered]
             return
         self._processor = _processor()
-        self._isa = _Isa(max((isa.width for isa in usable.values()), default=4), _native_flag())
+        plain = ISAS["sse2" if os.uname().machine == "x86_64" else "neon"]
+        self._isa = next(iter(usable.values()), plain)._replace(flag=_native_flag())
 
     @cached_property
     def _command(self) -> list[str]:
@@ -145,6 +157,22 @@ class CpuToolchain(Toolchain):
         variables = (f"{name}={os.environ.get(name, '')}" for name in _COMPILER_VARIABLES)
         processor = " ".join(self._processor)
         return *self._command, *self._version, *variables, _libc(), self._isa.flag, processor
+
+    @cached_property
+    def _amx_types(self) -> frozenset[DType]:
+        """The operand types that this process can multiply on AMX."""
+        found = frozenset(dtype for flag, dtype in _AMX_TYPES.items() if flag in self._processor)
+        return found if found and self._isa.width == 16 and _may_use_amx() else frozenset()
+
+    def tile_methods(self) -> tuple[str, ...]:
+        return ("amx", "vectors") if self._amx_types else ("vectors",)
+
+    def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
+        from ferrule._compile.emit.cpu.tiles.packing import Machine
+        from ferrule._compile.emit.cpu.tiles.plan import plan_tiles
+
+        amx = self._amx_types if method == "amx" else frozenset()
+        return plan_tiles(kernel, Machine(self._isa.width, self._isa.registers, amx))
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._compile.emit import cpu

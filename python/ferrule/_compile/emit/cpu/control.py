@@ -27,6 +27,7 @@ from ferrule._compile.emit.cpu.memory import Memory
 from ferrule._compile.emit.cpu.names import ACTIVE, DONE, FAULTED, TAKEN, Copy, Point
 from ferrule._compile.emit.cpu.pieces import Piece
 from ferrule._compile.emit.cpu.plan import Plan
+from ferrule._compile.emit.cpu.tiles.calls import TileCalls
 from ferrule.ir import _descriptor as d
 
 _Loop = d.Repeat | d.Forever
@@ -115,7 +116,7 @@ class _Printer(ABC):
                     if self._plan.gangs > 1:  # a single gang is in lockstep already
                         self._barrier(number, scope)
                 case d.TileStep():
-                    raise AssertionError("the compiler has expanded every tile")
+                    TileCalls(self._plan, self._unit, self._code).print(step)
                 case _:
                     assert_never(step)
 

@@ -43,7 +43,14 @@ class _Entry:
         for step in _prologue(self._kernel, per_gang=False):
             self._lanes.compute(step)
         self._code.line(f"FrGroup {GROUP} = fr_group_at(fr_block, fr_first);")
-        if self._kernel.cooperative:
+        if tiles := self._plan.tiles:
+            self._code.assign(self._code.ref(names.TILES), names.TILE_BYTES)
+            if tiles.uses_amx:
+                self._code.line("fr_amx_configure();")
+            self._cooperative()
+            if tiles.uses_amx:
+                self._code.line("fr_amx_release();")
+        elif self._kernel.cooperative:
             self._cooperative()
         else:
             self._independent()
@@ -79,6 +86,8 @@ class _Entry:
             self._lanes.compute(step)
         if has_assertions(self._kernel):
             self._note_position()
+        elif plan.tiles:
+            code.assign(code.ref(names.FIRST_THREAD), THREAD)
         if plan.gangs > 1:
             barriers.resume_if_started(code)
         code.assign(code.ref(names.FAULTED), "0")

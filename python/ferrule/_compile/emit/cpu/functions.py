@@ -12,6 +12,8 @@ from collections.abc import Set
 from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.names import Variable
 from ferrule._compile.emit.writer import Writer
+from ferrule._dtypes import DType
+from ferrule.ir._arithmetic import carrier
 
 
 class Function(Writer):
@@ -46,6 +48,12 @@ class Unit:
         self.entry = Function(self._in_frame)
         self.pieces: list[Function] = []
         self.macros: dict[str, None] = {}  # the instances of memory.h's macros that the code needs
+        self.tile_functions: dict[str, str] = {}  # each one's name, by its parameters and body
+
+    def instantiate(self, macro: str, storage: DType) -> str:
+        """Has a macro of memory.h define its functions for a type. Returns their names' suffix."""
+        self.macros[f"{macro}({storage}, {carrier(storage)}, {8 * storage.itemsize})"] = None
+        return storage.name
 
     def add_piece(self) -> Function:
         self.pieces.append(Function(self._in_frame))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.functions import Function
-from ferrule._compile.emit.cpu.plan import Plan
+from ferrule._compile.emit.cpu.plan import Vectors
 from ferrule._compile.emit.printer import INFIX, THREAD_IDS, ScalarPrinter, type_name
 from ferrule._dtypes import DType, bool_, f32, u32
 from ferrule.ir import _descriptor as d
@@ -34,7 +34,7 @@ _WIDE_COMPARISONS = {"eq": "fr_eq", "ne": "~fr_eq", "lt": "fr_lt", "ge": "~fr_lt
 class Lanes(ScalarPrinter):
     """The inherited `operand` and `expression` give scalars, so they take no varying value."""
 
-    def __init__(self, plan: Plan, code: Function) -> None:
+    def __init__(self, plan: Vectors, code: Function) -> None:
         self._plan, self._values, self._code = plan, plan.values, code
 
     # Operands

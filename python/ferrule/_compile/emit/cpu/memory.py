@@ -9,9 +9,8 @@ from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.functions import Function, Unit
 from ferrule._compile.emit.cpu.lanes import Lanes
 from ferrule._compile.emit.cpu.plan import Plan
-from ferrule._dtypes import DType
 from ferrule.ir import _descriptor as d
-from ferrule.ir._arithmetic import carrier, unsigned
+from ferrule.ir._arithmetic import unsigned
 
 _CACHE_LINE = 64
 _PartAccess = Callable[[str, int], str]
@@ -83,7 +82,7 @@ class Memory:
         return self._element(place, j)
 
     def _load(self, place: d.Place, j: int, part: int) -> str:
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
         if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
             elements = self._base_and_indices(place, j, part)
             return f"fr_gather_{kind}({elements}, {self._part_mask(place, part)})"
@@ -91,14 +90,14 @@ class Memory:
 
     def _load_from(self, address: str, place: d.Place, part: int) -> str:
         """Loads one part's consecutive elements."""
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
         if self._masked:
             return f"fr_load_some_{kind}({address}, {self._part_mask(place, part)})"
         return f"fr_load_{kind}({address})"
 
     def _load_halves(self, place: d.Place, j: int, part: int) -> str:
         """Loads f16 elements, and gives the bits of their f32 values."""
-        self._instantiate("FR_MEMORY", place.array.storage)
+        self._unit.instantiate("FR_MEMORY", place.array.storage)
         if not self._masked and self._pattern(place, 1) is _Pattern.CONSECUTIVE:
             return f"(vu32)fr_from_halves(*(const unaligned_u16*)({self._address(place, j, part)}))"
         return f"(vu32)fr_vhalf_to_float({self._load(place, j, part)})"
@@ -117,7 +116,7 @@ class Memory:
 
     def _read_runs(self, step: d.Read, part: int) -> None:
         place, n = step.place, len(step.results)
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
 
         def into_results(call: str) -> str:
             targets = (self._lanes.part(result, part) for result in step.results)
@@ -157,7 +156,7 @@ class Memory:
                 self._code.assign(self._element(place, j), self._lanes.lane(value, winner))
 
     def _store(self, place: d.Place, j: int, part: int, value: d.Operand) -> str:
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
         if self._pattern(place, 1) is not _Pattern.CONSECUTIVE:
             args = f"{self._base_and_indices(place, j, part)}, {self._lanes.part(value, part)}"
             return f"fr_scatter_{kind}({args}, {self._part_mask(place, part)})"
@@ -165,7 +164,7 @@ class Memory:
 
     def _store_to(self, address: str, place: d.Place, part: int, value: d.Operand) -> str:
         """Stores one part's consecutive elements."""
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
         args = f"{address}, {self._lanes.part(value, part)}"
         if self._masked:
             return f"fr_store_some_{kind}({args}, {self._part_mask(place, part)})"
@@ -184,7 +183,7 @@ class Memory:
 
     def _write_runs(self, step: d.Write, part: int) -> None:
         place, n = step.place, len(step.values)
-        kind = self._instantiate("FR_MEMORY", place.array.storage)
+        kind = self._unit.instantiate("FR_MEMORY", place.array.storage)
 
         def vectors() -> str:
             values = ", ".join(self._lanes.part(value, part) for value in step.values)
@@ -266,8 +265,8 @@ class Memory:
         `in_one_row` gets a part's address, and `across_rows` the view's arguments for FR_ROWS.
         """
         assert place.in_rows
-        self._instantiate("FR_MEMORY", place.array.storage)
-        self._instantiate("FR_ROWS", place.array.storage)
+        self._unit.instantiate("FR_MEMORY", place.array.storage)
+        self._unit.instantiate("FR_ROWS", place.array.storage)
         code, array, width = self._code, self._array(place), self._plan.width
         row, number = code.ref(names.row(place)), self._lanes.operand(place.in_rows.number)
         element = f"fr_block + {place.in_rows.word}, {place.in_rows.axes}, {number}"
@@ -290,7 +289,7 @@ class Memory:
         storage = place.array.storage
         if not storage.itemsize <= 4 <= n * storage.itemsize:
             return None
-        self._instantiate("FR_RUNS", storage)
+        self._unit.instantiate("FR_RUNS", storage)
         index = self._lanes.part(place.index, part)
         return f"if (FR_LIKELY(fr_steps_by({index}, {self._part_mask(place, part)}, {n})))"
 
@@ -303,8 +302,3 @@ class Memory:
 
     def _part_mask(self, place: d.Place, part: int) -> str:
         return f"FR_PART({self._mask(place)}, {part})" if self._masked else "FR_FULL"
-
-    def _instantiate(self, macro: str, storage: DType) -> str:
-        """Has a macro of memory.h define its functions for a type. Returns their names' suffix."""
-        self._unit.macros[f"{macro}({storage}, {carrier(storage)}, {8 * storage.itemsize})"] = None
-        return storage.name

@@ -6,16 +6,30 @@ kernel's body (`Plan.numbers`). Print a `Variable` only through `Function.ref`.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
 from ferrule._compile.emit.printer import array_name, type_name, value_name
+from ferrule._compile.emit.writer import Writer
 from ferrule.ir import _descriptor as d
+
+_NAMES_PER_LINE = 10
 
 
 class Variable(NamedTuple):
     name: str
     c_type: str
+
+
+def declare(variables: Iterable[Variable], out: Writer) -> None:
+    by_type: dict[str, list[str]] = {}
+    for name, c_type in variables:
+        declarator = f"*{name}" if c_type.endswith("*") else name
+        by_type.setdefault(c_type.removesuffix("*"), []).append(declarator)
+    for c_type, declarators in by_type.items():
+        for start in range(0, len(declarators), _NAMES_PER_LINE):
+            out.line(f"{c_type} {', '.join(declarators[start : start + _NAMES_PER_LINE])};")
 
 
 # The kernel's own values and arrays
@@ -110,7 +124,10 @@ Y, Z = "y", "z"
 # Only a kernel with assertions has these copies, which a piece may read. `ORIGIN` is the global id
 # of lane 0 or, in a cooperative kernel, of the workgroup's first thread.
 ORIGIN = tuple(Variable(f"origin_{axis}", "u64") for axis in "xyz")
-FIRST_THREAD = Variable("first_thread", "u32")  # `THREAD`
+FIRST_THREAD = Variable("first_thread", "u32")  # `THREAD`; a kernel with tiles has it too
+
+TILES = Variable("tiles", "u8*")  # the memory of all the workgroup's tiles
+TILE_BYTES = "tile_bytes"  # its storage
 
 # Pieces
 

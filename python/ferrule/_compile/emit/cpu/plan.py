@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING, cast
 
 from ferrule._compile.emit.cpu import names, pieces
 from ferrule._compile.emit.cpu.liveness import live_at_barriers
@@ -11,24 +12,36 @@ from ferrule._dtypes import u32
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
+if TYPE_CHECKING:
+    from ferrule._compile.emit.cpu.tiles.plan import TilePlan
 
-class Plan:
+
+class Vectors:
+    """How a kernel's values lie in vectors, which is all that lane-wise code needs to know."""
+
+    def __init__(self, kernel: d.KernelDescriptor, gang: int, native_width: int) -> None:
+        self.kernel = kernel
+        self.gang = gang  # lanes in a gang: FR_GANG
+        self.width = min(native_width, gang)  # lanes in a vector: FR_V
+        self.parts = range(gang // self.width)  # the vectors of a gang
+        self.values = Values(kernel, self.parts)
+
+
+class Plan(Vectors):
     """Printing reads a plan, and never changes it."""
 
     def __init__(self, kernel: d.KernelDescriptor, native_width: int) -> None:
-        self.kernel = kernel
+        super().__init__(kernel, _gang_size(kernel, native_width), native_width)
         self.numbers = {step: number for number, step in enumerate(d.walk(kernel.body))}
-
-        self.gang = _gang_size(kernel, native_width)  # lanes in a gang: FR_GANG
-        self.width = min(native_width, self.gang)  # lanes in a vector: FR_V
-        self.parts = range(self.gang // self.width)  # the vectors of a gang
-        self.values = Values(kernel, self.parts)
+        self.tiles = cast("TilePlan | None", kernel.tile_plan)
 
         self.is_cut = pieces.must_cut(kernel.body, len(self.parts))
         self.pieces = pieces.cut(kernel.body, len(self.parts)) if self.is_cut else []
         self.piece_of = {step: piece for piece in self.pieces for step in piece.steps}
 
-        self.threads = math.prod(kernel.workgroup_size)
+        # The threads that run. One gang stands for all, if they would only repeat its work.
+        is_redundant = self.tiles and _threads_are_alike(kernel)
+        self.threads = self.gang if is_redundant else math.prod(kernel.workgroup_size)
         # How many gangs are in progress at once. Without barriers, each gang runs to its end.
         self.gangs = math.ceil(self.threads / self.gang) if kernel.has_barriers else 1
         # The variables that a gang saves at each barrier, by the barrier's step number.
@@ -56,6 +69,11 @@ def ids_along_x(kernel: d.KernelDescriptor, *ops: str) -> list[d.Value]:
 def sees_group_edges(kernel: d.KernelDescriptor) -> bool:
     """Whether the kernel can tell where a workgroup ends along x. If not, a gang may span two."""
     return bool(ids_along_x(kernel, "local_id", "group_id"))
+
+
+def _threads_are_alike(kernel: d.KernelDescriptor) -> bool:
+    prints = any(isinstance(step, d.Print) for step in d.walk(kernel.body))
+    return not prints and set(kernel.uniformities.values()) <= {d.Uniformity.GROUP}
 
 
 def _gang_size(kernel: d.KernelDescriptor, width: int) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from ferrule._compile.emit.cpu import barriers, names
 from ferrule._compile.emit.cpu.entry import print_entry
 from ferrule._compile.emit.cpu.functions import Function, Unit
@@ -12,14 +10,16 @@ from ferrule._compile.emit.writer import Writer
 from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import i64
 from ferrule.ir import _descriptor as d
+from ferrule.ir._tiles.steps import Map
 
 _PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
+_TILE_PRELUDES = ("cpu/tiles.h", "cpu/packing.h", "cpu/dot.h")
 # The FR_SERIES functions of math.h.
 _SERIES = ("exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf")
 _MAX_INLINED = 32  # calls to one family of large functions; with more, the family is not inlined
 # A worker's stack has 8 MiB, and also holds the shared arrays and the compiler's spills.
 _MAX_STACK_BYTES = 1 << 20
-_NAMES_PER_LINE = 10
+_MAX_TILE_STACK_BYTES = 3 << 20
 
 
 def emit(kernel: d.KernelDescriptor, width: int) -> str:
@@ -29,10 +29,11 @@ def emit(kernel: d.KernelDescriptor, width: int) -> str:
 
     out = Writer()
     _define_settings(plan, out)
-    out.lines += [*map(kernel_source, _PRELUDES), *unit.macros, ""]
+    out.lines += [*map(kernel_source, _preludes(plan)), *unit.macros, ""]
+    out.lines += [f"FR_OUTLINE void {name}{text}" for text, name in unit.tile_functions.items()]
     if unit.pieces:
         with out.braces(names.FRAME_STRUCT, ";"):
-            _declare(unit.frame, out)
+            names.declare(unit.frame, out)
     for number, piece in enumerate(unit.pieces, 1):
         with out.braces(names.piece_signature(number)):
             _add_body(piece, out)
@@ -42,6 +43,12 @@ def emit(kernel: d.KernelDescriptor, width: int) -> str:
         _allocate_state(plan, unit, out)
         _add_body(unit.entry, out)
     return out.text()
+
+
+def _preludes(plan: Plan) -> tuple[str, ...]:
+    if not plan.tiles:
+        return _PRELUDES
+    return *_PRELUDES, *_TILE_PRELUDES, *(["cpu/amx.h"] if plan.tiles.uses_amx else [])
 
 
 def _print_functions(plan: Plan) -> Unit:
@@ -60,13 +67,18 @@ def _define_settings(plan: Plan, out: Writer) -> None:
     out.line(f"#define FR_V {plan.width}")
     out.line(f"#define FR_GANG {plan.gang}")
     out.line(f"#define FR_WIDE_INDEX {int(plan.kernel.offset is i64)}")
+    if plan.tiles:
+        out.line(f"#define FrRowNumber {plan.kernel.index}")
     steps = list(d.walk(plan.kernel.body))
+    # A map has one part, where the rest has several, and is printed once.
+    in_maps = sum(s.op in _SERIES for step in steps if isinstance(step, Map) for s in step.body)
     calls = {
         "MASKED": 0,  # not counted: a masked load or store is small
         "GATHER": sum(
             isinstance(s, d.Read | d.Write) and plan.values.is_varying(s.place.index) for s in steps
         ),
-        "SERIES": sum(isinstance(s, d.Compute) and s.op in _SERIES for s in steps),
+        "SERIES": sum(isinstance(s, d.Compute) and s.op in _SERIES for s in steps)
+        + in_maps // len(plan.parts),
     }
     is_huge = not all(piece.has_unmasked_copy for piece in plan.pieces)
     for family, count in calls.items():
@@ -90,18 +102,11 @@ def _allocate_state(plan: Plan, unit: Unit, out: Writer) -> None:
     macro = "FR_ON_STACK" if variable_bytes + array_bytes <= _MAX_STACK_BYTES else "FR_ON_HEAP"
     for c_type, name, count in state:
         out.line(f"{macro}({c_type}, {name}, {count});")
+    if plan.tiles:
+        macro = "FR_ON_STACK" if plan.tiles.nbytes <= _MAX_TILE_STACK_BYTES else "FR_ON_HEAP"
+        out.line(f"{macro}(u8, {names.TILE_BYTES}, {plan.tiles.nbytes});")
 
 
 def _add_body(function: Function, out: Writer) -> None:
-    _declare(function.locals, out)
+    names.declare(function.locals, out)
     out.lines += function.lines
-
-
-def _declare(variables: Iterable[names.Variable], out: Writer) -> None:
-    by_type: dict[str, list[str]] = {}
-    for name, c_type in variables:
-        declarator = f"*{name}" if c_type.endswith("*") else name
-        by_type.setdefault(c_type.removesuffix("*"), []).append(declarator)
-    for c_type, declarators in by_type.items():
-        for start in range(0, len(declarators), _NAMES_PER_LINE):
-            out.line(f"{c_type} {', '.join(declarators[start : start + _NAMES_PER_LINE])};")

@@ -1,0 +1,259 @@
+// Tiles for generated C: windows, loads, stores, transposes and row reductions. See docs/cpu.md.
+//
+// A tile is one array for the whole workgroup, in C order, of its elements' storage type. A
+// *borrowed* tile is a table of the addresses of its rows instead, most of which lie in the array
+// that the tile was loaded from. Room for the other rows follows the table.
+//
+// The emitter wraps each FR_INLINE function here in one whose shapes and types are constants.
+// Before this file it defines FrRowNumber, the type of a gather's row numbers.
+
+#define FR_LOOP _Pragma("GCC unroll 1")
+#define FR_AT(T, address) (*(unaligned_##T*)(address))
+enum { kFrLine = 64 };  // bytes in a cache line
+
+typedef u32 FrQuad __attribute__((vector_size(16), aligned(1)));
+
+FR_INLINE i64 fr_least(i64 a, i64 b) { return a < b ? a : b; }
+FR_INLINE i64 fr_most(i64 a, i64 b) { return a > b ? a : b; }
+FR_INLINE int fr_round_up(int n, int unit) { return (n + unit - 1) / unit * unit; }
+
+// Row `r` of a tile whose rows have `bytes` each.
+FR_INLINE const char* fr_tile_row(const void* tile, bool borrowed, int r, int bytes) {
+  return borrowed ? ((const char* const*)tile)[r] : (const char*)tile + r * bytes;
+}
+
+// Copies a row of a tile. A compiler would expand a long memcpy to a slow string instruction.
+FR_INLINE void fr_copy_row(char* to, const char* from, int bytes) {
+  const int whole = bytes / sizeof(vu32) * sizeof(vu32);
+  _Pragma("GCC unroll 4") for (int at = 0; at < whole; at += sizeof(vu32)) {
+    FR_AT(u32, to + at) = FR_AT(u32, from + at);
+  }
+  __builtin_memcpy(to + whole, from + whole, bytes - whole);
+}
+
+// Windows
+
+// `Window` in ir/_tiles/steps.py. The strides count bytes.
+typedef struct {
+  char* origin;  // the element in row 0 and column 0
+  i64 row_stride, column_stride, top, left, rows, columns;
+  const FrRowNumber* numbers;  // if not null, these rows replace those from `top` on
+} FrWindow;
+
+// Rows of memory to prefetch.
+typedef struct {
+  const char* start;
+  i64 stride;
+  int rows, bytes;
+} FrAhead;
+
+// What a load tells later dots.
+typedef struct {
+  int rows, columns;  // the tile has only fill from this row on, and from this column on
+  FrAhead ahead[2];   // the next iteration's window; the second is for a quantized tile's scales
+} FrLoaded;
+
+// Which way a loop moves a window.
+enum { kFrStays, kFrMovesDown, kFrMovesRight };
+
+// The columns of a tile that are inside its window. Both are 0 if none is.
+typedef struct {
+  int first, end;
+} FrSpan;
+
+FR_INLINE FrSpan fr_span(const FrWindow* w, int columns) {
+  if (w->left <= -columns || w->left >= w->columns || !w->columns) return (FrSpan){0, 0};
+  return (FrSpan){fr_most(-w->left, 0), fr_min((u64)w->columns - w->left, columns)};
+}
+
+FR_INLINE u64 fr_row_number(const FrWindow* w, int r) {
+  return w->numbers ? w->numbers[r] : w->top + r;
+}
+
+FR_INLINE char* fr_element(const FrWindow* w, u64 row, i64 column) {
+  return w->origin + (i64)row * w->row_stride + column * w->column_stride;
+}
+
+// Guesses that the next window adjoins this one.
+FR_INLINE FrAhead fr_ahead(const FrWindow* w, int rows, int columns, int size, int motion) {
+  const i64 top = w->top + (motion == kFrMovesDown ? rows : 0);
+  const i64 left = w->left + (motion == kFrMovesRight ? columns : 0);
+  const bool inside = (u64)top < w->rows && (u64)left < w->columns;
+  if (motion == kFrStays || !inside || w->column_stride != size) return (FrAhead){0};
+  return (FrAhead){fr_element(w, top, left), w->row_stride, fr_least(w->rows - top, rows),
+                   fr_least(w->columns - left, columns) * size};
+}
+
+// Loads and stores. `size` is an element's bytes.
+
+FR_INLINE void fr_move_elements(char* to, i64 to_stride, const char* from, i64 from_stride,
+                                int count, int size) {
+  if (to_stride == size && from_stride == size) {
+    __builtin_memcpy(to, from, (unsigned)count * size);
+    return;
+  }
+  FR_LOOP for (; count; --count, to += to_stride, from += from_stride) {
+    __builtin_memcpy(to, from, size);
+  }
+}
+
+// `fill` has the element in its low bytes.
+FR_INLINE void fr_fill_row(char* row, u64 fill, int bytes, int size) {
+  const u64 ones = ~0ull >> (64 - 8 * size), repeated = (fill & ones) * (~0ull / ones);
+  const FrQuad quad = (FrQuad)(FR_VECTOR(u64, 2)){repeated, repeated};
+  FR_LOOP for (int n = 0; n < bytes / 16; ++n)((FrQuad*)row)[n] = quad;
+  __builtin_memcpy(row + bytes / 16 * 16, &quad, bytes % 16);
+}
+
+FR_INLINE void fr_load_tile(void* tile, FrLoaded* loaded, const FrWindow* window, u64 fill,
+                            bool borrowed, int rows, int columns, int size, int motion) {
+  const FrWindow w = *window;
+  const FrSpan span = fr_span(&w, columns);
+  const int bytes = columns * size;
+  const bool whole = span.end - span.first == columns && (columns == 1 || w.column_stride == size);
+  const char** const table = tile;
+  char* own = borrowed ? (char*)(table + fr_round_up(rows, kFrLine / sizeof *table)) : tile;
+  const char* padding = 0;  // a borrowed tile's rows outside the window share one row of fill
+  int end = 0;
+  FR_LOOP for (int r = 0; r < rows; ++r, own += bytes) {
+    const u64 number = fr_row_number(&w, r);
+    const bool inside = number < w.rows && span.end;
+    const char *const from = fr_element(&w, number, w.left + span.first), *row = own;
+    if (inside) end = r + 1;
+    if (FR_LIKELY(inside && whole)) {
+      if (!borrowed) fr_copy_row(own, from, bytes);
+      row = from;
+    } else if (borrowed && !inside && padding) {
+      row = padding;
+    } else {
+      fr_fill_row(own, fill, bytes, size);
+      if (inside) {
+        const int count = span.end - span.first;
+        fr_move_elements(own + span.first * size, size, from, w.column_stride, count, size);
+      } else {
+        padding = own;
+      }
+    }
+    if (borrowed) table[r] = row;
+  }
+  *loaded = (FrLoaded){end, span.end, {fr_ahead(&w, rows, columns, size, motion)}};
+}
+
+FR_INLINE void fr_store_tile(const FrWindow* window, const void* tile, bool borrowed, int rows,
+                             int columns, int size) {
+  const FrWindow w = *window;
+  const FrSpan span = fr_span(&w, columns);
+  const int count = span.end - span.first;
+  const bool whole = count == columns && (columns == 1 || w.column_stride == size);
+  FR_LOOP for (int r = 0; r < rows && count; ++r) {
+    const u64 number = fr_row_number(&w, r);
+    if (number >= w.rows) continue;
+    char* const to = fr_element(&w, number, w.left + span.first);
+    const char* const row = fr_tile_row(tile, borrowed, r, columns * size);
+    if (FR_LIKELY(whole)) {
+      fr_copy_row(to, row, columns * size);
+    } else {
+      fr_move_elements(to, w.column_stride, row + span.first * size, size, count, size);
+    }
+  }
+}
+
+// Transposes
+
+// Shuffle patterns that stay within each group of four lanes. They interleave the low or the high
+// halves of two vectors' groups, by single lanes or by pairs.
+#define FR_ZIP_LANES(l, high) ((l) / 4 * 4 + (l) % 4 / 2 + (l) % 2 * FR_V + 2 * (high))
+#define FR_ZIP_PAIRS(l, high) ((l) / 4 * 4 + (l) % 2 + (l) % 4 / 2 * FR_V + 2 * (high))
+
+// The 16 bytes at `offset` in every fourth row, side by side. An insertion from memory needs no
+// shuffle unit.
+FR_INLINE vu32 fr_load_quads(const char* const* rows, int offset) {
+#define FR_QUAD(n) (*(const FrQuad*)(rows[4 * (n)] + offset))
+#if FR_AVX512
+  vu32 x;
+  __asm__(
+      "vbroadcasti32x4 %1, %0\nvinserti32x4 $1, %2, %0, %0\n"
+      "vinserti32x4 $2, %3, %0, %0\nvinserti32x4 $3, %4, %0, %0"
+      : "=v"(x)
+      : "m"(FR_QUAD(0)), "m"(FR_QUAD(1)), "m"(FR_QUAD(2)), "m"(FR_QUAD(3)));
+  return x;
+#elif FR_AVX2
+  vu32 x;
+  __asm__("vmovdqu %1, %x0\nvinserti128 $1, %2, %0, %0"
+          : "=x"(x)
+          : "m"(FR_QUAD(0)), "m"(FR_QUAD(1)));
+  return x;
+#else
+  FrQuad quads[FR_V / 4];
+  FR_UNROLL for (int n = 0; n < FR_V / 4; ++n) quads[n] = FR_QUAD(n);
+  return FR_AT(u32, quads);
+#endif
+}
+
+// Lane l of words[j] gets the 32-bit word j of the 16 bytes at `offset` in rows[l].
+FR_INLINE void fr_load_across(vu32 words[4], const char* const rows[FR_V], int offset) {
+  const vu32 a = fr_load_quads(rows, offset), b = fr_load_quads(rows + 1, offset);
+  const vu32 c = fr_load_quads(rows + 2, offset), d = fr_load_quads(rows + 3, offset);
+  const vu32 ab0 = FR_SHUFFLE(a, b, FR_ZIP_LANES, 0), ab1 = FR_SHUFFLE(a, b, FR_ZIP_LANES, 1);
+  const vu32 cd0 = FR_SHUFFLE(c, d, FR_ZIP_LANES, 0), cd1 = FR_SHUFFLE(c, d, FR_ZIP_LANES, 1);
+  words[0] = FR_SHUFFLE(ab0, cd0, FR_ZIP_PAIRS, 0),
+  words[1] = FR_SHUFFLE(ab0, cd0, FR_ZIP_PAIRS, 1);
+  words[2] = FR_SHUFFLE(ab1, cd1, FR_ZIP_PAIRS, 0),
+  words[3] = FR_SHUFFLE(ab1, cd1, FR_ZIP_PAIRS, 1);
+}
+
+FR_INLINE void fr_list_rows(const char* list[FR_V], const void* tile, bool borrowed, int top,
+                            int bytes) {
+  FR_UNROLL for (int l = 0; l < FR_V; ++l) list[l] = fr_tile_row(tile, borrowed, top + l, bytes);
+}
+
+// `rows` and `columns` are the source's.
+FR_INLINE void fr_transpose_tile(char* out, const void* tile, bool borrowed, int rows, int columns,
+                                 int size) {
+  const int bytes = columns * size, stride = rows * size;
+  if (rows == 1 || columns == 1)
+    return fr_copy_row(out, fr_tile_row(tile, borrowed, 0, 0), rows * bytes);
+  if (size == 8) {
+    FR_LOOP for (int r = 0; r < rows; ++r) {
+      const char* const row = fr_tile_row(tile, borrowed, r, bytes);
+      fr_move_elements(out + r * size, stride, row, size, columns, size);
+    }
+    return;
+  }
+  FR_LOOP for (int top = 0; top < rows; top += FR_V) {
+    const char* list[FR_V];
+    fr_list_rows(list, tile, borrowed, top, bytes);
+    char* to = out + top * size;
+    FR_LOOP for (int offset = 0; offset < bytes; offset += sizeof(FrQuad)) {
+      vu32 words[4];
+      fr_load_across(words, list, offset);
+      FR_UNROLL for (int j = 0; j < 4; ++j) {
+        FR_LOOP for (int shift = 0; shift < 32; shift += 8 * size, to += stride) {
+          if (size == 4) FR_AT(u32, to) = words[j];
+          if (size == 2) FR_AT(u16, to) = fr_narrow_u16(words[j] >> shift);
+          if (size == 1) FR_AT(u8, to) = fr_narrow_u8(words[j] >> shift);
+        }
+      }
+    }
+  }
+}
+
+// Row reductions
+
+// Defines fr_reduce_NAME_T, for one of the prelude's reductions. Two chains hide their latency.
+#define FR_ROW_REDUCTION(NAME, T)                                                          \
+  FR_INLINE void fr_reduce_##NAME##_##T(T* out, const void* tile, bool borrowed, int rows, \
+                                        int columns) {                                     \
+    const int count = columns / FR_V, half = count / 2;                                    \
+    FR_LOOP for (int r = 0; r < rows; ++r) {                                               \
+      const unaligned_##T* const x =                                                       \
+          (const void*)fr_tile_row(tile, borrowed, r, columns * sizeof(T));                \
+      v##T a = x[0], b = x[half];                                                          \
+      FR_LOOP for (int j = 1; j < half; ++j) {                                             \
+        a = fr_pair_##NAME##_##T(a, x[j]), b = fr_pair_##NAME##_##T(b, x[half + j]);       \
+      }                                                                                    \
+      if (half) a = fr_pair_##NAME##_##T(a, b);                                            \
+      if (half && count % 2) a = fr_pair_##NAME##_##T(a, x[count - 1]);                    \
+      out[r] = fr_fold_##NAME##_##T(a);                                                    \
+    }                                                                                      \
+  }
