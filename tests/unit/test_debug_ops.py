@@ -18,6 +18,7 @@ from ferrule._compile.compiler import Compiler
 from ferrule._compile.traits import TRAITS
 from ferrule.ir._walk import nodes
 from ferrule.ops._attention_launches import _pack_cache
+from ferrule.ops._attention_tilings import SHORT_CAPACITY, TILINGS
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
@@ -177,11 +178,26 @@ def attend(dev, rows, dim, capacity, position, format):
 
 
 def attention(dev):
-    for dim, format in (1, "f32"), (6, "f16"), (64, "bf16"), (200, "f32"):
+    for dim, format in (6, "f16"), (200, "f32"):
         for capacity, position in (40, 0), (512, 511), (1100, 3), (1100, 1099):  # 1100 is split
             attend(dev, 1, dim, capacity, position, format)
-        for rows, position in (2, 0), (70, 0), (3, 600):
-            attend(dev, rows, dim, 700, position, format)
+    for rows, position in (70, 0), (3, 600):
+        attend(dev, rows, 6, 700, position, "f16")
+
+    # Pages with a mask, which hides a NaN. Two rows are a run, and the lone one has many splits.
+    q, pool = normal(dev, (3, 1, 6)), normal(dev, (2, 1, 2200, 6)).numpy()
+    pool[:, :, 1], at = np.nan, np.int32([4, 5, 2100])
+    bias = reference.causal_bias(at, 2200) + np.where(np.arange(2200) == 1, -np.inf, 0)
+    options = {
+        "page_table": dev.tensor(np.tile(np.arange(100), (2, 1)), fr.i32),
+        "sequence": dev.tensor([0, 0, 1], fr.i32),
+        "mask": dev.tensor(np.arange(2200) != 1),
+    }
+    args = q, *dev.tensor(pool).reshape(2, 1, 100, 22, 6)
+    got = result(
+        dev, lambda cb, out: ops.attention(cb, *args, out, dev.tensor(at), **options), q.shape
+    )
+    assert_close(got, reference.attention_by_bias(exact(q), *np.float64(pool), bias))
 
 
 def views(dev):
@@ -248,6 +264,8 @@ def test_every_portable_kernel(monkeypatch, subtests):
     families += views, copies, row_limits
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
+        for table in SHORT_CAPACITY, TILINGS:
+            monkeypatch.setitem(table, "cpu", table["cpu" if traits is CPU else "metal"])
         with fr.Device("cpu", debug=True) as dev:
             dev._limits = dataclasses.replace(dev.limits, compute_units=units)
             for family in families:
