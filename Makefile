@@ -75,7 +75,7 @@ bench: dev
 	  -DFERRULE_BENCHMARKS=ON
 	cmake --build build/bench --target encode_benchmarks unwrap
 	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
-	for name in recording views checks matmul attention tiles decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
+	for name in recording views checks matmul few_rows attention tiles decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
 
 stubs: build
 	$(PY) tests/stubs.py python/ferrule/_core.pyi

@@ -81,6 +81,13 @@ def assert_within_bound(got, x, w):
     assert (np.abs(got - xs @ ws.T) / bound).max() <= 1
 
 
+def assert_within_fast_bound(got, x, w):
+    """The manual's bound for x in 8 bits: each element is off by 1/250 of its block's largest."""
+    xs, ws = exact(x), exact(w)
+    largest = np.abs(xs).reshape(len(xs), -1, 32).max(-1).repeat(32, axis=1)
+    assert (np.abs(got - xs @ ws.T) <= largest @ np.abs(ws).T / 250).all()
+
+
 def rms_norm(x, weight, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 

@@ -139,7 +139,7 @@ def product_kernels(dev):
 
 
 def test_ferrule_tuned_is_read_at_each_call(monkeypatch):
-    tuned = ["matvec_vectors", "matmul_vectors"]
+    tuned = ["matvec_vectors", "stage_batch", "matvec_floats"]
     with fr.Device("cpu", debug=False) as dev:
         for setting, names in ("1", tuned), ("0", ["matvec", "matmul"]), ("1", tuned):
             monkeypatch.setenv("FERRULE_TUNED", setting)

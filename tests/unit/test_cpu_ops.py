@@ -61,12 +61,12 @@ def run(dev, op, *args, shape, dtype=fr.f32, **options):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_products(dev, format):
-    depths = (77, 1091) if format in ref.DENSE else (32, 64, 96, 1184)
-    for rows, depth in itertools.product((2, 13), depths):
+    depths = (77, 2091) if format in ref.DENSE else (32, 96, 1184)
+    for rows, depth in itertools.product((1, 2, 9), depths):
         x, w = normal(dev, (rows, depth)), normal(dev, (83, depth), format, seed=1)
         got = run(dev, ops.matmul, x, w, shape=(rows, 83))
         assert_close(got, exact(x) @ exact(w).T)
-    for rows in 4, 6:
+    for rows in 1, 6:
         x, w = ref.one_sign(dev, rows, 14336, "f32"), ref.one_sign(dev, 9, 14336, format)
         ref.assert_within_bound(run(dev, ops.matmul, x, w, shape=(rows, 9)), x, w)
 
@@ -87,6 +87,22 @@ def test_a_fused_norm_and_gating(dev):
     assert_close(got, ref.activate(normed @ exact(gate).T, "silu") * (normed @ exact(up).T))
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_fast_products(dev, format):
+    """Whole numbers up to 127 are not rounded, so any wrong code, scale or lane shows."""
+    random, qdtype = np.random.default_rng(0), ref.QUANTIZED[format]
+    for rows, depth in (1, 32), (7, 608), (1, 8192):
+        codes = random.integers(-127, 128, (rows, depth // 32, 32))
+        codes[..., 5], codes[0, 0] = 127, -127
+        x = (codes * 2.0 ** random.integers(-2, 3, (*codes.shape[:2], 1))).reshape(rows, depth)
+        w = normal(dev, (43, depth), format)
+        data = random.integers(0, 256, w.data.shape, np.uint8)
+        data[:2] = [[0x80 if format == "int8" else 0x88], [0x7F if format == "int8" else 0x77]]
+        w = fr.QuantTensor(qdtype, dev.tensor(data).view(w.data.dtype), w.scales)
+        got = run(dev, ops.matmul, dev.tensor(x, fr.f32), w, precision="fast", shape=(rows, 43))
+        assert_close(got, x @ exact(w).T)
+
+
 def test_int4_at_the_extremes(dev):
     """nibbles.h with the largest weights and fixed-point digits, and with x that is not finite."""
     w = dev.quantize(np.float32([[-8] * 96, [-8, 7] * 48, [-8, *[7] * 31] * 3]), fr.QuantDType.INT4)
@@ -95,7 +111,7 @@ def test_int4_at_the_extremes(dev):
         assert_close(run(dev, ops.matmul, x, w, shape=(1, 3)), exact(x) @ exact(w).T)
     x = np.ones((2, 96), np.float32)
     x[:, 95] = np.inf, np.nan
-    got = run(dev, ops.matmul, dev.tensor(x), w, shape=(2, 3))
+    got = [run(dev, ops.matmul, dev.tensor(row), w, shape=(3,)) for row in x]
     np.testing.assert_array_equal(got, [[-np.inf, np.inf, np.inf], [np.nan] * 3])
 
 
@@ -119,6 +135,30 @@ def extended(*processors):
 def test_gemm_i8_with_arms_dot_product(dev, target, dispatches):
     test_gemm_i8_is_exact(dev)
     assert "sdot" in target.disassemble(dispatches[0].kernel)
+
+
+@extended(("neon", "armv8.2-a+dotprod"))
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_fast_products_with_arms_dot_product(dev, target, dispatches, format):
+    test_fast_products(dev, format)
+    assert "sdot" in target.disassemble(dispatches[1].kernel)
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "instruction"),
+    [
+        (("avx512", "gcc", "skylake-avx512"), "exact", "vfmadd"),
+        (("avx512", "clang", "skylake-avx512"), "fast", "vpmaddubsw"),
+        (("avx512", "gcc", "cooperlake"), "fast", "vpdpbusd"),
+        (("avx2", "clang", "alderlake"), "fast", "vpdpbusd"),
+    ],
+    indirect=["target"],
+)
+def test_batch_matvecs_compile_for_any_x86(target, planned, precision, instruction):
+    dev = fr.Device("cpu")
+    x, w = dev.empty((8, 64)), normal(dev, (8, 64), "int4")
+    ops.matmul(dev.command_buffer(), x, w, dev.empty((8, 8)), precision=precision)
+    assert instruction in target.disassemble(planned[1].kernel)
 
 
 @extended(("avx512", "cooperlake"), ("avx2", "alderlake"))

@@ -5,8 +5,8 @@
 // rows of weights are multiplied by one stretch before the next. Untiled, long rows ran at half the
 // memory's bandwidth.
 //
-// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED and ADDS (a
-// residual); the function ACTIVATION; and MAX_DEPTH, the longest row.
+// Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED, ADDS (a residual)
+// and LIMITED (to `live_rows`); the function ACTIVATION; and MAX_DEPTH, the longest row.
 
 #define AHEAD 4096    // the prefetch distance, in bytes of weights
 #define STRETCH 1024  // floats of x, which is 4 KiB
@@ -21,42 +21,23 @@ typedef struct {
 #endif
 } Staged;
 
-// Writes x times the norm's weights to `staged`, in the order in which load_block gives weights.
-// Returns the sum of x's squares, if NORMED.
-INLINE Floats stage(Floats* staged, const void* x, long first, const void* norm, long depth) {
+// Writes x times the norm's weights to `staged`. Returns the sum of x's squares, if NORMED.
+INLINE Floats stage(Floats* staged, const void* x, const void* norm, long depth) {
   Floats squares = {0}, part = {0};
   for (long k = 0; k < (depth + BLOCK - 1) / BLOCK * BLOCK; k += 2 * LANES) {
     Floats pair[2];
     UNROLL for (int i = 0; i < 2; ++i) {
       const long at = k + i * LANES;
-      pair[i] = load_some(x, first + at, X, depth - at);
+      pair[i] = load_some(x, at, X, depth - at);
       if (NORMED) {
         part = multiply_add(pair[i], pair[i], part);
         pair[i] *= load_some(norm, at, NORM, depth - at);
       }
     }
-    *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], EVENS) : pair[0];
-    *staged++ = W == INT4 ? SHUFFLE(pair[0], pair[1], ODDS) : pair[1];
+    store_pair(staged + k / LANES, pair);
     if (NORMED && (k + 2 * LANES) % (RUN * LANES) == 0) carry(&squares, &part);
   }
   return sum_lanes(squares + part);
-}
-
-// 1 / sqrt(squares / depth + eps). If the squares overflowed or underflowed, the row of x at
-// `first` is summed again, scaled by a power of two.
-INLINE float inverse_rms(float squares, const void* x, long first, long depth, float eps) {
-  float mean = squares / depth + eps, factor = 1;
-  if (mean == __builtin_inff() || mean < 0x1p-100f) {
-    factor = mean > 1 ? 0x1p-80f : 0x1p80f;
-    Floats total = {0}, part = {0};
-    for (long k = 0; k < depth; k += LANES) {
-      const Floats scaled = load_some(x, first + k, X, depth - k) * factor;
-      part = multiply_add(scaled, scaled, part);
-      carry(&total, &part);
-    }
-    mean = sum_lanes(total)[0] / depth + eps * factor * factor;
-  }
-  return factor / __builtin_sqrtf(mean);
 }
 
 INLINE void add_block(Rows* rows, const Floats* x, long k, long count) {
@@ -121,24 +102,21 @@ void ENTRY(const void* x, const void* data, const void* scales, const void* up_d
            const void* up_scales, const void* norm, const void* bias, const void* residual,
            void* out, int columns, int depth, float eps, int share, int live_rows,
            const FrGroup* group) {
-  const long row = group->id[1], begin = (long)group->id[0] * share;
-  if (LIMITED && (row >= live_rows || live_rows > group->count[1])) return;
+  const long begin = (long)group->id[0] * share;
+  if (LIMITED && live_rows != 1) return;
   // Prefetch the first weights, so that they arrive while x is staged.
   for (long line = 0; line < AHEAD; line += 64)
     prefetch(weight_address(data, begin * depth) + line);
   Staged staged;
-  const float squares = stage(staged.floats, x, row * depth, norm, depth)[0];
+  const float squares = stage(staged.floats, x, norm, depth)[0];
 #ifdef HAS_DIGITS
   staged.has_digits = to_digits(staged.digits, staged.floats, depth / BLOCK);
 #endif
-  const float scale = NORMED ? inverse_rms(squares, x, row * depth, depth, eps) : 1;
+  const float scale = NORMED ? inverse_rms(squares, x, depth, eps) : 1;
   for (long first = begin; first < least(begin + share, columns); first += LANES) {
-    const long count = least(columns - first, LANES), at = row * columns + first;
-    Floats value = dot_rows(&staged, data, scales, first, count, depth) * scale;
-    if (BIASED) value += load_some(bias, first, BIAS, count);
-    value = ACTIVATION(value);
-    if (GATED) value *= dot_rows(&staged, up_data, up_scales, first, count, depth) * scale;
-    if (ADDS) value += load_some(residual, at, RESIDUAL, count);
-    store_some(out, at, OUT, value, count);
+    const long count = least(columns - first, LANES);
+    const Floats dots = dot_rows(&staged, data, scales, first, count, depth);
+    const Floats ups = GATED ? dot_rows(&staged, up_data, up_scales, first, count, depth) : dots;
+    finish(dots * scale, ups * scale, bias, residual, out, 0, first, count);
   }
 }

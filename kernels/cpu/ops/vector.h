@@ -22,6 +22,7 @@
 #define RUN 32  // a long sum adds this many terms with no compensation, and then calls `carry`
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, unused))
 #define UNROLL _Pragma("GCC unroll 32")
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 #define VECTOR(type) type __attribute__((vector_size(LANES * sizeof(type))))
@@ -74,6 +75,18 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return c;
 #else
   return a * b + c;
+#endif
+}
+
+// `*sum = multiply_add(a, b, *sum)`, for a tile that needs every register. gcc would reorder such a
+// tile's instructions, and then either spill its sums or load its operands again for each use.
+INLINE void accumulate(Floats* sum, Floats a, Floats b) {
+#if defined(__FMA__) && !defined(__clang__)
+  Floats value = *sum;
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  *sum = value;
+#else
+  *sum = multiply_add(a, b, *sum);
 #endif
 }
 
@@ -169,7 +182,7 @@ INLINE void store(void* array, long index, int type, Floats x) {
 }
 
 // A vector's worth of bytes, of which only the first `size` are read. The rest are zero.
-static __attribute__((noinline, unused)) Words padded(const void* p, long size) {
+OUTLINE Words padded(const void* p, long size) {
   Words copy = {0};
   if (size > 0) __builtin_memcpy(&copy, p, size);
   return copy;

@@ -42,19 +42,22 @@ INLINE Floats low_nibbles(Ints bytes) {
 #endif
 }
 
-// Loads the block at `index`, before scaling. Only `count` of its elements exist. For INT4, each
-// pair of vectors covers 2 * LANES elements: the even ones in the first, and the odd in the second.
+// Loads 2 * LANES weights from `index` on, before scaling. Only `count` of them exist. For INT4,
+// the first vector has the even elements, and the second has the odd elements.
+INLINE void load_pair(Floats pair[2], const void* data, long index, long count) {
+  if (W == INT4) {
+    const Ints bytes = widen_bytes(weight_address(data, index));
+    pair[0] = low_nibbles(bytes);
+    pair[1] = __builtin_convertvector(bytes >> 4, Floats);
+  } else {
+    pair[0] = load_some(data, index, W, count);
+    pair[1] = load_some(data, index + LANES, W, count - LANES);
+  }
+}
+
 INLINE void load_block(Floats parts[PARTS], const void* data, long index, long count) {
   UNROLL for (int i = 0; i < PARTS; i += 2) {
-    const long first = index + i * LANES, left = count - i * LANES;
-    if (W == INT4) {
-      const Ints bytes = widen_bytes(weight_address(data, first));
-      parts[i] = low_nibbles(bytes);
-      parts[i + 1] = low_nibbles(bytes >> 4);
-    } else {
-      parts[i] = load_some(data, first, W, left);
-      parts[i + 1] = load_some(data, first + LANES, W, left - LANES);
-    }
+    load_pair(parts + i, data, index + i * LANES, count - i * LANES);
   }
 }
 

@@ -45,6 +45,13 @@ MATVEC = Planners(
     _portable_matvec.matvec,
     {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
 )
+# A matvec that reads the weights once for several rows of x. Its planner may return no dispatches,
+# to leave a problem to MATVEC.
+BATCH_MATVEC: Mapping[str, Callable[[Plan, MatmulProblem], list[GroupDispatch]] | None] = {
+    "cpu": _cpu.batch_matvec,
+    "cuda": None,
+    "metal": None,
+}
 DECODE = Planners(
     _portable_decode.decode,
     {"cpu": _cpu.decode, "cuda": None, "metal": None},

@@ -1,13 +1,15 @@
 """Plans the dispatches of the CPU's tuned kernels. Each workgroup is one call of a C function."""
 
-from ferrule._dtypes import f32, i32
+from ferrule._dtypes import BLOCK, f32, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._plans import Plan
 from ferrule.ops._problems import (
     MAX_DECODE_SHARING,
     AttentionProblem,
     IntMatmulProblem,
     MatmulProblem,
+    may_round_to_bytes,
 )
 from ferrule.ops._tuned import (
     FORMAT_MACROS,
@@ -25,29 +27,81 @@ _PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to 
 _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
 # Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
 _MATVEC_GROUP_ROWS = 512
+_MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
+_BATCH_ROWS = 32  # the most rows of x whose sums matvec_batch.c has room for
+_BATCH_GROUP_ROWS = 256  # its workgroups convert nothing, so they are smaller and balance better
+_STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
 _MAX_ROWS, _COLUMNS = 258, 64  # the patch of the output that one workgroup of matmul.c computes
 _QUERIES = 48  # in one workgroup of attend_rows.c
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
-    if depth > _MAX_DEPTH:
+    if rows > 1 or depth > _MAX_DEPTH:
         return None
-    workers = p.x.device.limits.compute_units
-    groups = workers * ceil_div(columns, _MATVEC_GROUP_ROWS * workers)
-    columns_per_group = ceil_div(columns, groups * _MAX_LANES) * _MAX_LANES
-    arrays = p.matvec_arrays()
+    arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_ROWS, _MAX_LANES)
     kernel = _BUILDER.build(
         "matvec_vectors",
-        ("vector.h", "weights.h", "nibbles.h", "activations.h", "matvec.c"),
+        (*_MATVEC_HEADERS, "nibbles.h", "epilogue.h", "matvec.c"),
         arrays,
         (i32, i32, f32, i32, i32),
         matvec_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )
-    args = [*arrays, columns, depth, p.eps, columns_per_group, p.live_rows]
-    return GroupDispatch(kernel, args, (ceil_div(columns, columns_per_group), rows))
+    args = [*arrays, columns, depth, p.eps, share, p.live_rows]
+    return GroupDispatch(kernel, args, (ceil_div(columns, share), 1))
+
+
+def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
+    """Two dispatches, of which the first converts x. There are none if `matvec` is better."""
+    (rows, depth), columns = p.x.shape, p.w.shape[0]
+    rounds = may_round_to_bytes(p.w, p.precision)
+    if rows == 1 and depth <= _MAX_DEPTH and not rounds:
+        return []
+    batches = ceil_div(rows, _BATCH_ROWS)
+    height = ceil_div(rows, batches)
+    pitch = height * ceil_div(depth, BLOCK) * BLOCK  # of a batch, in f32
+    staged, layout = plan.scratch((batches, pitch), f32), (height, pitch, p.live_rows)
+    x, *weights, norm, bias, residual, out = p.matvec_arrays()
+    headers = (*_MATVEC_HEADERS, "batch.h", "byte_dots.h" if rounds else "float_dots.h")
+    defines = matvec_defines(p) | {"MAX_ROWS": _BATCH_ROWS}
+
+    # Each kernel gets only the options that change it, so that fewer kernels are compiled.
+    stage_defines = {name: defines[name] for name in ("X", "NORM", "NORMED", "MAX_ROWS")}
+    stage = _BUILDER.build(
+        "stage_batch",
+        (*headers, "stage_batch.c"),
+        [x, norm, staged],
+        (i32, f32, i32, i32, i32),
+        stage_defines | {"W": defines["W"] if rounds or p.w.format == "int4" else "F32"},
+        workgroup_size=1,
+        cost=_STAGE_COST,
+    )
+    arrays = [staged, *weights, bias, residual, out]
+    multiply = _BUILDER.build(
+        "matvec_bytes" if rounds else "matvec_floats",
+        (*headers, "epilogue.h", "matvec_batch.c"),
+        arrays,
+        (i32,) * 7,
+        defines | {"X": "F32", "NORM": "F32", "NORMED": False, "LIMITED": True},
+        workgroup_size=1,
+        cost=_PARALLEL_COST,
+    )
+    widest_strip = 2 * _MAX_LANES if rounds else _MAX_LANES
+    share = _columns_per_group(p, _BATCH_GROUP_ROWS, widest_strip)
+    args = [*arrays, rows, columns, depth, share, *layout]
+    return [
+        GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
+        GroupDispatch(multiply, args, (ceil_div(columns, share), batches)),
+    ]
+
+
+def _columns_per_group(p: MatmulProblem, most: int, multiple: int) -> int:
+    """Gives each worker the same number of workgroups, with about `most` columns or fewer each."""
+    columns, workers = p.w.shape[0], p.x.device.limits.compute_units
+    groups = workers * ceil_div(columns, most * workers)
+    return ceil_div(columns, groups * multiple) * multiple
 
 
 def matmul(p: MatmulProblem) -> GroupDispatch | None:

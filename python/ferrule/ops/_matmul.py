@@ -289,7 +289,7 @@ def _launch_product(
     if math.prod(weights[0].shape[:-2]) == 1:
         weights = [w.viewed(lambda t: t.reshape(t.shape[-2:])) for w in weights]
         x = x.reshape(*out.shape[:-1], x.shape[-1])
-    if len(weights[0].shape) == 2 and suits_matvec(plan, x, weights):
+    if len(weights[0].shape) == 2 and suits_matvec(plan, x, weights, precision):
         launch_matvec(
             plan,
             x,

@@ -1,5 +1,6 @@
-// The functions that the option ACTIVATION may name. Each keeps a NaN.
+// What a matvec does with its finished sums.
 
+// The functions that the option ACTIVATION may name. Each keeps a NaN.
 INLINE Floats identity(Floats x) { return x; }
 INLINE Floats relu(Floats x) { return (Floats)((Words)x & ~(Words)(x < 0)); }
 
@@ -26,4 +27,14 @@ INLINE Floats gelu(Floats x) {
   UNROLL for (int i = 0; i < LENGTH(fit); ++i) series = multiply_add(series, t, splat(fit[i]));
   const Floats tail = exp_of_negative(-0.5f * x * x) * t * series;
   return x * (Floats)pick(x < 0, (Words)tail, (Words)(1 - tail));
+}
+
+// Stores `count` results, at most LANES, from `column` on in the row of `out` at index `start`.
+// `ups` is used only if GATED.
+INLINE void finish(Floats dots, Floats ups, const void* bias, const void* residual, void* out,
+                   long start, long column, long count) {
+  Floats value = ACTIVATION(BIASED ? dots + load_some(bias, column, BIAS, count) : dots);
+  if (GATED) value *= ups;
+  if (ADDS) value += load_some(residual, start + column, RESIDUAL, count);
+  store_some(out, start + column, OUT, value, count);
 }

@@ -1,0 +1,17 @@
+// What stage_batch.c and matvec_batch.c share.
+//
+// x is converted once for all workgroups, in batches of `height` rows, at most MAX_ROWS. A batch
+// has room for its rows as f32, each padded to whole blocks. float_dots.h and
+// byte_dots.h each lay a batch out in their own way, and define:
+//
+//   STRIP        the rows of weights that dot_strip takes, which divides a workgroup's share
+//   stage_block  stores a block of one row of x
+//   dot_strip    multiplies a batch's first `live` rows by a strip, and gives a lane to each column
+
+typedef struct {
+  const void *data, *scales;
+  long columns, depth;
+} Matrix;
+
+// A limit outside 0 to `rows` selects no rows.
+INLINE long count_live(int live_rows, int rows) { return live_rows > rows ? 0 : live_rows; }

@@ -1,0 +1,84 @@
+"""The CPU's matvec for several rows, on this processor. test_cpu_ops.py runs it on the others."""
+
+import numpy as np
+import pytest
+
+import ferrule as fr
+import ops_reference as ref
+from ferrule import ops
+from ops_reference import assert_close, exact, normal
+
+pytestmark = pytest.mark.slow
+
+KINDS = [("f32", "exact"), ("int4", "exact"), ("int8", "fast"), ("int4", "fast")]
+
+
+@pytest.fixture
+def dev(monkeypatch):
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    with fr.Device("cpu", debug=False) as device:
+        yield device
+
+
+def product(dev, x, w, **options):
+    shape = len(x), w.shape[0]
+    return ref.result(dev, lambda cb, out: ops.matmul(cb, x, w, out, **options), shape)
+
+
+@pytest.mark.parametrize(("format", "precision"), KINDS)
+def test_a_row_does_not_depend_on_the_others(dev, format, precision):
+    count = 32 if precision == "exact" else 71
+    values = exact(normal(dev, (count, 4640))) * np.logspace(-6, 6, count)[:, None]
+    x, w = dev.tensor(values, fr.f32), normal(dev, (300, 4640), format)
+    whole = product(dev, x, w, precision=precision)
+    (ref.assert_within_bound if precision == "exact" else ref.assert_within_fast_bound)(whole, x, w)
+    for rows in *range(2 if precision == "exact" else 1, 10), count - 1:
+        assert (product(dev, x[-rows:], w, precision=precision) == whole[-rows:]).all()
+    for rows in 0, 1, 3, count - 2:
+        got = product(dev, x, w, precision=precision, rows=rows)
+        assert (got[:rows] == whole[:rows]).all() and (got[rows:] == ref.SENTINEL).all()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_the_fast_bound_is_nearly_reached_and_never_passed(dev, format):
+    """Every element lies just short of halfway between two codes, and no errors cancel."""
+    w = ref.one_sign(dev, 4, 14336, format)
+    values = np.full((2, 14336), 0.499, np.float32)
+    values[:, ::32] = 127
+    for scale in 1e-30, 1, 1e30:
+        x = dev.tensor(values * np.float32(scale))
+        got = product(dev, x, w, precision="fast")
+        ref.assert_within_fast_bound(got, x, w)
+        assert (np.abs(got - exact(x) @ exact(w).T) > 0.45 * scale * exact(w).sum(1)).all()
+
+
+def test_fast_gives_zero_for_zeros_and_nan_for_a_row_that_is_not_finite(dev):
+    x, w = np.ones((5, 64), np.float32), normal(dev, (9, 64), "int8")
+    x[0], x[1:4, 40] = 0, (np.nan, np.inf, -np.inf)
+    got = product(dev, dev.tensor(x), w, precision="fast")
+    assert not got[0].any() and np.isnan(got[1:4]).all()
+    assert_close(got[4], exact(w).sum(1))
+
+
+@pytest.mark.parametrize(("format", "precision"), [("bf16", "exact"), ("int8", "fast")])
+def test_a_norm_and_gating(dev, format, precision):
+    """x times the norm's weights is 127 or -127 everywhere, so "fast" does not round it."""
+    signs = np.sign(exact(normal(dev, (11, 96))))
+    norm = dev.tensor(2.0 ** (np.arange(96) % 3), fr.bf16)
+    x = dev.tensor(signs / exact(norm) * np.logspace(-30, 37, 11)[:, None], fr.f32)
+    gate, up = (normal(dev, (45, 96), format, seed) for seed in (1, 2))
+    options = {"norm": norm, "eps": 0.0, "activation": "gelu", "precision": precision}
+    got = ref.result(
+        dev, lambda cb, out: ops.gated_matmul(cb, x, gate, up, out, **options), (11, 45)
+    )
+    normed = ref.rms_norm(exact(x), exact(norm), 0)
+    assert_close(got, ref.activate(normed @ exact(gate).T, "gelu") * (normed @ exact(up).T))
+
+
+def test_a_bias_and_a_residual_in_place(dev):
+    x, w = normal(dev, (5, 77), "f16"), normal(dev, (45, 77))
+    bias, total = normal(dev, (45,), "bf16"), normal(dev, (5, 45))
+    want = np.maximum(exact(x) @ exact(w).T + exact(bias), 0) + exact(total)
+    with dev.command_buffer() as cb:
+        ops.matmul(cb, x, w, total, bias=bias, activation="relu", residual=total)
+    assert_close(exact(total), want)
