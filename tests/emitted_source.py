@@ -5,8 +5,9 @@
 
 A snapshot is a folder of text files:
 
-    source/     what the emitters print for the ops, the random programs and the random Python
-                kernels, on every target. A marker stands in for each hand-written file.
+    source/     what the emitters print for the ops, the random programs, the random Python
+                kernels and the random programs on tiles, on every target and with each lowering
+                of tiles. A marker stands in for each hand-written file.
     launches/   the kernel, digest, arguments and grid of each dispatch that the ops record
     kernels/    the hand-written files, without their comments and layout
     binaries/   with --binaries: a hash of the machine code of the ops' kernels and some programs
@@ -31,7 +32,7 @@ import numpy as np
 
 import ferrule as fr
 from ferrule import ops
-from ferrule._compile.compiler import Compiler
+from ferrule._compile.compiler import SCALAR, Compiler
 from ferrule._compile.emit import cuda
 from ferrule._compile.emit.cpu import pieces
 from ferrule._compile.sources import KERNELS
@@ -39,6 +40,7 @@ from ferrule.ops import _trial
 from impostor import Impostor
 from op_plans import intercepted
 from programs import generate, python_source
+from programs.tile_generator import generate_tiles
 
 # Each is a backend and a target. The CPU's three have 4, 8 and 16 lanes.
 TARGETS = [
@@ -146,6 +148,18 @@ def cutting_everything():
         yield
 
 
+def tile_sources(backend, target, programs):
+    """The source of each program with each lowering, or why the lowering refuses the program."""
+    for method in (*Compiler(backend, target)._toolchain.tile_methods(), SCALAR):
+        with mock.patch.dict("os.environ", FERRULE_TILES=method):
+            compiler = Compiler(backend, target)
+        for seed, program in enumerate(programs):
+            try:
+                yield f"tiles{seed}_{method}", compiler.source(program)
+            except fr.ProgramError as error:
+                yield f"tiles{seed}_{method}", str(error)
+
+
 def hand_written():
     files = sorted(path for path in KERNELS.rglob("*.*") if not path.name.startswith("."))
     return {str(path.relative_to(KERNELS)): path.read_text("utf-8") for path in files}
@@ -195,6 +209,7 @@ def snapshot(targets=TARGETS, programs=PROGRAMS, binaries=False):
     written = hand_written()
     files = {f"kernels/{name}": bare(text) for name, text in written.items()}
     generated = {f"program{seed}": generate(seed).program for seed in range(programs)}
+    tiled = [generate_tiles(seed).program for seed in range(programs)]
     translated = {f"python{seed}": p for seed, p in enumerate(python_kernels(programs))}
 
     for backend, target in targets:
@@ -204,6 +219,7 @@ def snapshot(targets=TARGETS, programs=PROGRAMS, binaries=False):
             name: compiler.source(subject)
             for name, subject in (kernels | generated | translated).items()
         }
+        sources |= tile_sources(backend, target, tiled)
         with cutting_everything():
             sources |= {f"cut_{name}": compiler.source(p) for name, p in generated.items()}
         for name, source in sources.items():

@@ -2,7 +2,6 @@
 
 import pytest
 
-import ferrule as fr
 from programs import seeds
 from programs.tile_generator import generate_tiles
 from programs.tile_methods import device_with, tile_methods
@@ -12,11 +11,5 @@ from programs.tile_methods import device_with, tile_methods
 def test_programs_match_the_interpreter(backend, seed, subtests):
     case = generate_tiles(seed)
     for method in tile_methods(backend):
-        with subtests.test(method), device_with(backend, method) as dev:
-            try:
-                outcome = case.run(dev)
-            except fr.ProgramError as error:
-                if case.is_large and "bytes" in str(error):
-                    pytest.skip(f"the tiles do not fit: {error}")
-                raise
-            case.check(*outcome, method)
+        with subtests.test(method), device_with(backend, method) as dev, case.unless_too_large():
+            case.check(*case.run(dev), method)

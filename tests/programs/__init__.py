@@ -2,7 +2,8 @@
 
 `generator` builds IR programs from `expressions`, and `interpreter` says what they must give. The
 `python_*` modules write kernels as Python text, and CPython says what those must give. `running`
-runs a case on a device, and `targets` on each instruction set and C compiler.
+runs a case on a device, and `targets` on each instruction set and C compiler. The `tile_*` modules
+do the same for programs on tiles.
 """
 
 import os

@@ -1,13 +1,16 @@
 """A test case on tiles, whose arrays are views with gaps and guards, and how to judge a run."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 
 import numpy as np
+import pytest
 
 import ferrule as fr
 from ferrule import ir
+from ferrule.ir._strides import with_strides
 from programs.case import Case
 from programs.tile_interpreter import interpret_tiles
 
@@ -66,6 +69,17 @@ class TileCase(Case):
         bases = [arg.copy() for arg in self.args]
         return bases, interpret_tiles(self, self.viewed(bases))
 
+    @contextmanager
+    def unless_too_large(self):
+        """Skips the test if the tiles are large, and are refused with their size."""
+        try:
+            yield
+        except fr.ProgramError as error:
+            if self.is_large and "bytes" in str(error):
+                pytest.skip(f"the tiles do not fit: {error}")
+            error.add_note(f"seed {self.seed}")
+            raise
+
     def run(self, dev):
         bases, faulted = [dev.tensor(x) if x.ndim else x for x in self.args], False
         cb = dev.command_buffer()
@@ -75,6 +89,26 @@ class TileCase(Case):
         except fr.KernelError:
             faulted = True
         return [x.numpy() if isinstance(x, fr.Tensor) else x for x in bases], faulted
+
+    def run_on(self, target):
+        """As `run`. The runner knows no views, so their extents and strides go as scalars."""
+        bases, args, strides, spans = [x.copy() for x in self.args], [], [], {}
+        for slot, x in enumerate(self.viewed(bases)):
+            if x.ndim and not x.flags.c_contiguous:
+                steps = [stride // x.itemsize for stride in x.strides]
+                strides.append(ir.DeclareStrides(f"p{slot}", x.ndim, steps[-1] == 1))
+                span = bases[slot][GUARD + self.views[slot].skew :]
+                words = np.int64([*x.shape, *steps])
+                x = span[: 1 + np.dot(np.subtract(x.shape, 1), steps)]
+            else:
+                words = ()
+            spans |= {len(args): x} if x.ndim else {}
+            args += x, *words
+        program = with_strides(self.program, strides)
+        outcome = target.run(Case(program, args, self.grid, self.group))
+        for position, span in spans.items():
+            span[...] = outcome.args[position]
+        return bases, outcome.faulted
 
     def check(self, bases, faulted, method):
         """Fails with a line for each wrong array."""

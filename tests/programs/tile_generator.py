@@ -32,11 +32,10 @@ _WEIGHTS = {Op.POW: 300, Op.RANDOM: 30, Op.MOD: 30, Op.FLOOR_DIV: 30}
 _SHARED_BYTES = 6 << 10
 
 
-def generate_tiles(seed, *, views=True):
-    """Without `views`, every array is contiguous and aligned."""
+def generate_tiles(seed):
     for attempt in itertools.count():
         with suppress(TooBig, OrderMatters):
-            case = _Generator(seed, attempt, views=views).case()
+            case = _Generator(seed, attempt).case()
             if case.expected:
                 return case
 
@@ -50,8 +49,8 @@ def _broadcasts(shape, to):
 
 
 class _Generator(TileMemory):
-    def __init__(self, seed, attempt, *, views):
-        super().__init__(seed, attempt, views=views)
+    def __init__(self, seed, attempt):
+        super().__init__(seed, attempt)
         self.seed, self.is_large = seed, seed % 3 == 2
         self.group = self.pick(_OTHER_GROUPS if seed % 2 else _WARPGROUPS)
         self.size = math.prod(self.group)

@@ -53,11 +53,11 @@ class Counter:
 
 
 class TileMemory(Expressions):
-    def __init__(self, seed, attempt, *, views):
+    def __init__(self, seed, attempt):
         chooser = random.Random(f"{seed} {attempt}")
         index, rng = chooser.choice([fr.i32] * 3 + [fr.i64]), np.random.default_rng([seed, attempt])
         super().__init__(chooser, rng, index, cooperative=True, faults=False)
-        self.pick, self.has_views = chooser.choice, views
+        self.pick = chooser.choice
         self.neatness = (1, 0.5, 1, 0.1)[seed // 2 % 4]  # how often an access suits the fast paths
         self.may_fault = seed % 7 == 6
         self.groups = self.pick([1, 1, 2, 3])
@@ -112,14 +112,15 @@ class TileMemory(Expressions):
 
     def parameter(self, values, dtype, *, neat, note=None, tame=False):
         """An array parameter. One with a `note` is an output."""
-        slot, view = len(self.args), View(values.shape)
-        if slot == 30:
+        if (slot := len(self.args)) == 30:
             raise TooBig
-        if self.has_views and neat:
+        if neat:
             view = View(values.shape, gap=self.pick([0, 0, 0, 16, 32]))
-        elif self.has_views:
+        else:
             skew, gap = self.pick([0, 0, 1, 2, 3, 4]), self.pick([0, 0, 1, 3, 8, 16])
             view = View(values.shape, skew, gap, self.pick([1] * 7 + [2]), self.chance(0.2))
+        if slot < 3:  # `run_on` cannot give the length of a strided view, which these may be asked
+            view = View(values.shape)
         access = (Access.READ_WRITE, MemoryKind.GLOBAL)
         if not note:
             access = (Access.READ_ONLY, MemoryKind.READONLY)

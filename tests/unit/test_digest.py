@@ -123,7 +123,8 @@ def test_it_is_the_same_in_every_process():
 from blake3 import blake3
 from ferrule._compile.compiler import Compiler
 from programs import generate
-for program in (generate(seed).program for seed in range(4)):
+from programs.tile_generator import generate_tiles
+for program in (make(seed).program for make in (generate, generate_tiles) for seed in (0, 1, 3)):
     source = Compiler("cpu", "neon").source(program) + Compiler("cuda", "sm_90").source(program)
     print(program.cache_digest().hex(), blake3(source.encode()).hexdigest())
 """
@@ -206,6 +207,14 @@ NOT_GENERATED = [  # the statements that the random programs lack
     ir.DeclareVariable("v", fr.f32),
     ir.Assert(ir.Var("v"), "text"),
     ir.Print("{}\n", [ir.Var("v")]),
+    ir.TileIndex("t", [16, 1], 0),
+    ir.TileLoad("t", "x", [ir.Var("v")], [16, 1], ir.Var("v"), ir.Var("v")),
+    ir.TileDequantize("t", "x", "y", [ir.Var("v")], [16, 1], fr.f16, ir.Var("v")),
+    ir.TileStore("x", [ir.Var("v")], ir.TileFill([16, 1], ir.Var("v")), ir.Var("v")),
+    ir.TileDot("t", ir.Var("a"), ir.Var("b"), ir.Var("v")),
+    ir.TileTranspose("t", ir.Var("v")),
+    ir.TileReduce("t", ir.Op.ADD, ir.Var("v")),
+    ir.DeclareStages(2),
 ]
 
 

@@ -22,9 +22,8 @@ def test_a_change_to_an_emitter_is_seen(snapshot, monkeypatch):
     before, emit = snapshot(), metal.emit
     assert changed(before, snapshot()) == []
     monkeypatch.setattr(metal, "emit", lambda kernel: emit(kernel) + " ")
-    assert {"before/source/metal/program0", "before/source/metal/op0_binary"} <= {
-        *changed(before, snapshot())
-    }
+    names = "program0", "op0_binary", "tiles0_scalar"
+    assert {f"before/source/metal/{name}" for name in names} <= {*changed(before, snapshot())}
 
 
 def test_a_change_to_a_launch_is_seen(snapshot, monkeypatch):

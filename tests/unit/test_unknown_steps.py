@@ -1,5 +1,7 @@
 """A kind of step that a printer or an analysis has no rule for is never dropped in silence."""
 
+from dataclasses import replace
+
 import pytest
 
 import ferrule as fr
@@ -12,7 +14,7 @@ from ferrule._compile.emit.metal import _Metal
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._lower import lower
-from ferrule.ir._uniformity import UniformityAnalysis
+from ferrule.ir._uniformity import analysed
 
 KERNEL = ir.lower_for_emit(saxpy.program)
 
@@ -28,7 +30,7 @@ CONSUMERS = {
     "results": d.results_of,
     "blocks": d.blocks_of,
     "cost": lambda step: cost((step,)),
-    "uniformity": lambda step: UniformityAnalysis((step,), None, d.SIMD_WIDTH),
+    "uniformity": lambda step: analysed(replace(KERNEL, body=(step,))),
     "gpu printer": lambda step: _Metal(KERNEL)._step(step),
     "cpu printer": print_for_the_cpu,
 }

@@ -19,12 +19,13 @@ from ferrule._compile.compiler import Compiler
 from ferrule._dtypes import ALL
 from ferrule.ir import _wire
 from programs import generate, seeds
+from programs.tile_generator import generate_tiles
 
 GOLDEN = Path(__file__).with_name("golden")
 HEADER = b"ferrule\0\1\0\0\0"
 EMPTY = ir.Program((), (1, 1, 1), ()).to_wire()
 BEFORE_BODY = EMPTY[: len(HEADER) + 4 + 28]
-OPS_BY_VERSION = {1: 40, 2: 43}  # how many operators each version has
+OPS_BY_VERSION = {1: 40, 2: 43, 3: 43}  # how many operators each version has
 
 
 def vocabulary(version=ir.WIRE_VERSION):
@@ -62,6 +63,17 @@ def vocabulary(version=ir.WIRE_VERSION):
             ir.Assert(one, "r"),
             ir.Print("s {}\n", [one]),
         ]
+    if version >= 3:
+        body += [
+            ir.TileIndex("t", [1, 16], 1),
+            ir.TileLoad("u", "v", [one], [16, 32], values[0], values[1]),
+            ir.TileDequantize("w", "x", "y", [one], [32, 48], fr.bf16),
+            ir.TileStore("z", [one], ir.TileFill([48, 64], one), values[2]),
+            ir.TileDot("A", *values[:3]),
+            ir.TileTranspose("B", one),
+            ir.TileReduce("C", ir.Op.MAX, one),
+            ir.DeclareStages(5),
+        ]
     return ir.Program(buffers, (2, 3, 4), body, "op", False, True, fr.i64)
 
 
@@ -93,6 +105,11 @@ def test_an_old_version_cannot_hold_a_new_tag():
     newer = vocabulary(2).to_wire()
     with pytest.raises(fr.ProgramError, match=r"tag 40 is not a member of ir.Op in version 1"):
         ir.Program.from_wire(HEADER + newer[len(HEADER) :])
+    fill = ir.TileFill((1, 1), ir.Const(fr.i32, 0))
+    for statement in ir.DeclareStages(1), ir.Let("t", fill):
+        tiled = ir.Program((), (1, 1, 1), [statement]).to_wire()
+        with pytest.raises(fr.ProgramError, match=r"tag (59|10) is not .* in version 2"):
+            ir.Program.from_wire(newer[: len(HEADER)] + tiled[len(HEADER) :])
 
 
 def test_a_pickle_from_the_first_release_loads():
@@ -109,9 +126,9 @@ def test_a_pickle_from_the_first_release_loads():
         assert y.numpy().tolist() == [31, 42]
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_round_trips(seed):
-    program = generate(seed).program
+    program = (generate_tiles if seed % 4 == 3 else generate)(seed).program
     for copy in (
         ir.Program.from_wire(bytearray(program.to_wire())),
         pickle.loads(pickle.dumps(program)),
@@ -141,7 +158,7 @@ def test_parts_and_native_kernels_pickle():
     [
         (b"", "not from Program.to_wire"),
         (b"\x80\x04 a pickle, perhaps", "not from Program.to_wire"),
-        (b"ferrule\0\3\0\0\0", "version 3"),
+        (b"ferrule\0\4\0\0\0", "version 4"),
         (b"ferrule\0\0\0\0\0", "version 0"),
         (EMPTY[:-1], "ends early"),
         (EMPTY + b"\0", "1 more bytes"),

@@ -23,6 +23,7 @@ from ferrule._lang.source import UNBOUND, Helper, Source
 from ferrule._lang.variables import Variables
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
+from ferrule.ir._tiles.shapes import ONE_BY_ONE
 
 _OPERATORS: dict[type[ast.AST], Op] = {
     ast.Add: Op.ADD,
@@ -161,7 +162,7 @@ class Expressions:
                 return (operands[0] in operands[1]) == isinstance(operator, ast.In)
             except TypeError as error:
                 raise ProgramError(str(error).replace(v.Elastic.__name__, "int")) from None
-        if isinstance(operator, ast.MatMult) and v.shape_of(operands[0]):
+        if isinstance(operator, ast.MatMult) and any(map(v.shape_of, operands)):
             return tiles.dot(self._body, *operands)
         if type(operator) not in _OPERATORS:
             raise unsupported(operator)
@@ -189,7 +190,8 @@ class Expressions:
         if isinstance(owner, v.Array):
             return self._body.load(owner, index)
         if not isinstance(owner, v.Vector | tuple):
-            raise ProgramError(f"{v.describe(owner)} cannot be indexed in a kernel")
+            fix = f"; {ONE_BY_ONE}" if isinstance(owner, v.Tile) else ""
+            raise ProgramError(f"{v.describe(owner)} cannot be indexed in a kernel{fix}")
         sequence = owner.items if isinstance(owner, v.Vector) else owner
         if not sequence:
             raise ProgramError("an empty tuple has no element to take")

@@ -18,6 +18,7 @@ from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
 from ferrule.ir._formats import as_printed, check_format, check_specification, chooses_digits
+from ferrule.ir._tiles.shapes import ONE_BY_ONE
 
 _MAX_OPTIONAL = 4  # values in one `print` that may be None: each doubles the number of `Print`s
 
@@ -39,7 +40,7 @@ def formatted(
     """One replacement field of an f-string: `{value!conversion:specification}`."""
     if not isinstance(specification, str):
         raise ProgramError("a format specification must be constant; write its numbers out")
-    if conversion or not specification:
+    if conversion or not specification or isinstance(value, v.Tile):
         value = _converted(value, conversion or str)
     if not specification:
         return joined([value])
@@ -84,6 +85,8 @@ def _converted(value: Any, conversion: Conversion) -> str | v.Text:
                 f"the array {decl.name!r} cannot be printed whole; print its elements, or print "
                 "the tensor after the dispatch"
             )
+        case v.Tile():
+            raise ProgramError(f"{v.describe(value)} cannot be printed whole; {ONE_BY_ONE}")
         case v.Text() if conversion is str:
             return value
         case v.Text():

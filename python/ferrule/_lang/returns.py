@@ -96,6 +96,7 @@ class Returns:
             return None
         name, dtype = next(names), v.unified_type([v.element_of(value) for value in values])
         if shape := v.shape_of(*values):
+            v.require_elements(*values)
             self._body.add(ir.Let, name, ir.TileFill(shape, ir.Const(dtype, 0)))
             return v.Tile(v.Scalar(ir.Var(name), dtype), shape)
         self._body.add(ir.Let, name, ir.Const(dtype, 0))

@@ -209,6 +209,11 @@ class FunctionTranslator:
                 f"`{ast.unparse(target)}` is part of a vector, which cannot be changed; "
                 "use fr.local, or pass a tuple to fr.store"
             )
+        if isinstance(array, v.Tile):
+            raise ProgramError(
+                f"`{ast.unparse(target)}` is part of a tile, which cannot be changed; make a new "
+                "tile, as in `new if fr.tile_index(t.shape, 0) == row else t`"
+            )
         place = self._body.element(array, index)
         self._body.add(ir.Store, *place, v.stored(value, array.decl.element))
 

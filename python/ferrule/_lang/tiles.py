@@ -16,8 +16,8 @@ from ferrule._lang import values as v
 from ferrule._lang.body import Body
 from ferrule.errors import ProgramError
 from ferrule.ir import Op
-from ferrule.ir._tiles.lowering import sum_type
-from ferrule.ir._tiles.shapes import Shape, checked_shape, product_shape
+from ferrule.ir._tiles.lowering import check_access, sum_type
+from ferrule.ir._tiles.shapes import Shape, check_stages, checked_shape, product_shape
 
 
 def _declare(body: Body, dtype: DType, shape: Shape, kind: type[ir.Stmt], *fields: Any) -> v.Tile:
@@ -42,7 +42,10 @@ def _tile(value: Any, user: str) -> v.Tile:
 
 def _place(body: Body, array: Any, at: Any) -> tuple[str, tuple[ir.Expr, ...]]:
     """Lowering refuses a tile anywhere in `at` but at the row."""
-    return body.element(array, tuple(map(v.element_of, at)) if isinstance(at, tuple) else at)
+    indices = at if isinstance(at, tuple) else (at,)
+    if isinstance(array, v.Array):
+        check_access(array.decl, array.rank, len(indices))
+    return body.element(array, tuple(map(v.element_of, indices)))
 
 
 def _limit(body: Body, rows: Any) -> ir.Expr | None:
@@ -112,7 +115,8 @@ def _reduce(op: Op, body: Body, t: Any) -> v.Tile:
 
 def _stages(body: Body, count: Any) -> None:
     if count is not None:
-        body.add(ir.DeclareStages, max(v.constant_int(count, "the number of stages"), 0))
+        check_stages(stages := v.constant_int(count, "the number of stages"))
+        body.add(ir.DeclareStages, stages)
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {

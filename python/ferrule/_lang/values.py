@@ -33,7 +33,7 @@ from ferrule._dtypes import (
 from ferrule._lang.constants import FALSE, TRUE, wrapped
 from ferrule.errors import ProgramError
 from ferrule.ir._frozen import internal
-from ferrule.ir._tiles.shapes import Shape, broadcast
+from ferrule.ir._tiles.shapes import ONE_BY_ONE, Shape, broadcast, check_broadcast
 
 
 class Elastic(int):
@@ -194,6 +194,11 @@ def describe(value: Any) -> str:
     return f"a Python {'int' if isinstance(value, Elastic) else type(value).__name__}"
 
 
+def _not_a_number(value: Any) -> ProgramError:
+    fix = f"; {ONE_BY_ONE}" if isinstance(value, Tile) else ""
+    return ProgramError(f"a number is needed here, not {describe(value)}{fix}")
+
+
 def known(value: Any) -> Any:
     """The Python number that a constant `Scalar` holds; any other value as it is."""
     if isinstance(value, Scalar) and isinstance(value.expr, ir.Const):
@@ -256,7 +261,7 @@ def scalar(value: Any, dtype: DType | None = None) -> Scalar:
     if isinstance(value, Scalar):
         return value
     if not isinstance(value, int | float):
-        raise ProgramError(f"a number is needed here, not {describe(value)}")
+        raise _not_a_number(value)
     if isinstance(value, float) and not (dtype and is_float(dtype)):
         dtype = f32
     dtype = dtype or (bool_ if isinstance(value, bool) else i32)
@@ -322,7 +327,7 @@ def common_type(values: Sequence[Any]) -> DType:
     numbers: list[int | float] = []
     for value in values:
         if not isinstance(value, Scalar | int | float):
-            raise ProgramError(f"a number is needed here, not {describe(value)}")
+            raise _not_a_number(value)
         if untyped := literals(value):
             numbers += untyped
         else:
@@ -417,13 +422,18 @@ def element_of(value: Any) -> Any:
     return value.element if isinstance(value, Tile) else value
 
 
+def require_elements(*values: Any) -> None:
+    """Refuses to make a tile of a number that may be None."""
+    if any(map(may_be_none, values)):
+        raise ProgramError("an element of a tile cannot be None; use a number in its place")
+
+
 def filled(value: Any, shape: Shape) -> Tile:
     """A number, or a tile that broadcasts to `shape`, as a tile of that shape."""
     if shape_of(value) == shape:
         return typing.cast(Tile, value)
-    number = scalar(element_of(value))
-    if number.present:
-        raise ProgramError("an element of a tile cannot be None; use a number in its place")
+    check_broadcast(shape_of(value), shape)
+    require_elements(number := scalar(element_of(value)))
     return Tile(Scalar(ir.TileFill(shape, number.expr), number.dtype), shape)
 
 
@@ -432,7 +442,7 @@ def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     if shape := shape_of(*values):
         if any(isinstance(value, Vector) for value in values):
             raise ProgramError("a tile does not combine with a vector; use one of its elements")
-        result = scalar(function(*map(element_of, values)))
+        require_elements(result := scalar(function(*map(element_of, values))))
         match result.expr:  # folding these, now or after unrolling, could lose the shape
             case ir.Const() | ir.Apply(ir.Op.SELECT):
                 return filled(result, shape)

@@ -26,7 +26,7 @@ from ferrule.errors import ProgramError
 from ferrule.ir._tiles.shapes import broadcast
 
 # The entry of a variable that was None before a run-time branch or loop, and is assigned a vector,
-# tuple or array inside it. The IR cannot hold both, so reading the variable is an error.
+# tile, tuple or array inside it. The IR cannot hold both, so reading it is an error.
 _UNREADABLE = object()
 
 
@@ -94,8 +94,9 @@ class Variables:
             if name in block.values:
                 if block.values[name] is _UNREADABLE:
                     raise ProgramError(
-                        f"{name!r} is None or, after a branch or loop, a vector, tuple or array, "
-                        "and only numbers can be chosen at run time; start it as a value instead"
+                        f"{name!r} is None or, after a branch or loop, a vector, tile, tuple or "
+                        "array, and only numbers can be chosen at run time; start it as a value "
+                        "instead"
                     )
                 return _unwrapped(block.values[name])
         if name not in self._function_wide:
@@ -311,9 +312,11 @@ class Variables:
         first, items = _items(variable)[0], _items(value)
         dtype: DType | None = None
         shape = v.shape_of(variable, value)
+        if shape:
+            v.require_elements(variable, value)
         if isinstance(value, v.Vector) == isinstance(variable, v.Vector):
             if value is None:
-                dtype = None if shape else first.dtype
+                dtype = first.dtype
             elif v.is_numeric(value) and len(items) == len(_items(variable)):
                 dtype = self._type_for(mutable, first.dtype, items)
                 if dtype is None and shape:

@@ -17,7 +17,7 @@ from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import carrier
 from ferrule.ir._intervals import Intervals
 from ferrule.ir._nodes import Location
-from ferrule.ir._tiles.shapes import Shape, broadcast
+from ferrule.ir._tiles.shapes import ONE_BY_ONE, Shape, broadcast, check_broadcast
 
 _Step = TypeVar("_Step", bound=d.Step)
 
@@ -73,10 +73,7 @@ class Builder:
         """`operand`, which carries an `element`, as a tile of exactly that type and shape."""
         if isinstance(operand, d.Tile) and (operand.element, operand.shape) == (element, shape):
             return operand
-        if broadcast([shape_of(operand), shape]) != shape:
-            raise ProgramError(
-                f"a tile of {shape_of(operand)} does not broadcast to {shape}; reduce it first"
-            )
+        check_broadcast(shape_of(operand), shape)
         tile = self.tile(element, shape)
         self.add(d.Compute(tile, "copy", (operand,)))
         return tile
@@ -97,10 +94,7 @@ class Builder:
 
     def add(self, step: d.Step) -> None:
         if self.has_tiles and not _takes_tiles(step) and any(map(shape_of, d.inputs_of(step))):
-            raise ProgramError(
-                "a tile stands where one number is needed; to use its elements one by one, "
-                "store it in an fr.shared array"
-            )
+            raise ProgramError(f"a tile stands where one number is needed; {ONE_BY_ONE}")
         self._steps.append(step)
         self.locations[step] = self.location
         if isinstance(step, d.Sync) or (isinstance(step, d.Compute) and step.op[:5] == "simd_"):

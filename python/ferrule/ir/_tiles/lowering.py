@@ -27,12 +27,13 @@ from ferrule.errors import ProgramError
 from ferrule.ir import _descriptor as d
 from ferrule.ir._addressing import Addressing
 from ferrule.ir._arithmetic import Arithmetic, Typed, carrier
+from ferrule.ir._buffers import BufferDecl, MemoryKind
 from ferrule.ir._builder import Builder
 from ferrule.ir._layout import Memory
 from ferrule.ir._nodes import Const, Expr, Op, Stmt
 from ferrule.ir._tiles import nodes as n
 from ferrule.ir._tiles import steps as t
-from ferrule.ir._tiles.shapes import MAX_STAGES, Shape, checked_shape, product_shape
+from ferrule.ir._tiles.shapes import Shape, check_stages, checked_shape, product_shape
 from ferrule.ir._typing import result_type
 
 # By the types of the data plane and of the scales.
@@ -51,6 +52,25 @@ def sum_type(a: DType, b: DType) -> DType:
             "cast them, as in fr.bf16(a)"
         )
     return i32 if a is i8 else f32
+
+
+def check_access(array: BufferDecl, rank: int, indices: int) -> None:
+    """Refuses a load or a store of a tile, at an index of so many integers, that cannot be."""
+    name = array.name
+    if array.kind in (MemoryKind.LOCAL, MemoryKind.PUSH):
+        raise ProgramError(
+            f"{name!r} belongs to one thread, and a tile to the workgroup; "
+            "use a tensor or an fr.shared array"
+        )
+    if rank < 2:
+        fix = f"a rank, as in fr.In[{array.element}, 2], and pass a vector as v[None] or v[:, None]"
+        if array.kind is MemoryKind.SHARED:
+            fix = f"a shape, as in fr.shared({array.element}, (16, 16))"
+        raise ProgramError(f"{name!r} is flat, and a tile needs two axes; declare it with {fix}")
+    if indices != rank:
+        raise ProgramError(
+            f"{name!r} takes {rank} indices, not {indices}; give `at` an integer for each axis"
+        )
 
 
 class TileLowering:
@@ -89,8 +109,7 @@ class TileLowering:
                 self._store(statement)
                 return None
             case n.DeclareStages(count):
-                if not 1 <= count <= MAX_STAGES:
-                    raise ProgramError(f"the stages are {count}; give 1 to {MAX_STAGES}")
+                check_stages(count)
                 self.stages = count
                 return None
         return Typed(result, result.element)
@@ -161,19 +180,9 @@ class TileLowering:
     def _window(
         self, memory: Memory, indices: Sequence[Expr], shape: Shape, limit: Expr | None
     ) -> t.Window:
-        name, math = memory.decl.name, self._math
-        if memory.array is None or memory.array.space is d.Space.LOCAL:
-            raise ProgramError(
-                f"{name!r} belongs to one thread, and a tile to the workgroup; "
-                "use a tensor or an fr.shared array"
-            )
-        if memory.rank < 2:
-            raise ProgramError(
-                f"{name!r} is flat, and a tile needs two axes; declare it with a rank, as in "
-                f"fr.In[{memory.decl.element}, 2], and pass a vector as v[None] or v[:, None]"
-            )
-        if len(indices) != memory.rank:
-            raise ProgramError(f"{name!r} takes {memory.rank} indices, not {len(indices)}")
+        check_access(memory.decl, memory.rank, len(indices))
+        assert memory.array
+        math = self._math
         leading = [self._number(index, "a leading index") for index in indices[:-2]]
         top = self._position(self._expression(indices[-2]))
         if isinstance(top, d.Tile) and top.shape != (shape[0], 1):

@@ -1,4 +1,4 @@
-"""The rules for a tile's shape. None stands for the shape of a scalar."""
+"""The rules for a tile's shape, and for stages. None stands for the shape of a scalar."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -10,6 +10,8 @@ Shape: TypeAlias = tuple[int, int]
 UNIT = 16  # a side is 1, or a multiple of this
 MAX_SIDE = 256
 MAX_STAGES = 8
+# The fix in each error about a tile that stands where a number should.
+ONE_BY_ONE = "to use its elements one by one, put it in an fr.shared array with fr.tile_store"
 
 
 def checked_shape(sides: tuple[int, ...]) -> Shape:
@@ -35,6 +37,19 @@ def broadcast(shapes: Iterable[Shape | None]) -> Shape | None:
             "along each axis their sides must be equal, or 1"
         )
     return rows, columns
+
+
+def check_broadcast(shape: Shape | None, wanted: Shape) -> None:
+    if shape and any(side not in (1, full) for side, full in zip(shape, wanted, strict=True)):
+        raise ProgramError(
+            f"a tile of {shape} does not broadcast to {wanted}; each of its sides must be the "
+            "same, or 1"
+        )
+
+
+def check_stages(count: int) -> None:
+    if not 1 <= count <= MAX_STAGES:
+        raise ProgramError(f"the stages are {count}; give 1 to {MAX_STAGES}")
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
