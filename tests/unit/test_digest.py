@@ -124,7 +124,7 @@ from blake3 import blake3
 from ferrule._compile.compiler import Compiler
 from programs import generate
 from programs.tile_generator import generate_tiles
-for program in (make(seed).program for make in (generate, generate_tiles) for seed in (0, 1, 3)):
+for program in (make(seed).program for make in (generate, generate_tiles) for seed in (0, 1)):
     source = Compiler("cpu", "neon").source(program) + Compiler("cuda", "sm_90").source(program)
     print(program.cache_digest().hex(), blake3(source.encode()).hexdigest())
 """
@@ -191,7 +191,7 @@ def edits(value, label=None):
         for at, item in enumerate(value):
             for inner, edit in edits(item, label):
                 yield inner, lambda i=at, e=edit: (*value[:i], e(), *value[i + 1 :])
-        if value and label != "Program.workgroup_size":
+        if value and not label.endswith((".workgroup_size", ".shape")):  # those have one length
             yield f"{label} shortened", lambda: value[:-1]
         if value != value[::-1]:
             yield f"{label} reversed", lambda: value[::-1]

@@ -135,7 +135,7 @@ def test_a_mistake_is_refused_at_its_line(body, tmp_path):
 
 
 def test_a_workgroup_must_be_whole_simd_groups():
-    with pytest.raises(fr.ProgramError, match="(?s)multiple of 32 threads, not 48.*def odd"):
+    with pytest.raises(fr.ProgramError, match=r"(?s)multiple of 32 threads, not 48.*def odd"):
 
         @fr.kernel(workgroup_size=48)
         def odd(out: fr.Out[fr.f32, 2]):

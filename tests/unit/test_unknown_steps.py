@@ -10,7 +10,7 @@ from ferrule import ir
 from ferrule._compile.emit.cpu.control import Scope, print_body
 from ferrule._compile.emit.cpu.functions import Unit
 from ferrule._compile.emit.cpu.plan import Plan
-from ferrule._compile.emit.metal import _Metal
+from ferrule._compile.emit.metal.source import MetalPrinter
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
 from ferrule.ir._lower import lower
@@ -31,7 +31,7 @@ CONSUMERS = {
     "blocks": d.blocks_of,
     "cost": lambda step: cost((step,)),
     "uniformity": lambda step: analysed(replace(KERNEL, body=(step,))),
-    "gpu printer": lambda step: _Metal(KERNEL)._step(step),
+    "gpu printer": lambda step: MetalPrinter(KERNEL)._step(step),
     "cpu printer": print_for_the_cpu,
 }
 
