@@ -58,7 +58,8 @@ FR_INLINE void fr_amx_finish(const FrDot* dot, FrDotShape s, const FrAmxProducts
   FR_LOOP for (int r = first; r < fr_least(end, at.rows); ++r) {
     FR_UNROLL for (int c = 0; c < kFrAmxBlock; c += FR_V) {
       if (c >= kFrAmxSide && s.columns % kFrAmxBlock && !at.is_wide) break;
-      fr_finish(dot, s, at.top + r, at.left + c, FR_AT(f32, block->products[r] + c));
+      fr_finish(dot, s, (i64)(at.top + r) * s.columns + at.left + c,
+                FR_AT(f32, block->products[r] + c));
     }
   }
 }

@@ -52,8 +52,8 @@ FR_INLINE vf32 fr_add_products(vf32 sum, vf32 a, vf32 b, int type) {
 
 // One dot. Its operands' padding gives equal rows, equal columns and terms of 0, which it skips.
 typedef struct {
-  f32* out;          // i32 for i8 operands
-  const void* sums;  // a tile, which may be `out`, or null
+  f32* out;         // i32 for i8 operands
+  const f32* sums;  // a tile, which may be `out`, or null
   const void* a;
   const u32* b;
   int rows, columns;        // from each of these on, the product's rows or columns are alike
@@ -64,18 +64,18 @@ typedef struct {
 // What is constant in a dot.
 typedef struct {
   int rows, columns;
-  bool has_sums, sums_borrowed, a_borrowed;
+  bool has_sums, a_borrowed;
   FrPacking packing;
 } FrDotShape;
 
-// Writes `product + sums` to a vector of the result.
-FR_INLINE void fr_finish(const FrDot* dot, FrDotShape s, int row, int column, vf32 product) {
-  if (s.has_sums) {
-    const char* const sums = fr_tile_row(dot->sums, s.sums_borrowed, row, s.columns * sizeof(f32));
-    const vf32 sum = FR_AT(f32, (const f32*)sums + column);
-    product = s.packing.type == kFrI8 ? (vf32)((vu32)product + (vu32)sum) : product + sum;
-  }
-  FR_AT(f32, dot->out + (i64)row * s.columns + column) = product;
+FR_INLINE vf32 fr_add_sums(vf32 a, vf32 b, int type) {
+  return type == kFrI8 ? (vf32)((vu32)a + (vu32)b) : a + b;
+}
+
+// Writes `product + sums` to the vector of the result that starts at element `at`.
+FR_INLINE void fr_finish(const FrDot* dot, FrDotShape s, i64 at, vf32 product) {
+  if (s.has_sums) product = fr_add_sums(product, FR_AT(f32, dot->sums + at), s.packing.type);
+  FR_AT(f32, dot->out + at) = product;
 }
 
 // Finishes the rows from `first` on, all of which have this product. It is zero unless the padding
@@ -87,7 +87,7 @@ FR_INLINE void fr_finish_padding(const FrDot* dot, FrDotShape s, int first, cons
   if (dot->sums == dot->out && !fr_bits(any != 0)) return;
   FR_LOOP for (int r = first; r < s.rows; ++r) {
     FR_LOOP for (int c = 0; c < s.columns; c += FR_V)
-        fr_finish(dot, s, r, c, FR_AT(f32, product + c));
+        fr_finish(dot, s, r * s.columns + c, FR_AT(f32, product + c));
   }
 }
 
@@ -102,7 +102,7 @@ typedef struct {
 FR_OUTLINE void fr_plan_prefetches(FrPrefetcher* p, const FrLoaded* const loads[4], int turns) {
   int lines = 0;
   FrAhead* window = p->window = p->windows;
-  FR_LOOP for (int n = 0; n < 8 && loads[n / 2]; ++n) {
+  for (int n = 0; n < 8 && loads[n / 2]; ++n) {
     *window = loads[n / 2]->ahead[n % 2];
     if (!window->rows) continue;
     if (window->stride == window->bytes) window->bytes *= window->rows, window->rows = 1;
@@ -133,54 +133,51 @@ FR_INLINE void fr_prefetch_some(FrPrefetcher* p) {
 // Register tiles
 
 enum { kFrMaxTall = 8, kFrMaxVectors = 5, kFrShort = 4 };
+// A float sum starts again from zero after this many terms. One long chain of additions would lose
+// accuracy, most of all if the terms have one sign.
+enum { kFrRun = 32 };
 
-// Multiplies `tall` rows from `top` on by every panel. The last row's product also goes to `last`.
-// Each column's sums start from `start`, if the left operand is flipped.
-FR_INLINE void fr_multiply_rows(const FrDot* dot, FrDotShape s, int top, int tall, f32* last,
-                                const f32* start, FrPrefetcher* prefetcher) {
-  const FrPacking p = s.packing;
-  const int vectors = p.wide / FR_V, count = dot->rows - top;
-  const int alike = fr_columns_needed(p, s.columns, dot->columns);
-  const i64 words = fr_most(fr_round_up(dot->depth, 16), 16) / p.per_word;
+// Keeps a vector in a register, where gcc might load it again for each use.
+FR_INLINE vf32 fr_in_register(vf32 x) {
+#if FR_HINT && (FR_AVX512 || FR_AVX2)
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
+#define FR_EACH_SUM(r, v) \
+  FR_UNROLL for (int r = 0; r < tall; ++r) FR_UNROLL for (int v = 0; v < vectors; ++v)
+
+// Multiplies `tall` rows of `words` words by a panel. It is a function for each kind of register
+// tile, since inside larger loops gcc would not keep all the sums in registers.
+typedef void FrRegisterTile(vf32* products, const f32* const* rows, const vf32* panel, i64 words);
+
+FR_INLINE void fr_register_tile(vf32* products, const f32* const* rows, const vf32* panel,
+                                i64 words, int tall, int vectors, int type) {
   const f32* a[kFrMaxTall];
-  FR_UNROLL for (int r = 0; r < tall; ++r) {
-    const int row = fr_least(top + r, fr_least(dot->rows, s.rows - 1));
-    a[r] = (const f32*)fr_tile_row(dot->a, s.a_borrowed, row, p.words * sizeof(u32));
-  }
-  FR_LOOP for (int left = 0; left < s.columns;) {
-    fr_prefetch_some(prefetcher);
+  FR_UNROLL for (int r = 0; r < tall; ++r) a[r] = rows[r];
+  i64 k = 0;
+  FR_LOOP do {
+    const i64 end = type == kFrI8 ? words : fr_least(k + kFrRun, words);
     vf32 sums[kFrMaxTall][kFrMaxVectors];
-    FR_UNROLL for (int r = 0; r < tall; ++r) {
-      FR_UNROLL for (int v = 0; v < vectors; ++v) {
-        sums[r][v] = p.type == kFrI8 && kFrI8Flip ? FR_AT(f32, start + left + v * FR_V) : (vf32){0};
-      }
-    }
-    const vf32* b = (const vf32*)(dot->b + fr_panel_offset(p, left));
-    i64 k = 0;
+    FR_EACH_SUM(r, v) sums[r][v] = (vf32){0};
     FR_LOOP do {
-      FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, b += vectors) {
-        FR_UNROLL for (int r = 0; r < tall; ++r) {
-          const vf32 word = fr_splat_f32(a[r][k]);
-          FR_UNROLL for (int v = 0; v < vectors; ++v) {
-            sums[r][v] = fr_add_products(sums[r][v], word, b[v], p.type);
-          }
-        }
+      FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
+        vf32 b[kFrMaxVectors];
+        FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = fr_in_register(panel[v]);
+        FR_EACH_SUM(r, v)
+        sums[r][v] = fr_add_products(sums[r][v], fr_splat_f32(a[r][k]), b[v], type);
       }
     }
-    while (k < words);
-    FR_LOOP do {
-      FR_UNROLL for (int r = 0; r < tall; ++r) {
-        if (FR_UNLIKELY(r >= count)) break;
-        FR_UNROLL for (int v = 0; v < vectors; ++v) {
-          fr_finish(dot, s, top + r, left + v * FR_V, sums[r][v]);
-        }
-      }
-      FR_UNROLL for (int v = 0; v < vectors; ++v) FR_AT(f32, last + left + v * FR_V) =
-          sums[tall - 1][v];
-      left += p.wide;
+    while (k < end);
+    if (type == kFrI8 || k <= kFrRun) {
+      FR_EACH_SUM(r, v) products[r * vectors + v] = sums[r][v];
+    } else {
+      FR_EACH_SUM(r, v) products[r * vectors + v] += sums[r][v];
     }
-    while (FR_UNLIKELY(left >= alike && left < s.columns));
+    __asm__("" ::: "memory");  // the products belong in memory
   }
+  while (k < words);
 }
 
 // What the flip of the left operand adds to each column's sums, negated.
@@ -199,23 +196,51 @@ FR_INLINE void fr_undo_flip(f32* start, const FrDot* dot, FrDotShape s) {
 }
 
 // A register tile has `tall` rows, or kFrShort where that wastes fewer at the end.
-FR_INLINE void fr_dot_in_vectors(const FrDot* given, FrDotShape s, int tall) {
+FR_INLINE void fr_dot_in_vectors(const FrDot* given, FrDotShape s, int tall,
+                                 FrRegisterTile tall_tile, FrRegisterTile short_tile) {
   const FrDot dot = *given;
-  const int rows = fr_least(dot.rows + 1, s.rows);
-  const int panels = fr_columns_needed(s.packing, s.columns, dot.columns) / s.packing.wide;
-  f32 last[256] __attribute__((aligned(64))), start[256] __attribute__((aligned(64)));
-  if (s.packing.type == kFrI8 && kFrI8Flip) fr_undo_flip(start, &dot, s);
+  const FrPacking p = s.packing;
+  const int rows = fr_least(dot.rows + 1, s.rows), vectors = p.wide / FR_V;
+  const int needed = fr_columns_needed(p, s.columns, dot.columns);
+  const i64 words = fr_most(fr_round_up(dot.depth, 16), 16) / p.per_word;
+  const bool is_flipped = p.type == kFrI8 && kFrI8Flip;
+  vf32 products[kFrMaxTall * kFrMaxVectors], padding[256 / FR_V], start[256 / FR_V];
+  if (is_flipped) fr_undo_flip((f32*)start, &dot, s);
   FrPrefetcher prefetcher;
-  fr_plan_prefetches(&prefetcher, given->next, (rows + tall - 1) / tall * panels);
-  FR_LOOP for (int top = 0; top < rows;) {
+  fr_plan_prefetches(&prefetcher, given->next, (rows + tall - 1) / tall * (needed / p.wide));
+  FR_LOOP for (int top = 0, height; top < rows; top += height) {
     const int rest = rows - top;
-    if (tall == kFrShort || rest > 2 * kFrShort || (rest > kFrShort && rest <= tall)) {
-      fr_multiply_rows(&dot, s, top, tall, last, start, &prefetcher);
-      top += tall;
-    } else {
-      fr_multiply_rows(&dot, s, top, kFrShort, last, start, &prefetcher);
-      top += kFrShort;
+    height = rest > 2 * kFrShort || (rest > kFrShort && rest <= tall) ? tall : kFrShort;
+    const int count = fr_least(height, dot.rows - top);  // and the next row is padding
+    const f32* a[kFrMaxTall];
+    FR_LOOP for (int r = 0; r < height; ++r) {
+      a[r] = (const f32*)fr_tile_row(dot.a, s.a_borrowed, fr_least(top + r, rows - 1), 4 * p.words);
+    }
+    const u32* panel = dot.b;
+    FR_LOOP for (i64 left = 0; left < s.columns; left += p.wide) {
+      if (FR_LIKELY(left < needed)) {
+        fr_prefetch_some(&prefetcher);
+        (height == tall ? tall_tile : short_tile)(products, a, (const vf32*)panel, words);
+        panel += fr_panel_offset(p, p.wide);
+        FR_LOOP for (int n = 0; n < is_flipped * height * vectors; n += vectors) {
+          FR_UNROLL for (int v = 0; v < vectors; ++v) {
+            products[n + v] = fr_add_sums(products[n + v], start[left / FR_V + v], kFrI8);
+          }
+        }
+      }
+      const i64 at = (i64)top * s.columns + left;
+      const FrDot block = {dot.out + at, s.has_sums ? dot.sums + at : 0};
+      FR_UNROLL for (int r = 0; r < tall; ++r) {
+        if (FR_UNLIKELY(r == count)) break;
+        FR_UNROLL for (int v = 0; v < vectors; ++v) {
+          fr_finish(&block, s, r * s.columns + v * FR_V, products[r * vectors + v]);
+        }
+      }
+      if (FR_LIKELY(count == height)) continue;
+      FR_UNROLL for (int v = 0; v < vectors; ++v) {
+        padding[left / FR_V + v] = products[count * vectors + v];
+      }
     }
   }
-  fr_finish_padding(&dot, s, dot.rows, last);
+  fr_finish_padding(&dot, s, dot.rows, (const f32*)padding);
 }

@@ -145,7 +145,8 @@ FR_INLINE void fr_store_tile(const FrWindow* window, const void* tile, bool borr
   const FrSpan span = fr_span(&w, columns);
   const int count = span.end - span.first;
   const bool whole = count == columns && (columns == 1 || w.column_stride == size);
-  FR_LOOP for (int r = 0; r < rows && count; ++r) {
+  if (!count) return;
+  FR_LOOP for (int r = 0; r < rows; ++r) {
     const u64 number = fr_row_number(&w, r);
     if (number >= w.rows) continue;
     char* const to = fr_element(&w, number, w.left + span.first);

@@ -5,7 +5,7 @@ Apart from a map's, such a function only gives constants to one in kernels/cpu.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ferrule._compile.emit.cpu import names
 from ferrule._compile.emit.cpu.functions import Function, Unit
@@ -22,6 +22,7 @@ from ferrule.ir._tiles import steps as t
 
 _TYPES: dict[DType, str] = {f32: "kFrF32", f16: "kFrF16", bf16: "kFrBf16", i8: "kFrI8"}
 _FORMATS = {QuantDType.INT8: "kFrInt8", QuantDType.INT4: "kFrInt4", QuantDType.FP8_E8M0: "kFrFp8"}
+_SHORT = 4  # kFrShort
 _REDUCTIONS = {Op.ADD: "sum", Op.MAX: "max", Op.MIN: "min"}
 
 
@@ -82,15 +83,17 @@ class TileCalls:
 
     # Functions. Arguments are given by their parameters' declarations.
 
-    def _define(self, name: str, parameters: list[str], body: list[str]) -> str:
+    def _define(self, name: str, parameters: Collection[str], body: list[str]) -> str:
         functions = self._unit.tile_functions
         text = "\n".join([f"({', '.join(parameters)}) {{", *body, "}"])
         return functions.setdefault(text, f"fr_{name}_{len(functions)}")
 
+    def _wrapper(self, name: str, parameters: Collection[str], *constants: object) -> str:
+        passed = *(declaration.split()[-1] for declaration in parameters), *map(str, constants)
+        return self._define(name, parameters, [f"  fr_{name}({', '.join(passed)});"])
+
     def _call(self, name: str, args: Mapping[str, str], *constants: object) -> str:
-        passed = *(declaration.split()[-1] for declaration in args), *map(str, constants)
-        function = self._define(name, list(args), [f"  fr_{name}({', '.join(passed)});"])
-        return f"{function}({', '.join(args.values())})"
+        return f"{self._wrapper(name, args, *constants)}({', '.join(args.values())})"
 
     # Arguments
 
@@ -103,7 +106,7 @@ class TileCalls:
     def _source(self, tile: d.Tile) -> dict[str, str]:
         return {"const void* tile": self._address(tile)}
 
-    def _is_borrowed(self, tile: d.Tile | None) -> str:
+    def _is_borrowed(self, tile: d.Tile) -> str:
         return "true" if tile in self._tiles.borrowed else "false"
 
     def _layout(self, tile: d.Tile) -> tuple[object, ...]:
@@ -200,9 +203,17 @@ class TileCalls:
             f"{{{', '.join(map(self._loaded, tiles.prefetches.get(step, ()))) or 0}}}",
         )
         args = {"const FrDot* dot": f"&(FrDot){{{', '.join(fields)}}}"}
-        flags = str(bool(dot.sums)).lower(), self._is_borrowed(dot.sums), self._is_borrowed(step.a)
+        flags = str(bool(dot.sums)).lower(), self._is_borrowed(step.a)
         rows, columns = dot.result.shape
         shape = f"(FrDotShape){{{rows}, {columns}, {', '.join(flags)}, {_packing(packing)}}}"
         if packing.on_amx:
             return self._call("dot_in_amx", args, shape)
-        return self._call("dot_in_vectors", args, shape, tiles.machine.tile_height(packing.wide))
+        heights = tiles.machine.tile_height(packing.wide), _SHORT
+        functions = (self._register_tile(height, packing) for height in heights)
+        return self._call("dot_in_vectors", args, shape, heights[0], *functions)
+
+    def _register_tile(self, height: int, packing: Packing) -> str:
+        parameters = "vf32* products", "const f32* const* rows", "const vf32* panel", "i64 words"
+        kind = _TYPES[i8 if packing.element is i8 else f32]
+        vectors = packing.wide // self._plan.width
+        return self._wrapper("register_tile", parameters, height, vectors, kind)

@@ -94,6 +94,8 @@ class TilePlan:
             reads = isinstance(step, d.TileStep) and tile in step.read
             if reads and self._loops[step] is not self._loops[load]:
                 return False
+            if isinstance(step, Multiply) and step.dot.sums is tile:
+                return False
             if isinstance(step, d.Write | d.Atomic | t.Store):
                 target = step.window.array if isinstance(step, t.Store) else step.place.array
                 # Two parameters may be one tensor.
