@@ -29,7 +29,7 @@ CONSUMERS = {
     "inputs": d.inputs_of,
     "results": d.results_of,
     "blocks": d.blocks_of,
-    "cost": lambda step: cost((step,)),
+    "cost": lambda step: cost((step,), 1),
     "uniformity": lambda step: analysed(replace(KERNEL, body=(step,))),
     "gpu printer": lambda step: MetalPrinter(KERNEL)._step(step),
     "cpu printer": print_for_the_cpu,
