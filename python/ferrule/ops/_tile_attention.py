@@ -141,7 +141,7 @@ def attend(
             scores = scores if u32(age) < u32(window) else -math.inf
         if in_bits:
             raised = max(peak, tiles.row_max(scores) * factor)
-            weights, decay = fr.exp2(scores * factor - raised), fr.exp2(peak - raised)
+            weights, decay = fr.exp2(fr.fma(scores, factor, -raised)), fr.exp2(peak - raised)
         else:
             raised = max(peak, tiles.row_max(scores))
             weights, decay = fr.exp(scores - raised), fr.exp(peak - raised)
