@@ -129,13 +129,16 @@ INLINE void stage_block(void* batch, long height, long row, long k, long depth,
   out->start = W_OFFSET && nan_or_zero == 0 ? -W_OFFSET * (int)sum_lanes(total)[0] : 0;
 }
 
-// Loads 16 bytes at `offset` in each of LANES rows. Lane i of words[j] is word j of row i.
-INLINE void load_transposed(Words words[4], const char* const* rows, long offset) {
+// Loads 16 bytes from each of LANES rows, `pitch` apart. Lane i of words[j] is word j of row i.
+INLINE void load_transposed(Words words[4], const char* rows, long pitch) {
   typedef float Quad __attribute__((vector_size(16)));
   Floats v[4], dealt[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    // The order of the rows follows from `deal`, which on AVX2 stays within each half.
-#define QUAD(q) AT(Quad, rows[LANES == 16 ? 4 * i + q : 4 * q + i] + offset)
+  // The order of the rows follows from `deal`, which on AVX2 stays within each half.
+  const long between_vectors = LANES == 16 ? 4 * pitch : pitch,
+             between_quads = LANES == 16 ? pitch : 4 * pitch;
+  UNROLL for (int i = 0; i < 4; ++i, rows += between_vectors) {
+    __asm__("" : "+r"(rows));  // or a compiler keeps an offset for each row, and spills those
+#define QUAD(q) AT(Quad, rows + q * between_quads)
 #if LANES == 4
     v[i] = QUAD(0);
 #elif LANES == 8
@@ -196,21 +199,26 @@ INLINE void add_tile(Floats sums[][WIDE], int tall, const Rounded* x, const Word
   UNROLL for (int r = 0; r < tall; ++r) add_scaled(sums[r], tile[r], x + r, scales);
 }
 
-// Inlined in a loop, this would have its loads of weights hoisted, and then spilled.
+// Inlined in a loop, a tile would have its loads of weights hoisted, and then spilled.
 OUTLINE void add_tall_tile(Floats sums[][WIDE], const Rounded* x, const Words w[STEPS][WIDE],
                            const Floats scales[WIDE]) {
   add_tile(sums, TALL, x, w, scales);
 }
 
+OUTLINE void add_flat_tile(Floats sums[][WIDE], const Rounded* x, const Words w[STEPS][WIDE],
+                           const Floats scales[WIDE]) {
+  add_tile(sums, 1, x, w, scales);
+}
+
 // Stores a block of a strip in `steps`. Or, given the `only_row` of x, it stores nothing, and
 // multiplies the block by that row into steps[0]. It prefetches as many bytes from `next` on.
-INLINE void decode_block(Words steps[][WIDE], const char* const rows[STRIP], long block,
-                         const char* next, const Rounded* only_row) {
+INLINE void decode_block(Words steps[][WIDE], const char* block, long pitch, const char* next,
+                         const Rounded* only_row) {
   UNROLL for (int c = 0; c < WIDE; ++c) {
     if (only_row) steps[0][c] = (Words){0};
     UNROLL for (int word = 0; word < WORDS; word += 4) {
       Words packed[4];
-      load_transposed(packed, rows + c * LANES, block * BLOCK_BYTES + 4 * word);
+      load_transposed(packed, block + c * LANES * pitch + 4 * word, pitch);
       UNROLL for (int i = 0; i < LANES / 4; ++i, next += 64) prefetch(next);
       UNROLL for (int i = 0; i < 4 * PLANES; ++i) {
         const int plane = i % PLANES, step = plane * WORDS + word + i / PLANES;
@@ -225,66 +233,96 @@ INLINE void decode_block(Words steps[][WIDE], const char* const rows[STRIP], lon
   }
 }
 
-// Loads the scales of LANES blocks from `block` on, for the strip at `first`. Past a row's end they
-// are the next row's, since whole vectors load fastest.
-INLINE void load_strip_scales(Floats out[LANES][WIDE], const Matrix* w, long first, long block) {
-  const long blocks = w->depth / BLOCK;
+// Up to LANES consecutive blocks of a strip.
+typedef struct {
+  Floats scales[LANES][WIDE];
+  Words copies[STRIP][WORDS];
+  const char* weights;  // in the matrix, or in `copies`
+  long pitch, blocks;
+} Stretch;
+
+// Past a row's end the scales are the next row's, since whole vectors load fastest.
+INLINE void load_stretch_scales(Stretch* stretch, const Matrix* w, long first, long block) {
+  const long blocks = w->depth / BLOCK, end = w->columns * blocks, start = first * blocks + block;
+  const int is_inside = start + (STRIP - 1) * blocks + LANES <= end;
   for (int c = 0; c < WIDE; ++c) {
     Words square[LANES];
-    UNROLL for (int i = 0; i < LANES; ++i) {
-      const long at = least(first + c * LANES + i, w->columns - 1) * blocks + block;
-      square[i] = (Words)load_some(w->scales, at, F16, w->columns * blocks - at);
+    if (is_inside) {
+      UNROLL for (int i = 0; i < LANES; ++i) {
+        square[i] = (Words)load(w->scales, start + (c * LANES + i) * blocks, F16);
+      }
+    } else {
+      for (long i = 0, at = start + c * LANES * blocks; i < LANES; ++i, at += blocks) {
+        square[i] = (Words)load_some(w->scales, at, F16, end - at);
+      }
     }
     transpose(square);
-    UNROLL for (int i = 0; i < LANES; ++i) out[i][c] = (Floats)square[i] * (1.f / W_FACTOR);
+    UNROLL for (int i = 0; i < LANES; ++i) {
+      stretch->scales[i][c] = (Floats)square[i] * (1.f / W_FACTOR);
+    }
   }
 }
 
-// Multiplies block `block` of `rows` by the `live` rows of `x`.
-INLINE void add_block(Floats dots[][WIDE], long live, const Rounded* x,
-                      const char* const rows[STRIP], long block, const Floats scales[WIDE],
-                      const char* next) {
-  if (live == 1) {
-    Words sums[1][WIDE];
-    decode_block(sums, rows, block, next, x);
-    return add_scaled(dots[0], sums[0], x, scales);
+// Rows are used where they lie, with two exceptions. The last strip may lack some. And with some
+// pitches more rows fall in one set of L1 than it has ways, so each line would be fetched many
+// times.
+INLINE void locate_stretch(Stretch* stretch, const Matrix* w, long first, long block) {
+  const long pitch = w->depth / BLOCK * BLOCK_BYTES, rows = least(STRIP, w->columns - first);
+  const char* const source = (const char*)w->data + first * pitch + block * BLOCK_BYTES;
+  stretch->blocks = least(LANES, w->depth / BLOCK - block);
+  stretch->weights = source, stretch->pitch = pitch;
+  if (rows == STRIP && pitch % (16 * 4096 / STRIP)) return;
+  stretch->weights = (const char*)stretch->copies, stretch->pitch = sizeof *stretch->copies;
+  for (long i = 0; i < STRIP; ++i) {
+    const char* const row = source + least(i, rows - 1) * pitch;
+    if (stretch->blocks < LANES) {
+      __builtin_memcpy(stretch->copies[i], row, stretch->blocks * BLOCK_BYTES);
+    } else {
+      UNROLL for (int j = 0; j < WORDS; ++j) stretch->copies[i][j] =
+          AT(Words, row + j * sizeof(Words));
+    }
   }
-  Words steps[STEPS][WIDE];
-  decode_block(steps, rows, block, next, 0);
-  long r = 0;
-  for (; r + TALL <= live; r += TALL) add_tall_tile(dots + r, x + r, steps, scales);
-  for (; r < live; ++r) add_tile(dots + r, 1, x + r, steps, scales);
+}
+
+OUTLINE void add_to_one_row(Floats dots[WIDE], const Rounded* x, long height,
+                            const Stretch* stretch, const char* next) {
+  for (long b = 0; b < stretch->blocks; ++b, x += height, next += STRIP * BLOCK_BYTES) {
+    Words sums[1][WIDE];
+    decode_block(sums, stretch->weights + b * BLOCK_BYTES, stretch->pitch, next, x);
+    add_scaled(dots, sums[0], x, stretch->scales[b]);
+  }
+}
+
+OUTLINE void add_to_rows(Floats dots[][WIDE], const Rounded* x, long height, long live,
+                         const Stretch* stretch, const char* next) {
+  for (long b = 0; b < stretch->blocks; ++b, x += height, next += STRIP * BLOCK_BYTES) {
+    Words steps[STEPS][WIDE];
+    decode_block(steps, stretch->weights + b * BLOCK_BYTES, stretch->pitch, next, 0);
+    long r = 0;
+    for (; r + TALL <= live; r += TALL) add_tall_tile(dots + r, x + r, steps, stretch->scales[b]);
+    for (; r < live; ++r) add_flat_tile(dots + r, x + r, steps, stretch->scales[b]);
+  }
 }
 
 OUTLINE void dot_strip(Floats dots[][WIDE], const void* batch, long height, long live,
                        const Matrix* w, long first) {
-  const long blocks = w->depth / BLOCK, pitch = blocks * BLOCK_BYTES;
-  // With such a pitch, more rows fall in one set of L1 than it has ways, and each line would be
-  // fetched several times. So the rows are copied side by side, LANES blocks at a time.
-  const int collides = pitch % (16 * 4096 / STRIP) == 0;
-  Words copies[STRIP][WORDS];
-  const char *sources[STRIP], *rows[STRIP];
-  for (int i = 0; i < STRIP; ++i) {
-    sources[i] = (const char*)w->data + least(first + i, w->columns - 1) * pitch;
-    rows[i] = collides ? (const char*)copies[i] : sources[i];
-  }
-  // The next strip is prefetched in address order.
-  const char* const next = (const char*)w->data + (first + STRIP) * pitch;
-  const char* const next_scales = (const char*)w->scales + (first + STRIP) * blocks * SCALE_BYTES;
   __builtin_memset(dots, 0, live * sizeof *dots);
-  Floats scales[LANES][WIDE];
-  for (unsigned long block = 0; block < blocks; ++block) {
-    if (block % LANES == 0) {
-      load_strip_scales(scales, w, first, block);
-      for (int i = 0; collides && i < STRIP; ++i) {
-        UNROLL for (int j = 0; j < WORDS; ++j) {
-          copies[i][j] = AT(Words, sources[i] + block * BLOCK_BYTES + j * sizeof(Words));
-        }
-      }
+  const long blocks = w->depth / BLOCK;
+  for (long block = 0; block < blocks; block += LANES) {
+    Stretch stretch;
+    locate_stretch(&stretch, w, first, block);
+    load_stretch_scales(&stretch, w, first, block);
+    // The next strip is prefetched in address order, as many blocks of it as are multiplied here.
+    const long ahead = (first + STRIP) * blocks + block * STRIP;
+    UNROLL for (int line = 0; line < STRIP * LANES * SCALE_BYTES; line += 64) {
+      prefetch((const char*)w->scales + ahead * SCALE_BYTES + line);
     }
-    prefetch(next_scales + block * STRIP * SCALE_BYTES);
-    add_block(dots, live, (const Rounded*)batch + block * height, rows,
-              collides ? block % LANES : block, scales[block % LANES],
-              next + block * STRIP * BLOCK_BYTES);
+    const char* const next = (const char*)w->data + ahead * BLOCK_BYTES;
+    const Rounded* const x = (const Rounded*)batch + block * height;
+    if (live == 1) {
+      add_to_one_row(dots[0], x, height, &stretch, next);
+    } else {
+      add_to_rows(dots, x, height, live, &stretch, next);
+    }
   }
 }
