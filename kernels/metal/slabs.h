@@ -189,19 +189,17 @@ FR_INLINE void fr_multiply(thread FrTile<Sum, M, N>& sums, thread const FrTile<T
 
 #endif
 
-// As the right operand, this says that the scratch array holds all of that operand already.
-struct FrStaged {};
-
-// sums += a @ b, where `b` is a tile, a source or FrStaged, and a slab is Rows x Columns of `b`.
-template <class Operand, bool Transposed, int Rows, int Columns, class Sum, class T, int M, int N,
-          int K, class Right>
+// sums += a @ b, where `b` is a tile or a source, and a slab is Rows x Columns of `b`. If IsStaged,
+// the scratch array holds all of `b` already.
+template <class Operand, bool Transposed, int Rows, int Columns, bool IsStaged, class Sum, class T,
+          int M, int N, int K, class Right>
 FR_INLINE void fr_tile_dot(thread FrTile<Sum, M, N>& sums, thread const FrTile<T, M, K>& a,
                            thread const Right& b, threadgroup u64* scratch,
                            thread const FrPlace& place) {
+  threadgroup Operand* const at = reinterpret_cast<threadgroup Operand*>(scratch);
   FR_FOR_STEP(top, Transposed ? N : K, Rows) FR_FOR_STEP(left, Transposed ? K : N, Columns) {
-    const FrSlab<Operand, Rows, Columns> slab = {reinterpret_cast<threadgroup Operand*>(scratch),
-                                                 top, left};
-    if constexpr (!metal::is_same_v<Right, FrStaged>) {
+    const FrSlab<Operand, Rows, Columns> slab = {at, top, left};
+    if (!IsStaged) {
       fr_slab_barrier();
       fr_stage(slab, b, place);
       fr_slab_barrier();

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ferrule._dtypes import DType, bf16, f16, f32, i8, i32
+from ferrule._dtypes import bf16, f16, f32, i8, i32, u8
 from ferrule._lang import tile_intrinsics as fr
 from ferrule._lang.annotations import In, Out
-from ferrule._lang.kernel import op_kernel
+from ferrule._lang.kernel import Kernel, op_kernel
 from ferrule.errors import CompileError, DeviceLostError, DispatchError, KernelError
 
 Opener: TypeAlias = Callable[[], Any]  # of a `Device`, whose module imports this one
@@ -27,27 +27,36 @@ Opener: TypeAlias = Callable[[], Any]  # of a `Device`, whose module imports thi
 verdicts: dict[str, str] = {}
 _lock = threading.Lock()
 
-# Neither side is a multiple of 32, so that the SIMD groups have unequal shares of the rows, and a
+# The side is no multiple of 32, so that the SIMD groups have unequal shares of the rows, and a
 # product ends with half an instruction's columns.
 _SIDE, _DEPTH = 48, 32
 # The largest magnitudes in each operand. The left's need the type's whole mantissa, or for f32 more
-# of it than a relaxed product keeps. The sums need more than 16 bits, and stay below 2^24.
-_RANGES = {f32: (2**16, 7), f16: (2**11, 127), bf16: (2**8, 255), i8: (127, 127)}
+# of it than a relaxed product keeps. The sums need more bits than an f16 has, and stay below 2^24.
+_RANGES = {f32: (2**16, 7), f16: (2**11, 15), bf16: (2**8, 255), i8: (127, 127)}
 _SMALL = 7  # a mask that makes any sum an operand of any type
-_CHECKS = "a product", "a product with a transpose", "a product of a product", "a row reduction"
+_Two: TypeAlias = Literal[2]
+_Three: TypeAlias = Literal[3]
 
 
 @op_kernel(workgroup_size=(8, 4, 2))
-def _tile_trial(a: In[Any, Literal[2]], b: In[Any, Literal[2]], out: Out[i32, Literal[3]]) -> None:
+def _try_products(a: In[Any, _Two], b: In[Any, _Two], out: Out[i32, _Three]) -> None:
     left = fr.tile_load(a, (0, 0), (_SIDE, _DEPTH))
     product = fr.dot(left, fr.tile_load(b, (0, 0), (_DEPTH, _SIDE)))
     fr.tile_store(out, (0, 0, 0), product)
-    both = fr.dot(left, fr.tile_load(b, (0, 0), (_SIDE, _DEPTH)).T, product // 2)
+    both = fr.dot(left, fr.tile_load(b, (0, 0), (_SIDE, _DEPTH)).T, product)
     fr.tile_store(out, (1, 0, 0), both)
     small = a.dtype(i32(product) & _SMALL)
     fr.tile_store(out, (2, 0, 0), fr.dot(small.T, small))
     numbers = fr.tile_index((_SIDE, 1), 0) * _SIDE + fr.tile_index((1, _SIDE), 1)
     fr.tile_store(out, (3, 0, 0), numbers + fr.row_sum(i32(product)) - i32(fr.row_max(both)))
+
+
+@op_kernel(workgroup_size=128)
+def _try_quantized(codes: In[u8, _Two], scales: In[f16, _Two], out: Out[i32, _Two]) -> None:
+    backwards = _SIDE - 1 - fr.tile_index((_SIDE, 1), 0)
+    left = fr.tile_load_quantized(codes, scales, (backwards, 0), (_SIDE, _DEPTH), f16)
+    right = fr.tile_load_quantized(codes, scales, (0, 0), (_SIDE, _DEPTH), f16)
+    fr.tile_store(out, (0, 0), fr.dot(left, right.T))
 
 
 def first_that_works(methods: Sequence[str], open_device: Opener) -> str:
@@ -78,27 +87,44 @@ def _verdict(method: str, open_device: Opener) -> str:
     with open_device() as dev:
         dev._compiled.compiler.tile_method = method
         try:
-            return next(filter(None, (_fault(dev, dtype) for dtype in _RANGES)), "")
+            return next((f"{name} is wrong" for name, right in _checks(dev) if not right), "")
         except (CompileError, DispatchError, DeviceLostError, KernelError) as error:
             return str(error)
 
 
-def _fault(dev: Any, dtype: DType) -> str:
-    """What the device gets wrong with operands of one type, or ""."""
+def _checks(dev: Any) -> Iterator[tuple[str, bool]]:
+    """Runs the kernels in turn. Yields the name of each result, and whether it is exactly right."""
     random = np.random.default_rng(0)
-    most_a, most_b = _RANGES[dtype]
-    a = random.integers(-most_a, most_a, (_SIDE, _DEPTH), endpoint=True)
-    b = random.integers(-most_b, most_b, (_SIDE, _SIDE), endpoint=True)
-    product = a @ b[:_DEPTH]
-    both, small = a @ b[:, :_DEPTH].T + product // 2, product & _SMALL
-    reduced = product.sum(1, keepdims=True) - both.max(1, keepdims=True)
-    numbers = np.arange(_SIDE * _SIDE).reshape(_SIDE, _SIDE)
-    expected = product, both, small.T @ small, numbers + reduced
+    for dtype, (most_a, most_b) in _RANGES.items():
+        a = random.integers(-most_a, most_a, (_SIDE, _DEPTH), endpoint=True)
+        b = random.integers(-most_b, most_b, (_SIDE, _SIDE), endpoint=True)
+        product = a @ b[:_DEPTH]
+        both, small = a @ b[:, :_DEPTH].T + product, product & _SMALL
+        numbers = np.arange(_SIDE * _SIDE).reshape(_SIDE, _SIDE)
+        expected = {
+            "a product": product,
+            "a product with a transpose": both,
+            "a product of a product": small.T @ small,
+            "a row reduction": numbers + (product.sum(1) - both.max(1))[:, None],
+        }
+        inputs = dev.tensor(a, dtype), dev.tensor(b, dtype)
+        results = _run(dev, _try_products, inputs, (len(expected), _SIDE, _SIDE))
+        for (name, right), got in zip(expected.items(), results, strict=True):
+            yield f"{name} in {dtype}", np.array_equal(got, right)
 
-    out = dev.zeros((len(expected), _SIDE, _SIDE), i32)
-    with dev.command_buffer() as cb:
-        cb.dispatch_groups(_tile_trial, [dev.tensor(a, dtype), dev.tensor(b, dtype), out], 1)
-    for name, got, right in zip(_CHECKS, out.numpy(), expected, strict=True):
-        if not np.array_equal(got, right):
-            return f"{name} in {dtype} is wrong"
-    return ""
+    codes = random.integers(-8, 8, (_SIDE, _DEPTH))
+    scales = random.integers(1, 9, (_SIDE, 1))
+    inputs = (
+        dev.tensor(codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4, u8),
+        dev.tensor(scales, f16),
+    )
+    got, values = _run(dev, _try_quantized, inputs, (_SIDE, _SIDE)), codes * scales
+    yield "a product of gathered, quantized rows", np.array_equal(got, values[::-1] @ values.T)
+
+
+def _run(dev: Any, kernel: Kernel, inputs: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    out = dev.tensor(np.zeros(shape, np.int32))
+    cb = dev.command_buffer()
+    cb.dispatch_groups(kernel, [*inputs, out], 1)
+    cb.commit().wait()
+    return out.numpy()

@@ -3,11 +3,12 @@
 import contextlib
 import io
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 import ferrule as fr
+from ferrule._runtime import tile_trial
 from ferrule._selftest.check import Check, expect, expect_error, normal
 
 Two = Literal[2]
@@ -185,6 +186,31 @@ def print_and_assert(dev: fr.Device) -> None:
     expect(sorted(printed.getvalue().splitlines()) == lines, True)
 
 
+@fr.kernel(workgroup_size=128)
+def _centred_product(a: fr.In[Any, Two], b: fr.In[Any, Two], out: fr.Out[fr.f32, Two]) -> None:
+    top = fr.group_id() * 64
+    sums = fr.tile((64, 48), a.dtype(0) * 0)
+    for k in range(0, a.shape[1], 32):
+        rows, columns = fr.tile_load(a, (top, k), (64, 32)), fr.tile_load(b, (k, 0), (32, 48))
+        sums = fr.dot(rows, columns, sums)
+    fr.tile_store(out, (top, 0), sums - fr.row_max(sums))
+
+
+def tiles(dev: fr.Device) -> str:
+    a, b = ((30 * normal(*shape)).clip(-128, 127).round() for shape in ((70, 99), (99, 48)))
+    product, out = a @ b, dev.empty((70, 48), fr.f32)
+    for dtype in fr.f32, fr.f16, fr.bf16, fr.i8:
+        with dev.command_buffer() as cb:
+            cb.fill(out, math.nan)
+            cb.dispatch_groups(
+                _centred_product, [dev.tensor(a, dtype), dev.tensor(b, dtype), out], 2
+            )
+        expect(out, product - product.max(1, keepdims=True))
+    tried = tile_trial.verdicts.items() if dev._traits.needs_tile_trial else ()
+    refusals = "".join(f"\n      not {method}: {why[:400]}" for method, why in tried if why)
+    return dev._compiled.compiler.tile_method + refusals
+
+
 CHECKS: list[Check] = [
     exact_grids,
     integer_arithmetic,
@@ -192,6 +218,7 @@ CHECKS: list[Check] = [
     narrow_types,
     shared_memory_and_simd,
     atomics,
+    tiles,
     native_tensors,
     print_and_assert,
 ]

@@ -32,6 +32,7 @@ KERNEL = re.compile(
     r"((?:\[\[[^\]]*\]\]\s*)*)(?:\bkernel|\[\[kernel\]\])\s+void\s+(\w+)\s*\(([^{;]*)\)\s*\{"
 )
 THREADGROUP_VARIABLE = re.compile(r"(?<=[;{}])(\s*)threadgroup\s+([\w:<>, ]+) (\w+)(\[[^;,]*\])?;")
+TILE_STEP = re.compile(r"FR_INLINE (void fr_(tile_\w+|stage|multiply)\()")
 VECTOR = re.compile(r"\b(float|half|bfloat|u?char|u?short|u?int|ulong)([234])\s*\(")
 
 
@@ -73,8 +74,9 @@ def end_of_body(source: str, start: int) -> int:
 def to_cpp(source: str) -> str:
     """Rewrites MSL as C++, keeping line numbers so that diagnostics point at the source."""
     source = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), source)
-    # Unrolling changes no result, and makes a kernel with tiles several times slower to compile.
+    # Unrolling and inlining change no result, and make a kernel with tiles slow to compile.
     source = source.replace('_Pragma("clang loop unroll(full)")', "")
+    source = TILE_STEP.sub(r"static __attribute__((noinline)) \1", source)
     source = VECTOR.sub(r"sim::make_vector<\1, \2>(", source)
     source = re.sub(r"\breinterpret_cast\b", "sim::checked_cast", source)
     source = re.sub(r"\b(\d+\.\d*)h\b", r"\1f16", source)

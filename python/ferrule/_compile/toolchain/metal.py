@@ -24,13 +24,9 @@ class MetalToolchain(Toolchain):
         return expanded(kernel)
 
     def emit(self, kernel: KernelDescriptor) -> str:
-        if kernel.tiles:
-            from ferrule._compile.emit.metal.tiles import TilePrinter
+        from ferrule._compile.emit import metal
 
-            return TilePrinter(kernel).source()
-        from ferrule._compile.emit.metal.source import MetalPrinter
-
-        return MetalPrinter(kernel).source()
+        return metal.emit(kernel)
 
     def compile(self, source: str, entry: str, *, fast_math: bool) -> bytes:
         return source.encode()

@@ -1,8 +1,8 @@
 // matmul2d into a cooperative tensor, which is enough to test a kernel's tiling and its edge cases.
 //
-// Which thread holds which element is unspecified, and differs between GPUs. For a whole threadgroup
-// the layout here is scrambled, and some of a thread's elements are invalid. For one SIMD group it
-// is the layout that others have measured on an M5. All elements start poisoned.
+// Which thread holds which element is unspecified, and differs between GPUs. For a whole
+// threadgroup the layout here is scrambled, and some of a thread's elements are invalid. For one
+// SIMD group it is the layout that others have measured on an M5. All elements start poisoned.
 #pragma once
 
 #include <metal_tensor>
@@ -143,10 +143,10 @@ struct matmul2d<Shape, metal::execution_simdgroup> {
 
   template <class A, class B, class T>
   simdgroup_tensor<A, 16> get_left_input_cooperative_tensor() const {
-    static_assert(__is_same(A, B) && (__is_same(T, int) ? __is_same(A, char)
-                                                        : __is_same(T, float) &&
-                                                              sim::OneOf<A, half, bfloat>),
-                  "the stand-in has no matmul2d for these types in one SIMD group");
+    static_assert(
+        __is_same(A, B) && (__is_same(T, int) ? __is_same(A, char)
+                                              : __is_same(T, float) && sim::OneOf<A, half, bfloat>),
+        "the stand-in has no matmul2d for these types in one SIMD group");
     return {};
   }
 
@@ -174,7 +174,8 @@ struct matmul2d<Shape, metal::execution_simdgroup> {
       if (of(lane)->right != right.sim_data) __builtin_trap();
     }
     const int width = right.get_extent(Shape.transpose_right);
-    if (right.get_extent(!Shape.transpose_right) != 16 || right.get_stride(0) != 1) __builtin_trap();
+    if (right.get_extent(!Shape.transpose_right) != 16 || right.get_stride(0) != 1)
+      __builtin_trap();
 
     using Row = metal::vec<T, 32>;
     T terms[16][32] __attribute__((aligned(sizeof(Row)))) = {};

@@ -91,7 +91,8 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
                 self._call("reduce", [f"Fr{op.name.title()}"], tile_name(result), tile_name(source))
 
     def _call(self, name: str, options: list[object], *arguments: str) -> None:
-        template = f"<{', '.join(map(str, options))}>" if options else ""
+        texts = [str(x).lower() if isinstance(x, bool) else str(x) for x in options]
+        template = f"<{', '.join(texts)}>" if options else ""
         self.out.line(f"fr_tile_{name}{template}({', '.join(arguments)}, place);")
 
     def _window_type(self, window: t.Window) -> str:
@@ -135,23 +136,19 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
         self._staged = None
 
     def _dot(self, step: t.Dot) -> None:
-        result, left, slab = (
-            tile_name(step.result),
-            tile_name(step.a),
-            self._plan.slabs[step, step.b],
-        )
+        result, left = tile_name(step.result), tile_name(step.a)
         if step.sums is not step.result:
             self.out.line(f"{result} = {tile_name(step.sums) if step.sums else '{}'};")
+        slab = self._plan.slabs[step, step.b]
+        keeps_i8 = step.b.element is i8 and self._plan.uses_tensor_ops
+        operand = "i8" if keeps_i8 else _OPERANDS[step.b.element]
         with self.out.braces() if step.a_transposed else nullcontext():
             if step.a_transposed:
                 left = "transposed"
                 self.out.line(f"{_fragment_type(step.a, step.a.shape[::-1])} {left};")
                 self._transpose(left, step.a, self._plan.slabs[step, step.a])
-            keeps_i8 = step.b.element is i8 and self._plan.uses_tensor_ops
-            operand = "i8" if keeps_i8 else _OPERANDS[step.b.element]
-            options = [operand, str(step.b_transposed).lower(), slab.rows, slab.columns]
-            right = "FrStaged{}" if self._staged is step.b else tile_name(step.b)
-            self._call("dot", options, result, left, right, self._scratch())
+            options = [operand, step.b_transposed, slab.rows, slab.columns, self._staged is step.b]
+            self._call("dot", options, result, left, tile_name(step.b), self._scratch())
         self._staged = step.b if (slab.rows, slab.columns) == step.b.shape else None
 
 
