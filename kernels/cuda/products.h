@@ -30,16 +30,15 @@ struct FrBlock16 {
 
 template <bool KMajor, class T, int M, int N>
 FR_INLINE FrBlock16 fr_block(FrStaged<T, M, N> staged, u32 first, int step) {
-  const u32 row = fr_thread() % 16, byte = fr_thread() & 16;
   u32 a, b, c, d;
   if (KMajor) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "r"(fr_shared_address(staged.at(first + row, 32 * step + byte))));
+                 : "r"(fr_block_address(staged, first, 32 * step)));
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "r"(fr_shared_address(staged.at(16 * step + row, 2 * first + byte))));
+                 : "r"(fr_block_address(staged, 16 * step, 2 * first)));
   }
   return {{a, b, c, d}};
 }

@@ -17,11 +17,7 @@ enum FrHalf { kFrF16, kFrBf16 };
 
 constexpr int kFrWarps = FR_THREADS / 32;
 
-FR_INLINE u32 fr_thread() {
-  const u32 thread = FR_THREAD;
-  __builtin_assume(thread < FR_THREADS);
-  return thread;
-}
+FR_INLINE u32 fr_thread() { return FR_THREAD; }
 
 // The band of 16 rows that this warp has as its `n`th, in a tile of M rows.
 template <int M>
@@ -219,43 +215,87 @@ struct FrStaged {
 
 FR_INLINE u32 fr_shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
-// With `Transposed`, the staged tile is the fragment's transpose.
+// Finds a fragment's slots in a staged tile, which with `Transposed` is the fragment's transpose.
+// Only the swizzle depends on both the thread and the slot, and the rest is found once.
 template <bool Transposed, class Staged, class Fragment>
-FR_INLINE auto& fr_staged_slot(Staged staged, const Fragment&, int i, int j) {
-  const u32 row = fr_tile_row<Fragment::kM>(i), column = fr_tile_column<Fragment::kN>(j);
-  return Transposed ? staged.element(column, row) : staged.element(row, column);
+struct FrSlots {
+  using T = typename Staged::Element;
+  static constexpr bool kInPairs = !Transposed && Fragment::kN > 1;
+  Staged staged;
+  u32 row;
+
+  FR_METHOD FrSlots(Staged staged, int i) : staged(staged), row(fr_tile_row<Fragment::kM>(i)) {}
+  FR_METHOD T& operator[](int j) const {
+    if constexpr (Transposed) {
+      T* const first = &staged.element(fr_tile_column<Fragment::kN>(j % 2), row);
+      return first[j / 2 * 8 * Staged::kPitch / sizeof(T)];
+    } else {
+      constexpr int kPerPanel = (Staged::kPitch / sizeof(T) + 3) / 4;
+      T* const first = &staged.element(row, fr_tile_column<Fragment::kN>(j % kPerPanel));
+      return first[j / kPerPanel * Staged::kM * Staged::kPitch / sizeof(T)];
+    }
+  }
+};
+
+// The address that this lane gives to ldmatrix or stmatrix, for the 16 x 32 bytes from (row, byte).
+template <class Staged>
+FR_INLINE u32 fr_block_address(Staged staged, u32 row, u32 byte) {
+  return fr_shared_address(staged.at(row + fr_thread() % 16, byte + (fr_thread() & 16)));
 }
 
 template <bool Transposed, class Staged, class Fragment>
 FR_INLINE void fr_stage(Staged staged, const Fragment& x) {
+  using Slots = FrSlots<Transposed, Staged, Fragment>;
   using T = typename Staged::Element;
-  constexpr bool kInPairs = !Transposed && Fragment::kN > 1;
-  FR_EACH_SLOT(Fragment, 1 + kInPairs) {
-    if (!fr_owns<Fragment::kM, Fragment::kN>(i)) continue;
-    T& slot = fr_staged_slot<Transposed>(staged, x, i, j);
-    if constexpr (!kInPairs) {
-      slot = T(x.get(i, j));
-    } else if constexpr (Fragment::kPacked) {
-      reinterpret_cast<u32&>(slot) = x.pairs[i][j / 2];
-    } else {
-      reinterpret_cast<FrVector<T, 2>&>(slot) = {{T(x.get(i, j)), T(x.get(i, j + 1))}};
+  constexpr int kM = Fragment::kM;
+  if constexpr (__CUDA_ARCH__ >= 900 && Fragment::kPacked && kM > 1) {
+    FR_UNROLL for (int i = 0; i < Fragment::kRows; i += 2) {
+      if (!fr_owns<kM, 4>(i)) continue;
+      const u32 row = 16 * fr_band<kM>(i / 2);
+      FR_UNROLL for (int pair = 0; pair < Fragment::kColumns / 2; pair += 2) {
+        const u32 *upper = x.pairs[i] + pair, *lower = x.pairs[i + 1] + pair;
+        if constexpr (Transposed) {
+          asm volatile(
+              "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %3, %2, %4};" ::"r"(
+                  fr_block_address(staged, 8 * pair, 2 * row)),
+              "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]));
+        } else {
+          asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                           fr_block_address(staged, row, 16 * pair)),
+                       "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]));
+        }
+      }
     }
-  }
+  } else
+    FR_EACH_ROW(Fragment) {
+      if (!fr_owns<kM, Fragment::kN>(i)) continue;
+      const Slots slots(staged, i);
+      FR_UNROLL for (int j = 0; j < Fragment::kColumns; j += 1 + Slots::kInPairs) {
+        if constexpr (!Slots::kInPairs) {
+          slots[j] = T(x.get(i, j));
+        } else if constexpr (Fragment::kPacked) {
+          reinterpret_cast<u32&>(slots[j]) = x.pairs[i][j / 2];
+        } else {
+          reinterpret_cast<FrVector<T, 2>&>(slots[j]) = {{T(x.get(i, j)), T(x.get(i, j + 1))}};
+        }
+      }
+    }
 }
 
 template <bool Transposed, class Staged, class Fragment>
 FR_INLINE void fr_unstage(Fragment& result, Staged staged) {
-  using T = typename Staged::Element;
-  constexpr bool kInPairs = !Transposed && Fragment::kN > 1;
-  FR_EACH_SLOT(Fragment, 1 + kInPairs) {
-    const T& slot = fr_staged_slot<Transposed>(staged, result, i, j);
-    if constexpr (!kInPairs) {
-      result.set(i, j, slot);
-    } else if constexpr (Fragment::kPacked) {
-      result.pairs[i][j / 2] = reinterpret_cast<const u32&>(slot);
-    } else {
-      const auto pair = reinterpret_cast<const FrVector<T, 2>&>(slot);
-      result.set(i, j, pair.at[0]), result.set(i, j + 1, pair.at[1]);
+  using Slots = FrSlots<Transposed, Staged, Fragment>;
+  FR_EACH_ROW(Fragment) {
+    const Slots slots(staged, i);
+    FR_UNROLL for (int j = 0; j < Fragment::kColumns; j += 1 + Slots::kInPairs) {
+      if constexpr (!Slots::kInPairs) {
+        result.set(i, j, slots[j]);
+      } else if constexpr (Fragment::kPacked) {
+        result.pairs[i][j / 2] = reinterpret_cast<u32&>(slots[j]);
+      } else {
+        const auto pair = reinterpret_cast<FrVector<typename Staged::Element, 2>&>(slots[j]);
+        result.set(i, j, pair.at[0]), result.set(i, j + 1, pair.at[1]);
+      }
     }
   }
 }
@@ -301,8 +341,9 @@ FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
   }
 }
 
-// Starts to copy a window. What lies outside becomes zero.
-template <class Staged, class T>
+// Starts to copy a window. What lies outside becomes zero. A copy that is `Hot`, as in a loop, has
+// code of its own for a window that is wholly inside.
+template <bool Hot, class Staged, class T>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
   constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
   if constexpr (kUnit >= 4) {
@@ -333,7 +374,10 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
           from += i64(kDown) * window.row_stride;
         }
       };
-      return window.has_all(kM, kN) ? copy(true) : copy(false);
+      if constexpr (Hot) {
+        if (window.has_all(kM, kN)) return copy(true);
+      }
+      return copy(false);
     }
   }
   fr_copy_elements<kM * kN, FR_THREADS>(window, fr_thread(),
@@ -344,7 +388,7 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
 }
 
 // The same for a gather. The four lanes that hold a row's number copy that row.
-template <class Staged, class T, class Rows>
+template <bool, class Staged, class T, class Rows>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
   constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
   if constexpr (kUnit >= 4) {

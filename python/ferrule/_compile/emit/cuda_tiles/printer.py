@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ferrule._compile.emit.cuda import CudaPrinter, prelude
 from ferrule._compile.emit.cuda_tiles import steps as c
@@ -83,6 +84,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         steps = d.walk(kernel.body)
         self._has_wgmma = any(isinstance(s, c.Product) and s.is_wgmma for s in steps)
         self._in_flight = 0  # how many products of the loop being printed outlast an iteration
+        self._loops = 0  # how many pipelined loops are open
         self._is_ahead = False  # whether the steps being printed belong to a later iteration
 
     def _launch_bounds(self) -> str:
@@ -93,6 +95,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
 
     def _arrays(self) -> None:
         super()._arrays()
+        self.out.line("__builtin_assume(fr_thread() < FR_THREADS);")
         loops = (step for step in d.walk(self.kernel.body) if isinstance(step, c.Pipelined))
         rings = {tile for loop in loops for tile in loop.rings}
         self._declare(tile for tile in self.kernel.tiles if tile not in rings)
@@ -137,7 +140,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
                 self._call(self._decoder("fr_decode", format, result), result, codes, scales)
             case c.CopyIn(result, window):
                 rows = [window.top] if isinstance(window.top, d.Tile) else []
-                self._call("fr_copy_in", result, self._window(window), *rows)
+                self._call(f"fr_copy_in<{_flags(self._loops > 0)}>", result, self._window(window), *rows)
             case c.CopyOut(window, source):
                 self._call("fr_copy_out", source, self._window(window))
             case c.Move(result, source, transposes):
@@ -180,9 +183,8 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         return f"{tile_name(tile)}.get({row}, {column})"
 
     def _set_element(self, step: t.Map, tile: d.Tile, operand: d.Operand) -> None:
-        wide = _rounded(step).get(tile)
-        name = f"wide_{tile_name(tile)}" if wide else tile_name(tile)
-        self.out.line(f"{name}.set(i, j, {self.operand(wide or operand)});")
+        prefix = "" if operand.dtype is tile.dtype else "wide_"
+        self.out.line(f"{prefix}{tile_name(tile)}.set(i, j, {self.operand(operand)});")
 
     def _map(self, step: t.Map) -> None:
         """One instruction rounds and packs two elements, so that is done after the loop."""
@@ -193,7 +195,11 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
                 self.out.line(
                     "FrFragment<f32, {}, {}> wide_{};".format(*tile.shape, tile_name(tile))
                 )
-            super()._map(step)
+            others = (x for tile, x in step.writes if tile not in rounded)
+            used = {*others, *(x for compute in step.body for x in compute.operands)}
+            body = tuple(x for x in step.body if x.op not in _ROUNDINGS or x.result in used)
+            writes = tuple((tile, rounded.get(tile, x)) for tile, x in step.writes)
+            super()._map(replace(step, body=body, writes=writes))
             for tile in rounded:
                 self._call(f"fr_round<{_half(tile.element)}>", tile, f"wide_{tile_name(tile)}")
 
@@ -266,8 +272,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         out.line("#pragma unroll 1")
         with out.braces(f"for (u32 early = 0; early < {distance}; ++early)"):
             self._ahead(loop, f"early < {count}", "early", "early")
-        for tile in sums:
-            self._call("fr_pin", tile)
+        self._loops += 1
         out.line(f"{self._declaration(loop.counter)} = 0;")
         out.line(f"u32 {slot} = 0;")
         later = (
@@ -289,6 +294,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
                 self._ahead(loop, *later)
                 self._call(f"fr_await_products<{len(products)}>")
             out.line(f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
+        self._loops -= 1
         if overlaps:
             self._call("fr_await_products<0>")
         for tile in sums:
