@@ -86,7 +86,7 @@ def block(rng, length, depth=0):
     return textwrap.indent("\n".join(lines), "    ")
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_tile_variables_hold_what_arrays_would(seed, tmp_path):
     text = KERNEL.format(body=block(random.Random(seed), 7))
     kernel, names = python_source.load(tmp_path / "variables.py", text).k, {"fr": ON_NUMPY}
