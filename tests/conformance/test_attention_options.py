@@ -31,9 +31,10 @@ def check(dev, q, kv, bias, *position, **options):
 
 @pytest.mark.parametrize(
     ("rows", "heads", "dim", "capacity", "format"),
-    [(390, 2, 20, 400, "bf16"), (2, 6, 72, 700, "f16"), (7, 14, 256, 45, "f32")],
+    [(260, 2, 20, 270, "bf16"), (2, 6, 72, 700, "f16"), (7, 14, 256, 45, "f32")],
 )
-def test_fast_is_within_its_bound(dev, rows, heads, dim, capacity, format):
+def test_fast_is_within_its_bound(dev, monkeypatch, rows, heads, dim, capacity, format):
+    monkeypatch.setenv("FERRULE_TUNED", "0")
     position = capacity - rows - 3
     bias = causal_bias(position + np.arange(rows), capacity)
     q, kv = normal(dev, (rows, heads, dim), format), caches(dev, (2, capacity, dim), bias, format)
@@ -50,8 +51,8 @@ def test_fast_is_within_its_bound(dev, rows, heads, dim, capacity, format):
 
 @pytest.mark.parametrize("scale", [0.0, -0.5, 2.0**40])
 def test_fast_takes_any_scale(dev, scale):
-    q, kv = normal(dev, (390, 2, 20), "bf16")[:9], normal(dev, (2, 2, 40, 20), "bf16")
-    want = ref.attention(exact(q) * scale * np.sqrt(20), *exact(kv), 20)
+    q, kv = normal(dev, (2, 6, 72), "f16"), normal(dev, (2, 2, 700, 72), "f16")
+    want = ref.attention(exact(q) * scale * np.sqrt(72), *exact(kv), 20)
     assert_close(attend(dev, q, kv, 20, scale=scale, precision="fast"), want, tolerance=2**-7)
 
 

@@ -191,7 +191,7 @@ def test_attention(dev, dim, cache):
 @pytest.mark.parametrize(("dim", "format"), [(64, "f32"), (22, "f16"), (256, "bf16")])
 def test_attention_of_many_rows(dev, dim, format):
     dtype = ref.DENSE[format]
-    for rows, position in (2, 0), (16, 113), (41, 30):
+    for rows, position in (9, 0), (16, 113), (41, 30):
         q = normal(dev, (rows, 6, dim), format)
         keys, values = (normal(dev, (2, position + rows, dim), format, seed) for seed in (1, 2))
         got = run(
@@ -203,9 +203,9 @@ def test_attention_of_many_rows(dev, dim, format):
 @extended(("avx512", "skylake-avx512"))
 def test_prefill_compiles_for_avx512_on_any_x86(target, planned):
     dev = fr.Device("cpu")
-    cb, q, cache = dev.command_buffer(), dev.empty((8, 1, 64)), dev.empty((1, 8, 64), fr.f16)
+    cb, q, cache = dev.command_buffer(), dev.empty((8, 4, 64)), dev.empty((1, 8, 64), fr.f16)
     ops.attention(cb, q, cache, cache, dev.empty(q.shape))
-    ops.matmul(cb, q, cache[0], dev.empty((8, 1, 8)))
+    ops.matmul(cb, q, cache[0], dev.empty((8, 4, 8)))
     for dispatch in planned:
         lines = target.disassemble(dispatch.kernel).splitlines()
         assert any("vfmadd" in line and "zmm" in line for line in lines)

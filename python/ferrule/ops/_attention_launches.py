@@ -10,13 +10,13 @@ from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _portable_decode
 from ferrule.ops._attention_tilings import SHORT_CAPACITY, TILINGS, Tiling
-from ferrule.ops._choice import DECODE
+from ferrule.ops._choice import DECODE, TUNED_PREFILL
 from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
 from ferrule.ops._helpers import assert_in_bounds
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import can_be_viewed, packed, packed_output, viewed_or_packed
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import AttentionProblem
+from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend, merge
 
@@ -27,11 +27,16 @@ _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
 
 
 def launch_attention(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
-    is_plain = p.is_plain_decode() and not limit.limited
-    if is_plain and DECODE.tuned_on(plan):
+    is_plain = p.is_plain() and not limit.limited
+    is_decode = is_plain and limit.count == 1 and p.sharing <= MAX_DECODE_SHARING
+    if is_decode and DECODE.tuned_on(plan):
         _launch_tuned_decode(plan, p, limit)
-    elif is_plain and p.capacity <= SHORT_CAPACITY[plan.device.backend]:
+        _check_position(plan, p)
+    elif is_decode and p.capacity <= SHORT_CAPACITY[plan.device.backend]:
         _launch_short_decode(plan, p, limit)
+    elif is_plain and (tuned := _tuned_prefill(plan, p)):
+        plan.launch(tuned)
+        _check_position(plan, p)
     elif p.page_table is None:
         _launch_tiles(plan, p, limit, BLOCKS)
     elif p.sequences is None or limit.count == 1:
@@ -54,9 +59,10 @@ def _launch_tiles(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) 
         plan.launch(_attend(plan, split, limit, takes, tiling, together, by_head=False))
         plan.launch(_merge(p, partials, limit, takes))
         return
-    # With one head for a workgroup, the kernel takes any view, and gathers no rows. That pays once
-    # the rows alone fill the tiles.
+    # With one head for a workgroup, the kernel takes any view, and gathers no rows. On a GPU that
+    # pays once the rows alone fill the tiles. The CPU gains more from a narrower diagonal.
     is_long = takes == BLOCKS and count >= 4 * tiling.queries
+    is_long = is_long and not plan.device._traits.serial_workgroups
     by_head = is_long or not can_be_viewed(p.out, (batch, count * heads, dim))
     plan.launch(_attend(plan, p, limit, takes, tiling, 1 if by_head else together, by_head))
 
@@ -192,8 +198,22 @@ def _launch_tuned_decode(plan: Plan, p: AttentionProblem, limit: RowLimit) -> No
         parts = map(tuned.of_kv_head, range(kv_heads)) if p.has_sliced_caches() else [tuned]
         plan.launch(*(DECODE.choose(plan, part) for part in parts))
         plan.launch(_merge(p, partials, limit, BLOCKS))
-    if isinstance(p.position, Scalar) and p.position.is_param:  # which the kernel only clamps
-        plan.launch(ThreadDispatch(_attention_position, [p.cache_positions(), p.position], 1))
+
+
+def _tuned_prefill(plan: Plan, p: AttentionProblem) -> GroupDispatch | None:
+    """A tuned kernel multiplies in f32, so it is for problems whose tiles would do so too."""
+    planner = TUNED_PREFILL[plan.device.backend]
+    if not (planner and plan.allows_tuned and p.step and p.is_contiguous()):
+        return None
+    tiling = TILINGS[plan.device.backend](p, p.q.shape[1] * p.sharing)
+    return planner(p) if tiling.operand is f32 else None
+
+
+def _check_position(plan: Plan, p: AttentionProblem) -> None:
+    """A tuned kernel only clamps the position, so one more dispatch has to report a bad Param."""
+    if isinstance(p.position, Scalar) and p.position.is_param:
+        args = [p.cache_positions(), p.position]
+        plan.launch(ThreadDispatch(_attention_position, args, p.q.shape[1]))
 
 
 def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
@@ -222,4 +242,4 @@ def _pack_cache(
 
 @op_kernel()
 def _attention_position(cache: In[Any], position: i32) -> None:
-    assert_in_bounds(cache[position])
+    assert_in_bounds(cache[position + fr.global_id()])

@@ -56,3 +56,9 @@ DECODE = Planners(
     _portable_decode.decode,
     {"cpu": _cpu.decode, "cuda": None, "metal": None},
 )
+# Where these give no dispatch, attention runs on tiles.
+TUNED_PREFILL: Mapping[str, Callable[[AttentionProblem], GroupDispatch | None] | None] = {
+    "cpu": _cpu.prefill,
+    "cuda": None,
+    "metal": None,
+}

@@ -128,8 +128,9 @@ def decode(p: AttentionProblem) -> GroupDispatch | None:
 
 
 def prefill(p: AttentionProblem) -> GroupDispatch | None:
-    (_, rows, heads, _), (_, kv_heads, capacity, _) = p.q.shape, p.keys.shape
-    arrays, heads_per_kv_head = [p.q, p.keys, p.values, p.out], heads // kv_heads
+    rows, arrays = p.q.shape[1], [p.q, p.keys, p.values, p.out]
+    if rows * p.sharing <= _QUERIES // 2:  # most lanes would idle, and tiles are as fast
+        return None
     kernel = _BUILDER.build(
         "attend_rows_vectors",
         ("vector.h", "attend_rows.c"),
@@ -139,8 +140,8 @@ def prefill(p: AttentionProblem) -> GroupDispatch | None:
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )
-    args = [*arrays, p.position, p.scale, capacity, heads_per_kv_head, rows]
-    return GroupDispatch(kernel, args, (kv_heads, ceil_div(rows * heads_per_kv_head, _QUERIES)))
+    args = [*arrays, p.position, p.scale, p.capacity, p.sharing, rows]
+    return GroupDispatch(kernel, args, (p.keys.shape[1], ceil_div(rows * p.sharing, _QUERIES)))
 
 
 def _attention_defines(p: AttentionProblem) -> Defines:

@@ -116,13 +116,12 @@ class AttentionProblem(NamedTuple):
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in (self.q, self.keys, self.values, self.out))
 
-    def is_plain_decode(self) -> bool:
-        """Whether this is one row, which sees a dense cache up to a number or a Param."""
+    def is_plain(self) -> bool:
+        """Whether the rows are of one sequence, and see a dense cache up to a number or a Param."""
         options = self.window, self.positions, self.mask, self.page_table
-        is_one_row = self.q.shape[:2] == (1, 1) and self.sharing <= MAX_DECODE_SHARING
-        return is_one_row and all(option is None for option in options)
+        return len(self.q) == 1 and all(option is None for option in options)
 
-    # The rest is for a plain decode.
+    # The rest is for a plain problem.
 
     def has_sliced_caches(self) -> bool:
         """Whether the caches are like `cache[:, :n]`: strided, but contiguous in each head."""
