@@ -12,6 +12,12 @@ from ops_reference import SENTINEL, assert_close, exact, normal, result
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _no_tuned_kernels(monkeypatch):
+    """The CPU's tuned GEMV would take many of these products."""
+    monkeypatch.setenv("FERRULE_TUNED", "0")
+
+
 @pytest.fixture
 def retile(dev, monkeypatch):
     """Changes fields of the device's own tilings, to reach what only other sizes would."""

@@ -77,14 +77,16 @@ def _swapped(a: Any, b: Any, swaps: bool) -> Any:
 
 
 @func
-def _rows_of(data: Any, scales: Any, at: Any, shape: Any, dtype: DType, storage: str) -> Any:
+def _rows_of(
+    data: Any, scales: Any, at: Any, shape: Any, dtype: DType, storage: str, rows: Any = None
+) -> Any:
     """A tile of an operand. With the storage "columns", `data` is the operand's transpose."""
     if storage == "quantized":
-        return tiles.tile_load_quantized(data, scales, at, shape, dtype)
+        return tiles.tile_load_quantized(data, scales, at, shape, dtype, rows)
     if storage == "columns":
         outer, inner, row, k = at
         return dtype(tiles.tile_load(data, (outer, inner, k, row), (shape[1], shape[0]))).T
-    return dtype(tiles.tile_load(data, at, shape))
+    return dtype(tiles.tile_load(data, at, shape, rows=rows))
 
 
 @func
@@ -156,7 +158,8 @@ def matmul(
     sums, ups, totals, up_totals = zeros, zeros, zeros, zeros
     first = split * steps * step  # visibly a multiple of a quantized block
     for k in range(first, first + min(steps * step, depth - first), step):
-        xs = _rows_of(x, x, (outer, inner, row, k), (tile_rows, step), operand, storage[0])
+        at, sides = (outer, inner, row, k), (tile_rows, step)
+        xs = _rows_of(x, x, at, sides, operand, storage[0], live if limited else None)
         at, sides = (outer, inner, column, k), (tile_columns, step)
         ws = _rows_of(data, scales, at, sides, operand, storage[1])
         sums = _multiply_add(xs, ws, sums, weights_left)

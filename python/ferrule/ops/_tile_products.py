@@ -73,7 +73,7 @@ def _hand_written(plan: Plan, p: TileProblem) -> GroupDispatch | None:
     w, device = p.weights[0], plan.device
     if not (plan.allows_tuned and device._traits.serial_workgroups and p.x.size):
         return None
-    if device._compiled.compiler.tile_method != "scalar" or p.is_batched or p.limit.limited:
+    if device._tile_method != "scalar" or p.is_batched or p.limit.limited:
         return None
     if p.bias is not None or p.activation or p.scales:
         return None
@@ -95,7 +95,7 @@ def _product(plan: Plan, p: TileProblem) -> Product:
         normed=p.norm is not None,
         gated=len(p.weights) > 1,
         precision=p.precision,
-        method=device._compiled.compiler.tile_method,
+        method=device._tile_method,
         compute_units=device.limits.compute_units,
     )
 

@@ -4,7 +4,6 @@ Each function is pure, and any tiling that fits the device gives a right result.
 tiling is a kernel to compile, so the functions choose among a few.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -135,15 +134,16 @@ def metal(p: Product) -> Tiling:
     if p.method == SCALAR:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=True)
-    rows = _fitting(p.rows, (32, 64))
+    compensated = _is_compensated(p, operand)
+    rows, columns = _fitting(p.rows, (32, 64)), 32 if p.gated and compensated else 64
     return Tiling(
         rows,
-        64,
+        columns,
         32,
-        2 * rows,
+        2 * rows,  # a SIMD group for each 16 rows
         operand,
-        run=int(_is_compensated(p, operand)),
-        splits=_splits(p, p.tiles(rows, 64), 4 * p.compute_units, 512),
+        run=int(compensated),
+        splits=_splits(p, p.tiles(rows, columns), 4 * p.compute_units, 512),
         converts_x=p.rows > 64,
         alignment=16,
     )
@@ -153,10 +153,12 @@ def cpu(p: Product) -> Tiling:
     if p.method == SCALAR:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=p.method == "amx")
-    rows = _fitting(math.ceil(p.rows / ceil_div(p.rows, 192)), (48, 96, 192))
-    exact = p.precision == "exact" and operand is not i8
-    splits = _splits(p, p.tiles(rows, 128), p.compute_units, 2048)
-    return Tiling(rows, 128, RUN if exact else 128, 32, operand, int(exact), splits=splits)
+    rows, columns = _fitting(p.rows, (64, 256)), 128 if p.method == "amx" else 64
+    # The dot takes short runs of its own, so the total needs compensation less often.
+    run = 4 if p.precision == "exact" and operand is not i8 else 0
+    # The splits ignore the number of workers, so that the result's bits do too.
+    splits = _splits(p, p.tiles(rows, columns), 16, 2048)
+    return Tiling(rows, columns, 256 if operand is i8 else 128, 32, operand, run, splits=splits)
 
 
 TILINGS: dict[str, Callable[[Product], Tiling]] = {"cpu": cpu, "cuda": cuda, "metal": metal}
