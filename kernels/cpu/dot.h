@@ -4,7 +4,7 @@
 // VNNI takes `a` unsigned, so packing flips each sign bit of the left operand, which adds 128.
 #if (FR_AVX512 && __AVX512VNNI__) || (FR_AVX2 && __AVXVNNI__)
 enum { kFrI8PerWord = 4, kFrI8Flip = (i32)0x80808080 };
-FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) {
+FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
 #if FR_AVX512
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -14,7 +14,7 @@ FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) {
 }
 #elif FR_AVX512 || FR_AVX2 || (FR_V == 4 && __SSE2__)
 enum { kFrI8PerWord = 2, kFrI8Flip = 0 };
-FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) {
+FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
   // The addition is here too, or gcc would reorder the additions, and run out of registers.
 #if FR_AVX512
   __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=&v"(a) : "v"(a), "v"(b));
@@ -27,18 +27,18 @@ FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) {
 }
 #elif FR_NEON && __ARM_FEATURE_DOTPROD
 enum { kFrI8PerWord = 4, kFrI8Flip = 0 };
-FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) {
+FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 }
 #else
 enum { kFrI8PerWord = 1, kFrI8Flip = 0 };
-FR_INLINE vu32 fr_add_i8(vu32 sum, vu32 a, vu32 b) { return sum + a * b; }
+FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) { return (vf32)((vu32)sum + (vu32)a * (vu32)b); }
 #endif
 
 // Sums are kept as floats whatever their type, since a cast in a loop can cost gcc a register.
 FR_INLINE vf32 fr_add_products(vf32 sum, vf32 a, vf32 b, int type) {
-  if (type == kFrI8) return (vf32)fr_add_i8((vu32)sum, (vu32)a, (vu32)b);
+  if (type == kFrI8) return fr_add_i8(sum, a, b);
 #if FR_AVX512 || FR_AVX2 || FR_NEON
 #if __has_builtin(__builtin_elementwise_fma)
   return __builtin_elementwise_fma(a, b, sum);
@@ -185,13 +185,14 @@ FR_INLINE void fr_undo_flip(f32* start, const FrDot* dot, FrDotShape s) {
   const FrPacking p = s.packing;
   FR_LOOP for (int c = 0; c < fr_columns_needed(p, s.columns, dot->columns); c += FR_V) {
     const u32* const b = dot->b + fr_panel_offset(p, c);
-    vu32 sums[4] = {0};
+    vf32 sums[4] = {0};
     FR_LOOP for (int k = 0; k < p.words; k += 4) {
       FR_UNROLL for (int j = 0; j < 4; ++j) {
-        sums[j] = fr_add_i8(sums[j], fr_splat_u32(kFrI8Flip), FR_AT(u32, b + (k + j) * p.wide));
+        sums[j] =
+            fr_add_i8(sums[j], (vf32)fr_splat_u32(kFrI8Flip), FR_AT(f32, b + (k + j) * p.wide));
       }
     }
-    FR_AT(u32, start + c) = -(sums[0] + sums[1] + sums[2] + sums[3]);
+    FR_AT(u32, start + c) = -((vu32)sums[0] + (vu32)sums[1] + (vu32)sums[2] + (vu32)sums[3]);
   }
 }
 
