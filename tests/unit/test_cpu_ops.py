@@ -115,26 +115,9 @@ def test_int4_at_the_extremes(dev):
     np.testing.assert_array_equal(got, [[-np.inf, np.inf, np.inf], [np.nan] * 3])
 
 
-def test_gemm_i8_is_exact(dev):
-    rng = np.random.default_rng(0)
-    a, b = (rng.integers(-128, 128, (rows, 1091), np.int8) for rows in (13, 83))
-    a[0] = b[0] = -128
-    scales = 2.0 ** rng.integers(-3, 3, 13), 2.0 ** rng.integers(-3, 3, 83)
-    a_scale, b_scale = map(dev.tensor, scales)
-    options = {"a_scale": a_scale, "b_scale": b_scale, "transpose_b": True}
-    got = run(dev, ops.gemm_i8_dequant, dev.tensor(a), dev.tensor(b), shape=(13, 83), **options)
-    np.testing.assert_array_equal(got, a.astype(float) @ b.T * np.outer(*scales))
-
-
 def extended(*processors):
     targets = [(isa, family, march) for isa, march in processors for family in ("gcc", "clang")]
     return pytest.mark.parametrize("target", targets, indirect=True, ids="-".join)
-
-
-@extended(("neon", "armv8.2-a+dotprod"))
-def test_gemm_i8_with_arms_dot_product(dev, target, dispatches):
-    test_gemm_i8_is_exact(dev)
-    assert "sdot" in target.disassemble(dispatches[0].kernel)
 
 
 @extended(("neon", "armv8.2-a+dotprod"))
@@ -166,17 +149,10 @@ def test_x86s_dot_products_compile(target, planned):
     """These instructions are not emulated. The conformance suite runs any that the host has."""
     dev = fr.Device("cpu")
     cb, x, out = dev.command_buffer(), dev.empty((8, 64), fr.bf16), dev.empty((8, 8))
-    a, scale = dev.empty((8, 64), fr.i8), dev.empty(1)
-    ops.gemm_i8_dequant(cb, a, a, out, scale, scale, transpose_b=True)
     w = normal(dev, (8, 64), "int4")
     ops.gated_matmul(cb, dev.empty((1, 64)), w, w, out[:1], norm=x[0])
-    ops.matmul(cb, x, x, out)
-    expected = {
-        "avx512": ("vpdpbusd", "vpdpbusd", "vdpbf16ps"),
-        "avx2": ("vpdpbusd", "vpmaddubsw", "vfmadd"),
-    }
-    for dispatch, instruction in zip(planned, expected[target.isa], strict=True):
-        assert instruction in target.disassemble(dispatch.kernel)
+    instruction = {"avx512": "vpdpbusd", "avx2": "vpmaddubsw"}[target.isa]
+    assert instruction in target.disassemble(planned[0].kernel)
 
 
 @pytest.mark.parametrize(("dim", "cache"), [(64, "f32"), (22, "f16")])

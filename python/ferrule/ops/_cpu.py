@@ -1,13 +1,11 @@
 """Plans the dispatches of the CPU's tuned kernels. Each workgroup is one call of a C function."""
 
 from ferrule._dtypes import BLOCK, f32, i32
-from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import (
     MAX_DECODE_SHARING,
     AttentionProblem,
-    IntMatmulProblem,
     MatmulProblem,
     may_round_to_bytes,
 )
@@ -15,8 +13,6 @@ from ferrule.ops._tuned import (
     FORMAT_MACROS,
     Defines,
     KernelBuilder,
-    int_matmul_defines,
-    matmul_defines,
     matvec_defines,
 )
 
@@ -31,7 +27,6 @@ _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
 _BATCH_ROWS = 32  # the most rows of x whose sums matvec_batch.c has room for
 _BATCH_GROUP_ROWS = 256  # its workgroups convert nothing, so they are smaller and balance better
 _STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
-_MAX_ROWS, _COLUMNS = 258, 64  # the patch of the output that one workgroup of matmul.c computes
 _QUERIES = 48  # in one workgroup of attend_rows.c
 
 
@@ -104,14 +99,6 @@ def _columns_per_group(p: MatmulProblem, most: int, multiple: int) -> int:
     return ceil_div(columns, groups * multiple) * multiple
 
 
-def matmul(p: MatmulProblem) -> GroupDispatch | None:
-    return _tiled("matmul_vectors", p.matmul_arrays(), matmul_defines(p))
-
-
-def gemm_i8(p: IntMatmulProblem) -> GroupDispatch | None:
-    return _tiled("gemm_i8_vectors", list(p), int_matmul_defines(p))
-
-
 def decode(p: AttentionProblem) -> GroupDispatch | None:
     arrays = [p.q, p.keys, p.values, p.out]
     kernel = _BUILDER.build(
@@ -151,19 +138,3 @@ def _attention_defines(p: AttentionProblem) -> Defines:
         "OUT": p.out.dtype.name.upper(),
         "DIM": p.q.shape[3],
     }
-
-
-def _tiled(entry: str, arrays: list[Tensor], defines: Defines) -> GroupDispatch:
-    (rows, depth), columns = arrays[0].shape, arrays[-1].shape[1]
-    patches_down = ceil_div(rows, _MAX_ROWS)
-    kernel = _BUILDER.build(
-        entry,
-        ("vector.h", "weights.h", "matmul.c"),
-        arrays,
-        (i32, i32, i32, i32),
-        defines | {"MAX_ROWS": _MAX_ROWS, "COLUMNS": _COLUMNS},
-        workgroup_size=1,
-        cost=_MAX_ROWS * _COLUMNS * _MAX_LANES,
-    )
-    args = [*arrays, rows, columns, depth, ceil_div(rows, patches_down)]
-    return GroupDispatch(kernel, args, (ceil_div(columns, _COLUMNS), patches_down))

@@ -15,11 +15,11 @@ def may_round_to_bytes(w: Weights, precision: str) -> bool:
 
 
 class MatmulProblem(NamedTuple):
-    """`out = activation(x @ w.T + bias) + residual`, with x (M, K), w (N, K) and out (M, N).
+    """A matvec: `out = activation(x @ w.T + bias) + residual`, with x (M, K) and w (N, K).
 
     Planners and kernels call M `rows`, N `columns` and K `depth`. M and N are never 0, and K is 0
-    only for the portable matvec. Only a matvec is given `norm`, `up`, `bias` or `activation`, and
-    only the portable one strided weights. All other tensors are contiguous.
+    only for the portable matvec. Only that one is given strided weights, and all other tensors are
+    contiguous.
     """
 
     x: Tensor
@@ -42,7 +42,7 @@ class MatmulProblem(NamedTuple):
     def is_contiguous(self) -> bool:
         return all(t.is_contiguous for t in self.matvec_arrays())
 
-    # Every array parameter of a kernel must be bound. So in these lists x stands in for an absent
+    # Every array parameter of a kernel must be bound. So in this list x stands in for an absent
     # norm, bias or residual, and w for an absent `up`. The kernel does not read a stand-in.
 
     def matvec_arrays(self) -> list[Tensor]:
@@ -50,27 +50,6 @@ class MatmulProblem(NamedTuple):
         w, up = self.w, self.w if self.up is None else self.up
         optional = (self.x if t is None else t for t in (self.norm, self.bias, self.residual))
         return [self.x, w.data, w.scales, up.data, up.scales, *optional, self.out]
-
-    def matmul_arrays(self) -> list[Tensor]:
-        """The array arguments of every matmul kernel, portable or tuned."""
-        residual = self.x if self.residual is None else self.residual
-        return [self.x, self.w.data, self.w.scales, residual, self.out]
-
-
-class IntMatmulProblem(NamedTuple):
-    """`out = (a @ b.T) * a_scale[:, None] * b_scale`, with i8 a (M, K) and b (N, K).
-
-    A scale is f32, with an element for each row of its matrix or one element for all rows.
-    """
-
-    a: Tensor
-    b: Tensor
-    a_scale: Tensor
-    b_scale: Tensor
-    out: Tensor
-
-    def is_contiguous(self) -> bool:
-        return all(t.is_contiguous for t in self)
 
 
 class AttentionProblem(NamedTuple):

@@ -8,13 +8,12 @@ from typing import NamedTuple, TypeAlias
 from ferrule._dtypes import DType, f32, i8, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.strides import Layout, merged
-from ferrule.ops import _cpu, _tile_matmul
+from ferrule.ops import _tile_matmul
 from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
 from ferrule.ops._elementwise import cast_dispatch
 from ferrule.ops._operands import Scalar
-from ferrule.ops._packing import as_rows, launch_copy, packed, packed_output
+from ferrule.ops._packing import launch_copy, packed, packed_output
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._rows import launch_rms_norm
 from ferrule.ops._tile_matmul import Epilogue
@@ -58,29 +57,12 @@ def launch_tiles(plan: Plan, p: TileProblem) -> None:
     residual, packs_out = p.residual, not (p.is_batched or _is_matrix(p.out))
     if residual is not None and not (p.is_batched or _is_matrix(residual)):
         residual = packed(plan, residual, p.limit)
-    if dispatch := _hand_written(plan, p._replace(x=x, weights=weights)):
-        return plan.launch(dispatch)
     plan.launch(*p.limit.checks())
     with packed_output(plan, p.out, p.limit) if packs_out else nullcontext(p.out) as out:
         for part, rows_before in _parts(
             p._replace(x=x, weights=weights, residual=residual, out=out)
         ):
             _launch(plan, part, tiling, rows_before)
-
-
-def _hand_written(plan: Plan, p: TileProblem) -> GroupDispatch | None:
-    """The CPU's kernel in C, for as long as its tiles have only the scalar lowering."""
-    w, device = p.weights[0], plan.device
-    if not (plan.allows_tuned and device._traits.serial_workgroups and p.x.size):
-        return None
-    if device._tile_method != "scalar" or p.is_batched or p.limit.limited:
-        return None
-    if p.bias is not None or p.activation or p.scales:
-        return None
-    if not all(t is None or t.is_contiguous for t in (p.x, w.data, w.scales, p.residual, p.out)):
-        return None
-    residual = None if p.residual is None else as_rows(p.residual)
-    return _cpu.matmul(MatmulProblem(as_rows(p.x), w, as_rows(p.out), residual))
 
 
 def _product(plan: Plan, p: TileProblem) -> Product:
@@ -240,7 +222,7 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
             tile=(tiling.rows, tiling.columns, tiling.depth),
             operand=tiling.operand,
             storage=(x_storage, *storages),
-            run=tiling.run,
+            run=tiling.run if steps > tiling.run else 0,
             stages=tiling.stages,
             weights_left=tiling.weights_left,
             is_split=splits > 1,

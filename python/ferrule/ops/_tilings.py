@@ -153,11 +153,12 @@ def cpu(p: Product) -> Tiling:
     if p.method == SCALAR:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=p.method == "amx")
-    rows, columns = _fitting(p.rows, (64, 256)), 128 if p.method == "amx" else 64
+    rows = _fitting(ceil_div(p.rows, ceil_div(p.rows, 256)), (64, 160, 256))
+    columns = 128 if p.tiles(rows, 128) >= 3 * p.compute_units else 64
     # The dot takes short runs of its own, so the total needs compensation less often.
-    run = 4 if p.precision == "exact" and operand is not i8 else 0
+    run = 8 if p.precision == "exact" and operand is not i8 else 0
     # The splits ignore the number of workers, so that the result's bits do too.
-    splits = _splits(p, p.tiles(rows, columns), 16, 2048)
+    splits = _splits(p, p.tiles(rows, 64), 16, 2048)
     return Tiling(rows, columns, 256 if operand is i8 else 128, 32, operand, run, splits=splits)
 
 

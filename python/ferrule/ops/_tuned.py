@@ -14,7 +14,7 @@ from ferrule._dtypes import DType
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.native_kernel import NativeKernel, TunedKernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._problems import IntMatmulProblem, MatmulProblem
+from ferrule.ops._problems import MatmulProblem
 
 Defines: TypeAlias = dict[str, str | int]
 
@@ -72,11 +72,6 @@ def _kernel(
     return TunedKernel(entry, signature, **source, **options)
 
 
-def scale_step_defines(p: IntMatmulProblem) -> Defines:
-    """The stride of each scale: 1 if every row has its own element, and 0 if all rows share one."""
-    return {"A_STEP": p.a_scale.size > 1, "B_STEP": p.b_scale.size > 1}
-
-
 # The CPU's and CUDA's files share the macros below. They name an element format by a number, as in
 # `W == INT4`, and test `W >= INT8` for a quantized one, so the order of this list matters.
 FORMAT_MACROS = [
@@ -85,18 +80,13 @@ FORMAT_MACROS = [
 ]
 
 
-def matmul_defines(p: MatmulProblem) -> Defines:
+def matvec_defines(p: MatmulProblem) -> Defines:
     return {
         "X": p.x.dtype.name.upper(),
         "W": p.w.format.upper(),
         "RESIDUAL": (p.x if p.residual is None else p.residual).dtype.name.upper(),
         "OUT": p.out.dtype.name.upper(),
         "ADDS": p.residual is not None,
-    }
-
-
-def matvec_defines(p: MatmulProblem) -> Defines:
-    return matmul_defines(p) | {
         "NORM": (p.x if p.norm is None else p.norm).dtype.name.upper(),
         "BIAS": (p.x if p.bias is None else p.bias).dtype.name.upper(),
         "NORMED": p.norm is not None,
@@ -105,7 +95,3 @@ def matvec_defines(p: MatmulProblem) -> Defines:
         "GATED": p.up is not None,
         "LIMITED": p.rows is not None,
     }
-
-
-def int_matmul_defines(p: IntMatmulProblem) -> Defines:
-    return {"X": "INT8", "W": "INT8", "OUT": p.out.dtype.name.upper(), **scale_step_defines(p)}
