@@ -287,21 +287,23 @@ def test_loops_that_jump_are_unrolled_or_change_a_shape(dev):
         turned = fr.tile_load(x, (0, 0), (16, 32))
         for _ in range(3):  # expanded, since the shape changes
             turned = turned.T + 1
-        jumped, k = fr.tile((1, 16), 0), 0
+        jumped, k, rows = fr.tile((1, 16), 0.0), 0, fr.tile_index((16, 1), 0)
         while True:
             k += 1
             if k == 2:
                 continue
             if k > n:
                 break
-            jumped += fr.tile_index((1, 16), 1) * k
+            earlier, rows = rows, (rows + k) % 16
+            jumped += fr.tile_load(x, (earlier, 0), (16, 1)).T
         store_each(out, (unrolled, turned, jumped))
 
     x, unrolled = whole(19, 32), 0
     for j, step in enumerate(steps):
         t = (x * (np.arange(19) < 17 + j)[:, None])[step : step + 16, :16]
         unrolled += t @ t.T + t.sum(1, keepdims=True) * (j + 4)
-    check(dev, loops, [x, 4], [unrolled, x[:16].T + 3, np.arange(16)[None] * 8])
+    jumped = sum(np.roll(x[:16, :1], -shift).T for shift in (0, 1, 4))
+    check(dev, loops, [x, 4], [unrolled, x[:16].T + 3, jumped])
 
 
 def test_threads_and_tiles_share_an_array_with_no_barrier(dev):
@@ -339,6 +341,16 @@ def products(a: fr.In[Any, 3], b: fr.In[Any, 3], out: fr.Out[fr.f32, 3]):
     fr.tile_store(out, (n, 0, 0), sums)
 
 
+def assert_as_accurate_as_f32(got, a, b):
+    """Compares with `a @ b.T`, within the bound on the error of K sums in any order."""
+    with np.errstate(invalid="ignore"):
+        terms = a.astype(np.float64)[:, None] * b.astype(np.float64)
+        want, bound = terms.sum(-1), K * 2.0**-24 * abs(terms).sum(-1)
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    assert (abs(got[finite] - want[finite]) / bound[finite]).max() <= 1
+
+
 def operands(dtype):
     """Pairs of (M, K) and (N, K), by name."""
     rng, is_half = np.random.default_rng(0), dtype is fr.f16
@@ -368,14 +380,39 @@ def test_a_product_is_as_accurate_as_sums_in_f32(backend, dtype, subtests):
     a, b = map(np.stack, zip(*pairs.values(), strict=True))
     if dtype is fr.f32:
         a.view(np.uint32)[-1, 20, 20] = 0x7F80_0001  # a NaN that truncation would make infinite
-    with np.errstate(invalid="ignore"):
-        terms = a.astype(np.float64)[:, :, None] * b.astype(np.float64)[:, None]
-        wanted, bounds = terms.sum(-1), K * 2.0**-24 * abs(terms).sum(-1)  # for sums in any order
     for method in tile_methods(backend):
         with device_with(backend, method) as dev:
-            results = run(dev, products, a, b, np.zeros(wanted.shape, np.float32), groups=len(a))
-        for name, got, want, bound in zip(pairs, results, wanted, bounds, strict=True):
+            results = run(dev, products, a, b, np.zeros((len(a), M, N), np.float32), groups=len(a))
+        for name, *matrices in zip(pairs, results, a, b, strict=True):
             with subtests.test(f"{name} on {method}"):
-                finite = np.isfinite(want)
-                np.testing.assert_array_equal(got[~finite], want[~finite])
-                assert (abs(got[finite] - want[finite]) / bound[finite]).max() <= 1
+                assert_as_accurate_as_f32(*matrices)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "qdtype"), [*zip([fr.f16, fr.bf16, fr.u8], fr.QuantDType, strict=True)], ids=str
+)
+def test_a_widened_operand_loses_no_accuracy(dev, dtype, qdtype):
+    """A device may multiply fewer bits of an f32 that it knows to have fewer."""
+
+    @fr.kernel(workgroup_size=128)
+    def mixed(
+        x: fr.In[fr.f32, 2],
+        narrow: fr.In[Any, 2],
+        data: fr.In[Any, 2],
+        scales: fr.In[Any, 2],
+        out: fr.Out[fr.f32, 3],
+    ):
+        full = fr.tile_load(x, (0, 0), (M, K))
+        widened = fr.f32(fr.tile_load(narrow, (0, 0), (M, K)))
+        decoded = fr.tile_load_quantized(data, scales, (0, 0), (M, K))
+        store_each(out, (widened @ full.T, full @ decoded.T, widened @ decoded.T))
+
+    rng = np.random.default_rng(0)
+    # One term of each sum outweighs the rest, so that their errors do not average out.
+    x, values = rng.standard_normal((2, M, K)) * np.where(np.arange(K) == 5, 1, 2.0**-7)
+    x, narrow = x.astype(np.float32), rng.uniform(0, 255, (M, K)).astype(dtype)
+    q, out = dev.quantize(values, qdtype), np.zeros((3, M, M), np.float32)
+    results = run(dev, mixed, x, narrow, q.data, q.scales, out, groups=1)
+    pairs = (narrow, x), (x, q.dequantize()), (narrow, q.dequantize())
+    for got, pair in zip(results, pairs, strict=True):
+        assert_as_accurate_as_f32(got, *pair)

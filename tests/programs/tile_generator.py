@@ -13,23 +13,15 @@ from contextlib import contextmanager, suppress
 import ferrule as fr
 from ferrule import ir
 from ferrule.ir import Op
-from ferrule.ir._walk import nodes
-from programs.expressions import GROUP, apply
+from programs.expressions import apply
 from programs.tile_case import TileCase
 from programs.tile_interpreter import OrderMatters
-from programs.tile_memory import Counter, TileMemory, TooBig
-from programs.values import DTYPES, FLOATS, NUMBERS
+from programs.tile_memory import Counter, TooBig
+from programs.tile_operations import OPERAND_TYPES, TAME_TYPES, TileOperations, small, sum_type
+from programs.values import FLOATS
 
-# Even seeds take four or eight SIMD groups, and rows in multiples of 64, as CUDA's wgmma needs.
-_WARPGROUPS = [(128, 1, 1), (128, 1, 1), (256, 1, 1), (256, 1, 1), (32, 4, 1)]
-_OTHER_GROUPS = [
-    *((n, 1, 1) for n in (32, 32, 64, 64, 96, 128, 160, 512, 1024)),
-    *((8, 4, 1), (16, 2, 2), (24, 4, 1), (32, 3, 2)),
-]
-_OPERAND_TYPES = (fr.f32, fr.f16, fr.bf16, fr.i8)
-_TAME_TYPES = (fr.f32, fr.f32, fr.f16, fr.bf16, fr.i8, fr.i32)
-_WEIGHTS = {Op.POW: 300, Op.RANDOM: 30, Op.MOD: 30, Op.FLOOR_DIV: 30}
 _SHARED_BYTES = 6 << 10
+GEMMS = 10_000  # each seed from here gives one bare loop of products, which a GPU overlaps the most
 
 
 def generate_tiles(seed):
@@ -40,28 +32,12 @@ def generate_tiles(seed):
                 return case
 
 
-def _sum_type(dtype):
-    return fr.i32 if dtype is fr.i8 else fr.f32
-
-
-def _broadcasts(shape, to):
-    return all(side in (1, full) for side, full in zip(shape, to, strict=True))
-
-
-class _Generator(TileMemory):
+class _Generator(TileOperations):
     def __init__(self, seed, attempt):
-        super().__init__(seed, attempt)
-        self.seed, self.is_large = seed, seed % 3 == 2
-        self.group = self.pick(_OTHER_GROUPS if seed % 2 else _WARPGROUPS)
-        self.size = math.prod(self.group)
-        heights = [16, 32, 48, 64] if seed % 2 else [64]
-        self.sides = [16, 16, 32, 32, 48, 64]
-        if self.is_large:
-            heights = [128, 128, 256, *([80, 96] if seed % 2 else [192])]
-            self.sides += [64, 64, 128, 128, 256]
-        self.rows = self.pick([n for n in heights if n <= 2 * self.size + 64])
-        self.used, self.depth, self.shared_bytes = set(), 0, 0
-        self.leaves = []  # the tiles that a wild expression may read
+        super().__init__(
+            seed, attempt, warpgroups=seed % 2 == 0 or (seed >= GEMMS and seed % 8 != 7)
+        )
+        self.seed, self.depth, self.shared_bytes = seed, 0, 0
 
     def case(self):
         x, y, z = (ir.Id(ir.IdKind.LOCAL_ID, axis) for axis in range(3))
@@ -70,8 +46,11 @@ class _Generator(TileMemory):
         self.body += ir.Let("member", member), ir.Let("trace", ir.Cast(fr.u32, member))
         if self.chance(0.4):
             self.body.append(ir.DeclareStages(self.pick([1, 2, 3, 4, 8])))
-        self.pick([self._product_loop, self._product_loop, self._attention, self._product])()
-        while len(self.args) + len(self._unused(self.tiles)) < 17:
+        if self.seed >= GEMMS:
+            self._gemm()
+        else:
+            self.pick([self._product_loop, self._product_loop, self._attention, self._product])()
+        while self.seed < GEMMS and len(self.args) + len(self._unused(self.tiles)) < 17:
             self._statement()
         self._store_unused(self.tiles)
         array, at = self.output(
@@ -93,185 +72,7 @@ class _Generator(TileMemory):
             is_large=self.is_large,
         )
 
-    # Shapes and variables
-
-    def _slots(self, shape):
-        """How many of a tile's elements each thread of a GPU holds."""
-        return 2 * -(-shape[0] * 2 // self.size) * -(-shape[1] // 4)
-
-    def _side(self, rows, thin=0.0):
-        """A number of columns that leaves a tile of so many rows room in a GPU's registers."""
-        most = 128 if self.is_large and self.size <= 256 else 64 if self.size <= 512 else 16
-        sides = [n for n in self.sides if self._slots((rows, n)) <= most]
-        return 1 if self.chance(thin) else self.pick(sides or [16])
-
-    def _shape(self, thin=0.12):
-        if self.tiles and self.chance(0.4):
-            return self.pick(self.tiles).shape
-        rows = self.rows if self.chance(0.7) else self.pick(self.sides[:6])
-        return 1 if self.chance(thin) else rows, self._side(rows, thin)
-
-    def _use(self, tile):
-        self.used.add(tile.name)
-        return tile.var
-
-    def _unused(self, tiles):
-        return [tile for tile in tiles if tile.mutable or tile.name not in self.used]
-
-    def _store_unused(self, tiles):
-        for tile in self._unused(tiles):
-            self.store(tile)
-
-    def _existing(self, fits):
-        tiles = [tile for tile in self.tiles if fits(tile)]
-        return self.pick(tiles) if tiles else None
-
-    # Elementwise work
-
-    def _tame(self, dtype, shape, depth=2):
-        """An expression of small integers, of f32 or i32, which broadcasts to `shape`."""
-
-        def part():
-            return self._tame(dtype, shape, depth - 1)
-
-        roll = self.random.random()
-        if depth and roll < 0.6:
-            return apply(
-                self.pick([Op.ADD, Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN]), part(), part()
-            )
-        if depth and roll < 0.75:
-            return apply(
-                Op.SELECT, apply(self.pick([Op.LT, Op.GE]), part(), part()), part(), part()
-            )
-        if self.chance(0.15):
-            return ir.Cast(dtype, self.counters[-1].var if self.counters else self.integer(2))
-        tile = self._existing(lambda tile: _broadcasts(tile.shape, shape))
-        if not tile or self.chance(0.25):
-            sides = tuple(self.pick([side, side, 1]) for side in shape)
-            if self.chance(0.5):
-                tile = self.declare(ir.TileIndex, fr.i32, sides, "index", sides, self.pick([0, 1]))
-            else:
-                tile = self.load(self.pick(_TAME_TYPES), sides)
-        value = self._use(tile)
-        return ir.Cast(
-            dtype, value if tile.note.startswith("load") and tile.tame else _small(value)
-        )
-
-    def _computed(self, dtype, shape, **flags):
-        wide = fr.f32 if dtype in FLOATS else fr.i32
-        value = ir.TileFill(shape, ir.Cast(dtype, self._tame(wide, shape)))
-        return self.let(value, dtype, shape, f"map({dtype}{list(shape)})", **flags)
-
-    def _leaf(self, dtype, level):
-        if not self.leaves or self.chance(0.2):
-            return super()._leaf(dtype, level)
-        tile = self.pick(self.leaves)
-        value = ir.Cast(fr.i32, tile.var) if tile.tame and tile.dtype in FLOATS else tile.var
-        return ir.Cast(dtype, value)
-
-    def indices(self, array, level, width=1):
-        leaves, self.leaves = self.leaves, []
-        at = super().indices(array, level, width)
-        self.leaves = leaves
-        return at
-
-    def _wild(self):
-        """Any operators, on any types and values."""
-        shape, dtype = self._shape(), self.pick([*NUMBERS, *DTYPES])
-        self.load(self.pick(DTYPES), shape, tame=False)
-        if self.chance(0.5):
-            self.load(self.pick(DTYPES), self.pick([(shape[0], 1), (1, shape[1])]), tame=False)
-        self.leaves = [tile for tile in self.tiles if _broadcasts(tile.shape, shape)][-3:]
-        while True:
-            statement = ir.Let("", value := self.of(dtype, GROUP))
-            parts = list(nodes([statement]))
-            names = {node.name for node in parts if isinstance(node, ir.Var)}
-            ops = [node.op for node in parts if isinstance(node, ir.Apply)]
-            if names and self._slots(shape) * sum(_WEIGHTS.get(op, 2) for op in ops) < 3000:
-                break
-        self.used |= names
-        self.leaves = []
-        note = f"map({dtype}{list(shape)} {' '.join(op.name.lower() for op in ops)})"
-        return self.let(ir.TileFill(shape, value), dtype, shape, note, tame=False)
-
-    def _copy(self):
-        """A load whose elements go to a store as they are."""
-        if self.chance(0.5):
-            self.store(self.dequantize(self.pick(FLOATS), self._shape(), tame=False), loose=True)
-            self.tiles.pop()
-        else:
-            self.load(self.pick(DTYPES), self._shape(), tame=False)
-
-    def _transposed(self, tile):
-        fields = tile.dtype, tile.shape[::-1], f"{tile.note}.T", self._use(tile)
-        return self.declare(ir.TileTranspose, *fields, tame=tile.tame)
-
-    def _transpose(self):
-        tile = self._existing(lambda tile: self._slots(tile.shape[::-1]) <= 64)
-        if not tile or self.chance(0.4):
-            shape = self.pick([1, 16, 32, 48]), self.pick([1, 16, 32, 64])
-            tile = self.load(self.pick(DTYPES), shape, tame=False)
-        self._transposed(tile)
-
-    def _reduced(self, op, tile):
-        fields = tile.dtype, (tile.shape[0], 1), f"row_{op.name.lower()}({tile.note})"
-        return self.declare(ir.TileReduce, *fields, op, self._use(tile), tame=tile.tame)
-
-    def _reduce(self):
-        op, dtype = self.pick([Op.ADD, Op.MAX, Op.MIN]), self.pick([fr.f32, fr.f32, *NUMBERS])
-        tile = self._existing(lambda tile: tile.dtype is dtype and tile.tame)
-        if not tile or self.chance(0.4):
-            tile = self.load(dtype, self._shape(), tame=dtype is fr.f32 and op is Op.ADD)
-        result = self._reduced(op, tile)
-        if dtype is fr.f32 and not tile.tame:  # its zeros have either sign, so nothing may use it
-            self.store(self.tiles.pop(), loose=True)
-        elif self.chance(0.5):
-            value, note = apply(Op.SUB, tile.var, self._use(result)), f"x - {result.note}"
-            self.let(value, dtype, tile.shape, note, tame=tile.tame)
-
-    # Products
-
-    def _operand(self, dtype, shape, *, nested=False):
-        if not nested and self.chance(0.35):
-            return self._transposed(self._operand(dtype, shape[::-1], nested=True))
-        roll = self.random.random()
-        old = self._existing(lambda t: (t.dtype, t.shape, t.tame) == (dtype, shape, True))
-        if old and self.chance(0.4):
-            return old
-        if roll < 0.55 or self._slots(shape) > 128:
-            return self.load(dtype, shape)
-        if roll < 0.67 and dtype in FLOATS:
-            return self.dequantize(dtype, shape)
-        if roll < 0.8:
-            narrow = self.load(self.pick([fr.f16, fr.bf16, fr.i8, fr.u8, fr.f32]), shape)
-            return self.let(
-                ir.Cast(dtype, self._use(narrow)), dtype, shape, f"{dtype}({narrow.note})"
-            )
-        if roll < 0.88 and not nested:
-            inner = self._dot(self.pick(_OPERAND_TYPES), shape, 16)
-            value = self._use(inner)
-            value = ir.Cast(dtype, value if self.chance(0.5) else _small(value))
-            return self.let(value, dtype, shape, f"{dtype}(dot)")
-        return self._computed(dtype, shape)
-
-    def _dot(self, dtype, shape, depth, sums=None, a=None, b=None):
-        a = a or self._operand(dtype, (shape[0], depth))
-        b = b or self._operand(dtype, (depth, shape[1]))
-        note = f"dot({a.note[:90]}, {b.note[:90]}{', sums' * bool(sums)})"
-        operands = self._use(a), self._use(b), sums
-        result = self.declare(ir.TileDot, _sum_type(dtype), shape, note, *operands)
-        if self.chance(0.15):  # an operand that elementwise work reads too
-            tile = self.pick([a, b])
-            if self._slots(tile.shape) <= 64:
-                wide = _sum_type(dtype)
-                value = apply(Op.ADD, ir.Cast(wide, tile.var), ir.Const.of(1, wide))
-                self.let(value, wide, tile.shape, f"1 + the operand {tile.note}")
-        return result
-
-    def _product(self):
-        dtype, shape = self.pick(_OPERAND_TYPES), self._shape(thin=0.07)
-        sums = self._tame(_sum_type(dtype), shape, 1) if self.chance(0.5) else None
-        self._dot(dtype, shape, self._side(shape[0], thin=0.05), sums)
+    # Loops of products
 
     def _variable(self, dtype, shape, note):
         if self.chance(0.7):
@@ -284,8 +85,8 @@ class _Generator(TileMemory):
         object.__setattr__(variable, "note", note)
 
     def _product_loop(self):
-        dtype, shape = self.pick(_OPERAND_TYPES), (self.rows, self._side(self.rows))
-        depth, sums = self._side(self.rows), self._variable(_sum_type(dtype), shape, "sums")
+        dtype, shape = self.pick(OPERAND_TYPES), (self.rows, self._side(self.rows))
+        depth, sums = self._side(self.rows), self._variable(sum_type(dtype), shape, "sums")
         fixed = {}
         if self.chance(0.3):
             name, sides = self.pick([("a", (shape[0], depth)), ("b", (depth, shape[1]))])
@@ -306,10 +107,37 @@ class _Generator(TileMemory):
             for _ in range(self.pick([1, 1, 1, 2])):
                 accumulate()
 
+    def _gemm(self):
+        """One or two products that sum in place and share their left operand."""
+        dtype, self.fills = self.pick([fr.f16, fr.bf16, fr.i8] * 2 + [fr.f16, fr.f32]), 0.03
+        depth, count = self.pick([16, 32, 32, 64, 64, 128]), self.pick([1, 1, 2])
+        shape = self.rows, min(self._side(self.rows), 256 // count)
+
+        def operand(sides, computed):
+            if not self.chance(computed):
+                is_turned = self.chance(0.45)
+                tile = self.load(dtype, sides[::-1] if is_turned else sides)
+                return self._transposed(tile) if is_turned else tile
+            if dtype in FLOATS and self.chance(0.5):
+                return self.dequantize(dtype, sides)
+            other = self.load(self.pick([fr.f32, fr.i8]), sides)
+            return self.let(
+                ir.Cast(dtype, self._use(other)), dtype, sides, f"{dtype}({other.note})"
+            )
+
+        totals = [self._variable(sum_type(dtype), shape, "sums") for _ in range(count)]
+        with self._loop([1, 2, 3, 4, 5, 6, 9, 13]) as iterations:
+            a = operand((shape[0], depth), 0.35)
+            for sums in totals:
+                b = operand((depth, shape[1]), 0.1)
+                product = self._dot(dtype, shape, depth, sums.var, a, b)
+                self.body.append(ir.Assign(sums.name, self._use(product)))
+                self._describe(sums, f"{iterations} x {product.note}")
+
     def _attention(self):
         """Two products in a loop, with row reductions and a mask between them."""
-        dtype, rows = self.pick(_OPERAND_TYPES), self.rows
-        wide, (width, keys) = _sum_type(dtype), (min(self._side(rows), 128) for _ in range(2))
+        dtype, rows = self.pick(OPERAND_TYPES), self.rows
+        wide, (width, keys) = sum_type(dtype), (min(self._side(rows), 128) for _ in range(2))
         queries = self.load(dtype, (rows, width))
         peak = self._variable(wide, (rows, 1), "a running row_max of scores")
         sums = self._variable(wide, (rows, width), f"attention {dtype}{[rows, keys, width]}")
@@ -328,7 +156,7 @@ class _Generator(TileMemory):
                 self.body.append(ir.Assign(scores.name, masked))
             raised = apply(Op.MAX, peak.var, self._use(self._reduced(Op.MAX, scores)))
             self.body.append(ir.Assign(peak.name, raised))
-            weights = ir.Cast(dtype, _small(apply(Op.SUB, scores.var, peak.var)))
+            weights = ir.Cast(dtype, small(apply(Op.SUB, scores.var, peak.var)))
             weights = self.let(weights, dtype, scores.shape, "weights")
             odd = ir.Cast(wide, apply(Op.AND, ir.Cast(fr.i32, peak.var), ir.Const(fr.i32, 1)))
             decay = apply(Op.SUB, apply(Op.ADD, odd, odd), ir.Const.of(1, wide))
@@ -340,7 +168,7 @@ class _Generator(TileMemory):
     def _assign(self):
         variable = self._existing(lambda tile: tile.mutable)
         if not variable or self.chance(0.2):
-            variable = self._computed(self.pick(_TAME_TYPES), self._shape(), mutable=True)
+            variable = self._computed(self.pick(TAME_TYPES), self._shape(), mutable=True)
         dtype, shape, roll = variable.dtype, variable.shape, self.random.random()
         if roll < 0.3:  # the old value outlives the assignment
             self.let(variable.var, dtype, shape, f"a copy of {variable.note}")
@@ -355,18 +183,18 @@ class _Generator(TileMemory):
         self.body.append(ir.Assign(variable.name, value))
 
     def _swap(self):
-        dtype, shape = self.pick(_TAME_TYPES), self._shape()
+        dtype, shape = self.pick(TAME_TYPES), self._shape()
         first, second = (self._computed(dtype, shape, mutable=True) for _ in range(2))
         with self._loop([1, 2, 3]):
             old = self.let(first.var, dtype, shape, "swapped")
-            new = self.pick([second.var, ir.Cast(dtype, _small(second.var))])
+            new = self.pick([second.var, ir.Cast(dtype, small(second.var))])
             self.body += ir.Assign(first.name, new), ir.Assign(second.name, self._use(old))
 
     # Memory that tiles and single threads both use
 
     def _exchange(self):
         """Stores and loads of one array, with no barrier of the program's own between them."""
-        dtype = self.pick([*_TAME_TYPES, fr.i64, fr.u8])
+        dtype = self.pick([*TAME_TYPES, fr.i64, fr.u8])
         shape = self.pick([16, 32, 48, 1]), self.pick([16, 32, 1])
         nbytes, tile = math.prod(shape) * dtype.itemsize, self._computed(dtype, shape)
         if self.shared_bytes + nbytes <= _SHARED_BYTES and self.chance(0.6):
@@ -386,7 +214,7 @@ class _Generator(TileMemory):
         sides = self.pick([shape, shape[::-1], (16, 16)])
         fields = array.name, at, sides, ir.Const.of(2, dtype)
         back = self.declare(ir.TileLoad, dtype, sides, f"read back from {where}", *fields)
-        if dtype in _OPERAND_TYPES and self.chance(0.5):
+        if dtype in OPERAND_TYPES and self.chance(0.5):
             self._dot(dtype, (self.rows, sides[1]), sides[0], b=back)
 
     def _each_element(self, array, leading, shape):
@@ -396,7 +224,7 @@ class _Generator(TileMemory):
         old = ir.Cast(fr.i32, ir.Load(array.name, at))
         body = [
             _traced(old),
-            ir.Store(array.name, at, _small(apply(Op.ADD, old, ir.Cast(fr.i32, number)))),
+            ir.Store(array.name, at, small(apply(Op.ADD, old, ir.Cast(fr.i32, number)))),
         ]
         bounds = ir.Var("member"), self.number(math.prod(shape)), self.number(self.size)
         self.body.append(ir.For(name, *bounds, body))
@@ -491,12 +319,6 @@ class _Generator(TileMemory):
         if not self.depth:
             weights |= {self._product_loop: 3}
         self.random.choices(list(weights), list(weights.values()))[0]()
-
-
-def _small(value):
-    """An i32 from -3 to 4 that depends on the value."""
-    low_bits = apply(Op.AND, ir.Cast(fr.i32, value), ir.Const(fr.i32, 7))
-    return apply(Op.SUB, low_bits, ir.Const(fr.i32, 3))
 
 
 def _traced(value):

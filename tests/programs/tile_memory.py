@@ -59,6 +59,7 @@ class TileMemory(Expressions):
         super().__init__(chooser, rng, index, cooperative=True, faults=False)
         self.pick = chooser.choice
         self.neatness = (1, 0.5, 1, 0.1)[seed // 2 % 4]  # how often an access suits the fast paths
+        self.fills = 0.3  # how often a load has a fill other than 0
         self.may_fault = seed % 7 == 6
         self.groups = self.pick([1, 1, 2, 3])
         self.buffers, self.args, self.declarations, self.body = [], [], [], []
@@ -229,7 +230,7 @@ class TileMemory(Expressions):
         extents, neat, at, limit, words = self._source(shape)
         array = self.parameter(self.values(dtype, extents, tame=tame), dtype, neat=neat)
         fill = ir.Const(dtype, 0)
-        if self.chance(0.3):
+        if self.chance(self.fills):
             fill = self.integer(self.pick([1, 3])) if tame else self.constant(self.pick(DTYPES))
         note = f"load({array.name} {dtype}{list(shape)} {words})"
         fields = array.name, at, shape, fill, limit

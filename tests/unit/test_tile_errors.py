@@ -115,7 +115,7 @@ REFUSED = {
     "(t, t)[n]": "not a tile",
     "t.sum()": "has no attribute 'sum'",
     # Variables
-    "for j in range(n):\n    rows = rows * 0.5  # here": r"'rows' holds a tile of \(16, 1\) i32",
+    "for j in range(n):\n    rows = rows * 0.5  # here": r"holds .* i32.*fr.tile\(shape, 0.0\)",
     "if n:\n    t = None  # here": "cannot be None",
     MAYBE + "if n > 1:\n    t = m  # here": "cannot be None",
     MAYBE + "if n > 1:\n    m = t  # here": "cannot be None",

@@ -322,10 +322,13 @@ class Variables:
                 if dtype is None and shape:
                     dtype = self._type_for(mutable, v.widened(first.dtype), items)
         if dtype is None:
+            wider = (
+                "fr.tile(shape, 0.0), or a cast" if shape else "fr.f32(n), fr.i64(n), or a vector"
+            )
             raise ProgramError(
                 f"{name!r} holds {v.describe(variable)} and cannot take {v.describe(value)} in a "
                 "branch or loop; cast the value, or give its first assignment the wider type "
-                "(fr.f32(n), fr.i64(n), or a vector)"
+                f"({wider})"
             )
         optional = bool(first.present) or v.may_be_none(value)
         unchanged = dtype is first.dtype and optional == bool(first.present)
