@@ -32,6 +32,11 @@ def test_the_bias_then_the_activation_then_the_residual(dev, weights, activation
     want = ref.activate(exact(x) @ exact(w).T + exact(bias), activation) + exact(added)
     assert_close(got, want, tolerance=1e-6)
 
+    bias = dev.tensor(np.resize([-6e4, -20, -3, 0, 20, 6e4, np.nan], 203), fr.f16)
+    x, added = dev.zeros(x.shape), dev.zeros(added.shape)
+    got = product(dev, x, w, bias=bias, activation=activation, residual=added)
+    np.testing.assert_allclose(got[0], ref.activate(exact(bias), activation), rtol=1e-6, atol=1e-6)
+
 
 def test_rows_past_the_limit_are_not_written(dev, weights):
     x, w, out, cb = (

@@ -87,8 +87,22 @@ def test_a_fused_norm_and_gating(dev):
     assert_close(got, ref.activate(normed @ exact(gate).T, "silu") * (normed @ exact(up).T))
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_fast_products(dev, format):
+@pytest.mark.parametrize(
+    ("target", "format", "instruction"),
+    [
+        (("avx512", "gcc"), "int8", "vpmaddwd"),
+        (("avx512", "gcc"), "int4", "vpmaddubsw"),
+        (("avx2", "gcc"), "int8", "vpmaddwd"),
+        (("avx2", "clang"), "int4", "vpmaddubsw"),
+        (("sse2", "gcc"), "int4", "pmaddwd"),
+        (("neon", "clang"), "int8", "smull"),
+        (("neon", "gcc", "armv8.2-a+dotprod"), "int8", "sdot"),
+        (("neon", "clang", "armv8.2-a+dotprod"), "int4", "sdot"),
+    ],
+    indirect=["target"],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_fast_products(dev, target, dispatches, format, instruction):
     """Whole numbers up to 127 are not rounded, so any wrong code, scale or lane shows."""
     random, qdtype = np.random.default_rng(0), ref.QUANTIZED[format]
     for rows, depth in (1, 32), (7, 608), (1, 8192):
@@ -101,6 +115,7 @@ def test_fast_products(dev, format):
         w = fr.QuantTensor(qdtype, dev.tensor(data).view(w.data.dtype), w.scales)
         got = run(dev, ops.matmul, dev.tensor(x, fr.f32), w, precision="fast", shape=(rows, 43))
         assert_close(got, x @ exact(w).T)
+    assert instruction in target.disassemble(dispatches[1].kernel)
 
 
 def test_int4_at_the_extremes(dev):
@@ -118,13 +133,6 @@ def test_int4_at_the_extremes(dev):
 def extended(*processors):
     targets = [(isa, family, march) for isa, march in processors for family in ("gcc", "clang")]
     return pytest.mark.parametrize("target", targets, indirect=True, ids="-".join)
-
-
-@extended(("neon", "armv8.2-a+dotprod"))
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_fast_products_with_arms_dot_product(dev, target, dispatches, format):
-    test_fast_products(dev, format)
-    assert "sdot" in target.disassemble(dispatches[1].kernel)
 
 
 @pytest.mark.parametrize(

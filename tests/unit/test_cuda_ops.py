@@ -68,6 +68,7 @@ def record_the_rest(dev, cb):
         op(cb, x, x[0] if op is ops.rms_norm else x, out)
     ops.cast(cb, x, dev.empty(x.shape, fr.bf16))
     ops.layer_norm(cb, x, x[0], x[1], out, rows=fr.Param("rows"))
+    ops.matmul(cb, x[0], x, out[0, :2], bias=x[1, :2], activation="gelu", rows=1)
     ops.sample(cb, x, ids, seed=1, top_k=5, top_p=0.9)
     ops.softmax(cb, x, out)
     ops.argmax(cb, x, ids)

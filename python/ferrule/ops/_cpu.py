@@ -31,9 +31,9 @@ _QUERIES = 48  # in one workgroup of attend_rows.c
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
-    (rows, depth), columns = p.x.shape, p.w.shape[0]
-    if rows > 1 or depth > _MAX_DEPTH:
+    if not _is_one_short_row(p):
         return None
+    columns, depth = p.w.shape
     arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_ROWS, _MAX_LANES)
     kernel = _BUILDER.build(
         "matvec_vectors",
@@ -52,7 +52,7 @@ def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
     """Two dispatches, of which the first converts x. There are none if `matvec` is better."""
     (rows, depth), columns = p.x.shape, p.w.shape[0]
     rounds = may_round_to_bytes(p.w, p.precision)
-    if rows == 1 and depth <= _MAX_DEPTH and not rounds:
+    if _is_one_short_row(p) and not rounds:
         return []
     batches = ceil_div(rows, _BATCH_ROWS)
     height = ceil_div(rows, batches)
@@ -90,6 +90,11 @@ def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
         GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
         GroupDispatch(multiply, args, (ceil_div(columns, share), batches)),
     ]
+
+
+def _is_one_short_row(p: MatmulProblem) -> bool:
+    rows, depth = p.x.shape
+    return rows == 1 and depth <= _MAX_DEPTH
 
 
 def _columns_per_group(p: MatmulProblem, most: int, multiple: int) -> int:
