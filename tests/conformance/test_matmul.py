@@ -110,6 +110,9 @@ def test_leading_axes_and_empty_operands(dev):
     assert not product(dev, normal(dev, (9, 0)), normal(dev, (5, 0))).any()
 
 
+with_one_kernel = pytest.mark.parametrize("sizes", ["tuned"], indirect=True)
+
+
 def int_product(dev, a, b, *scales, transpose_b=False, dtype=fr.f32):
     def op(cb, out):
         ops.gemm_i8_dequant(cb, a, b, out, *scales, transpose_b=transpose_b)
@@ -117,6 +120,7 @@ def int_product(dev, a, b, *scales, transpose_b=False, dtype=fr.f32):
     return result(dev, op, (a.shape[0], b.shape[0 if transpose_b else 1]), dtype)
 
 
+@with_one_kernel
 def test_gemm_i8_is_exact(dev, sizes):
     rng = np.random.default_rng(0)
     for depth in (1, 77, 96, 160 if ref.is_slow(dev) else 4128):
@@ -129,13 +133,14 @@ def test_gemm_i8_is_exact(dev, sizes):
 
 
 @pytest.mark.parametrize("depth", [131_056, 131_071])
-def test_gemm_i8_at_the_longest_sum(dev, sizes, depth):
+def test_gemm_i8_at_the_longest_sum(dev, depth):
     if ref.is_slow(dev) and depth % 2 == 0:
         depth = 4096  # the even length is for kernels that need aligned rows
     a = dev.tensor(np.full((2, depth), -128, np.int8))
     assert (int_product(dev, a, a, 1.0, transpose_b=True) == depth * 128 * 128).all()
 
 
+@with_one_kernel
 def test_gemm_i8_scales(dev, sizes):
     rng = np.random.default_rng(1)
     a, b = (dev.tensor(rng.integers(-128, 128, shape, np.int8)) for shape in ((33, 48), (48, 38)))

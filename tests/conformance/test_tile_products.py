@@ -118,6 +118,17 @@ def test_a_row_limit_counts_through_a_batch_of_quantized_weights(dev):
         assert (got[rows:] == SENTINEL).all()
 
 
+def test_a_broadcast_may_repeat_the_weights_past_the_limit_on_elements(dev):
+    x, w, out = (
+        dev.empty((2048, 1, 1, 1024)),
+        dev.empty((2, 1024, 1024)),
+        dev.empty((2048, 2, 1, 1024)),
+    )
+    cb = dev.command_buffer()
+    ops.matmul(cb, x, w, out)
+    assert len(cb.capture()) == 1
+
+
 def test_leading_axes_that_do_not_broadcast_are_refused(dev):
     with pytest.raises(fr.BindError, match=r"\(2, 4, 8\) and w \(3, 5, 8\).*equal or 1"):
         ops.matmul(

@@ -49,6 +49,7 @@ def products(dev):
         for rows in 2, 35:
             product(dev, rows, 96, format)
     product(dev, 1, 8200, "f32")  # more than one run of a compensated sum
+    product(dev, 5, 2100, "f32", adds=True)  # split among the workers, if there are several
     for rows in 3, 35:
         product(dev, rows, 45, "f16", normed=True, adds=True, dtype="bf16")
         product(dev, rows, 96, FORMATS[-1], normed=True, activation="silu")

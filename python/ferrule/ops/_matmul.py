@@ -307,7 +307,6 @@ def _launch_product(
     if x.ndim == 1:
         x, out = x[None], out[..., None, :]
         residual = None if residual is None else residual[..., None, :]
-    problem = TileProblem(
-        x, weights, out, limit, precision, norm, eps, None, bias, activation, residual
-    )
+    rms = None if norm is None else (norm, eps)
+    problem = TileProblem(x, weights, out, limit, precision, rms, None, bias, activation, residual)
     launch_tiles(plan, problem)

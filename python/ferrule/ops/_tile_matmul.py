@@ -2,7 +2,8 @@
 
 `matmul` computes `left @ right.T`. Those operands are x and the weights, or with `weights_left` the
 weights and x. It is then given the transposes of the epilogue's tensors, and of `out` unless its
-store is limited. A matrix has two leading axes, which count the products of a batch.
+store is limited. A matrix has two leading axes, which count the products of a batch. An operand's
+axis of length 1 broadcasts.
 
 The kernels have no bounds checks: tiles are clipped, and every other index follows from shapes that
 the op has checked.
@@ -81,12 +82,13 @@ def _rows_of(
     data: Any, scales: Any, at: Any, shape: Any, dtype: DType, storage: str, rows: Any = None
 ) -> Any:
     """A tile of an operand. With the storage "columns", `data` is the operand's transpose."""
+    outer, inner, row, k = at
+    outer, inner = min(outer, data.shape[0] - 1), min(inner, data.shape[1] - 1)
     if storage == "quantized":
-        return tiles.tile_load_quantized(data, scales, at, shape, dtype, rows)
+        return tiles.tile_load_quantized(data, scales, (outer, inner, row, k), shape, dtype, rows)
     if storage == "columns":
-        outer, inner, row, k = at
         return dtype(tiles.tile_load(data, (outer, inner, k, row), (shape[1], shape[0]))).T
-    return dtype(tiles.tile_load(data, at, shape, rows=rows))
+    return dtype(tiles.tile_load(data, (outer, inner, row, k), shape, rows=rows))
 
 
 @func
@@ -120,6 +122,7 @@ def matmul(
     rows: i32,
     count: i32,
     rows_before: i32,
+    inners: i32,
     splits: i32,
     steps: i32,
     band: i32,
@@ -136,8 +139,9 @@ def matmul(
 ) -> None:
     """A workgroup computes one tile of one product, from `steps` steps of each sum.
 
-    `rows` limits the op's `count` rows, of which other dispatches compute the `rows_before`. If
-    `is_split`, `out` takes the partial sums, as `add_splits` reads them.
+    `rows` limits the op's `count` rows, of which other dispatches compute the `rows_before`.
+    `inners` is the length of the batch's second axis. If `is_split`, `out` takes the partial sums,
+    as `add_splits` reads them.
     """
     tile_rows, tile_columns, step = tile
     height, depth = _swapped(x.shape[2], x.shape[3], storage[0] == "columns")
@@ -145,7 +149,7 @@ def matmul(
     down, across = (height - 1) // tile_rows + 1, (width - 1) // tile_columns + 1
     number, rest = fr.group_id() % (down * across), fr.group_id() // (down * across)
     split, matrix = rest % splits, rest // splits
-    outer, inner = matrix // x.shape[1], matrix % x.shape[1]
+    outer, inner = matrix // inners, matrix % inners
     row, column = _tile_in_band(number, down, across, band)
     row, column = row * tile_rows, column * tile_columns
     live = live_rows(rows, count, limited) - rows_before - matrix * height

@@ -36,8 +36,7 @@ class TileProblem(NamedTuple):
     out: Tensor
     limit: RowLimit
     precision: str = "exact"
-    norm: Tensor | None = None
-    eps: Scalar | float = 0.0
+    norm: tuple[Tensor, Scalar] | None = None  # the weights and `eps`
     scales: tuple[Scale, Scale] | None = None  # for the rows and for the columns
     bias: Tensor | None = None
     activation: str | None = None
@@ -99,7 +98,8 @@ def _prepared_x(plan: Plan, p: TileProblem, tiling: Tiling, reads: int) -> Tenso
         return x
     if p.norm is not None:
         normed = _aligned_scratch(plan, x.shape, tiling.operand, tiling)
-        launch_rms_norm(plan, x, p.norm, normed, p.eps, limit)
+        weight, eps = p.norm
+        launch_rms_norm(plan, x, weight, normed, eps, limit)
         return normed
     if tiling.converts_x and tiling.operand not in (x.dtype, f32):
         rounded = _aligned_scratch(plan, x.shape, tiling.operand, tiling)
@@ -234,7 +234,7 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
         args = [x, *planes[0], *planes[1], *arrays, out, *numbers, *counts]
         tiles = math.prod(batch) * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
         band = min(tiling.band, ceil_div(rows, tiling.rows))
-        plan.launch(GroupDispatch(kernel, [*args, splits, steps, band], tiles * splits))
+        plan.launch(GroupDispatch(kernel, [*args, batch[1], splits, steps, band], tiles * splits))
 
     if splits == 1:
         return multiply(p, p.out, limit.limited)
@@ -246,16 +246,23 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
     plan.launch(ThreadDispatch(kernel, [parts, *arrays, p.out, *numbers, *counts], p.out.size))
 
 
+def _unbroadcast(*planes: Tensor) -> list[Tensor]:
+    """Shortens a batch's broadcast axes to 1, which keeps the operand's size within an i32."""
+    key = tuple(slice(None if any(t.strides[axis] for t in planes) else 1) for axis in (0, 1))
+    return [t[key] for t in planes]
+
+
 def _stored(t: Tensor) -> tuple[Tensor, str]:
     """A dense operand as the kernel loads it, and the name of that storage."""
+    (t,) = _unbroadcast(t)
     if _has_contiguous_rows(t) or not _has_contiguous_rows(_transposed(t)):
         return t, "rows"
     return _transposed(t), "columns"
 
 
-def _stored_weights(w: Weights) -> tuple[tuple[Tensor, Tensor], str]:
+def _stored_weights(w: Weights) -> tuple[tuple[Tensor, ...], str]:
     if w.is_quantized:
-        return (w.data, w.scales), "quantized"
+        return tuple(_unbroadcast(w.data, w.scales)), "quantized"
     data, storage = _stored(w.data)
     return (data, data), storage
 
