@@ -57,7 +57,7 @@ GEMM_TILES = {
 }
 ATTENTION_TILES = {
     "cuda": {"ROWS": 64, "KEYS": 64, "workgroup_size": 128},
-    "metal": {"ROWS": 32, "KEYS": 16, "workgroup_size": 64},
+    "metal": {"ROWS": 64, "KEYS": 32, "workgroup_size": 128},
     "cpu": {"ROWS": 96, "KEYS": 128, "workgroup_size": 32},
 }
 

@@ -106,42 +106,53 @@ FR_INLINE Index fr_array_row(Index, thread const FrTile<T, M, 1>& rows, int slot
   return Index(rows.at[slot][0]);
 }
 
-// Sources. Each kind has a `window`, an `Element` type, and `kWidest`, the longest run that is
+// Sources. Each kind has a `window`, and `kWidest`, the longest run that is
 // worth reading at once. It also has these functions, where `column` counts from the tile's left:
 //
 //   fr_has_runs(source, count)            whether `fr_read_run` may read the first `count` columns
 //   fr_read_run<N>(source, row, column)   N elements; N divides `column`, and is at most 16
 //   fr_read_one(source, row, column)      any element
 
-template <class Window, class T>
+// An array of T. Each element, and `fill` too, goes through `Convert::of`.
+template <class Window, class T, class Convert>
 struct FrDense {
-  typedef T Element;
   enum : int { kWidest = 16 / sizeof(T) };
   Window window;
   T fill;
 };
 
-template <class Window, class T>
-FR_INLINE bool fr_has_runs(thread const FrDense<Window, T>& source, int count) {
+template <class T>
+struct FrUnchanged {
+  typedef T Element;
+  static T of(T x) { return x; }
+};
+
+template <class Window, class T, class Convert>
+FR_INLINE bool fr_has_runs(thread const FrDense<Window, T, Convert>& source, int count) {
   return fr_is_whole(source.window, decltype(Window::left)(count));
 }
 
-template <int Count, class Window, class T, class Index>
-FR_INLINE FrVector<T, Count> fr_read_run(thread const FrDense<Window, T>& source, Index row,
-                                         i32 column) {
+template <int Count, class Window, class T, class Convert, class Index>
+FR_INLINE FrVector<typename Convert::Element, Count> fr_read_run(
+    thread const FrDense<Window, T, Convert>& source, Index row, i32 column) {
+  FrVector<T, Count> stored;
   if (row < source.window.rows) {
-    return fr_load<Count>(fr_address(source.window, row, source.window.left + Index(column)), true);
+    const Index at = source.window.left + Index(column);
+    stored = fr_load<Count>(fr_address(source.window, row, at), true);
+  } else {
+    FR_FOR(e, Count) stored.at[e] = source.fill;
   }
-  FrVector<T, Count> run;
-  FR_FOR(e, Count) run.at[e] = source.fill;
+  FrVector<typename Convert::Element, Count> run;
+  FR_FOR(e, Count) run.at[e] = Convert::of(stored.at[e]);
   return run;
 }
 
-template <class Window, class T, class Index>
-FR_INLINE T fr_read_one(thread const FrDense<Window, T>& source, Index row, i32 column) {
+template <class Window, class T, class Convert, class Index>
+FR_INLINE typename Convert::Element fr_read_one(thread const FrDense<Window, T, Convert>& source,
+                                                Index row, i32 column) {
   const Index at = source.window.left + Index(column);
-  if (row >= source.window.rows || at >= source.window.columns) return source.fill;
-  return *fr_address(source.window, row, at);
+  if (row >= source.window.rows || at >= source.window.columns) return Convert::of(source.fill);
+  return Convert::of(*fr_address(source.window, row, at));
 }
 
 // The quantized formats, which docs/quantization.md gives. `odd` says which half of a byte.
@@ -192,7 +203,6 @@ struct FrToBf16 {
 
 template <class Format, class To, class Codes, class Scales>
 struct FrQuantized {
-  typedef typename To::Element Element;
   enum : int { kWidest = 16 };
   Codes window;
   Scales scales;

@@ -109,6 +109,25 @@ def test_a_right_operand_keeps_the_values_that_it_had_when_loaded(dev):
     np.testing.assert_array_equal(out, [values[:16] @ values[16:]] * 2)
 
 
+def test_a_cast_right_operand_needs_no_registers(dev):
+    @fr.kernel(workgroup_size=64)
+    def widen(x: fr.In[fr.i16, 2], out: fr.Out[fr.f32, 2], offset: fr.f32):
+        left = fr.f32(fr.tile_load(x, (0, 0), (16, 32)))
+        whole = fr.f32(fr.tile_load(x, (8, 1), (32, 32), fill=5)) * 2
+        ragged = fr.f32(fr.tile_load(x, (0, 8), (32, 32), fill=-3))
+        shifted = fr.f32(fr.tile_load(x, (0, 0), (32, 32))) + offset
+        fr.tile_store(
+            out, (0, 0), fr.dot(left, whole) + fr.dot(left, ragged.T, fr.dot(left, shifted))
+        )
+
+    x, out = integers(35, 35), dev.empty((16, 32))
+    widen[64](dev.tensor(x, fr.i16), out, 4.0)
+    whole = np.pad(x, (0, 5), constant_values=5)[8:, 1:33] * 2
+    ragged = np.pad(x, (0, 5), constant_values=-3)[:32, 8:]
+    np.testing.assert_array_equal(out, x[:16, :32] @ (whole + ragged.T + x[:32, :32] + 4))
+    assert dev.pipeline(widen).source.count("struct FrConvert") == 2
+
+
 def test_products_share_a_right_operand_until_another_takes_its_place(dev):
     @fr.kernel(workgroup_size=64)
     def chain(x: fr.In[fr.f16, 2], out: fr.Out[fr.f32, 2], turns: int):

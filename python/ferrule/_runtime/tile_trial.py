@@ -56,7 +56,8 @@ def _try_quantized(codes: In[u8, _Two], scales: In[f16, _Two], out: Out[i32, _Tw
     backwards = _SIDE - 1 - fr.tile_index((_SIDE, 1), 0)
     left = fr.tile_load_quantized(codes, scales, (backwards, 0), (_SIDE, _DEPTH), f16)
     right = fr.tile_load_quantized(codes, scales, (0, 0), (_SIDE, _DEPTH), f16)
-    fr.tile_store(out, (0, 0), fr.dot(left, right.T))
+    ragged = f16(fr.tile_load(codes, (0, 0), (_DEPTH, _SIDE), fill=1))
+    fr.tile_store(out, (0, 0), fr.dot(left, right.T, fr.dot(left, ragged)))
 
 
 def first_that_works(methods: Sequence[str], open_device: Opener) -> str:
@@ -114,12 +115,14 @@ def _checks(dev: Any) -> Iterator[tuple[str, bool]]:
 
     codes = random.integers(-8, 8, (_SIDE, _DEPTH))
     scales = random.integers(1, 9, (_SIDE, 1))
-    inputs = (
-        dev.tensor(codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4, u8),
-        dev.tensor(scales, f16),
+    packed, values = codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4, codes * scales
+    ragged = np.pad(packed[:_DEPTH], ((0, 0), (0, _SIDE - packed.shape[1])), constant_values=1)
+    inputs = dev.tensor(packed, u8), dev.tensor(scales, f16)
+    got, right = (
+        _run(dev, _try_quantized, inputs, (_SIDE, _SIDE)),
+        values[::-1] @ (values.T + ragged),
     )
-    got, values = _run(dev, _try_quantized, inputs, (_SIDE, _SIDE)), codes * scales
-    yield "a product of gathered, quantized rows", np.array_equal(got, values[::-1] @ values.T)
+    yield "a product of gathered, quantized rows", np.array_equal(got, right)
 
 
 def _run(dev: Any, kernel: Kernel, inputs: Sequence[Any], shape: tuple[int, ...]) -> Any:

@@ -1,8 +1,8 @@
 // matmul2d into a cooperative tensor, which is enough to test a kernel's tiling and its edge cases.
 //
-// Which thread holds which element is unspecified, and differs between GPUs. For a whole
-// threadgroup the layout here is scrambled, and some of a thread's elements are invalid. For one
-// SIMD group it is the layout that others have measured on an M5. All elements start poisoned.
+// Which thread holds which element is unspecified, and differs between GPUs. In the form that tiles
+// use, the layout here is the one that others have measured on an M5. In any other it is scrambled,
+// and some of a thread's elements are invalid. All elements start poisoned.
 #pragma once
 
 #include <metal_tensor>
@@ -91,7 +91,7 @@ struct matmul2d<Shape, metal::execution_simdgroups<Groups>> {
                             sim::OneOf<B, float, half, bfloat, char, metal::int4b_format>,
                   "Metal has no matmul2d for these types");
     const auto& size = metal_sim_library.scheduler.current().threads_per_threadgroup;
-    if (size[0] * size[1] * size[2] != kThreads) __builtin_trap();
+    if (Groups > 1 && size[0] * size[1] * size[2] != kThreads) __builtin_trap();
     sim::exchange(0, site);  // synchronizes the SIMD group, but is no threadgroup barrier
 
     const int depth = left.get_extent(Shape.transpose_left);
@@ -136,11 +136,9 @@ struct simdgroup_tensor {
 
 // The form with a cooperative left operand, in the one shape whose layout is known.
 template <matmul2d_descriptor Shape>
+  requires(Shape.m == 16 && Shape.n == 32 && Shape.k == 16 && !Shape.transpose_left &&
+           Shape.matmul_mode == matmul2d_descriptor::mode::multiply_accumulate)
 struct matmul2d<Shape, metal::execution_simdgroup> {
-  static_assert(Shape.m == 16 && Shape.n == 32 && Shape.k == 16 && !Shape.transpose_left &&
-                    Shape.matmul_mode == matmul2d_descriptor::mode::multiply_accumulate,
-                "the stand-in has no other matmul2d for one SIMD group");
-
   template <class A, class B, class T>
   simdgroup_tensor<A, 16> get_left_input_cooperative_tensor() const {
     static_assert(

@@ -2,8 +2,8 @@
 
 A tile is in registers, as `fragments` describes. The right operand of a product must be in
 threadgroup memory, so each product copies that operand into one scratch array, a slab at a time.
-Transposes use the same array. A tile that is loaded only to be such an operand is *deferred*: it
-has no registers, and the product reads it from its array.
+Transposes use the same array. A tile that is loaded, and perhaps cast, only to be such an
+operand is *deferred*: it has no registers, and the product reads it from its array.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ferrule._compile.emit.metal.source import shares_faults
 from ferrule._dtypes import f32, i8, u64
 from ferrule.errors import ProgramError
 from ferrule.ir import _descriptor as d
-from ferrule.ir._nodes import error_at
+from ferrule.ir._nodes import Const, error_at
 from ferrule.ir._tiles import steps as t
 from ferrule.ir._tiles.expansion import MAX_THREAD_BYTES, expand
 from ferrule.ir._tiles.lifetimes import lifetimes
@@ -45,10 +45,22 @@ class Slab(NamedTuple):
         return self.rows * (self.columns * self.itemsize + _PADDING * (self.columns > 1))
 
 
+class Deferred(NamedTuple):
+    """The steps that a product runs itself, as it stages its right operand."""
+
+    load: t.Load | t.Dequantize
+    conversion: t.Map | None
+
+    @property
+    def tiles(self) -> tuple[d.Tile, ...]:
+        """Those that the steps write. The last is the operand."""
+        return self.load.result, *(self.conversion.written if self.conversion else ())
+
+
 class TilePlan(NamedTuple):
     uses_tensor_ops: bool
     layout: Layout
-    deferred: frozenset[d.Tile]
+    deferred: Mapping[d.Tile, Deferred]
     slabs: Mapping[tuple[d.Step, d.Tile], Slab]  # for each tile that a step passes through scratch
     scratch: d.Array | None
 
@@ -61,7 +73,7 @@ def planned(kernel: d.KernelDescriptor, *, has_tensor_ops: bool) -> d.KernelDesc
     # The matrix hardware behind TensorOps multiplies f32s only if it may shorten their mantissas.
     uses_tensor_ops = has_tensor_ops and bool(types) and f32 not in types
     layout = Layout.of(kernel, 16 if uses_tensor_ops else 8)
-    deferred = _deferred(kernel, steps)
+    deferred = {tile: found for found in _deferred(kernel, steps) for tile in found.tiles}
     held = [(tile.shape, tile.element) for tile in kernel.tiles if tile not in deferred]
     held += [(dot.a.shape[::-1], dot.a.element) for dot in dots if dot.a_transposed]
     sizes = [(math.prod(layout.slots(shape)), element.itemsize) for shape, element in held]
@@ -112,23 +124,32 @@ def _no_room(kernel: d.KernelDescriptor, step: d.Step, nbytes: int) -> ProgramEr
     )
 
 
-def _deferred(kernel: d.KernelDescriptor, steps: list[d.Step]) -> frozenset[d.Tile]:
+def _deferred(kernel: d.KernelDescriptor, steps: list[d.Step]) -> Iterator[Deferred]:
     writers = Counter(tile for s in steps if isinstance(s, d.TileStep) for tile in s.written)
     users, spans = readers(kernel), lifetimes(kernel.body)
-
-    def can_wait(load: t.Load | t.Dequantize) -> bool:
-        tile, windows = load.result, t.windows_of(load)
+    for load in steps:
+        if not isinstance(load, t.Load | t.Dequantize):
+            continue
+        found, windows = Deferred(load, _conversion(load, users[load.result])), t.windows_of(load)
         # Only the lanes of a row know that row's number in a gather.
-        if writers[tile] > 1 or isinstance(windows[0].top, d.Tile):
-            return False
-        if not all(isinstance(s, t.Dot) and tile not in (s.a, s.sums) for s in users[tile]):
-            return False
-        meanwhile = steps[spans[tile].start : spans[tile].stop]
-        return not any(_may_change(s, window.array) for s in meanwhile for window in windows)
+        if isinstance(windows[0].top, d.Tile) or any(writers[tile] > 1 for tile in found.tiles):
+            continue
+        operand = found.tiles[-1]
+        if not all(isinstance(s, t.Dot) and operand not in (s.a, s.sums) for s in users[operand]):
+            continue
+        meanwhile = steps[spans[load.result].start : max(spans[tile].stop for tile in found.tiles)]
+        if not any(_may_change(step, window.array) for step in meanwhile for window in windows):
+            yield found
 
-    return frozenset(
-        s.result for s in steps if isinstance(s, t.Load | t.Dequantize) and can_wait(s)
-    )
+
+def _conversion(load: t.Load | t.Dequantize, users: list[d.TileStep]) -> t.Map | None:
+    """The load's only user, if that is a map such as a cast: one tile from this tile alone."""
+    match load, users:
+        case t.Load(tile), [t.Map(shape, row=None, column=None, writes=[_]) as step]:
+            inputs = [x for x in step.operands if not isinstance(x, Const)]
+            if inputs == [tile] and shape == tile.shape:
+                return step
+    return None
 
 
 def _may_change(step: d.Step, array: d.Array) -> bool:

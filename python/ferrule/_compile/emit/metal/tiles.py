@@ -10,7 +10,7 @@ from ferrule._compile.emit.metal.plan import Slab, TilePlan
 from ferrule._compile.emit.metal.source import MetalPrinter, pointer_type
 from ferrule._compile.emit.printer import array_name, type_name
 from ferrule._compile.sources import kernel_source
-from ferrule._dtypes import QuantDType, bf16, f16, f32, i8
+from ferrule._dtypes import DType, QuantDType, bf16, f16, f32, i8
 from ferrule.ir import _descriptor as d
 from ferrule.ir._arithmetic import unsigned
 from ferrule.ir._layout import storage_of
@@ -18,8 +18,9 @@ from ferrule.ir._tiles import steps as t
 from ferrule.ir._tiles.shapes import Shape
 
 _FORMATS = {QuantDType.INT8: "FrInt8", QuantDType.INT4: "FrInt4", QuantDType.FP8_E8M0: "FrFp8"}
-_ROUNDINGS = {f32: "FrToF32", f16: "FrToF16", bf16: "FrToBf16"}
-_OPERANDS = {f32: "f32", f16: "half", bf16: "bfloat", i8: "half"}  # of a `simdgroup_matrix`
+_ROUNDINGS: dict[DType, str] = {f32: "FrToF32", f16: "FrToF16", bf16: "FrToBf16"}
+# The types of a `simdgroup_matrix`.
+_OPERANDS: dict[DType, str] = {f32: "f32", f16: "half", bf16: "bfloat", i8: "half"}
 _TENSOR_OPS_HEADERS = "metal_tensor", "MetalPerformancePrimitives/MetalPerformancePrimitives.h"
 
 
@@ -46,6 +47,24 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
         files = ("fragments", "slabs") if plan.scratch else ("fragments",)
         own = [kernel_source(f"metal/{name}.h") for name in files]
         return "\n".join([super().prelude(), *lines, "", *own])
+
+    def source(self) -> str:
+        for deferred in dict.fromkeys(self._plan.deferred.values()):
+            if deferred.conversion:
+                self._define_converter(deferred.conversion)
+        return super().source()
+
+    def _define_converter(self, step: t.Map) -> None:
+        """Prints a deferred map as the `Convert` of an `FrDense`."""
+        [(value, tile)], [(result, operand)] = step.reads, step.writes
+        given, wanted = storage_of(tile.element), storage_of(result.element)
+        with self.out.braces(f"struct {_converter(tile)}", ";"):
+            self.out.line(f"typedef {wanted.name} Element;")
+            with self.out.braces(f"static Element of({given.name} stored)"):
+                self._define(value, self.cast(value.dtype, "stored"))
+                for compute in step.body:
+                    self._step(compute)
+                self.out.line(f"return {self.cast(wanted, self.operand(operand))};")
 
     def parameters(self) -> list[str]:
         ids = ["uint simd_group [[simdgroup_index_in_threadgroup]]"]
@@ -77,7 +96,7 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
         if self._staged in step.written:
             self._staged = None
         match step:
-            case t.Map():
+            case t.Map() if self._plan.deferred.keys().isdisjoint(step.written):
                 self._map(step)
             case t.Load() | t.Dequantize():
                 self._load(step)
@@ -112,17 +131,20 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
 
     def _load(self, step: t.Load | t.Dequantize) -> None:
         tile, windows = step.result, t.windows_of(step)
+        deferred = self._plan.deferred.get(tile)
         types, fields = list(map(self._window_type, windows)), list(map(self._window, windows))
         if isinstance(step, t.Load):
             storage = storage_of(tile.element)
-            kind = f"FrDense<{types[0]}, {storage.name}>"
+            converts = deferred and deferred.conversion
+            convert = _converter(tile) if converts else f"FrUnchanged<{storage.name}>"
+            kind = f"FrDense<{types[0]}, {storage.name}, {convert}>"
             fields.append(self.cast(storage, self.operand(step.fill)))
         else:
             options = _FORMATS[step.format], _ROUNDINGS[tile.element], *types
             kind = f"FrQuantized<{', '.join(options)}>"
         source = f"{kind}{{{', '.join(fields)}}}"
-        if tile in self._plan.deferred:
-            self.out.line(f"const auto {tile_name(tile)} = {source};")
+        if deferred:
+            self.out.line(f"const auto {tile_name(deferred.tiles[-1])} = {source};")
         else:
             self._call("load", [], tile_name(tile), source, _rows(windows[0]))
 
@@ -150,6 +172,10 @@ class TilePrinter(MetalPrinter, FragmentPrinter):
             options = [operand, step.b_transposed, slab.rows, slab.columns, self._staged is step.b]
             self._call("dot", options, result, left, tile_name(step.b), self._scratch())
         self._staged = step.b if (slab.rows, slab.columns) == step.b.shape else None
+
+
+def _converter(tile: d.Tile) -> str:
+    return f"FrConvert{tile.id}"
 
 
 def _fragment_type(tile: d.Tile, shape: Shape) -> str:
