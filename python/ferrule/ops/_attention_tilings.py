@@ -40,13 +40,13 @@ def cuda(p: AttentionProblem, queries: int) -> Tiling:
 
 
 def metal(p: AttentionProblem, queries: int) -> Tiling:
-    """Every choice fits 32 KB of threadgroup memory."""
+    """Registers are scarce, so a SIMD group takes only one matrix instruction's rows."""
     width, operand = _width(p), _narrow(p)
+    rows = 16 if operand is not f32 and p.q.device._tile_method == "tensor_ops" else 8
+    keys = 32 if rows == 16 or width <= 64 else 16
     if queries <= _FEW:
-        return Tiling(_FEW, 16, width, 32, operand, occupancy=8)
-    if width <= 128:
-        return Tiling(32, 16, width, 64, operand, occupancy=2)
-    return Tiling(_FEW, 16, width, 32, operand, occupancy=2)
+        return Tiling(_FEW, keys, width, 32 * _FEW // rows, operand, occupancy=8)
+    return Tiling(4 * rows, keys, width, 128, operand, occupancy=2)
 
 
 def cpu(p: AttentionProblem, queries: int) -> Tiling:

@@ -135,17 +135,18 @@ def metal(p: Product) -> Tiling:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=True)
     compensated = _is_compensated(p, operand)
-    rows, columns = _fitting(p.rows, (32, 64)), 32 if p.gated and compensated else 64
+    # A thread has about 128 registers, so its sums take at most 64.
+    rows, columns = _fitting(p.rows, (16, 32, 64)), 32 if compensated and p.gated else 64
     return Tiling(
         rows,
         columns,
         32,
-        2 * rows,  # a SIMD group for each 16 rows
+        max(2 * rows, 64),
         operand,
         run=int(compensated),
         splits=_splits(p, p.tiles(rows, columns), 4 * p.compute_units, 512),
         converts_x=p.rows > 64,
-        alignment=16,
+        alignment=4,
     )
 
 
