@@ -11,8 +11,6 @@
 constexpr int kBlock = 32;  // elements that share a scale
 constexpr bool kScaled = W >= INT8;
 
-constexpr int kRun = 16;  // partial sums added with no compensation between calls of `carry`
-
 // A step of Kahan summation: adds `part` to `total`, and leaves in `part` the rounding error of
 // that addition. The next partial sum starts from the error, so the total's error does not grow
 // with the number of terms.

@@ -6,7 +6,7 @@ from ferrule.ops import _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._trial import after_trial
-from ferrule.ops._tuned import Defines, KernelBuilder
+from ferrule.ops._tuned import Defines, KernelBuilder, fusion_defines
 
 _ALIGNMENT = 16  # bytes, for the widest load
 _MATVEC_SIMD_GROUPS = 2
@@ -23,19 +23,19 @@ _MATVEC_BUILDER = KernelBuilder(
 @after_trial(_portable_matvec.matvec, rows=2, columns=13, depth=1056)
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
     (rows, depth), columns = p.x.shape, p.w.shape[0]
-    x, data, _, up_data, _, norm, bias, _, _ = arrays = p.matvec_arrays()
+    x, data, _, up_data, _, norm, bias, residual, out = arrays = p.matvec_arrays()
     if depth % 8 or not _aligned(x, data, up_data, norm):
         return None
     columns_per_simd_group = 4 if p.up is None else 2
-    defines: Defines = _matmul_defines(p) | {
+    defines: Defines = {
+        "X_FORMAT": _format(x.dtype.name),
+        "W_FORMAT": _format(p.w.format),
         "NORM_FORMAT": _format(norm.dtype.name),
-        "NORMED": p.norm is not None,
-        "GATED": p.up is not None,
-        "LIMITED": p.rows is not None,
         "BIAS_TYPE": _TYPES[bias.dtype.name],
-        "BIASED": p.bias is not None,
-        "ACTIVATION": p.activation or "identity",
+        "RESIDUAL_TYPE": _TYPES[residual.dtype.name],
+        "OUT_TYPE": _TYPES[out.dtype.name],
         "EACH": columns_per_simd_group,
+        **fusion_defines(p),
     }
     kernel = _MATVEC_BUILDER.build(
         "matvec_simd",
@@ -57,13 +57,3 @@ def _aligned(*arrays: Tensor) -> bool:
 def _format(name: str) -> str:
     """The enumerator in formats.h, such as kBf16 for "bf16"."""
     return f"k{name.capitalize()}"
-
-
-def _matmul_defines(p: MatmulProblem) -> Defines:
-    return {
-        "X_FORMAT": _format(p.x.dtype.name),
-        "W_FORMAT": _format(p.w.format),
-        "RESIDUAL_TYPE": _TYPES[(p.x if p.residual is None else p.residual).dtype.name],
-        "ADDS": p.residual is not None,
-        "OUT_TYPE": _TYPES[p.out.dtype.name],
-    }

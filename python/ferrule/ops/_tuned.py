@@ -72,6 +72,18 @@ def _kernel(
     return TunedKernel(entry, signature, **source, **options)
 
 
+def fusion_defines(p: MatmulProblem) -> Defines:
+    """What a matvec does beside the product, on every backend."""
+    return {
+        "NORMED": p.norm is not None,
+        "BIASED": p.bias is not None,
+        "ACTIVATION": p.activation or "identity",  # the name of a function
+        "GATED": p.up is not None,
+        "ADDS": p.residual is not None,
+        "LIMITED": p.rows is not None,
+    }
+
+
 # The CPU's and CUDA's files share the macros below. They name an element format by a number, as in
 # `W == INT4`, and test `W >= INT8` for a quantized one, so the order of this list matters.
 FORMAT_MACROS = [
@@ -81,17 +93,7 @@ FORMAT_MACROS = [
 
 
 def matvec_defines(p: MatmulProblem) -> Defines:
-    return {
-        "X": p.x.dtype.name.upper(),
-        "W": p.w.format.upper(),
-        "RESIDUAL": (p.x if p.residual is None else p.residual).dtype.name.upper(),
-        "OUT": p.out.dtype.name.upper(),
-        "ADDS": p.residual is not None,
-        "NORM": (p.x if p.norm is None else p.norm).dtype.name.upper(),
-        "BIAS": (p.x if p.bias is None else p.bias).dtype.name.upper(),
-        "NORMED": p.norm is not None,
-        "BIASED": p.bias is not None,
-        "ACTIVATION": p.activation or "identity",  # the name of a function
-        "GATED": p.up is not None,
-        "LIMITED": p.rows is not None,
-    }
+    x, *_, norm, bias, residual, out = p.matvec_arrays()
+    tensors = {"X": x, "NORM": norm, "BIAS": bias, "RESIDUAL": residual, "OUT": out}
+    types = {name: t.dtype.name.upper() for name, t in tensors.items()}
+    return {"W": p.w.format.upper(), **types, **fusion_defines(p)}
