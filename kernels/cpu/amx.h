@@ -66,7 +66,7 @@ FR_INLINE void fr_amx_finish(const FrDot* dot, FrDotShape s, const FrAmxProducts
 
 // The panels are kFrAmxSide wide, and the left operand is not borrowed.
 FR_INLINE void fr_dot_in_amx(const FrDot* given, FrDotShape s) {
-  const FrDot dot = *given;
+  const FrDot dot = fr_trimmed(given, s);
   const FrPacking p = s.packing;
   const int rows = fr_least(dot.rows + 1, s.rows), stride = p.words * sizeof(u32);
   const int steps =

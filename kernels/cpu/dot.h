@@ -2,6 +2,8 @@
 
 // fr_add_i8 adds to each lane the products of the kFrI8PerWord terms in a word of `a` and of `b`.
 // VNNI takes `a` unsigned, so packing flips each sign bit of the left operand, which adds 128.
+//
+// Words and sums are passed as floats whatever their type, since a cast can cost gcc a register.
 #if (FR_AVX512 && __AVX512VNNI__) || (FR_AVX2 && __AVXVNNI__)
 enum { kFrI8PerWord = 4, kFrI8Flip = (i32)0x80808080 };
 FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
@@ -16,10 +18,8 @@ FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
 enum { kFrI8PerWord = 2, kFrI8Flip = 0 };
 FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
   // The addition is here too, or gcc would reorder the additions, and run out of registers.
-#if FR_AVX512
+#if FR_V > 4
   __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=&v"(a) : "v"(a), "v"(b));
-#elif FR_AVX2
-  __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+x"(sum), "=&x"(a) : "x"(a), "x"(b));
 #else
   __asm__("pmaddwd %2, %1\npaddd %1, %0" : "+x"(sum), "+x"(a) : "x"(b));
 #endif
@@ -36,15 +36,16 @@ enum { kFrI8PerWord = 1, kFrI8Flip = 0 };
 FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) { return (vf32)((vu32)sum + (vu32)a * (vu32)b); }
 #endif
 
-// Sums are kept as floats whatever their type, since a cast in a loop can cost gcc a register.
 FR_INLINE vf32 fr_add_products(vf32 sum, vf32 a, vf32 b, int type) {
   if (type == kFrI8) return fr_add_i8(sum, a, b);
-#if FR_AVX512 || FR_AVX2 || FR_NEON
-#if __has_builtin(__builtin_elementwise_fma)
+#if FR_AVX512 || FR_AVX2
+  // Given the choice, gcc loads `b` again for each use, and moves the sums between registers.
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif FR_NEON && __has_builtin(__builtin_elementwise_fma)
   return __builtin_elementwise_fma(a, b, sum);
-#else
+#elif FR_NEON
   return fr_vfma(a, b, sum);
-#endif
 #else
   return a * b + sum;
 #endif
@@ -57,16 +58,61 @@ typedef struct {
   const void* a;
   const u32* b;
   int rows, columns;        // from each of these on, the product's rows or columns are alike
-  int depth;                // the terms from here on are 0
+  int depth;                // the right operand is 0 from this term on
   const FrLoaded* next[4];  // the loads whose next windows to prefetch; any others are null
 } FrDot;
 
 // What is constant in a dot.
 typedef struct {
-  int rows, columns;
+  int rows, columns, depth;
   bool has_sums, a_borrowed;
   FrPacking packing;
 } FrDotShape;
+
+FR_INLINE bool fr_any_quad(FrQuad x) {
+  const FR_VECTOR(u64, 2) halves = (FR_VECTOR(u64, 2))x;
+  return halves[0] | halves[1];
+}
+
+// The first of the rows up to `last` that are all alike. `words` is a multiple of 4.
+FR_OUTLINE int fr_first_alike(const void* a, bool borrowed, int last, int words) {
+  const FrQuad* const model = (const FrQuad*)fr_tile_row(a, borrowed, last, 4 * words);
+  FR_LOOP for (; last; --last) {
+    const FrQuad* const row = (const FrQuad*)fr_tile_row(a, borrowed, last - 1, 4 * words);
+    FrQuad differences = {0};
+    FR_LOOP for (int n = 0; n < words / 4; ++n) differences |= row[n] ^ model[n];
+    if (fr_any_quad(differences)) break;
+  }
+  return last;
+}
+
+// Whether the words from `first` on are finite. `exponents` has the exponent fields of a word.
+FR_OUTLINE bool fr_is_finite_from(const void* a, bool borrowed, int rows, int first, int words,
+                                  u32 exponents) {
+  // Adding 1 to an exponent of all ones carries into its sign.
+  const u32 ones = exponents & ~(exponents << 1), signs = exponents + ones;
+  FrQuad carries = {0};
+  FR_LOOP for (int r = 0; r < rows; ++r) {
+    const FrQuad* const row = (const FrQuad*)fr_tile_row(a, borrowed, r, 4 * words);
+    FR_LOOP for (int n = first / 4; n < words / 4; ++n) carries |= (row[n] & exponents) + ones;
+  }
+  return !fr_any_quad(carries & signs);
+}
+
+// Finds the padding that no load could tell of, as in the weights of an attention. Also keeps the
+// whole depth if a skipped 0 would have met an infinity or a NaN.
+FR_INLINE FrDot fr_trimmed(const FrDot* given, FrDotShape s) {
+  const FrPacking p = s.packing;
+  FrDot dot = *given;
+  const int alike = fr_first_alike(dot.a, s.a_borrowed, fr_least(dot.rows, s.rows - 1), p.words);
+  dot.rows = alike < s.rows - 1 ? alike : s.rows;
+  if (p.type == kFrI8 || dot.depth == s.depth) return dot;
+  const u32 exponents = p.per_word == 1 ? 0x7f800000 : p.type == kFrF16 ? 0x7c007c00 : 0x7f807f80;
+  const int first = dot.depth / p.per_word;
+  if (!fr_is_finite_from(dot.a, s.a_borrowed, alike + 1, first, p.words, exponents))
+    dot.depth = s.depth;
+  return dot;
+}
 
 FR_INLINE vf32 fr_add_sums(vf32 a, vf32 b, int type) {
   return type == kFrI8 ? (vf32)((vu32)a + (vu32)b) : a + b;
@@ -137,14 +183,6 @@ enum { kFrMaxTall = 8, kFrMaxVectors = 5, kFrShort = 4 };
 // accuracy, most of all if the terms have one sign.
 enum { kFrRun = 32 };
 
-// Keeps a vector in a register, where gcc might load it again for each use.
-FR_INLINE vf32 fr_in_register(vf32 x) {
-#if FR_HINT && (FR_AVX512 || FR_AVX2)
-  __asm__("" : "+v"(x));
-#endif
-  return x;
-}
-
 #define FR_EACH_SUM(r, v) \
   FR_UNROLL for (int r = 0; r < tall; ++r) FR_UNROLL for (int v = 0; v < vectors; ++v)
 
@@ -164,7 +202,7 @@ FR_INLINE void fr_register_tile(vf32* products, const f32* const* rows, const vf
     FR_LOOP do {
       FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
         vf32 b[kFrMaxVectors];
-        FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = fr_in_register(panel[v]);
+        FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = panel[v];
         FR_EACH_SUM(r, v)
         sums[r][v] = fr_add_products(sums[r][v], fr_splat_f32(a[r][k]), b[v], type);
       }
@@ -199,7 +237,7 @@ FR_INLINE void fr_undo_flip(f32* start, const FrDot* dot, FrDotShape s) {
 // A register tile has `tall` rows, or kFrShort where that wastes fewer at the end.
 FR_INLINE void fr_dot_in_vectors(const FrDot* given, FrDotShape s, int tall,
                                  FrRegisterTile tall_tile, FrRegisterTile short_tile) {
-  const FrDot dot = *given;
+  const FrDot dot = fr_trimmed(given, s);
   const FrPacking p = s.packing;
   const int rows = fr_least(dot.rows + 1, s.rows), vectors = p.wide / FR_V;
   const int needed = fr_columns_needed(p, s.columns, dot.columns);

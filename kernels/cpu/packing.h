@@ -101,6 +101,12 @@ FR_INLINE vu32 fr_word_of(vu32 x, int n, FrPacking p) {
   if (p.type == kFrBf16) return n ? x & 0xffff0000 : x << 16;
   if (p.type == kFrF16) return (vu32)fr_vhalf_to_float(x >> 16 * n);
   if (p.per_word == 1) return (vu32)fr_signed_field(x, n, 8);
+#if FR_AVX512 || FR_AVX2
+  // Moves two bytes to the tops of their halves of the word, and shifts them back down.
+#define FR_TWO_BYTES(lane, n) (((lane) % 4 * 4 + 2 * (n)) * 0x01010101 + 0x01000000)
+  __asm__("vpshufb %2, %1, %0" : "=v"(x) : "v"(x), "v"((vu32){FR_EACH(FR_TWO_BYTES, n)}));
+  return (vu32)((FR_VECTOR(i16, 2 * FR_V)) x >> 8);
+#endif
   return ((vu32)fr_signed_field(x, 2 * n, 8) & 0xffff) | (vu32)fr_signed_field(x, 2 * n + 1, 8)
                                                              << 16;
 }
@@ -161,9 +167,23 @@ FR_INLINE vu32 fr_rounded(vf32 x, int type) {
   return type == kFrF32 ? (vu32)x : type == kFrF16 ? fr_vfloat_to_half(x) : fr_vfloat_to_bfloat(x);
 }
 
-FR_INLINE void fr_store_rounded(char* to, vf32 x, int type) {
-  if (type == kFrF32) FR_AT(f32, to) = x;
-  if (type != kFrF32) FR_AT(u16, to) = fr_narrow_u16(fr_rounded(x, type));
+FR_INLINE void fr_store_rounded(void* to, vf32 x, int type) {
+  if (type == kFrF32) return (void)(FR_AT(f32, to) = x);
+#if FR_AVX512 || FR_AVX2
+  if (type == kFrF16) {
+    __asm__("vcvtps2ph $0, %1, %0" : "=m"(FR_AT(u16, to)) : "v"(x));
+    return;
+  }
+#endif
+#if FR_AVX512 && __AVX512BF16__
+  enum { kSubnormal = 0x20 };  // a class of number, which this conversion would flush
+  if (FR_LIKELY(!__builtin_ia32_fpclassps512_mask(x, kSubnormal, -1))) {
+    vu16 halves;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+    return (void)(FR_AT(u16, to) = halves);
+  }
+#endif
+  FR_AT(u16, to) = fr_narrow_u16(fr_rounded(x, type));
 }
 
 // Decodes any window into a tile, fetching one element at a time. Both windows count values.

@@ -152,6 +152,11 @@ FR_INLINE void fr_store_tile(const FrWindow* window, const void* tile, bool borr
     char* const to = fr_element(&w, number, w.left + span.first);
     const char* const row = fr_tile_row(tile, borrowed, r, columns * size);
     if (FR_LIKELY(whole)) {
+      // The processor's own prefetching starts anew in each row.
+      const char* const later =
+          fr_element(&w, fr_row_number(&w, fr_least(r + 4, rows - 1)), w.left);
+      FR_LOOP for (int at = 0; at < columns * size; at += kFrLine)
+          __builtin_prefetch(later + at, 1);
       fr_copy_row(to, row, columns * size);
     } else {
       fr_move_elements(to, w.column_stride, row + span.first * size, size, count, size);
@@ -258,3 +263,101 @@ FR_INLINE void fr_transpose_tile(char* out, const void* tile, bool borrowed, int
       out[r] = fr_fold_##NAME##_##T(a);                                                    \
     }                                                                                      \
   }
+
+// The larger or smaller of two vectors, in one instruction. A lane with a NaN may give anything.
+#if FR_AVX512 || FR_AVX2
+#define FR_EXTREME(NAME, a, b)                                           \
+  ({                                                                     \
+    vf32 extreme;                                                        \
+    __asm__("v" #NAME "ps %2, %1, %0" : "=v"(extreme) : "v"(a), "v"(b)); \
+    extreme;                                                             \
+  })
+#elif FR_NEON
+#define FR_EXTREME(NAME, a, b)                                                  \
+  ({                                                                            \
+    vf32 extreme;                                                               \
+    __asm__("f" #NAME " %0.4s, %1.4s, %2.4s" : "=w"(extreme) : "w"(a), "w"(b)); \
+    extreme;                                                                    \
+  })
+#else
+#define FR_EXTREME(NAME, a, b) fr_pair_##NAME##_f32(a, b)
+#endif
+
+// The lanes in which either vector has a NaN.
+FR_INLINE u32 fr_unordered(vf32 a, vf32 b) {
+#if FR_AVX512
+  return (u16)__builtin_ia32_cmpps512_mask(a, b, 3, -1, FR_ROUND_AS_SET);
+#elif FR_AVX2
+  return fr_bits((vbool)__builtin_ia32_cmpps256(a, b, 3));
+#else
+  return 0;  // FR_EXTREME keeps a NaN here
+#endif
+}
+
+// The same for the max or min of f32, which looks for a NaN apart from the chain of comparisons.
+#define FR_ROW_EXTREME(NAME, T)                                                                \
+  FR_INLINE void fr_reduce_##NAME##_f32(f32* out, const void* tile, bool borrowed, int rows,   \
+                                        int columns) {                                         \
+    const int count = columns / FR_V, half = count / 2;                                        \
+    FR_LOOP for (int r = 0; r < rows; ++r) {                                                   \
+      const unaligned_f32* const x = (const void*)fr_tile_row(tile, borrowed, r, 4 * columns); \
+      vf32 a = x[count - 1];                                                                   \
+      u32 nans = count % 2 ? fr_unordered(a, a) : 0;                                           \
+      _Pragma("GCC unroll 4") for (int j = 0; j < half; ++j) {                                 \
+        const vf32 b = x[2 * j], c = x[2 * j + 1], either = FR_EXTREME(NAME, b, c);            \
+        a = FR_EXTREME(NAME, a, either), nans |= fr_unordered(b, c);                           \
+      }                                                                                        \
+      if (FR_V > 8) a = FR_EXTREME(NAME, a, FR_SHUFFLE(a, a, FR_ACROSS, 8));                   \
+      if (FR_V > 4) a = FR_EXTREME(NAME, a, FR_SHUFFLE(a, a, FR_ACROSS, 4));                   \
+      a = FR_EXTREME(NAME, a, FR_SHUFFLE(a, a, FR_ACROSS, 2));                                 \
+      a = FR_EXTREME(NAME, a, FR_SHUFFLE(a, a, FR_ACROSS, 1));                                 \
+      out[r] = nans ? __builtin_nanf("") : a[0];                                               \
+    }                                                                                          \
+  }
+
+// Exponentials, which are most of an attention's work outside its dots. They give the bits of
+// math.h's, and are quicker if each result is 0 or a normal number. Each replaces `n` vectors, 1 or
+// 2, side by side, since one alone is a long chain of dependent instructions.
+
+#define FR_EACH_OF(n) FR_UNROLL for (int j = 0; j < n; ++j)
+
+FR_OUTLINE vf32 fr_any_exp(vf32 x, bool is_base_2) { return is_base_2 ? fr_vexp2(x) : fr_vexp(x); }
+
+FR_INLINE void fr_exponentials(vf32* y, const vf32* given, int n, bool is_base_2) {
+  static const f32 terms[2][8] = {
+      {1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f},
+      {1, 6.93147181e-01f, 2.40226507e-01f, 5.55041087e-02f, 9.61812911e-03f, 1.33335581e-03f,
+       1.54035304e-04f, 1.52527338e-05f}};
+  vf32 r[2];
+  vi32 vanishes[2], k[2];
+  u32 moderate = FR_FULL;
+  FR_EACH_OF(n) {
+    vanishes[j] = given[j] < (is_base_2 ? -150.0f : -104.0f);
+    r[j] = (vf32)((vi32)given[j] & ~vanishes[j]);
+    moderate &= fr_bits(fr_vabs(r[j]) <= (is_base_2 ? 125.0f : 86.0f));
+  }
+  if (FR_RARELY(moderate != FR_FULL)) {
+    FR_EACH_OF(n) y[j] = fr_any_exp(given[j], is_base_2);
+    return;
+  }
+  FR_EACH_OF(n) {
+    const vf32 whole = fr_nearest(r[j], is_base_2 ? 1 : FR_LOG2_E, k + j);
+    r[j] = is_base_2 ? r[j] - whole
+                     : fr_vfma(whole, fr_splat_f32(-FR_LN2_LOW),
+                               fr_vfma(whole, fr_splat_f32(-FR_LN2_HIGH), r[j]));
+  }
+  const int last = is_base_2 ? 7 : 5;
+  FR_EACH_OF(n) y[j] = fr_splat_f32(terms[is_base_2][last]);
+  FR_UNROLL for (int term = last - 1; term >= 0; --term) {
+    FR_EACH_OF(n) {
+      y[j] = fr_vfma(y[j], r[j], fr_splat_f32(terms[is_base_2][term]));
+#if FR_AVX512 || FR_AVX2
+      __asm__ volatile("" : "+v"(y[j]));  // or gcc would print one chain after the other
+#endif
+    }
+  }
+  FR_EACH_OF(n) {
+    if (!is_base_2) y[j] = 1.0f + fr_vfma(r[j] * r[j], y[j], r[j]);
+    y[j] = (vf32)(((vi32)y[j] + (k[j] << 23)) & ~vanishes[j]);
+  }
+}

@@ -182,3 +182,45 @@ def test_tiles_on_the_heap_in_a_kernel_that_is_cut(monkeypatch, tmp_path):
         assert (x.numpy() == [b, a + b + (a - b) * a * b + (a ^ b) * (a | b) + a]).all()
         source = dev.pipeline(rotate).source
     assert "FR_ON_HEAP(u8, tile_bytes" in source and "fr_piece1(frame" in source
+
+
+@pytest.mark.parametrize("columns", [16, 64])
+def test_exponentials_and_roundings_have_the_bits_that_a_thread_gets(dev, columns):
+    @fr.kernel(workgroup_size=32)
+    def both(x: fr.In[fr.f32, 2], tiles: fr.Out[fr.f32, 3], threads: fr.Out[fr.f32, 3]):
+        top = 32 * fr.group_id()
+        t, row = fr.tile_load(x, (top, 0), (32, columns)), fr.global_id()
+        results = fr.exp(t), fr.exp2(t), fr.bf16(fr.exp(t)), fr.f16(t)
+        for n in range(4):
+            fr.tile_store(tiles, (n, top, 0), results[n])
+        for c in range(columns):
+            e = x[row, c]
+            threads[0, row, c], threads[1, row, c] = fr.exp(e), fr.exp2(e)
+            threads[2, row, c], threads[3, row, c] = fr.bf16(fr.exp(e)), fr.f16(e)
+
+    x = np.linspace(-160, 130, 1 << 15, dtype=np.float32)
+    x[::997] = np.resize([np.nan, np.inf, -np.inf, -0.0, 1e-41, -3e38], len(x[::997]))
+    x = dev.tensor(x.reshape(-1, columns))
+    tiles, threads = dev.empty((4, *x.shape)), dev.empty((4, *x.shape))
+    both[len(x)](x, tiles, threads)
+    np.testing.assert_array_equal(tiles.numpy(), threads.numpy())
+
+
+def test_padding_that_only_the_values_show(multiplier):
+    """The left operand is computed, so its equal rows and its infinities are found by looking."""
+
+    @fr.kernel(workgroup_size=32)
+    def doubled(a: fr.In[fr.bf16, 2], b: fr.In[fr.bf16, 2], out: fr.Out[fr.f32, 2]):
+        left = fr.bf16(2 * fr.tile_load(a, (0, 0), (48, 64)))
+        fr.tile_store(out, (0, 0), fr.dot(left, fr.tile_load(b, (0, 0), (64, 32))))
+
+    dev, rng = multiplier, np.random.default_rng(0)
+    b, out = np.pad(rng.integers(1, 9, (9, 32)), ((0, 55), (0, 0))), dev.empty((48, 32))
+    for distinct, infinite in (0, None), (3, (1, 63)), (20, (47, 32)), (46, None), (47, (0, 33)):
+        a = rng.integers(-9, 9, (48, 64)).astype(float)
+        a[distinct:] = a[distinct]
+        if infinite:
+            a[infinite] = np.inf
+        doubled[32](dev.tensor(a, fr.bf16), dev.tensor(b[:9], fr.bf16), out)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(out.numpy(), (2 * a[:, :, None] * b).sum(1))

@@ -72,7 +72,8 @@ class TileCalls:
                 return self._call("transpose_tile", args, *self._layout(source))
             case t.Reduce(result, op, source):
                 name, kind = _REDUCTIONS[op], source.dtype
-                self._unit.macros[f"FR_ROW_REDUCTION({name}, {kind})"] = None
+                form = "EXTREME" if kind is f32 and op is not Op.ADD else "REDUCTION"
+                self._unit.macros[f"FR_ROW_{form}({name}, {kind})"] = None
                 args = self._result(result) | self._source(source)
                 return self._call(f"reduce_{name}_{kind}", args, *self._layout(source)[:3])
             case Pack():
@@ -190,22 +191,20 @@ class TileCalls:
     def _multiply(self, step: Multiply) -> str:
         dot, tiles, packing = step.dot, self._tiles, step.packing
         a_axis, b_axis = int(not dot.a_transposed), int(dot.b_transposed)  # along the depth
-        depth = str(dot.depth)
-        if all(_pads_with_zeros(tiles.origins.get(tile)) for tile in (dot.a, dot.b)):
-            depth = f"fr_most({self._extent(dot.a, a_axis)}, {self._extent(dot.b, b_axis)})"
+        is_zero_padded = _pads_with_zeros(tiles.origins.get(dot.b))
         fields = (
             self._address(dot.result),
             self._address(dot.sums) if dot.sums else "0",
             *map(self._address, (step.a, step.b)),
             self._extent(dot.a, 1 - a_axis),
             self._extent(dot.b, 1 - b_axis),
-            depth,
+            self._extent(dot.b, b_axis) if is_zero_padded else str(dot.depth),
             f"{{{', '.join(map(self._loaded, tiles.prefetches.get(step, ()))) or 0}}}",
         )
         args = {"const FrDot* dot": f"&(FrDot){{{', '.join(fields)}}}"}
         flags = str(bool(dot.sums)).lower(), self._is_borrowed(step.a)
-        rows, columns = dot.result.shape
-        shape = f"(FrDotShape){{{rows}, {columns}, {', '.join(flags)}, {_packing(packing)}}}"
+        sides = ", ".join(map(str, (*dot.result.shape, dot.depth)))
+        shape = f"(FrDotShape){{{sides}, {', '.join(flags)}, {_packing(packing)}}}"
         if packing.on_amx:
             return self._call("dot_in_amx", args, shape)
         heights = tiles.machine.tile_height(packing.wide), _SHORT

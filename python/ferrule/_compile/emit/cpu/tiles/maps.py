@@ -10,9 +10,13 @@ from ferrule._compile.emit.cpu.functions import Function, Unit
 from ferrule._compile.emit.cpu.lanes import Lanes
 from ferrule._compile.emit.cpu.plan import Vectors
 from ferrule._compile.emit.cpu.tiles.plan import storage
-from ferrule._dtypes import bool_
+from ferrule._dtypes import bool_, u16
 from ferrule.ir import _descriptor as d
 from ferrule.ir._tiles import steps as t
+
+_EXPONENTIALS = {"exp": "false", "exp2": "true"}  # each one's `is_base_2`
+_ROUNDINGS = {"float_to_half": "kFrF16", "float_to_bfloat": "kFrBf16"}
+_MAX_EXPONENTIALS = 4  # a map with more calls math.h's functions, which need not be inlined
 
 
 def inputs(step: t.Map) -> list[d.Value]:
@@ -31,7 +35,7 @@ class MapPrinter:
     def __init__(
         self, step: t.Map, kernel: d.KernelDescriptor, width: int, borrowed: Set[d.Tile], unit: Unit
     ) -> None:
-        self._step, self._borrowed, self._unit, self._width = step, borrowed, unit, width
+        self._step, self._borrowed, self._unit = step, borrowed, unit
         self._axis = 1 if step.shape[1] > 1 else 0  # along which the lanes run
         self._along = (step.row, step.column)[self._axis] if step.shape != (1, 1) else None
         self._varying: set[d.Operand | None] = {self._along}
@@ -47,8 +51,12 @@ class MapPrinter:
             if x and not isinstance(x, d.Tile)
         }
         elements = replace(kernel, prologue=(), body=step.body, uniformities=uniformities)
+        found = [s for s in step.body if s.op in _EXPONENTIALS and s.result in self._varying]
+        self._exponentials = found if len(found) <= _MAX_EXPONENTIALS else []
+        is_paired = self._exponentials and step.shape[self._axis] % (2 * width) == 0
+        self._vectors = vectors = Vectors(elements, 2 * width if is_paired else width, width)
         self._code = Function(frozenset())
-        self._lanes = Lanes(Vectors(elements, width, width), self._code)
+        self._lanes = Lanes(vectors, self._code)
 
     def function(self) -> Function:
         """The body. Its locals include the parameters that it uses."""
@@ -63,12 +71,26 @@ class MapPrinter:
                     sign = "-" if x.dtype is bool_ else ""
                     code.assign(f"*row{tile.id}", f"{sign}{self._lanes.operand(x)}")
                 return code
-            with code.braces(f"FR_LOOP for (i64 c = 0; c < {count}; c += FR_V)"):
+            stride = self._vectors.gang
+            with code.braces(f"FR_LOOP for (i64 c = 0; c < {count}; c += {stride})"):
                 self._elements(varying=True)
                 for tile, x in step.writes:
-                    kind = self._unit.instantiate("FR_MEMORY", storage(tile))
-                    code.line(f"fr_store_{kind}(row{tile.id} + c, {self._lanes.part(x, 0)});")
+                    self._store(tile, x)
         return code
+
+    def _address(self, tile: d.Tile, part: int) -> str:
+        return f"row{tile.id} + c + {part * self._vectors.width}"
+
+    def _store(self, tile: d.Tile, x: d.Operand) -> None:
+        rounding = next((s for s in self._step.body if s.result is x and s.op in _ROUNDINGS), None)
+        for part in self._vectors.parts:
+            address = self._address(tile, part)
+            if rounding and storage(tile) is u16:
+                wide = self._lanes.part(rounding.operands[0], part)
+                self._code.line(f"fr_store_rounded({address}, {wide}, {_ROUNDINGS[rounding.op]});")
+            else:
+                kind = self._unit.instantiate("FR_MEMORY", storage(tile))
+                self._code.line(f"fr_store_{kind}({address}, {self._lanes.part(x, part)});")
 
     def _find_row(self, tile: d.Tile) -> None:
         kind, (rows, columns) = storage(tile), tile.shape
@@ -81,15 +103,27 @@ class MapPrinter:
         step, code, lanes = self._step, self._code, self._lanes
         for value, tile in step.reads:
             if varying and value in self._varying:
-                kind = self._unit.instantiate("FR_MEMORY", storage(tile))
-                code.assign(lanes.part(value, 0), f"fr_load_{kind}(row{tile.id} + c)")
+                self._load(value, tile)
             elif not varying and value not in self._varying:
                 code.assign(lanes.operand(value), f"*row{tile.id}")
         for number in filter(None, (step.row, step.column)):
             if varying and number is self._along:
-                code.assign(lanes.part(number, 0), "FR_COUNT(i32, c, 0)")
+                lanes.define(number, lambda part: f"FR_COUNT(i32, c, {part})")
             elif not varying and number is not self._along:
                 code.assign(lanes.operand(number), "r")
         for compute in step.body:
-            if (compute.result in self._varying) == varying:
+            if varying and compute in self._exponentials:
+                self._exponential(compute)
+            elif (compute.result in self._varying) == varying:
                 lanes.compute(compute)
+
+    def _load(self, value: d.Value, tile: d.Tile) -> None:
+        kind = self._unit.instantiate("FR_MEMORY", storage(tile))
+        self._lanes.define(value, lambda part: f"fr_load_{kind}({self._address(tile, part)})")
+
+    def _exponential(self, compute: d.Compute) -> None:
+        count, given = len(self._vectors.parts), self._lanes.all_parts(compute.operands[0])
+        with self._code.braces():
+            self._code.line(f"vf32 y[{count}], x[] = {{{given}}};")
+            self._code.line(f"fr_exponentials(y, x, {count}, {_EXPONENTIALS[compute.op]});")
+            self._lanes.define(compute.result, lambda part: f"y[{part}]")

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import NamedTuple
 
+from ferrule._compile.emit.cpu.tiles.casts import casts_in, writing_only
 from ferrule._compile.emit.cpu.tiles.steps import Multiply, Pack, Packing
 from ferrule._dtypes import BLOCK, DType, f32
 from ferrule.ir import _descriptor as d
@@ -50,6 +52,10 @@ def _written_in(step: d.Step) -> set[d.Tile]:
 class _Packer:
     def __init__(self, body: d.Block, builder: Builder, machine: Machine) -> None:
         self._builder, self._machine = builder, machine
+        # Packing widens 16-bit floats, so a dot reads such a tile in place of its cast to f32.
+        casts = (cast for step in d.walk(body) for cast in casts_in(step))
+        self._narrow = {tile: source for tile, source in casts if tile.element is f32}
+        self._loaded = {step.result for step in d.walk(body) if isinstance(step, t.Load)}
         # How each tile is read: in which packings, and with None for any other use.
         self._uses: dict[d.Tile, set[Packing | None]] = defaultdict(set)
         for step in d.walk(body):
@@ -63,11 +69,12 @@ class _Packer:
                     self._uses[tile].add(None)
 
     def _operands(self, dot: t.Dot) -> tuple[_Operand, _Operand]:
-        element, on_amx = dot.a.element, dot.a.element in self._machine.amx
+        on_amx = dot.a.element in self._machine.amx
+        a, b = (self._narrow.get(tile, tile) for tile in (dot.a, dot.b))
         wide = 16 if on_amx else self._machine.panel_width(dot.result.shape[1])
         return (
-            _Operand(dot.a, Packing(element, dot.depth, on_amx, 0, dot.a_transposed)),
-            _Operand(dot.b, Packing(element, dot.depth, on_amx, wide, dot.b_transposed)),
+            _Operand(a, Packing(a.element, dot.depth, on_amx, 0, dot.a_transposed)),
+            _Operand(b, Packing(b.element, dot.depth, on_amx, wide, dot.b_transposed)),
         )
 
     def block(self, block: d.Block, outer: _Packed) -> d.Block:
@@ -80,7 +87,8 @@ class _Packer:
             a, b = self._operands(step)
             yield from self._pack(a, packed, step)
             yield from self._pack(b, packed, step)
-            yield builder.like(step, Multiply(step, packed[a], packed[b], b.packing))
+            dot = replace(step, a=a.tile, b=b.tile)
+            yield builder.like(step, Multiply(dot, packed[a], packed[b], b.packing))
         for stale in [operand for operand in packed if operand.tile in written]:
             del packed[stale]
         if isinstance(step, d.Repeat | d.Forever):
@@ -91,6 +99,9 @@ class _Packer:
         if isinstance(step, t.Dequantize) and (packing := self._only_packing(step.result)):
             result = packed[_Operand(step.result, packing)] = self._like(step.result)
             yield builder.like(step, Pack(result, step, packing))
+        elif isinstance(step, t.Map):
+            if used := {tile for tile in written if self._uses[tile]}:
+                yield builder.like(step, writing_only(step, used))
         elif not isinstance(step, t.Dot):
             yield builder.rebuilt(step, lambda inner: self.block(inner, packed))
 
@@ -100,6 +111,12 @@ class _Packer:
             return None
         (packing,) = self._uses[tile]
         return packing if packing and packing.wide and packing.transposed else None
+
+    def _is_packed_already(self, left: d.Tile, packing: Packing) -> bool:
+        if not packing.on_amx:
+            return packing.element is f32
+        is_padded = 4 * packing.most_words > packing.depth * packing.element.itemsize
+        return not is_padded and left not in self._loaded  # AMX cannot read borrowed rows
 
     def _like(self, tile: d.Tile) -> d.Tile:
         return self._builder.tile(tile.element, tile.shape)
@@ -111,7 +128,7 @@ class _Packer:
         if packing.transposed and not packing.wide:
             source, tile = tile, builder.tile(tile.element, tile.shape[::-1])
             yield builder.like(dot, t.Transpose(tile, source))
-        if packing.wide or packing.element is not f32:
+        if packing.wide or not self._is_packed_already(tile, packing):
             source, tile = tile, self._like(tile)
             yield builder.like(dot, Pack(tile, source, packing))
         packed[operand] = tile

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
 
+from ferrule._compile.emit.cpu.tiles.casts import casts_in
 from ferrule._compile.emit.cpu.tiles.packing import Machine, with_packing
 from ferrule._compile.emit.cpu.tiles.steps import Multiply, Pack
 from ferrule._dtypes import DType, bf16, bool_, f16, i32, u16
 from ferrule.ir import _descriptor as d
 from ferrule.ir._builder import Builder
-from ferrule.ir._nodes import Const
 from ferrule.ir._tiles import steps as t
 from ferrule.ir._tiles.lifetimes import lifetimes, pack
 from ferrule.ir._uniformity import analysed
@@ -20,8 +20,6 @@ Fetch = t.Load | t.Dequantize
 
 _LINE = 64  # bytes in a cache line
 _MAX_PREFETCHED = 4  # the length of `FrDot.next`
-# The primitives of a cast between float types. Each gives 0 for 0.
-_CASTS = ("half_to_float", "float_to_half", "float_to_bfloat", "bitcast", "shl")
 
 
 class Motion(Enum):
@@ -108,17 +106,9 @@ class TilePlan:
             self.motions[fetch] = self._motion(t.windows_of(fetch)[0], self._loops[step])
             if not fetch.result.mutable:
                 self.origins[fetch.result] = fetch
-        elif isinstance(step, t.Map) and len(step.reads) == 1:
-            ((value, source),) = step.reads
-            casts: set[d.Operand] = {value}
-            for compute in step.body:
-                first, *others = compute.operands
-                is_cast = compute.op in _CASTS and all(isinstance(x, Const) for x in others)
-                if is_cast and first in casts:
-                    casts.add(compute.result)
-            for tile, element in step.writes if source in self.origins else ():
-                if element in casts and tile.shape == source.shape and not tile.mutable:
-                    self.origins[tile] = self.origins[source]
+        for tile, source in casts_in(step):
+            if source in self.origins:
+                self.origins[tile] = self.origins[source]
 
     def _motion(self, window: t.Window, loop: d.Step | None) -> Motion:
         if loop is None or isinstance(window.top, d.Tile):
