@@ -147,3 +147,15 @@ def test_products_share_a_right_operand_until_another_takes_its_place(dev):
         sums = a @ b + a @ b.T + turns * (a @ b + a @ a) + a @ a
         np.testing.assert_array_equal(out, sums.T + a @ a)
     assert dev.pipeline(chain).source.count("32, 32, true>(") == 1
+
+
+def test_a_view_whose_rows_are_over_32_bits_apart(dev):
+    @fr.kernel(workgroup_size=32)
+    def gram(x: fr.InOut[fr.i8, 2]):
+        product = fr.dot(fr.tile_load(x, (0, 0), (16, 16)), fr.tile_load(x, (0, 0), (16, 16)).T)
+        fr.tile_store(x, (0, 0), product)
+
+    values, x = integers(5, 16, most=3), dev.empty((5, 2**30 + 1), fr.i8)[:, :16]
+    x.write(values)
+    gram[32](x)
+    np.testing.assert_array_equal(x, np.pad(values @ values.T, ((0, 0), (0, 11))))
