@@ -37,6 +37,8 @@ jobs:
           name: msl
       # The download can claim success without a compiler, so run the compiler to be sure.
       - run: xcrun metal --version || { xcodebuild -downloadComponent MetalToolchain && xcrun metal --version; }
+      - name: Check that both lowerings of tiles are among the kernels
+        run: grep -rq 'define FR_TENSOR_OPS 0' . && grep -rq 'define FR_TENSOR_OPS 1' .
       - name: Compile every kernel
         run: >-
           find . -name '*.metal' -print0 |

@@ -14,7 +14,8 @@ def tile_methods(backend):
     if asked := os.environ.get("FERRULE_TILES"):
         return (asked,)
     with fr.Device(backend) as dev:
-        return (*dev._compiled.compiler._toolchain.tile_methods(), SCALAR)
+        methods = *dev._compiled.compiler._toolchain.tile_methods(), SCALAR
+        return methods[methods.index(dev._tile_method) :]  # a Mac may refuse the best in its trial
 
 
 def device_with(backend, method):
