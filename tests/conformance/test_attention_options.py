@@ -49,7 +49,7 @@ def test_fast_is_within_its_bound(dev, monkeypatch, rows, heads, dim, capacity, 
     assert np.linalg.norm(error) <= 2**-7 * np.linalg.norm(got)
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.5, 2.0**40])
+@pytest.mark.parametrize("scale", [0.0, -0.5, 2.0**26, 2.0**40])
 def test_fast_takes_any_scale(dev, scale):
     q, kv = normal(dev, (2, 6, 72), "f16"), normal(dev, (2, 2, 700, 72), "f16")
     want = ref.attention(exact(q) * scale * np.sqrt(72), *exact(kv), 20)

@@ -167,10 +167,10 @@ def attend(
     else:
         tiles.tile_store(out, target, normalised(sums, total, masked), rows=limit)
 
-    # 6. Compute again each query whose sums are not finite, or whose weights all vanished.
+    # 6. Compute again each query whose sums are not finite, or whose largest weight is not near 1.
     is_suspect = fr.bitcast(i32, tiles.row_sum(sums) + total) & _EXPONENT == _EXPONENT
     if not masked:
-        is_suspect = is_suspect | ((total == 0.0) & (begin < end))
+        is_suspect = is_suspect | ((total < 0.5) & (begin < end))
     suspects = fr.shared(i32, (height, 1))
     tiles.tile_store(suspects, (0, 0), i32(is_suspect & is_used))
     fr.barrier()
@@ -280,8 +280,8 @@ def _attend_key_by_key(
     batch, kv_head, page_table, sequence, page_size = cache
     dim, lane = q.shape[3], fr.lane_id()
     sums, errors = fr.local(f32, (width + 31) // 32), fr.local(f32, (width + 31) // 32)
-    for i in range(len(sums)):
-        sums[i], errors[i] = 0.0, 0.0
+    for d in range(lane, dim, 32):
+        sums[d // 32], errors[d // 32] = 0.0, 0.0
     peak, total, total_error = LOWEST, 0.0, 0.0
     for key in range(seen[0], seen[1]):
         bias = _masked(0.0, mask[batch, mask_index, key]) if masked else 0.0
@@ -297,14 +297,13 @@ def _attend_key_by_key(
         raised = max(peak, score)
         weight, decay, peak = fr.exp(score - raised), fr.exp(peak - raised), raised
         total, total_error = carry(total * decay, total_error * decay + weight)
-        for i in range(len(sums)):
-            value = values[batch, kv_head, slot, min(i * 32 + lane, dim - 1)]
-            sums[i], errors[i] = carry(sums[i] * decay, errors[i] * decay + weight * value)
+        for d in range(lane, dim, 32):
+            term, i = weight * values[batch, kv_head, slot, d], d // 32
+            sums[i], errors[i] = carry(sums[i] * decay, errors[i] * decay + term)
     layer = fr.group_id(1) if writes_partials else place[1]
-    for i in range(len(sums)):
-        if i * 32 + lane < dim:
-            result = sums[i] if writes_partials else normalised(sums[i], total, masked)
-            out[batch, layer, place[2], i * 32 + lane] = result
+    for d in range(lane, dim, 32):
+        result = sums[d // 32] if writes_partials else normalised(sums[d // 32], total, masked)
+        out[batch, layer, place[2], d] = result
     if writes_partials and lane == 0:
         out[batch, layer, place[2], dim], out[batch, layer, place[2], dim + 1] = peak, total
 
