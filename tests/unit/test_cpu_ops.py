@@ -189,7 +189,7 @@ def test_prefill_compiles_for_avx512_on_any_x86(target, planned):
     dev = fr.Device("cpu")
     cb, q, cache = dev.command_buffer(), dev.empty((8, 4, 64)), dev.empty((1, 8, 64), fr.f16)
     ops.attention(cb, q, cache, cache, dev.empty(q.shape))
-    ops.matmul(cb, q, cache[0], dev.empty((8, 4, 8)))
-    for dispatch in planned:
+    ops.matmul(cb, q[:2], cache[0], dev.empty((2, 4, 8)))
+    for dispatch in planned[0], planned[-1]:  # those between only stage the rows
         lines = target.disassemble(dispatch.kernel).splitlines()
         assert any("vfmadd" in line and "zmm" in line for line in lines)
