@@ -38,6 +38,12 @@ FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) { return (vf32)((vu32)sum + (
 
 FR_INLINE vf32 fr_add_products(vf32 sum, vf32 a, vf32 b, int type) {
   if (type == kFrI8) return fr_add_i8(sum, a, b);
+#if FR_AVX512
+  if (type == kFrBf16) {  // it treats subnormals as 0
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
 #if FR_AVX512 || FR_AVX2
   // Given the choice, gcc loads `b` again for each use, and moves the sums between registers.
   __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -194,21 +200,23 @@ FR_INLINE void fr_register_tile(vf32* products, const f32* const* rows, const vf
                                 i64 words, int tall, int vectors, int type) {
   const f32* a[kFrMaxTall];
   FR_UNROLL for (int r = 0; r < tall; ++r) a[r] = rows[r];
+  const int run = type == kFrBf16 ? kFrRun / 2 : kFrRun;  // in words
   i64 k = 0;
   FR_LOOP do {
-    const i64 end = type == kFrI8 ? words : fr_least(k + kFrRun, words);
+    const i64 end = type == kFrI8 ? words : fr_least(k + run, words);
     vf32 sums[kFrMaxTall][kFrMaxVectors];
     FR_EACH_SUM(r, v) sums[r][v] = (vf32){0};
     FR_LOOP do {
       FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
         vf32 b[kFrMaxVectors];
         FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = panel[v];
-        FR_EACH_SUM(r, v)
-        sums[r][v] = fr_add_products(sums[r][v], fr_splat_f32(a[r][k]), b[v], type);
+        FR_EACH_SUM(r, v) {
+          sums[r][v] = fr_add_products(sums[r][v], fr_splat_f32(a[r][k]), b[v], type);
+        }
       }
     }
     while (k < end);
-    if (type == kFrI8 || k <= kFrRun) {
+    if (type == kFrI8 || k <= run) {
       FR_EACH_SUM(r, v) products[r * vectors + v] = sums[r][v];
     } else {
       FR_EACH_SUM(r, v) products[r * vectors + v] += sums[r][v];

@@ -238,7 +238,8 @@ FR_INLINE FrPlanes fr_borrow_planes(char* room, FrLoaded* loaded, const FrWindow
   factors.left /= kFrBlock, factors.columns /= kFrBlock;
   FrLoaded of_scales;
   fr_load_tile(planes.codes, loaded, &bytes, 0, true, rows, columns / per_byte, 1, motion);
-  fr_load_tile(planes.scales, &of_scales, &factors, 0, true, rows, blocks, size, motion);
+  const int fill = format == kFrFp8 ? 127 : 0;  // not a subnormal, which is slow to multiply
+  fr_load_tile(planes.scales, &of_scales, &factors, fill, true, rows, blocks, size, motion);
   loaded->columns *= per_byte, loaded->ahead[1] = of_scales.ahead[0];
   return planes;
 }

@@ -32,7 +32,7 @@ def amx_for_all(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu.CpuToolchain, "_amx_types", frozenset([fr.bf16, fr.f16, fr.i8]))
 
 
-@pytest.fixture(params=["vectors", "amx", "amx model"])
+@pytest.fixture(params=["vectors", "avx512-bf16", "amx", "amx model"])
 def multiplier(request, monkeypatch):
     if request.param == "amx model":
         request.getfixturevalue("amx_for_all")
@@ -40,7 +40,7 @@ def multiplier(request, monkeypatch):
         monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -include '{model}'")
     method = request.param.split()[0]
     if method not in cpu.CpuToolchain("native").tile_methods():
-        pytest.skip("this processor has no AMX")
+        pytest.skip(f"this processor has no {method}")
     with device_with("cpu", method) as dev:
         yield dev
 

@@ -165,14 +165,16 @@ class CpuToolchain(Toolchain):
         return found if found and self._isa.width == 16 and _may_use_amx() else frozenset()
 
     def tile_methods(self) -> tuple[str, ...]:
-        return ("amx", "vectors") if self._amx_types else ("vectors",)
+        has_pairs = self._isa.width == 16 and "avx512_bf16" in self._processor
+        return *["amx"] * bool(self._amx_types), *["avx512-bf16"] * has_pairs, "vectors"
 
     def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
-        from ferrule._compile.emit.cpu.tiles.packing import Machine
-        from ferrule._compile.emit.cpu.tiles.plan import plan_tiles
+        from ferrule._compile.emit.cpu.tiles import Engine, Machine, plan_tiles
 
-        amx = self._amx_types if method == "amx" else frozenset()
-        return plan_tiles(kernel, Machine(self._isa.width, self._isa.registers, amx))
+        engines: dict[DType, Engine] = {bf16: Engine.PAIRS} if method == "avx512-bf16" else {}
+        if method == "amx":
+            engines = dict.fromkeys(self._amx_types, Engine.AMX)
+        return plan_tiles(kernel, Machine(self._isa.width, self._isa.registers, engines))
 
     def emit(self, kernel: KernelDescriptor) -> str:
         from ferrule._compile.emit import cpu

@@ -140,7 +140,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
                 self._call(self._decoder("fr_decode", format, result), result, codes, scales)
             case c.CopyIn(result, window):
                 rows = [window.top] if isinstance(window.top, d.Tile) else []
-                self._call(f"fr_copy_in<{_flags(self._loops > 0)}>", result, self._window(window), *rows)
+                self._call(
+                    f"fr_copy_in<{_flags(self._loops > 0)}>", result, self._window(window), *rows
+                )
             case c.CopyOut(window, source):
                 self._call("fr_copy_out", source, self._window(window))
             case c.Move(result, source, transposes):

@@ -2,3 +2,9 @@
 
 docs/cpu.md explains the design, and says which file does what.
 """
+
+from ferrule._compile.emit.cpu.tiles.packing import Machine
+from ferrule._compile.emit.cpu.tiles.plan import plan_tiles
+from ferrule._compile.emit.cpu.tiles.steps import Engine
+
+__all__ = ["Engine", "Machine", "plan_tiles"]

@@ -13,7 +13,7 @@ from ferrule._compile.emit.cpu.lanes import Lanes
 from ferrule._compile.emit.cpu.plan import Plan
 from ferrule._compile.emit.cpu.tiles import maps
 from ferrule._compile.emit.cpu.tiles.plan import Fetch, storage
-from ferrule._compile.emit.cpu.tiles.steps import Multiply, Pack, Packing
+from ferrule._compile.emit.cpu.tiles.steps import Engine, Multiply, Pack, Packing
 from ferrule._compile.emit.writer import Writer
 from ferrule._dtypes import DType, QuantDType, bf16, f16, f32, i8
 from ferrule.ir import _descriptor as d
@@ -27,14 +27,15 @@ _REDUCTIONS = {Op.ADD: "sum", Op.MAX: "max", Op.MIN: "min"}
 
 
 def _per_word(packing: Packing) -> str:
-    if packing.on_amx:
+    if packing.engine is not Engine.VECTORS:
         return str(4 // packing.element.itemsize)
     return "kFrI8PerWord" if packing.element is i8 else "1"
 
 
 def _packing(packing: Packing) -> str:
     per_word = _per_word(packing)
-    words = packing.most_words if packing.on_amx else f"{packing.depth} / {per_word}"
+    is_padded = packing.engine is Engine.AMX
+    words = packing.most_words if is_padded else f"{packing.depth} / {per_word}"
     return f"(FrPacking){{{_TYPES[packing.element]}, {per_word}, {words}, {packing.wide}}}"
 
 
@@ -181,7 +182,7 @@ class TileCalls:
         args, borrowed = self._result(step.result) | self._source(source), self._is_borrowed(source)
         if not packing.wide:
             args["int count"] = f"fr_least({self._extent(source, 0)} + 1, {rows})"
-            flip = "kFrI8Flip" if packing.element is i8 and not packing.on_amx else 0
+            flip = "kFrI8Flip" if packing.element is i8 and packing.engine is Engine.VECTORS else 0
             return self._call("pack_rows", args, borrowed, columns, layout, flip)
         args["int distinct"] = self._extent(source, 0 if packing.transposed else 1)
         if packing.transposed:
@@ -205,7 +206,7 @@ class TileCalls:
         flags = str(bool(dot.sums)).lower(), self._is_borrowed(step.a)
         sides = ", ".join(map(str, (*dot.result.shape, dot.depth)))
         shape = f"(FrDotShape){{{sides}, {', '.join(flags)}, {_packing(packing)}}}"
-        if packing.on_amx:
+        if packing.engine is Engine.AMX:
             return self._call("dot_in_amx", args, shape)
         heights = tiles.machine.tile_height(packing.wide), _SHORT
         functions = (self._register_tile(height, packing) for height in heights)
@@ -213,6 +214,7 @@ class TileCalls:
 
     def _register_tile(self, height: int, packing: Packing) -> str:
         parameters = "vf32* products", "const f32* const* rows", "const vf32* panel", "i64 words"
-        kind = _TYPES[i8 if packing.element is i8 else f32]
+        is_widened = packing.engine is Engine.VECTORS and packing.element is not i8
+        kind = _TYPES[f32 if is_widened else packing.element]
         vectors = packing.wide // self._plan.width
         return self._wrapper("register_tile", parameters, height, vectors, kind)

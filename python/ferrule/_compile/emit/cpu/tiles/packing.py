@@ -6,12 +6,12 @@ An operand is packed once for all the dots that share it, and before any loop th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from ferrule._compile.emit.cpu.tiles.casts import casts_in, writing_only
-from ferrule._compile.emit.cpu.tiles.steps import Multiply, Pack, Packing
+from ferrule._compile.emit.cpu.tiles.steps import Engine, Multiply, Pack, Packing
 from ferrule._dtypes import BLOCK, DType, f32
 from ferrule.ir import _descriptor as d
 from ferrule.ir._builder import Builder
@@ -21,7 +21,7 @@ from ferrule.ir._tiles import steps as t
 class Machine(NamedTuple):
     width: int  # 32-bit lanes in a vector
     registers: int  # vector registers
-    amx: Set[DType] = frozenset()  # the operand types that go to AMX
+    engines: Mapping[DType, Engine]  # for the operand types that plain vectors do not multiply
 
     def panel_width(self, columns: int) -> int:
         """The columns of a register tile, which must divide the product's."""
@@ -69,12 +69,12 @@ class _Packer:
                     self._uses[tile].add(None)
 
     def _operands(self, dot: t.Dot) -> tuple[_Operand, _Operand]:
-        on_amx = dot.a.element in self._machine.amx
+        engine = self._machine.engines.get(dot.a.element, Engine.VECTORS)
         a, b = (self._narrow.get(tile, tile) for tile in (dot.a, dot.b))
-        wide = 16 if on_amx else self._machine.panel_width(dot.result.shape[1])
+        wide = 16 if engine is Engine.AMX else self._machine.panel_width(dot.result.shape[1])
         return (
-            _Operand(a, Packing(a.element, dot.depth, on_amx, 0, dot.a_transposed)),
-            _Operand(b, Packing(b.element, dot.depth, on_amx, wide, dot.b_transposed)),
+            _Operand(a, Packing(a.element, dot.depth, engine, 0, dot.a_transposed)),
+            _Operand(b, Packing(b.element, dot.depth, engine, wide, dot.b_transposed)),
         )
 
     def block(self, block: d.Block, outer: _Packed) -> d.Block:
@@ -113,7 +113,7 @@ class _Packer:
         return packing if packing and packing.wide and packing.transposed else None
 
     def _is_packed_already(self, left: d.Tile, packing: Packing) -> bool:
-        if not packing.on_amx:
+        if packing.engine is not Engine.AMX:
             return packing.element is f32
         is_padded = 4 * packing.most_words > packing.depth * packing.element.itemsize
         return not is_padded and left not in self._loaded  # AMX cannot read borrowed rows

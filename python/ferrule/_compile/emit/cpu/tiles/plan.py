@@ -8,7 +8,7 @@ from enum import Enum
 
 from ferrule._compile.emit.cpu.tiles.casts import casts_in
 from ferrule._compile.emit.cpu.tiles.packing import Machine, with_packing
-from ferrule._compile.emit.cpu.tiles.steps import Multiply, Pack
+from ferrule._compile.emit.cpu.tiles.steps import Engine, Multiply, Pack
 from ferrule._dtypes import DType, bf16, bool_, f16, i32, u16
 from ferrule.ir import _descriptor as d
 from ferrule.ir._builder import Builder
@@ -18,6 +18,7 @@ from ferrule.ir._uniformity import analysed
 
 Fetch = t.Load | t.Dequantize
 
+_STORAGE: dict[DType, DType] = {f16: u16, bf16: u16, bool_: i32}
 _LINE = 64  # bytes in a cache line
 _MAX_PREFETCHED = 4  # the length of `FrDot.next`
 
@@ -42,7 +43,7 @@ def plan_tiles(kernel: d.KernelDescriptor, machine: Machine) -> d.KernelDescript
 
 def storage(tile: d.Tile) -> DType:
     """The type of a tile's elements in memory. A bool is 0 or -1, as in a vector."""
-    return {f16: u16, bf16: u16, bool_: i32}.get(tile.element, tile.element)
+    return _STORAGE.get(tile.element, tile.element)
 
 
 def fetch_of(step: d.Step) -> Fetch | None:
@@ -67,7 +68,8 @@ class TilePlan:
         self.machine = machine
         self._loops = dict(_with_loops(body, None))
         self._steps = list(self._loops)
-        self.uses_amx = any(isinstance(s, Multiply) and s.packing.on_amx for s in self._steps)
+        engines = {step.packing.engine for step in self._steps if isinstance(step, Multiply)}
+        self.uses_amx = Engine.AMX in engines
 
         spans = lifetimes(body)
         loads = (step for step in self._steps if isinstance(step, t.Load))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ferrule._dtypes import DType
@@ -10,19 +11,30 @@ from ferrule.ir._frozen import internal
 from ferrule.ir._tiles import steps as t
 
 
+class Engine(Enum):
+    """The instructions that multiply."""
+
+    VECTORS = auto()  # on f32, to which other floats are widened, or on i8
+    PAIRS = auto()  # AVX-512's on pairs of bf16
+    AMX = auto()
+
+
 class Packing(NamedTuple):
     """How an operand is laid out, as kernels/cpu/packing.h describes."""
 
     element: DType
     depth: int
-    on_amx: bool
+    engine: Engine
     wide: int  # the columns of a panel; 0 for a left operand
     transposed: bool  # the operand is the transpose of the tile that is packed
 
     @property
     def most_words(self) -> int:
         """The words along the depth. In vectors i8 may need fewer, as the C compiler decides."""
-        return -(-self.depth * self.element.itemsize // 64) * 16 if self.on_amx else self.depth
+        if self.engine is Engine.VECTORS:
+            return self.depth
+        words = self.depth * self.element.itemsize // 4
+        return -(-words // 16) * 16 if self.engine is Engine.AMX else words
 
 
 @internal
