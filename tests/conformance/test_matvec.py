@@ -38,20 +38,17 @@ def test_the_bias_then_the_activation_then_the_residual(dev, weights, activation
     np.testing.assert_allclose(got[0], ref.activate(exact(bias), activation), rtol=1e-6, atol=1e-6)
 
 
-def test_rows_past_the_limit_are_not_written(dev, weights):
-    x, w, out, cb = (
-        normal(dev, (3, 32)),
-        weights((9, 32), 1),
-        dev.empty((3, 9)),
-        dev.command_buffer(),
-    )
+@pytest.mark.parametrize("count", [1, 3])
+def test_rows_past_the_limit_are_not_written(dev, weights, count):
+    x, w = normal(dev, (count, 32)), weights((9, 32), 1)
+    out, cb = dev.empty((count, 9)), dev.command_buffer()
     cb.fill(out, 7.0)
     ops.matmul(cb, x, w, out, rows=fr.Param("rows"))
     tape, want = cb.capture(), exact(x) @ exact(w).T
-    for rows in range(4):
+    for rows in range(count + 1):
         tape.replay(rows=rows)
-        assert_close(exact(out), np.where(np.arange(3)[:, None] < rows, want, 7))
-    for rows in -1, 4:
+        assert_close(exact(out), np.where(np.arange(count)[:, None] < rows, want, 7))
+    for rows in -1, count + 1:
         with pytest.raises(fr.KernelError, match="rows must be from 0"):
             tape.replay(rows=rows).wait()
         assert (exact(out) == 7).all()

@@ -50,15 +50,15 @@ typedef struct {
 // Where a tile gets its weights.
 typedef enum { DECODE, DECODE_AND_KEEP, KEPT } Source;
 
-// Multiplies the vectors `v` and `v + 1` of a run, which have `count` elements between them.
+// Multiplies the vectors `v` and `v + 1` of a run.
 INLINE void add_pair(Floats tile[][WIDE], int tall, Source source, const Floats* x, long x_pitch,
-                     Run* run, unsigned long v, long count) {
+                     Run* run, unsigned long v) {
   if (source != KEPT) {
     Floats xs[2][2];
     UNROLL for (int i = 0; i < 4; ++i) xs[i / 2][i % 2] = x[i % 2 * x_pitch + v + i / 2];
     UNROLL for (int c = 0; c < WIDE; ++c) {
       Floats pair[2];
-      load_pair(pair, run->weights[c], v * LANES, count);
+      load_pair(pair, run->weights[c], v * LANES, 2 * LANES);
       UNROLL for (int i = 0; i < 2; ++i) {
         if (QUANTIZED) pair[i] *= run->scales[c][v / PARTS];  // which is exact
         if (source == DECODE_AND_KEEP) run->decoded[v + i][c] = pair[i];
@@ -86,16 +86,15 @@ INLINE void add_tile(Floats sums[][WIDE], int tall, Source source, const Floats*
   }
   const unsigned long length = run->length;
   const long whole = (length + (source == KEPT ? 2 * LANES - 1 : 0)) / (2 * LANES) * 2;
+  // With two tiles or more, each has at most half of the stream.
+  const int most_bytes = source == DECODE ? PAIR_BYTES : PAIR_BYTES / 2;
   long v = 0;
   for (; v < whole; v += 2, stream->next += stream->pace) {
-    add_pair(tile, tall, source, x, x_pitch, run, v, 2 * LANES);
-    // With two tiles or more, each has at most half of the stream.
-    UNROLL for (int line = 0; line < PAIR_BYTES / (source == DECODE ? 1 : 2); line += 64) {
-      prefetch(stream->next + line);
-    }
+    add_pair(tile, tall, source, x, x_pitch, run, v);
+    UNROLL for (int line = 0; line < most_bytes; line += 64) prefetch(stream->next + line);
   }
   if (source != KEPT && !QUANTIZED && v * LANES < length) {
-    add_pair(tile, tall, source, x, x_pitch, run, v, length - v * LANES);
+    add_pair(tile, tall, KEPT, x, x_pitch, run, v);
   }
   UNROLL for (int r = 0; r < tall; ++r) {
     UNROLL for (int c = 0; c < WIDE; ++c) {
@@ -104,17 +103,33 @@ INLINE void add_tile(Floats sums[][WIDE], int tall, Source source, const Floats*
   }
 }
 
-// A tile of two that has only one row left takes that row twice, so `sums` may get a row more.
-INLINE void add_run(Floats sums[][WIDE], const Floats* x, long pitch, long live, Run* run,
-                    Stream* stream) {
-  if (live <= 2) return add_tile(sums, 2, DECODE, x, live > 1 ? pitch : 0, run, stream);
-  add_tile(sums, 2, DECODE_AND_KEEP, x, pitch, run, stream);
+// The rows after the first two. Their tiles need every register, and so a function of their own.
+OUTLINE void add_later_rows(Floats sums[][WIDE], const Floats* x, long pitch, long live, Run* run,
+                            Stream stream) {
   long r = 2;
   for (; live - r == 3 || live - r > 4; r += 3) {
-    add_tile(sums + r, 3, KEPT, x + r * pitch, pitch, run, stream);
+    add_tile(sums + r, 3, KEPT, x + r * pitch, pitch, run, &stream);
   }
   for (; r < live; r += 2) {
-    add_tile(sums + r, 2, KEPT, x + r * pitch, live - r > 1 ? pitch : 0, run, stream);
+    add_tile(sums + r, 2, KEPT, x + r * pitch, live - r > 1 ? pitch : 0, run, &stream);
+  }
+}
+
+// A tile of two that has only one row left takes that row twice, so `sums` may get a row more.
+INLINE void add_run(Floats sums[][WIDE], const Floats* x, long pitch, long live, Run* run,
+                    Stream stream) {
+  if (live <= 2) return add_tile(sums, 2, DECODE, x, live > 1 ? pitch : 0, run, &stream);
+  add_tile(sums, 2, DECODE_AND_KEEP, x, pitch, run, &stream);
+  add_later_rows(sums, x, pitch, live, run, stream);
+}
+
+// Decodes the elements after a run's last whole pair of vectors, ahead of the tiles.
+OUTLINE void keep_tail(Run* run) {
+  const long v = run->length / (2 * LANES) * 2;
+  for (int c = 0; c < WIDE; ++c) {
+    Floats pair[2];
+    load_pair(pair, run->weights[c], v * LANES, run->length - v * LANES);
+    run->decoded[v][c] = pair[0], run->decoded[v + 1][c] = pair[1];
   }
 }
 
@@ -146,9 +161,10 @@ OUTLINE void sum_rows(Floats sums[][WIDE], const void* batch, long height, long 
     const int is_last = k + RUN_LENGTH >= depth;
     run.length = least(RUN_LENGTH, depth - k), run.is_first = !k;
     if (QUANTIZED) load_run_scales(&run, w, first, k);
+    if (!QUANTIZED && run.length % (2 * LANES)) keep_tail(&run);
     stream.next = weight_address(w->data, (first + WIDE) * depth + k * WIDE) + AHEAD;
     add_run(sums, (const Floats*)batch + k / LANES * height, run_vectors(k, depth), live, &run,
-            &stream);
+            stream);
     UNROLL for (int c = 0; c < WIDE; ++c) run.weights[c] += RUN_BYTES;
     if (done % CARRIED || is_last) continue;
     for (long r = 0; r < live; ++r) {
