@@ -8,10 +8,10 @@
 
 #define AHEAD 8192  // bytes that the prefetches lead by, beyond WIDE rows
 #define STRIP 16
-#if LANES == 16 || defined(__aarch64__)
-#define WIDE 8  // with 32 registers
+#ifdef __aarch64__
+#define WIDE 8  // four FMA units need 16 independent sums
 #else
-#define WIDE 4
+#define WIDE 4  // AVX-512 has the registers for 8, but was slower with them
 #endif
 #define RUN_LENGTH (RUN * LANES)  // elements, of which each lane sums RUN
 #define RUN_BYTES (W == INT4 ? RUN_LENGTH / 2 : RUN_LENGTH * size_of(W))  // in one row of weights
@@ -182,8 +182,9 @@ OUTLINE void sum_rows(Floats sums[][WIDE], const void* batch, long height, long 
 INLINE void dot_strip(Floats dots[][STRIP / LANES], const void* batch, long height, long live,
                       const Matrix* w, long first) {
   Floats sums[STRIP / WIDE][MAX_ROWS][WIDE];
-  for (int p = 0; p < STRIP / WIDE; ++p)
+  for (int p = 0; p < STRIP / WIDE; ++p) {
     sum_rows(sums[p], batch, height, live, w, first + p * WIDE);
+  }
   for (long r = 0; r < live; ++r) {
     UNROLL for (int v = 0; v < STRIP / LANES; ++v) {
       Floats each[LANES];
