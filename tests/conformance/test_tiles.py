@@ -124,6 +124,21 @@ def test_a_bad_leading_index_is_a_kernel_error(dev):
     np.testing.assert_array_equal(run(dev, copy, x, 1, 2, out, groups=1)[2], x.numpy()[1])
 
 
+def test_a_fault_of_one_thread_does_not_hang_a_loop_of_tiles(dev):
+    @fr.kernel(workgroup_size=128)
+    def stray(x: fr.In[fr.f16, 2], seen: fr.Out[fr.i32], out: fr.Out[fr.f32, 2]):
+        sums, k = fr.tile((64, 16), 0.0), 0
+        while k < 6:
+            t = fr.tile_load(x, (k, 0), (64, 16))
+            sums = fr.dot(t, fr.tile_load(x, (0, 0), (16, 16)), sums)
+            seen[fr.local_id() + (k == 2 and fr.local_id() == 127)] = k
+            k += 1
+        fr.tile_store(out, (0, 0), sums)
+
+    with pytest.raises(fr.KernelError, match="index 128 is out of bounds for seen"):
+        run(dev, stray, whole(64, 16, dtype="f2"), np.zeros(128, "i4"), whole(64, 16), groups=1)
+
+
 def test_an_array_with_no_elements(dev):
     @fr.kernel(workgroup_size=32)
     def empty(x: fr.InOut[fr.f32, 2], out: fr.Out[fr.f32, 3]):

@@ -18,6 +18,7 @@ from ferrule._compile.compiler import Compiler
 from ferrule._dtypes import ALL
 from ferrule.ir import MemoryKind, _codec, _wire
 from programs import generate, seeds
+from programs.tile_generator import GEMMS, generate_tiles
 
 DIALECTS = [Compiler("cpu", "avx2"), Compiler("cuda", "sm_90"), Compiler("metal", "")]
 
@@ -137,6 +138,16 @@ for program in (make(seed).program for make in (generate, generate_tiles) for se
         for seed in "12"
     )
     assert first == second and first.split()[0].decode() == generate(0).program.cache_digest().hex()
+
+
+def test_the_lowering_of_tiles_is_in_the_key_of_a_binary_that_has_tiles(monkeypatch):
+    def keys(method):
+        monkeypatch.setenv("FERRULE_TILES", method)
+        programs = tiny(), generate_tiles(GEMMS).program
+        return [Compiler("metal", "").describe(program).key for program in programs]
+
+    (plain, tiled), (same, other) = keys("simdgroup"), keys("scalar")
+    assert plain == same and tiled != other
 
 
 def test_lines_comments_and_variable_names_are_in_no_identity():

@@ -157,6 +157,16 @@ def test_tiles_that_do_not_fit_are_refused_with_their_size():
         dev.pipeline(huge)
 
 
+def test_the_scalar_lowering_fits_metal_with_elements_of_both_sizes(monkeypatch):
+    @fr.kernel(workgroup_size=256)
+    def both(x: fr.InOut[fr.i64, 2]):
+        t = fr.tile_load(x, (0, 0), (128, 128))
+        fr.tile_store(x, (0, 0), fr.row_sum(t) + fr.row_sum(fr.f32(t)))
+
+    monkeypatch.setenv("FERRULE_TILES", "scalar")
+    assert 0 < Compiler("metal", "").describe(both.program).shared_bytes <= 32 << 10
+
+
 def test_an_unknown_method_is_refused_with_the_known_ones():
     with (
         pytest.raises(fr.UnavailableError, match=r"FERRULE_TILES is 'fast'.*'scalar'"),

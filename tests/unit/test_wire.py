@@ -19,6 +19,7 @@ from ferrule._compile.compiler import Compiler
 from ferrule._dtypes import ALL
 from ferrule.ir import _wire
 from programs import generate, seeds
+from programs.running import run
 from programs.tile_generator import generate_tiles
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -143,6 +144,20 @@ def test_round_trips(seed):
             hash(program),
             program.cache_digest(),
         )
+
+
+def test_a_pickled_kernel_on_tiles_runs_and_quotes_its_lines():
+    @fr.kernel(workgroup_size=32)
+    def square(x: fr.InOut[fr.f32, 3], n: fr.i32):
+        t = fr.tile_load(x, (n, 0, 0), (16, 16))
+        fr.tile_store(x, (0, 0, 0), t @ t + fr.row_max(t.T))
+
+    kernel = pickle.loads(pickle.dumps(square))
+    with fr.Device("cpu") as dev:
+        x = dev.tensor([[[1.0, 2.0], [3.0, 4.0]]])
+        assert run(dev, kernel, x, 0, groups=1).tolist() == [[[10, 13], [19, 26]]]
+        with pytest.raises(fr.KernelError, match=r"t = fr.tile_load\(x, \(n, 0, 0\)"):
+            run(dev, kernel, x, 1, groups=1)
 
 
 def test_parts_and_native_kernels_pickle():

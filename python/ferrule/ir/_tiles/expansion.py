@@ -29,7 +29,9 @@ from ferrule.ir._tiles.shapes import Shape
 from ferrule.ir._uniformity import analysed
 
 MAX_THREAD_BYTES = 64 << 10  # of tiles, in one thread's local arrays
-_SLAB_BYTES = 16 << 10  # half of Metal's shared memory
+# The most elements of a slab, by its word. Each word has an array of its own, and the two must
+# leave room in Metal's 32 KiB.
+_SLAB_WORDS: dict[DType, int] = {u32: 4096, u64: 512}
 
 _Pool: TypeAlias = tuple[d.Space, DType]  # tiles of one pool share an array
 
@@ -58,7 +60,7 @@ def _pool(tile: d.Tile) -> _Pool:
 
 def _slab_width(length: int, lines: int, dtype: DType) -> int:
     """How much of an axis of `length` goes through shared memory at once, for so many lines."""
-    most = _SLAB_BYTES // _word(dtype).itemsize // lines
+    most = _SLAB_WORDS[_word(dtype)] // lines
     return max(width for width in range(1, most + 1) if length % width == 0)
 
 
