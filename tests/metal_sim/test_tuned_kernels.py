@@ -34,8 +34,8 @@ def test_a_tuned_kernel_is_used_where_it_works(dev, verdicts):
     [({"W_FORMAT": "kMissing"}, "kMissing"), ({"W_FORMAT": "kInt4"}, "away from the portable")],
 )
 def test_the_portable_kernel_takes_over(dev, verdicts, monkeypatch, defines, why):
-    own = _metal._matmul_defines
-    monkeypatch.setattr(_metal, "_matmul_defines", lambda p: own(p) | defines)
+    own = _metal.fusion_defines
+    monkeypatch.setattr(_metal, "fusion_defines", lambda p: own(p) | defines)
     assert matvec(dev) == ["matvec"]
     assert [why in verdict for verdict in verdicts.values()] == [True]
     assert dev.quant_readiness()[fr.QuantDType.INT8].decode_kernel == "matvec"
