@@ -129,7 +129,7 @@ def main():
     w = random.standard_normal(args.shape, np.float32)
     x = random.standard_normal((max([8, *args.rows]), w.shape[1]), np.float32)
     with fr.Device("cpu") as dev:
-        print(f"{dev.name}, {dev.limits.compute_units} threads")
+        print(dev.name)
         if not HAS_ONNXRUNTIME:
             print("no peer for f32: pip install onnx onnxruntime")
         dense_products(dev, x, w, args.rows, args.rounds)
