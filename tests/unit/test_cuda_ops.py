@@ -1,6 +1,7 @@
 """Every op's CUDA kernels compile through NVRTC, which needs no GPU."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -48,18 +49,24 @@ class CompilingImpostor(Impostor):
 
 def record_products(dev, cb):
     values, norm = np.ones((64, 64)), dev.empty(64)
+    x, out = dev.empty((8, 64)), dev.empty((8, 64))
     for w in dev.tensor(values, fr.bf16), *(dev.quantize(values, q) for q in fr.QuantDType):
-        for rows in 1, 8:
-            x, out = dev.empty((rows, 64)), dev.empty((rows, 64))
-            ops.matmul(cb, x, w, out, residual=out)
+        ops.matmul(cb, x[:1], w, out[:1], residual=out[:1])
         ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
-    halves = dev.tensor(values, fr.f16)
-    for result in out, dev.empty(out.shape, fr.f16):  # only an f32 result is compensated
-        ops.matmul(cb, halves[:8], halves, result)
-    for depth in 64, 33:  # rows of 33 do not start on 16 bytes
-        a, b = dev.empty((8, depth), fr.i8), dev.empty((depth, 64), fr.i8)
-        ops.gemm_i8_dequant(cb, a, b, out, 0.5, norm)
+    ops.matmul(cb, x, w, out, residual=out)
+    ops.gemm_i8_dequant(cb, dev.empty((8, 33), fr.i8), dev.empty((33, 64), fr.i8), out, 0.5, norm)
+
+
+def record_large_products(dev, cb, rows, x_type, format, precision):
+    """A limited product and a gated one. With few rows they split their sums."""
+    x, out = dev.empty((rows, 2048), x_type), dev.empty((rows, 2048), x_type)
+    w = dev.empty((2048, 2048), x_type)
+    if format == "int4":
+        planes = dev.empty((2048, 1024), fr.u8), dev.empty((2048, 64), fr.f16)
+        w = fr.QuantTensor(fr.QuantDType.INT4, *planes)
+    ops.matmul(cb, x, w, out, bias=x[0], precision=precision, rows=1)
+    ops.gated_matmul(cb, x, w, w, out, precision=precision)
 
 
 def record_the_rest(dev, cb):
@@ -112,5 +119,25 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
             record_views(dev, cb)
+            record_large_products(dev, cb, 8, fr.bf16, "int4", "fast")
         cb.abandon()
     assert {name for name in dev.built if name.endswith("streamed")} == tuned
+
+
+@pytest.mark.parametrize(("target", "shared_bytes"), [("sm_86", 99 << 10), ("sm_90a", 227 << 10)])
+def test_each_tiling_of_the_products_fits(target, shared_bytes, monkeypatch):
+    compiler_or_skip("cuda", target, 0)
+    needs = []
+
+    def only_lower(compiler, subject):
+        needs.append(sum(array.shared_bytes for array in compiler._lowered(subject).arrays))
+        return compiler._binary
+
+    monkeypatch.setattr(CheckingCompiler, "build", only_lower)
+    with CompilingImpostor(target, 0) as dev:
+        cb = dev.command_buffer()
+        types = (fr.f32, "exact"), (fr.bf16, "fast")
+        for rows, (x_type, precision), format in itertools.product((8, 2048), types, ("", "int4")):
+            record_large_products(dev, cb, rows, x_type, format, precision)
+        cb.abandon()
+    assert 0 < max(needs) <= shared_bytes
