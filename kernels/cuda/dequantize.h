@@ -73,8 +73,9 @@ FR_INLINE void fr_decode(Fragment& result, Codes codes, Scales scales) {
   constexpr int kSlotsPerChunk = Format == kFrInt4 ? 8 : 4;
   const u32 lane = fr_thread() % 4;
   FR_EACH_SLOT(Fragment, kSlotsPerChunk) {
-    const u32 row = fr_tile_row<Fragment::kM>(i), scale = scales.element(row, j / 8);
-    const auto chunk = *reinterpret_cast<FrVector<u32, 4>*>(codes.at(row, j / kSlotsPerChunk * 16));
+    const u32 row = fr_tile_row<Fragment::kM>(i),
+              scale = fr_shared<typename Scales::Element>(scales.element(row, j / 8));
+    const auto chunk = fr_shared<FrVector<u32, 4>>(codes.at(row, j / kSlotsPerChunk * 16));
     FR_UNROLL for (int pair = 0; pair < kSlotsPerChunk / 2; ++pair) {
       u32 bits;
       if constexpr (Format == kFrInt4) {
@@ -88,15 +89,14 @@ FR_INLINE void fr_decode(Fragment& result, Codes codes, Scales scales) {
 }
 
 // Reads each value from global memory by itself, for a tile at any column.
-template <FrFormat Format, FrHalf Half, class Fragment, class Code, class Scale, class Rows>
-FR_INLINE void fr_dequantize(Fragment& result, FrWindow<Code> codes, FrWindow<Scale> scales,
-                             const Rows& rows) {
+template <FrFormat Format, FrHalf Half, class Fragment, class Codes, class Scales, class Rows>
+FR_INLINE void fr_dequantize(Fragment& result, Codes codes, Scales scales, const Rows& rows) {
   FrFragment<f32, Fragment::kM, Fragment::kN> values;
   FR_EACH_SLOT(Fragment, 1) {
     const FrIndex row = rows.at[i][0], column = codes.column(fr_tile_column<Fragment::kN>(j));
     const bool inside = codes.has(row, column);
-    const u32 byte = inside ? u8(*codes.at(row, Format == kFrInt4 ? column >> 1 : column)) : 0;
-    const u32 scale = inside ? *scales.at(row, column >> 5) : 0;
+    const u32 byte = inside ? u8(codes.at(row, Format == kFrInt4 ? column >> 1 : column)) : 0;
+    const u32 scale = inside ? scales.at(row, column >> 5) : 0;
     const u32 pair = fr_codes_as_f16<Format>(byte);
     values.at[i][j] = fr_scaled<Format>(Format == kFrInt4 && column & 1 ? pair >> 16 : pair, scale);
   }

@@ -99,7 +99,7 @@ template <bool KMajor, class Staged>
 FR_INLINE u64 fr_descriptor(Staged staged, u32 first, int step) {
   constexpr u32 kPanel = Staged::kPanel, kPanelBytes = kPanel * Staged::kM;
   constexpr u64 kSwizzle = kPanel == 128 ? 1 : kPanel == 64 ? 2 : 3;
-  const u32 start = fr_shared_address(staged.base) + first * (KMajor ? kPanel : 2 * Staged::kM);
+  const u32 start = staged.base + first * (KMajor ? kPanel : 2 * Staged::kM);
   const u32 along =
       KMajor ? 32 * step / kPanel * kPanelBytes + 32 * step % kPanel : 16 * step * kPanel;
   // Addresses are below 2^18, so adding to the first field cannot carry into the next.

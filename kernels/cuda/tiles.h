@@ -11,6 +11,14 @@
 // The same memory as fr_dynamic_shared. A swizzle repeats every 1,024 bytes of address.
 extern __shared__ __align__(1024) u8 fr_aligned_shared[];
 
+// Addresses are integers here, since NVRTC 13.0 can loop for ever on pointer arithmetic like ours.
+FR_INLINE u32 fr_shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+template <class T>
+FR_INLINE T& fr_shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 enum FrHalf { kFrF16, kFrBf16 };
 
 // Fragments
@@ -134,9 +142,9 @@ FR_INLINE void fr_reduce(Result& result, const Source& x) {
 // Windows
 
 // Where a tile lies in a matrix. `top` is unused if a tile gives the row numbers.
-template <class T>
+template <class T, bool InShared = false>
 struct FrWindow {
-  T* matrix;
+  u64 matrix;
   FrOffset row_stride, column_stride;
   FrIndex top, left, rows, columns;
 
@@ -148,13 +156,17 @@ struct FrWindow {
   FR_METHOD bool has_all(int m, int n) const {
     return (top | left) >= 0 && top <= rows - m && left <= columns - n;
   }
-  FR_METHOD T* at(FrIndex r, FrIndex c) const {
-    return matrix + i64(r) * row_stride + i64(c) * column_stride;
+  FR_METHOD u64 address(FrIndex r, FrIndex c) const {
+    return matrix + (i64(r) * row_stride + i64(c) * column_stride) * sizeof(T);
+  }
+  template <class As = T>
+  FR_METHOD As& at(FrIndex r, FrIndex c) const {
+    return InShared ? fr_shared<As>(u32(address(r, c))) : *fr_global<As>(address(r, c));
   }
 
   // Whether the rows divide into aligned units of so many bytes, one of which starts at `left`.
   FR_METHOD bool is_aligned(u32 unit) const {
-    const u32 starts = u32(reinterpret_cast<u64>(matrix)) | u32(row_stride | left) * u32(sizeof(T));
+    const u32 starts = u32(matrix) | u32(row_stride | left) * u32(sizeof(T));
     return column_stride == 1 && starts % unit == 0;
   }
 
@@ -165,29 +177,29 @@ struct FrWindow {
 };
 
 // The row numbers of a window that is not gathered, in the form of a fragment.
-template <int M, class T>
-FR_INLINE FrFragment<FrIndex, M, 1> fr_rows_of(const FrWindow<T>& window) {
+template <int M, class Window>
+FR_INLINE FrFragment<FrIndex, M, 1> fr_rows_of(Window window) {
   using Rows = FrFragment<FrIndex, M, 1>;
   Rows rows;
   FR_EACH_ROW(Rows) rows.at[i][0] = window.row(fr_tile_row<M>(i));
   return rows;
 }
 
-template <class Fragment, class T, class Rows>
-FR_INLINE void fr_tile_load(Fragment& result, FrWindow<T> window, const Rows& rows,
+template <class Fragment, class Window, class Rows>
+FR_INLINE void fr_tile_load(Fragment& result, Window window, const Rows& rows,
                             typename Fragment::Carrier fill) {
   FR_EACH_SLOT(Fragment, 1) {
     const FrIndex row = rows.at[i][0], column = window.column(fr_tile_column<Fragment::kN>(j));
-    result.set(i, j, window.has(row, column) ? *window.at(row, column) : fill);
+    result.set(i, j, window.has(row, column) ? window.at(row, column) : fill);
   }
 }
 
-template <class Fragment, class T, class Rows>
-FR_INLINE void fr_tile_store(const Fragment& x, FrWindow<T> window, const Rows& rows) {
+template <class Fragment, class Window, class Rows>
+FR_INLINE void fr_tile_store(const Fragment& x, Window window, const Rows& rows) {
   FR_EACH_SLOT(Fragment, 1) {
     const FrIndex row = rows.at[i][0], column = window.column(fr_tile_column<Fragment::kN>(j));
     const bool owns = fr_owns<Fragment::kM, Fragment::kN>(i);
-    if (owns && window.has(row, column)) *window.at(row, column) = T(x.get(i, j));
+    if (owns && window.has(row, column)) window.at(row, column) = x.get(i, j);
   }
 }
 
@@ -202,18 +214,14 @@ struct FrStaged {
   static constexpr int kPanel = kRowBytes % 128 ? kRowBytes & -kRowBytes : 128;
   static constexpr int kUnit = kPanel < 16 ? kPanel : 16;  // the widest copy
   static constexpr int kPitch = kPanel < 16 ? kRowBytes : kPanel;
-  u8* base;
+  u32 base;
 
-  FR_METHOD u8* at(u32 row, u32 byte) const {
+  FR_METHOD u32 at(u32 row, u32 byte) const {
     const u32 swizzle = kPanel < 32 ? 0 : row / (128 / kPanel) % (kPanel / 16 + (kPanel < 16)) * 16;
     return base + byte / kPitch * (M * kPitch) + row * kPitch + (byte % kPitch ^ swizzle);
   }
-  FR_METHOD T& element(u32 row, u32 column) const {
-    return *reinterpret_cast<T*>(at(row, column * sizeof(T)));
-  }
+  FR_METHOD u32 element(u32 row, u32 column) const { return at(row, column * u32(sizeof(T))); }
 };
-
-FR_INLINE u32 fr_shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
 // Finds a fragment's slots in a staged tile, which with `Transposed` is the fragment's transpose.
 // Only the swizzle depends on both the thread and the slot, and the rest is found once.
@@ -225,14 +233,14 @@ struct FrSlots {
   u32 row;
 
   FR_METHOD FrSlots(Staged staged, int i) : staged(staged), row(fr_tile_row<Fragment::kM>(i)) {}
-  FR_METHOD T& operator[](int j) const {
+  FR_METHOD u32 operator[](int j) const {
     if constexpr (Transposed) {
-      T* const first = &staged.element(fr_tile_column<Fragment::kN>(j % 2), row);
-      return first[j / 2 * 8 * Staged::kPitch / sizeof(T)];
+      const u32 first = staged.element(fr_tile_column<Fragment::kN>(j % 2), row);
+      return first + j / 2 * 8 * Staged::kPitch;
     } else {
       constexpr int kPerPanel = (Staged::kPitch / sizeof(T) + 3) / 4;
-      T* const first = &staged.element(row, fr_tile_column<Fragment::kN>(j % kPerPanel));
-      return first[j / kPerPanel * Staged::kM * Staged::kPitch / sizeof(T)];
+      const u32 first = staged.element(row, fr_tile_column<Fragment::kN>(j % kPerPanel));
+      return first + j / kPerPanel * Staged::kM * Staged::kPitch;
     }
   }
 };
@@ -240,7 +248,7 @@ struct FrSlots {
 // The address that this lane gives to ldmatrix or stmatrix, for the 16 x 32 bytes from (row, byte).
 template <class Staged>
 FR_INLINE u32 fr_block_address(Staged staged, u32 row, u32 byte) {
-  return fr_shared_address(staged.at(row + fr_thread() % 16, byte + (fr_thread() & 16)));
+  return staged.at(row + fr_thread() % 16, byte + (fr_thread() & 16));
 }
 
 template <bool Transposed, class Staged, class Fragment>
@@ -272,11 +280,11 @@ FR_INLINE void fr_stage(Staged staged, const Fragment& x) {
       const Slots slots(staged, i);
       FR_UNROLL for (int j = 0; j < Fragment::kColumns; j += 1 + Slots::kInPairs) {
         if constexpr (!Slots::kInPairs) {
-          slots[j] = T(x.get(i, j));
+          fr_shared<T>(slots[j]) = T(x.get(i, j));
         } else if constexpr (Fragment::kPacked) {
-          reinterpret_cast<u32&>(slots[j]) = x.pairs[i][j / 2];
+          fr_shared<u32>(slots[j]) = x.pairs[i][j / 2];
         } else {
-          reinterpret_cast<FrVector<T, 2>&>(slots[j]) = {{T(x.get(i, j)), T(x.get(i, j + 1))}};
+          fr_shared<FrVector<T, 2>>(slots[j]) = {{T(x.get(i, j)), T(x.get(i, j + 1))}};
         }
       }
     }
@@ -289,11 +297,11 @@ FR_INLINE void fr_unstage(Fragment& result, Staged staged) {
     const Slots slots(staged, i);
     FR_UNROLL for (int j = 0; j < Fragment::kColumns; j += 1 + Slots::kInPairs) {
       if constexpr (!Slots::kInPairs) {
-        result.set(i, j, slots[j]);
+        result.set(i, j, fr_shared<typename Staged::Element>(slots[j]));
       } else if constexpr (Fragment::kPacked) {
-        result.pairs[i][j / 2] = reinterpret_cast<u32&>(slots[j]);
+        result.pairs[i][j / 2] = fr_shared<u32>(slots[j]);
       } else {
-        const auto pair = reinterpret_cast<FrVector<typename Staged::Element, 2>&>(slots[j]);
+        const auto pair = fr_shared<FrVector<typename Staged::Element, 2>>(slots[j]);
         result.set(i, j, pair.at[0]), result.set(i, j + 1, pair.at[1]);
       }
     }
@@ -304,14 +312,13 @@ FR_INLINE void fr_unstage(Fragment& result, Staged staged) {
 
 // Starts a copy of `bytes`, and fills the rest of the unit with zeros.
 template <int Unit>
-FR_INLINE void fr_copy_async(void* to, const void* from, u32 bytes = Unit) {
-  const u32 target = fr_shared_address(to);
+FR_INLINE void fr_copy_async(u32 to, u64 from, u32 bytes) {
   if constexpr (Unit == 16) {  // only this size can bypass L1
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(bytes));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(from),
-                 "r"(bytes), "n"(Unit));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
+                 "n"(Unit));
   }
 }
 
@@ -327,16 +334,42 @@ FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
     if (Count % Step && done + first >= Count) continue;
     FrIndex row, column;
     if constexpr (sizeof(T) >= 4) {
-      void* const to = locate(done + first, row, column);
-      fr_copy_async<sizeof(T)>(to, window.at(row, column), window.has(row, column) * sizeof(T));
+      const u32 to = locate(done + first, row, column);
+      fr_copy_async<sizeof(T)>(to, window.address(row, column),
+                               window.has(row, column) * sizeof(T));
     } else {
-      decltype(locate(0, row, column)) places[kBatch];
-      u32 values[kBatch];
+      u32 places[kBatch], values[kBatch];
       FR_UNROLL for (u32 n = 0; n < kBatch; ++n) {
         places[n] = locate(done + n * Step + first, row, column);
-        values[n] = window.has(row, column) ? *window.at(row, column) : 0;
+        values[n] = window.has(row, column) ? window.at(row, column) : 0;
       }
-      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) * places[n] = values[n];
+      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) fr_shared<T>(places[n]) = values[n];
+    }
+  }
+}
+
+// Starts to copy an aligned window. Unless `Clips`, all of the window must be inside.
+//
+// A thread keeps to one column of units, and goes down it `kDown` rows at a time. Some threads stay
+// idle if that keeps `kDown` a multiple of the swizzle's 8 rows.
+template <bool Clips, class Staged, class T>
+FR_INLINE void fr_copy_units(Staged staged, FrWindow<T> window) {
+  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kRowBytes = Staged::kRowBytes;
+  constexpr bool kByPanel = kRowBytes / kUnit * 8 > FR_THREADS && Staged::kPanel >= 16;
+  constexpr u32 kWidth = kByPanel ? Staged::kPanel : kRowBytes, kAcross = kWidth / kUnit;
+  constexpr u32 kFit = FR_THREADS / kAcross, kStride = kFit > 8 ? kFit / 8 * 8 : kFit;
+  constexpr u32 kDown = kStride < kM ? kStride : kM;
+  const u32 r = fr_thread() / kAcross, byte = fr_thread() % kAcross * kUnit;
+  if (kDown * kAcross < FR_THREADS && r >= kDown) return;
+  FR_UNROLL for (u32 right = 0; right < kRowBytes; right += kWidth) {
+    const FrIndex column = window.column((right + byte) / sizeof(T));
+    const u32 bytes = Clips ? window.bytes_at(column, kUnit) : kUnit;
+    u64 from = window.address(window.row(r), window.column(byte / sizeof(T))) + right;
+    FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
+      if (below + kDown > kM && below + r >= kM) break;
+      const u32 to = staged.at(r + below % 8, byte) + (below / 8 * 8 * Staged::kPitch + right * kM);
+      fr_copy_async<kUnit>(to, from, !Clips || window.has_row(window.row(r + below)) ? bytes : 0);
+      from += i64(kDown * sizeof(T)) * window.row_stride;
     }
   }
 }
@@ -345,46 +378,21 @@ FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
 // code of its own for a window that is wholly inside.
 template <bool Hot, class Staged, class T>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
-  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
-  if constexpr (kUnit >= 4) {
-    // A thread keeps to one column of units, and goes down it `kDown` rows at a time. Some threads
-    // stay idle if that keeps `kDown` a multiple of the swizzle's 8 rows.
-    constexpr u32 kPerRow = Staged::kRowBytes / kUnit, kElements = kN / kPerRow;
-    constexpr u32 kAcross = kPerRow * 8 > FR_THREADS ? Staged::kPanel / kUnit : kPerRow;
-    constexpr u32 kFit = FR_THREADS / kAcross, kDown = kFit >= kM ? kM
-                                                       : kFit > 8 ? kFit / 8 * 8
-                                                                  : kFit;
-    if (window.is_aligned(kUnit)) {
-      const u32 r = fr_thread() / kAcross, c = fr_thread() % kAcross * kElements;
-      const FrIndex row = window.row(r), column = window.column(c);
-      const auto copy = [&](bool is_whole) {
-        const T* from = window.matrix + i64(row) * window.row_stride + column;
-        FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
-          const bool exists = (kDown * kAcross == FR_THREADS || r < kDown) &&
-                              (below + kDown <= kM || below + r < kM);
-          FR_UNROLL for (u32 right = 0; right < kN; right += kAcross * kElements) {
-            u8* const to = staged.at(r + below % 8, c * sizeof(T)) +
-                           below / 8 * 8 * Staged::kPitch +
-                           (staged.at(0, right * sizeof(T)) - staged.base);
-            const u32 bytes = window.has_row(window.row(r + below))
-                                  ? window.bytes_at(window.column(c + right), kUnit)
-                                  : 0;
-            if (exists) fr_copy_async<kUnit>(to, from + right, is_whole ? kUnit : bytes);
-          }
-          from += i64(kDown) * window.row_stride;
-        }
-      };
+  constexpr u32 kM = Staged::kM, kN = Staged::kN;
+  if constexpr (Staged::kUnit >= 4) {
+    if (window.is_aligned(Staged::kUnit)) {
+      window.column_stride = 1;
       if constexpr (Hot) {
-        if (window.has_all(kM, kN)) return copy(true);
+        if (window.has_all(kM, kN)) return fr_copy_units<false>(staged, window);
       }
-      return copy(false);
+      return fr_copy_units<true>(staged, window);
     }
   }
-  fr_copy_elements<kM * kN, FR_THREADS>(window, fr_thread(),
-                                        [&](u32 n, FrIndex& row, FrIndex& column) {
-                                          row = window.row(n / kN), column = window.column(n % kN);
-                                          return &staged.element(n / kN, n % kN);
-                                        });
+  const auto locate = [&](u32 n, FrIndex& row, FrIndex& column) {
+    row = window.row(n / kN), column = window.column(n % kN);
+    return staged.element(n / kN, n % kN);
+  };
+  fr_copy_elements<kM * kN, FR_THREADS>(window, fr_thread(), locate);
 }
 
 // The same for a gather. The four lanes that hold a row's number copy that row.
@@ -400,8 +408,9 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
         FR_EACH_ROW(Rows) {
           if (!fr_owns<kM, 4>(i) || c >= kN) continue;
           const FrIndex row = rows.at[i][0];
-          fr_copy_async<kUnit>(&staged.element(fr_tile_row<kM>(i), c),
-                               window.at(row, window.column(c)), window.has_row(row) ? bytes : 0);
+          fr_copy_async<kUnit>(staged.element(fr_tile_row<kM>(i), c),
+                               window.address(row, window.column(c)),
+                               window.has_row(row) ? bytes : 0);
         }
       }
       return;
@@ -411,7 +420,7 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
     if (!fr_owns<kM, 4>(i)) continue;
     fr_copy_elements<kN, 4>(window, fr_thread() % 4, [&](u32 n, FrIndex& row, FrIndex& column) {
       row = rows.at[i][0], column = window.column(n);
-      return &staged.element(fr_tile_row<kM>(i), n);
+      return staged.element(fr_tile_row<kM>(i), n);
     });
   }
 }
@@ -426,8 +435,7 @@ FR_INLINE void fr_copy_runs_out(Staged staged, FrWindow<T> window) {
     const u32 n = done + fr_thread() * Run;
     const FrIndex row = window.row(n / kN), column = window.column(n % kN);
     if ((kCount % (FR_THREADS * Run) && n >= kCount) || !window.has(row, column)) continue;
-    *reinterpret_cast<Vector*>(window.at(row, column)) =
-        reinterpret_cast<Vector&>(staged.element(n / kN, n % kN));
+    window.template at<Vector>(row, column) = fr_shared<Vector>(staged.element(n / kN, n % kN));
   }
 }
 

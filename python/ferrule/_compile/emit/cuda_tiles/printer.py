@@ -105,7 +105,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             start = ""
             if isinstance(tile, c.Staged):
                 assert self._plan.arena
-                start = f"{array_name(self._plan.arena)} + {self._plan.offsets[tile]}"
+                start = f"fr_shared_address({array_name(self._plan.arena)}) + {self._plan.offsets[tile]}"
                 start += f" + {slot} * {tile.nbytes}" if slot else ""
             self.out.line(f"{_type(tile)} {tile_name(tile)} = {{{start}}};")
 
@@ -170,9 +170,12 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         top = "0" if isinstance(w.top, d.Tile) else self.operand(w.top)
         strides = map(self.operand, (w.row_stride, w.column_stride))
         rest = map(self.operand, (w.left, w.rows, w.columns))
-        parts = f"{array_name(w.array)} + {self.operand(w.offset)}", *strides, top, *rest
-        element = f"{'' if w.array.writable else 'const '}{w.array.storage}"
-        return f"FrWindow<{element}>{{{', '.join(parts)}}}"
+        array, storage = w.array, w.array.storage
+        is_shared = array.space is d.Space.SHARED
+        start = f"fr_shared_address({array_name(array)})" if is_shared else self.word(array.word)
+        matrix = f"{start} + u64({self.operand(w.offset)}) * {storage.itemsize}"
+        parts = ", ".join((matrix, *strides, top, *rest))
+        return f"FrWindow<{storage}, {_flags(is_shared)}>{{{parts}}}"
 
     def _rows(self, window: t.Window, tile: d.Tile) -> str:
         if isinstance(window.top, d.Tile):
