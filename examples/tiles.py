@@ -53,12 +53,12 @@ def attention(
 GEMM_TILES = {
     "cuda": {"M": 128, "N": 256, "K": 64, "workgroup_size": 256},
     "metal": {"M": 64, "N": 64, "K": 32, "workgroup_size": 128},
-    "cpu": {"M": 192, "N": 256, "K": 128, "workgroup_size": 32},
+    "cpu": {"M": 256, "N": 256, "K": 128, "workgroup_size": 32},
 }
 ATTENTION_TILES = {
     "cuda": {"ROWS": 64, "KEYS": 64, "workgroup_size": 128},
     "metal": {"ROWS": 64, "KEYS": 32, "workgroup_size": 128},
-    "cpu": {"ROWS": 96, "KEYS": 128, "workgroup_size": 32},
+    "cpu": {"ROWS": 128, "KEYS": 128, "workgroup_size": 32},
 }
 
 

@@ -1,60 +1,59 @@
 // The dot of two packed operands, in vector registers. packing.h gives the operands' layout.
 
-// fr_add_i8 adds to each lane the products of the kFrI8PerWord terms in a word of `a` and of `b`.
+// These functions add to each lane of `sum` the products of the terms in the word `a` and in that
+// lane's word of `b`. Words and sums are passed as floats whatever their type, since a cast can
+// cost gcc a register. With builtins in place of asm, it would reload operands and spill sums.
+
+// On Arm `a` is lane 0 of a register. Being volatile keeps gcc from loading every operand at once.
+#define FR_BY_ELEMENT(instruction) __asm__ volatile(instruction : "+w"(sum) : "w"(b), "w"(a))
+#define FR_BY_VECTOR(instruction) \
+  __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(fr_splat_f32(a)), "v"(b))
+
 // VNNI takes `a` unsigned, so packing flips each sign bit of the left operand, which adds 128.
-//
-// Words and sums are passed as floats whatever their type, since a cast can cost gcc a register.
 #if (FR_AVX512 && __AVX512VNNI__) || (FR_AVX2 && __AVXVNNI__)
 enum { kFrI8PerWord = 4, kFrI8Flip = (i32)0x80808080 };
-FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
-#if FR_AVX512
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-#endif
-  return sum;
-}
-#elif FR_AVX512 || FR_AVX2 || (FR_V == 4 && __SSE2__)
-enum { kFrI8PerWord = 2, kFrI8Flip = 0 };
-FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
-  // The addition is here too, or gcc would reorder the additions, and run out of registers.
-#if FR_V > 4
-  __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=&v"(a) : "v"(a), "v"(b));
-#else
-  __asm__("pmaddwd %2, %1\npaddd %1, %0" : "+x"(sum), "+x"(a) : "x"(b));
-#endif
-  return sum;
-}
 #elif FR_NEON && __ARM_FEATURE_DOTPROD
 enum { kFrI8PerWord = 4, kFrI8Flip = 0 };
-FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) {
-  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
-  return sum;
-}
+#elif FR_AVX512 || FR_AVX2 || (FR_V == 4 && __SSE2__)
+enum { kFrI8PerWord = 2, kFrI8Flip = 0 };
 #else
 enum { kFrI8PerWord = 1, kFrI8Flip = 0 };
-FR_INLINE vf32 fr_add_i8(vf32 sum, vf32 a, vf32 b) { return (vf32)((vu32)sum + (vu32)a * (vu32)b); }
 #endif
 
-FR_INLINE vf32 fr_add_products(vf32 sum, vf32 a, vf32 b, int type) {
-  if (type == kFrI8) return fr_add_i8(sum, a, b);
-#if FR_AVX512
-  if (type == kFrBf16) {  // it treats subnormals as 0
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-#endif
-#if FR_AVX512 || FR_AVX2
-  // Given the choice, gcc loads `b` again for each use, and moves the sums between registers.
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-#elif FR_NEON && __has_builtin(__builtin_elementwise_fma)
-  return __builtin_elementwise_fma(a, b, sum);
+FR_INLINE vf32 fr_add_i8(vf32 sum, f32 a, vf32 b) {
+#if FR_AVX512 && __AVX512VNNI__
+  FR_BY_VECTOR("vpdpbusd");
+#elif FR_AVX2 && __AVXVNNI__
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(fr_splat_f32(a)), "x"(b));
+#elif FR_AVX512 || FR_AVX2
+  vf32 pairs;
+  __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(pairs)
+          : "v"(fr_splat_f32(a)), "v"(b));
+#elif FR_V == 4 && __SSE2__
+  __asm__("pmaddwd %2, %1\npaddd %1, %0" : "+x"(sum), "+x"(b) : "x"(fr_splat_f32(a)));
+#elif FR_NEON && __ARM_FEATURE_DOTPROD
+  FR_BY_ELEMENT("sdot %0.4s, %1.16b, %2.4b[0]");
 #elif FR_NEON
-  return fr_vfma(a, b, sum);
+  FR_BY_ELEMENT("mla %0.4s, %1.4s, %2.s[0]");
 #else
-  return a * b + sum;
+  sum = (vf32)((vu32)sum + (vu32)fr_splat_f32(a) * (vu32)b);
 #endif
+  return sum;
+}
+
+// `type` is kFrF32, kFrI8, or kFrBf16 for the instruction on pairs, which treats subnormals as 0.
+FR_INLINE vf32 fr_add_products(vf32 sum, f32 a, vf32 b, int type) {
+  if (type == kFrI8) return fr_add_i8(sum, a, b);
+#if FR_AVX512 || FR_AVX2
+  if (type == kFrBf16) FR_BY_VECTOR("vdpbf16ps");
+  if (type == kFrF32) FR_BY_VECTOR("vfmadd231ps");
+#elif FR_NEON
+  FR_BY_ELEMENT("fmla %0.4s, %1.4s, %2.s[0]");
+#else
+  sum += a * b;
+#endif
+  return sum;
 }
 
 // One dot. Its operands' padding gives equal rows, equal columns and terms of 0, which it skips.
@@ -146,8 +145,8 @@ FR_INLINE void fr_finish_padding(const FrDot* dot, FrDotShape s, int first, cons
 // Prefetching. A dot spreads the next windows' cache lines evenly over its own work.
 
 typedef struct {
-  u64 at, end;                  // what is left of the current row
-  int share;                    // lines in each turn
+  int share;  // lines in each turn
+  i64 at;     // the next line's offset in the current row, which is the window's `start`
   FrAhead *window, windows[9];  // a window with no rows ends the list
 } FrPrefetcher;
 
@@ -158,28 +157,34 @@ FR_OUTLINE void fr_plan_prefetches(FrPrefetcher* p, const FrLoaded* const loads[
     *window = loads[n / 2]->ahead[n % 2];
     if (!window->rows) continue;
     if (window->stride == window->bytes) window->bytes *= window->rows, window->rows = 1;
-    const int skew = ((u64)window->start | window->stride) % kFrLine != 0;
-    lines += window->rows * ((window->bytes + kFrLine - 1) / kFrLine + skew);
+    // The most by which a row starts after a line does.
+    const int skew =
+        window->stride % kFrLine && window->rows > 1 ? kFrLine - 1 : (u64)window->start % kFrLine;
+    window->bytes = fr_round_up(window->bytes + skew, kFrLine);
+    lines += window->rows * (window->bytes / kFrLine);
     ++window;
   }
   window->rows = 0;
-  p->at = p->end = 0, p->share = (lines + turns - 1) / turns;
+  p->at = 0, p->share = (lines + turns - 1) / turns;
 }
 
 // Takes a turn. The lines go to the second level of cache, and leave the operands in the first.
 FR_INLINE void fr_prefetch_some(FrPrefetcher* p) {
-  u64 at = p->at, end = p->end;
-  FR_LOOP for (int n = p->share; n; --n, at += kFrLine) {
-    if (at >= end) {
-      FrAhead* const window = p->window;
-      if (!window->rows) break;
-      at = (u64)window->start & -kFrLine, end = (u64)window->start + window->bytes;
-      window->start += window->stride;
-      if (!--window->rows) ++p->window;
+  FrAhead* const window = p->window;
+  const char* row = window->start;
+  i64 at = p->at, rows = window->rows;
+  if (!rows) return;
+  FR_LOOP for (int n = p->share; n; --n) {
+    __builtin_prefetch(row + at, 0, 2);
+    // A branch at the end of each row would often be mispredicted, between two long products.
+    const i64 stays = (at + kFrLine - window->bytes) >> 63;
+    at = (at + kFrLine) & stays, row += window->stride & ~stays, rows += ~stays;
+    if (FR_RARELY(!rows)) {
+      ++p->window;
+      break;
     }
-    __builtin_prefetch((const void*)at, 0, 2);
   }
-  p->at = at, p->end = end;
+  p->at = at, window->start = row, window->rows = rows;
 }
 
 // Register tiles
@@ -210,9 +215,7 @@ FR_INLINE void fr_register_tile(vf32* products, const f32* const* rows, const vf
       FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
         vf32 b[kFrMaxVectors];
         FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = panel[v];
-        FR_EACH_SUM(r, v) {
-          sums[r][v] = fr_add_products(sums[r][v], fr_splat_f32(a[r][k]), b[v], type);
-        }
+        FR_EACH_SUM(r, v) { sums[r][v] = fr_add_products(sums[r][v], a[r][k], b[v], type); }
       }
     }
     while (k < end);
@@ -234,8 +237,7 @@ FR_INLINE void fr_undo_flip(f32* start, const FrDot* dot, FrDotShape s) {
     vf32 sums[4] = {0};
     FR_LOOP for (int k = 0; k < p.words; k += 4) {
       FR_UNROLL for (int j = 0; j < 4; ++j) {
-        sums[j] =
-            fr_add_i8(sums[j], (vf32)fr_splat_u32(kFrI8Flip), FR_AT(f32, b + (k + j) * p.wide));
+        sums[j] = fr_add_i8(sums[j], fr_from_bits(kFrI8Flip), FR_AT(f32, b + (k + j) * p.wide));
       }
     }
     FR_AT(u32, start + c) = -((vu32)sums[0] + (vu32)sums[1] + (vu32)sums[2] + (vu32)sums[3]);

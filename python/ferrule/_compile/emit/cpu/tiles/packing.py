@@ -30,7 +30,9 @@ class Machine(NamedTuple):
 
     def tile_height(self, wide: int) -> int:
         """The rows of a register tile, which leaves registers for a row of the panel."""
-        return 6 if self.registers == 16 else {5: 4, 4: 6}.get(wide // self.width, 8)
+        if self.registers == 16:
+            return 6 if self.width > 4 else 4  # SSE2 needs a register for each product too
+        return {5: 4, 4: 6}.get(wide // self.width, 8)
 
 
 class _Operand(NamedTuple):
