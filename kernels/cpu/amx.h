@@ -64,7 +64,15 @@ FR_INLINE void fr_amx_finish(const FrDot* dot, FrDotShape s, const FrAmxProducts
   }
 }
 
-// The panels are kFrAmxSide wide, and the left operand is not borrowed.
+// AMX needs evenly spaced rows, so those of a borrowed left operand are copied, a block at a time.
+// `blocks` has room for two. This copies rows `first` to `end`.
+FR_INLINE void fr_amx_gather(char* blocks, const FrDot* dot, int stride, int first, int end) {
+  FR_LOOP for (int r = first; r < end; ++r) {
+    fr_copy_row(blocks + r % (2u * kFrAmxBlock) * stride, fr_tile_row(dot->a, true, r, 0), stride);
+  }
+}
+
+// The panels are kFrAmxSide wide.
 FR_INLINE void fr_dot_in_amx(const FrDot* given, FrDotShape s) {
   const FrDot dot = fr_trimmed(given, s);
   const FrPacking p = s.packing;
@@ -80,7 +88,15 @@ FR_INLINE void fr_dot_in_amx(const FrDot* given, FrDotShape s) {
   f32 last[256] __attribute__((aligned(64)));
   FrAmxProducts block;
   FrAmxPlace pending = {0};
+  char gathered[2 * kFrAmxBlock * 256 * sizeof(u16)] __attribute__((aligned(64)));
+  int copied = 0;  // rows
   FR_LOOP for (int top = 0; top < rows; top += kFrAmxBlock) {
+    const char* left_block = (const char*)dot.a + top * stride;
+    const int end = fr_least(top + kFrAmxBlock, rows), next_end = fr_least(end + kFrAmxBlock, rows);
+    if (s.a_borrowed) {
+      fr_amx_gather(gathered, &dot, stride, copied, end);
+      copied = end, left_block = gathered + top % (2 * kFrAmxBlock) * stride;
+    }
     const bool is_tall = top + kFrAmxSide < rows;
     FR_LOOP for (int left = 0; left < s.columns; left += kFrAmxBlock) {
       const bool is_wide = left + kFrAmxSide < s.columns;
@@ -88,7 +104,7 @@ FR_INLINE void fr_dot_in_amx(const FrDot* given, FrDotShape s) {
       const int needed = fr_columns_needed(p, s.columns, dot.columns) - kFrAmxSide;
       const u32* b0 = dot.b + fr_panel_offset(p, fr_least(left, needed));
       const u32* b1 = dot.b + fr_panel_offset(p, fr_least(left + kFrAmxSide, needed));
-      const char* a = (const char*)dot.a + top * stride;
+      const char* a = left_block;
       if (left >= alike) {  // the block before had these very products
         fr_amx_finish(&dot, s, &block, pending, 0, kFrAmxBlock);
       } else {
@@ -109,6 +125,10 @@ FR_INLINE void fr_dot_in_amx(const FrDot* given, FrDotShape s) {
           }
           a += kFrLine, b0 += kFrAmxSide * kFrAmxSide, b1 += kFrAmxSide * kFrAmxSide;
           fr_amx_finish(&dot, s, &block, pending, step * share, (step + 1) * share);
+          if (s.a_borrowed && copied < next_end) {
+            fr_amx_gather(gathered, &dot, stride, copied, copied + 1);
+            ++copied;
+          }
           fr_prefetch_some(&prefetcher);
         }
         FR_AMX_STORE(0, &block.products[0][0], sizeof *block.products);

@@ -115,7 +115,13 @@ FR_INLINE void fr_load_tile(void* tile, FrLoaded* loaded, const FrWindow* window
   char* own = borrowed ? (char*)(table + fr_round_up(rows, kFrLine / sizeof *table)) : tile;
   const char* padding = 0;  // a borrowed tile's rows outside the window share one row of fill
   int end = 0;
-  FR_LOOP for (int r = 0; r < rows; ++r, own += bytes) {
+  if (borrowed && whole && !w.numbers && (u64)w.top < w.rows) {
+    const char* row = fr_element(&w, w.top, w.left);
+    const int count = fr_least(w.rows - w.top, rows);
+    FR_LOOP for (; end < count; ++end, row += w.row_stride) table[end] = row;
+    own += end * bytes;
+  }
+  FR_LOOP for (int r = end; r < rows; ++r, own += bytes) {
     const u64 number = fr_row_number(&w, r);
     const bool inside = number < w.rows && span.end;
     const char *const from = fr_element(&w, number, w.left + span.first), *row = own;

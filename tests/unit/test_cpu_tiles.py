@@ -60,7 +60,7 @@ def padded(a: fr.In[Any, 2], b: fr.In[Any, 2], out: fr.InOut[Any, 2], *, K, fill
 
 @pytest.mark.parametrize(
     ("dtype", "depth", "fill", "transposed"),
-    [(fr.bf16, 80, 0, True), (fr.f16, 48, 2, False), (fr.i8, 80, 0, False), (fr.i8, 16, 2, True)],
+    [(fr.bf16, 96, 0, True), (fr.f16, 48, 2, False), (fr.i8, 80, 0, False), (fr.i8, 16, 2, True)],
 )
 def test_skipped_padding_has_the_product_of_the_fill(multiplier, dtype, depth, fill, transposed):
     dev, rng = multiplier, np.random.default_rng(0)

@@ -47,6 +47,13 @@ def with_packing(body: d.Block, builder: Builder, machine: Machine) -> d.Block:
     return _Packer(body, builder, machine).block(body, {})
 
 
+def _is_in_words(left: Packing) -> bool:
+    """Whether a left operand's rows are already words, with no padding to add."""
+    if left.engine is Engine.VECTORS:
+        return left.element is f32
+    return 4 * left.most_words == left.depth * left.element.itemsize
+
+
 def _written_in(step: d.Step) -> set[d.Tile]:
     return {tile for s in d.walk([step]) if isinstance(s, d.TileStep) for tile in s.written}
 
@@ -57,7 +64,6 @@ class _Packer:
         # Packing widens 16-bit floats, so a dot reads such a tile in place of its cast to f32.
         casts = (cast for step in d.walk(body) for cast in casts_in(step))
         self._narrow = {tile: source for tile, source in casts if tile.element is f32}
-        self._loaded = {step.result for step in d.walk(body) if isinstance(step, t.Load)}
         # How each tile is read: in which packings, and with None for any other use.
         self._uses: dict[d.Tile, set[Packing | None]] = defaultdict(set)
         for step in d.walk(body):
@@ -114,12 +120,6 @@ class _Packer:
         (packing,) = self._uses[tile]
         return packing if packing and packing.wide and packing.transposed else None
 
-    def _is_packed_already(self, left: d.Tile, packing: Packing) -> bool:
-        if packing.engine is not Engine.AMX:
-            return packing.element is f32
-        is_padded = 4 * packing.most_words > packing.depth * packing.element.itemsize
-        return not is_padded and left not in self._loaded  # AMX cannot read borrowed rows
-
     def _like(self, tile: d.Tile) -> d.Tile:
         return self._builder.tile(tile.element, tile.shape)
 
@@ -130,7 +130,7 @@ class _Packer:
         if packing.transposed and not packing.wide:
             source, tile = tile, builder.tile(tile.element, tile.shape[::-1])
             yield builder.like(dot, t.Transpose(tile, source))
-        if packing.wide or not self._is_packed_already(tile, packing):
+        if packing.wide or not _is_in_words(packing):
             source, tile = tile, self._like(tile)
             yield builder.like(dot, Pack(tile, source, packing))
         packed[operand] = tile
