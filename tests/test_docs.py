@@ -54,6 +54,12 @@ def test_the_readme_shows_what_its_code_prints_and_draws(run, capsys):
     assert picture == (ROOT / "docs/explain.svg").read_text("utf-8")
 
 
+def test_the_tutorial_has_the_kernels_that_the_benchmark_times():
+    example = (ROOT / "examples/tiles.py").read_text("utf-8")
+    kernels = re.findall(r"^@fr.kernel.*?\n\n\n", example, re.MULTILINE | re.DOTALL)
+    assert [kernel in PAGES[ROOT / "docs/tiles.md"] for kernel in kernels] == [True, True]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_files_that_a_page_names_exist(page):
     folders = "csrc|kernels|python|tests|benchmarks|examples|docs"
