@@ -160,7 +160,12 @@ def cpu(p: Product) -> Tiling:
     run = 8 if p.precision == "exact" and operand is not i8 else 0
     # The splits ignore the number of workers, so that the result's bits do too.
     splits = _splits(p, p.tiles(rows, 64), 16, 2048)
-    return Tiling(rows, columns, 256 if operand is i8 else 128, 32, operand, run, splits=splits)
+    depth = 256 if operand is i8 else 128
+    if p.method == "amx" and operand is not f32 and not run:
+        # AMX outruns memory, so each element that is loaded must serve as many products as it can.
+        columns = 256 if p.tiles(rows, 256) >= 3 * p.compute_units else columns
+        depth = 256
+    return Tiling(rows, columns, depth, 32, operand, run, splits=splits)
 
 
 TILINGS: dict[str, Callable[[Product], Tiling]] = {"cpu": cpu, "cuda": cuda, "metal": metal}
