@@ -135,8 +135,18 @@ def test_a_fault_of_one_thread_does_not_hang_a_loop_of_tiles(dev):
             k += 1
         fr.tile_store(out, (0, 0), sums)
 
-    with pytest.raises(fr.KernelError, match="index 128 is out of bounds for seen"):
-        run(dev, stray, whole(64, 16, dtype="f2"), np.zeros(128, "i4"), whole(64, 16), groups=1)
+    @fr.kernel(workgroup_size=128)
+    def endless(x: fr.In[fr.f16, 2], seen: fr.Out[fr.i32], out: fr.Out[fr.f32, 2]):
+        sums = fr.tile((64, 16), 0.0)
+        while x[0, 0] < 99:
+            sums += 1.0
+            seen[fr.local_id() + 1] = 1
+        fr.tile_store(out, (0, 0), sums)
+
+    for kernel in stray, endless:
+        arrays = whole(64, 16, dtype="f2"), np.zeros(128, "i4"), whole(64, 16)
+        with pytest.raises(fr.KernelError, match="index 128 is out of bounds for seen"):
+            run(dev, kernel, *arrays, groups=1)
 
 
 def test_an_array_with_no_elements(dev):

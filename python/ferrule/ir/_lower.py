@@ -96,7 +96,7 @@ def lower(
     if not builder.has_tiles:
         return kernel
     # The analysis came first, so that an error quotes the very line and not a fused run of them.
-    body = with_barriers(fuse(body, builder), builder)
+    body = with_barriers(fuse(body, builder), builder, checked=bool(kernel.sites))
     written = (x for step in d.walk(body) if isinstance(step, d.TileStep) for x in step.written)
     tiles = tuple(dict.fromkeys(written))
     return analysed(replace(kernel, body=body, tiles=tiles, value_count=builder.value_count))

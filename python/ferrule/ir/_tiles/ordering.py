@@ -3,6 +3,9 @@
 Which thread moves which element is the emitter's choice, so an author could not know where a
 barrier is needed. This pass adds one wherever two such accesses, one of them a write, may follow
 each other.
+
+A checked `while` loop of tile steps gets one too. The CPU's threads take turns only at barriers, so
+without one the first thread could loop for ever, and never learn of another's fault.
 """
 
 from __future__ import annotations
@@ -22,11 +25,12 @@ class _Access(NamedTuple):
     loop: d.Step | None  # the outermost loop around the step
 
 
-def with_barriers(body: d.Block, builder: Builder) -> d.Block:
+def with_barriers(body: d.Block, builder: Builder, *, checked: bool) -> d.Block:
     by_array: dict[d.Array, list[_Access]] = defaultdict(list)
     for array, access in _accesses(body, None):
         by_array[array].append(access)
-    before, after = set(), set()
+    before: set[d.Step] = set()
+    after: set[d.Step] = set()
     for accesses in by_array.values():
         for position, access in enumerate(accesses):
             if not isinstance(access.step, d.TileStep):
@@ -40,6 +44,9 @@ def with_barriers(body: d.Block, builder: Builder) -> d.Block:
                 # A later tile step has a barrier before itself.
                 if (repeats or other_position > position) and not t.windows_of(other.step):
                     after.add(access.step)
+    for loop in d.walk(body) if checked else ():
+        if isinstance(loop, d.Forever) and loop.ends_on_fault and _has_tile_step(loop):
+            before.add(loop.body[0])
 
     def ordered(block: d.Block) -> d.Block:
         steps: list[d.Step] = []
@@ -55,6 +62,10 @@ def with_barriers(body: d.Block, builder: Builder) -> d.Block:
         return tuple(steps)
 
     return ordered(body)
+
+
+def _has_tile_step(loop: d.Forever) -> bool:
+    return any(isinstance(step, d.TileStep) for step in d.walk(loop.body))
 
 
 def _accesses(block: d.Block, loop: d.Step | None) -> Iterator[tuple[d.Array, _Access]]:
