@@ -77,8 +77,13 @@ def test_integer_sums_and_their_scales_in_each_division(dev, retile, division):
     rng = np.random.default_rng(0)
     a, b = (dev.tensor(rng.integers(-128, 128, shape, np.int8)) for shape in ((19, 77), (77, 70)))
     scales = [dev.tensor(np.float32(2.0) ** rng.integers(-4, 4, n), fr.f32) for n in (19, 70)]
-    got = result(dev, lambda cb, out: ops.gemm_i8_dequant(cb, a, b, out, *scales), (19, 70))
-    assert (got == exact(a) @ exact(b) * np.outer(*map(exact, scales))).all()
+    want, out = exact(a) @ exact(b) * np.outer(*map(exact, scales)), dev.zeros((19, 70))
+    cb = dev.command_buffer()
+    ops.gemm_i8_dequant(cb, a, b, out, *scales, rows=fr.Param("rows"))
+    tape = cb.capture()
+    for rows in 3, 19:
+        tape.replay(rows=rows)
+        assert (exact(out)[:rows] == want[:rows]).all() and not exact(out)[rows:].any()
 
 
 @pytest.mark.parametrize(

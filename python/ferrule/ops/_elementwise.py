@@ -145,7 +145,11 @@ def _gating(
     shape = plan.check.input("gate", gate)
     plan.check.input("up", up, shape)
     plan.check.output("out", out, shape, in_place=["gate", "up"])
-    plan.launch(gating_dispatch(gate, up, out, activation, _limit(plan, rows, out)))
+    if (limit := _limit(plan, rows, out)).limited:
+        kernel = _gate_rows.specialize(activation=activation)
+        return plan.launch(limit.over_elements(kernel, [gate, up, out]))
+    kernel = _gate.specialize(activation=activation)
+    plan.launch(ThreadDispatch(kernel, _in_memory_order(gate, up, out), out.size))
 
 
 _record_add, _record_mul = planned("add")(_arithmetic), planned("mul")(_arithmetic)
@@ -162,15 +166,6 @@ def cast_dispatch(x: Tensor, out: Tensor, limit: RowLimit | None) -> Dispatch:
     if limit and limit.limited:
         return limit.over_elements(_cast_rows, [x, out])
     return ThreadDispatch(_cast, _in_memory_order(x, out), out.size)
-
-
-def gating_dispatch(
-    gate: Tensor, up: Tensor, out: Tensor, activation: str, limit: RowLimit | None = None
-) -> Dispatch:
-    if limit and limit.limited:
-        return limit.over_elements(_gate_rows.specialize(activation=activation), [gate, up, out])
-    kernel = _gate.specialize(activation=activation)
-    return ThreadDispatch(kernel, _in_memory_order(gate, up, out), out.size)
 
 
 def _limit(plan: Plan, rows: Scalar | None, out: Tensor) -> RowLimit:

@@ -175,6 +175,7 @@ def gemm_i8_dequant(
     transpose_b: bool = False,
     *,
     precision: str = "exact",
+    rows: int | Param | None = None,
 ) -> None:
     """Multiplies i8 matrices and scales the result: `out = (a @ b) * a_scale[:, None] * b_scale`.
 
@@ -189,13 +190,15 @@ def gemm_i8_dequant(
         b_scale: A number, or an f32 tensor of shape (N,), (1,) or (). By default 1.
         transpose_b: `b` is stored as (N, K). That is the faster layout on CUDA.
         precision: "exact" or "fast", as for the other products. Both give the same exact sums.
+        rows: Limits the op to its first rows.
 
     Raises:
-        BindError: A tensor breaks these rules, a number is not finite, or `precision` is unknown.
+        BindError: A tensor breaks these rules, a scale is not finite, `precision` is unknown, or
+            `rows` is out of range.
     """
     b_scale = 1.0 if b_scale is None else b_scale
     _record_gemm_i8(
-        cb, a, b, out, a_scale, b_scale, transpose_b=bool(transpose_b), precision=precision
+        cb, a, b, out, a_scale, b_scale, rows, transpose_b=bool(transpose_b), precision=precision
     )
 
 
@@ -207,13 +210,14 @@ def _record_gemm_i8(
     out: Tensor,
     a_scale: Scalar | Tensor,
     b_scale: Scalar | Tensor,
+    rows: Scalar | None,
     *,
     transpose_b: bool,
     precision: str,
 ) -> None:
     check = plan.check
     _check_choice(check, "precision", precision, PRECISIONS)
-    rows, depth = check.input("a", a, "M, K", [i8])
+    height, depth = check.input("a", a, "M, K", [i8])
     columns = check.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
     check.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
     if depth > MAX_INT_DEPTH:
@@ -222,14 +226,15 @@ def _record_gemm_i8(
             "an i32; split K and add the results"
         )
     scales = [a_scale, b_scale]
-    for name, scale, count in zip(("a_scale", "b_scale"), scales, (rows, columns), strict=True):
+    for name, scale, count in zip(("a_scale", "b_scale"), scales, (height, columns), strict=True):
         if not isinstance(scale, Tensor):
             check.number(name, scale)
         elif check.input(name, scale, dtypes=[f32]) not in ((), (1,), (count,)):
             raise check.error(f"{name} has shape {scale.shape}; it must be ({count},) or (1,)")
-    check.output("out", out, (rows, columns))
+    check.output("out", out, (height, columns))
+    limit = row_limit(plan, rows, height)
     if out.size:
-        b_rows, limit = b if transpose_b else b.T, row_limit(plan, None, rows)
+        b_rows = b if transpose_b else b.T
         weights = [Weights("i8", b_rows.shape, b_rows, b_rows)]
         launch_tiles(plan, TileProblem(a, weights, out, limit, scales=(a_scale, b_scale)))
 

@@ -15,7 +15,7 @@ To give an op a limit:
 
    From row `live` on it writes nothing, and loads no id or position. With `rows=None`, `limited` is
    False and the test leaves no code. `is_past_limit` is that test for a workgroup to each row.
-4. `packed`, `packed_output`, `launch_rms_norm` and `gating_dispatch` take the limit too.
+4. `packed`, `packed_output`, `launch_rms_norm` and `cast_dispatch` take the limit too.
 
 A Param outside 0 to `count` selects no rows, and fails an `assert`. Only a checked kernel keeps
 that, so `applied_to` turns the checks on for a Param. One such kernel in an op is enough, and any
