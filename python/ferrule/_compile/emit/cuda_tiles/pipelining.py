@@ -74,7 +74,11 @@ def _pipelined(loop: d.Repeat) -> d.Repeat:
 
 
 def _can_overlap(body: d.Block) -> bool:
-    """Whether nothing in an iteration needs its products to have ended."""
+    """Whether nothing in an iteration needs its products to have ended.
+
+    An operand in registers does: ptxas lets the next iteration overwrite those, even if the source
+    first copies them.
+    """
     steps = [step for step in d.walk(body) if isinstance(step, d.TileStep)]
     products = [step for step in steps if isinstance(step, c.Product)]
     sums = {product.result for product in products}
@@ -83,6 +87,7 @@ def _can_overlap(body: d.Block) -> bool:
     return (
         bool(products)
         and all(p in body and p.is_wgmma and p.sums is p.result for p in products)
+        and all(isinstance(a.tile, c.Staged) for p in products for a, _ in p.pairs)
         and all(staged_here.isdisjoint(product.read) for product in products)
         and all(sums.isdisjoint((*step.read, *step.written)) for step in others)
         and not any(isinstance(step, c.Pipelined) for step in d.walk(body))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from ferrule._compile.emit.cuda import CudaPrinter, prelude
 from ferrule._compile.emit.cuda_tiles import steps as c
@@ -83,7 +84,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         self.instructions: dict[Instruction, None] = {}
         steps = d.walk(kernel.body)
         self._has_wgmma = any(isinstance(s, c.Product) and s.is_wgmma for s in steps)
-        self._in_flight = 0  # how many products of the loop being printed outlast an iteration
+        self._in_flight: set[d.Step] = set()  # the products that outlast their iteration
+        # By product: prints the copies of a later iteration, which start while the product runs.
+        self._meanwhile: dict[d.Step, Callable[[], None]] = {}
         self._loops = 0  # how many pipelined loops are open
         self._is_ahead = False  # whether the steps being printed belong to a later iteration
 
@@ -223,9 +226,6 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
 
     def _wgmma(self, step: c.Product) -> None:
         fragments = dict.fromkeys(a.tile for a, _ in step.pairs if not isinstance(a.tile, c.Staged))
-        if fragments and self._in_flight:
-            # The last iteration's product reads its operand's registers until it ends.
-            self._call(f"fr_await_products<{self._in_flight - 1}>")
         if step.sums:
             self._start_sums(step)
         with self.out.braces():
@@ -233,7 +233,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             if not step.sums:  # uninitialised, since the first instruction ignores the sums
                 self.out.line(f"{_type(step.result)} fresh;")
                 sums = "fresh"
-            elif not self._in_flight:
+            elif step not in self._in_flight:
                 self._call("fr_pin", sums)
             for tile in fragments:
                 self._call("fr_pin", tile)
@@ -245,7 +245,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
                 options = _flags(bool(number or step.sums), a.k_major, b.k_major)
                 self._call(f"fr_wgmma<{instruction.name}, {options}>", sums, a.tile, b.tile)
             self._call("fr_commit_products")
-            if not self._in_flight:
+            if step in self._meanwhile:
+                self._meanwhile[step]()
+            if step not in self._in_flight:
                 self._call("fr_await_products<0>")
                 self._call("fr_pin", sums)
             if not step.sums:
@@ -269,10 +271,11 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             self.operand(loop.count),
             f"slot{loop.counter.id}",
         )
-        products = [step for step in loop.body if isinstance(step, c.Product)]
+        products = [step for step in loop.body if isinstance(step, c.Product) and step.is_wgmma]
         overlaps = loop.overlaps_products and stages > 2
         distance = stages - 1 - overlaps  # how many iterations the copies run ahead
         sums = dict.fromkeys(product.result for product in products if overlaps)
+        self._in_flight.update(products if overlaps else ())
 
         out.line("#pragma unroll 1")
         with out.braces(f"for (u32 early = 0; early < {distance}; ++early)"):
@@ -280,7 +283,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         self._loops += 1
         out.line(f"{self._declaration(loop.counter)} = 0;")
         out.line(f"u32 {slot} = 0;")
-        later = (
+        copy_later = partial(
+            self._ahead,
+            loop,
             f"{count} - {counter} > {distance}",
             f"{counter} + {distance}",
             f"({slot} < {stages - distance} ? {slot} + {distance} : {slot} - {stages - distance})",
@@ -289,14 +294,13 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         with out.braces("do", f" while (++{counter} < {count});"):
             self._call(f"fr_await_copies<{distance - 1}>")
             self._fence(False, True)
-            if not overlaps:
-                self._ahead(loop, *later)
+            if products:
+                self._meanwhile[products[-1 if overlaps else 0]] = copy_later
+            else:
+                copy_later()
             self._declare(loop.rings, slot)
-            outer, self._in_flight = self._in_flight, len(products) * overlaps
             self._block(loop.body)
-            self._in_flight = outer
             if overlaps:
-                self._ahead(loop, *later)
                 self._call(f"fr_await_products<{len(products)}>")
             out.line(f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
         self._loops -= 1
