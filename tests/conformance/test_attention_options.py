@@ -187,7 +187,8 @@ def test_paged_decode_and_prefill_in_one_call(dev):
                 bad = good.copy()
                 bad[place] = value
                 tensor.write(bad)
-                with pytest.raises(fr.KernelError):
+                quoted = f"index {value} is .* for pages" if tensor is paged.table else None
+                with pytest.raises(fr.KernelError, match=quoted):
                     tape.replay(rows=80).wait()
         tensor.write(good)
     at[79:].write(np.int32([-1]))  # past the limit, so never read

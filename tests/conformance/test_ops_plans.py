@@ -108,6 +108,7 @@ def test_a_known_plan_refuses_what_a_new_one_does(dev):
     for message, call in {
         "start must be an int or a Param, not 1.0": lambda: sample(1.0),
         "temperature must be a float or a Param, not None": lambda: sample(temperature=None),
+        "or a Tensor, not list; for a value in each row": lambda: sample(temperature=[1.0]),
         "a must be a Tensor, not int": lambda: add(3),
         "a must be a Tensor, not Buffer": lambda: add(dev.buffer(32)),
         "takes a CommandBuffer first, not NoneType": lambda: ops.cast(None, x, x),

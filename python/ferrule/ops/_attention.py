@@ -184,6 +184,7 @@ def _check_positions(
 ) -> tuple[Tensor | None, int]:
     """Returns the `positions` and the `step` of an `AttentionProblem`."""
     if not isinstance(position, Tensor):
+        check.not_on_host("position", position)
         return None, 1
     if batch and position.ndim == 1:
         check.input("position", position, (*batch,), [i32])

@@ -124,7 +124,8 @@ def _attend(
     absent = _absent(p)[None, None]
     mask, *mask_steps = (absent, 0, 0) if p.mask is None else _mask_rows(plan, p, p.mask)
     tables = (absent if t is None else t[:, :, None] for t in (p.positions, p.page_table))
-    arrays = [q, p.keys, p.values, out, mask, *tables, _sequences(p)]
+    pages = p.keys[0, 0, :: p.page_size, 0] if p.page_size else _absent(p)
+    arrays = [q, p.keys, p.values, out, mask, *tables, _sequences(p), pages]
     numbers = [p.position, p.step, p.window or _NO_WINDOW, p.scale, limit.rows, count, heads]
     grid = _workgroups(p, tiling, takes, together), p.splits
     return GroupDispatch(kernel, [*arrays, *numbers, together, *mask_steps], grid)

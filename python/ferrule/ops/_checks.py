@@ -119,7 +119,17 @@ class Checker:
         if count > length:
             raise self.error(f"{count} positions do not fit in {of}, which has {length}")
         rule = f"0 to {length - count}, so that {count} positions fit in {of}, which has {length}"
+        rule = rule if count else f"0 to {length}, the length of {of}"
         self.integer(name, first, 0, length - count, rule)
+
+    def not_on_host(self, name: str, scalar: Scalar) -> None:
+        """For an argument that may be a tensor with a value for each row, but is not one."""
+        value = value_of(scalar)
+        if isinstance(value, list | tuple | np.ndarray):
+            raise TypeError(
+                f"ops.{self._op}: {name} must be a number, a Param or a Tensor, not "
+                f"{type(value).__name__}; for a value in each row, copy it with dev.tensor"
+            )
 
     def integer(self, name: str, scalar: Scalar, least: int, most: int, rule: str) -> None:
         """`rule` says in words that the integer must be from `least` to `most`."""

@@ -215,6 +215,8 @@ def _check_places(
 ) -> _Places:
     if isinstance(position, Tensor):
         check.input("position", position, (limit.count,), [i32])
+    else:
+        check.not_on_host("position", position)
     check_page_table(check, page_table, sequence, limit)
     return _Places(position, page_table, sequence, limit)
 

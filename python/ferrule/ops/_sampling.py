@@ -205,7 +205,9 @@ def _check_setting(check: Checker, rule: _Rule, setting: Any, leading: Shape) ->
     if isinstance(setting, Tensor):
         shape = leading if setting.shape == leading else (math.prod(leading),)
         check.input(name, setting, shape, FLOATS if dtype is f32 else IDS)
-    elif dtype is f32:
+        return
+    check.not_on_host(name, setting)
+    if dtype is f32:
         check.number(name, setting, 0, most)
     else:
         check.integer(name, setting, 0, int(most), f"0 to 2^{int(most).bit_length()} - 1")

@@ -41,6 +41,7 @@ def attend(
     positions: In[Any, Literal[3]],  # (batch, rows, 1)
     page_table: In[Any, Literal[3]],  # (sequences, pages_per_sequence, 1)
     sequences: In[Any],
+    pages: In[Any],  # as long as the cache has pages, so that an error quotes a bad page's number
     position: i32,  # a row's position is `row * step` plus this, or plus its one of `positions`
     step: i32,
     window: i32,
@@ -101,7 +102,7 @@ def attend(
         end = begin + min(share, end - begin)
     cache = batch, kv_head, page_table, sequence, page_size
     if page_size and first_head == 0:
-        _check_pages(cache, keys.shape[2] // page_size, begin, end, workgroup_size)
+        _check_pages(cache, pages, begin, end, workgroup_size)
 
     # 3. Load the queries. The tile's spare rows are zeros, and are never stored.
     number = tiles.tile_index((height, 1), 0)
@@ -241,8 +242,7 @@ def _check_pages(cache: Any, pages: Any, begin: Any, end: Any, workgroup_size: i
     _, _, page_table, sequence, page_size = cache
     stop = (end - 1) // page_size + 1 if begin < end else 0
     for entry in range(begin // page_size + fr.local_id(), stop, workgroup_size):
-        page = page_table[sequence, entry, 0]
-        assert page >= 0 and page < pages, "a page in page_table must be one of the cache's pages"
+        assert_in_bounds(pages[page_table[sequence, entry, 0]])
 
 
 @func
