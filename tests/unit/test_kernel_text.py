@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import ferrule as fr
+from ferrule._lang import text
 from programs import Case, interpret, python_source
 
 MODULE = """\
 import ferrule as fr
+from ferrule._lang import text
 
 @fr.func
 def offset():
@@ -98,6 +100,7 @@ def test_a_function_that_pytest_rewrote():
 
 ASSERTING = """\
 import ferrule as fr
+from ferrule._lang import text
 
 def make(limit):
     @fr.kernel
@@ -175,6 +178,7 @@ def test_an_unassigned_variable_of_the_factory_is_not_the_global():
 def test_a_locals_annotation_may_name_a_variable_of_the_factory(tmp_path, future, annotation):
     source = f"""{future}
 import ferrule as fr
+from ferrule._lang import text
 T = fr.i32
 def make(T):
     @fr.kernel
@@ -184,3 +188,20 @@ def make(T):
     return narrow
 """
     assert result(python_source.load(tmp_path / "a.py", source).make(fr.u8)) == 300 % 256
+
+
+def test_threads_that_parse_a_helper_at_once_get_one_tree(monkeypatch):
+    @fr.func
+    def helper(x):
+        return x
+
+    source, trees = helper._source, []
+
+    def overtaken(tree):
+        """Another thread parses the same text, while this one is between its test and its store."""
+        monkeypatch.undo()
+        trees.append(source._text.parsed(source.function)[0])
+        return text.Scopes(tree)
+
+    monkeypatch.setattr(text, "Scopes", overtaken)
+    assert source.tree is trees[0]

@@ -39,7 +39,9 @@ class Text:
         self._lines = _lines_of_file(function)
         self._last = max(line or 0 for _, _, line in code.co_lines())
         self._postpones = bool(code.co_flags & _POSTPONED) or sys.version_info >= (3, 14)
-        self._parsed: tuple[ast.FunctionDef, Scopes] | None = None
+        # Threads that race to parse may each add a result. All use the first, since a `Scopes`
+        # knows only the nodes of its own tree.
+        self._parsed: list[tuple[ast.FunctionDef, Scopes]] = []
 
     def postponed_annotations(self) -> list[str]:
         """The text of each quoted or postponed annotation in the function, by a rough search.
@@ -62,8 +64,8 @@ class Text:
             if tree is None:
                 self._lines = _lines_of_file(function)  # the edit may have been undone since
                 tree = self._tree(function)
-            self._parsed = tree, Scopes(tree)
-        return self._parsed
+            self._parsed.append((tree, Scopes(tree)))
+        return self._parsed[0]
 
     def _tree(self, function: FunctionType) -> ast.FunctionDef:
         """Parses the function. Raises `ProgramError` if the text is missing or has changed."""

@@ -98,9 +98,9 @@ def _live_registers(body: d.Block, layout: Layout) -> int:
 
 
 def _best_stages(body: d.Block, room: int) -> int:
-    """The most that fit in `room`, but enough to have a copy under way during each product."""
+    """The most that fit in `room`, but enough to run copies ahead and to overlap products."""
     loops = [step for step in d.walk(body) if isinstance(step, c.Pipelined)]
-    least = 3 if any(loop.overlaps_products for loop in loops) else 2
+    least = _DEFAULT_STAGES if any(loop.overlaps_products for loop in loops) else 2
     counts = range(_DEFAULT_STAGES, least, -1)
     return next((count for count in counts if _allocate(body, count)[1] <= room), least)
 

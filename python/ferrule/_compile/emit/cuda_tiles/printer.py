@@ -272,7 +272,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             f"slot{loop.counter.id}",
         )
         products = [step for step in loop.body if isinstance(step, c.Product) and step.is_wgmma]
-        overlaps = loop.overlaps_products and stages > 2
+        overlaps = loop.overlaps_products and stages > 3  # copies need to be two iterations ahead
         distance = stages - 1 - overlaps  # how many iterations the copies run ahead
         sums = dict.fromkeys(product.result for product in products if overlaps)
         self._in_flight.update(products if overlaps else ())
