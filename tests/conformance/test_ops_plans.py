@@ -174,7 +174,8 @@ def test_an_op_keeps_a_bounded_number_of_plans(dev):
     assert 0 < len(_elementwise._record_cast.__self__) <= 1024
 
 
-def test_commands_carry_the_ops_name_and_shapes(dev, tmp_path):
+def test_commands_carry_the_ops_name_and_shapes(dev, tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_TUNED", "0")  # so that every backend has the same kernels
     x, w, out = dev.zeros((8, 32)), normal(dev, (16, 32), "int8"), dev.empty((8, 16), fr.f16)
     inner = dev.command_buffer()
     ops.matmul(inner, x, w, out, norm=x[0])
