@@ -12,6 +12,18 @@ FR_INLINE u32 fr_mask_and_flip(u32 a, u32 mask, u32 flip) {
   return a;
 }
 
+// A byte times this has one of its two INT4 codes at the bottom of each half.
+constexpr u32 kFrSpread = 0x1001;
+
+// A pair of the bf16 in the upper half of x.
+FR_INLINE u32 fr_upper_twice(f32 x) {
+  u32 pair;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
+      : "=r"(pair)
+      : "r"(fr_to_bits(x)));
+  return pair;
+}
+
 // a * b + c on pairs. sm_80 has no other arithmetic on pairs of bf16.
 template <FrHalf Half>
 FR_INLINE u32 fr_fma_pair(u32 a, u32 b, u32 c = 0x80008000) {
@@ -20,8 +32,8 @@ FR_INLINE u32 fr_fma_pair(u32 a, u32 b, u32 c = 0x80008000) {
   return a;
 }
 
-// Two codes as a pair of f16, exactly. `bits` has them in its bytes 0 and 2, or for INT4 in byte 0
-// with zeros above. FP8 codes come out 256 times too small, as an f16's exponent bias is 8 more.
+// Two codes as a pair of f16, exactly. `bits` has one at the bottom of each half. FP8 codes come
+// out 256 times too small, as an f16's exponent bias is 8 more.
 template <FrFormat Format>
 FR_INLINE u32 fr_codes_as_f16(u32 bits) {
   constexpr u32 kOnes = 0x3c003c00, kSigns = 0x80008000;
@@ -31,7 +43,7 @@ FR_INLINE u32 fr_codes_as_f16(u32 bits) {
     return fr_fma_pair<kFrF16>(fr_mask_and_flip(bits, 0x00ff00ff, kZero), kOnes, kZero | kSigns);
   }
   constexpr u32 kZero = 0x64086408;  // 1024 + 8
-  const u32 biased = fr_mask_and_flip(bits * 0x1001, 0x000f000f, kZero);
+  const u32 biased = fr_mask_and_flip(bits, 0x000f000f, kZero);
   return fr_fma_pair<kFrF16>(biased, kOnes, kZero | kSigns);
 }
 
@@ -54,12 +66,12 @@ FR_INLINE void fr_decode_pair(Fragment& result, int i, int j, u32 bits, u32 scal
   } else if constexpr (Format == kFrInt4) {
     // The scale is the sum of two bf16. A code times the smaller is exact, so this rounds once.
     constexpr u32 kZero = 0x43084308;  // 128 + 8
-    const u32 biased = fr_mask_and_flip(bits * 0x1001, 0x000f000f, kZero);
+    const u32 biased = fr_mask_and_flip(bits, 0x000f000f, kZero);
     const u32 code = fr_fma_pair<kFrBf16>(biased, 0x3f803f80, kZero | 0x80008000);
     const f32 whole = fr_half_to_float(scale);
-    const f32 rest = copysignf(whole - fr_from_bits(fr_to_bits(whole) & 0xffff0000), whole);
-    const u32 large = __byte_perm(fr_to_bits(whole), 0, 0x3232);
-    const u32 small = __byte_perm(fr_to_bits(rest), 0, 0x3232);
+    // Rounding down makes a difference of 0 negative, which then leaves the sign of a zero alone.
+    const f32 rest = __fsub_rd(whole, fr_from_bits(fr_to_bits(whole) & 0xffff0000));
+    const u32 large = fr_upper_twice(whole), small = fr_upper_twice(rest);
     result.pairs[i][j / 2] = fr_fma_pair<kFrBf16>(code, large, fr_fma_pair<kFrBf16>(code, small));
   } else {
     result.pairs[i][j / 2] = fr_round_pair<Half>(low, high);
@@ -79,7 +91,11 @@ FR_INLINE void fr_decode(Fragment& result, Codes codes, Scales scales) {
     FR_UNROLL for (int pair = 0; pair < kSlotsPerChunk / 2; ++pair) {
       u32 bits;
       if constexpr (Format == kFrInt4) {
-        bits = __byte_perm(chunk.at[pair], 0, 0x4440 + lane);
+        // One instruction selects a byte and multiplies it, but only from a fixed half of a word.
+        const u32 halves =
+            __byte_perm(chunk.at[pair & ~1], chunk.at[pair | 1], lane < 2 ? 0x5410 : 0x7632);
+        const u32 factors = kFrSpread << lane % 2 * 16;
+        bits = pair % 2 ? __dp2a_hi(factors, halves, 0u) : __dp2a_lo(factors, halves, 0u);
       } else {
         bits = __byte_perm(chunk.at[2 * pair], chunk.at[2 * pair + 1], 0x0100 + 0x0202 * lane);
       }
@@ -97,7 +113,7 @@ FR_INLINE void fr_dequantize(Fragment& result, Codes codes, Scales scales, const
     const bool inside = codes.has(row, column);
     const u32 byte = inside ? u8(codes.at(row, Format == kFrInt4 ? column >> 1 : column)) : 0;
     const u32 scale = inside ? scales.at(row, column >> 5) : 0;
-    const u32 pair = fr_codes_as_f16<Format>(byte);
+    const u32 pair = fr_codes_as_f16<Format>(Format == kFrInt4 ? byte * kFrSpread : byte);
     values.at[i][j] = fr_scaled<Format>(Format == kFrInt4 && column & 1 ? pair >> 16 : pair, scale);
   }
   if constexpr (Fragment::kHalves) {

@@ -1,4 +1,4 @@
-// Tiles in registers and in shared memory, and their loads and stores, for sm_80 and later.
+// Tiles in registers and in shared memory, for sm_80 and later.
 //
 // The emitter first defines FR_THREADS (in a workgroup), FR_THREAD (this one's number) and the
 // types FrIndex, FrUnsigned and FrOffset. It also places every barrier: no function here has one,
@@ -12,7 +12,10 @@
 extern __shared__ __align__(1024) u8 fr_aligned_shared[];
 
 // Addresses are integers here, since NVRTC 13.0 can loop for ever on pointer arithmetic like ours.
-FR_INLINE u32 fr_shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+// The bits above the mask number a workgroup in its cluster, and without them this is a constant.
+FR_INLINE u32 fr_shared_address(const void* p) {
+  return u32(__cvta_generic_to_shared(p)) & 0xffffff;
+}
 
 template <class T>
 FR_INLINE T& fr_shared(u32 address) {
@@ -153,9 +156,6 @@ struct FrWindow {
   FR_METHOD bool has_row(FrIndex r) const { return FrUnsigned(r) < FrUnsigned(rows); }
   FR_METHOD bool has_column(FrIndex c) const { return FrUnsigned(c) < FrUnsigned(columns); }
   FR_METHOD bool has(FrIndex r, FrIndex c) const { return has_row(r) && has_column(c); }
-  FR_METHOD bool has_all(int m, int n) const {
-    return (top | left) >= 0 && top <= rows - m && left <= columns - n;
-  }
   FR_METHOD u64 address(FrIndex r, FrIndex c) const {
     return matrix + (i64(r) * row_stride + i64(c) * column_stride) * sizeof(T);
   }
@@ -164,15 +164,17 @@ struct FrWindow {
     return InShared ? fr_shared<As>(u32(address(r, c))) : *fr_global<As>(address(r, c));
   }
 
-  // Whether the rows divide into aligned units of so many bytes, one of which starts at `left`.
-  FR_METHOD bool is_aligned(u32 unit) const {
-    const u32 starts = u32(matrix) | u32(row_stride | left) * u32(sizeof(T));
-    return column_stride == 1 && starts % unit == 0;
+  // The same window on a plane that has one element for each 2^shift of these.
+  FR_METHOD FrWindow narrowed(int shift) const {
+    return {
+        matrix, row_stride, column_stride, top, left >> shift, rows, ((columns - 1) >> shift) + 1};
   }
 
-  // How many bytes of a unit that starts at column `c` are inside.
-  FR_METHOD u32 bytes_at(FrIndex c, u32 unit) const {
-    return has_column(c) ? u32(min(columns - c, FrIndex(unit / sizeof(T)))) * sizeof(T) : 0;
+  // Whether the rows divide into whole, aligned units of so many bytes, of which one starts at
+  // `left`.
+  FR_METHOD bool is_aligned(u32 unit) const {
+    const u32 starts = u32(matrix) | u32(row_stride | left | columns) * u32(sizeof(T));
+    return column_stride == 1 && starts % unit == 0;
   }
 };
 
@@ -306,161 +308,4 @@ FR_INLINE void fr_unstage(Fragment& result, Staged staged) {
       }
     }
   }
-}
-
-// Copies between global and shared memory
-
-// Starts a copy of `bytes`, and fills the rest of the unit with zeros.
-template <int Unit>
-FR_INLINE void fr_copy_async(u32 to, u64 from, u32 bytes) {
-  if constexpr (Unit == 16) {  // only this size can bypass L1
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(bytes));
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
-                 "n"(Unit));
-  }
-}
-
-// The slow way, for any alignment and strides: this thread copies the elements numbered `first`,
-// `first + Step` and so on, below `Count`. `locate(n, row, column)` finds one in the matrix, and
-// returns its place in shared memory.
-template <u32 Count, u32 Step, class T, class Locate>
-FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
-  // Narrow elements cannot be copied asynchronously, so several loads are made before their stores.
-  constexpr u32 kBatch = sizeof(T) < 4 && Count % (4 * Step) == 0 ? 4 : 1;
-#pragma unroll 1
-  for (u32 done = 0; done < Count; done += kBatch * Step) {
-    if (Count % Step && done + first >= Count) continue;
-    FrIndex row, column;
-    if constexpr (sizeof(T) >= 4) {
-      const u32 to = locate(done + first, row, column);
-      fr_copy_async<sizeof(T)>(to, window.address(row, column),
-                               window.has(row, column) * sizeof(T));
-    } else {
-      u32 places[kBatch], values[kBatch];
-      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) {
-        places[n] = locate(done + n * Step + first, row, column);
-        values[n] = window.has(row, column) ? window.at(row, column) : 0;
-      }
-      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) fr_shared<T>(places[n]) = values[n];
-    }
-  }
-}
-
-// Starts to copy an aligned window. Unless `Clips`, all of the window must be inside.
-//
-// A thread keeps to one column of units, and goes down it `kDown` rows at a time. Some threads stay
-// idle if that keeps `kDown` a multiple of the swizzle's 8 rows.
-template <bool Clips, class Staged, class T>
-FR_INLINE void fr_copy_units(Staged staged, FrWindow<T> window) {
-  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kRowBytes = Staged::kRowBytes;
-  constexpr bool kByPanel = kRowBytes / kUnit * 8 > FR_THREADS && Staged::kPanel >= 16;
-  constexpr u32 kWidth = kByPanel ? Staged::kPanel : kRowBytes, kAcross = kWidth / kUnit;
-  constexpr u32 kFit = FR_THREADS / kAcross, kStride = kFit > 8 ? kFit / 8 * 8 : kFit;
-  constexpr u32 kDown = kStride < kM ? kStride : kM;
-  const u32 r = fr_thread() / kAcross, byte = fr_thread() % kAcross * kUnit;
-  if (kDown * kAcross < FR_THREADS && r >= kDown) return;
-  FR_UNROLL for (u32 right = 0; right < kRowBytes; right += kWidth) {
-    const FrIndex column = window.column((right + byte) / sizeof(T));
-    const u32 bytes = Clips ? window.bytes_at(column, kUnit) : kUnit;
-    u64 from = window.address(window.row(r), window.column(byte / sizeof(T))) + right;
-    FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
-      if (below + kDown > kM && below + r >= kM) break;
-      const u32 to = staged.at(r + below % 8, byte) + (below / 8 * 8 * Staged::kPitch + right * kM);
-      fr_copy_async<kUnit>(to, from, !Clips || window.has_row(window.row(r + below)) ? bytes : 0);
-      from += i64(kDown * sizeof(T)) * window.row_stride;
-    }
-  }
-}
-
-// Starts to copy a window. What lies outside becomes zero. A copy that is `Hot`, as in a loop, has
-// code of its own for a window that is wholly inside.
-template <bool Hot, class Staged, class T>
-FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
-  constexpr u32 kM = Staged::kM, kN = Staged::kN;
-  if constexpr (Staged::kUnit >= 4) {
-    if (window.is_aligned(Staged::kUnit)) {
-      window.column_stride = 1;
-      if constexpr (Hot) {
-        if (window.has_all(kM, kN)) return fr_copy_units<false>(staged, window);
-      }
-      return fr_copy_units<true>(staged, window);
-    }
-  }
-  const auto locate = [&](u32 n, FrIndex& row, FrIndex& column) {
-    row = window.row(n / kN), column = window.column(n % kN);
-    return staged.element(n / kN, n % kN);
-  };
-  fr_copy_elements<kM * kN, FR_THREADS>(window, fr_thread(), locate);
-}
-
-// The same for a gather. The four lanes that hold a row's number copy that row.
-template <bool, class Staged, class T, class Rows>
-FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
-  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
-  if constexpr (kUnit >= 4) {
-    if (window.is_aligned(kUnit)) {
-      constexpr u32 kElements = kUnit / sizeof(T);
-      FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
-        const u32 c = right + fr_thread() % 4 * kElements;
-        const u32 bytes = window.bytes_at(window.column(c), kUnit);
-        FR_EACH_ROW(Rows) {
-          if (!fr_owns<kM, 4>(i) || c >= kN) continue;
-          const FrIndex row = rows.at[i][0];
-          fr_copy_async<kUnit>(staged.element(fr_tile_row<kM>(i), c),
-                               window.address(row, window.column(c)),
-                               window.has_row(row) ? bytes : 0);
-        }
-      }
-      return;
-    }
-  }
-  FR_EACH_ROW(Rows) {
-    if (!fr_owns<kM, 4>(i)) continue;
-    fr_copy_elements<kN, 4>(window, fr_thread() % 4, [&](u32 n, FrIndex& row, FrIndex& column) {
-      row = rows.at[i][0], column = window.column(n);
-      return staged.element(fr_tile_row<kM>(i), n);
-    });
-  }
-}
-
-// Stores a staged tile, `Run` elements at a time.
-template <u32 Run, class Staged, class T>
-FR_INLINE void fr_copy_runs_out(Staged staged, FrWindow<T> window) {
-  using Vector = FrVector<T, Run>;
-  constexpr u32 kN = Staged::kN, kCount = Staged::kM * kN;
-#pragma unroll(Run > 1 ? 2 : 1)
-  for (u32 done = 0; done < kCount; done += FR_THREADS * Run) {
-    const u32 n = done + fr_thread() * Run;
-    const FrIndex row = window.row(n / kN), column = window.column(n % kN);
-    if ((kCount % (FR_THREADS * Run) && n >= kCount) || !window.has(row, column)) continue;
-    window.template at<Vector>(row, column) = fr_shared<Vector>(staged.element(n / kN, n % kN));
-  }
-}
-
-// Stores a staged tile, whose rows are a multiple of 16 bytes.
-template <class Staged, class T>
-FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
-  constexpr int kRun = 16 / sizeof(T);
-  const bool ends_on_a_run =
-      window.columns % kRun == 0 || window.left <= window.columns - Staged::kN;
-  if (window.is_aligned(16) && ends_on_a_run) return fr_copy_runs_out<kRun>(staged, window);
-  fr_copy_runs_out<1>(staged, window);
-}
-
-FR_INLINE void fr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for this thread's copies, except for the newest `Groups` commits of them.
-template <int Groups>
-FR_INLINE void fr_await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
-}
-
-// A barrier. With `ForWgmma`, this thread's writes also reach wgmma, which reads shared memory
-// through the asynchronous proxy.
-template <bool ForWgmma>
-FR_INLINE void fr_fence() {
-  if (ForWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
 }

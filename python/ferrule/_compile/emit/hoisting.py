@@ -42,7 +42,7 @@ def hoist(
     checks, computed = [], []
     for step in body:
         if isinstance(step, d.Compute):
-            degrees.setdefault(step.result, _degree_of(step, [degree(x) for x in step.operands]))
+            degrees.setdefault(step.result, degree_of(step, [degree(x) for x in step.operands]))
             computed.append(step)
         elif isinstance(step, d.Check) and degree(step.index) <= 1 and degree(step.limit) == 0:
             checks.append(step)
@@ -57,7 +57,8 @@ def hoist(
     return Hoisted(checks, steps[::-1])
 
 
-def _degree_of(step: d.Compute, degrees: list[int]) -> int:
+def degree_of(step: d.Compute, degrees: list[int]) -> int:
+    """The degree of a step's result in the iteration, from its operands' degrees."""
     dtype = step.result.dtype
     if not any(degrees):
         return 0

@@ -6,5 +6,5 @@
     pipelining   runs a counted loop's copies ahead of its iterations
     fences       places the barriers around the shared memory, once that is allocated
 
-`printer` then prints calls of the functions in kernels/cuda/{tiles,products,dequantize}.h.
+`printer` then prints calls of the functions in kernels/cuda/{tiles,copies,products,dequantize}.h.
 """

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from ferrule._compile.emit.cuda_tiles import steps as c
 from ferrule._compile.emit.cutting import jumps_out
+from ferrule._compile.emit.hoisting import degree_of
 from ferrule.ir import _descriptor as d
 from ferrule.ir._builder import Builder
 from ferrule.ir._nodes import Const
@@ -69,8 +70,25 @@ def _pipelined(loop: d.Repeat) -> d.Repeat:
             needed.update(_inputs(step))
             ahead.append(step)
     body = tuple(step for step in loop.body if step not in copies)
-    overlaps = _can_overlap(body)
-    return c.Pipelined(loop.counter, loop.count, body, tuple(reversed(ahead)), overlaps)
+    ahead.reverse()
+    regular = _regular(loop.counter, ahead)
+    return c.Pipelined(loop.counter, loop.count, body, tuple(ahead), regular, _can_overlap(body))
+
+
+def _regular(counter: d.Value, ahead: list[d.Step]) -> d.Block:
+    """A degree is 0 for a value that the loop does not change, and 1 for one with a fixed step."""
+    degrees: dict[_Subject, int] = {x: 2 for step in ahead for x in _outputs(step)} | {counter: 1}
+    steps: list[d.Step] = []
+    for step in ahead:
+        if isinstance(step, d.Compute):
+            degrees[step.result] = degree_of(step, [degrees.get(x, 0) for x in step.operands])
+            steps += [step] if degrees[step.result] <= 1 else []
+        elif isinstance(step, c.CopyIn) and not isinstance(step.window.top, d.Tile):
+            w = step.window
+            fixed = w.offset, w.row_stride, w.column_stride, w.rows, w.columns
+            moves = max(degrees.get(w.top, 0), degrees.get(w.left, 0))
+            steps += [step] if moves <= 1 and not any(map(degrees.get, fixed)) else []
+    return tuple(steps)
 
 
 def _can_overlap(body: d.Block) -> bool:

@@ -37,7 +37,7 @@ def emit(kernel: d.KernelDescriptor) -> str:
         f"typedef {kernel.index} FrIndex;\ntypedef {unsigned(kernel.index)} FrUnsigned;\n"
         f"typedef {kernel.offset} FrOffset;\n"
     )
-    headers = ["tiles.h", *printer.headers]
+    headers = ["tiles.h", "copies.h", *printer.headers]
     instructions = (instruction.definition() for instruction in printer.instructions)
     parts = prelude(), settings, *(kernel_source(f"cuda/{name}") for name in headers)
     return "\n".join((*parts, *instructions, entry))
@@ -87,7 +87,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         self._in_flight: set[d.Step] = set()  # the products that outlast their iteration
         # By product: prints the copies of a later iteration, which start while the product runs.
         self._meanwhile: dict[d.Step, Callable[[], None]] = {}
-        self._loops = 0  # how many pipelined loops are open
+        self._streams: set[d.Step] = set()  # the copies that have an `FrStream`
         self._is_ahead = False  # whether the steps being printed belong to a later iteration
 
     def _launch_bounds(self) -> str:
@@ -142,10 +142,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             case c.Decode(result, format, codes, scales):
                 self._call(self._decoder("fr_decode", format, result), result, codes, scales)
             case c.CopyIn(result, window):
+                function = f"stream{result.id}.copy" if step in self._streams else "fr_copy_in"
                 rows = [window.top] if isinstance(window.top, d.Tile) else []
-                self._call(
-                    f"fr_copy_in<{_flags(self._loops > 0)}>", result, self._window(window), *rows
-                )
+                self._call(function, result, self._source(step), *rows)
             case c.CopyOut(window, source):
                 self._call("fr_copy_out", source, self._window(window))
             case c.Move(result, source, transposes):
@@ -179,6 +178,9 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         matrix = f"{start} + u64({self.operand(w.offset)}) * {storage.itemsize}"
         parts = ", ".join((matrix, *strides, top, *rest))
         return f"FrWindow<{storage}, {_flags(is_shared)}>{{{parts}}}"
+
+    def _source(self, copy: c.CopyIn) -> str:
+        return self._window(copy.window) + (f".narrowed({copy.shift})" if copy.shift else "")
 
     def _rows(self, window: t.Window, tile: d.Tile) -> str:
         if isinstance(window.top, d.Tile):
@@ -277,10 +279,10 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         sums = dict.fromkeys(product.result for product in products if overlaps)
         self._in_flight.update(products if overlaps else ())
 
+        self._open_streams(loop)
         out.line("#pragma unroll 1")
         with out.braces(f"for (u32 early = 0; early < {distance}; ++early)"):
             self._ahead(loop, f"early < {count}", "early", "early")
-        self._loops += 1
         out.line(f"{self._declaration(loop.counter)} = 0;")
         out.line(f"u32 {slot} = 0;")
         copy_later = partial(
@@ -303,11 +305,27 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             if overlaps:
                 self._call(f"fr_await_products<{len(products)}>")
             out.line(f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
-        self._loops -= 1
         if overlaps:
             self._call("fr_await_products<0>")
         for tile in sums:
             self._call("fr_pin", tile)
+
+    def _open_streams(self, loop: c.Pipelined) -> None:
+        """Finds the first two windows of each regular copy, which give its step."""
+        copies = {s.result.id: s for s in loop.regular if isinstance(s, c.CopyIn)}
+        self._streams.update(copies.values())
+        for number, copy in copies.items():
+            self.out.line(f"FrStream<{_type(copy.result)}> stream{number};")
+            self.out.line(f"FrWindow<{copy.window.array.storage}> windows{number}[2];")
+        for iteration in "01" if copies else "":
+            with self.out.braces():
+                self._define(loop.counter, iteration)
+                self._block(tuple(step for step in loop.regular if isinstance(step, d.Compute)))
+                for number, copy in copies.items():
+                    self.out.line(f"windows{number}[{iteration}] = {self._source(copy)};")
+        for number in copies:
+            windows = f"windows{number}[0]", f"windows{number}[1]"
+            self._call(f"stream{number}.open", *windows, self.operand(loop.count))
 
     def _ahead(self, loop: c.Pipelined, exists: str, iteration: str, slot: str) -> None:
         """Starts the copies of another iteration. Its values hide those of the same names."""

@@ -168,13 +168,8 @@ class _Staging:
         rows, columns = step.result.shape
 
         def plane(window: t.Window, values_each: int) -> c.Staged:
-            math_, shift = self._math, values_each.bit_length() - 1
-            last = math_("shr", math_("sub", window.columns, 1), shift)
-            window = replace(
-                window, left=math_("shr", window.left, shift), columns=math_("add", last, 1)
-            )
             copy = self._staged(window.array.storage, (rows, columns // values_each))
-            self._add(c.CopyIn(copy, window))
+            self._add(c.CopyIn(copy, window, values_each.bit_length() - 1))
             return copy
 
         codes = plane(step.codes, 2 if step.format is QuantDType.INT4 else 1)

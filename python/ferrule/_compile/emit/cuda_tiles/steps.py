@@ -40,6 +40,8 @@ class CopyIn(_Step):
     """Starts to copy a window of a global array to a staged tile, with zeros outside."""
 
     window: Window
+    # For a quantized plane: each of its elements stands for 2**shift of the window's columns.
+    shift: int = 0
 
     @property
     def operands(self) -> tuple[d.Operand, ...]:
@@ -139,6 +141,8 @@ class Pipelined(d.Repeat):
 
     # The `CopyIn` steps, which `body` no longer has, after the steps that find their windows.
     ahead: d.Block
+    # The copies whose windows move by a fixed step, after the `Compute` steps that those need.
+    regular: d.Block
     # Whether each product may still be running when the next iteration starts. The ring then has
     # a stage for that too.
     overlaps_products: bool

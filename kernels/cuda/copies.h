@@ -1,0 +1,183 @@
+// Copies of tiles between global and shared memory.
+//
+// Where a window is aligned, a thread moves units of up to 16 bytes. Otherwise it moves elements.
+
+// Starts to copy a unit, or to fill it with zeros if it is not `inside`.
+template <int Unit>
+FR_INLINE void fr_copy_async(u32 to, u64 from, bool inside) {
+#define FR_COPY(variant)                                                             \
+  asm volatile("{ .reg .pred outside; setp.eq.u32 outside, %2, 0; cp.async." variant \
+               " [%0], [%1], %3, outside; }" ::"r"(to),                              \
+               "l"(from), "r"(u32(inside)), "n"(Unit))
+  if constexpr (Unit == 16) FR_COPY("cg.shared.global.L2::256B");  // only this size can bypass L1
+  if constexpr (Unit < 16) FR_COPY("ca.shared.global");
+}
+
+// The slow way, for any alignment and strides: this thread copies the elements numbered `first`,
+// `first + Step` and so on, below `Count`. `locate(n, row, column)` finds one in the matrix, and
+// returns its place in shared memory.
+template <u32 Count, u32 Step, class T, class Locate>
+FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
+  // Narrow elements cannot be copied asynchronously, so several loads are made before their stores.
+  constexpr u32 kBatch = sizeof(T) < 4 && Count % (4 * Step) == 0 ? 4 : 1;
+#pragma unroll 1
+  for (u32 done = 0; done < Count; done += kBatch * Step) {
+    if (Count % Step && done + first >= Count) continue;
+    FrIndex row, column;
+    if constexpr (sizeof(T) >= 4) {
+      const u32 to = locate(done + first, row, column);
+      fr_copy_async<sizeof(T)>(to, window.address(row, column), window.has(row, column));
+    } else {
+      u32 places[kBatch], values[kBatch];
+      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) {
+        places[n] = locate(done + n * Step + first, row, column);
+        values[n] = window.has(row, column) ? window.at(row, column) : 0;
+      }
+      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) fr_shared<T>(places[n]) = values[n];
+    }
+  }
+}
+
+template <class Staged, class T>
+FR_INLINE void fr_copy_elements(Staged staged, FrWindow<T> window) {
+  constexpr u32 kN = Staged::kN;
+  const auto locate = [&](u32 n, FrIndex& row, FrIndex& column) {
+    row = window.row(n / kN), column = window.column(n % kN);
+    return staged.element(n / kN, n % kN);
+  };
+  fr_copy_elements<Staged::kM * kN, FR_THREADS>(window, fr_thread(), locate);
+}
+
+// This thread's part in the copies of a window that moves by a fixed step, as most do in a loop.
+// What can be is worked out once, since a warp that is alone on its scheduler pays the full latency
+// of every instruction.
+//
+// A thread keeps to one column of units, and goes down it `kDown` rows at a time. Some threads stay
+// idle if that keeps `kDown` a multiple of the swizzle's 8 rows.
+template <class Staged>
+struct FrStream {
+  using T = typename Staged::Element;
+  static constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN,
+                       kRowBytes = Staged::kRowBytes;
+  static constexpr bool kByPanel = kRowBytes / kUnit * 8 > FR_THREADS&& Staged::kPanel >= 16;
+  static constexpr u32 kWidth = kByPanel ? Staged::kPanel : kRowBytes, kAcross = kWidth / kUnit;
+  static constexpr u32 kFit = FR_THREADS / kAcross, kStride = kFit > 8 ? kFit / 8 * 8 : kFit;
+  static constexpr u32 kDown = kStride < kM ? kStride : kM;
+
+  bool in_units;  // if not, the other fields are unused
+  u64 from;       // the address of this thread's first unit
+  // How many of the matrix's rows and columns there are from that unit on, and how far it moves.
+  FrIndex rows, columns, down, across;
+
+  FR_METHOD static u32 row() { return fr_thread() / kAcross; }
+  FR_METHOD static u32 byte() { return fr_thread() % kAcross * kUnit; }
+
+  // `first` and `second` are the first two of `count` windows.
+  FR_METHOD void open(FrWindow<T> first, FrWindow<T> second, u64 count) {
+    down = FrUnsigned(second.top) - first.top, across = FrUnsigned(second.left) - first.left;
+    // No window may start before the matrix, or so far after it that a position would wrap.
+    constexpr FrUnsigned kFar = ~FrUnsigned(0) / 4;
+    const FrUnsigned step = down | across;
+    const bool goes_on =
+        FrUnsigned(first.top | first.left) <= kFar && (!step || count <= kFar / step);
+    in_units = kUnit >= 4 && goes_on && first.is_aligned(kUnit) && across * sizeof(T) % kUnit == 0;
+    const FrIndex top = first.row(row()), left = first.column(byte() / sizeof(T));
+    first.column_stride = 1;
+    from = first.address(top, left);
+    rows = FrUnsigned(first.rows) - top, columns = FrUnsigned(first.columns) - left;
+  }
+
+  // Starts to copy the next window. What lies outside becomes zero.
+  FR_METHOD void copy(Staged staged, FrWindow<T> window) {
+    if (!in_units) return fr_copy_elements(staged, window);
+    if constexpr (kUnit >= 4) {
+      FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
+        if (kDown * kAcross < FR_THREADS && row() >= kDown) break;
+        if (below + kDown > kM && below + row() >= kM) break;
+        const u32 to = staged.at(row() + below % 8, byte()) + below / 8 * 8 * Staged::kPitch;
+        const u64 start = from + i64(below * sizeof(T)) * window.row_stride;
+        FR_UNROLL for (u32 right = 0; right < kRowBytes; right += kWidth) {
+          const bool inside = i32(below) < rows && i32(right / sizeof(T)) < columns;
+          fr_copy_async<kUnit>(to + right * kM, start + right, inside);
+        }
+      }
+    }
+    from += (i64(down) * window.row_stride + across) * sizeof(T);
+    rows -= down, columns -= across;
+  }
+};
+
+// Starts to copy one window.
+template <class Staged, class T>
+FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window) {
+  FrStream<Staged> stream;
+  stream.open(window, window, 1);
+  stream.copy(staged, window);
+}
+
+// The same for a gather. The four lanes that hold a row's number copy that row.
+template <class Staged, class T, class Rows>
+FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
+  constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
+  if constexpr (kUnit >= 4) {
+    if (window.is_aligned(kUnit)) {
+      constexpr u32 kElements = kUnit / sizeof(T);
+      FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
+        const u32 c = right + fr_thread() % 4 * kElements;
+        FR_EACH_ROW(Rows) {
+          if (!fr_owns<kM, 4>(i) || c >= kN) continue;
+          const FrIndex row = rows.at[i][0];
+          fr_copy_async<kUnit>(staged.element(fr_tile_row<kM>(i), c),
+                               window.address(row, window.column(c)),
+                               window.has(row, window.column(c)));
+        }
+      }
+      return;
+    }
+  }
+  FR_EACH_ROW(Rows) {
+    if (!fr_owns<kM, 4>(i)) continue;
+    fr_copy_elements<kN, 4>(window, fr_thread() % 4, [&](u32 n, FrIndex& row, FrIndex& column) {
+      row = rows.at[i][0], column = window.column(n);
+      return staged.element(fr_tile_row<kM>(i), n);
+    });
+  }
+}
+
+// Stores a staged tile, `Run` elements at a time.
+template <u32 Run, class Staged, class T>
+FR_INLINE void fr_copy_runs_out(Staged staged, FrWindow<T> window) {
+  using Vector = FrVector<T, Run>;
+  constexpr u32 kN = Staged::kN, kCount = Staged::kM * kN;
+#pragma unroll(Run > 1 ? 2 : 1)
+  for (u32 done = 0; done < kCount; done += FR_THREADS * Run) {
+    const u32 n = done + fr_thread() * Run;
+    const FrIndex row = window.row(n / kN), column = window.column(n % kN);
+    if ((kCount % (FR_THREADS * Run) && n >= kCount) || !window.has(row, column)) continue;
+    window.template at<Vector>(row, column) = fr_shared<Vector>(staged.element(n / kN, n % kN));
+  }
+}
+
+// Stores a staged tile, whose rows are a multiple of 16 bytes.
+template <class Staged, class T>
+FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
+  constexpr int kRun = 16 / sizeof(T);
+  if (window.is_aligned(16)) return fr_copy_runs_out<kRun>(staged, window);
+  fr_copy_runs_out<1>(staged, window);
+}
+
+FR_INLINE void fr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, except for the newest `Groups` commits of them.
+template <int Groups>
+FR_INLINE void fr_await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
+// A barrier. With `ForWgmma`, this thread's writes also reach wgmma, which reads shared memory
+// through the asynchronous proxy.
+template <bool ForWgmma>
+FR_INLINE void fr_fence() {
+  if (ForWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+}
