@@ -1,8 +1,8 @@
 """Times the first call of a tile GEMM on CUDA against Triton's, with empty caches.
 
-Each round is a new process for each side. A process first runs a trivial kernel, so that neither
-side is charged for loading its compiler or, in Triton's case, for building its driver's stub. The
-time runs from the Python source to the checked result being ready.
+Each round is a new process for each side. A process first runs a kernel that adds two tiles, so
+that neither side is charged for loading its compiler or, in Triton's case, for building its
+driver's stub. The time runs from the Python source to the result being ready.
 """
 
 import argparse
@@ -14,16 +14,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
+import ferrule as fr
+from _torch_graphs import check_close, share
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import tiles
+
+
+@fr.kernel
+def add(a: fr.In[fr.bf16, 2], b: fr.In[fr.bf16, 2], out: fr.Out[fr.bf16, 2]):
+    at, shape = (0, 0), (16, 16)
+    fr.tile_store(out, at, fr.tile_load(a, at, shape) + fr.tile_load(b, at, shape))
 
 
 def first_call(side):
-    import torch
-
-    import ferrule as fr
-    import tiles
-    from _torch_graphs import check_close, share
-
     a, b, out = torch.randn(3, 1024, 1024, dtype=torch.bfloat16, device="cuda")
     if side == "triton":
         import _triton_axpy
@@ -37,8 +43,7 @@ def first_call(side):
     else:
         dev = fr.Device("cuda")
         tensors = [share(dev, t) for t in (a, b, out)]
-        with dev.command_buffer() as cb:
-            fr.ops.add(cb, *tensors)
+        add[256](*tensors)
         dev.synchronize()
         began = time.perf_counter()
         with dev.command_buffer() as cb:

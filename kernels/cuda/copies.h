@@ -13,39 +13,36 @@ FR_INLINE void fr_copy_async(u32 to, u64 from, bool inside) {
   if constexpr (Unit < 16) FR_COPY("ca.shared.global");
 }
 
-// The slow way, for any alignment and strides: this thread copies the elements numbered `first`,
-// `first + Step` and so on, below `Count`. `locate(n, row, column)` finds one in the matrix, and
-// returns its place in shared memory.
-template <u32 Count, u32 Step, class T, class Locate>
-FR_INLINE void fr_copy_elements(FrWindow<T> window, u32 first, Locate locate) {
-  // Narrow elements cannot be copied asynchronously, so several loads are made before their stores.
-  constexpr u32 kBatch = sizeof(T) < 4 && Count % (4 * Step) == 0 ? 4 : 1;
-#pragma unroll 1
-  for (u32 done = 0; done < Count; done += kBatch * Step) {
-    if (Count % Step && done + first >= Count) continue;
-    FrIndex row, column;
-    if constexpr (sizeof(T) >= 4) {
-      const u32 to = locate(done + first, row, column);
-      fr_copy_async<sizeof(T)>(to, window.address(row, column), window.has(row, column));
-    } else {
-      u32 places[kBatch], values[kBatch];
-      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) {
-        places[n] = locate(done + n * Step + first, row, column);
-        values[n] = window.has(row, column) ? window.at(row, column) : 0;
-      }
-      FR_UNROLL for (u32 n = 0; n < kBatch; ++n) fr_shared<T>(places[n]) = values[n];
+// The slow way, for any alignment and strides, moves runs of this many elements. Narrow ones cannot
+// be copied asynchronously, so a run's loads are in flight together before its one store.
+template <class Staged>
+constexpr u32 kFrRun = sizeof(typename Staged::Element) < 4 && Staged::kN % 4 == 0 ? 4 : 1;
+
+// Copies the run at (r, c) of a staged tile, from the matrix's row `row`.
+template <class Staged, class T>
+FR_INLINE void fr_copy_run(Staged staged, u32 r, u32 c, FrWindow<T> window, FrIndex row) {
+  u64 from = window.address(row, window.column(c));
+  if constexpr (sizeof(T) >= 4) {
+    fr_copy_async<sizeof(T)>(staged.element(r, c), from, window.has(row, window.column(c)));
+  } else {
+    FrVector<T, kFrRun<Staged>> run;
+    FR_UNROLL for (u32 n = 0; n < kFrRun<Staged>;
+                   ++n, from += i64(window.column_stride) * sizeof(T)) {
+      run.at[n] = window.has(row, window.column(c + n)) ? *fr_global<T>(from) : 0;
     }
+    fr_shared<decltype(run)>(staged.element(r, c)) = run;
   }
 }
 
 template <class Staged, class T>
-FR_INLINE void fr_copy_elements(Staged staged, FrWindow<T> window) {
-  constexpr u32 kN = Staged::kN;
-  const auto locate = [&](u32 n, FrIndex& row, FrIndex& column) {
-    row = window.row(n / kN), column = window.column(n % kN);
-    return staged.element(n / kN, n % kN);
-  };
-  fr_copy_elements<Staged::kM * kN, FR_THREADS>(window, fr_thread(), locate);
+FR_INLINE void fr_copy_runs(Staged staged, FrWindow<T> window) {
+  constexpr u32 kN = Staged::kN, kCount = Staged::kM * kN, kStep = FR_THREADS * kFrRun<Staged>;
+#pragma unroll 1
+  for (u32 done = 0; done < kCount; done += kStep) {
+    const u32 n = done + fr_thread() * kFrRun<Staged>;
+    if (kCount % kStep == 0 || n < kCount)
+      fr_copy_run(staged, n / kN, n % kN, window, window.row(n / kN));
+  }
 }
 
 // This thread's part in the copies of a window that moves by a fixed step, as most do in a loop.
@@ -89,8 +86,9 @@ struct FrStream {
 
   // Starts to copy the next window. What lies outside becomes zero.
   FR_METHOD void copy(Staged staged, FrWindow<T> window) {
-    if (!in_units) return fr_copy_elements(staged, window);
-    if constexpr (kUnit >= 4) {
+    if (!in_units || window.is_ragged(kUnit, kN)) {
+      fr_copy_runs(staged, window);
+    } else if constexpr (kUnit >= 4) {
       FR_UNROLL for (u32 below = 0; below < kM; below += kDown) {
         if (kDown * kAcross < FR_THREADS && row() >= kDown) break;
         if (below + kDown > kM && below + row() >= kM) break;
@@ -103,7 +101,7 @@ struct FrStream {
       }
     }
     from += (i64(down) * window.row_stride + across) * sizeof(T);
-    rows -= down, columns -= across;
+    rows = FrUnsigned(rows) - down, columns = FrUnsigned(columns) - across;
   }
 };
 
@@ -120,7 +118,7 @@ template <class Staged, class T, class Rows>
 FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
   constexpr u32 kUnit = Staged::kUnit, kM = Staged::kM, kN = Staged::kN;
   if constexpr (kUnit >= 4) {
-    if (window.is_aligned(kUnit)) {
+    if (window.is_aligned(kUnit) && !window.is_ragged(kUnit, kN)) {
       constexpr u32 kElements = kUnit / sizeof(T);
       FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
         const u32 c = right + fr_thread() % 4 * kElements;
@@ -137,10 +135,11 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
   }
   FR_EACH_ROW(Rows) {
     if (!fr_owns<kM, 4>(i)) continue;
-    fr_copy_elements<kN, 4>(window, fr_thread() % 4, [&](u32 n, FrIndex& row, FrIndex& column) {
-      row = rows.at[i][0], column = window.column(n);
-      return staged.element(fr_tile_row<kM>(i), n);
-    });
+#pragma unroll 1
+    for (u32 done = 0; done < kN; done += 4 * kFrRun<Staged>) {
+      const u32 c = done + fr_thread() % 4 * kFrRun<Staged>;
+      if (c < kN) fr_copy_run(staged, fr_tile_row<kM>(i), c, window, rows.at[i][0]);
+    }
   }
 }
 
@@ -162,7 +161,8 @@ FR_INLINE void fr_copy_runs_out(Staged staged, FrWindow<T> window) {
 template <class Staged, class T>
 FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
   constexpr int kRun = 16 / sizeof(T);
-  if (window.is_aligned(16)) return fr_copy_runs_out<kRun>(staged, window);
+  if (window.is_aligned(16) && !window.is_ragged(16, Staged::kN))
+    return fr_copy_runs_out<kRun>(staged, window);
   fr_copy_runs_out<1>(staged, window);
 }
 

@@ -170,10 +170,14 @@ struct FrWindow {
         matrix, row_stride, column_stride, top, left >> shift, rows, ((columns - 1) >> shift) + 1};
   }
 
-  // Whether the rows divide into whole, aligned units of so many bytes, of which one starts at
-  // `left`.
+  // Whether the matrix's rows end in a part of a unit, within n columns from `left`.
+  FR_METHOD bool is_ragged(u32 unit, i32 n) const {
+    return u32(columns) * sizeof(T) % unit && left > columns - n;
+  }
+
+  // Whether the rows divide into aligned units of so many bytes, one of which starts at `left`.
   FR_METHOD bool is_aligned(u32 unit) const {
-    const u32 starts = u32(matrix) | u32(row_stride | left | columns) * u32(sizeof(T));
+    const u32 starts = u32(matrix) | u32(row_stride | left) * u32(sizeof(T));
     return column_stride == 1 && starts % unit == 0;
   }
 };

@@ -18,7 +18,7 @@ from ferrule._compile.compiler import Compiler
 from ferrule._compile.traits import TRAITS
 from ferrule.ir._walk import nodes
 from ferrule.ops._attention_launches import _pack_cache
-from ferrule.ops._attention_tilings import SHORT_CAPACITY, TILINGS
+from ferrule.ops._attention_tilings import TILINGS
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
@@ -265,8 +265,7 @@ def test_every_portable_kernel(monkeypatch, subtests):
     families += views, copies, row_limits
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
-        for table in SHORT_CAPACITY, TILINGS:
-            monkeypatch.setitem(table, "cpu", table["cpu" if traits is CPU else "metal"])
+        monkeypatch.setitem(TILINGS, "cpu", TILINGS["cpu" if traits is CPU else "metal"])
         with fr.Device("cpu", debug=True) as dev:
             dev._limits = dataclasses.replace(dev.limits, compute_units=units)
             for family in families:

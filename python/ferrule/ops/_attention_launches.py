@@ -9,7 +9,7 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _portable_decode
-from ferrule.ops._attention_tilings import SHORT_CAPACITY, TILINGS, Tiling
+from ferrule.ops._attention_tilings import TILINGS, Tiling, decodes_by_head
 from ferrule.ops._choice import DECODE, TUNED_PREFILL
 from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
 from ferrule.ops._helpers import assert_in_bounds
@@ -32,8 +32,8 @@ def launch_attention(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     if is_decode and DECODE.tuned_on(plan):
         _launch_tuned_decode(plan, p, limit)
         _check_position(plan, p)
-    elif is_decode and p.capacity <= SHORT_CAPACITY[plan.device.backend]:
-        _launch_short_decode(plan, p, limit)
+    elif is_decode and not plan.device._traits.serial_workgroups and decodes_by_head(p):
+        _launch_decode_by_head(plan, p, limit)
     elif is_plain and (tuned := _tuned_prefill(plan, p)):
         plan.launch(tuned)
         _check_position(plan, p)
@@ -164,7 +164,7 @@ def _merge(p: AttentionProblem, partials: Tensor, limit: RowLimit, takes: str) -
     return GroupDispatch(kernel, args, (queries, ceil_div(dim, 32)))
 
 
-def _launch_short_decode(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
+def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     *_, heads, dim = p.q.shape
     steps = ceil_div(p.capacity, _portable_decode.keys_per_step(dim))
     splits = min(steps, 2 * plan.device.limits.compute_units // heads, 32)

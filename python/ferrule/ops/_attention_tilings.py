@@ -9,10 +9,6 @@ from ferrule.ops._problems import AttentionProblem
 
 _FEW = 16  # queries, which is the least that a tile has
 
-# Plain decode of a dense cache of up to this capacity is bound by latency, so it takes the short
-# kernel of `_portable_decode`, which is laid out for a GPU.
-SHORT_CAPACITY: Mapping[str, int] = {"cpu": 0, "cuda": 4096, "metal": 4096}
-
 
 class Tiling(NamedTuple):
     queries: int
@@ -26,16 +22,16 @@ class Tiling(NamedTuple):
 
 
 def cuda(p: AttentionProblem, queries: int) -> Tiling:
-    """Every choice fits sm_86's 99 KB. An f32 operand takes three times the shared memory."""
+    """Measured on sm_90. Every choice fits sm_86's 99 KB, with fewer stages if need be."""
     width, operand = _width(p), _narrow(p)
+    if operand is not f32:  # even for one query, wgmma's 64 rows are faster than one SIMD group
+        keys = 64 if width <= 128 else 32
+        return Tiling(64, keys, width, 128, operand, occupancy=2 if queries <= _FEW else 1)
     if queries <= _FEW:
-        keys = 64 if width <= 64 else 32 if width <= 128 else 16
-        keys = max(keys // 2, 16) if p.keys.dtype is f32 else keys
-        return Tiling(_FEW, keys, width, 32, operand, stages=3, occupancy=6)
-    if operand is not f32:
-        return Tiling(64, 64 if width <= 128 else 32, width, 128, operand)
-    if width <= 128:
-        return Tiling(64, 32, width, 128, operand)
+        keys, occupancy = (16, 8) if p.keys.dtype is f32 or width > 128 else (32, 6)
+        return Tiling(_FEW, keys, width, 32, operand, stages=2, occupancy=occupancy)
+    if width <= 128:  # an f32 operand takes three times the shared memory
+        return Tiling(64, 64 if width <= 64 else 32, width, 128, operand, stages=2)
     return Tiling(32, 16, width, 64, operand)
 
 
@@ -62,6 +58,16 @@ TILINGS: Mapping[str, Callable[[AttentionProblem, int], Tiling]] = {
     "cuda": cuda,
     "metal": metal,
 }
+
+
+def decodes_by_head(p: AttentionProblem) -> bool:
+    """Whether `_portable_decode` beats tiles on a GPU, for one row and a dense cache.
+
+    It has less latency, but reads a KV head once for each query head. It also multiplies f32 as it
+    is, where the tensor cores need six products.
+    """
+    is_f32 = p.keys.dtype is f32 and p.precision == "exact"
+    return is_f32 or p.capacity <= (4096 if p.q.shape[-1] <= 64 else 256)
 
 
 def _width(p: AttentionProblem) -> int:

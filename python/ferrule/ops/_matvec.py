@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from ferrule._dtypes import bf16
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._choice import BATCH_MATVEC, MATVEC
 from ferrule.ops._dispatches import GroupDispatch
@@ -15,6 +16,7 @@ from ferrule.ops._weights import Weights
 
 # Up to this many rows, a BATCH_MATVEC is faster than tiles, which transpose the weights first.
 _MAX_BATCH_ROWS = 32
+_MAX_BATCH_ROWS_BESIDE_AMX = 12  # where the tiles would be multiplied as bf16
 
 
 def suits_matvec(plan: Plan, x: Tensor, weights: list[Weights], precision: str) -> bool:
@@ -22,6 +24,9 @@ def suits_matvec(plan: Plan, x: Tensor, weights: list[Weights], precision: str) 
     *leading, depth = x.shape
     rows = math.prod(leading)
     if depth and _batch_planner(plan, weights):
+        is_bf16 = weights[0].format == "bf16" and (precision == "fast" or x.dtype is bf16)
+        if is_bf16 and rows > _MAX_BATCH_ROWS_BESIDE_AMX and plan.device._tile_method == "amx":
+            return False
         # Products of bytes take half the instructions of floats or fewer, at any number of rows.
         return rows <= _MAX_BATCH_ROWS or may_round_to_bytes(weights[0], precision)
     return not depth or rows <= plan.device._traits.max_matvec_rows

@@ -1,6 +1,6 @@
-"""The portable attention kernel for one row of queries and a short cache, and its planner.
+"""The portable attention kernel for one row of queries on a GPU, and its planner.
 
-That work is bound by latency, so this kernel spreads it over more threads than tiles would.
+It spreads the work over more threads than tiles would. `decodes_by_head` says where that wins.
 
 A workgroup takes one query head. Its threads form teams, and the lanes of a team divide a head's
 elements among them. Each team runs an online softmax over keys of its own: it keeps a running

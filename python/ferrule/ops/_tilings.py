@@ -93,41 +93,68 @@ def _scalar(p: Product) -> Tiling:
 
 
 def cuda(p: Product) -> Tiling:
+    """Measured on sm_90. Where shared memory is smaller, the compiler lowers the stages."""
     if p.method == SCALAR:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=True)
-    compensated = _is_compensated(p, operand)
-    accumulators = (1 + p.gated) * (1 + compensated)
-    is_plain = accumulators == 1 and operand is not f32
-
-    def waves(rows: int, columns: int) -> int:
-        return ceil_div(p.tiles(rows, columns), p.compute_units)
-
-    # Quantized weights are decoded in registers, where only the left operand can be.
-    weights_left = p.is_quantized
-    if p.rows <= 64 or p.tiles(128, 128) <= p.compute_units // 4:
-        rows = _fitting(p.rows, (16, 32, 64)) if weights_left else 64
-        columns, depth, threads = 64, 64 if operand is f32 else 128, 128
-    else:
-        wide = 64 if accumulators > 2 or operand is f32 else 128
-        rows, columns = (wide, 128) if weights_left else (128, wide)
-        doubled = (2 * rows, columns) if weights_left else (rows, 2 * columns)
-        if is_plain and 2 * waves(*doubled) <= waves(rows, columns):
-            rows, columns = doubled
-        depth, threads = 128 if operand is i8 else 64, 256
-    return Tiling(
-        rows,
-        columns,
-        depth,
-        threads,
-        operand,
-        run=int(compensated),
-        splits=_splits(p, p.tiles(rows, columns), p.compute_units, 4 * depth),
-        weights_left=weights_left,
-        band=2048 // rows,
+    is_small = p.rows <= 64 or p.tiles(128, 128) <= p.compute_units // 4
+    tiling = (_cuda_small if is_small else _cuda_large)(p, operand)
+    return tiling._replace(
+        # A dot of f32 adds its sums with rounding, and a narrower one truncates.
+        run=_is_compensated(p, operand) * (8 if operand is f32 else 1),
+        band=2048 // tiling.rows,
         alignment=16,
         loads_columns=operand is not i8,  # the tensor cores transpose only 16-bit elements
     )
+
+
+def _cuda_small(p: Product, operand: DType) -> Tiling:
+    """The weights' bytes or their decoding bound this, and long steps keep the loop's cost down."""
+    # Weights are decoded, or cut into terms, in registers, where only the left operand can be.
+    if p.is_quantized or operand is f32:
+        rows = _fitting(p.rows, (16, 32, 64))
+        depth = _whole_steps(p, 256 if operand is not f32 else 128 if rows == 16 else 64)
+        # A second workgroup on each multiprocessor decodes while the first one multiplies.
+        wanted = p.compute_units * (2 if rows < 64 else 1)
+        splits = _splits(p, p.tiles(rows, 64), wanted, 1024)
+        return Tiling(rows, 64, depth, 128, operand, stages=4, splits=splits, weights_left=True)
+    splits = _splits(p, p.tiles(64, 64), p.compute_units, 512)
+    stages = 3 if p.tiles(64, 64) > p.compute_units else 7
+    return Tiling(64, 64, 128, 128, operand, stages=stages, splits=splits)
+
+
+def _cuda_large(p: Product, operand: DType) -> Tiling:
+    """The tensor cores bound this, so a tile has as many sums as the registers hold."""
+    accumulators = (1 + p.gated) * (1 + _is_compensated(p, operand))
+    is_heavy = accumulators > 2 or (operand is f32 and p.w != "bf16")
+
+    def oriented(width: int) -> tuple[int, int]:
+        return (width, 128) if p.is_quantized else (128, width)
+
+    def waves(width: int) -> int:
+        return ceil_div(p.tiles(*oriented(width)), p.compute_units)
+
+    width = 64 if is_heavy else 128
+    if accumulators == 1 and 2 * waves(256) <= waves(128):
+        width = 256
+    depth, stages = 64, 4
+    if operand is i8:
+        depth = 128
+    elif p.is_quantized and operand is not f32:
+        depth, stages = _whole_steps(p, 128), 3
+    elif width == 128 and operand is not f32 and not p.gated:
+        # Two workgroups on a multiprocessor hide each other's waits. A lone one takes long steps.
+        depth, stages = 64 if accumulators == 1 and waves(128) > 1 else 128, 3
+    splits = _splits(p, p.tiles(*oriented(width)), p.compute_units, 4 * depth)
+    tiling = Tiling(*oriented(width), depth, 256, operand, stages=stages, splits=splits)
+    return tiling._replace(weights_left=p.is_quantized)
+
+
+def _whole_steps(p: Product, most: int) -> int:
+    """A depth that divides K if it can, since the rows of a step's scales are then aligned."""
+    while p.is_quantized and most > 64 and p.depth % most:
+        most //= 2
+    return most
 
 
 def metal(p: Product) -> Tiling:

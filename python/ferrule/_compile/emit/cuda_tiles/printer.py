@@ -108,7 +108,8 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             start = ""
             if isinstance(tile, c.Staged):
                 assert self._plan.arena
-                start = f"fr_shared_address({array_name(self._plan.arena)}) + {self._plan.offsets[tile]}"
+                arena, offset = array_name(self._plan.arena), self._plan.offsets[tile]
+                start = f"fr_shared_address({arena}) + {offset}"
                 start += f" + {slot} * {tile.nbytes}" if slot else ""
             self.out.line(f"{_type(tile)} {tile_name(tile)} = {{{start}}};")
 
