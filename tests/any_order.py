@@ -208,6 +208,7 @@ ARGUMENTS = {
     "__exit__": lambda w: w.pick([None] * 3, [None] * 3, [KeyError, KeyError(), None]),
     "add mul silu_mul gelu_mul": lambda w: [w.floats(4), w.floats(4), w.floats(4)],
     "cast softmax": lambda w: [w.floats(4), w.floats(4)],
+    "layer_norm": lambda w: [w.floats(4), w.floats(4), w.floats(4), w.floats(4), 0.1],
     "rms_norm": lambda w: [w.floats(4), w.floats(4), w.floats(4), 0.1],
     "embedding": lambda w: [w.tensor(), w.floats(2, 4), w.floats(1, 4), w.extent()],
     "matmul": lambda w: [w.floats(32), w.floats(2, 32), w.floats(2)],

@@ -243,8 +243,8 @@ def test_in_place_means_the_same_address_shape_and_strides(dev):
 @pytest.mark.parametrize("format", ["f32", "bf16"])
 def test_one_row_reads_transposed_weights_where_they_lie(dev, format):
     depth = 530 if ref.is_slow(dev) else 14339
-    x, w = ref.one_sign(dev, 2, depth, "f32"), ref.one_sign(dev, 133, depth, format)
-    stored, out = w.T.contiguous(), dev.empty((2, 133))
+    x, w = ref.one_sign(dev, 1, depth, "f32"), ref.one_sign(dev, 133, depth, format)
+    stored, out = w.T.contiguous(), dev.empty((1, 133))
     assert kernels_of(dev, lambda cb: ops.matmul(cb, x, stored.T, out)) == ["matvec_transposed"]
     ref.assert_within_bound(exact(out), x, w)
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from ferrule._compile.compiler import Compiler
-from ferrule.ir._uniformity import UniformityAnalysis
+from ferrule.ir._uniformity import _Analysis
 from programs import python_source
 from programs.targets import compiler_or_skip
 
@@ -72,8 +72,6 @@ def test_four_times_the_loop_carried_variables(tmp_path, monkeypatch):
 
 
 def test_the_uniformity_of_a_delay_line_takes_a_few_passes(tmp_path):
-    with mock.patch.object(
-        UniformityAnalysis, "_loop", autospec=True, side_effect=UniformityAnalysis._loop
-    ) as visit:
+    with mock.patch.object(_Analysis, "_loop", autospec=True, side_effect=_Analysis._loop) as visit:
         delay_line(tmp_path, 300).validate()
     assert 0 < visit.call_count < 10

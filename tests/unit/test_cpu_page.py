@@ -40,5 +40,5 @@ def test_the_limits(limit):
 
 
 def test_the_files():
-    files = {path.name for path in Path(pieces.__file__).parent.glob("[!_]*.py")}
-    assert set(re.findall(r"`(\w+\.py)`", PAGE)) == files
+    files = {path.name for path in Path(pieces.__file__).parent.rglob("[!_]*.py")}
+    assert set(re.findall(r"`(?:tiles/)?(\w+\.py)`", PAGE)) == files

@@ -66,8 +66,9 @@ def decodes_by_head(p: AttentionProblem) -> bool:
     It has less latency, but reads a KV head once for each query head. It also multiplies f32 as it
     is, where the tensor cores need six products.
     """
-    is_f32 = p.keys.dtype is f32 and p.precision == "exact"
-    return is_f32 or p.capacity <= (4096 if p.q.shape[-1] <= 64 else 256)
+    if p.precision == "fast":
+        return p.capacity <= 128
+    return p.capacity <= 512 or p.keys.dtype is f32
 
 
 def _width(p: AttentionProblem) -> int:

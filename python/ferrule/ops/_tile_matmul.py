@@ -92,9 +92,10 @@ def _rows_of(
 
 
 @func
-def _multiply_add(xs: Any, ws: Any, sums: Any, weights_left: bool) -> Any:
+def _multiply_add(xs: Any, ws: Any, sums: Any, weights_left: bool, run: int) -> Any:
+    """Tensor cores truncate as they add. So a run adds its several steps with rounding."""
     left, right = _swapped(xs, ws, weights_left)
-    return tiles.dot(left, right.T, sums)
+    return sums + tiles.dot(left, right.T) if run > 1 else tiles.dot(left, right.T, sums)
 
 
 @func
@@ -166,10 +167,10 @@ def matmul(
         xs = _rows_of(x, x, at, sides, operand, storage[0], live if limited else None)
         at, sides = (outer, inner, column, k), (tile_columns, step)
         ws = _rows_of(data, scales, at, sides, operand, storage[1])
-        sums = _multiply_add(xs, ws, sums, weights_left)
+        sums = _multiply_add(xs, ws, sums, weights_left, run)
         if epilogue.gated:
             us = _rows_of(up_data, up_scales, at, sides, operand, storage[2])
-            ups = _multiply_add(xs, us, ups, weights_left)
+            ups = _multiply_add(xs, us, ups, weights_left, run)
         if run == 1 or (run > 1 and k // step % run == run - 1):
             totals, sums = carry(totals, sums)
             if epilogue.gated:

@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
     depth: int
     threads: int
     operand: DType  # the type in which tiles are multiplied
-    # The steps that the dot sums before the total takes them with compensation. With 0 the dot
+    # The steps that are summed before the total takes them with compensation. With 0 the dot
     # takes the whole sum.
     run: int = 0
     stages: int | None = None  # for `fr.tile_stages`
@@ -100,8 +100,7 @@ def cuda(p: Product) -> Tiling:
     is_small = p.rows <= 64 or p.tiles(128, 128) <= p.compute_units // 4
     tiling = (_cuda_small if is_small else _cuda_large)(p, operand)
     return tiling._replace(
-        # A dot of f32 adds its sums with rounding, and a narrower one truncates.
-        run=_is_compensated(p, operand) * (8 if operand is f32 else 1),
+        run=8 if _is_compensated(p, operand) else 0,
         band=2048 // tiling.rows,
         alignment=16,
         loads_columns=operand is not i8,  # the tensor cores transpose only 16-bit elements
