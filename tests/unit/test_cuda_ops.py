@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import ferrule as fr
 from ferrule import ops
 from ferrule._compile.compiler import Compiler
 from ferrule._runtime.pipelines import Pipelines
+from ferrule.ops import _tile_matmul
 from impostor import Impostor
 from programs.targets import compiler_or_skip
 
@@ -141,3 +143,23 @@ def test_each_tiling_of_the_products_fits(target, shared_bytes, monkeypatch):
             record_large_products(dev, cb, rows, x_type, format, precision)
         cb.abandon()
     assert 0 < max(needs) <= shared_bytes
+
+
+@pytest.mark.parametrize("dtype", [fr.f16, fr.bf16])
+@pytest.mark.parametrize("rows", [4, 2048])
+def test_tensor_cores_sum_64_terms_of_an_exact_product_at_most(monkeypatch, dtype, rows):
+    """They truncate as they add, so a longer sum of one sign can leave the manual's bound."""
+    compiler_or_skip("cuda", "sm_90a", 13000)
+    dev, chosen, specialize = CompilingImpostor("sm_90a", 13000), [], _tile_matmul.matmul.specialize
+
+    def spy(**constants):
+        chosen.append(constants)
+        return specialize(**constants)
+
+    monkeypatch.setattr(_tile_matmul, "matmul", SimpleNamespace(specialize=spy))
+    for depth in 128, 512, 992, 4096:
+        x, w = dev.empty((rows, depth), dtype), dev.empty((1024, depth), dtype)
+        ops.matmul(dev.command_buffer(), x, w, dev.empty((rows, 1024)))
+        constants = chosen.pop()
+        assert constants["tile"][2] <= 64
+        assert constants["run"] > 0

@@ -212,6 +212,8 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
     depth, gated, limit = p.x.shape[-1], len(p.weights) > 1, p.limit
     steps = ceil_div(max(depth, 1), tiling.splits * tiling.depth)
     splits = ceil_div(max(depth, 1), steps * tiling.depth)
+    # A dot of f32 rounds as it adds, so it may take a whole run. A narrower one may truncate.
+    is_one_run = steps <= (tiling.run if tiling.operand is f32 else 1)
     counts = [limit.rows, limit.count, rows_before]
 
     def multiply(p: TileProblem, out: Tensor, limits_store: bool) -> None:
@@ -222,7 +224,7 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
             tile=(tiling.rows, tiling.columns, tiling.depth),
             operand=tiling.operand,
             storage=(x_storage, *storages),
-            run=tiling.run if steps > tiling.run else 0,
+            run=0 if is_one_run else tiling.run,
             stages=tiling.stages,
             weights_left=tiling.weights_left,
             is_split=splits > 1,

@@ -99,6 +99,9 @@ def cuda(p: Product) -> Tiling:
     operand = _operand(p, gains_by_rounding=True)
     is_small = p.rows <= 64 or p.tiles(128, 128) <= p.compute_units // 4
     tiling = (_cuda_small if is_small else _cuda_large)(p, operand)
+    if _is_compensated(p, operand) and operand is not f32:
+        # The tensor cores truncate as they add. 128 terms of f16 can lose more than the bound.
+        tiling = tiling._replace(depth=64)
     return tiling._replace(
         run=8 if _is_compensated(p, operand) else 0,
         band=2048 // tiling.rows,
