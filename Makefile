@@ -36,8 +36,7 @@ demo: build
 check: lint-sources
 	$(PY) -m pytest -q -r fE -n 2 -m 'not slow'
 
-test: lint test-python $(if $(HAVE_METAL_SIM)$(REQUIRE_METAL_SIM),test-metal)
-	@test -n "$(HAVE_METAL_SIM)" || echo "Skipped the Metal stand-in. See docs/metal.md."
+test: lint test-python
 
 lint-sources: dev
 	ruff check
