@@ -216,8 +216,7 @@ def _check_options(
 ) -> None:
     if scale is not None:
         check.number("scale", scale)
-    if precision not in PRECISIONS:
-        raise check.error(f"precision is {precision!r}; it must be one of {PRECISIONS}")
+    check.choice("precision", precision, PRECISIONS)
     if window is None:
         return
     if not isinstance(window, numbers.Integral):

@@ -142,6 +142,10 @@ class Checker:
             raise self.error(f"{name} is {value}; it must be {rule}")
         self.bounds.append((scalar, name, least, most))
 
+    def choice(self, name: str, value: object, choices: tuple[object, ...]) -> None:
+        if value not in choices:
+            raise self.error(f"{name} is {value!r}; it must be one of {choices}")
+
     def number(
         self, name: str, scalar: Scalar, least: float = LOWEST, most: float = -LOWEST
     ) -> None:

@@ -95,8 +95,8 @@ def _record_matmul(
         check.input("residual", residual, shape)
     if bias is not None:
         check.input("bias", bias, shape[-1:])
-    _check_choice(check, "activation", activation, (*ACTIVATIONS, None))
-    _check_choice(check, "precision", precision, PRECISIONS)
+    check.choice("activation", activation, (*ACTIVATIONS, None))
+    check.choice("precision", precision, PRECISIONS)
     check.output("out", out, shape, in_place=["residual"])
     _launch_product(plan, x, [weights], out, norm, eps, bias, activation, residual, precision, rows)
 
@@ -159,8 +159,8 @@ def _record_gated_matmul(
         raise check.error(
             f"up is {ups.format} {ups.shape}; it must be like gate, {gates.format} {gates.shape}"
         )
-    _check_choice(check, "activation", activation, ACTIVATIONS)
-    _check_choice(check, "precision", precision, PRECISIONS)
+    check.choice("activation", activation, ACTIVATIONS)
+    check.choice("precision", precision, PRECISIONS)
     check.output("out", out, shape)
     _launch_product(plan, x, [gates, ups], out, norm, eps, None, activation, None, precision, rows)
 
@@ -216,7 +216,7 @@ def _record_gemm_i8(
     precision: str,
 ) -> None:
     check = plan.check
-    _check_choice(check, "precision", precision, PRECISIONS)
+    check.choice("precision", precision, PRECISIONS)
     height, depth = check.input("a", a, "M, K", [i8])
     columns = check.input("b", b, "N, K" if transpose_b else "K, N", [i8])[0 if transpose_b else 1]
     check.input("b", b, (columns, depth) if transpose_b else (depth, columns), [i8])
@@ -237,11 +237,6 @@ def _record_gemm_i8(
         b_rows = b if transpose_b else b.T
         weights = [Weights("i8", b_rows.shape, b_rows, b_rows)]
         launch_tiles(plan, TileProblem(a, weights, out, limit, scales=(a_scale, b_scale)))
-
-
-def _check_choice(check: Checker, name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise check.error(f"{name} is {value!r}; it must be one of {choices}")
 
 
 def _check_operands(

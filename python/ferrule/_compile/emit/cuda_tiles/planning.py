@@ -26,9 +26,8 @@ _SHARED_BYTES = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 10
 _LEAST_SHARED_BYTES, _RESERVED = 99 << 10, 1 << 10
 _REGISTERS, _MOST_RESIDENT_THREADS = 64 << 10, 1024  # of a multiprocessor; some hold more threads
 _SCALAR_REGISTERS = 56  # that a thread is taken to need beside its fragments
-_MAX_FRAGMENT = (
-    512  # registers; unrolled code on more would only spill, and take minutes to compile
-)
+# A thread's registers for one tile. Unrolled code on more would spill, and take minutes to compile.
+_MAX_FRAGMENT = 512
 _DEFAULT_STAGES = 4
 
 
