@@ -48,7 +48,7 @@ GPU = Suite(
         *(
             Row(m, "bf16", w, "fast", "bf16")
             for w in ("int4", "int8")
-            for m in (1, 2, 8, 16, 64, 2048)
+            for m in (1, 2, 4, 8, 9, 16, 32, 64, 2048)
         ),
         *(Row(m, "f32", w, "exact", "f32") for w in ("bf16", "int4") for m in (16, 2048)),
         *(Row(m, "f32", "bf16", "fast", "bf16") for m in (16, 2048)),
@@ -63,7 +63,7 @@ CPU = Suite(
     [
         *(Row(m, "f32", "f32", p, "f32") for p in ("exact", "fast") for m in (64, 512)),
         *(Row(512, "f32", w, p, "f32") for w in ("int4", "int8") for p in ("exact", "fast")),
-        *(Row(m, "bf16", "bf16", "fast", "bf16") for m in (64, 512)),
+        *(Row(m, "bf16", "bf16", "fast", "bf16") for m in (16, 64, 256, 512, 2048)),
     ],
     1024,
 )
@@ -91,6 +91,23 @@ class Weights:
             self.exact[name] = torch.from_numpy(q.dequantize()).to(dev.backend).double()
 
 
+def packed_products(x, w):
+    """How torch.compile may multiply frozen weights on the CPU. Each way packs `w` once."""
+    mkldnn, mkl, rows = torch.ops.mkldnn, torch.ops.mkl, len(x)
+
+    def by_onednn():
+        packed = mkldnn._reorder_linear_weight(w, rows)
+        return lambda _: mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+
+    def by_mkl():
+        packed = mkl._mkl_reorder_linear_weight(w, rows)
+        return lambda _: mkl._mkl_linear(x, packed, w, None, rows)
+
+    if w.dtype == torch.bfloat16:
+        return {"oneDNN": by_onednn} if mkldnn._is_mkldnn_bf16_supported() else {}
+    return {"oneDNN": by_onednn} | ({"MKL": by_mkl} if torch.backends.mkl.is_available() else {})
+
+
 def float_product(dev, suite, weights, row):
     """Returns a function that compiles our side, and one that checks and times both sides."""
     x = torch.randn(row.rows, suite.depth, device=dev.backend).to(TYPES[row.x])
@@ -114,13 +131,21 @@ def float_product(dev, suite, weights, row):
             return torch.nn.functional.linear(peer_x, copies[turn % len(copies)])
 
         slow = row.peer == "f32" and row.rows > 256
-        make = partial(_torch_graphs.timed, work, 2 if slow else repeats, dev.backend, check)
-        peers = forms_of_peer({f"torch {row.peer}": make})
+        timing = 2 if slow else repeats, dev.backend, check
+        makers = {f"torch {row.peer}": partial(_torch_graphs.timed, work, *timing)}
+        packings = packed_products(peer_x, copies[0]) if dev.backend == "cpu" else {}
+        for library, pack in packings.items():
+            makers[f"packed by {library}"] = lambda pack=pack: _torch_graphs.timed(pack(), *timing)
+        peers = forms_of_peer(makers)
         amount = 2 * out.numel() * suite.depth / 1e9
         compare(name, "G op/s", amount, timer, peers, rounds, microseconds)
 
     name = f"{row.x} x {row.w}, {row.precision}, M={row.rows}"
     return name, partial(timed, dev, record, repeats), measure
+
+
+def scaled_int_product(a, b, scales):
+    return torch._int_mm(a, b.T) * scales
 
 
 def int_product(dev, suite, transpose_b):
@@ -134,14 +159,21 @@ def int_product(dev, suite, transpose_b):
     args = [share(dev, t) for t in (a, b if transpose_b else b.T.contiguous(), out)]
     args += [1.0, share(dev, scales), transpose_b]
 
+    def peer(product, want):
+        timing = suite.least_repeats, dev.backend, partial(check_close, want=want, tolerance=0)
+        return _torch_graphs.timed(lambda _: product(a, b, scales), *timing)
+
     def measure(timer, rounds):
         sums = a.double() @ b.double().T
         timer()
         assert torch.equal(out, sums.float() * scales)
-        check = partial(check_close, want=sums, tolerance=0)
-        timing = suite.least_repeats, dev.backend, check
-        make = partial(_torch_graphs.timed, lambda _: torch._int_mm(a, b.T), *timing)
-        peers = forms_of_peer({"torch._int_mm, with no scale": make})
+        bare = partial(peer, lambda a, b, _: torch._int_mm(a, b.T), sums)
+        makers = {"torch._int_mm, with no scale": bare}
+        if dev.backend == "cuda":  # Inductor's own product, which fuses the scale
+            options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+            fused = torch.compile(scaled_int_product, dynamic=False, options=options)
+            makers["max-autotune"] = partial(peer, fused, sums.float() * scales)
+        peers = forms_of_peer(makers)
         compare(name, "G op/s", 2 * n**3 / 1e9, timer, peers, rounds, microseconds)
 
     def record(cb, _):

@@ -4,6 +4,9 @@ import time
 
 import torch
 
+# Seconds for which torch's idle threads may spin, on the cores that the next turn needs.
+OPENMP_SPIN = 0.03
+
 
 def synchronize(device):
     if device == "cuda":
@@ -46,7 +49,10 @@ def timed(work, repeats, device, check=None):
         began = time.perf_counter()
         replay()
         synchronize(device)
-        return (time.perf_counter() - began) / repeats
+        seconds = time.perf_counter() - began
+        if device == "cpu":
+            time.sleep(OPENMP_SPIN)
+        return seconds / repeats
 
     return run
 
