@@ -20,7 +20,9 @@ from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend, merge
 
-_UNSPLIT_CAPACITY = 512  # up to this capacity, the merge costs more than splitting gains
+# Up to these capacities, the merge costs more than splitting gains.
+_UNSPLIT_BY_HEAD = 256
+_UNSPLIT_TUNED = 512
 _MAX_SPLITS = 256
 _NO_WINDOW = 2**31 - 1
 _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
@@ -79,7 +81,7 @@ def _count_splits(
 ) -> int:
     """Among how many workgroups to divide a row's keys, so that all compute units are busy."""
     seen = p.window or p.capacity
-    if seen <= _UNSPLIT_CAPACITY:
+    if seen <= tiling.unsplit:
         return 1
     groups = _workgroups(p, tiling, takes, together)
     if takes != BLOCKS and limit.limited:  # many of the sequences may be absent
@@ -168,7 +170,7 @@ def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit) -> 
     *_, heads, dim = p.q.shape
     steps = ceil_div(p.capacity, _portable_decode.keys_per_step(dim))
     splits = min(steps, 2 * plan.device.limits.compute_units // heads, 32)
-    if p.capacity <= _UNSPLIT_CAPACITY or splits <= 1:
+    if p.capacity <= _UNSPLIT_BY_HEAD or splits <= 1:
         plan.launch(DECODE.portable(p))
         return
     partials = plan.scratch((heads, splits, dim + 2), f32)
@@ -181,7 +183,7 @@ def _launch_tuned_decode(plan: Plan, p: AttentionProblem, limit: RowLimit) -> No
     (*_, heads, dim), kv_heads = p.q.shape, p.keys.shape[1]
     # The fewest splits that give every core the same number of (KV head, split) pairs.
     units = plan.device.limits.compute_units
-    splits = min(units // math.gcd(units, kv_heads), 32) if p.capacity > _UNSPLIT_CAPACITY else 1
+    splits = min(units // math.gcd(units, kv_heads), 32) if p.capacity > _UNSPLIT_TUNED else 1
     tuned = p._replace(q=packed(plan, p.q))
     if p.has_sliced_caches():
         # Those take one dispatch for each KV head. If these wrote `out`, a `rebind` could lay one

@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     stages: int | None = None
     # The keys are split until there are about this many workgroups for each compute unit.
     occupancy: int = 1
+    unsplit: int = 512  # up to this many keys, the merge costs more than splitting gains
 
 
 def cuda(p: AttentionProblem, queries: int) -> Tiling:
@@ -26,10 +27,11 @@ def cuda(p: AttentionProblem, queries: int) -> Tiling:
     width, operand = _width(p), _narrow(p)
     if operand is not f32:  # even for one query, wgmma's 64 rows are faster than one SIMD group
         keys = 64 if width <= 128 else 32
-        return Tiling(64, keys, width, 128, operand, occupancy=2 if queries <= _FEW else 1)
+        tiling = Tiling(64, keys, width, 128, operand)
+        return tiling._replace(occupancy=2, unsplit=64) if queries <= _FEW else tiling
     if queries <= _FEW:
         keys, occupancy = (16, 8) if p.keys.dtype is f32 or width > 128 else (32, 6)
-        return Tiling(_FEW, keys, width, 32, operand, stages=2, occupancy=occupancy)
+        return Tiling(_FEW, keys, width, 32, operand, stages=2, occupancy=occupancy, unsplit=64)
     if width <= 128:  # an f32 operand takes three times the shared memory
         return Tiling(64, 64 if width <= 64 else 32, width, 128, operand, stages=2)
     return Tiling(32, 16, width, 64, operand)
@@ -66,9 +68,7 @@ def decodes_by_head(p: AttentionProblem) -> bool:
     It has less latency, but reads a KV head once for each query head. It also multiplies f32 as it
     is, where the tensor cores need six products.
     """
-    if p.precision == "fast":
-        return p.capacity <= 128
-    return p.capacity <= 512 or p.keys.dtype is f32
+    return p.capacity <= 64 or (p.precision == "exact" and p.keys.dtype is f32)
 
 
 def _width(p: AttentionProblem) -> int:
