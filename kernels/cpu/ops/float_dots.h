@@ -8,6 +8,7 @@
 
 #define AHEAD 8192  // bytes that the prefetches lead by, beyond WIDE rows
 #define STRIP 16
+#define FEW 6  // rows of x in the tile of add_few_rows
 #ifdef __aarch64__
 #define WIDE 8  // four FMA units need 16 independent sums
 #else
@@ -115,9 +116,42 @@ OUTLINE void add_later_rows(Floats sums[][WIDE], const Floats* x, long pitch, lo
   }
 }
 
+// A whole run of f32 weights, two rows at a time, times up to FEW rows of x. The last row of x
+// fills the tile. That idle work is free while memory is the limit, and it spaces the prefetches
+// evenly, which is faster than the bursts of smaller tiles.
+OUTLINE void add_few_rows(Floats sums[][WIDE], const Floats* x, long live, const Run* run,
+                          const char* next) {
+  const int is_first = run->is_first;
+  const Floats* rows[FEW];
+  UNROLL for (int r = 0; r < FEW; ++r) rows[r] = x + least(r, live - 1) * RUN;
+  for (int left = 0; left < WIDE; left += 2) {
+    const char* const weights[] = {run->weights[left], run->weights[left + 1]};
+    Floats tile[FEW][2] = {0};
+    for (long pair = 0; pair < RUN; pair += 2, next += 4 * sizeof(Floats)) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const Floats first = load(weights[0], (pair + i) * LANES, F32);
+        const Floats second = load(weights[1], (pair + i) * LANES, F32);
+        UNROLL for (int r = 0; r < FEW; ++r) {
+          const Floats value = rows[r][pair + i];
+          accumulate(&tile[r][0], value, first), accumulate(&tile[r][1], value, second);
+        }
+      }
+      UNROLL for (int line = 0; line < 4 * sizeof(Floats); line += 64) prefetch(next + line);
+    }
+    UNROLL for (int r = 0; r < FEW; ++r) {
+      UNROLL for (int c = 0; c < 2; ++c) {
+        sums[r][left + c] = is_first ? tile[r][c] : sums[r][left + c] + tile[r][c];
+      }
+    }
+  }
+}
+
 // A tile of two that has only one row left takes that row twice, so `sums` may get a row more.
 INLINE void add_run(Floats sums[][WIDE], const Floats* x, long pitch, long live, Run* run,
                     Stream stream) {
+  if (W == F32 && LANES > 4 && live <= FEW && run->length == RUN_LENGTH) {
+    return add_few_rows(sums, x, live, run, stream.next);
+  }
   if (live <= 2) return add_tile(sums, 2, DECODE, x, live > 1 ? pitch : 0, run, &stream);
   add_tile(sums, 2, DECODE_AND_KEEP, x, pitch, run, &stream);
   add_later_rows(sums, x, pitch, live, run, stream);
