@@ -1,46 +1,14 @@
-// The dot of two packed operands on Intel's AMX, whose eight registers have 16 rows of 16 words.
-//
-// The instructions are given as bytes, so that any assembler takes them. They need the permission
-// that toolchain/cpu.py asks for. A bf16 product treats subnormal operands and results as 0.
+// The dot of two packed operands on Intel's AMX.
 
 // Registers 0 to 3 have a block of 32 x 32 sums, 4 and 5 the left operand, and 6 and 7 the right.
 enum { kFrAmxSide = 16, kFrAmxBlock = 32 };
 
-#ifndef FR_AMX_LOAD
-// A VEX instruction of the map 0F38. `third` is a register, and `prefix` is 1 for 66, 2 for F3 and
-// 3 for F2.
-#define FR_AMX(prefix, third, opcode, operands) \
-  ".byte 0xc4, 0xe2, (15 - " #third ") * 8 + " #prefix ", " #opcode ", " operands
-// The operand (%rax, %rdx), which gives the first row and the stride.
-#define FR_AMX_MOVE(prefix, n, at, stride)                                                   \
-  __asm__ volatile(FR_AMX(prefix, 0, 0x4b, #n " * 8 + 4, 0x10")::"a"(at), "d"((i64)(stride)) \
-                   : "memory")
-#define FR_AMX_LOAD(n, at, stride) FR_AMX_MOVE(3, n, at, stride)                    // tileloadd
-#define FR_AMX_STREAM(n, at, stride) FR_AMX_MOVE(1, n, at, stride)                  // tileloaddt1
-#define FR_AMX_STORE(n, at, stride) FR_AMX_MOVE(2, n, at, stride)                   // tilestored
-#define FR_AMX_ZERO(n) __asm__ volatile(FR_AMX(3, 0, 0x49, "0xc0 + " #n " * 8")::)  // tilezero
-#define FR_AMX_PRODUCT(prefix, opcode, c, a, b) \
-  __asm__ volatile(FR_AMX(prefix, b, opcode, "0xc0 + " #c " * 8 + " #a)::)
-#define FR_AMX_ADD(type, c, a, b)                                          \
-  do {                                                                     \
-    if (type == kFrBf16) FR_AMX_PRODUCT(2, 0x5c, c, a, b); /* tdpbf16ps */ \
-    if (type == kFrF16) FR_AMX_PRODUCT(3, 0x5c, c, a, b);  /* tdpfp16ps */ \
-    if (type == kFrI8) FR_AMX_PRODUCT(3, 0x5e, c, a, b);   /* tdpbssd */   \
+#define FR_AMX_ADD(type, c, a, b)                  \
+  do {                                             \
+    if (type == kFrBf16) FR_AMX_ADD_BF16(c, a, b); \
+    if (type == kFrF16) FR_AMX_ADD_F16(c, a, b);   \
+    if (type == kFrI8) FR_AMX_ADD_I8(c, a, b);     \
   } while (0)
-
-// Each call of the entry configures its thread's registers, and releases them at the end, so that
-// the system need not save them.
-FR_INLINE void fr_amx_configure(void) {
-  static const struct __attribute__((aligned(64))) {
-    u8 palette, reserved[15];
-    u16 bytes[16];
-    u8 rows[16];
-  } shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  __asm__ volatile(FR_AMX(0, 0, 0x49, "0")::"a"(&shapes) : "memory");  // ldtilecfg (%rax)
-}
-
-FR_INLINE void fr_amx_release(void) { __asm__ volatile(FR_AMX(0, 0, 0x49, "0xc0")::); }
-#endif
 
 // A block of products that the vector unit has yet to add to the sums. That work is spread over the
 // next block's, since the two units run side by side.

@@ -2,17 +2,6 @@
 //
 // Where a window is aligned, a thread moves units of up to 16 bytes. Otherwise it moves elements.
 
-// Starts to copy a unit, or to fill it with zeros if it is not `inside`.
-template <int Unit>
-FR_INLINE void fr_copy_async(u32 to, u64 from, bool inside) {
-#define FR_COPY(variant)                                                             \
-  asm volatile("{ .reg .pred outside; setp.eq.u32 outside, %2, 0; cp.async." variant \
-               " [%0], [%1], %3, outside; }" ::"r"(to),                              \
-               "l"(from), "r"(u32(inside)), "n"(Unit))
-  if constexpr (Unit == 16) FR_COPY("cg.shared.global.L2::256B");  // only this size can bypass L1
-  if constexpr (Unit < 16) FR_COPY("ca.shared.global");
-}
-
 // The slow way, for any alignment and strides, moves runs of this many elements. Narrow ones cannot
 // be copied asynchronously, so a run's loads are in flight together before its one store.
 template <class Staged>
@@ -164,14 +153,6 @@ FR_INLINE void fr_copy_out(Staged staged, FrWindow<T> window) {
   if (window.is_aligned(16) && !window.is_ragged(16, Staged::kN))
     return fr_copy_runs_out<kRun>(staged, window);
   fr_copy_runs_out<1>(staged, window);
-}
-
-FR_INLINE void fr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for this thread's copies, except for the newest `Groups` commits of them.
-template <int Groups>
-FR_INLINE void fr_await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
 }
 
 // A barrier. With `ForWgmma`, this thread's writes also reach wgmma, which reads shared memory

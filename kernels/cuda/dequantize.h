@@ -1,16 +1,4 @@
-// Decodes tiles of quantized values. docs/quantization.md gives the formats.
-//
-// The instruction that converts an integer to a float is slow. So a code is made unsigned and
-// placed in the mantissa of a power of two, and the number that encodes 0 in that way is
-// subtracted.
-
-enum FrFormat { kFrInt8, kFrInt4, kFrFp8 };
-
-// (a & mask) ^ flip. Written in C, with two constants, it takes two instructions.
-FR_INLINE u32 fr_mask_and_flip(u32 a, u32 mask, u32 flip) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(flip));
-  return a;
-}
+// Decodes tiles of quantized values.
 
 // A byte times this has one of its two INT4 codes at the bottom of each half.
 constexpr u32 kFrSpread = 0x1001;
@@ -24,29 +12,6 @@ FR_INLINE u32 fr_upper_twice(f32 x) {
   return pair;
 }
 
-// a * b + c on pairs. sm_80 has no other arithmetic on pairs of bf16.
-template <FrHalf Half>
-FR_INLINE u32 fr_fma_pair(u32 a, u32 b, u32 c = 0x80008000) {
-  if (Half == kFrF16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  if (Half == kFrBf16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-// Two codes as a pair of f16, exactly. `bits` has one at the bottom of each half. FP8 codes come
-// out 256 times too small, as an f16's exponent bias is 8 more.
-template <FrFormat Format>
-FR_INLINE u32 fr_codes_as_f16(u32 bits) {
-  constexpr u32 kOnes = 0x3c003c00, kSigns = 0x80008000;
-  if (Format == kFrFp8) return (bits << 8 & kSigns) | (bits << 7 & 0x3f803f80);
-  if (Format == kFrInt8) {
-    constexpr u32 kZero = 0x64806480;  // 1024 + 128
-    return fr_fma_pair<kFrF16>(fr_mask_and_flip(bits, 0x00ff00ff, kZero), kOnes, kZero | kSigns);
-  }
-  constexpr u32 kZero = 0x64086408;  // 1024 + 8
-  const u32 biased = fr_mask_and_flip(bits, 0x000f000f, kZero);
-  return fr_fma_pair<kFrF16>(biased, kOnes, kZero | kSigns);
-}
-
 template <FrFormat Format>
 FR_INLINE f32 fr_scaled(u32 code, u32 scale) {
   if (Format != kFrFp8) return fr_half_to_float(code) * fr_half_to_float(scale);
@@ -54,10 +19,10 @@ FR_INLINE f32 fr_scaled(u32 code, u32 scale) {
   return fr_half_to_float(code) * 256 * fr_from_bits(max(scale << 23, 1u << 22));
 }
 
-// Sets the slots j and j + 1 from two codes, which are as for `fr_codes_as_f16`.
+// Sets the slots j and j + 1 from two codes, which are as for `fr_codes_as`.
 template <FrFormat Format, FrHalf Half, class Fragment>
 FR_INLINE void fr_decode_pair(Fragment& result, int i, int j, u32 bits, u32 scale) {
-  const u32 codes = fr_codes_as_f16<Format>(bits);
+  const u32 codes = fr_codes_as<Format, kFrF16>(bits);
   const f32 low = fr_scaled<Format>(codes, scale), high = fr_scaled<Format>(codes >> 16, scale);
   if constexpr (!Fragment::kPacked) {
     result.at[i][j] = low, result.at[i][j + 1] = high;
@@ -65,9 +30,7 @@ FR_INLINE void fr_decode_pair(Fragment& result, int i, int j, u32 bits, u32 scal
     result.pairs[i][j / 2] = fr_fma_pair<kFrF16>(codes, scale * 0x10001);
   } else if constexpr (Format == kFrInt4) {
     // The scale is the sum of two bf16. A code times the smaller is exact, so this rounds once.
-    constexpr u32 kZero = 0x43084308;  // 128 + 8
-    const u32 biased = fr_mask_and_flip(bits, 0x000f000f, kZero);
-    const u32 code = fr_fma_pair<kFrBf16>(biased, 0x3f803f80, kZero | 0x80008000);
+    const u32 code = fr_codes_as<Format, kFrBf16>(bits);
     const f32 whole = fr_half_to_float(scale);
     // Rounding down makes a difference of 0 negative, which then leaves the sign of a zero alone.
     const f32 rest = __fsub_rd(whole, fr_from_bits(fr_to_bits(whole) & 0xffff0000));
@@ -113,7 +76,7 @@ FR_INLINE void fr_dequantize(Fragment& result, Codes codes, Scales scales, const
     const bool inside = codes.has(row, column);
     const u32 byte = inside ? u8(codes.at(row, Format == kFrInt4 ? column >> 1 : column)) : 0;
     const u32 scale = inside ? scales.at(row, column >> 5) : 0;
-    const u32 pair = fr_codes_as_f16<Format>(Format == kFrInt4 ? byte * kFrSpread : byte);
+    const u32 pair = fr_codes_as<Format, kFrF16>(Format == kFrInt4 ? byte * kFrSpread : byte);
     values.at[i][j] = fr_scaled<Format>(Format == kFrInt4 && column & 1 ? pair >> 16 : pair, scale);
   }
   if constexpr (Fragment::kHalves) {

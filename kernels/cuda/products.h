@@ -1,10 +1,7 @@
 // Products of tiles on the tensor cores: mma.sync from sm_80 on, and wgmma on sm_90a.
 //
 // An operand is a staged tile, or for A a fragment of halves. A staged operand is "K-major" if its
-// rows run along K: A as (M, K), or B as (N, K). An operand of i8 must be. Each instruction takes
-// 32 bytes along K, which is called a step.
-
-enum FrOperands { kFrOfF16, kFrOfBf16, kFrOfI8 };
+// rows run along K: A as (M, K), or B as (N, K). An operand of i8 must be.
 
 // Term number `Term` of the three bf16 that add up to each element exactly. The first is rounded
 // towards zero, so that it cannot overflow. The later terms of an infinity are NaN.
@@ -21,12 +18,6 @@ FR_INLINE void fr_term(Result& result, const Source& x) {
     result.pairs[i][j / 2] = pair;
   }
 }
-
-// One step of 16 rows of A or 16 columns of B. Registers 0 and 2 have the first eight of those, and
-// registers 0 and 1 the first half of the step.
-struct FrBlock16 {
-  u32 r[4];
-};
 
 template <bool KMajor, class T, int M, int N>
 FR_INLINE FrBlock16 fr_block(FrStaged<T, M, N> staged, u32 first, int step) {
@@ -57,20 +48,6 @@ FR_INLINE FrBlock16 fr_left(const FrHalves<M, N>& a, int band, int step) {
 
 template <bool KMajor, class Staged>
 constexpr int kFrSteps = KMajor ? Staged::kRowBytes / 32 : Staged::kM / 16;
-
-#define FR_MMA(shape_and_types, kind)                                    \
-  asm("mma.sync.aligned." shape_and_types                                \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : kind(upper[0]), kind(upper[1]), kind(lower[0]), kind(lower[1])   \
-      : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1))
-
-// Adds one step to 16 x 8 sums.
-template <FrOperands Type, class Sum>
-FR_INLINE void fr_mma_step(Sum* upper, Sum* lower, FrBlock16 a, u32 b0, u32 b1) {
-  if constexpr (Type == kFrOfF16) FR_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  if constexpr (Type == kFrOfBf16) FR_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  if constexpr (Type == kFrOfI8) FR_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-}
 
 // sums += a @ b
 template <FrOperands Type, bool AKMajor, bool BKMajor, class Sums, class A, class B>

@@ -5,24 +5,10 @@
 // but `fr_fence`. _compile/emit/fragments.py describes the layout in registers, and
 // ir/_tiles/steps.py each step.
 
-#define FR_UNROLL _Pragma("unroll")
 #define FR_METHOD __device__ __forceinline__
 
 // The same memory as fr_dynamic_shared. A swizzle repeats every 1,024 bytes of address.
 extern __shared__ __align__(1024) u8 fr_aligned_shared[];
-
-// Addresses are integers here, since NVRTC 13.0 can loop for ever on pointer arithmetic like ours.
-// The bits above the mask number a workgroup in its cluster, and without them this is a constant.
-FR_INLINE u32 fr_shared_address(const void* p) {
-  return u32(__cvta_generic_to_shared(p)) & 0xffffff;
-}
-
-template <class T>
-FR_INLINE T& fr_shared(u32 address) {
-  return *static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
-enum FrHalf { kFrF16, kFrBf16 };
 
 // Fragments
 
@@ -88,14 +74,6 @@ struct FrHalves {
     pair = j % 2 ? (pair & 0xffff) | x << 16 : (pair & 0xffff0000) | x;
   }
 };
-
-template <FrHalf Half>
-FR_INLINE u32 fr_round_pair(f32 low, f32 high) {
-  u32 pair;
-  if (Half == kFrF16) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  if (Half == kFrBf16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
 
 template <FrHalf Half, int M, int N>
 FR_INLINE void fr_round(FrHalves<M, N>& result, const FrFragment<f32, M, N>& x) {

@@ -1,4 +1,5 @@
-// AMX's instructions in plain C, in place of those in kernels/cpu/amx.h, for a host without them.
+// AMX's instructions in plain C, in place of kernels/cpu/amx_instructions.h, for a host without
+// them.
 
 typedef union {
   unsigned short halves[32];
@@ -56,4 +57,6 @@ static __attribute__((noinline)) void model_add(int is_integer, int is_bfloat, i
 #define FR_AMX_STREAM FR_AMX_LOAD
 #define FR_AMX_STORE(n, at, stride) model_move(n, (char*)(at), stride, 1)
 #define FR_AMX_ZERO(n) __builtin_memset(model_registers[n], 0, sizeof model_registers[n])
-#define FR_AMX_ADD(type, c, a, b) model_add(type == kFrI8, type == kFrBf16, c, a, b)
+#define FR_AMX_ADD_BF16(c, a, b) model_add(0, 1, c, a, b)
+#define FR_AMX_ADD_F16(c, a, b) model_add(0, 0, c, a, b)
+#define FR_AMX_ADD_I8(c, a, b) model_add(1, 0, c, a, b)

@@ -82,3 +82,37 @@ def test_a_bias_and_a_residual_in_place(dev):
     with dev.command_buffer() as cb:
         ops.matmul(cb, x, w, total, bias=bias, activation="relu", residual=total)
     assert_close(exact(total), want)
+
+
+on_amx = pytest.mark.parametrize("multiplier", ["amx", "amx model"], indirect=True)
+
+
+@on_amx
+@pytest.mark.parametrize(("count", "columns", "depth"), [(2, 16, 32), (49, 112, 96), (128, 48, 64)])
+def test_amx_rounds_only_x(multiplier, count, columns, depth):
+    dev = multiplier
+    x, w = normal(dev, (count, depth)), normal(dev, (columns, depth), "bf16", seed=1)
+    with dev.profile() as profile:
+        whole = product(dev, x, w, precision="fast")
+    assert "matvec_amx" in [timing.name for timing in profile.timings]
+    assert_close(whole, exact(x.astype(fr.bf16)) @ exact(w).T)
+    assert (product(dev, x[-2:], w, precision="fast") == whole[-2:]).all()
+    for rows in 0, 1, count - 1:
+        got = product(dev, x, w, precision="fast", rows=rows)
+        assert (got[:rows] == whole[:rows]).all() and (got[rows:] == ref.SENTINEL).all()
+
+
+@on_amx
+@pytest.mark.parametrize(("columns", "depth"), [(48, 64), (47, 64), (48, 63)])
+def test_gating_on_amx_and_the_sizes_that_it_leaves(multiplier, columns, depth):
+    dev, shape = multiplier, (columns, depth)
+    x, (gate, up) = (
+        normal(dev, (19, depth), "bf16"),
+        (normal(dev, shape, "bf16", n) for n in (1, 2)),
+    )
+
+    def op(cb, out):
+        ops.gated_matmul(cb, x, gate, up, out, precision="fast")
+
+    want = ref.activate(exact(x) @ exact(gate).T, "silu") * (exact(x) @ exact(up).T)
+    assert_close(ref.result(dev, op, want.shape), want)

@@ -1,11 +1,9 @@
 """What only the CPU's lowering of tiles does: borrowed rows, skipped padding, one gang, and AMX."""
 
-import os
 import platform
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,25 +21,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def dev():
     with device_with("cpu", "vectors") as dev:
-        yield dev
-
-
-@pytest.fixture
-def amx_for_all(monkeypatch, tmp_path):
-    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))  # the key does not see the patch
-    monkeypatch.setattr(cpu.CpuToolchain, "_amx_types", frozenset([fr.bf16, fr.f16, fr.i8]))
-
-
-@pytest.fixture(params=["vectors", "avx512-bf16", "amx", "amx model"])
-def multiplier(request, monkeypatch):
-    if request.param == "amx model":
-        request.getfixturevalue("amx_for_all")
-        model = Path(__file__).parents[1] / "programs" / "amx_model.h"
-        monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -include '{model}'")
-    method = request.param.split()[0]
-    if method not in cpu.CpuToolchain("native").tile_methods():
-        pytest.skip(f"this processor has no {method}")
-    with device_with("cpu", method) as dev:
         yield dev
 
 

@@ -1,13 +1,6 @@
 // Reads and writes the elements of each format. ops/_tuned.py pastes this file before each kernel's
 // source, after a #define for each of the kernel's types and options.
 
-#include "ferrule/abi.h"
-// clang-format off
-#include "ferrule/prelude.h"
-// clang-format on
-
-#define UNROLL _Pragma("unroll")
-
 constexpr int kBlock = 32;  // elements that share a scale
 constexpr bool kScaled = W >= INT8;
 
@@ -49,12 +42,7 @@ FR_INLINE f32 element(const u32* words, int e) {
   if (Format == INT4) {
     const int shift = at % 4 * 4;
     const u32 zero = (150 - shift) << 23 | 8 << shift;
-    // One lop3 computes (a & b) ^ c. Written in C, with b and c constant, it takes two
-    // instructions.
-    u32 bits;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
-        : "=r"(bits)
-        : "r"(word >> at / 4 * 16), "r"(15 << shift), "r"(zero));
+    const u32 bits = fr_mask_and_flip(word >> at / 4 * 16, 15 << shift, zero);
     return fr_from_bits(bits) - fr_from_bits(zero);
   }
   return fr_from_bits(word);
@@ -78,15 +66,8 @@ FR_INLINE f32 load(const void* array, i64 index) {
 }
 
 template <int Format>
-FR_INLINE u32 pack_pair(f32 low, f32 high) {
-  u32 pair;
-  if (Format == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if (Format != F16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-template <int Format>
 FR_INLINE void store(void* array, i64 index, f32 value) {
   if (Format == F32) static_cast<f32*>(array)[index] = value;
-  if (Format != F32) static_cast<u16*>(array)[index] = pack_pair<Format>(value, 0);
+  if (Format == F16) static_cast<u16*>(array)[index] = fr_float_to_half(value);
+  if (Format == BF16) static_cast<u16*>(array)[index] = fr_float_to_bfloat(value);
 }

@@ -15,11 +15,10 @@
 //   - Dynamic shared memory has kQuadsPerLine + 1 quads for each line of x, whole or partial.
 //   - x, the norm's weights and each row of the weights start on a multiple of 16 bytes.
 
-constexpr int kWarps = THREADS / 32, kTeams = kWarps / SPLIT, kTeamSize = 32 * SPLIT;
+constexpr int kTeams = kWarps / SPLIT, kTeamSize = 32 * SPLIT;
 constexpr int kPerChunk = 128 / bits_of(W);  // weights
 constexpr int kChunks = DEPTH / kPerChunk;   // in a row
 constexpr int kChunksPerThread = (kChunks + kTeamSize - 1) / kTeamSize;
-constexpr int kMatrices = 1 + GATED;
 constexpr int kSums = BATCH * kMatrices;  // dot products in a batch
 
 // x is staged in shared memory as quads of four f32. One quad of padding follows each line of 128
@@ -32,29 +31,10 @@ static_assert(kSums <= 32 && (kSums & (kSums - 1)) == 0, "sum_over_warp halves t
 static_assert(DEPTH % kPerChunk == 0, "a row must be a whole number of chunks");
 static_assert(kChunksPerThread * kPerChunk <= 64, "a thread's part of x must fit in registers");
 
-struct Matrix {
-  const void *data, *scales;
-};
-
 // One thread's chunks of a batch, and the scale of each chunk.
 struct Batch {
   u32 words[kSums][kChunksPerThread][4], scales[kSums][kChunksPerThread];
 };
-
-// Prefetches `size` bytes into L2. That is safe before fr_await_predecessors, because L2 is
-// coherent: if the previous kernel writes these bytes later, the write is still seen.
-FR_INLINE void prefetch(const u8* begin, int size) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int kPiece = 4096;
-  const u64 first = __cvta_generic_to_global(begin) & ~15ull;
-  if (threadIdx.x % 32) return;
-#pragma unroll 1
-  for (int at = threadIdx.x / 32 * kPiece; at < size - 15; at += kWarps * kPiece) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + at),
-                 "r"(min(kPiece, size - at & ~15)));
-  }
-#endif
-}
 
 // Loads a chunk with cache hints. Weights are read only once, so they should not evict activations
 // and code.
@@ -69,10 +49,10 @@ FR_INLINE void load_once(u32 (&words)[4], const u8* p) {
 // Loads this thread's chunks of the rows `first`, `first + kTeams` and so on. It skips any row from
 // `count` on.
 FR_INLINE void load_batch(Batch& batch, const Matrix (&matrices)[2], int first, int count) {
-  UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
+  FR_UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
     const Matrix& matrix = matrices[dot_id % kMatrices];
     const int row = first + dot_id / kMatrices * kTeams;
-    UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
+    FR_UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
       const int chunk = c * kTeamSize + threadIdx.x % kTeamSize;
       if (row >= count || (kChunks % kTeamSize && chunk >= kChunks)) continue;
       const u32 index = row * kChunks + chunk;
@@ -100,13 +80,13 @@ FR_INLINE void load_x(f32 (&xs)[kChunksPerThread][kPerChunk], f32* squares, cons
                       const void* norm) {
   float4* const staged = reinterpret_cast<float4*>(fr_dynamic_shared);
   float4 values[kQuadsPerThread], weights[kQuadsPerThread];
-  UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
+  FR_UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
     const int quad = min(i * THREADS + threadIdx.x, kQuads - 1);
     values[i] = load_quad<X>(x, quad);
     if (NORMED) weights[i] = load_quad<NORM>(norm, quad);
   }
   f32 sum = 0;
-  UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
+  FR_UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
     const int quad = i * THREADS + threadIdx.x;
     if (kQuads % THREADS && quad >= kQuads) break;
     const float4 v = values[i], w = NORMED ? weights[i] : float4{1, 1, 1, 1};
@@ -115,8 +95,8 @@ FR_INLINE void load_x(f32 (&xs)[kChunksPerThread][kPerChunk], f32* squares, cons
         NORMED ? float4{v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w} : v;
   }
   __syncthreads();
-  UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
-    UNROLL for (int e = 0; e < kPerChunk; e += 4) {
+  FR_UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
+    FR_UNROLL for (int e = 0; e < kPerChunk; e += 4) {
       const u32 quad = ((c * kTeamSize + threadIdx.x % kTeamSize) * kPerChunk + e) / 4;
       const float4 v = kChunks % kTeamSize == 0 || quad < kQuads
                            ? staged[quad + quad / kQuadsPerLine]
@@ -131,11 +111,11 @@ FR_INLINE void load_x(f32 (&xs)[kChunksPerThread][kPerChunk], f32* squares, cons
 // each step of the butterfly a lane hands half of its sums to its partner, so that all the sums
 // together take about one shuffle each.
 FR_INLINE f32 sum_over_warp(f32 (&sums)[kSums]) {
-  UNROLL for (int step = 0; step < 5; ++step) {
+  FR_UNROLL for (int step = 0; step < 5; ++step) {
     const int distance = 16 >> step, half = kSums >> (step + 1);
     const bool upper = threadIdx.x & distance;
     if (!half) sums[0] += __shfl_xor_sync(~0u, sums[0], distance);
-    UNROLL for (int i = 0; i < half; ++i) {
+    FR_UNROLL for (int i = 0; i < half; ++i) {
       const f32 kept = upper ? sums[i + half] : sums[i], given = upper ? sums[i] : sums[i + half];
       sums[i] = kept + __shfl_xor_sync(~0u, given, distance);
     }
@@ -146,10 +126,10 @@ FR_INLINE f32 sum_over_warp(f32 (&sums)[kSums]) {
 // The warp's part of the batch's dot products, spread over the lanes as by sum_over_warp.
 FR_INLINE f32 multiply(const Batch& batch, const f32 (&xs)[kChunksPerThread][kPerChunk]) {
   f32 sums[kSums] = {};
-  UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
-    UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
+  FR_UNROLL for (int dot_id = 0; dot_id < kSums; ++dot_id) {
+    FR_UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
       f32 dot = 0;
-      UNROLL for (int e = 0; e < kPerChunk; ++e) {
+      FR_UNROLL for (int e = 0; e < kPerChunk; ++e) {
         dot = fmaf(element<W>(batch.words[dot_id][c], e), xs[c][e], dot);
       }
       sums[dot_id] = fmaf(dot, kScaled ? decode_scale(batch.scales[dot_id][c]) : 1, sums[dot_id]);
@@ -174,34 +154,16 @@ FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
   return rsqrtf(total * (1.f / DEPTH) + eps * factor * factor) * factor;
 }
 
-FR_INLINE f32 identity(f32 x) { return x; }
-FR_INLINE f32 relu(f32 x) { return x < 0 ? 0 : x; }
-FR_INLINE f32 silu(f32 x) { return __fdividef(x, 1 + expf(-x)); }
-FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-FR_INLINE f32 gelu_tanh(f32 x) {
-  return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
           const void* up_scales, const void* norm, const void* bias, const void* residual,
           void* out, int columns, f32 eps, int rows_per_group, int prefetch_rows, int live_rows) {
   // parts[m][w][r] is the sum of a team's warp w over row r of matrix m.
   __shared__ f32 parts[kMatrices][SPLIT][THREADS], squares[kWarps];
-  constexpr int kScale = W == FP8 ? FP8 : F16;
   const int begin = blockIdx.x * rows_per_group, count = min(rows_per_group, columns - begin);
-  const i64 start = i64(begin) * DEPTH;
-  const Matrix matrices[] = {
-      {address_of<W>(data, start), address_of<kScale>(scales, start / kBlock)},
-      {address_of<W>(up_data, start), address_of<kScale>(up_scales, start / kBlock)}};
+  const Matrix matrices[] = {from_row(data, scales, begin), from_row(up_data, up_scales, begin)};
   const bool is_idle = LIMITED && (blockIdx.y >= u32(live_rows) || u32(live_rows) > gridDim.y);
-  UNROLL for (int m = 0; m < kMatrices; ++m) {
-    const int elements = is_idle ? 0 : min(prefetch_rows, count) * DEPTH;
-    prefetch(static_cast<const u8*>(matrices[m].data), elements / kPerChunk * 16);
-    if (kScaled) {
-      prefetch(static_cast<const u8*>(matrices[m].scales), elements / kBlock * bits_of(kScale) / 8);
-    }
-  }
+  prefetch_weights(matrices, is_idle ? 0 : min(prefetch_rows, count));
   if (NORMED && blockIdx.x == 0) prefetch(static_cast<const u8*>(norm), DEPTH * bits_of(NORM) / 8);
   fr_await_predecessors();
   if (is_idle) return;
@@ -217,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   load_x(xs, squares, x_row, norm);
 
   for (int first = team; first < count;) {
-    UNROLL for (int b = 0; b < 2; ++b) {
+    FR_UNROLL for (int b = 0; b < 2; ++b) {
       if (first >= count) break;
       load_batch(batches[1 - b], matrices, first + BATCH * kTeams, count);
       const f32 sum = multiply(batches[b], xs);
@@ -232,15 +194,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // Thread r finishes row r.
   if (threadIdx.x >= count) return;
   f32 total = 0, sums[2] = {};
-  UNROLL for (int w = 0; w < kWarps * NORMED; ++w) total += squares[w];
-  UNROLL for (int m = 0; m < kMatrices; ++m) {
-    UNROLL for (int s = 0; s < SPLIT; ++s) sums[m] += parts[m][s][threadIdx.x];
+  FR_UNROLL for (int w = 0; w < kWarps * NORMED; ++w) total += squares[w];
+  FR_UNROLL for (int m = 0; m < kMatrices; ++m) {
+    FR_UNROLL for (int s = 0; s < SPLIT; ++s) sums[m] += parts[m][s][threadIdx.x];
   }
   if (NORMED) {
     const f32 scale = inverse_rms(total, x_row, eps);
     sums[0] *= scale, sums[1] *= scale;
   }
-  f32 value = ACTIVATION(BIASED ? sums[0] + offset : sums[0]);
-  if (GATED) value *= sums[1];
-  store<OUT>(out, at, ADDS ? value + addend : value);
+  store<OUT>(out, at, finished(sums, offset, addend));
 }

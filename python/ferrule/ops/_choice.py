@@ -6,8 +6,9 @@ decline a problem that its kernel does not handle.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops import (
     _cpu,
     _cuda,
@@ -18,6 +19,7 @@ from ferrule.ops import (
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import AttentionProblem, MatmulProblem
+from ferrule.ops._weights import Weights
 
 _Problem = TypeVar("_Problem", MatmulProblem, AttentionProblem)
 
@@ -41,15 +43,21 @@ class Planners(Generic[_Problem]):
         return (tuned and tuned(problem)) or self.portable(problem)
 
 
+class BatchMatvec(NamedTuple):
+    """A tuned matvec that reads contiguous weights once for several rows of x."""
+
+    # Given x, the weights and the precision: whether this beats both MATVEC and tiles.
+    suits: Callable[[Tensor, list[Weights], str], bool]
+    launch: Callable[[Plan, MatmulProblem], None]
+
+
 MATVEC = Planners(
     _portable_matvec.matvec,
     {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
 )
-# A matvec that reads the weights once for several rows of x. Its planner may return no dispatches,
-# to leave a problem to MATVEC.
-BATCH_MATVEC: Mapping[str, Callable[[Plan, MatmulProblem], list[GroupDispatch]] | None] = {
-    "cpu": _cpu.batch_matvec,
-    "cuda": None,
+BATCH_MATVEC: Mapping[str, BatchMatvec | None] = {
+    "cpu": BatchMatvec(_cpu.suits_batch_matvec, _cpu.launch_batch_matvec),
+    "cuda": BatchMatvec(_cuda.suits_batch_matvec, _cuda.launch_batch_matvec),
     "metal": None,
 }
 DECODE = Planners(

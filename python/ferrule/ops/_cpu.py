@@ -1,20 +1,19 @@
 """Plans the dispatches of the CPU's tuned kernels. Each workgroup is one call of a C function."""
 
-from ferrule._dtypes import BLOCK, f32, i32
+from typing import NamedTuple
+
+from ferrule._dtypes import BLOCK, bf16, f32, i32
+from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import (
-    MAX_DECODE_SHARING,
-    AttentionProblem,
-    MatmulProblem,
-    may_round_to_bytes,
-)
+from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem, MatmulProblem
 from ferrule.ops._tuned import (
     FORMAT_MACROS,
     Defines,
     KernelBuilder,
     matvec_defines,
 )
+from ferrule.ops._weights import Weights
 
 _BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
 _MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
@@ -24,14 +23,30 @@ _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its sta
 # Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
 _MATVEC_GROUP_ROWS = 512
 _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
-_BATCH_ROWS = 32  # the most rows of x whose sums matvec_batch.c has room for
 _BATCH_GROUP_ROWS = 256  # its workgroups convert nothing, so they are smaller and balance better
 _STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
 _QUERIES = 48  # in one workgroup of attend_rows.c
+_AMX_SIDE = 16  # rows in a register
+_MAX_ROWS_BESIDE_AMX = 12  # for f32 dots, where tiles would multiply on AMX
+
+
+class _Dots(NamedTuple):
+    """A way for matvec_batch.c to multiply. kernels/cpu/ops/batch.h describes its header."""
+
+    kernel: str
+    headers: tuple[str, ...]
+    most_rows: int  # of x in a batch, for which the weights are read once
+    widest_strip: int  # STRIP, with the widest vectors
+    rows_together: int = 1  # a batch has room for a multiple of this many
+
+
+_FLOATS = _Dots("matvec_floats", ("float_dots.h",), 32, _MAX_LANES)
+_BYTES = _Dots("matvec_bytes", ("byte_dots.h",), 32, 2 * _MAX_LANES)
+_AMX = _Dots("matvec_amx", ("../amx_instructions.h", "amx_dots.h"), 128, 2 * _AMX_SIDE, _AMX_SIDE)
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
-    if not _is_one_short_row(p):
+    if not _is_one_short_row(*p.x.shape):
         return None
     columns, depth = p.w.shape
     arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_ROWS, _MAX_LANES)
@@ -48,19 +63,27 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     return GroupDispatch(kernel, args, (ceil_div(columns, share), 1))
 
 
-def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
-    """Two dispatches, of which the first converts x. There are none if `matvec` is better."""
-    (rows, depth), columns = p.x.shape, p.w.shape[0]
-    rounds = may_round_to_bytes(p.w, p.precision)
-    if _is_one_short_row(p) and not rounds:
-        return []
-    batches = ceil_div(rows, _BATCH_ROWS)
-    height = ceil_div(rows, batches)
+def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> bool:
+    w, depth = weights[0], x.shape[-1]
+    rows, dots = x.size // depth, _dots_for(w, precision)
+    if dots is _BYTES:  # these take half the instructions of floats or fewer
+        return True
+    most_rows = dots.most_rows  # tiles transpose the weights first, which a second batch repays
+    if dots is _FLOATS and _has_amx_for(w) and (precision == "fast" or x.dtype is bf16):
+        most_rows = _MAX_ROWS_BESIDE_AMX
+    return rows <= most_rows and not _is_one_short_row(rows, depth)
+
+
+def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
+    """Two dispatches, of which the first converts x."""
+    (rows, depth), columns, dots = p.x.shape, p.w.shape[0], _dots_for(p.w, p.precision)
+    batches = ceil_div(rows, dots.most_rows)
+    height = ceil_div(rows, batches * dots.rows_together) * dots.rows_together
     pitch = height * ceil_div(depth, BLOCK) * BLOCK  # of a batch, in f32
     staged, layout = plan.scratch((batches, pitch), f32), (height, pitch, p.live_rows)
     x, *weights, norm, bias, residual, out = p.matvec_arrays()
-    headers = (*_MATVEC_HEADERS, "batch.h", "byte_dots.h" if rounds else "float_dots.h")
-    defines = matvec_defines(p) | {"MAX_ROWS": _BATCH_ROWS}
+    headers = (*_MATVEC_HEADERS, "batch.h", *dots.headers)
+    defines = matvec_defines(p) | {"MAX_ROWS": dots.most_rows}
 
     # Each kernel gets only the options that change it, so that fewer kernels are compiled.
     stage_defines = {name: defines[name] for name in ("X", "NORM", "NORMED", "MAX_ROWS")}
@@ -69,13 +92,13 @@ def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
         (*headers, "stage_batch.c"),
         [x, norm, staged],
         (i32, f32, i32, i32, i32),
-        stage_defines | {"W": defines["W"] if rounds or p.w.format == "int4" else "F32"},
+        stage_defines | {"W": defines["W"] if dots is _BYTES or p.w.format == "int4" else "F32"},
         workgroup_size=1,
         cost=_STAGE_COST,
     )
     arrays = [staged, *weights, bias, residual, out]
     multiply = _BUILDER.build(
-        "matvec_bytes" if rounds else "matvec_floats",
+        dots.kernel,
         (*headers, "epilogue.h", "matvec_batch.c"),
         arrays,
         (i32,) * 7,
@@ -83,17 +106,26 @@ def batch_matvec(plan: Plan, p: MatmulProblem) -> list[GroupDispatch]:
         workgroup_size=1,
         cost=_PARALLEL_COST,
     )
-    widest_strip = 2 * _MAX_LANES if rounds else _MAX_LANES
-    share = _columns_per_group(p, _BATCH_GROUP_ROWS, widest_strip)
+    share = _columns_per_group(p, _BATCH_GROUP_ROWS, dots.widest_strip)
     args = [*arrays, rows, columns, depth, share, *layout]
-    return [
+    plan.launch(
         GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
         GroupDispatch(multiply, args, (ceil_div(columns, share), batches)),
-    ]
+    )
 
 
-def _is_one_short_row(p: MatmulProblem) -> bool:
-    rows, depth = p.x.shape
+def _dots_for(w: Weights, precision: str) -> _Dots:
+    if precision == "fast" and w.format in ("int8", "int4"):
+        return _BYTES
+    fills_registers = w.shape[0] % _AMX_SIDE == 0 and w.shape[1] % BLOCK == 0
+    return _AMX if precision == "fast" and fills_registers and _has_amx_for(w) else _FLOATS
+
+
+def _has_amx_for(w: Weights) -> bool:
+    return w.format == "bf16" and w.data.device._tile_method == "amx"
+
+
+def _is_one_short_row(rows: int, depth: int) -> bool:
     return rows == 1 and depth <= _MAX_DEPTH
 
 

@@ -2,13 +2,20 @@
 
 from typing import NamedTuple
 
-from ferrule._dtypes import f32, i32
+from ferrule._dtypes import BLOCK, bf16, f32, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._elementwise import cast_dispatch
+from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._row_limit import RowLimit
+from ferrule.ops._rows import launch_rms_norm
 from ferrule.ops._tuned import FORMAT_MACROS, KernelBuilder, matvec_defines
+from ferrule.ops._weights import Weights
 
-_BUILDER = KernelBuilder("cuda", FORMAT_MACROS)
+_INCLUDES = '#include "ferrule/abi.h"', '#include "ferrule/prelude.h"'
+_BUILDER = KernelBuilder("cuda", (*_INCLUDES, *FORMAT_MACROS), ("instructions.h",))
+_MATVEC_HEADERS = "formats.h", "matvec.h"
 _WARP = 32
 _CHUNK = 16  # bytes in the widest load
 
@@ -23,6 +30,11 @@ _LARGE_MATRIX = 4 << 20  # from this many weights on, it pays to run `_GROUPS_PE
 # that kernel down.
 _PREFETCHED_WEIGHTS = 6 << 20
 _QUADS_PER_LINE = 8  # kQuadsPerLine: after this many float4, x in shared memory has one of padding
+
+# The tuning of matvec_batch.cu.
+_MAX_BATCH_ROWS = 32
+_MAX_BATCH_DEPTH = 32768  # tiles share a longer row among workgroups
+_STEP_BYTES = 64  # kStepBytes
 
 
 class _MatvecPlan(NamedTuple):
@@ -95,7 +107,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     }
     kernel = _BUILDER.build(
         "matvec_streamed",
-        ("formats.h", "matvec.cu"),
+        (*_MATVEC_HEADERS, "matvec.cu"),
         arrays,
         (i32, f32, i32, i32, i32),
         defines,
@@ -105,6 +117,70 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     )
     args = [*arrays, columns, p.eps, plan.rows_per_group, plan.prefetch_rows, p.live_rows]
     return GroupDispatch(kernel, args, (plan.groups, rows), [plan.shared_bytes])
+
+
+def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> bool:
+    depth = x.shape[-1]
+    return (
+        precision == "fast"
+        and weights[0].is_quantized
+        and 1 < x.size // depth <= _MAX_BATCH_ROWS
+        and depth <= _MAX_BATCH_DEPTH
+        and _compute_capability(x) >= 80
+        and _rows_aligned(*(w.data for w in weights))
+    )
+
+
+def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
+    p = p._replace(x=_in_16_bits(plan, p), norm=None)
+    (rows, depth), columns = p.x.shape, p.w.shape[0]
+    matrices, sms = 1 if p.up is None else 2, plan.device.limits.compute_units
+    # Strips share their loads of x, so a workgroup has the most that leave the device nearly full.
+    strips = 4 // matrices
+    while strips > 1 and ceil_div(columns, 16 * strips) < 0.9 * sms:
+        strips //= 2
+    groups, row_bytes = ceil_div(columns, 16 * strips), p.w.data.shape[1]
+    # Most of a thread's registers go to its strips and its rows of x. Where workgroups queue for
+    # the device, smaller ones share a multiprocessor, and hide each other's start and end.
+    warps = 4 if groups > 2 * sms else 8 if strips * matrices > 1 or rows > 16 else 16
+    warps = min(warps, _next_power_of_two(max(ceil_div(row_bytes, _STEP_BYTES), 2)))
+    x, *weights, _, bias, residual, out = p.matvec_arrays()
+    arrays = [x, *weights, bias, residual, out]
+    defines = matvec_defines(p) | {
+        "LIMITED": True,
+        "DEPTH": depth,
+        "THREADS": warps * _WARP,
+        "STRIPS": strips,
+        "OCTETS": ceil_div(rows, 8),
+    }
+    kernel = _BUILDER.build(
+        "matvec_codes",
+        (*_MATVEC_HEADERS, "matvec_batch.cu"),
+        arrays,
+        (i32,) * 4,
+        defines,
+        workgroup_size=warps * _WARP,
+        dynamic_shared=1,
+        cuda_awaits=True,
+    )
+    pitch = _STEP_BYTES + row_bytes * BLOCK // depth  # kPitch
+    shared_bytes = warps * 2 * 16 * strips * matrices * pitch
+    prefetch_rows = _PREFETCHED_WEIGHTS // (groups * matrices * depth)
+    args = [*arrays, rows, columns, prefetch_rows, p.live_rows]
+    plan.launch(GroupDispatch(kernel, args, groups, [shared_bytes]))
+
+
+def _in_16_bits(plan: Plan, p: MatmulProblem) -> Tensor:
+    """x, or what one more dispatch makes of it: normalised, rounded or aligned."""
+    if p.norm is None and p.x.dtype is not f32 and _rows_aligned(p.x):
+        return p.x
+    x = plan.scratch(p.x.shape, bf16 if p.x.dtype is f32 else p.x.dtype)
+    limit = RowLimit(p.live_rows, len(x))
+    if p.norm is None:
+        plan.launch(cast_dispatch(p.x, x, limit))
+    else:
+        launch_rms_norm(plan, p.x, p.norm, x, p.eps, limit)
+    return x
 
 
 def _compute_capability(t: Tensor) -> int:

@@ -9,11 +9,6 @@ from ferrule.ops._weights import Weights
 MAX_DECODE_SHARING = 32  # query heads per KV head, for which attend.c has room on its stack
 
 
-def may_round_to_bytes(w: Weights, precision: str) -> bool:
-    """Whether a product may round each block of x to 8 bits, and multiply in integers."""
-    return precision == "fast" and w.format in ("int8", "int4")
-
-
 class MatmulProblem(NamedTuple):
     """A matvec: `out = activation(x @ w.T + bias) + residual`, with x (M, K) and w (N, K).
 

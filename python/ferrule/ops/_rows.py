@@ -127,7 +127,12 @@ def _record_rms_norm(
 
 
 def launch_rms_norm(
-    plan: Plan, x: Tensor, weight: Tensor, out: Tensor, eps: Scalar, limit: RowLimit | None = None
+    plan: Plan,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    eps: Scalar | float,
+    limit: RowLimit | None = None,
 ) -> None:
     *leading, width = x.shape
     limit = limit or row_limit(plan, None, math.prod(leading))

@@ -14,6 +14,7 @@ from ferrule.ir._tiles.steps import Map
 
 _PRELUDES = ("cpu/abi.h", "cpu/prelude.h", "cpu/memory.h", "cpu/math.h")
 _TILE_PRELUDES = ("cpu/tiles.h", "cpu/packing.h", "cpu/dot.h")
+_AMX_PRELUDES = ("cpu/amx_instructions.h", "cpu/amx.h")
 # The FR_SERIES functions of math.h.
 _SERIES = ("exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf")
 _MAX_INLINED = 32  # calls to one family of large functions; with more, the family is not inlined
@@ -48,7 +49,7 @@ def emit(kernel: d.KernelDescriptor, width: int) -> str:
 def _preludes(plan: Plan) -> tuple[str, ...]:
     if not plan.tiles:
         return _PRELUDES
-    return *_PRELUDES, *_TILE_PRELUDES, *(["cpu/amx.h"] if plan.tiles.uses_amx else [])
+    return *_PRELUDES, *_TILE_PRELUDES, *(_AMX_PRELUDES if plan.tiles.uses_amx else ())
 
 
 def _print_functions(plan: Plan) -> Unit:

@@ -37,7 +37,7 @@ def emit(kernel: d.KernelDescriptor) -> str:
         f"typedef {kernel.index} FrIndex;\ntypedef {unsigned(kernel.index)} FrUnsigned;\n"
         f"typedef {kernel.offset} FrOffset;\n"
     )
-    headers = ["tiles.h", "copies.h", *printer.headers]
+    headers = ["instructions.h", "tiles.h", "copies.h", *printer.headers]
     instructions = (instruction.definition() for instruction in printer.instructions)
     parts = prelude(), settings, *(kernel_source(f"cuda/{name}") for name in headers)
     return "\n".join((*parts, *instructions, entry))
@@ -261,25 +261,21 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
     def _repeat(self, loop: d.Repeat) -> None:
         if not isinstance(loop, c.Pipelined):
             return super()._repeat(loop)
-        # ptxas serialises the products of a loop that could be skipped, hence this test and `do`.
-        with self.out.braces(f"if ({self.operand(loop.count)})"):
-            self._pipelined(loop)
-        with self.out.braces("else"):
+        products = [step for step in loop.body if isinstance(step, c.Product) and step.is_wgmma]
+        if loop.overlaps_products and self._plan.stages > 3:  # copies must be two iterations ahead
+            self._overlapped(loop, products)
+        else:
+            # ptxas serialises the products of a loop that could be skipped, hence this and `do`.
+            with self.out.braces(f"if ({self.operand(loop.count)})"):
+                self._pipelined(loop, products)
+        with self.out.braces(f"if (!{self.operand(loop.count)})"):
             self._fence(True, True)
 
-    def _pipelined(self, loop: c.Pipelined) -> None:
-        out, stages = self.out, self._plan.stages
-        counter, count, slot = (
-            self.operand(loop.counter),
-            self.operand(loop.count),
-            f"slot{loop.counter.id}",
-        )
-        products = [step for step in loop.body if isinstance(step, c.Product) and step.is_wgmma]
-        overlaps = loop.overlaps_products and stages > 3  # copies need to be two iterations ahead
-        distance = stages - 1 - overlaps  # how many iterations the copies run ahead
-        sums = dict.fromkeys(product.result for product in products if overlaps)
-        self._in_flight.update(products if overlaps else ())
-
+    def _pipelined(self, loop: c.Pipelined, products: list[c.Product]) -> None:
+        """A loop whose copies run ahead by all the stages but one."""
+        out, distance = self.out, self._plan.stages - 1
+        counter, count = self.operand(loop.counter), self.operand(loop.count)
+        slot = f"slot{loop.counter.id}"
         self._open_streams(loop)
         out.line("#pragma unroll 1")
         with out.braces(f"for (u32 early = 0; early < {distance}; ++early)"):
@@ -291,25 +287,52 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
             loop,
             f"{count} - {counter} > {distance}",
             f"{counter} + {distance}",
-            f"({slot} < {stages - distance} ? {slot} + {distance} : {slot} - {stages - distance})",
+            self._slot_after(slot, distance),
         )
         out.line("#pragma unroll 1")
         with out.braces("do", f" while (++{counter} < {count});"):
             self._call(f"fr_await_copies<{distance - 1}>")
             self._fence(False, True)
             if products:
-                self._meanwhile[products[-1 if overlaps else 0]] = copy_later
+                self._meanwhile[products[0]] = copy_later
             else:
                 copy_later()
             self._declare(loop.rings, slot)
             self._block(loop.body)
-            if overlaps:
+            out.line(f"{slot} = {self._slot_after(slot, 1)};")
+
+    def _overlapped(self, loop: c.Pipelined, products: list[c.Product]) -> None:
+        """A loop whose products run on into the next iteration, and so hold one more stage.
+
+        The first turns only copy. Copies before the loop would take a fifth of the compile time.
+        """
+        out, distance = self.out, self._plan.stages - 2
+        counter, count = self.operand(loop.counter), self.operand(loop.count)
+        slot, lead = f"slot{loop.counter.id}", f"lead{loop.counter.id}"
+        self._in_flight.update(products)
+        with out.braces():
+            self._open_streams(loop)
+            out.line(f"{self._declaration(loop.counter)} = 0;")
+            out.line(f"u32 {slot} = {self._plan.stages - distance}, {lead} = 0;")
+            out.line("#pragma unroll 1")
+            with out.braces("do", f" while ({counter} < {count});"):
+                self._call(f"fr_await_copies<{distance - 1}>")
+                self._fence(False, True)
+                with out.braces(f"if ({lead} == {distance})"):
+                    self._declare(loop.rings, slot)
+                    self._block(loop.body)
+                later = f"{counter} + {lead}", self._slot_after(slot, distance)
+                self._ahead(loop, f"{count} - {counter} > {lead}", *later)
                 self._call(f"fr_await_products<{len(products)}>")
-            out.line(f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
-        if overlaps:
-            self._call("fr_await_products<0>")
-        for tile in sums:
+                out.line(f"{slot} = {self._slot_after(slot, 1)};")
+                out.line(f"{counter} += {lead} == {distance}, {lead} += {lead} < {distance};")
+        self._call("fr_await_products<0>")
+        for tile in dict.fromkeys(product.result for product in products):
             self._call("fr_pin", tile)
+
+    def _slot_after(self, slot: str, distance: int) -> str:
+        behind = self._plan.stages - distance
+        return f"({slot} < {behind} ? {slot} + {distance} : {slot} - {behind})"
 
     def _open_streams(self, loop: c.Pipelined) -> None:
         """Finds the first two windows of each regular copy, which give its step."""
