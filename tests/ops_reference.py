@@ -49,6 +49,13 @@ def encode(dev, values, format):
     return dev.tensor(values.astype(DENSE[format].dtype))
 
 
+def shifted(t):
+    """A copy that starts one element into its buffer."""
+    view = t.device.empty(t.size + 1, t.dtype)[1:].reshape(t.shape)
+    view.write(t.numpy())
+    return view
+
+
 def first_rows(w, count):
     if isinstance(w, fr.QuantTensor):
         return fr.QuantTensor(w.qdtype, w.data[:count], w.scales[:count])

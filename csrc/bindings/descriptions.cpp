@@ -38,7 +38,8 @@ Parameter to_parameter(nb::handle parameter) {
           .rank = field<uint8_t>(parameter, "rank"),
           .packing = Packing(field<uint8_t>(parameter, "packing")),
           .strides = field<uint8_t>(parameter, "strides"),
-          .contiguous_rows = field<bool>(parameter, "contiguous_rows")};
+          .contiguous_rows = field<bool>(parameter, "contiguous_rows"),
+          .alignment = field<uint8_t>(parameter, "alignment")};
 }
 
 Predicate to_predicate(nb::handle condition) {

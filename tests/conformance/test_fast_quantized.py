@@ -9,7 +9,7 @@ import pytest
 import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
-from ops_reference import SENTINEL, assert_close, exact, normal, result
+from ops_reference import SENTINEL, assert_close, exact, normal, result, shifted
 
 pytestmark = pytest.mark.slow
 each_format = pytest.mark.parametrize("format", ref.QUANTIZED)
@@ -97,12 +97,6 @@ def test_the_epilogue_and_the_row_limit(dev, dtype):
 
 def test_operands_at_any_offset(dev):
     x, w = whole_numbers(dev, 3, 64), any_codes(dev, 5, 64, "int8")
-
-    def shifted(t):
-        view = dev.empty(t.size + 1, t.dtype)[1:].reshape(t.shape)
-        view.write(t.numpy())
-        return view
-
     planes = (w.data, shifted(w.scales)), (shifted(w.data), w.scales)
     for data, scales in planes:
         got = product(dev, shifted(x), fr.QuantTensor(w.qdtype, data, scales))

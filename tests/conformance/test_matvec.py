@@ -60,3 +60,25 @@ def test_a_bias_with_no_depth_or_many_rows(dev):
         x, w = normal(dev, (rows, depth)), normal(dev, (5, depth))
         got = product(dev, x, w, bias=bias, activation="relu")
         assert_close(got, np.maximum(exact(x) @ exact(w).T + exact(bias), 0))
+
+
+@pytest.mark.parametrize(("rows", "format"), [(1, "bf16"), (3, "int8")])
+def test_a_rebind_to_any_offset_is_right_or_refused(dev, monkeypatch, rows, format):
+    """A GPU's tuned kernels load 16 bytes at once, and a misaligned load would lose the device."""
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    x, w = dev.ones((rows, 64), fr.bf16), ref.encode(dev, np.ones((8, 64), np.float32), format)
+    out, data = dev.empty((rows, 8)), w if format == "bf16" else w.data
+    for old in x, data, out:
+        cb = dev.command_buffer()
+        ops.matmul(cb, x, w, out, precision="fast")
+        tape, new = cb.capture(), ref.shifted(old)
+        is_tuned = any(name in str(tape.explain()) for name in ("_streamed", "_codes", "_simd"))
+        if is_tuned and old is not out:
+            with pytest.raises(fr.BindError, match=r"units of 16 bytes.*record the tape again"):
+                tape.rebind(old, new)
+            continue
+        tape.rebind(old, new)
+        written = new if old is out else out
+        written.write(0)
+        tape.replay()
+        np.testing.assert_allclose(exact(written), exact(x) @ exact(w).T, rtol=2**-7)

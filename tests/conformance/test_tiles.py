@@ -149,6 +149,23 @@ def test_a_fault_of_one_thread_does_not_hang_a_loop_of_tiles(dev):
             run(dev, kernel, *arrays, groups=1)
 
 
+@pytest.mark.parametrize("stages", [2, 3, 4, 6])
+def test_a_loop_of_any_length_with_any_number_of_stages(dev, stages):
+    @fr.kernel(workgroup_size=128)
+    def gemm(a: fr.In[fr.bf16, 2], b: fr.In[fr.bf16, 2], out: fr.Out[fr.f32, 2], depth: fr.i32):
+        fr.tile_stages(stages)
+        sums = fr.tile((64, 16), 1.0)
+        for k in range(0, depth, 16):
+            left, right = fr.tile_load(a, (0, k), (64, 16)), fr.tile_load(b, (k, 0), (16, 16))
+            sums = fr.dot(left, right, sums)
+        fr.tile_store(out, (0, 0), sums)
+
+    a, b, out = whole(64, 128), whole(128, 16), dev.empty((64, 16))
+    for depth in range(0, 129, 16):
+        gemm[128](dev.tensor(a, fr.bf16), dev.tensor(b, fr.bf16), out, depth)
+        np.testing.assert_array_equal(out.numpy(), 1 + a[:, :depth] @ b[:depth])
+
+
 def test_an_array_with_no_elements(dev):
     @fr.kernel(workgroup_size=32)
     def empty(x: fr.InOut[fr.f32, 2], out: fr.Out[fr.f32, 3]):

@@ -18,7 +18,7 @@ from programs.targets import compiler_or_skip
 pytestmark = pytest.mark.slow
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
-TUNED = {"matvec_streamed"}
+TUNED = {"matvec_streamed", "matvec_codes"}
 
 
 class CheckingCompiler(Compiler):
@@ -57,6 +57,7 @@ def record_products(dev, cb):
         ops.gated_matmul(cb, x[:1], w, w, out[:1], norm=norm)
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
     ops.matmul(cb, x, w, out, residual=out)
+    ops.gated_matmul(cb, x, w, w, out, precision="fast")
     ops.gemm_i8_dequant(cb, dev.empty((8, 33), fr.i8), dev.empty((33, 64), fr.i8), out, 0.5, norm)
 
 
@@ -121,15 +122,16 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
             record_views(dev, cb)
-            record_large_products(dev, cb, 8, fr.bf16, "int4", "fast")
+            record_large_products(dev, cb, 40, fr.bf16, "int4", "fast")
         cb.abandon()
-    assert {name for name in dev.built if name.endswith("streamed")} == tuned
+    assert dev.built & TUNED == tuned
 
 
 @pytest.mark.parametrize(("target", "shared_bytes"), [("sm_86", 99 << 10), ("sm_90a", 227 << 10)])
 def test_each_tiling_of_the_products_fits(target, shared_bytes, monkeypatch):
     compiler_or_skip("cuda", target, 0)
     needs = []
+    monkeypatch.setenv("FERRULE_TUNED", "0")
 
     def only_lower(compiler, subject):
         needs.append(sum(array.shared_bytes for array in compiler._lowered(subject).arrays))

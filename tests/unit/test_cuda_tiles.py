@@ -38,3 +38,8 @@ def test_a_product_of_registers_ends_in_its_iteration():
     source = entry_source(4, doubles=True)
     assert "fr_wgmma<" in source
     assert LEAVES_A_PRODUCT_RUNNING not in source
+
+
+def test_a_loop_with_a_running_product_has_each_copy_once():
+    """Copies before the loop as well would take a fifth of the compile time."""
+    assert entry_source(4).count(".copy(") == 2

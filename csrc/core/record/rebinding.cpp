@@ -110,7 +110,8 @@ void check_moved(const Span& span, size_t alignment, bool writes) {
   if (span.nbytes && span.address() % alignment) {
     fail(Errc::Bind, "the tape uses that memory in units of ", alignment,
          " bytes, and byte offset ", span.offset,
-         " of the new tensor's buffer is not aligned for that");
+         " of the new tensor's buffer is not aligned for that; move the tensor, or record the ",
+         "tape again");
   }
 }
 
@@ -165,7 +166,7 @@ void check_command(const Recording& recording, const Command& command, const Mov
       for (const MovedArray& other : arrays) check_op_overlap(command, next, other);
     }
     if (parameter.kind == Parameter::Kind::Tensor) check_moved_tensor(span, next.after);
-    check_moved(next.after, next.element_bytes, writes);
+    check_moved(next.after, std::max<size_t>(next.element_bytes, parameter.alignment), writes);
     arrays.push_back(std::move(next));
   }
 }

@@ -27,6 +27,7 @@ struct Parameter {
   Packing packing = Packing::None;  // of a Tensor
   uint8_t strides = 0;              // how many it takes; with 0, the array must be contiguous
   bool contiguous_rows = false;     // the last of those strides must be one element
+  uint8_t alignment = 1;            // of an array's address, which a rebind must keep
 
   bool is_array() const { return kind != Kind::Scalar; }
   bool is_written() const { return kind >= Kind::Out; }

@@ -10,14 +10,14 @@ from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._rows import launch_rms_norm
-from ferrule.ops._tuned import FORMAT_MACROS, KernelBuilder, matvec_defines
+from ferrule.ops._tuned import ALIGNMENT, FORMAT_MACROS, KernelBuilder, matvec_defines
 from ferrule.ops._weights import Weights
 
 _INCLUDES = '#include "ferrule/abi.h"', '#include "ferrule/prelude.h"'
 _BUILDER = KernelBuilder("cuda", (*_INCLUDES, *FORMAT_MACROS), ("instructions.h",))
 _MATVEC_HEADERS = "formats.h", "matvec.h"
 _WARP = 32
-_CHUNK = 16  # bytes in the widest load
+_CHUNK = ALIGNMENT  # bytes in the widest load
 
 # The tuning of matvec.cu.
 _THREADS = 256
@@ -111,6 +111,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         arrays,
         (i32, f32, i32, i32, i32),
         defines,
+        aligned=(x, data, up_data, norm),
         workgroup_size=_THREADS,
         dynamic_shared=1,
         cuda_awaits=True,
@@ -144,8 +145,8 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     # the device, smaller ones share a multiprocessor, and hide each other's start and end.
     warps = 4 if groups > 2 * sms else 8 if strips * matrices > 1 or rows > 16 else 16
     warps = min(warps, _next_power_of_two(max(ceil_div(row_bytes, _STEP_BYTES), 2)))
-    x, *weights, _, bias, residual, out = p.matvec_arrays()
-    arrays = [x, *weights, bias, residual, out]
+    x, data, scales, up_data, up_scales, _, *epilogue = p.matvec_arrays()
+    arrays = [x, data, scales, up_data, up_scales, *epilogue]
     defines = matvec_defines(p) | {
         "LIMITED": True,
         "DEPTH": depth,
@@ -159,6 +160,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         arrays,
         (i32,) * 4,
         defines,
+        aligned=(x, data, up_data),
         workgroup_size=warps * _WARP,
         dynamic_shared=1,
         cuda_awaits=True,

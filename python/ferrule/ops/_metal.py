@@ -6,9 +6,8 @@ from ferrule.ops import _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._trial import after_trial
-from ferrule.ops._tuned import Defines, KernelBuilder, fusion_defines
+from ferrule.ops._tuned import ALIGNMENT, Defines, KernelBuilder, fusion_defines
 
-_ALIGNMENT = 16  # bytes, for the widest load
 _MATVEC_SIMD_GROUPS = 2
 _TYPES = {"f32": "float", "f16": "half", "bf16": "bfloat"}
 
@@ -43,6 +42,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         arrays,
         (i32, i32, f32, i32),
         defines,
+        aligned=(x, data, up_data, norm),
         workgroup_size=32 * _MATVEC_SIMD_GROUPS,
         cooperative=True,
     )
@@ -51,7 +51,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
 
 
 def _aligned(*arrays: Tensor) -> bool:
-    return not any(t.gpu_address % _ALIGNMENT for t in arrays)
+    return not any(t.gpu_address % ALIGNMENT for t in arrays)
 
 
 def _format(name: str) -> str:

@@ -5,7 +5,7 @@ source is a #define for each macro, followed by the text of the files.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from ferrule._runtime.arrays import Tensor
 from ferrule.ops._problems import MatmulProblem
 
 Defines: TypeAlias = dict[str, str | int]
+ALIGNMENT = 16  # bytes in a GPU's widest load
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +37,19 @@ class KernelBuilder:
         arrays: Sequence[Tensor],
         scalars: tuple[DType, ...],
         defines: Defines,
+        aligned: Sequence[Tensor] = (),
         **options: int,
     ) -> NativeKernel:
         """The kernel that the macro ENTRY names in `files`, with `options` as for NativeKernel.
 
-        Its parameters are `arrays`, of which it writes only the last, and then `scalars`. Equal
-        calls return the same kernel.
+        Its parameters are `arrays`, of which it writes only the last, and then `scalars`. Those in
+        `aligned` must stay on a multiple of `ALIGNMENT`. Equal calls return the same kernel.
         """
         dtypes = tuple(t.dtype for t in arrays)
-        return _kernel(self, entry, files, dtypes, scalars, tuple(defines.items()), **options)
+        slots = tuple(n for n, t in enumerate(arrays) if any(t is other for other in aligned))
+        return _kernel(
+            self, entry, files, dtypes, slots, scalars, tuple(defines.items()), **options
+        )
 
 
 @cache
@@ -53,6 +58,7 @@ def _kernel(
     entry: str,
     files: tuple[str, ...],
     dtypes: tuple[DType, ...],
+    aligned_slots: tuple[int, ...],
     scalars: tuple[DType, ...],
     defines: tuple[tuple[str, str | int], ...],
     **options: Any,
@@ -69,7 +75,12 @@ def _kernel(
     writes: Any = Out
     signature = [*(reads[dtype] for dtype in dtypes[:-1]), writes[dtypes[-1]], *scalars]
     source: dict[str, Any] = {builder.backend: "\n".join(lines)}
-    return TunedKernel(entry, signature, **source, **options)
+    kernel = TunedKernel(entry, signature, **source, **options)
+    kernel._parameters = tuple(
+        replace(parameter, alignment=ALIGNMENT) if slot in aligned_slots else parameter
+        for slot, parameter in enumerate(kernel._parameters)
+    )
+    return kernel
 
 
 def fusion_defines(p: MatmulProblem) -> Defines:
