@@ -68,11 +68,13 @@ def test_a_rebind_to_any_offset_is_right_or_refused(dev, monkeypatch, rows, form
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
     x, w = dev.ones((rows, 64), fr.bf16), ref.encode(dev, np.ones((8, 64), np.float32), format)
     out, data = dev.empty((rows, 8)), w if format == "bf16" else w.data
+    with dev.profile() as profile, dev.command_buffer() as cb:
+        ops.matmul(cb, x, w, out, precision="fast")
+    is_tuned = profile.timings[-1].name in ("matvec_streamed", "matvec_codes", "matvec_simd")
     for old in x, data, out:
         cb = dev.command_buffer()
         ops.matmul(cb, x, w, out, precision="fast")
         tape, new = cb.capture(), ref.shifted(old)
-        is_tuned = any(name in str(tape.explain()) for name in ("_streamed", "_codes", "_simd"))
         if is_tuned and old is not out:
             with pytest.raises(fr.BindError, match=r"units of 16 bytes.*record the tape again"):
                 tape.rebind(old, new)

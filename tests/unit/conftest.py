@@ -32,6 +32,7 @@ def amx_for_all(monkeypatch, tmp_path):
 @pytest.fixture(params=["vectors", "avx512-bf16", "amx", "amx model"])
 def multiplier(request, monkeypatch):
     """A CPU device for each way to multiply tiles."""
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
     if request.param == "amx model":
         request.getfixturevalue("amx_for_all")
         model = Path(__file__).parents[1] / "programs" / "amx_model.h"

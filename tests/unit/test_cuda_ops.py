@@ -13,6 +13,8 @@ from ferrule._compile.compiler import Compiler
 from ferrule._runtime.pipelines import Pipelines
 from ferrule.ops import _tile_matmul
 from impostor import Impostor
+from op_plans import intercepted
+from ops_reference import shifted
 from programs.targets import compiler_or_skip
 
 pytestmark = pytest.mark.slow
@@ -165,3 +167,39 @@ def test_tensor_cores_sum_64_terms_of_an_exact_product_at_most(monkeypatch, dtyp
         constants = chosen.pop()
         assert constants["tile"][2] <= 64
         assert constants["run"] > 0
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    compiler_or_skip("cuda", "sm_86", 0)
+    with CompilingImpostor("sm_86", 0) as dev:
+        yield dev
+
+
+def int8_weights(dev, columns, depth):
+    planes = dev.empty((columns, depth), fr.i8), dev.empty((columns, depth // 32), fr.f16)
+    return fr.QuantTensor(fr.QuantDType.INT8, *planes)
+
+
+def test_the_batch_matvec_fits_the_smallest_shared_memory(tuned):
+    needs = []
+    with intercepted(lambda cb, dispatch: needs.extend(dispatch[3])):
+        for rows, columns in itertools.product((2, 32), (2048, 4096, 8192, 65536)):
+            x, w = tuned.empty((rows, 2048), fr.bf16), int8_weights(tuned, columns, 2048)
+            out, cb = tuned.empty((rows, columns)), tuned.command_buffer()
+            ops.matmul(cb, x, w, out, precision="fast")
+            ops.gated_matmul(cb, x, w, w, out, precision="fast")
+    assert len(needs) == 16 and max(needs) <= 99 << 10
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_rebind_may_misalign_only_what_a_tuned_kernel_loads_by_element(tuned, rows):
+    x, w, out = tuned.ones((rows, 64), fr.bf16), int8_weights(tuned, 8, 64), tuned.empty((rows, 8))
+    cb = tuned.command_buffer()
+    ops.matmul(cb, x, w, out, precision="fast")
+    tape = cb.capture()
+    for old in x, w.data:
+        with pytest.raises(fr.BindError, match="units of 16 bytes"):
+            tape.rebind(old, shifted(old))
+    tape.rebind([(old, shifted(old)) for old in (w.scales, out)])

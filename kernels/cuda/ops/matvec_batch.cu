@@ -10,7 +10,7 @@
 // Options: the types X, W, BIAS, RESIDUAL and OUT; BIASED, GATED and ADDS (a residual); the
 // function ACTIVATION; DEPTH, the length of a row; THREADS and STRIPS; and OCTETS, the groups of 8
 // rows that hold x. x and the weights start on a multiple of 16 bytes, and dynamic shared memory
-// has `kWarpBytes` for each warp.
+// has SHARED_BYTES.
 
 constexpr FrFormat kFormat = W == INT4 ? kFrInt4 : W == INT8 ? kFrInt8 : kFrFp8;
 constexpr FrHalf kHalf = X == F16 ? kFrF16 : kFrBf16;
@@ -22,6 +22,7 @@ constexpr int kStepBytes = 64, kStepBlocks = kStepBytes / kBlockBytes;
 // pitches are padded against bank conflicts.
 constexpr int kPitch = kStepBytes + kBlockBytes, kSumPitch = 16 * kStrips + 4;
 constexpr int kSlotBytes = 16 * kStrips * kPitch, kWarpBytes = 2 * kSlotBytes;
+static_assert(kWarps * kWarpBytes == SHARED_BYTES, "the planner must give every slot its room");
 static_assert(8 * OCTETS * kSumPitch * sizeof(f32) <= kWarpBytes, "the sums must fit the slots");
 
 // As mma.sync has it, four lanes share a row of each group of 8 rows, in x and in the weights. The
@@ -76,6 +77,8 @@ struct Quarter {
   u32 pairs[4];
 };
 
+constexpr u32 kFp8Factor = X == F16 ? 0x5c005c00 : 0x7b807b80;  // pairs of 2^8 or 2^120
+
 FR_INLINE Quarter decode_quarter(u32 address) {
   const auto words = fr_shared<FrVector<u32, bits_of(W) / 4>>(address);
   constexpr int kPerWord = 16 / bits_of(W);  // pairs
@@ -83,7 +86,7 @@ FR_INLINE Quarter decode_quarter(u32 address) {
   FR_UNROLL for (int n = 0; n < 4; ++n) {
     const u32 bits = words.at[n / kPerWord] >> n % kPerWord * bits_of(W);
     u32& pair = codes.pairs[n] = fr_codes_as<kFormat, kHalf>(bits);
-    if (W == FP8) pair = fr_fma_pair<kHalf>(pair, X == F16 ? 0x5c005c00 : 0x7b807b80);
+    if (W == FP8) pair = fr_fma_pair<kHalf>(pair, kFp8Factor);
   }
   return codes;
 }

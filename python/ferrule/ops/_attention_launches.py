@@ -20,9 +20,7 @@ from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend, merge
 
-# Up to these capacities, the merge costs more than splitting gains.
-_UNSPLIT_BY_HEAD = 256
-_UNSPLIT_TUNED = 512
+_LEAST_UNSPLIT_BY_HEAD = 256  # that kernel has more workgroups than tiles, so it splits later
 _MAX_SPLITS = 256
 _NO_WINDOW = 2**31 - 1
 _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
@@ -31,11 +29,12 @@ _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
 def launch_attention(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     is_plain = p.is_plain() and not limit.limited
     is_decode = is_plain and limit.count == 1 and p.sharing <= MAX_DECODE_SHARING
+    one_row = TILINGS[plan.device.backend](p, p.sharing)
     if is_decode and DECODE.tuned_on(plan):
-        _launch_tuned_decode(plan, p, limit)
+        _launch_tuned_decode(plan, p, limit, one_row.unsplit)
         _check_position(plan, p)
-    elif is_decode and not plan.device._traits.serial_workgroups and decodes_by_head(p):
-        _launch_decode_by_head(plan, p, limit)
+    elif is_decode and not plan.device._traits.serial_workgroups and decodes_by_head(p, one_row):
+        _launch_decode_by_head(plan, p, limit, one_row.unsplit)
     elif is_plain and (tuned := _tuned_prefill(plan, p)):
         plan.launch(tuned)
         _check_position(plan, p)
@@ -166,11 +165,11 @@ def _merge(p: AttentionProblem, partials: Tensor, limit: RowLimit, takes: str) -
     return GroupDispatch(kernel, args, (queries, ceil_div(dim, 32)))
 
 
-def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
+def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit, unsplit: int) -> None:
     *_, heads, dim = p.q.shape
     steps = ceil_div(p.capacity, _portable_decode.keys_per_step(dim))
     splits = min(steps, 2 * plan.device.limits.compute_units // heads, 32)
-    if p.capacity <= _UNSPLIT_BY_HEAD or splits <= 1:
+    if p.capacity <= max(unsplit, _LEAST_UNSPLIT_BY_HEAD) or splits <= 1:
         plan.launch(DECODE.portable(p))
         return
     partials = plan.scratch((heads, splits, dim + 2), f32)
@@ -178,12 +177,12 @@ def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit) -> 
     plan.launch(_merge(p, partials, limit, BLOCKS))
 
 
-def _launch_tuned_decode(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
+def _launch_tuned_decode(plan: Plan, p: AttentionProblem, limit: RowLimit, unsplit: int) -> None:
     """A tuned kernel is so much faster that it repays packing a view."""
     (*_, heads, dim), kv_heads = p.q.shape, p.keys.shape[1]
     # The fewest splits that give every core the same number of (KV head, split) pairs.
     units = plan.device.limits.compute_units
-    splits = min(units // math.gcd(units, kv_heads), 32) if p.capacity > _UNSPLIT_TUNED else 1
+    splits = min(units // math.gcd(units, kv_heads), 32) if p.capacity > unsplit else 1
     tuned = p._replace(q=packed(plan, p.q))
     if p.has_sliced_caches():
         # Those take one dispatch for each KV head. If these wrote `out`, a `rebind` could lay one

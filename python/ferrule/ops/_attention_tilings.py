@@ -62,13 +62,15 @@ TILINGS: Mapping[str, Callable[[AttentionProblem, int], Tiling]] = {
 }
 
 
-def decodes_by_head(p: AttentionProblem) -> bool:
+def decodes_by_head(p: AttentionProblem, tiling: Tiling) -> bool:
     """Whether `_portable_decode` beats tiles on a GPU, for one row and a dense cache.
 
     It has less latency, but reads a KV head once for each query head. It also multiplies f32 as it
     is, where the tensor cores need six products.
     """
-    return p.capacity <= 64 or (p.precision == "exact" and p.keys.dtype is f32)
+    if p.precision == "fast":
+        return p.capacity <= min(tiling.unsplit, 128)
+    return p.capacity <= tiling.unsplit or p.keys.dtype is f32
 
 
 def _width(p: AttentionProblem) -> int:

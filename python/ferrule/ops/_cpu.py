@@ -38,11 +38,14 @@ class _Dots(NamedTuple):
     most_rows: int  # of x in a batch, for which the weights are read once
     widest_strip: int  # STRIP, with the widest vectors
     rows_together: int = 1  # a batch has room for a multiple of this many
+    block_words: int = BLOCK  # the room for a block of x, in f32
 
 
 _FLOATS = _Dots("matvec_floats", ("float_dots.h",), 32, _MAX_LANES)
 _BYTES = _Dots("matvec_bytes", ("byte_dots.h",), 32, 2 * _MAX_LANES)
-_AMX = _Dots("matvec_amx", ("../amx_instructions.h", "amx_dots.h"), 128, 2 * _AMX_SIDE, _AMX_SIDE)
+_AMX = _Dots(
+    "matvec_amx", ("../amx_instructions.h", "amx_dots.h"), 128, 2 * _AMX_SIDE, _AMX_SIDE, BLOCK // 2
+)
 
 
 def matvec(p: MatmulProblem) -> GroupDispatch | None:
@@ -68,7 +71,7 @@ def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> boo
     rows, dots = x.size // depth, _dots_for(w, precision)
     if dots is _BYTES:  # these take half the instructions of floats or fewer
         return True
-    most_rows = dots.most_rows  # tiles transpose the weights first, which a second batch repays
+    most_rows = dots.most_rows  # past one batch, tiles are faster though they pack the weights
     if dots is _FLOATS and _has_amx_for(w) and (precision == "fast" or x.dtype is bf16):
         most_rows = _MAX_ROWS_BESIDE_AMX
     return rows <= most_rows and not _is_one_short_row(rows, depth)
@@ -79,7 +82,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     (rows, depth), columns, dots = p.x.shape, p.w.shape[0], _dots_for(p.w, p.precision)
     batches = ceil_div(rows, dots.most_rows)
     height = ceil_div(rows, batches * dots.rows_together) * dots.rows_together
-    pitch = height * ceil_div(depth, BLOCK) * BLOCK  # of a batch, in f32
+    pitch = height * ceil_div(depth, BLOCK) * dots.block_words  # of a batch, in f32
     staged, layout = plan.scratch((batches, pitch), f32), (height, pitch, p.live_rows)
     x, *weights, norm, bias, residual, out = p.matvec_arrays()
     headers = (*_MATVEC_HEADERS, "batch.h", *dots.headers)

@@ -34,6 +34,7 @@ _QUADS_PER_LINE = 8  # kQuadsPerLine: after this many float4, x in shared memory
 # The tuning of matvec_batch.cu.
 _MAX_BATCH_ROWS = 32
 _MAX_BATCH_DEPTH = 32768  # tiles share a longer row among workgroups
+_MOST_STRIPS = 4  # of all the matrices, in a workgroup
 _STEP_BYTES = 64  # kStepBytes
 
 
@@ -132,19 +133,30 @@ def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> boo
     )
 
 
+def _plan_batch_matvec(
+    rows: int, columns: int, row_bytes: int, matrices: int, sms: int
+) -> tuple[int, int]:
+    """A workgroup's strips of each matrix, and its warps."""
+    # Strips share their loads of x, so a workgroup has the most that leave the device nearly full.
+    strips = _MOST_STRIPS // matrices
+    while strips > 1 and ceil_div(columns, 16 * strips) < 0.9 * sms:
+        strips //= 2
+    # Most of a thread's registers go to its strips and its rows of x. Where workgroups queue for
+    # the device, smaller ones share a multiprocessor, and hide each other's start and end.
+    is_queued = ceil_div(columns, 16 * strips) > 2 * sms
+    warps = 4 if is_queued else 8 if strips * matrices > 1 or rows > 16 else 16
+    return strips, min(warps, _next_power_of_two(max(ceil_div(row_bytes, _STEP_BYTES), 2)))
+
+
 def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     p = p._replace(x=_in_16_bits(plan, p), norm=None)
     (rows, depth), columns = p.x.shape, p.w.shape[0]
     matrices, sms = 1 if p.up is None else 2, plan.device.limits.compute_units
-    # Strips share their loads of x, so a workgroup has the most that leave the device nearly full.
-    strips = 4 // matrices
-    while strips > 1 and ceil_div(columns, 16 * strips) < 0.9 * sms:
-        strips //= 2
-    groups, row_bytes = ceil_div(columns, 16 * strips), p.w.data.shape[1]
-    # Most of a thread's registers go to its strips and its rows of x. Where workgroups queue for
-    # the device, smaller ones share a multiprocessor, and hide each other's start and end.
-    warps = 4 if groups > 2 * sms else 8 if strips * matrices > 1 or rows > 16 else 16
-    warps = min(warps, _next_power_of_two(max(ceil_div(row_bytes, _STEP_BYTES), 2)))
+    row_bytes = p.w.data.shape[1]
+    strips, warps = _plan_batch_matvec(rows, columns, row_bytes, matrices, sms)
+    groups = ceil_div(columns, 16 * strips)
+    pitch = _STEP_BYTES + row_bytes * BLOCK // depth  # kPitch
+    shared_bytes = warps * 2 * 16 * strips * matrices * pitch
     x, data, scales, up_data, up_scales, _, *epilogue = p.matvec_arrays()
     arrays = [x, data, scales, up_data, up_scales, *epilogue]
     defines = matvec_defines(p) | {
@@ -153,6 +165,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         "THREADS": warps * _WARP,
         "STRIPS": strips,
         "OCTETS": ceil_div(rows, 8),
+        "SHARED_BYTES": shared_bytes,
     }
     kernel = _BUILDER.build(
         "matvec_codes",
@@ -165,8 +178,6 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         dynamic_shared=1,
         cuda_awaits=True,
     )
-    pitch = _STEP_BYTES + row_bytes * BLOCK // depth  # kPitch
-    shared_bytes = warps * 2 * 16 * strips * matrices * pitch
     prefetch_rows = _PREFETCHED_WEIGHTS // (groups * matrices * depth)
     args = [*arrays, rows, columns, prefetch_rows, p.live_rows]
     plan.launch(GroupDispatch(kernel, args, groups, [shared_bytes]))
