@@ -43,7 +43,13 @@ def product(dev, x, w, dtype=fr.f32, **options):
 @each_format
 @pytest.mark.parametrize(
     ("rows", "columns", "depth", "dtype"),
-    [(2, 1, 32, "f32"), (9, 45, 4448, "bf16"), (7, 4001, 160, "f16"), (31, 7707, 1120, "bf16")],
+    [
+        (2, 1, 32, "f32"),
+        (9, 45, 4064, "bf16"),
+        (7, 4001, 2400, "f16"),
+        (31, 7707, 1120, "bf16"),
+        (12, 9001, 608, "bf16"),
+    ],
 )
 def test_ragged_sizes(dev, format, rows, columns, depth, dtype):
     if ref.is_slow(dev):
@@ -60,7 +66,7 @@ def test_each_weight_alone(dev, format, dtype):
 
 
 @each_format
-@pytest.mark.parametrize("columns", [37, 3850])
+@pytest.mark.parametrize("columns", [37, 3850, 4301])
 def test_gating(dev, format, columns):
     columns = 37 if ref.is_slow(dev) else columns
     x, (gate, up) = (

@@ -33,8 +33,7 @@ _QUADS_PER_LINE = 8  # kQuadsPerLine: after this many float4, x in shared memory
 
 # The tuning of matvec_batch.cu.
 _MAX_BATCH_ROWS = 32
-_MAX_BATCH_DEPTH = 32768  # tiles share a longer row among workgroups
-_MOST_STRIPS = 4  # of all the matrices, in a workgroup
+_STRIP = 16  # rows of the weights
 _STEP_BYTES = 64  # kStepBytes
 
 
@@ -122,41 +121,45 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
 
 
 def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> bool:
-    depth = x.shape[-1]
+    (columns, depth), rows = weights[0].shape, x.size // x.shape[-1]
+    # Only tiles share a long row among workgroups, which pays with few columns or with many rows.
+    if rows <= 16:
+        longest = 32768 if columns * len(weights) >= 2048 else 4096
+    else:
+        longest = 4096 if columns * len(weights) >= 4096 else 2048
     return (
         precision == "fast"
         and weights[0].is_quantized
-        and 1 < x.size // depth <= _MAX_BATCH_ROWS
-        and depth <= _MAX_BATCH_DEPTH
+        and 1 < rows <= _MAX_BATCH_ROWS
+        and depth <= longest
         and _compute_capability(x) >= 80
         and _rows_aligned(*(w.data for w in weights))
     )
 
 
-def _plan_batch_matvec(
-    rows: int, columns: int, row_bytes: int, matrices: int, sms: int
-) -> tuple[int, int]:
-    """A workgroup's strips of each matrix, and its warps."""
-    # Strips share their loads of x, so a workgroup has the most that leave the device nearly full.
-    strips = _MOST_STRIPS // matrices
-    while strips > 1 and ceil_div(columns, 16 * strips) < 0.9 * sms:
-        strips //= 2
-    # Most of a thread's registers go to its strips and its rows of x. Where workgroups queue for
-    # the device, smaller ones share a multiprocessor, and hide each other's start and end.
-    is_queued = ceil_div(columns, 16 * strips) > 2 * sms
-    warps = 4 if is_queued else 8 if strips * matrices > 1 or rows > 16 else 16
-    return strips, min(warps, _next_power_of_two(max(ceil_div(row_bytes, _STEP_BYTES), 2)))
+def _plan_batch_matvec(p: MatmulProblem, matrices: int, sms: int) -> tuple[int, int]:
+    """A workgroup's strips of each matrix, and its warps. Measured on sm_90."""
+    rows, (columns, row_bytes) = len(p.x), p.w.data.shape
+    # A tall x has as many bytes as four strips of codes, and takes many of the registers.
+    is_tall = rows > (8 if p.w.format == "int4" else 16)
+    # The strips of all the matrices, if each multiprocessor is to have one workgroup.
+    strips = matrices * _next_power_of_two(ceil_div(columns, _STRIP * sms))
+    if strips > 4:  # small workgroups share a multiprocessor, and hide each other's start and end
+        strips, warps = 4 if is_tall else 2, 4
+    else:
+        warps = 8 if strips == 4 or rows > 16 or (is_tall and strips == 2) else 16
+    steps = ceil_div(row_bytes, _STEP_BYTES)
+    return strips // matrices, min(warps, _next_power_of_two(max(steps, 2)))
 
 
 def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     p = p._replace(x=_in_16_bits(plan, p), norm=None)
     (rows, depth), columns = p.x.shape, p.w.shape[0]
     matrices, sms = 1 if p.up is None else 2, plan.device.limits.compute_units
-    row_bytes = p.w.data.shape[1]
-    strips, warps = _plan_batch_matvec(rows, columns, row_bytes, matrices, sms)
-    groups = ceil_div(columns, 16 * strips)
-    pitch = _STEP_BYTES + row_bytes * BLOCK // depth  # kPitch
-    shared_bytes = warps * 2 * 16 * strips * matrices * pitch
+    strips, warps = _plan_batch_matvec(p, matrices, sms)
+    groups = ceil_div(columns, _STRIP * strips)
+    pitch = _STEP_BYTES + p.w.data.shape[1] * BLOCK // depth  # kPitch
+    shared_bytes = warps * 2 * _STRIP * strips * matrices * pitch
     x, data, scales, up_data, up_scales, _, *epilogue = p.matvec_arrays()
     arrays = [x, data, scales, up_data, up_scales, *epilogue]
     defines = matvec_defines(p) | {
