@@ -18,7 +18,8 @@ import ferrule as fr
 
 HAS_TORCH = find_spec("torch") is not None
 # A form of a peer that takes this many times as long as the fastest form is left out of the rounds.
-CLEARLY_SLOWER = 1.5
+# On a shared host, noise alone can double a time.
+CLEARLY_SLOWER = 2.5
 READ = """
 // gcc keeps a vector wider than the registers in memory, which would slow the read to a third.
 #if defined(__AVX512F__)

@@ -328,7 +328,8 @@ def merge(
     A SIMD group takes `each` splits. Its lane n adds up element n of the 32, and computes the
     factor that rescales its split n. Every load is issued before any is used.
     """
-    query, team, lane = fr.group_id(0), fr.local_id() // 32, fr.lane_id()
+    query, lane = fr.group_id(0), fr.lane_id()
+    team = fr.local_id() // 32 if workgroup_size > 32 else 0  # a constant shortens the addresses
     if limited or only_lone_rows:
         row, live = query // heads % count, live_rows(rows, count, limited)
         if row >= live or (only_lone_rows and not is_lone(sequences, row, live)):
