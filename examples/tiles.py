@@ -58,7 +58,7 @@ GEMM_TILES = {
 ATTENTION_TILES = {
     "cuda": {"ROWS": 64, "KEYS": 64, "workgroup_size": 128},
     "metal": {"ROWS": 64, "KEYS": 32, "workgroup_size": 128},
-    "cpu": {"ROWS": 128, "KEYS": 128, "workgroup_size": 32},
+    "cpu": {"ROWS": 192, "KEYS": 192, "workgroup_size": 32},
 }
 
 
