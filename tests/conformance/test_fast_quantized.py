@@ -33,11 +33,11 @@ def any_codes(dev, columns, depth, format, seed=0):
     return fr.QuantTensor(ref.QUANTIZED[format], *map(dev.tensor, planes))
 
 
-def product(dev, x, w, dtype=fr.f32, **options):
+def product(dev, x, w, **options):
     def op(cb, out):
         ops.matmul(cb, x, w, out, precision="fast", **options)
 
-    return result(dev, op, (len(x), w.shape[0]), dtype)
+    return result(dev, op, (len(x), w.shape[0]))
 
 
 @each_format
@@ -112,7 +112,7 @@ def test_operands_at_any_offset(dev):
 @each_format
 def test_a_norm_and_any_scales_are_within_the_bounds(dev, format):
     x, w, norm = normal(dev, (5, 160)), normal(dev, (19, 160), format), normal(dev, (160,))
-    xs = exact(x) / np.sqrt((exact(x) ** 2).mean(1, keepdims=True) + 1e-5) * exact(norm)
+    xs = ref.rms_norm(exact(x), exact(norm), 1e-5)
     largest = abs(xs).reshape(5, -1, 32).max(-1).repeat(32, axis=1)
     bound = np.maximum(abs(xs) * 2.0**-7, largest / 250) @ abs(exact(w)).T
     assert (abs(product(dev, x, w, norm=norm) - xs @ exact(w).T) <= bound).all()

@@ -124,7 +124,8 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
             record_views(dev, cb)
-            record_large_products(dev, cb, 40, fr.bf16, "int4", "fast")
+            monkeypatch.setenv("FERRULE_TUNED", "0")  # or `matvec_codes` would take these
+            record_large_products(dev, cb, 8, fr.bf16, "int4", "fast")
         cb.abandon()
     assert dev.built & TUNED == tuned
 

@@ -41,5 +41,5 @@ def test_a_product_of_registers_ends_in_its_iteration():
 
 
 def test_a_loop_with_a_running_product_has_each_copy_once():
-    """Copies before the loop as well would take a fifth of the compile time."""
+    """Copies before the loop as well would add a third to the compile time."""
     assert entry_source(4).count(".copy(") == 2

@@ -3,7 +3,7 @@
 // The weights are the left operand, which AMX loads from where they lie, so only x is packed. The
 // sums come out transposed. K is a multiple of BLOCK, and N of SIDE.
 //
-// The processor's own prefetcher follows a strip's rows, and prefetch instructions only slow it.
+// The processor's own prefetcher follows a strip's rows, so prefetch instructions gain nothing.
 
 #define SIDE 16  // rows in a register, and words in a row
 #define STRIP (2 * SIDE)

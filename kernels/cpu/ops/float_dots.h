@@ -146,7 +146,7 @@ OUTLINE void add_few_rows(Floats sums[][WIDE], const Floats* x, long live, const
   }
 }
 
-// A tile of two that has only one row left takes that row twice, so `sums` may get a row more.
+// A tile that has too few rows of x repeats the last one, so `sums` may get more than `live` rows.
 INLINE void add_run(Floats sums[][WIDE], const Floats* x, long pitch, long live, Run* run,
                     Stream stream) {
   if (W == F32 && LANES > 4 && live <= FEW && run->length == RUN_LENGTH) {

@@ -98,7 +98,7 @@ class Parameter:
     packing: int = 0  # the `Packing` of such a tensor's elements
     strides: int = 0  # how many it takes: `DeclareStrides.axes`, or 0 for a contiguous array
     contiguous_rows: bool = False  # as in `DeclareStrides`
-    alignment: int = 1  # bytes, for a tuned kernel that was chosen because its array has that
+    alignment: int = 1  # in bytes: what a tuned kernel's loads need, and so a rebind must keep
 
     @property
     def words(self) -> int:

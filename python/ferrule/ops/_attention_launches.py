@@ -20,7 +20,8 @@ from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend, merge
 
-_LEAST_UNSPLIT_BY_HEAD = 256  # that kernel has more workgroups than tiles, so it splits later
+# `decode` has a workgroup for each query head already, so it splits no capacity up to this.
+_LEAST_UNSPLIT_BY_HEAD = 256
 _MAX_SPLITS = 256
 _NO_WINDOW = 2**31 - 1
 _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies

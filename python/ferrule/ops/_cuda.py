@@ -140,13 +140,14 @@ def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> boo
 def _plan_batch_matvec(p: MatmulProblem, matrices: int, sms: int) -> tuple[int, int]:
     """A workgroup's strips of each matrix, and its warps. Measured on sm_90."""
     rows, (columns, row_bytes) = len(p.x), p.w.data.shape
-    # A tall x has as many bytes as four strips of codes, and takes many of the registers.
+    # With a tall x, a step loads about as many bytes of x as of codes, even for four strips.
     is_tall = rows > (8 if p.w.format == "int4" else 16)
     # The strips of all the matrices, if each multiprocessor is to have one workgroup.
     strips = matrices * _next_power_of_two(ceil_div(columns, _STRIP * sms))
     if strips > 4:  # small workgroups share a multiprocessor, and hide each other's start and end
-        strips, warps = 4 if is_tall else 2, 4
-    else:
+        strips = 4 if is_tall else 2
+        warps = 4
+    else:  # with 16 warps a thread has 128 registers, which is too few for the larger steps
         warps = 8 if strips == 4 or rows > 16 or (is_tall and strips == 2) else 16
     steps = ceil_div(row_bytes, _STEP_BYTES)
     return strips // matrices, min(warps, _next_power_of_two(max(steps, 2)))

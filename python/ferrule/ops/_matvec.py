@@ -22,7 +22,7 @@ def suits_matvec(plan: Plan, x: Tensor, weights: list[Weights], precision: str) 
 def _batch_matvec(
     plan: Plan, x: Tensor, weights: list[Weights], precision: str
 ) -> BatchMatvec | None:
-    tuned = BATCH_MATVEC[plan.device.backend] if plan.allows_tuned and x.size else None
+    tuned = BATCH_MATVEC[plan.device.backend] if plan.allows_tuned else None
     contiguous = all(w.data.is_contiguous and w.scales.is_contiguous for w in weights)
     return tuned if tuned and contiguous and tuned.suits(x, weights, precision) else None
 

@@ -329,7 +329,8 @@ def merge(
     factor that rescales its split n. Every load is issued before any is used.
     """
     query, lane = fr.group_id(0), fr.lane_id()
-    team = fr.local_id() // 32 if workgroup_size > 32 else 0  # a constant shortens the addresses
+    # A lone SIMD group's number is a constant, which saves instructions in each load's address.
+    team = fr.local_id() // 32 if workgroup_size > 32 else 0
     if limited or only_lone_rows:
         row, live = query // heads % count, live_rows(rows, count, limited)
         if row >= live or (only_lone_rows and not is_lone(sequences, row, live)):

@@ -304,7 +304,8 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
     def _overlapped(self, loop: c.Pipelined, products: list[c.Product]) -> None:
         """A loop whose products run on into the next iteration, and so hold one more stage.
 
-        The first turns only copy. Copies before the loop would take a fifth of the compile time.
+        `lead` counts the iterations by which copies lead. Until it reaches the distance, a turn
+        only copies. A second set of copies before the loop would add a third to the compile time.
         """
         out, distance = self.out, self._plan.stages - 2
         counter, count = self.operand(loop.counter), self.operand(loop.count)
