@@ -116,6 +116,14 @@ class DeviceLostError(Error):
     """
 
 
+class CheckpointError(Error):
+    """A model's files are missing or damaged, or hold a model that `ferrule.llm` cannot run.
+
+    The message is one line, with the cause and the fix. `llm.load` raises it. So does the first
+    prompt that needs a missing tokenizer or a broken chat template, and the model stays usable.
+    """
+
+
 @_contextlib.contextmanager
 def _os_errors(doing: str, fix: str = "") -> _typing.Iterator[None]:
     """Turns an `OSError` in the block into an `UnavailableError`: "could not {doing}; {fix}"."""
