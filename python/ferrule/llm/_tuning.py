@@ -1,0 +1,25 @@
+"""The sizes with which each backend runs a model. No choice here changes what is computed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """Ops choose their kernels by their tensors' sizes, so tensors come in a few *buckets*."""
+
+    ahead: int  # steps kept queued beyond the one that the host is waiting for
+    batches: tuple[int, ...]  # the buckets for the rows of a decode step
+    chunks: tuple[int, ...]  # the buckets for the tokens of a prefill pass
+    narrow: bool  # whether "fast" passes activations between ops in 16 bits
+
+
+TUNINGS: Mapping[str, Tuning] = {
+    "cpu": Tuning(ahead=1, batches=(1, 8, 32), chunks=(32, 512), narrow=False),
+    "cuda": Tuning(ahead=3, batches=(1, 8, 16, 32, 64), chunks=(64, 512, 4096), narrow=True),
+    "metal": Tuning(ahead=3, batches=(1, 8, 16, 32, 64), chunks=(64, 512), narrow=True),
+}
+
+
+def bucket(count: int, buckets: tuple[int, ...]) -> int:
+    """The first of `buckets` that holds `count`, or else a multiple of the last."""
+    return next((size for size in buckets if size >= count), count + -count % buckets[-1])
