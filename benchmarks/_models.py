@@ -1,112 +1,115 @@
-"""The models of decode.py: llama.cpp's copy of a checkpoint, and seeded ones in transformers."""
+"""Checkpoints for the benchmarks of ferrule.llm, and a check of their tokens by transformers."""
 
+import itertools
 import json
-import subprocess
-from functools import partial
+import math
 
 import ml_dtypes
 import numpy as np
+from safetensors.numpy import save_file
 
-SHAPES = {  # SmolLM2-135M and Llama-3.2-1B
-    "135m": {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_hidden_layers": 30,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "vocab_size": 49152,
-    },
-    "1b": {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-    },
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+SHAPES = {
+    "tiny": dict(zip(_SIZES, (128, 256, 2, 2, 1, 1024), strict=True)),
+    "135m": dict(zip(_SIZES, (576, 1536, 30, 9, 3, 49152), strict=True)),  # SmolLM2-135M
+    "1b": dict(zip(_SIZES, (2048, 8192, 16, 32, 8, 128256), strict=True)),  # Llama-3.2-1B
 }
-GGUF_TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+# How far below the best logit a token's may be, where 1 is the distance to the mean logit.
+SHORTFALLS = {"bf16": 0.1, "int8": 0.1, "int4": 0.6, "fp8": 0.6}
 
 
-class LlamaCpp:
-    """Runs llama-bench on the same weights. It uses random ids, so the GGUF has no vocabulary."""
+def download_smol():
+    from huggingface_hub import snapshot_download
 
-    def __init__(self, program, path, config, arrays, weights, threads):
-        import gguf
-
-        self._command = [program, "-m", path, "-t", threads, "-r", 1, "-o", "json"]
-        file = gguf.GGUFWriter(path, "llama")
-        file.add_context_length(8192)
-        file.add_block_count(config.layers)
-        file.add_embedding_length(config.width)
-        file.add_feed_forward_length(config.hidden)
-        file.add_head_count(config.heads)
-        file.add_head_count_kv(config.kv_heads)
-        file.add_layer_norm_rms_eps(config.eps)
-        file.add_vocab_size(config.vocabulary)
-        file.add_tokenizer_model("none")
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-        for name, array in arrays.items():
-            format = "int8" if weights == "int4" and "layers" not in name else weights
-            kind = gguf.GGMLQuantizationType[GGUF_TYPES[format] if array.ndim == 2 else "F32"]
-            blocks = gguf.quantize(array.astype(np.float32), kind)
-            file.add_tensor(names.get_name(name, [".weight"]), blocks, raw_dtype=kind)
-        file.write_header_to_file()
-        file.write_kv_data_to_file()
-        file.write_tensors_to_file()
-        file.close()
-
-    def _seconds(self, tokens, *options):
-        command = list(map(str, [*self._command, *options]))
-        (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        assert row["n_prompt"] + row["n_gen"] == tokens
-        return tokens / row["avg_ts"]
-
-    def _forms(self, tokens, *options):
-        """Timers by name, with llama.cpp's flash attention on and off. Each returns seconds."""
-        return {
-            f"llama.cpp, flash attention {flash}": partial(
-                self._seconds, tokens, *options, "-fa", flash
-            )
-            for flash in ("on", "off")
-        }
-
-    def prefill(self, prompt):
-        return self._forms(len(prompt), "-p", len(prompt), "-n", 0)
-
-    def decode(self, prompt, count):
-        return self._forms(count, "-p", 0, "-n", count, "-d", len(prompt))
+    return snapshot_download(SMOL, allow_patterns=["*.json", "model*.safetensors"])
 
 
-class Transformers:
-    """A model of one of SHAPES, with seeded random weights that bf16 holds exactly."""
+def settings_of(folder):
+    settings = json.loads((folder / "config.json").read_bytes())
+    return {"head_dim": settings["hidden_size"] // settings["num_attention_heads"]} | settings
 
-    def __init__(self, shape, device):
+
+def weight_shapes(settings):
+    """The shape of each weight of a Llama with tied embeddings, by name."""
+    width, hidden = settings["hidden_size"], settings["intermediate_size"]
+    kv_width = settings["num_key_value_heads"] * width // settings["num_attention_heads"]
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (kv_width, width),
+        "self_attn.v_proj": (kv_width, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+    }
+    shapes = {"embed_tokens": (settings["vocab_size"], width), "norm": (width,)}
+    for n in range(settings["num_hidden_layers"]):
+        shapes |= {f"layers.{n}.{name}": shape for name, shape in layer.items()}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def write_seeded(shape, folder):
+    """Writes a bf16 checkpoint of one of SHAPES, with no tokenizer, and returns `folder`.
+
+    Drawing a billion numbers would take longer than the benchmark. So each matrix is a window on
+    one repeating sequence, whose period is a prime so that no two of its rows are alike.
+    """
+    settings = SHAPES[shape] | {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100_000.0,
+    }
+    rng, shapes, period = np.random.default_rng(0), weight_shapes(settings), 4_194_301
+    cycle = rng.standard_normal(period, np.float32) / math.sqrt(settings["hidden_size"])
+    longest = max(map(math.prod, shapes.values()))
+    sequence = np.resize(cycle.astype(ml_dtypes.bfloat16), period + longest)
+
+    def draw(shape):
+        if len(shape) == 1:
+            return rng.uniform(0.5, 1.5, shape).astype(ml_dtypes.bfloat16)
+        return sequence[rng.integers(period) :][: math.prod(shape)].reshape(shape)
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    weights = {name: draw(shape) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def random_prompts(settings, length):
+    """Yields lists of ids without end. No two begin alike, so a prefix cache saves nothing."""
+    rng = np.random.default_rng(length)
+    for first in itertools.count(100):
+        yield [first, *rng.integers(100, settings["vocab_size"], length - 1).tolist()]
+
+
+class Reference:
+    """A checkpoint in transformers, in float32."""
+
+    def __init__(self, folder, device):
         import torch
         import transformers
 
-        torch.manual_seed(0)
+        transformers.logging.disable_progress_bar()
         torch.set_grad_enabled(False)
-        config = transformers.LlamaConfig(
-            **SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=8192
-        )
-        with torch.device(device):
-            self.model = transformers.LlamaForCausalLM(config).eval()
-        for weight in self.model.parameters():
-            weight.copy_(
-                weight.uniform_(0.5, 1.5).bfloat16() if weight.ndim == 1 else weight.bfloat16()
-            )
-        self.settings = config.to_dict()
+        self._torch = torch
+        self._model = transformers.LlamaForCausalLM.from_pretrained(folder).to(device).float()
 
-    def read(self, name, shape):
-        import torch
-
-        bits = self.model.get_parameter(name).bfloat16().view(torch.int16)
-        return bits.cpu().numpy().view(ml_dtypes.bfloat16)
-
-    def logits(self, ids, last=1):
-        """The float32 logits at the `last` final positions of `ids`."""
-        import torch
-
-        ids = torch.tensor([ids], device=self.model.device)
-        return self.model(ids, use_cache=False, logits_to_keep=last).logits[0].cpu().numpy()
+    def shortfalls(self, prompt, ids):
+        """For each of `ids`, teacher-forced: 0 if it is the greedy token, and about 1 if random."""
+        tokens = self._torch.tensor([prompt + ids], device=self._model.device)
+        logits = self._model(tokens[:, :-1], use_cache=False, logits_to_keep=len(ids)).logits[0]
+        chosen, best = logits.gather(1, tokens[0, len(prompt) :, None])[:, 0], logits.amax(1)
+        return ((best - chosen) / (best - logits.mean(1))).tolist()

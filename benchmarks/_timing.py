@@ -6,6 +6,8 @@ which the fastest counts. A "timer" is a function that runs the work and returns
 
 import contextlib
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import time
@@ -146,27 +148,46 @@ def microseconds(seconds):
     return {"{:.1f} µs": 1e6 * seconds}
 
 
-def prepare_together(jobs):
+def prepare_together(jobs, patience):
     """Prepares `jobs` side by side, each in a process, and then times them one after another.
 
     A job, given by name, is a generator function that yields once, when it is ready to be timed.
+    Jobs that are not ready in `patience` seconds are paused while the rest are timed, and then get
+    as long again. A job that overruns that, or whose timing takes as long, is ended and fails.
     """
-    context, workers = multiprocessing.get_context("spawn"), []
+    context, waiting = multiprocessing.get_context("spawn"), {}
     for name, job in jobs.items():
         pipe, far_end = context.Pipe()
-        process = context.Process(target=_work, args=(job, far_end))
+        process = context.Process(target=_work, args=(job, far_end), name=name, daemon=True)
         process.start()
         far_end.close()
-        workers.append((name, process, pipe))
-    for _, _, pipe in workers:
-        with contextlib.suppress(EOFError):  # the process died, which its exit code will show
-            pipe.recv()
-    for name, process, pipe in workers:
-        with contextlib.suppress(BrokenPipeError):
-            pipe.send("go")
+        waiting[process] = pipe
+    for _ in range(2):
+        deadline = time.monotonic() + patience
+        for pipe in waiting.values():
+            pipe.poll(max(deadline - time.monotonic(), 0))  # a dead process is ready too
+        ready = {process: pipe for process, pipe in waiting.items() if pipe.poll()}
+        waiting = {process: pipe for process, pipe in waiting.items() if process not in ready}
+        for process in waiting:
+            os.kill(process.pid, signal.SIGSTOP)
+        try:
+            for process, pipe in ready.items():
+                with contextlib.suppress(ConnectionError):
+                    pipe.send("go")
+                _end(process, patience)
+        finally:
+            for process in waiting:
+                os.kill(process.pid, signal.SIGCONT)
+    for process in waiting:
+        _end(process, 0)
+
+
+def _end(process, seconds):
+    process.join(seconds)
+    if process.exitcode != 0:
+        failures.append(process.name + (" (too slow)" if process.is_alive() else ""))
+        process.kill()
         process.join()
-        if process.exitcode:
-            failures.append(name)
 
 
 def _work(job, pipe):

@@ -1,57 +1,69 @@
-"""Llama in torch, with every optimisation that examples/llama.py has.
+"""Llama in torch, as fast as we can make it, as the peer of ferrule.llm.
 
-It has fused QKV and gate/up projections and a static KV cache, and computes logits only for the
-last row. On CUDA, everything but attention is compiled, a prefill or a decode step is one CUDA
-graph, the next token is chosen on the device, and the host reads tokens with the same lag as in
-ferrule. Attention stays outside the compiled parts, so that each of torch's attention kernels can
-be tried. On the CPU, a prefill runs eagerly or is compiled whole, with its weights frozen so that
-they are packed only once.
+It has joint QKV and gate/up projections, a static KV cache and a position for each sequence, and
+computes logits only for a sequence's last row. On CUDA, the parts of a layer on either side of
+attention are compiled, once for all layers, so that several attention kernels can be tried. A
+prefill or a decode step is one CUDA graph, the next token is chosen on the device, and the host
+reads tokens a few steps behind. On the CPU, a prefill runs eagerly or is compiled whole, with its
+weights frozen so that they are packed only once.
+
+Each timer calls `keep(prompt, ids)` with what it made, for the caller to check.
 """
 
 import time
-from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch._inductor import config as inductor_config
 from torch.nn import functional as nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from _torch_graphs import capture, check_close
-from llama import AHEAD
+from _models import settings_of
+from _torch_graphs import capture
 
-TOLERANCES = {torch.bfloat16: 0.1, torch.float32: 1e-3}  # of the logits, in relative L2 error
+AHEAD = 3  # decode steps queued beyond the one that the host waits for
 
 
 def project(x, norm, w, eps):
     return nn.linear(nn.rms_norm(x, norm.shape, norm, eps), w)
 
 
-def before_attention(x, norm, qkv, keys, values, cosines, sines, positions, eps):
-    """Stores the keys and values of the rows `x`, and gives their queries."""
-    kv_heads, _, dim = keys.shape
+def begin(table, turns, tokens, positions, kv_heads):
+    """Gives the rows, a zero `pending`, RoPE's factors, and the length of each head's cache."""
+    x, lengths = table[tokens], (positions + 1).int()[:, None].expand(-1, kv_heads).contiguous()
+    return x, torch.zeros_like(x), turns[:, positions, None], lengths
+
+
+def before_attention(x, pending, norm, qkv, keys, values, turns, sequences, positions, eps):
+    """Stores the rows' keys and values, and gives their queries.
+
+    `pending` is the last layer's output, whose addition is put off so that it fuses with the norm.
+    """
+    x, (_, kv_heads, _, dim) = x + pending, keys.shape
     heads = project(x, norm, qkv, eps).view(len(x), -1, dim)
     qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
     low, high = qk.chunk(2, -1)
-    qk = qk * cosines[positions, None] + torch.cat([-high, low], -1) * sines[positions, None]
-    keys.index_copy_(1, positions, qk[:, -kv_heads:].transpose(0, 1))
-    values.index_copy_(1, positions, v.transpose(0, 1))
-    return qk[:, :-kv_heads].contiguous()
+    qk = qk * turns[0] + torch.cat([-high, low], -1) * turns[1]
+    keys[sequences, :, positions] = qk[:, -kv_heads:]
+    values[sequences, :, positions] = v
+    return x, qk[:, :-kv_heads].contiguous()
 
 
 def after_attention(x, mixed, out, norm, gate_up, down, eps):
-    x = x + nn.linear(mixed.reshape(len(x), -1), out)
+    x = x + nn.linear(mixed, out)
     gate, up = project(x, norm, gate_up, eps).chunk(2, -1)
-    return x + nn.linear(nn.silu(gate) * up, down)
+    return x, nn.linear(nn.silu(gate) * up, down)
 
 
-def predict(x, norm, head, eps):
-    logits = project(x, norm, head, eps)
-    return logits, logits.argmax(-1)
+def predict(x, pending, norm, head, eps):
+    return project(x + pending, norm, head, eps).argmax(-1)
 
 
-def begin_step(table, masks, token, position, kv_heads):
-    return table[token], masks[position], (position + 1).int().repeat(kv_heads)
+def advance(x, pending, norm, head, eps, tokens, positions):
+    tokens.copy_(predict(x, pending, norm, head, eps))
+    positions.add_(1)
 
 
 def frozen(work, options):
@@ -61,202 +73,199 @@ def frozen(work, options):
 
 
 class TorchLlama:
-    """The model that `config` and `read` describe, computed in `dtype`."""
+    """The checkpoint in `folder`, computed in `dtype`, for `batch` sequences of `capacity`."""
 
-    def __init__(self, config, read, capacity, dtype, device):
-        def weight(name, *shape):
-            return torch.from_numpy(read(f"{name}.weight", shape).astype(np.float32)).to(self.empty)
+    def __init__(self, folder, batch, capacity, dtype, device):
+        settings, stored = settings_of(folder), load_file(folder / "model.safetensors", device)
+        self.device, self.eps = device, settings["rms_norm_eps"]
+        self.kv_heads, dim = settings["num_key_value_heads"], settings["head_dim"]
 
-        def freezable(*weights):
-            if device != "cpu":
-                return weights
-            return tuple(torch.nn.Parameter(w, requires_grad=False) for w in weights)
+        def joined(*names):
+            weight = torch.cat([stored.pop(f"model.{name}.weight") for name in names]).to(dtype)
+            return torch.nn.Parameter(weight, requires_grad=False) if device == "cpu" else weight
 
         def layer(n):
-            def part(name, *shape):
-                return weight(f"model.layers.{n}.{name}", *shape)
+            def part(*names):
+                return joined(*(f"layers.{n}.{name}" for name in names))
 
-            heads = {"q": c.heads, "k": c.kv_heads, "v": c.kv_heads}
-            qkv = [part(f"self_attn.{p}_proj", h * c.head_dim, c.width) for p, h in heads.items()]
-            gate_up = [part(f"mlp.{p}_proj", c.hidden, c.width) for p in ("gate", "up")]
+            shape = batch, self.kv_heads, capacity, dim
             return (
-                freezable(part("input_layernorm", c.width), torch.cat(qkv)),
-                [self.empty.new_zeros(c.kv_heads, capacity, c.head_dim) for _ in "kv"],
-                freezable(
-                    part("self_attn.o_proj", c.width, c.heads * c.head_dim),
-                    part("post_attention_layernorm", c.width),
-                    torch.cat(gate_up),
-                    part("mlp.down_proj", c.width, c.hidden),
+                (part("input_layernorm"), part(*(f"self_attn.{p}_proj" for p in "qkv"))),
+                [torch.zeros(shape, dtype=dtype, device=device) for _ in "kv"],
+                (
+                    part("self_attn.o_proj"),
+                    part("post_attention_layernorm"),
+                    part("mlp.gate_proj", "mlp.up_proj"),
+                    part("mlp.down_proj"),
                 ),
             )
 
-        c = self.config = config
-        self.device, self.empty = device, torch.empty(0, dtype=dtype, device=device)
-        self.layers = [layer(n) for n in range(c.layers)]
-        self.table = weight("model.embed_tokens", c.vocabulary, c.width)
-        self.head = self.table if c.tied else weight("lm_head", c.vocabulary, c.width)
-        self.norm = weight("model.norm", c.width)
-        angles = torch.outer(torch.arange(capacity).float(), torch.from_numpy(c.frequencies))
-        self.turns = [t.repeat(1, 2).to(self.empty) for t in (angles.cos(), angles.sin())]
-        self.slots = torch.arange(capacity, device=device)
+        self.layers = [layer(n) for n in range(settings["num_hidden_layers"])]
+        self.table, self.norm = joined("embed_tokens").data, joined("norm").data
+        frequencies = settings["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
+        angles = torch.outer(torch.arange(capacity).float(), frequencies).repeat(1, 2)
+        self.turns = torch.stack([angles.cos(), angles.sin()]).to(device, dtype)
 
-    def _compiled(self, function, tuned=False):
+    def _compiled(self, *functions, tuned=False):
         """Compiles on CUDA. With `tuned`, Inductor makes a one-row matmul a fused reduction."""
         if self.device != "cuda":
-            return function
+            return functions
         options = {"coordinate_descent_tuning": tuned}
-        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        return [torch.compile(f, fullgraph=True, dynamic=False, options=options) for f in functions]
 
-    def _forward(self, parts, x, positions, attend):
-        (before, after, last), eps = parts, self.config.eps
+    def _forward(self, parts, tokens, sequences, positions, attend):
+        first, before, after = parts
+        x, pending, turns, lengths = first(self.table, self.turns, tokens, positions, self.kv_heads)
         for attention_weights, caches, mlp_weights in self.layers:
-            q = before(x, *attention_weights, *caches, *self.turns, positions, eps)
-            x = after(x, attend(q, *caches), *mlp_weights, eps)
-        return last(x[-1:], self.norm, self.head, eps)
+            places = turns, sequences, positions
+            x, q = before(x, pending, *attention_weights, *caches, *places, self.eps)
+            mixed = attend(q, *caches, lengths).reshape(len(x), -1)
+            x, pending = after(x, mixed, *mlp_weights, self.eps)
+        return x, pending
 
-    def _check(self, logits, want):
-        check_close(logits[0].cpu(), torch.from_numpy(want), TOLERANCES[self.empty.dtype])
+    def _prompt(self, parts, ids, sequence):
+        """Records a prompt's keys and values as `sequence`, and gives `_forward`'s result."""
+        positions = torch.arange(len(ids), device=self.device)
+        sequences = torch.full_like(positions, sequence)
+        return self._forward(parts, ids, sequences, positions, partial(causal, sequence))
 
-    def prefill(self, prompt, backend, want, frozen_options=None):
-        """A timer from having `prompt` on the host to having the next token on the host.
+    def prefill(self, prompts, keep, backend, frozen_options=None):
+        """A timer from having the next of `prompts` on the host to having its token there.
 
         With `frozen_options`, which are options of torch.compile, the whole prefill is compiled.
         """
-        ids, positions = torch.tensor(prompt, device=self.device), self.slots[: len(prompt)]
-        parts = [self._compiled(f) for f in (before_attention, after_attention, predict)]
+        ids = torch.tensor(next(prompts), device=self.device)
+        *parts, last = self._compiled(begin, before_attention, after_attention, predict)
 
         def work():
             with sdpa_kernel(backend):
-                attend = causal_ungrouped if backend == SDPBackend.EFFICIENT_ATTENTION else causal
-                return self._forward(parts, self.table[ids], positions, attend)
+                x, pending = self._prompt(parts, ids, 0)
+            return last(x[-1:], pending[-1:], self.norm, self.table, self.eps)
 
         replay = frozen(work, frozen_options) if frozen_options else capture(work, self.device)
-        self._check(replay()[0], want)
 
         def run():
-            began = time.perf_counter()
+            prompt, began = next(prompts), time.perf_counter()
             ids.copy_(torch.from_numpy(np.array(prompt)))
-            replay()[1].item()
-            return time.perf_counter() - began
+            token = replay().item()
+            seconds = time.perf_counter() - began
+            keep(prompt, [token])
+            return seconds
 
+        run()
         return run
 
-    def decode(self, prompt, count, attention, want):
-        """A timer for the `count` tokens after the first. Every token is read on the host."""
-        plain, on_cuda = (before_attention, after_attention, predict), self.device == "cuda"
-        ids = torch.tensor(prompt, device=self.device)
-        token, position = ids[-1:].clone(), self.slots[len(prompt) - 1 : len(prompt)].clone()
-        masks = torch.where(self.slots <= self.slots[:, None], 0.0, -torch.inf).to(self.empty)
-        begin, *parts = (self._compiled(f, tuned=True) for f in (begin_step, *plain))
-        attend = attention(self.config.kv_heads, len(self.slots), self.device)
+    def remember(self, prompts):
+        """Fills the cache with one prompt for each sequence, for `decode` to continue."""
+        self._prompts = prompts
+        for sequence, ids in enumerate(torch.tensor(prompts, device=self.device)):
+            self._prompt((begin, before_attention, after_attention), ids, sequence)
+
+    def decode(self, count, keep, attention):
+        """A timer for the `count` steps after the first. Every token is read on the host."""
+        prompts, on_cuda = self._prompts, self.device == "cuda"
+        last_ids = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
+        tokens, positions = last_ids.clone(), torch.full_like(last_ids, len(prompts[0]) - 1)
+        sequences = torch.arange(len(prompts), device=self.device)
+        functions = begin, before_attention, after_attention, advance
+        *parts, last = self._compiled(*functions, tuned=True)
+        attend = attention(self.layers[0][1][0])
 
         def work():
-            x, mask, used = begin(self.table, masks, token, position, self.config.kv_heads)
-            logits, best = self._forward(parts, x, position, lambda *t: attend(*t, mask, used))
-            token.copy_(best)
-            position.add_(1)
-            return logits
+            x, pending = self._forward(parts, tokens, sequences, positions, attend)
+            last(x, pending, self.norm, self.table, self.eps, tokens, positions)
 
-        def rewind():
-            token.copy_(ids[-1:])
-            position.fill_(len(prompt) - 1)
-
-        self._forward(plain, self.table[ids[:-1]], self.slots[: len(prompt) - 1], causal)
         step = capture(work, self.device)
-        rewind()
-        self._check(step(), want)
-        landing = torch.zeros(1 + count, dtype=torch.int64, pin_memory=on_cuda)
-        places, landed = landing.split(1), landing.numpy()
+        landing = torch.zeros(1 + count, len(prompts), dtype=torch.int64, pin_memory=on_cuda)
+        places, landed = landing.unbind(), landing.numpy()
         events = [torch.cuda.Event() if on_cuda else torch.cpu.Event() for _ in places]
 
         def stream():
-            queue = deque()
-            for index in range(1 + count):
-                while len(queue) <= AHEAD and (ahead := index + len(queue)) <= count:
+            ahead = AHEAD if on_cuda else 0
+            for index in range(-ahead, 1 + count):
+                if index + ahead <= count:
                     step()
-                    places[ahead].copy_(token, non_blocking=True)
-                    events[ahead].record()
-                    queue.append(events[ahead])
-                queue.popleft().synchronize()
-                yield int(landed[index])
+                    places[index + ahead].copy_(tokens, non_blocking=True)
+                    events[index + ahead].record()
+                if index >= 0:
+                    events[index].synchronize()
+                    yield landed[index].tolist()
 
         def run():
-            rewind()
-            tokens = stream()
-            next(tokens)
-            began = time.perf_counter()
-            assert len(list(tokens)) == count
-            return time.perf_counter() - began
+            tokens.copy_(last_ids)
+            positions.fill_(len(prompts[0]) - 1)
+            steps = stream()
+            first, began = next(steps), time.perf_counter()
+            rest = list(steps)
+            seconds = time.perf_counter() - began
+            keep(prompts[-1], [ids[-1] for ids in (first, *rest)])
+            return seconds
 
         return run
 
 
-def causal(q, keys, values):
+def causal(sequence, q, keys, values, lengths):
     """Attention for a prompt that starts at position 0."""
-    rows = len(q)
-    operands = q.transpose(0, 1)[None], keys[None, :, :rows], values[None, :, :rows]
-    grouped = len(keys) < q.shape[1]
-    mixed = nn.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=grouped)
+    cached = (t[sequence, None, :, : len(q)] for t in (keys, values))
+    queries = q.transpose(0, 1)[None]
+    mixed = nn.scaled_dot_product_attention(queries, *cached, is_causal=True, enable_gqa=True)
     return mixed[0].transpose(0, 1)
 
 
-def causal_ungrouped(q, keys, values):
-    """`causal` with the KV heads repeated: the only CUDA kernel that takes f32 has no GQA."""
-    sharing = q.shape[1] // len(keys)
-    return causal(
-        q, *(t[:, None].expand(-1, sharing, -1, -1).flatten(0, 1) for t in (keys, values))
-    )
+# Each of the next three makes a decode step's attention, for caches that are shaped like `cache`.
 
 
-def masked(backend):
+def masked(cache):
     """Masked attention over the whole cache. Query heads that share a KV head become query rows."""
+    batch, kv_heads, capacity, dim = cache.shape
+    slots = torch.arange(capacity, device=cache.device)
 
-    def attend(q, keys, values, mask, used):
-        with sdpa_kernel(backend):
-            rows = q.view(1, len(keys), -1, q.shape[-1])
-            return nn.scaled_dot_product_attention(rows, keys[None], values[None], mask[None, None])
-
-    return lambda kv_heads, capacity, device: attend
-
-
-def split_flash(kv_heads, capacity, device):
-    """Split-KV flash attention over only the keys in use. Each KV head is passed as a sequence."""
-    starts = torch.arange(kv_heads + 1, dtype=torch.int32, device=device)
-    cache_starts = starts * capacity
-
-    def attend(q, keys, values, mask, used):
-        dim = q.shape[-1]
-        operands = q.view(kv_heads, -1, dim), keys.view(-1, 1, dim), values.view(-1, 1, dim)
-        lengths = starts, cache_starts, 1, capacity
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(*operands, *lengths, 0.0, False, False, seqused_k=used)[0]
+    def attend(q, keys, values, lengths):
+        rows, mask = q.view(batch, kv_heads, -1, dim), slots < lengths[..., None, None]
+        return nn.scaled_dot_product_attention(rows, keys, values, mask)
 
     return attend
 
 
-# The attention kernels to try, by device: for a decode step, and for a prefill in each dtype.
+def split_flash(cache):
+    """Split-KV flash attention over only the keys in use. Each KV head is passed as a sequence."""
+    batch, kv_heads, capacity, dim = cache.shape
+    starts = torch.arange(batch * kv_heads + 1, dtype=torch.int32, device=cache.device)
+    extents = starts, starts * capacity, 1, capacity
+
+    def attend(q, keys, values, lengths):
+        rows = q.view(batch * kv_heads, -1, dim), keys.view(-1, 1, dim), values.view(-1, 1, dim)
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(*rows, *extents, 0.0, False, False, seqused_k=lengths.view(-1))[0]
+
+    return attend
+
+
+def in_triton(keys_at_once, cache):
+    import _triton_attention
+
+    return partial(_triton_attention.attend, keys_at_once=keys_at_once)
+
+
+# The attention kernels to try in a decode step, by device.
 STEP_ATTENTION = {
     "cuda": {
         "flash": split_flash,
-        "masked": masked(SDPBackend.EFFICIENT_ATTENTION),
-        "masked cuDNN": masked(SDPBackend.CUDNN_ATTENTION),
+        "Triton by 64": partial(in_triton, 64),
+        "Triton by 128": partial(in_triton, 128),
     },
-    "cpu": {"masked": masked(SDPBackend.FLASH_ATTENTION)},
+    "cpu": {"masked": masked},
 }
-_FLASH = {"flash": SDPBackend.FLASH_ATTENTION}
-PROMPT_ATTENTION = {
+# The dtypes of a prefill to try, and for each the `backend` and `frozen_options`, by device.
+PROMPT_TYPES = {"cuda": [torch.bfloat16], "cpu": [torch.bfloat16, torch.float32]}
+PROMPT_FORMS = {
     "cuda": {
-        torch.bfloat16: _FLASH | {"cuDNN": SDPBackend.CUDNN_ATTENTION},
-        torch.float32: {"efficient": SDPBackend.EFFICIENT_ATTENTION},
+        "compiled, flash": (SDPBackend.FLASH_ATTENTION, None),
+        "compiled, cuDNN": (SDPBackend.CUDNN_ATTENTION, None),
     },
-    "cpu": {torch.bfloat16: _FLASH, torch.float32: _FLASH},
-}
-# The `frozen_options` to try for a prefill, by device.
-PROMPT_COMPILATION = {
-    "cuda": {"torch.compile": None},
     "cpu": {
-        "eager": None,
-        "frozen": {"max_autotune": False},
-        "frozen and tuned": {"max_autotune": True},
+        "eager": (SDPBackend.FLASH_ATTENTION, None),
+        "frozen": (SDPBackend.FLASH_ATTENTION, {"max_autotune": False}),
+        "frozen and tuned": (SDPBackend.FLASH_ATTENTION, {"max_autotune": True}),
     },
 }

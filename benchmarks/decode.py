@@ -1,262 +1,273 @@
-"""Tokens per second of examples/llama.py, timed in turn with a peer. Every token reaches the host.
+"""Tokens per second of ferrule.llm with its defaults, timed in turn with a peer.
 
-On the CPU the model is SmolLM2-135M and the peer llama.cpp, whose llama-bench must be on PATH and
-built with GGML_NATIVE=ON. A prefill is also set against torch. On CUDA the weights are seeded, the
-peer is torch.compile in a CUDA graph, and both sides' logits are checked against transformers in
-float32. Without its peer, ferrule is timed alone.
+On the CPU the model is SmolLM2-135M and the peer llama.cpp, built with GGML_NATIVE=ON; a bf16
+prefill is also set against torch. On CUDA, or with --shapes, the weights are seeded. The peer on
+CUDA is torch.compile in a CUDA graph. Without its peer, ferrule is timed alone.
+
+Every token reaches the host. A prefill is a whole call of `generate`, on a new prompt each time.
+Decode is the difference between a long and a short call of `generate_many` on the same prompts,
+which leaves out their prefill. At the end, transformers checks the tokens of ferrule and of torch.
 """
 
 import argparse
 import importlib.util
 import json
+import math
 import os
-import shutil
-import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import ferrule as fr
-
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "examples"))
-from _models import GGUF_TYPES, SHAPES, LlamaCpp, Transformers  # noqa: E402
-from _timing import (  # noqa: E402
-    HAS_TORCH,
-    attempt,
-    bandwidth,
-    compare,
-    finish,
-    forms_of_peer,
-    prepare_together,
+from _llama_cpp import GGUF_TYPES, HAS_LLAMA_CPP, LlamaCpp, write_gguf
+from _models import (
+    SHAPES,
+    SHORTFALLS,
+    Reference,
+    download_smol,
+    random_prompts,
+    settings_of,
+    weight_shapes,
+    write_seeded,
 )
-from checkpoint import Checkpoint, parse_config  # noqa: E402
-from llama import BATCH, Llama  # noqa: E402
+from _timing import HAS_TORCH, attempt, bandwidth, compare, finish, forms_of_peer, prepare_together
+from ferrule import llm
+
+BATCH_CONTEXT = 512
+# The steps of a batch's short call. Its requests join over several steps, which must not count.
+BATCH_LEAD = 16
+QUANTIZED = {"int8": fr.QuantDType.INT8, "int4": fr.QuantDType.INT4, "fp8": fr.QuantDType.FP8_E8M0}
 
 
-def prompt_of(length):
-    return np.random.default_rng(0).integers(1000, 40_000, length).tolist()
+@dataclass(frozen=True)
+class Row:
+    """A line of the table: a prefill of `context` if `batch` is 0, or else decode after it."""
+
+    shape: str
+    folder: Path
+    weights: str
+    batch: int
+    context: int
+
+    def __str__(self):
+        work = {0: "prefill of", 1: "decode from"}.get(self.batch, f"batch {self.batch} from")
+        return f"{self.shape} {self.weights} {work} {self.context}"
+
+    def prompts(self, length):
+        return random_prompts(settings_of(self.folder), length)
 
 
-def decode(model, prompt, count):
-    """The seconds for `count` tokens after the first."""
-    tokens = model.generate(prompt, 1 + count)
-    next(tokens)
-    began = time.perf_counter()
-    assert len(list(tokens)) == count
-    return time.perf_counter() - began
+class Answers(dict):
+    """The last prompt and ids of each party to a row. A file takes them to `check`."""
+
+    def keeper(self, party):
+        return lambda prompt, ids: self.update({party: (prompt, ids)})
 
 
-def prefill(model, prompt):
-    """The seconds to the first token, recording included."""
-    began = time.perf_counter()
-    next(model.generate(prompt, 1))
-    return time.perf_counter() - began
-
-
-def taped_prefill(model, prompt):
-    """A timer like `prefill`, but replaying a tape. Like a graph, it fits one prompt length."""
-    cb, length = model.dev.command_buffer(), len(prompt)
-    for position in range(0, length, BATCH):
-        x = model.forward(cb, position, rows=min(BATCH, length - position))
-    model.predict(cb, x[-1], length)
-    tape = cb.capture()
+def prefill_timer(model, row, keep):
+    prompts = row.prompts(row.context)
 
     def run():
-        began = time.perf_counter()
-        model.tokens[:length].write(np.array(prompt, np.int32))
-        tape.replay()
-        model.tokens[length].numpy()
-        return time.perf_counter() - began
+        prompt, began = next(prompts), time.perf_counter()
+        done = model.generate(prompt, max_tokens=1)
+        seconds = time.perf_counter() - began
+        assert done.cached_tokens == 0
+        keep(prompt, list(done.ids))
+        return seconds
 
     return run
 
 
-def share_of_bandwidth(limit, model, context, count):
-    """A `remark` for `compare`: the bytes per second that decode must read, over the bandwidth.
+def decode_timer(model, row, count, keep):
+    lead = BATCH_LEAD if row.batch > 1 else 0
+    prompts = list(islice(row.prompts(row.context - lead), row.batch))
 
-    It gives two figures: with the KV cache counted as 16-bit, as the peers store it, and as f32, as
-    ferrule stores it.
-    """
-    (name, one_pass, gigabytes), layer = limit, model.layers[0]
-    matrices = layer.qkv, layer.out, layer.gate, layer.up, layer.down
-    weights = model.head.nbytes + len(model.layers) * sum(w.nbytes for w in matrices)
-    kv_heads, _, dim = layer.keys.shape
-    cached = len(model.layers) * 2 * kv_heads * (context + count // 2) * dim
+    def call(tokens):
+        began = time.perf_counter()
+        answers = model.generate_many(prompts, max_tokens=tokens, ignore_end=True)
+        seconds = time.perf_counter() - began
+        assert [len(done.ids) for done in answers] == [tokens] * row.batch
+        keep(prompts[-1], list(answers[-1].ids))
+        return seconds
+
+    def run():
+        short = call(1 + lead)
+        return call(1 + lead + count) - short
+
+    call(1 + lead)  # from now on both calls find the prompts in the cache, so little is subtracted
+    return run
+
+
+def torch_forms(row, count, device, answers):
+    import _torch_llama as peer
+
+    makers = {}
+    if row.batch:
+        capacity = (row.context + count + 63) // 64 * 64
+        model = peer.TorchLlama(row.folder, row.batch, capacity, peer.torch.bfloat16, device)
+        model.remember(list(islice(row.prompts(row.context), row.batch)))
+        for form, attention in peer.STEP_ATTENTION[device].items():
+            name = f"torch.compile, {form}"
+            makers[name] = partial(model.decode, count, answers.keeper(name), attention)
+        return forms_of_peer(makers)
+    for dtype in peer.PROMPT_TYPES[device]:
+        model = peer.TorchLlama(row.folder, 1, row.context, dtype, device)
+        for form, options in peer.PROMPT_FORMS[device].items():
+            name, prompts = f"{dtype}, {form}", row.prompts(row.context)
+            makers[name] = partial(model.prefill, prompts, answers.keeper(name), *options)
+    return forms_of_peer(makers)
+
+
+def peers_of(args, row, dev, count, answers):
+    """A list with the timers of each peer, by form."""
+    peers, threads = [], dev.limits.compute_units
+    with_torch = HAS_TORCH and row.weights == "bf16"
+    if dev.backend == "cuda" and with_torch:
+        peers.append(torch_forms(row, count, "cuda", answers))
+    elif dev.backend == "cpu" and not args.shapes:
+        if HAS_LLAMA_CPP and row.weights in GGUF_TYPES:
+            if not (path := args.scratch / f"{row.weights}.gguf").exists():
+                write_gguf(row.folder, row.weights, path)
+            peer = LlamaCpp(path, threads)
+            decode = partial(peer.decode, row.batch, row.context, count)
+            peers.append(decode() if row.batch else peer.prefill(row.context))
+        if with_torch and not row.batch:
+            importlib.import_module("torch").set_num_threads(threads)
+            peers.append(torch_forms(row, count, "cpu", answers))
+    return peers
+
+
+def share_of_bandwidth(dev, row, count):
+    """A `remark` for `compare`: the weights and 16-bit KV that a step reads, over the bandwidth."""
+    settings, (name, one_pass, gigabytes) = settings_of(row.folder), bandwidth(dev)
+    sample = np.zeros((32, 1024), np.float32)
+    sizes = {kind: dev.quantize(sample, q).nbytes / sample.size for kind, q in QUANTIZED.items()}
+    per_weight = sizes.get(row.weights, 2)
+    per_head_weight = sizes["int8"] if row.weights == "int4" else per_weight
+    step = sum(
+        math.prod(shape) * (per_weight if "layers" in weight else per_head_weight)
+        for weight, shape in weight_shapes(settings).items()
+    )
+    heads = 2 * settings["num_hidden_layers"] * settings["num_key_value_heads"]
+    step += row.batch * (row.context + count // 2) * heads * settings["head_dim"] * 2
 
     def remark(seconds):
-        available = 1e9 * gigabytes / one_pass() * seconds / count
-        return {
-            f"{{:.0%}} of a {name}": (weights + 2 * cached) / available,
-            "({:.0%} with our f32 cache)": (weights + 4 * cached) / available,
-        }
+        return {f"{{:.0%}} of a {name}": step * count / seconds / (1e9 * gigabytes / one_pass())}
 
     return remark
 
 
-def torch_prefills(config, read, prompt, want, device):
-    """Timers for torch's prefill, as {dtype: {name of the form: timer}}."""
-    from _torch_llama import PROMPT_ATTENTION, PROMPT_COMPILATION, TorchLlama
-
-    peers = {}
-    for dtype, backends in PROMPT_ATTENTION[device].items():
-        with attempt(str(dtype)):
-            model = TorchLlama(config, read, len(prompt), dtype, device)
-            peers[dtype] = forms_of_peer(
-                {
-                    f"{dtype}, {name}, {how}": partial(
-                        model.prefill, prompt, backend, want, options
-                    )
-                    for name, backend in backends.items()
-                    for how, options in PROMPT_COMPILATION[device].items()
-                }
-            )
-    return peers
-
-
-def on_a_checkpoint(dev, args, folder):
-    oracle = json.loads((ROOT / "tests/oracle/SmolLM2-135M-Instruct.json").read_bytes())
-    source, arrays, count, limit = Checkpoint(oracle["model"]), {}, 64, bandwidth(dev)
-    has_peers = dev.backend == "cpu" and not args.alone
-    program, threads = has_peers and shutil.which("llama-bench"), dev.limits.compute_units
-
-    def read(name, shape):
-        if name not in arrays:
-            arrays[name] = source.read(name, shape)
-        return arrays[name]
-
-    for weights in args.weights:
-        build, case = partial(Llama, dev, source.config, read, weights=weights), oracle["cases"][0]
-        checked = 48 if weights == "bf16" else 4  # quantised models soon pick other tokens
-        made = build(len(case["prompt_ids"]) + checked).generate(case["prompt_ids"], checked)
-        assert list(made) == case["generated_ids"][:checked]
-        peer = None
-        if program and weights in GGUF_TYPES:
-            peer = LlamaCpp(program, folder / "model.gguf", source.config, arrays, weights, threads)
-
-        for length in [512] if args.prefills is None else args.prefills:
-            name, prompt = f"135m {weights} prefill of {length}", prompt_of(length)
-            with attempt(name):
-                model = build(length + 1)
-                show = partial(compare, name, "tokens/s", length, partial(prefill, model, prompt))
-                show(peer.prefill(prompt) if peer else {}, args.rounds)
-                if has_peers and HAS_TORCH and weights == "bf16":
-                    importlib.import_module("torch").set_num_threads(threads)
-                    types = torch_prefills(source.config, read, prompt, model.logits.numpy(), "cpu")
-                    show({k: v for forms in types.values() for k, v in forms.items()}, args.rounds)
-        for context in args.contexts:
-            name, prompt = f"135m {weights} decode from {context}", prompt_of(context)
-            with attempt(name):
-                model = build(context + count + 1)
-                ours = partial(decode, model, prompt, count)
-                peers = peer.decode(prompt, count) if peer else {}
-                remark = share_of_bandwidth(limit, model, context, count)
-                compare(name, "tokens/s", count, ours, peers, args.rounds, remark)
+def job(args, row):
+    """Prepares a row, yields as `prepare_together` asks, and then times the row."""
+    with (
+        fr.Device(args.device) as dev,
+        llm.load(row.folder, device=dev, weights=row.weights) as model,
+    ):
+        answers, peers, count = Answers(), [], 64 if dev.backend == "cpu" else 128
+        keep = answers.keeper("ferrule")
+        ours = (
+            decode_timer(model, row, count, keep) if row.batch else prefill_timer(model, row, keep)
+        )
+        ours()
+        if not args.alone:
+            with attempt(f"the peer of {row}"):
+                peers = peers_of(args, row, dev, count, answers)
+        yield
+        remark = share_of_bandwidth(dev, row, count) if row.batch else None
+        tokens = row.batch * count or row.context
+        for forms in peers or [{}]:
+            compare(str(row), "tokens/s", tokens, ours, forms, args.rounds, remark)
+        (args.scratch / f"{row}.json").write_text(json.dumps(answers))
 
 
-def relative_error(got, want):
-    return (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
-
-
-def teacher_forced_error(model, source):
-    """The largest relative L2 error of the logits, over 64 positions."""
-    ids, got = prompt_of(64), []
-    for position, token in enumerate(ids):
-        model.tokens[position : position + 1].write(np.int32([token]))
-        model.step.replay(position=position)
-        got.append(model.logits.numpy())
-    return relative_error(np.array(got), source.logits(ids, last=64))
-
-
-def seeded_decode(args, shape, context):
-    """A job for `prepare_together`."""
-    from _torch_llama import STEP_ATTENTION, TorchLlama, torch
-
-    dev, count, capacity, prompt = fr.Device(args.device), 128, context + 240, prompt_of(context)
-    source, limit = Transformers(shape, dev.backend), bandwidth(dev)
-    config, want = parse_config(source.settings), source.logits(prompt)[0]
-    dense = Llama(dev, config, source.read, capacity)
-    forced = teacher_forced_error(dense, source)
-    prefill(dense, prompt)
-    assert max(forced, relative_error(dense.logits.numpy(), want)) < 1e-3
-
-    rows = [("bf16", dense, {})]
-    if not args.alone:
-        with attempt(f"torch.compile on {shape}"):
-            peer = TorchLlama(config, source.read, capacity, torch.bfloat16, dev.backend)
-            makers = {
-                f"torch.compile, {name}": partial(peer.decode, prompt, count, attention, want)
-                for name, attention in STEP_ATTENTION[dev.backend].items()
+def check(args, rows, device):
+    """Has transformers judge, teacher-forced, the last tokens that each timer made."""
+    references = {}
+    for row in rows:
+        if not (path := args.scratch / f"{row}.json").exists():
+            continue  # the job has reported its failure
+        with attempt(f"the check of {row}"):
+            if row.folder not in references:
+                references[row.folder] = Reference(row.folder, device)
+            found = {
+                party: references[row.folder].shortfalls(*answer)
+                for party, answer in json.loads(path.read_text()).items()
             }
-            rows = [("bf16", dense, forms_of_peer(makers))]
-    for weights in (weights for weights in args.weights if weights != "bf16"):
-        with attempt(f"{shape} {weights}"):
-            model = Llama(dev, config, source.read, capacity, weights)
-            decode(model, prompt, 1)
-            rows.append((weights, model, {"ferrule bf16": partial(decode, dense, prompt, count)}))
-    yield
-    print(f"{shape} bf16 logits over 64 positions: relative error {forced:.1e}", flush=True)
-    for weights, model, peers in rows:
-        with attempt(name := f"{shape} {weights} decode from {context}"):
-            ours = partial(decode, model, prompt, count)
-            remark = share_of_bandwidth(limit, model, context, count)
-            compare(name, "tokens/s", count, ours, peers, args.rounds, remark)
+            ours, worst = found["ferrule"], {party: max(found[party]) for party in found}
+            print(
+                f"{row!s:44} {ours.count(0)} of {len(ours)} tokens are transformers'; "
+                f"the worst falls short by {worst['ferrule']:.3f}",
+                flush=True,
+            )
+            assert max(worst.values()) <= SHORTFALLS[row.weights], worst
 
 
-def seeded_prefill(args, shape, length):
-    """A job for `prepare_together`."""
-    dev, prompt = fr.Device(args.device), prompt_of(length)
-    source = Transformers(shape, dev.backend)
-    config, want = parse_config(source.settings), source.logits(prompt)[0]
-    model = Llama(dev, config, source.read, length + 1)
-    forms = {"": partial(prefill, model, prompt), " as a tape": taped_prefill(model, prompt)}
-    for run in forms.values():
-        model.logits.write(0)
-        run()
-        assert relative_error(model.logits.numpy(), want) < 1e-3
-    types = {} if args.alone else torch_prefills(config, source.read, prompt, want, dev.backend)
-    yield
-    for form, ours in forms.items():
-        for peers in types.values() or [{}]:
-            with attempt(name := f"{shape} bf16 prefill of {length}{form}"):
-                compare(name, "tokens/s", length, ours, peers, args.rounds)
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="Any of --contexts, --prefills and --batches leaves out the kinds not named.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, numbers = parser.add_argument, {"nargs": "*", "type": int, "metavar": "N"}
+    add("--device")
+    add("--rounds", type=int, default=5)
+    add("--shapes", nargs="+", choices=SHAPES, help="seeded models (on CUDA, 135m and 1b)")
+    add("--weights", nargs="+", choices=SHORTFALLS, help="(bf16; on the CPU, int8 and int4 too)")
+    add("--contexts", **numbers, help="decode one sequence after N tokens (16 and 2048)")
+    add("--prefills", **numbers, help="prefill N tokens (512; on CUDA, 4096 too)")
+    add("--batches", **numbers, help=f"decode N after {BATCH_CONTEXT} (8; on CUDA, 32 and 64 too)")
+    add("--alone", action="store_true", help="skip the peers and the check, which take minutes")
+    add("--patience", type=float, default=600, metavar="S", help="seconds to wait for a slow job")
+    return parser.parse_args()
+
+
+def rows_of(args, on_cuda):
+    contexts, prefills, batches = asked = args.contexts, args.prefills, args.batches
+    if asked == (None, None, None):
+        if on_cuda:
+            contexts, prefills, batches = [16, 2048], [512, 4096], [8, 32, 64]
+        else:
+            contexts, prefills, batches = (
+                ([16], [], []) if args.shapes else ([16, 2048], [512], [8])
+            )
+    work = [(1, context) for context in contexts or []]
+    work += [(0, length) for length in prefills or []]
+    work += [(batch, BATCH_CONTEXT) for batch in batches or []]
+    if args.shapes:
+        folders = {shape: write_seeded(shape, args.scratch / shape) for shape in args.shapes}
+    else:
+        folders = {"135m": Path(download_smol())}
+    return [
+        Row(shape, folder, weights, *sizes)
+        for shape, folder in folders.items()
+        for weights in args.weights or (["bf16"] if on_cuda else GGUF_TYPES)
+        for sizes in work
+    ]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--weights", nargs="+", default=list(GGUF_TYPES), choices=[*GGUF_TYPES, "fp8"]
-    )
-    parser.add_argument(
-        "--contexts", nargs="*", type=int, default=[16, 2048], help="prompt lengths for decode"
-    )
-    parser.add_argument(
-        "--prefills", nargs="*", type=int, help="prompt lengths: 512, and on CUDA 4096 too"
-    )
-    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES, help="on CUDA")
-    parser.add_argument("--alone", action="store_true", help="skip the peers, which take minutes")
-    args = parser.parse_args()
-    with fr.Device(args.device) as dev, tempfile.TemporaryDirectory() as folder:
-        units = dev.limits.compute_units
+    args = parse_arguments()
+    with fr.Device(args.device) as dev:
+        units, on_cuda = dev.limits.compute_units, dev.backend == "cuda"
         print(f"{dev.name}, {units} compute units; medians of {args.rounds} rounds", flush=True)
-        if dev.backend == "cuda" and importlib.util.find_spec("transformers"):
-            prefills = [512, 4096] if args.prefills is None else args.prefills
+    args.shapes = args.shapes or (["135m", "1b"] if on_cuda else None)
+    with tempfile.TemporaryDirectory() as scratch:
+        args.scratch = Path(scratch)
+        rows = rows_of(args, on_cuda)
+        if args.shapes:
             os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs share the cores already
-            prepare_together(
-                {
-                    f"{job.__name__} of {shape} at {length}": partial(job, args, shape, length)
-                    for job, lengths in ((seeded_decode, args.contexts), (seeded_prefill, prefills))
-                    for shape in args.shapes
-                    for length in lengths
-                }
-            )
+            prepare_together({str(row): partial(job, args, row) for row in rows}, args.patience)
         else:
-            on_a_checkpoint(dev, args, Path(folder))
+            for row in rows:
+                with attempt(str(row)):
+                    list(job(args, row))
+        if not args.alone and importlib.util.find_spec("transformers"):
+            check(args, rows, "cuda" if on_cuda else "cpu")
     finish()
 
 

@@ -1,8 +1,9 @@
 """Times `import ferrule`, and measures SmolLM2-135M's warm start and memory use on the CPU.
 
-A warm start is a whole process, up to its first token, with the model in a local folder and the
-kernels and files cached. If transformers is installed it is timed in turn with ferrule, in the
-faster of bf16 and f32. Memory is read from /proc, so that part needs Linux.
+A warm start is a whole process of `ferrule generate`, up to its first token, with the model in a
+local folder and the kernels and files cached. If transformers is installed it is timed in turn with
+ferrule, in the faster of bf16 and f32. Memory is what loading and decoding add to a process that
+has imported ferrule, over the weights and the KV cache in use. It is read from /proc, on Linux.
 """
 
 import argparse
@@ -14,15 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-import ferrule as fr
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-sys.path.insert(0, str(EXAMPLES))
-from checkpoint import Checkpoint  # noqa: E402
-from generate import DEFAULT_MODEL  # noqa: E402
-from llama import Llama  # noqa: E402
+from _models import download_smol
+from ferrule import llm
 
 PROMPT = "Explain why the sky is blue."
 TRANSFORMERS = """
@@ -51,18 +45,11 @@ def resident():
 
 
 def memory(folder):
-    bare, source, sizes = resident(), Checkpoint(folder), []
-
-    def read(name, shape):
-        array = source.read(name, shape)
-        sizes.append(array.nbytes)
-        return array
-
-    prompt = source.encode(PROMPT, chat=True)
-    with fr.Device("cpu") as dev:
-        model = Llama(dev, source.config, read, len(prompt) + 256)
-        used = max(resident() for _ in model.generate(prompt, 256)) - bare
-        needed = sum(sizes) + sum(w.keys.nbytes + w.values.nbytes for w in model.layers)
+    bare, used, cache = resident(), 0, 0
+    with llm.load(folder, device="cpu") as model:
+        for _ in model.stream(PROMPT, max_tokens=256, ignore_end=True):
+            used, cache = max(used, resident() - bare), max(cache, model.stats().bytes_in_use)
+    needed = cache + Path(folder, "model.safetensors").stat().st_size
     print(
         f"resident while decoding {used / 1e6:.0f} MB   weights and KV cache {needed / 1e6:.0f} "
         f"MB   ratio {used / needed:.2f}"
@@ -82,12 +69,12 @@ def main():
     rounds = parser.parse_args().rounds
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(21)]
     print(f"import ferrule, after NumPy {1000 * statistics.median(imports):.0f} ms")
-    folder = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model*.safetensors"])
+    folder = download_smol()
     if sys.platform == "linux":
         memory(folder)
 
     options = "--model", folder, "--device", "cpu", "--max-tokens", "1", "--json"
-    commands = [(EXAMPLES / "generate.py", PROMPT, *options)]
+    commands = [("-m", "ferrule", "generate", PROMPT, *options)]
     if importlib.util.find_spec("transformers"):
         commands += [("-c", TRANSFORMERS, folder, PROMPT, t) for t in ("bfloat16", "float32")]
     table = [[start(*command) for command in commands] for _ in range(1 + rounds)][1:]
