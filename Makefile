@@ -21,7 +21,7 @@ $(VENV)/tools: pyproject.toml
 
 INSTALL := $(PIP) install --no-build-isolation --config-settings build-dir=build/python
 $(VENV)/built: $(VENV)/tools $(NATIVE_SOURCES)
-	$(INSTALL) --editable '.[examples,cuda]'
+	$(INSTALL) --editable '.[llm,cuda]'
 	touch $@
 
 dev: $(VENV)/dev
@@ -31,7 +31,7 @@ $(VENV)/dev: pyproject.toml | build
 
 demo: export PROMPT := $(PROMPT)
 demo: build
-	$(PY) examples/generate.py "$$PROMPT"
+	ferrule generate "$$PROMPT"
 
 check: lint-sources
 	$(PY) -m pytest -q -r fE -n 2 -m 'not slow'
@@ -74,7 +74,8 @@ bench: dev
 	  -DFERRULE_BENCHMARKS=ON
 	cmake --build build/bench --target encode_benchmarks unwrap
 	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
-	for name in recording views checks matmul few_rows attention tiles decode startup soak crowding; do $(PY) benchmarks/$$name.py || exit; done
+	for name in recording views checks matmul few_rows attention tiles decode startup soak llm_soak crowding; do \
+	  $(PY) benchmarks/$$name.py || exit; done
 
 stubs: build
 	$(PY) tests/stubs.py python/ferrule/_core.pyi

@@ -1,10 +1,11 @@
-"""A Llama-family model on ferrule's public API. generate.py runs it on a checkpoint.
+"""A whole Llama model from ferrule's ops. `python llama.py TEXT` continues TEXT with SmolLM2.
 
 The prompt is recorded and run in batches. After that, each replay of one tape makes a token: it
 reads the last token from device memory and writes the next one there, so the device never waits
-for the host between tokens.
+for the host between tokens. `ferrule.llm` adds batching, chat and other families to this scheme.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -105,13 +106,12 @@ class Llama:
         c, dev = self.config, self.dev
         x, hidden = (dev.empty((rows, c.width), fr.f32), dev.empty((rows, c.hidden), fr.f32))
         qkv = dev.empty((rows, c.heads + 2 * c.kv_heads, c.head_dim), fr.f32)
-        q, mixed = (dev.empty((rows, c.heads, c.head_dim), fr.f32) for _ in range(2))
+        mixed = dev.empty((rows, c.heads, c.head_dim), fr.f32)
 
         ops.embedding(cb, self.tokens, self.embedding, x, position)
         for w in self.layers:
             ops.matmul(cb, x, w.qkv, qkv.reshape((rows, -1)), norm=w.attention_norm, eps=c.eps)
-            ops.rope_kv_store(cb, qkv, self.cos, self.sin, q, w.keys, w.values, position)
-            ops.attention(cb, q, w.keys, w.values, mixed, position)
+            ops.rope_attention(cb, qkv, self.cos, self.sin, w.keys, w.values, mixed, position)
             ops.matmul(cb, mixed.reshape((rows, -1)), w.out, x, residual=x)
             ops.gated_matmul(cb, x, w.gate, w.up, hidden, norm=w.mlp_norm, eps=c.eps)
             ops.matmul(cb, hidden, w.down, x, residual=x)
@@ -149,3 +149,35 @@ class Llama:
             queue.popleft().wait()
             # An ordered read would wait for the rest of the queue, which writes `tokens` too.
             yield int(self.tokens[position].numpy(ordered=False))
+
+
+SMOL = Config(
+    vocabulary=49152,
+    width=576,
+    hidden=1536,
+    layers=30,
+    heads=9,
+    kv_heads=3,
+    head_dim=64,
+    eps=1e-5,
+    tied=True,
+    frequencies=(100_000.0 ** -(np.arange(32) / 32)).astype(np.float32),
+)
+
+
+def main(text: str, count: int = 48) -> None:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    stored = load_file(hf_hub_download(name, "model.safetensors"))
+    prompt = tokenizer.encode(text).ids
+    with fr.Device() as dev:
+        model = Llama(dev, SMOL, lambda name, shape: stored[name], len(prompt) + count)
+        print(text + tokenizer.decode(list(model.generate(prompt, count))))
+
+
+if __name__ == "__main__":
+    main(" ".join(sys.argv[1:]) or "Once upon a time")

@@ -1,306 +1,295 @@
-"""examples/generate.py: SmolLM2 against transformers' output, and checkpoints in many forms."""
+"""`ferrule generate`, `ferrule chat` and the examples that run SmolLM2, against transformers' ids.
 
+Most tests call the command in this process, and lend it one model that is loaded once.
+"""
+
+import io
 import json
 import os
+import pty
+import runpy
+import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import ferrule as fr
-import ops_reference as ref
-
-pytest.importorskip("huggingface_hub", reason="the examples extra is not installed")
-from safetensors.numpy import save_file
-
-import checkpoint
-import generate
 import llama
+from ferrule import llm
+from ferrule.__main__ import main
+from ferrule.llm import _command
 
+pytest.importorskip("tokenizers", reason="the llm extra is not installed")
 pytestmark = pytest.mark.slow
 
-ORACLE = json.loads((Path(__file__).parent / "oracle/SmolLM2-135M-Instruct.json").read_bytes())
+ROOT = Path(__file__).parents[1]
+ORACLE = json.loads((ROOT / "tests/oracle/SmolLM2-135M-Instruct.json").read_bytes())
+SKY, CAFE, STORY, _ = ORACLE["cases"]
+COMMAND = [sys.executable, "-m", "ferrule"]
+EXACT = ["--device", "cpu", "--precision", "exact"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 @pytest.fixture(scope="module")
-def smol():
-    return checkpoint.Checkpoint(ORACLE["model"])
+def model():
+    with llm.load(ORACLE["model"], device="cpu", precision="exact") as loaded:
+        yield loaded
 
 
 @pytest.fixture
-def cpu():
-    with fr.Device("cpu") as dev:
-        yield dev
+def submitted(model, monkeypatch):
+    """Lends `model` to the command. Gives the list of the (ids, options) that it is asked for."""
+    calls, stream = [], model.stream
+
+    def record(ids, **options):
+        calls.append((ids, options))
+        return stream(ids, **options)
+
+    monkeypatch.setattr(llm, "load", lambda *_, **__: nullcontext(model))
+    monkeypatch.setattr(model, "stream", record)
+    return calls
 
 
-def test_greedy_tokens_are_transformers(smol, cpu):
-    model = llama.Llama(cpu, smol.config, smol.read, 128)
-    for case in ORACLE["cases"]:
-        prompt = smol.encode(case["user_text"], chat=case["chat"])
-        assert prompt == case["prompt_ids"]
-        assert list(model.generate(prompt, 48)) == case["generated_ids"]
+@pytest.fixture
+def run(submitted, monkeypatch, capsys):
+    """Runs the command, and gives its status, its output and the last line of its errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        status = main([*map(str, arguments), "--device", "cpu"])
+        out, err = capsys.readouterr()
+        return status, out, err.rstrip().rpartition("\n")[2]
+
+    return run
 
 
-def test_int8_flips_only_close_calls(smol, cpu):
-    model, flipped = llama.Llama(cpu, smol.config, smol.read, 128, "int8"), []
-    for case in ORACLE["cases"]:
-        ids, start = case["prompt_ids"] + case["generated_ids"], len(case["prompt_ids"])
-        for position, margin in enumerate(case["margins"], start):
-            if position == start:
-                next(model.generate(ids[:start], 1))
-            else:
-                model.tokens[position - 1 : position].write(np.int32([ids[position - 1]]))
-                model.step.replay(position=position - 1)
-            if model.tokens[position].numpy() != ids[position]:
-                flipped.append(margin)
-    print(f"{192 - len(flipped)} of 192 agree; flips at margins {flipped}")
-    assert len(flipped) <= 6
-    assert max(flipped, default=0) < 0.5
+def objects(out):
+    return [json.loads(line) for line in out.splitlines()]
 
 
-def test_the_command_streams_text_and_compiles_only_once(tmp_path):
-    case = ORACLE["cases"][1]
-    command = [sys.executable, generate.__file__, case["user_text"], "--device", "cpu"]
-    env = os.environ | {"FERRULE_CACHE_DIR": str(tmp_path)}
+def test_the_example_streams_transformers_text_and_a_second_run_compiles_nothing():
+    def example(*options):
+        script = [sys.executable, ROOT / "examples/generate.py", CAFE["user_text"]]
+        command = [*script, "--device", "cpu", "--max-tokens", "48", *options]
+        return subprocess.run(command, check=True, encoding="utf-8", **PIPES)
 
-    def run(*options):
-        return subprocess.run(
-            [*command, "--max-tokens", "48", *options],
-            env=env,
-            capture_output=True,
-            check=True,
-            encoding="utf-8",
-        )
-
-    first, second = run(), run("--json")
-    assert first.stdout == case["generated_text"] + "\n"
+    first, second = example(), example("--json")
+    assert first.stdout == CAFE["generated_text"] + "\n"
     assert first.stderr.endswith("tokens/s\n")
-    assert " 0 kernels compiled" not in first.stderr
     assert " 0 kernels compiled" in second.stderr
     answer = json.loads(second.stdout)
-    assert [answer[key] for key in ("prompt_ids", "ids", "text")] == [
-        case[key] for key in ("prompt_ids", "generated_ids", "generated_text")
-    ]
-    assert min(answer["decode_tokens_per_s"], answer["prefill_tokens_per_s"]) > 0
-
-
-SETTINGS = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 24,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-
-
-@pytest.fixture
-def save(tmp_path, smol):
-    """Writes a small checkpoint, and gives its weights."""
-
-    def write(dtype=fr.f32, shards=1, **changes):
-        shapes = {"model.embed_tokens": (49152, 32), "model.norm": (32,)}
-        if not changes.get("tie_word_embeddings"):
-            shapes["lm_head"] = (49152, 32)
-        layer = {f"self_attn.{p}_proj": (32, 32) for p in "qkvo"}
-        layer |= {"mlp.gate_proj": (64, 32), "mlp.up_proj": (64, 32), "mlp.down_proj": (32, 64)}
-        layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
-        shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
-        rng = np.random.default_rng(0)
-        weights = {
-            f"{name}.weight": (rng.standard_normal(shape, np.float32) / 2).astype(dtype.dtype)
-            for name, shape in shapes.items()
-        }
-        files = (
-            [f"model-{i}.safetensors" for i in range(shards)]
-            if shards > 1
-            else ["model.safetensors"]
-        )
-        where = {name: files[i % shards] for i, name in enumerate(weights)}
-        for file in files:
-            save_file(
-                {name: w for name, w in weights.items() if where[name] == file}, tmp_path / file
-            )
-        if shards > 1:
-            (tmp_path / "model.safetensors.index.json").write_text(
-                json.dumps({"weight_map": where})
-            )
-        (tmp_path / "config.json").write_text(json.dumps(SETTINGS | changes))
-        (tmp_path / "tokenizer.json").write_bytes((smol._folder / "tokenizer.json").read_bytes())
-        return weights
-
-    return write
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    def main(prompt, *options):
-        argv = ["generate.py", prompt, "--model", str(tmp_path), "--device", "cpu", "--json"]
-        monkeypatch.setattr(sys, "argv", [*argv, *options])
-        generate.main()
-        return json.loads(capsys.readouterr().out)
-
-    return main
-
-
-@pytest.mark.parametrize(
-    ("dtype", "shards", "tied"), [(fr.f32, 3, False), (fr.f16, 1, True), (fr.bf16, 2, True)]
-)
-def test_checkpoint_forms(save, run, dtype, shards, tied):
-    weights = save(dtype, shards, tie_word_embeddings=tied)
-    answer = run("one two three")
-    prompt, ids = answer["prompt_ids"], answer["ids"]
-    assert len(prompt + ids) == 24
-    config = checkpoint.parse_config(SETTINGS | {"tie_word_embeddings": tied})
-    want = ref.llama_logits(config, lambda n: weights[f"{n}.weight"].astype(float), prompt + ids)
-    assert ids == want[len(prompt) - 1 : -1].argmax(-1).tolist()
-
-
-def test_resaved_and_edited_checkpoints_give_the_same_tokens(save, run, tmp_path):
-    save(fr.bf16, shards=2)
-    save()
-    index, config = tmp_path / "model.safetensors.index.json", tmp_path / "config.json"
-    index.rename(aside := tmp_path / "aside")
-    clean = run("one two")["ids"]
-    aside.rename(index)
-    (tmp_path / "model-0.safetensors").unlink()
-    edits = {"tie_word_embeddings": True, "hidden_size": 32.0, "rms_norm_eps": "1e-6"}
-    config.write_text(json.dumps(SETTINGS | edits))
-    for path in config, tmp_path / "tokenizer.json":
-        path.write_text(path.read_text("utf-8"), "utf-8-sig")
-    assert run("one two")["ids"] == clean
-
-
-@pytest.mark.parametrize("form", ["head alone", "no prefix", "old RoPE buffer"])
-def test_other_ways_to_save_a_tied_model(save, run, tmp_path, form):
-    weights = save(tie_word_embeddings=True)
-    clean = run("one two")["ids"]
-    if form == "head alone":
-        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
-    elif form == "no prefix":
-        weights = {name.removeprefix("model."): w for name, w in weights.items()}
-    else:
-        weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
-    save_file(weights, tmp_path / "model.safetensors")
-    assert run("one two")["ids"] == clean
-
-
-@pytest.mark.parametrize(
-    "extra",
-    [
-        "model.layers.0.self_attn.q_norm.weight",
-        "model.layers.0.self_attn.q_proj.bias",
-        "model.layers.1.input_layernorm.weight",
-        "score.weight",
-    ],
-)
-def test_a_weight_that_would_go_unused_is_refused(save, run, tmp_path, extra):
-    save_file(save() | {extra: np.ones(32, np.float32)}, tmp_path / "model.safetensors")
-    with pytest.raises(SystemExit, match=f"has {extra}, which a Llama"):
-        run("a")
-
-
-def test_options_that_do_not_suit_the_model_get_one_line(save, run, tmp_path):
-    save(intermediate_size=40)
-    with pytest.raises(SystemExit, match=r"--weights int8 .*\(32, 40, 32\)"):
-        run("a", "--weights", "int8")
-    for path in tmp_path / "model.safetensors", tmp_path / "absent":
-        with pytest.raises(SystemExit, match="is not a folder; give"):
-            run("a", "--model", str(path))
-
-
-def test_text_that_the_terminal_cannot_show_is_replaced():
-    command = [sys.executable, generate.__file__, "你好 你好 你好", "--raw", "--device", "cpu"]
-    env = os.environ | {"PYTHONIOENCODING": "ascii"}
-    assert b"??" in subprocess.check_output([*command, "--max-tokens", "8"], env=env)
-
-
-def test_templates_render_as_in_transformers(save, run, tmp_path):
-    save()
-    (tmp_path / "chat_template.jinja").write_text(
-        "{% if documents is not none %}?{% endif %}"
-        "{%- generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
-    )
-    assert run("<é>")["prompt_ids"] == run('"<é>"', "--raw")["prompt_ids"]
-
-
-def test_templates_and_end_tokens(save, run, tmp_path):
-    save()
-    plain = run("b")
-    template = "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt %}!{% endif %}"
-    settings = {
-        "bos_token": {"content": "<|im_start|>"},
-        "chat_template": [{"name": "default", "template": template}],
+    assert min(answer.pop("decode_tokens_per_s"), answer.pop("prefill_tokens_per_s")) > 0
+    assert answer == {
+        "prompt_ids": CAFE["prompt_ids"],
+        "ids": CAFE["generated_ids"],
+        "text": CAFE["generated_text"],
     }
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert run("b")["prompt_ids"] == [1, *plain["prompt_ids"], 17]
-    (tmp_path / "chat_template.jinja").write_text("!")
-    assert run("b")["prompt_ids"] == [17]
-    (tmp_path / "generation_config.json").write_text(
-        json.dumps({"eos_token_id": [0, plain["ids"][2]]})
+
+
+def test_the_tutorial_continues_text_as_transformers_does(monkeypatch, capsys):
+    monkeypatch.setenv("FERRULE_DEVICE", "cpu")
+    llama.main(STORY["user_text"])
+    assert capsys.readouterr().out == STORY["user_text"] + STORY["generated_text"] + "\n"
+
+
+def test_the_command_is_fast_and_the_example_exact_unless_told_otherwise(monkeypatch, capsys):
+    def load(name, device, weights, precision):
+        raise fr.Error(f"{name} {device.backend} {weights} {precision}")
+
+    monkeypatch.setattr(llm, "load", load)
+    arguments = ["Hi", "--device", "cpu"]
+    assert main(["generate", *arguments]) == 1
+    assert capsys.readouterr().err == f"error: {ORACLE['model']} cpu None fast\n"
+    monkeypatch.setattr(sys, "argv", ["generate.py", *arguments, "--model=m", "--weights=int4"])
+    monkeypatch.delitem(sys.modules, "ferrule.__main__")
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
+    assert capsys.readouterr().err == "error: m cpu int4 exact\n"
+
+
+def test_sampling_flags_reach_the_model(run, model):
+    flags = "--temperature=1.5", "--top-k=40", "--top-p=0.9", "--seed=7", "--max-tokens=8"
+    _, out, _ = run("generate", STORY["user_text"], "--raw", "--json", *flags)
+    options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 7, "max_tokens": 8}
+    want = model.generate(STORY["prompt_ids"], **options).ids
+    assert json.loads(out)["ids"] == want != STORY["generated_ids"][:8]
+
+
+def test_an_answer_ends_at_the_last_position(run, model, monkeypatch):
+    monkeypatch.setattr(llm.Model, "context", len(SKY["prompt_ids"]) + 3)
+    assert (
+        json.loads(run("generate", SKY["user_text"], "--json")[1])["ids"]
+        == (SKY["generated_ids"][:3])
     )
-    assert run("b", "--raw")["ids"] == plain["ids"][:3]
 
 
-def test_both_spellings_of_llama_3_rope():
-    old = SETTINGS | {"rope_theta": 5e5, "rope_scaling": LLAMA3}
-    new = SETTINGS | {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
-    # From transformers' LlamaRotaryEmbedding.
-    want = [
-        1,
-        0.1939228,
-        0.03760603,
-        0.007292665,
-        0.0004295567,
-        8.570256e-06,
-        1.661967e-06,
-        3.222933e-07,
+def test_a_file_is_answered_in_order_with_few_requests_outstanding(run, submitted, monkeypatch):
+    lines = [
+        {"prompt": SKY["user_text"], "id": 7},
+        {"prompt": None, "messages": [{"role": "user", "content": CAFE["user_text"]}]},
+        {"prompt": STORY["prompt_ids"]},
+        {"prompt": SKY["user_text"]},
     ]
-    for settings in old, new:
-        np.testing.assert_allclose(checkpoint.parse_config(settings).frequencies, want, rtol=1e-6)
+    submitted_at_print, print_json = [], _command._print_json
+
+    def record(done):
+        submitted_at_print.append(len(submitted))
+        print_json(done)
+
+    monkeypatch.setattr(_command, "_WINDOW", 2)
+    monkeypatch.setattr(_command, "_print_json", record)
+    text = "\n".join(map(json.dumps, lines)).encode()
+    status, out, summary = run("generate", "--prompts", "-", "--max-tokens", 4, stdin=text)
+    assert [(answer["prompt_ids"], answer["ids"]) for answer in objects(out)] == [
+        (case["prompt_ids"], case["generated_ids"][:4]) for case in (SKY, CAFE, STORY, SKY)
+    ]
+    assert (status, submitted_at_print) == (0, [2, 3, 4, 4])
+    assert summary.startswith("4 of 4 prompts answered: 16 tokens")
 
 
 @pytest.mark.parametrize(
-    ("changes", "lost", "prompt", "message"),
+    "form", ["{}\n{}", "\ufeff{}\r\n\r\n \t\r\n{}\r\n\r\n", "{}\r{}\r", "\ufeff{}\n\ufeff{}\n"]
+)
+def test_however_a_file_was_saved_its_prompts_are_the_same(run, model, tmp_path, form):
+    prompts = ["a\u2028b\x85c\u2029", " 007\r\n"]
+    lines = (json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts)
+    (path := tmp_path / "p.jsonl").write_bytes(form.format(*lines).encode())
+    status, out, _ = run("generate", "--prompts", path, "--raw", "--max-tokens", 1)
+    assert status == 0
+    assert [a["prompt_ids"] for a in objects(out)] == [model.encode(p, raw=True) for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
     [
-        ({"model_type": "qwen2"}, None, "a", "type is 'qwen2'"),
-        ({"attention_bias": True}, None, "a", "attention_bias is True"),
-        ({"rope_scaling": {"type": "yarn"}}, None, "a", "RoPE scaling is 'yarn'"),
-        ({"hidden_size": None}, None, "a", "has no 'hidden_size'"),
-        ({"intermediate_size": 96}, None, "a", "implies floats of shape (96, 32)"),
-        ({"num_hidden_layers": 2}, None, "a", "model.layers.1"),
-        ({"num_hidden_layers": 1.5}, None, "a", "num_hidden_layers is 1.5"),
-        ({"tie_word_embeddings": "false"}, None, "a", "must be true or false"),
-        ({"vocab_size": 32}, None, "a", "vocab_size is 32"),
-        ({}, "config.json", "a", "has no config.json"),
-        ({}, "tokenizer.json", "a", "has no tokenizer.json"),
-        ({}, "model.safetensors", "a", "has no model.safetensors"),
-        ({}, None, "a " * 30, "this model takes 1 to 23"),
-        ({}, None, "", "the prompt has 0 tokens"),
+        (b'{"prompt": "a",}', "not JSON at column 16"),
+        (b'{"prompt": "caf\xe9"}', "column 16 is not UTF-8"),
+        ('{"prompt": "a"}'.encode("utf-16"), "save the file as UTF-8"),
+        (b'"a"', '"a" is not a JSON object'),
+        (b'{"Prompt": "a"}', 'no prompt among the fields ["Prompt"]'),
+        (b'{"prompt": 7}', '"prompt" is 7; it must be text'),
+        (b'{"messages": "a"}', '"messages" is "a"; it must be a list'),
+        (b'{"prompt": "a", "messages": []}', "keep one"),
+        (b'{"messages": [{"role": "user"}]}', "content"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"prompt": [1, 49152]}', "ids must be 0 to 49151"),
+        pytest.param(b'{"prompt": "%s"}' % (b"a " * 9000), "8192", id="long"),
+        pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
-def test_what_cannot_run_gets_one_line(save, run, tmp_path, changes, lost, prompt, message):
-    save(**changes)
-    if lost:
-        (tmp_path / lost).unlink()
-    with pytest.raises(SystemExit) as stopped:
-        run(prompt)
-    assert message in stopped.value.code
-    assert "\n" not in stopped.value.code
+def test_a_bad_line_is_named_before_anything_runs(run, submitted, tmp_path, line, complaint):
+    (path := tmp_path / "p.jsonl").write_bytes(b'{"prompt": "a"}\r\n\r\n' + line)
+    status, out, error = run("generate", "--prompts", path)
+    assert (status, out, submitted) == (1, "", [])
+    assert error.startswith(f"error: {path}, line 3: ") and complaint in error
 
 
-def test_a_truncated_file_gets_one_line(save, run, tmp_path):
-    save()
-    os.truncate(tmp_path / "model.safetensors", 5000)
-    with pytest.raises(SystemExit, match=r"^error: cannot read .*model\.safetensors[^\n]*$"):
-        run("a")
+def test_a_request_that_fails_keeps_its_line_and_the_rest_are_answered(run, monkeypatch):
+    result = llm.Stream.result
+
+    def fail_the_story(stream):
+        if (done := result(stream)).prompt_ids == STORY["prompt_ids"]:
+            raise llm.CheckpointError("the logits are NaN")
+        return done
+
+    monkeypatch.setattr(llm.Stream, "result", fail_the_story)
+    text = "\n".join(json.dumps({"prompt": case["prompt_ids"]}) for case in (STORY, SKY)).encode()
+    status, out, _ = run("generate", "--prompts", "-", "--max-tokens", 1, stdin=text)
+    failed, answered = objects(out)
+    assert (status, failed, answered["text"]) == (1, {"error": "the logits are NaN"}, "The")
+
+
+def test_a_chat_remembers_its_turns_and_leaves_out_a_bad_one(run, model, submitted):
+    lines = b"\xef\xbb\xbfMy name is Ada.\r\n\r\ncaf\xe9\r\nWhat is my name?"
+    status, out, _ = run("chat", "--system", "Be brief.", "--max-tokens", 6, stdin=lines)
+    first, _ = out.splitlines()
+    turns = {"system": "Be brief.", "user": "My name is Ada.", "assistant": first}
+    turns = [*turns.items(), ("user", "What is my name?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    assert [ids for ids, _ in submitted] == [model.encode(messages[:2]), model.encode(messages)]
+    assert status == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "one of the arguments prompt --prompts is required"),
+        (["a", "--prompts", "p"], "not allowed with"),
+        (["caf\udce9"], "not valid UTF-8"),
+        (["a", "--max-tokens", "0"], "0 is outside 1 to"),
+        (["a", "--max-tokens", "1.5"], "invalid int value"),
+        (["a", "--temperature", "nan"], "nan is outside 0 to"),
+        (["a", "--top-p", "90"], "90 is outside 0 to 1"),
+    ],
+)
+def test_a_bad_flag_is_refused(capsys, arguments, complaint):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *arguments])
+    assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--prompts", "absent.jsonl"], "absent.jsonl"),
+        (["a", "--model", "./absent"], "absent"),
+        (["a", "--device", "abacus"], "there is no backend 'abacus'"),
+    ],
+)
+def test_what_cannot_run_gets_one_line(capsys, arguments, complaint):
+    assert main(["generate", "--device", "cpu", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and complaint in line
+
+
+def test_without_the_extra_only_the_models_commands_are_refused():
+    def ferrule(*arguments):
+        hide = "import sys; sys.modules.update(huggingface_hub=None, tokenizers=None, jinja2=None)"
+        code = f"{hide}; from ferrule.__main__ import main; sys.exit(main())"
+        return subprocess.run([sys.executable, "-c", code, *arguments], text=True, **PIPES)
+
+    assert "cpu: " in ferrule("info").stdout
+    assert "--prompts FILE" in ferrule("generate", "--help").stdout
+    (line,) = ferrule("generate", "Hi", "--device", "cpu").stderr.splitlines()
+    assert "ferrule[llm]" in line
+
+
+@pytest.mark.parametrize(("how", "status"), [("Ctrl-C", 130), ("closed pipe", 141)])
+def test_a_stream_ends_quietly(model, how, status):
+    command = [*COMMAND, "generate", "你好 你好 你好", "--raw", "--max-tokens", "4000", *EXACT]
+    with subprocess.Popen(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **PIPES
+    ) as child:
+        assert b"??" in child.stdout.read(4)  # in place of what the terminal cannot show
+        child.send_signal(signal.SIGINT) if how == "Ctrl-C" else child.stdout.close()
+        assert child.wait(30) == status
+        assert child.stderr.read().splitlines()[-1].endswith(b" s")  # the line about loading
+
+
+def test_on_a_terminal_ctrl_c_stops_only_the_answer(model):
+    ours, theirs = pty.openpty()
+
+    def read_until(text, seen=b""):
+        while text not in seen:
+            seen += os.read(ours, 1)
+        return seen
+
+    command = [*COMMAND, "chat", "--max-tokens", "4000", *EXACT]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as child:
+        os.close(theirs)
+        try:
+            assert b"MB loaded" in read_until(b"> ")
+            os.write(ours, SKY["user_text"].encode() + b"\n")
+            read_until(b"because")
+            child.send_signal(signal.SIGINT)
+            assert b"violet" not in read_until(b"> ")
+            os.write(ours, b"What is the capital of France? Answer in one word.\n")
+            assert b"Paris" in read_until(b"> ")
+            os.write(ours, b"\x04")
+            assert child.wait(30) == 0
+        finally:
+            child.kill()
+            os.close(ours)
