@@ -39,7 +39,8 @@ Parameter to_parameter(nb::handle parameter) {
           .packing = Packing(field<uint8_t>(parameter, "packing")),
           .strides = field<uint8_t>(parameter, "strides"),
           .contiguous_rows = field<bool>(parameter, "contiguous_rows"),
-          .alignment = field<uint8_t>(parameter, "alignment")};
+          .alignment = field<uint8_t>(parameter, "alignment"),
+          .read_early = field<bool>(parameter, "read_early")};
 }
 
 Predicate to_predicate(nb::handle condition) {
@@ -113,6 +114,7 @@ Signature to_signature(nb::handle description, Origin origin) {
                       .native = field<bool>(description, "native"),
                       .cooperative = field<bool>(description, "cooperative"),
                       .awaits = field<bool>(description, "awaits"),
+                      .takes_launch = field<bool>(description, "takes_launch"),
                       .wide_index = field<bool>(description, "wide_index"),
                       .wide_offsets = field<bool>(description, "wide_offsets"),
                       .shared_bytes = field<uint32_t>(description, "shared_bytes"),

@@ -15,6 +15,10 @@ void OpPlan::bound(size_t operand, std::string name, nb::handle least, nb::handl
   bounds_.push_back({operand, std::move(name), to_number(least, "least"), to_number(most, "most")});
 }
 
+void OpPlan::bound_param(size_t operand, Expression::Range range) {
+  param_bounds_.emplace_back(operand, std::make_shared<const Expression::Range>(std::move(range)));
+}
+
 void OpPlan::need_scratch(size_t nbytes, size_t budget, std::vector<size_t> sources,
                           size_t result) {
   scratch_ = Scratch{nbytes, budget, std::move(sources), result};
@@ -47,6 +51,9 @@ void OpPlan::read_numbers(std::span<Operand> operands) const {
   for (const Bound& bound : bounds_) {
     Operand& operand = operands[bound.operand];
     operand.number = to_number(operand.object, bound.name.c_str());
+  }
+  for (const auto& [number, range] : param_bounds_) {
+    operands[number].bounded_param = {*as<Expression>(operands[number].object), range};
   }
 }
 
@@ -102,6 +109,8 @@ void OpPlan::Dispatch::record(Recorder& recorder, std::span<const Operand> opera
       arguments[slot] = Argument::of(*view);
     } else if (const Operand& operand = operands[number]; operand.view) {
       arguments[slot] = Argument::of(*operand.view);
+    } else if (operand.bounded_param) {
+      arguments[slot] = Argument::of(operand.bounded_param);
     } else {
       const Expression* param = as<Expression>(operand.object);
       arguments[slot] = param ? Argument::of(*param) : Argument::of(operand.number);

@@ -10,8 +10,10 @@ namespace ferrule::python {
 
 struct Operand {
   nb::object object;
-  const View* view;    // null for anything but a tensor
-  Number number = {};  // set by `OpPlan::read_numbers`
+  const View* view;  // null for anything but a tensor
+  // Both are set by `OpPlan::read_numbers`.
+  Number number = {};
+  Expression bounded_param = {};
 };
 
 // It holds no memory and no device. Its pipelines are valid for as long as their device is.
@@ -26,6 +28,8 @@ class OpPlan {
   void keep_apart(size_t output, size_t other, bool in_place);
   // The operand must be from `least` to `most`, and an integer if those are.
   void bound(size_t operand, std::string name, nb::handle least, nb::handle most);
+  // The operand is a Param, and a replay must refuse a value outside `range`.
+  void bound_param(size_t operand, Expression::Range range);
   // Every dispatch that writes the scratch memory waits for each of `sources`, directly or not. The
   // last that reads it writes `result`.
   void need_scratch(size_t nbytes, size_t budget, std::vector<size_t> sources, size_t result);
@@ -81,6 +85,7 @@ class OpPlan {
   std::shared_ptr<const OpCall> call_;
   std::vector<Apart> apart_;  // with the pairs of one output together
   std::vector<Bound> bounds_;
+  std::vector<std::pair<size_t, std::shared_ptr<const Expression::Range>>> param_bounds_;
   std::optional<Scratch> scratch_;
   std::vector<Dispatch> dispatches_;
 };

@@ -174,6 +174,14 @@ void bind_op_plans(nb::module_& module) {
           "op"_a, "shapes"_a)
       .def("keep_apart", &OpPlan::keep_apart, "output"_a, "other"_a, "in_place"_a)
       .def("bound", &OpPlan::bound, "operand"_a, "name"_a, "least"_a, "most"_a)
+      .def(
+          "bound_param",
+          [](OpPlan& self, size_t operand, int64_t least, int64_t most, std::string subject,
+             std::string rule) {
+            self.bound_param(operand, {Number::of(Wide(least)), Number::of(Wide(most)),
+                                       std::move(subject), std::move(rule)});
+          },
+          "operand"_a, "least"_a, "most"_a, "subject"_a, "rule"_a)
       .def("need_scratch", &OpPlan::need_scratch, "nbytes"_a, "budget"_a, "sources"_a, "result"_a)
       .def(
           "add_dispatch",

@@ -93,7 +93,12 @@ enum DeviceAttribute {
   kMaxSharedOptIn = 97,
   kCanWriteValue64 = 122,
 };
-enum FunctionAttribute { kMaxThreads = 0, kStaticShared = 1, kMaxDynamicShared = 8 };
+enum FunctionAttribute {
+  kMaxThreads = 0,
+  kStaticShared = 1,
+  kMaxDynamicShared = 8,
+  kClusterWidth = 11
+};
 enum CaptureMode : int { kRelaxedCapture = 2 };
 enum CaptureStatus : int { kNotCapturing = 0 };
 inline constexpr unsigned kNonBlocking = 1, kBlockingSync = 1, kNoTiming = 2,

@@ -51,6 +51,25 @@ size_t Encoder::queue_entries(const Submission& submission) {
   return total;
 }
 
+void Encoder::add_edges(Graph& graph, const Batch& batch) const {
+  const auto predecessors = find_predecessors(batch);
+  const auto hazards = find_early_hazards(batch, false);
+  // For each command, where its run of programmatic edges starts in Batch::order. When the command
+  // starts, those of its ancestors that come before that place have ended.
+  std::vector<uint32_t> run_starts(batch.order.size());
+  for (uint32_t at = 0; at < batch.order.size(); ++at) {
+    const uint32_t index = batch.order[at];
+    const std::vector<uint32_t>& earlier = predecessors[index];
+    // griddepcontrol.wait is documented only for a single predecessor, so a node with several gets
+    // ordinary edges.
+    const bool programmatic = earlier.size() == 1 &&
+                              LaunchParams::may_start_early(target_, batch.commands[index]) &&
+                              (hazards.empty() || hazards[at] <= run_starts[earlier[0]]);
+    run_starts[index] = programmatic ? run_starts[earlier[0]] : at;
+    for (uint32_t from : earlier) graph.add_edge(from, index, programmatic);
+  }
+}
+
 void Encoder::replay(const Submission& submission) {
   Replay& replay = static_cast<Replay&>(*submission.prepared);
   const std::vector<Command>& commands = submission.batch->commands;
@@ -66,24 +85,14 @@ void Encoder::replay(const Submission& submission) {
     replay.graph->add(LaunchParams(target_, submission, commands[index]));
     if (commands[index].varies) replay.varying.push_back(index);
   }
-  const auto predecessors = find_predecessors(*submission.batch);
-  for (uint32_t index = 0; index < commands.size(); ++index) {
-    // griddepcontrol.wait is documented only for a single predecessor, so a node with several gets
-    // ordinary edges.
-    const bool programmatic =
-        predecessors[index].size() == 1 && LaunchParams::may_start_early(target_, commands[index]);
-    for (uint32_t earlier : predecessors[index]) {
-      replay.graph->add_edge(earlier, index, programmatic);
-    }
-  }
+  add_edges(*replay.graph, *submission.batch);
   replay.graph->launch(stream_);
   replay.built = true;
 }
 
-void Encoder::launch(const Submission& submission, const Command& command) {
+void Encoder::launch(const Submission& submission, const Command& command, bool programmatic) {
   const LaunchParams params(target_, submission, command);
-  const LaunchConfig config{params.node.geometry, stream_, &kProgrammaticLaunch,
-                            LaunchParams::may_start_early(target_, command)};
+  const LaunchConfig config{params.node.geometry, stream_, &kProgrammaticLaunch, programmatic};
   check(cu.LaunchKernelEx(&config, params.node.function, params.node.arguments, nullptr),
         "launching a kernel");
 }
@@ -108,7 +117,7 @@ void Encoder::launch_chain(const Submission& submission, size_t first, size_t le
 }
 
 // Launches the commands at positions [first, end) in chains, longest first, and the rest one by
-// one.
+// one. A submission's first command never starts early, since another's writes are not tracked.
 void Encoder::launch_range(const Submission& submission, size_t first, size_t end) {
   for (size_t index = kChainLengths; index-- > 0;) {
     const size_t length = kShortestChain << index;
@@ -116,26 +125,33 @@ void Encoder::launch_range(const Submission& submission, size_t first, size_t en
       launch_chain(submission, first, length, chains_[index]);
     }
   }
-  for (; first < end; ++first) launch(submission, in_stream_order(*submission.batch, first));
+  for (; first < end; ++first) {
+    launch(submission, in_stream_order(*submission.batch, first),
+           target_.programmatic && first > 0);
+  }
 }
 
 void Encoder::encode(const Submission& submission) {
   if (submission.prepared) return replay(submission);
   const Batch& batch = *submission.batch;
-  size_t range_start = 0;
+  const auto hazards = find_early_hazards(batch, !batch.shuffled);
+  size_t range_start = 0, ended = 0;  // the first `ended` commands end before any other starts
   for (size_t position = 0; position < batch.commands.size(); ++position) {
     const Command& command = in_stream_order(batch, position);
     const bool is_indirect = command.kind == Command::Kind::Indirect;
-    // A chain's edges are programmatic wherever the GPU supports that. A kernel that does not wait
-    // for its predecessor itself cannot be in such a chain.
-    const bool fits_chain =
-        !is_indirect && LaunchParams::may_start_early(target_, command) == target_.programmatic;
-    if (fits_chain) continue;
+    const bool starts_early = !is_indirect && LaunchParams::may_start_early(target_, command) &&
+                              (hazards.empty() || hazards[position] <= ended);
+    // A chain's edges are programmatic wherever the GPU supports that, and its nodes have no
+    // clusters.
+    if (!is_indirect && starts_early == target_.programmatic && !Kernel::has_clusters(command)) {
+      continue;
+    }
     launch_range(submission, range_start, position);
     if (is_indirect) {
       encode(batch.indirect[command.first_word]);
     } else {
-      launch(submission, command);
+      launch(submission, command, starts_early && position > 0);
+      if (!starts_early) ended = position;
     }
     range_start = position + 1;
   }

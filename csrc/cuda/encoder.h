@@ -33,11 +33,12 @@ class Encoder {
  private:
   static constexpr size_t kShortestChain = 8, kChainLengths = 4;
 
+  void add_edges(Graph& graph, const Batch& batch) const;
   void replay(const Submission& submission);
   void launch_range(const Submission& submission, size_t first, size_t end);
   void launch_chain(const Submission& submission, size_t first, size_t length,
                     std::unique_ptr<Graph>& chain);
-  void launch(const Submission& submission, const Command& command);
+  void launch(const Submission& submission, const Command& command, bool programmatic);
 
   const LaunchTarget& target_;
   const Stream stream_;

@@ -39,8 +39,8 @@ constexpr char kCopyFillPrologue[] = R"(
 )";
 
 constexpr char kCopyFillWait[] = R"(
-  griddepcontrol.wait;
   griddepcontrol.launch_dependents;
+  griddepcontrol.wait;
 )";
 
 constexpr char kCopyFillBody[] = R"(
@@ -109,6 +109,8 @@ Kernel::Kernel(Context owner, const std::string& image, const std::string& entry
   int threads;
   check(cu.FuncGetAttribute(&threads, kMaxThreads, function), "loading a kernel", Errc::Compile);
   max_threads = uint32_t(threads);
+  int width;  // of a cluster; a GPU that has no clusters may refuse the question
+  clustered = cu.FuncGetAttribute(&width, kClusterWidth, function) == Status::Success && width > 0;
 }
 
 Kernel::~Kernel() {
@@ -127,6 +129,7 @@ void Kernel::check_parameters(const std::string& entry, const Signature& signatu
     expected +=
         concat(expected.empty() ? "" : ", ", parameter.is_array() ? 8 : info(parameter.dtype).size);
   }
+  if (signature.takes_launch) expected += concat(", ", sizeof(Launch));
   if (declared == expected) return;
   fail(Errc::Compile, "the parameters of ", entry, " have sizes (", declared,
        ") in its CUDA source, ", "but (", expected,
@@ -201,6 +204,7 @@ LaunchParams::LaunchParams(const LaunchTarget& target, const Submission& submiss
     for (size_t slot = 0; slot < signature.parameters.size(); ++slot) {
       arguments_[slot] = words + signature.parameters[slot].word;
     }
+    arguments_[signature.parameters.size()] = words;  // read only if it `takes_launch`
   }
   const Kernel& kernel = *static_cast<const Kernel*>(command.pipeline->executable);
   node = {kernel.function, {{}, {}, kernel.static_bytes_in_dynamic}, arguments_};

@@ -23,10 +23,16 @@ struct Kernel final : Executable {
   // together. Throws if its static arrays alone exceed `limit`.
   void plan_shared_memory(const Signature& signature, uint32_t limit);
 
+  // Whether the command's kernel declares __cluster_dims__.
+  static bool has_clusters(const Command& command) {
+    return command.pipeline && static_cast<const Kernel*>(command.pipeline->executable)->clustered;
+  }
+
   const Context context;
   Owned<Module, &Driver::ModuleUnload> module;
   Function function;
   uint32_t static_bytes_in_dynamic = 0;  // see kMaxStaticShared
+  bool clustered = false;
 };
 
 // The facts about one device that every launch needs.
@@ -69,7 +75,7 @@ struct LaunchParams {
   void set_copy_fill(const LaunchTarget& target, uint64_t to, uint64_t from, uint64_t nbytes,
                      uint64_t pattern);
 
-  void* arguments_[kMaxSlots];
+  void* arguments_[kMaxSlots + 1];
 };
 
 }  // namespace ferrule::cuda

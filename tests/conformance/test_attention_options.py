@@ -125,7 +125,7 @@ def test_a_batch_with_positions_from_a_tensor_and_a_row_limit(dev):
             tape.replay(rows=rows)
             assert_close(exact(out)[:, :rows], want[:, :rows])
             assert (exact(out)[:, rows:] == SENTINEL).all()
-        with pytest.raises(fr.KernelError, match="rows must be"):
+        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=41).wait()
         at.write(given + 1 + 149 - positions.max())
         with pytest.raises(fr.KernelError, match="150"):

@@ -96,7 +96,7 @@ def test_the_epilogue_and_the_row_limit(dev, dtype):
         assert_close(exact(out)[:rows], want[:rows], fr.bf16)
         assert (exact(out)[rows:] == SENTINEL).all()
     for rows in -1, 14:
-        with pytest.raises(fr.KernelError, match="rows must be from 0"):
+        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=rows).wait()
         assert (exact(out) == SENTINEL).all()
 

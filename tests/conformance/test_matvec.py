@@ -49,7 +49,7 @@ def test_rows_past_the_limit_are_not_written(dev, weights, count):
         tape.replay(rows=rows)
         assert_close(exact(out), np.where(np.arange(count)[:, None] < rows, want, 7))
     for rows in -1, count + 1:
-        with pytest.raises(fr.KernelError, match="rows must be from 0"):
+        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=rows).wait()
         assert (exact(out) == 7).all()
 

@@ -63,7 +63,7 @@ def test_one_tape_serves_every_count(dev, op):
         if 0 <= rows <= COUNT:
             tape.replay(rows=rows).wait()
         else:
-            with pytest.raises(fr.KernelError, match="rows must be from 0"):
+            with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
                 tape.replay(rows=rows).wait()
         got, live = exact(out).reshape(COUNT, -1), rows if 0 <= rows <= COUNT else 0
         assert_close(got[:live], want.reshape(COUNT, -1)[:live])
@@ -99,5 +99,5 @@ def test_a_bad_param_is_reported_for_tensors_with_no_rows(dev):
     ops.softmax(cb, dev.zeros((0, 3)), dev.zeros((0, 3)), rows=fr.Param("rows"))
     tape = cb.capture()
     tape.replay(rows=0).wait()
-    with pytest.raises(fr.KernelError, match="rows must be from 0"):
+    with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
         tape.replay(rows=1).wait()

@@ -38,6 +38,13 @@ Number apply(Op op, const Number& a, const Number& b) {
   return Number::of(op == Op::Add ? i + j : op == Op::Subtract ? i - j : i * j);
 }
 
+Number within(const Expression::Range& range, const Number& value) {
+  if (range.least.as_real() <= value.as_real() && value.as_real() <= range.most.as_real()) {
+    return value;
+  }
+  fail(Errc::Bind, range.subject, " is ", value, "; it must be ", range.rule);
+}
+
 }  // namespace
 
 struct Expression::Node {
@@ -46,6 +53,7 @@ struct Expression::Node {
   Number constant;
   std::string name;
   Expression left, right;
+  std::shared_ptr<const Range> range = {};
 };
 
 Expression::Expression(Number constant)
@@ -67,6 +75,15 @@ Expression::Expression(Op op, const Expression& left, const Expression& right) {
   node_ = std::make_shared<Node>(Node{op, terms, {}, {}, left, right});
 }
 
+Expression::Expression(const Expression& checked, std::shared_ptr<const Range> range) {
+  if (checked.constant()) {
+    *this = Expression(within(*range, *checked.constant()));
+    return;
+  }
+  node_ = std::make_shared<Node>(
+      Node{Op::Within, checked.node_->terms, {}, {}, checked, {}, std::move(range)});
+}
+
 const Number* Expression::constant() const {
   return node_->op == Op::Constant ? &node_->constant : nullptr;
 }
@@ -74,25 +91,27 @@ const Number* Expression::constant() const {
 Expression Expression::substitute(const ExpressionForName& lookup) const {
   if (node_->op == Op::Constant) return *this;
   if (node_->op == Op::Name) return lookup(node_->name);
+  if (node_->op == Op::Within) return {node_->left.substitute(lookup), node_->range};
   return {node_->op, node_->left.substitute(lookup), node_->right.substitute(lookup)};
 }
 
 Number Expression::evaluate(const NumberForName& lookup) const {
   if (node_->op == Op::Constant) return node_->constant;
   if (node_->op == Op::Name) return lookup(node_->name);
+  if (node_->op == Op::Within) return within(*node_->range, node_->left.evaluate(lookup));
   return apply(node_->op, node_->left.evaluate(lookup), node_->right.evaluate(lookup));
 }
 
 void Expression::for_each_name(const std::function<void(const std::string&)>& visit) const {
   if (node_->op == Op::Name) visit(node_->name);
-  if (!node_->left) return;
-  node_->left.for_each_name(visit);
-  node_->right.for_each_name(visit);
+  if (node_->left) node_->left.for_each_name(visit);
+  if (node_->right) node_->right.for_each_name(visit);
 }
 
 std::string Expression::text() const {
   if (node_->op == Op::Constant) return concat(node_->constant);
   if (node_->op == Op::Name) return concat("Param('", node_->name, "')");
+  if (node_->op == Op::Within) return node_->left.text();
   return concat("(", node_->left.text(), " ", symbol(node_->op), " ", node_->right.text(), ")");
 }
 

@@ -14,7 +14,7 @@ constexpr size_t kWindow = 1024;          // how many commands back transitive e
 constexpr size_t kStepsPerCommand = 256;  // the search's budget, beyond which it gives a chain
 
 // The last writer and the later readers of each run of bytes. A command is identified by its index
-// in Batch::order.
+// in the order of use.
 class Users {
  public:
   // Adds the earlier commands that conflict with this use to `found`. Returns the steps spent.
@@ -32,6 +32,16 @@ class Users {
       runs_.erase(std::next(first), last);
     }
     return steps_;
+  }
+
+  // 1 + the last command that wrote any of the range, or 0 if none did.
+  uint32_t after_last_writer(const Range& range) const {
+    uint32_t after = 0;
+    for (auto at = std::prev(runs_.upper_bound(range.begin()));
+         at != runs_.end() && at->first < range.end(); ++at) {
+      if (at->second.writer) after = std::max(after, *at->second.writer + 1);
+    }
+    return after;
   }
 
  private:
@@ -56,6 +66,11 @@ Graph chain(const Batch& batch) {
   Graph graph(batch.order.size());
   for (size_t at = 1; at < graph.size(); ++at) graph[batch.order[at]] = {batch.order[at - 1]};
   return graph;
+}
+
+bool reads_early(const Command& command) {
+  return command.pipeline &&
+         std::ranges::any_of(command.pipeline->signature.parameters, &Parameter::read_early);
 }
 
 }  // namespace
@@ -91,6 +106,30 @@ Graph find_predecessors(const Batch& batch) {
     }
   }
   return graph;
+}
+
+std::vector<uint32_t> find_early_hazards(const Batch& batch, bool as_recorded) {
+  if (std::ranges::none_of(batch.commands, reads_early)) return {};
+  std::vector<uint32_t> hazards(batch.commands.size()), unused;
+  Users writers;
+  for (uint32_t at = 0; at < hazards.size(); ++at) {
+    const Command& command = batch.commands[as_recorded ? at : batch.order[at]];
+    const std::span<const Binding> bindings = batch.bindings_of(command);
+    if (command.pipeline) {
+      auto binding = bindings.begin();
+      for (const Parameter& parameter : command.pipeline->signature.parameters) {
+        if (!parameter.is_array()) continue;
+        const Range& range = batch.ranges[binding++->range];
+        if (!parameter.read_early || !range.nbytes) continue;
+        hazards[at] = std::max(hazards[at], writers.after_last_writer(range));
+      }
+    }
+    for (const auto [id, writes] : bindings) {
+      if (writes && batch.ranges[id].nbytes) writers.use(batch.ranges[id], true, at, unused);
+    }
+    unused.clear();
+  }
+  return hazards;
 }
 
 }  // namespace ferrule

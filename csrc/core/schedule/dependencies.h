@@ -10,4 +10,9 @@ namespace ferrule {
 // placed barriers, or the edges would far outnumber the commands, the graph is a chain.
 std::vector<std::vector<uint32_t>> find_predecessors(const Batch& batch);
 
+// For each command in turn, by Batch::order or else as recorded: how many of the commands before it
+// must have ended before it starts, for the sake of the arrays that it reads early
+// (Parameter::read_early). The result is empty if no command reads early.
+std::vector<uint32_t> find_early_hazards(const Batch& batch, bool as_recorded);
+
 }  // namespace ferrule

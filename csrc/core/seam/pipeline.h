@@ -28,6 +28,9 @@ struct Parameter {
   uint8_t strides = 0;              // how many it takes; with 0, the array must be contiguous
   bool contiguous_rows = false;     // the last of those strides must be one element
   uint8_t alignment = 1;            // of an array's address, which a rebind must keep
+  // On CUDA, the kernel reads this array before it waits for earlier kernels. So it may start early
+  // only if no kernel that might still be running writes the array.
+  bool read_early = false;
 
   bool is_array() const { return kind != Kind::Scalar; }
   bool is_written() const { return kind >= Kind::Out; }
@@ -63,6 +66,8 @@ struct Signature {
   // On CUDA, the kernel itself waits for earlier kernels, so programmatic dependent launch may
   // start it early.
   bool awaits = false;
+  // A native CUDA kernel takes the Launch as one more parameter, with which it can report a Fault.
+  bool takes_launch = false;
   bool wide_index = false;                // ids and lengths are 64-bit
   bool wide_offsets = false;              // a view's elements may lie 2^31 elements or more apart
   uint32_t shared_bytes = 0;              // static threadgroup memory

@@ -58,6 +58,7 @@ class Description:
     cost: int
     awaits: bool
     cooperative: bool
+    takes_launch: bool = False
     wide_index: bool = False
     shared_bytes: int = 0
     length_conditions: tuple[LengthCondition, ...] = ()
@@ -140,6 +141,8 @@ class Compiler:
                 cost=subject._cost,
                 awaits=subject._cuda_awaits,
                 cooperative=subject._cooperative,
+                takes_launch=bool(subject._sites),
+                sites=subject._sites,
             )
         plan = _debug_plan(subject) if self._debug else None
         kernel = plan.kernel if plan else self._lowered(subject)

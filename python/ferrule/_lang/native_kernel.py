@@ -14,7 +14,7 @@ from ferrule._lang.options import three_axes
 from ferrule._lang.translate import parameter_type
 from ferrule.errors import ProgramError
 from ferrule.ir import Access
-from ferrule.ir._descriptor import Parameter
+from ferrule.ir._descriptor import Parameter, Site
 from ferrule.ir._layout import MAX_PARAMETERS
 
 
@@ -81,6 +81,7 @@ class NativeKernel(Dispatchable):
     """
 
     __module__ = "ferrule"
+    _sites: tuple[Site, ...] = ()  # the checks whose failure a tuned CUDA kernel reports
 
     def __init__(
         self,

@@ -99,6 +99,7 @@ class Parameter:
     strides: int = 0  # how many it takes: `DeclareStrides.axes`, or 0 for a contiguous array
     contiguous_rows: bool = False  # as in `DeclareStrides`
     alignment: int = 1  # in bytes: what a tuned kernel's loads need, and so a rebind must keep
+    read_early: bool = False  # a tuned CUDA kernel reads it before it waits for earlier kernels
 
     @property
     def words(self) -> int:

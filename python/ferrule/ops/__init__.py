@@ -14,7 +14,8 @@ tensors that you provide, once the command buffer runs. These rules hold for all
   `TypeError`. An op is recorded whole or not at all.
 - A position or a number may be a `Param`, whose value is given when the work is submitted. If such
   a position, or a token id, is out of range, the submission fails with `KernelError`.
-- `rows`, a number or a `Param`, limits an op to its first rows, and leaves the later ones alone.
+- `rows`, a number or a `Param`, limits an op to its first rows, and leaves the later ones alone. A
+  replay that gives it more rows than the tensors have, or fewer than 0, raises `BindError`.
 
 docs/ops.md gives their accuracy, their scratch memory, the cost of views and the kernels they run.
 
@@ -31,6 +32,7 @@ from ferrule.ops._attention import attention
 from ferrule.ops._elementwise import add, cast, gelu_mul, mul, silu_mul
 from ferrule.ops._matmul import gated_matmul, gemm_i8_dequant, matmul
 from ferrule.ops._positions import kv_store, rope, rope_kv_store
+from ferrule.ops._rope_attention import rope_attention
 from ferrule.ops._rows import embedding, layer_norm, rms_norm, softmax
 from ferrule.ops._sampling import argmax, sample
 
@@ -49,6 +51,7 @@ __all__ = [
     "mul",
     "rms_norm",
     "rope",
+    "rope_attention",
     "rope_kv_store",
     "sample",
     "silu_mul",

@@ -12,7 +12,7 @@ from ferrule.ops._helpers import PRECISIONS
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import viewed_or_packed
 from ferrule.ops._plans import Plan, planned
-from ferrule.ops._positions import CACHE_AXES, HEAD_AXES, PAGED_CACHE_AXES, check_page_table
+from ferrule.ops._positions import CACHE_AXES, HEAD_AXES, PAGED_CACHE_AXES, Places, check_page_table
 from ferrule.ops._problems import AttentionProblem
 from ferrule.ops._row_limit import RowLimit, row_limit
 
@@ -64,7 +64,8 @@ def attention(
             sequence `s` lies in the page `page_table[s, p // page_size]`, at `p % page_size`. Only
             the entries that a row sees are read.
         sequence: With a `page_table`, an i32 tensor of shape (rows,), with each row's sequence. By
-            default row `r` is sequence `r`. Consecutive rows of a sequence read its keys together.
+            default row `r` is sequence `r`, or all rows are of the table's only sequence.
+            Consecutive rows of a sequence read its keys together.
         rows: Limits the op to its first rows, in each batch entry.
         precision: "exact", or "fast" to allow the queries, keys, values and softmax weights to be
             rounded to 16 bits. docs/ops.md gives the bound.
@@ -123,36 +124,64 @@ def _record_attention(
 ) -> None:
     check, paged = plan.check, page_table is not None
     has_batch = isinstance(q, Tensor) and q.ndim == 4 and not paged
-    *batch, count, heads, dim = check.input("q", q, "batch, " * has_batch + HEAD_AXES)
+    *batch, count, heads, _ = check.input("q", q, "batch, " * has_batch + HEAD_AXES)
     _check_caches(check, q, k_cache, v_cache, paged)
     limit = row_limit(plan, rows, count)
-    positions, step = _check_positions(check, position, batch, count)
+    _check_positions(check, position, batch, count)
     check_page_table(check, page_table, sequence, limit)
-    page_size = k_cache.shape[2] if paged else 0
-    capacity = k_cache.shape[-2] if page_table is None else page_table.shape[1] * page_size
+    capacity = _capacity(k_cache, page_table)
     if mask is not None:
         _check_mask(check, mask, (*batch, heads, count, capacity))
     check.output("out", out, q.shape)
-    _check_options(check, scale, causal, window, precision)
-    if not causal and (paged or positions is not None):
+    check_options(check, scale, causal, window, precision)
+    if not causal and (paged or isinstance(position, Tensor)):
         raise check.error("a page_table or a tensor of positions needs causal=True")
-    if positions is None:
-        assert not isinstance(position, Tensor)
+    if not isinstance(position, Tensor):
         _check_start(check, position, limit, capacity, causal, paged)
+    launch_checked_attention(
+        plan,
+        q,
+        k_cache,
+        v_cache,
+        out,
+        Places(position, page_table, sequence, limit),
+        scale=scale,
+        window=window,
+        precision=precision,
+        causal=causal,
+        mask=mask,
+    )
+
+
+def launch_checked_attention(
+    plan: Plan,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    places: Places,
+    *,
+    scale: Scalar | None,
+    window: int | None,
+    precision: str,
+    causal: bool = True,
+    mask: Tensor | None = None,
+) -> None:
+    position, page_table, sequence, limit = places
+    (*batch, count, _, dim), capacity = q.shape, _capacity(k_cache, page_table)
     if not out.size:
-        plan.launch(*limit.checks())
         return
     if not capacity:
-        raise check.error("the cache has no positions, so the rows have nothing to attend to")
-
+        raise plan.check.error("the cache has no positions, so the rows have nothing to attend to")
+    positions, step = _positions_and_step(position, batch, count)
     kv_heads, *extents = k_cache.shape[len(batch) : -1]
     slots = (*(batch or [1]), kv_heads, math.prod(extents), dim)
     keys, values = (viewed_or_packed(plan, cache, slots) for cache in (k_cache, v_cache))
     problem = AttentionProblem(
-        q=q if has_batch else q[None],
+        q=q if batch else q[None],
         keys=keys,
         values=values,
-        out=out if has_batch else out[None],
+        out=out if batch else out[None],
         position=capacity - 1 if not causal else 0 if isinstance(position, Tensor) else position,
         scale=dim**-0.5 if scale is None else scale,
         precision=precision,
@@ -161,10 +190,25 @@ def _record_attention(
         positions=positions,
         mask=mask,
         page_table=page_table,
-        page_size=page_size,
+        page_size=0 if page_table is None else k_cache.shape[2],
         sequences=sequence,
     )
     launch_attention(plan, problem, limit)
+
+
+def _capacity(k_cache: Tensor, page_table: Tensor | None) -> int:
+    return k_cache.shape[-2] * (1 if page_table is None else page_table.shape[1])
+
+
+def _positions_and_step(
+    position: Scalar | Tensor, batch: list[int], count: int
+) -> tuple[Tensor | None, int]:
+    """As in an `AttentionProblem`."""
+    if not isinstance(position, Tensor):
+        return None, 1
+    if batch and position.ndim == 1:
+        return position[:, None].broadcast_to((*batch, count)), 1
+    return position if batch else position[None], 0
 
 
 def _check_caches(check: Checker, q: Tensor, k_cache: Tensor, v_cache: Tensor, paged: bool) -> None:
@@ -173,6 +217,10 @@ def _check_caches(check: Checker, q: Tensor, k_cache: Tensor, v_cache: Tensor, p
     kv_heads, *slots = check.input("k_cache", k_cache, axes)[len(batch) : -1]
     check.input("k_cache", k_cache, (*batch, kv_heads, *slots, dim))
     check.input("v_cache", v_cache, k_cache.shape, [k_cache.dtype])
+    check_heads(check, heads, kv_heads, dim)
+
+
+def check_heads(check: Checker, heads: int, kv_heads: int, dim: int) -> None:
     if not kv_heads or heads % kv_heads:
         raise check.error(f"q has {heads} heads; that must be a multiple of the cache's {kv_heads}")
     if not 1 <= dim <= MAX_HEAD_DIM:
@@ -181,16 +229,13 @@ def _check_caches(check: Checker, q: Tensor, k_cache: Tensor, v_cache: Tensor, p
 
 def _check_positions(
     check: Checker, position: Scalar | Tensor, batch: list[int], count: int
-) -> tuple[Tensor | None, int]:
-    """Returns the `positions` and the `step` of an `AttentionProblem`."""
+) -> None:
     if not isinstance(position, Tensor):
         check.not_on_host("position", position)
-        return None, 1
-    if batch and position.ndim == 1:
+    elif batch and position.ndim == 1:
         check.input("position", position, (*batch,), [i32])
-        return position[:, None].broadcast_to((*batch, count)), 1
-    check.input("position", position, (*batch, count), [i32])
-    return position if batch else position[None], 0
+    else:
+        check.input("position", position, (*batch, count), [i32])
 
 
 def _check_start(
@@ -211,7 +256,7 @@ def _check_mask(check: Checker, mask: Tensor, scores: tuple[int, ...]) -> None:
         raise check.error(f"mask has shape {shape}; it must broadcast to ({axes}), here {scores}")
 
 
-def _check_options(
+def check_options(
     check: Checker, scale: Scalar | None, causal: bool, window: int | None, precision: str
 ) -> None:
     if scale is not None:
@@ -220,7 +265,7 @@ def _check_options(
     if window is None:
         return
     if not isinstance(window, numbers.Integral):
-        raise TypeError(f"ops.attention: window must be an int or None, not {window!r}")
+        raise TypeError(f"ops.{check.op}: window must be an int or None, not {window!r}")
     if window < 1:
         raise check.error(f"window is {window}; it must be at least 1, or None for no window")
     if not causal:

@@ -39,7 +39,7 @@ def launch_attention(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     elif is_plain and (tuned := _tuned_prefill(plan, p)):
         plan.launch(tuned)
         _check_position(plan, p)
-    elif p.page_table is None:
+    elif p.page_table is None or (len(p.page_table) == 1 and p.sequences is None):
         _launch_tiles(plan, p, limit, BLOCKS)
     elif p.sequences is None or limit.count == 1:
         _launch_tiles(plan, p, limit, EACH_ROW)

@@ -31,14 +31,15 @@ class Checker:
     """
 
     def __init__(self, op: str, device: Device) -> None:
-        self._op, self._device = op, device
+        self.op, self._device = op, device
         self._seen: dict[str, Tensor] = {}
         self.outputs: list[Tensor] = []
         self.kept_apart: list[tuple[Tensor, Tensor, bool]] = []  # (output, other, may be in place)
         self.bounds: list[tuple[Scalar, str, float, float]] = []  # (scalar, name, least, most)
+        self.param_bounds: list[tuple[Scalar, int, int, str, str]] = []  # for `OpPlan.bound_param`
 
     def error(self, message: str) -> BindError:
-        return BindError(f"ops.{self._op}: {message}")
+        return BindError(f"ops.{self.op}: {message}")
 
     def input(
         self,
@@ -54,7 +55,7 @@ class Checker:
         """
         if not isinstance(t, Tensor):
             kind = type(value_of(t)).__name__
-            raise TypeError(f"ops.{self._op}: {name} must be a Tensor, not {kind}")
+            raise TypeError(f"ops.{self.op}: {name} must be a Tensor, not {kind}")
         if t.device is not self._device:
             raise self.error(f"{name} belongs to another device than the command buffer")
         if t.dtype not in dtypes:
@@ -127,7 +128,7 @@ class Checker:
         value = value_of(scalar)
         if isinstance(value, list | tuple | np.ndarray):
             raise TypeError(
-                f"ops.{self._op}: {name} must be a number, a Param or a Tensor, not "
+                f"ops.{self.op}: {name} must be a number, a Param or a Tensor, not "
                 f"{type(value).__name__}; for a value in each row, copy it with dev.tensor"
             )
 
@@ -137,10 +138,18 @@ class Checker:
         if isinstance(value, Param):
             return
         if not isinstance(value, numbers.Integral):
-            raise TypeError(f"ops.{self._op}: {name} must be an int or a Param, not {value!r}")
+            raise TypeError(f"ops.{self.op}: {name} must be an int or a Param, not {value!r}")
         if not least <= operator.index(value) <= most:
             raise self.error(f"{name} is {value}; it must be {rule}")
         self.bounds.append((scalar, name, least, most))
+
+    def integer_at_replay(
+        self, name: str, scalar: Scalar, least: int, most: int, rule: str
+    ) -> None:
+        """As `integer`, and a Param is held to the rule too, when it is given a value."""
+        self.integer(name, scalar, least, most, rule)
+        if scalar.is_param:
+            self.param_bounds.append((scalar, least, most, f"ops.{self.op}: {name}", rule))
 
     def choice(self, name: str, value: object, choices: tuple[object, ...]) -> None:
         if value not in choices:
@@ -153,7 +162,7 @@ class Checker:
         if isinstance(value, Param):
             return
         if not isinstance(value, numbers.Real):
-            raise TypeError(f"ops.{self._op}: {name} must be a float or a Param, not {value!r}")
+            raise TypeError(f"ops.{self.op}: {name} must be a float or a Param, not {value!r}")
         if not least <= _exactly(value) <= most:
             bound = f" of at least {least}" if least > LOWEST else ""
             bound = f" from {least} to {most}" if most < -LOWEST else bound

@@ -220,23 +220,20 @@ def _binary_rows(
     b: In[Any],
     out: Out[Any],
     rows: i32,
-    count: i32,
     width: i32,
     *,
     op: str,
     repeats: bool,
     workgroup_size: int,
 ) -> None:
-    first, end = own_elements(rows, count, width)
+    first, end = own_elements(rows, width)
     for i in range(first, end, workgroup_size):
         out[i] = _combined(a, b, i, op, repeats)
 
 
 @op_kernel(Origin.ELEMENTWISE_OP)
-def _cast_rows(
-    x: In[Any], out: Out[Any], rows: i32, count: i32, width: i32, *, workgroup_size: int
-) -> None:
-    first, end = own_elements(rows, count, width)
+def _cast_rows(x: In[Any], out: Out[Any], rows: i32, width: i32, *, workgroup_size: int) -> None:
+    first, end = own_elements(rows, width)
     for i in range(first, end, workgroup_size):
         out[i] = x[i]
 
@@ -247,12 +244,11 @@ def _gate_rows(
     up: In[Any],
     out: Out[Any],
     rows: i32,
-    count: i32,
     width: i32,
     *,
     activation: str,
     workgroup_size: int,
 ) -> None:
-    first, end = own_elements(rows, count, width)
+    first, end = own_elements(rows, width)
     for i in range(first, end, workgroup_size):
         out[i] = _gated(gate, up, i, activation)

@@ -53,7 +53,6 @@ def launch_matvec(
     residual = None if residual is None else as_rows(packed(plan, residual, limit))
     x, w, up = as_rows(packed(plan, x, limit)), weights[0], weights[1] if len(weights) > 1 else None
     rows = limit.rows if limit.limited else None
-    plan.launch(*limit.checks())  # no matvec reports a bad Param
     with packed_output(plan, out, limit) as result:
         p = MatmulProblem(
             x, w, as_rows(result), residual, norm, eps, up, activation, bias, precision, rows

@@ -82,8 +82,8 @@ def launch_copy(plan: Plan, source: Tensor, destination: Tensor, limit: RowLimit
 
 @op_kernel()
 def _copy_rows(
-    source: In[Any], out: Out[Any], rows: i32, count: i32, width: i32, *, workgroup_size: int
+    source: In[Any], out: Out[Any], rows: i32, width: i32, *, workgroup_size: int
 ) -> None:
-    first, end = own_elements(rows, count, width)
+    first, end = own_elements(rows, width)
     for i in range(first, end, workgroup_size):
         out[i] = source[i]

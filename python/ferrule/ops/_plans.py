@@ -57,6 +57,8 @@ class Plan:
             native.keep_apart(operands.number_of(output), operands.number_of(other), in_place)
         for scalar, name, least, most in self.check.bounds:
             native.bound(scalar.operand, name, least, most)
+        for scalar, least, most, subject, rule in self.check.param_bounds:
+            native.bound_param(scalar.operand, least, most, subject, rule)
         if self._scratch:
             self._scratch.add_to(native, self.dispatches, self.check.outputs[-1])
         for dispatch in self.dispatches:

@@ -1,6 +1,6 @@
 """Rotary position embedding (RoPE), and stores to a dense or a paged KV cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._dtypes import f32, i32
@@ -8,7 +8,7 @@ from ferrule._lang.kernel import Kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _position_kernels as kernels
 from ferrule.ops._checks import Checker
-from ferrule.ops._dispatches import GroupDispatch
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._operands import Scalar
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._row_limit import RowLimit, row_limit
@@ -16,6 +16,7 @@ from ferrule.ops._row_limit import RowLimit, row_limit
 CACHE_AXES = "kv_heads, capacity, head_dim"
 PAGED_CACHE_AXES = "kv_heads, pages, page_size, head_dim"
 HEAD_AXES = "rows, heads, head_dim"
+_FEW_ROWS = 64  # up to this many, latency counts, and each head has a SIMD group
 
 
 def rope(
@@ -73,7 +74,7 @@ def kv_store(
         page_table: i32 page numbers, of shape (sequences, pages_per_sequence). Position `p` of
             sequence `s` lies in the page `page_table[s, p // page_size]`, at `p % page_size`.
         sequence: With a `page_table`, an i32 tensor of shape (rows,), with each row's sequence. By
-            default row `r` is sequence `r`.
+            default row `r` is sequence `r`, or all rows are of the table's only sequence.
         rows: Limits the op to its first rows.
 
     Raises:
@@ -124,7 +125,7 @@ def rope_kv_store(
     )
 
 
-class _Places(NamedTuple):
+class Places(NamedTuple):
     """The checked arguments that say where each row belongs."""
 
     position: Scalar | Tensor
@@ -135,6 +136,40 @@ class _Places(NamedTuple):
     def check_within(self, check: Checker, of: str, length: int) -> None:
         if not isinstance(self.position, Tensor):
             check.span("position", self.position, self.limit.certain, of, length)
+
+    def arguments(self, absent: Tensor) -> list[Scalar | Tensor | int]:
+        """A kernel's `start`, `positions`, `page_table` and `sequence`."""
+        position, table, sequence, _ = self
+        return [
+            *((0, position) if isinstance(position, Tensor) else (position, absent)),
+            absent[None] if table is None else table,
+            absent if sequence is None else sequence,
+        ]
+
+
+class HeadNorms(NamedTuple):
+    """The weights of the RMS norms that each query head and each key head go through."""
+
+    q: Tensor
+    k: Tensor
+    eps: Scalar
+
+
+class Projection(NamedTuple):
+    """A checked joint projection, with what turns it into queries and cached keys and values."""
+
+    qkv: Tensor
+    cos: Tensor
+    sin: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    places: Places
+    norms: HeadNorms | None = None
+
+    @property
+    def query_shape(self) -> tuple[int, int, int]:
+        count, all_heads, dim = self.qkv.shape
+        return count, all_heads - 2 * len(self.k_cache), dim
 
 
 @planned("rope")
@@ -150,10 +185,12 @@ def _record_rope(
     check = plan.check
     count, heads, dim = check.input("x", x, HEAD_AXES)
     limit = row_limit(plan, rows, count)
-    _check_angles(check, cos, sin, _check_places(check, position, None, None, limit), dim)
+    places = _check_places(check, position, None, None, limit)
+    _check_angles(check, cos, sin, places, dim)
     check.output("out", out, x.shape)
-    kernel = limit.applied_to(kernels.rope_batch if isinstance(position, Tensor) else kernels.rope)
-    plan.launch(GroupDispatch(kernel, [x, cos, sin, out, position, limit.rows], (count, heads)))
+    kernel = limit.applied_to(kernels.rope.specialize(by_row=isinstance(position, Tensor)))
+    args = [x, cos, sin, out, *places.arguments(_absent(cos))[:2], limit.rows]
+    plan.launch(GroupDispatch(kernel, args, (count, heads)))
 
 
 @planned("kv_store")
@@ -174,9 +211,7 @@ def _record_kv_store(
     places = _check_places(check, position, page_table, sequence, row_limit(plan, rows, count))
     _check_caches(check, k_cache, v_cache, places)
     check.input("k_cache", k_cache, (kv_heads, *k_cache.shape[1:-1], dim))
-    _launch_store(
-        plan, (kernels.kv_store, kernels.kv_store_batch), [k, v], [k_cache, v_cache], places
-    )
+    _launch_store(plan, kernels.kv_store, [k, v], [k_cache, v_cache], places, (count, kv_heads))
 
 
 @planned("rope_kv_store")
@@ -193,6 +228,25 @@ def _record_rope_kv_store(
     sequence: Tensor | None,
     rows: Scalar | None,
 ) -> None:
+    p = check_projection(
+        plan, qkv, cos, sin, k_cache, v_cache, position, page_table, sequence, rows
+    )
+    plan.check.output("q", q, p.query_shape)
+    launch_rope_kv_store(plan, p, q)
+
+
+def check_projection(
+    plan: Plan,
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    position: Scalar | Tensor,
+    page_table: Tensor | None,
+    sequence: Tensor | None,
+    rows: Scalar | None,
+) -> Projection:
     check = plan.check
     count, all_heads, dim = check.input("qkv", qkv, "rows, heads + 2 * kv_heads, head_dim")
     places = _check_places(check, position, page_table, sequence, row_limit(plan, rows, count))
@@ -201,9 +255,16 @@ def _record_rope_kv_store(
     kv_heads, *_ = check.input("k_cache", k_cache, (*k_cache.shape[:-1], dim))
     if all_heads < 2 * kv_heads:
         raise check.error(f"qkv has {all_heads} heads; keys and values alone take {2 * kv_heads}")
-    check.output("q", q, (count, all_heads - 2 * kv_heads, dim))
-    either = kernels.rope_kv_store, kernels.rope_kv_store_batch
-    _launch_store(plan, either, [qkv, cos, sin, q], [k_cache, v_cache], places)
+    return Projection(qkv, cos, sin, k_cache, v_cache, places)
+
+
+def launch_rope_kv_store(plan: Plan, p: Projection, q: Tensor) -> None:
+    count, all_heads, _ = p.qkv.shape
+    each = 1 if count <= _FEW_ROWS else 4
+    kernel = kernels.rope_kv_store.specialize(each=each, normed=p.norms is not None)
+    norms = p.norms or (_absent(p.cos), _absent(p.cos), 0.0)
+    args, grid = [p.qkv, p.cos, p.sin, *norms, q], (count, ceil_div(all_heads, each))
+    _launch_store(plan, kernel, args, [p.k_cache, p.v_cache], p.places, grid)
 
 
 def _check_places(
@@ -212,13 +273,13 @@ def _check_places(
     page_table: Tensor | None,
     sequence: Tensor | None,
     limit: RowLimit,
-) -> _Places:
+) -> Places:
     if isinstance(position, Tensor):
         check.input("position", position, (limit.count,), [i32])
     else:
         check.not_on_host("position", position)
     check_page_table(check, page_table, sequence, limit)
-    return _Places(position, page_table, sequence, limit)
+    return Places(position, page_table, sequence, limit)
 
 
 def check_page_table(
@@ -228,7 +289,7 @@ def check_page_table(
         sequences, _ = check.input("page_table", page_table, "sequences, pages_per_sequence", [i32])
         if sequence is not None:
             check.input("sequence", sequence, (limit.count,), [i32])
-        elif sequences < limit.certain:
+        elif sequences != 1 and sequences < limit.certain:
             raise check.error(
                 f"page_table has {sequences} sequences for {limit.count} rows; "
                 "pass `sequence`, with each row's sequence"
@@ -237,7 +298,7 @@ def check_page_table(
         raise check.error("sequence needs a page_table, since a dense cache holds one sequence")
 
 
-def _check_angles(check: Checker, cos: Tensor, sin: Tensor, places: _Places, dim: int) -> None:
+def _check_angles(check: Checker, cos: Tensor, sin: Tensor, places: Places, dim: int) -> None:
     if dim % 2:
         raise check.error(f"head_dim is {dim}; it must be even")
     positions, _ = check.input("cos", cos, "positions, head_dim / 2", [f32])
@@ -246,7 +307,7 @@ def _check_angles(check: Checker, cos: Tensor, sin: Tensor, places: _Places, dim
     places.check_within(check, "cos and sin", positions)
 
 
-def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, places: _Places) -> None:
+def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, places: Places) -> None:
     table = places.page_table
     shape = check.output("k_cache", k_cache, CACHE_AXES if table is None else PAGED_CACHE_AXES)
     check.output("v_cache", v_cache, shape)
@@ -258,21 +319,19 @@ def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, places: _Pla
 
 def _launch_store(
     plan: Plan,
-    either: tuple[Kernel, Kernel],
-    tensors: list[Tensor],
+    kernel: Kernel,
+    first_args: list[Any],
     caches: list[Tensor],
-    places: _Places,
+    places: Places,
+    grid: tuple[int, int],
 ) -> None:
-    """`either` is the op's plain kernel and its batch kernel."""
-    (kernel, batch_kernel), (position, table, sequence, limit) = either, places
-    start, positions = (0, position) if isinstance(position, Tensor) else (position, None)
-    where: list[Scalar | Tensor | int] = [start]
-    if given := [t for t in (positions, table) if t is not None]:
-        absent = given[0][:0].reshape(0)
-        kernel = batch_kernel.specialize(paged=table is not None)
-        caches = [cache[:, None] for cache in caches] if table is None else caches
-        where.append(absent if positions is None else positions)
-        where.append(absent[None] if table is None else table)
-        where.append(absent if sequence is None else sequence)
-    args = [*tensors, *caches, *where, limit.rows]
-    plan.launch(GroupDispatch(limit.applied_to(kernel), args, tensors[0].shape[:2]))
+    paged, limit = places.page_table is not None, places.limit
+    kernel = kernel.specialize(by_row=isinstance(places.position, Tensor), paged=paged)
+    caches = caches if paged else [cache[:, None] for cache in caches]
+    args = [*first_args, *caches, *places.arguments(_absent(first_args[0])), limit.rows]
+    plan.launch(GroupDispatch(limit.applied_to(kernel), args, grid))
+
+
+def _absent(t: Tensor) -> Tensor:
+    """An empty array, which stands in for one that was not given."""
+    return t[:0].reshape(0)

@@ -27,7 +27,7 @@ class MatmulProblem(NamedTuple):
     activation: str | None = None
     bias: Tensor | None = None
     precision: str = "exact"
-    rows: Scalar | int | None = None  # a row limit; one outside 0 to M selects no rows
+    rows: Scalar | int | None = None  # a row limit, from 0 to M
 
     @property
     def live_rows(self) -> Scalar | int:

@@ -74,9 +74,7 @@ def _record_embedding(
     check.span("start", start, limit.certain, "ids", length)
     kernel = _embedding.specialize(format=weights.format, workgroup_size=_group_size(out, width))
     args = [ids, weights.data, weights.data, weights.scales, out, start, limit.rows]
-    plan.launch(
-        *([GroupDispatch(limit.applied_to(kernel), args, count)] if width else limit.checks())
-    )
+    plan.launch(GroupDispatch(limit.applied_to(kernel), args, count if width else 0))
 
 
 def rms_norm(
@@ -194,7 +192,7 @@ def _record_layer_norm(
     check.number("eps", eps, least=0)
     limit = row_limit(plan, rows, math.prod(leading))
     if not width:
-        return plan.launch(*limit.checks())
+        return
     kernel = _layer_norm.specialize(
         scaled=weight is not None, shifted=bias is not None, workgroup_size=_group_size(x, width)
     )

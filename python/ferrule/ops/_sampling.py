@@ -122,8 +122,8 @@ def sample(
         rows: Limits the op to its first rows.
 
     Raises:
-        BindError: A tensor breaks these rules, or a number is out of range. If `start` or `rows` is
-            a `Param` and out of range, the submission fails with `KernelError`.
+        BindError: A tensor breaks these rules, or a number is out of range. If `start` is a `Param`
+            and out of range, the submission fails with `KernelError`.
 
     Example:
         >>> logits = dev.tensor(np.tile([0.0, -1.0, 0.0], (100, 1)))
@@ -230,7 +230,7 @@ def _prepared(
     is_wide = truncates and not plan.device._traits.serial_workgroups
     size, batch = (1024, 8) if is_wide else (32, 1)
     kernel = _prepare.specialize(truncates=truncates, workgroup_size=size, batch=batch)
-    plan.launch(GroupDispatch(limit.applied_to(kernel, reports=False), args, limit.count))
+    plan.launch(GroupDispatch(limit.applied_to(kernel), args, limit.count))
     return draws
 
 
@@ -256,7 +256,7 @@ def _pick(
     scratch = leaders, tops, draws
     plan.launch(
         GroupDispatch(
-            limit.applied_to(lead, reports=False),
+            limit.applied_to(lead),
             [logits, *scratch, width, counter, temperature, seed, limit.rows],
             (count, parts),
         ),

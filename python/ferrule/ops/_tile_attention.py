@@ -83,7 +83,7 @@ def attend(
     top, bottom = _own_rows(block, height // together, live, sequences, takes)
     if top >= bottom:
         return
-    sequence = sequences[top] if has_sequences else top
+    sequence = sequences[top] if has_sequences else 0 if takes == BLOCKS else top
 
     # 2. Find the keys that those rows see, and this split's share of them.
     if has_positions:

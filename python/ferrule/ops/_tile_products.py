@@ -56,7 +56,6 @@ def launch_tiles(plan: Plan, p: TileProblem) -> None:
     residual, packs_out = p.residual, not (p.is_batched or _is_matrix(p.out))
     if residual is not None and not (p.is_batched or _is_matrix(residual)):
         residual = packed(plan, residual, p.limit)
-    plan.launch(*p.limit.checks())
     with packed_output(plan, p.out, p.limit) if packs_out else nullcontext(p.out) as out:
         for part, rows_before in _parts(
             p._replace(x=x, weights=weights, residual=residual, out=out)
