@@ -110,7 +110,7 @@ class Stream:
         try:
             return completion_of(self._request, self._tokenizer, self._stop)
         except BaseException:
-            self.close()
+            self._cancel(self._request)
             raise
 
     def close(self) -> None:

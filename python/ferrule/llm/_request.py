@@ -65,8 +65,8 @@ def check_options(given: Mapping[str, Any]) -> Options:
 def check_number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
     is_whole = kind is numbers.Integral
     is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
-    if is_of_kind and least <= value <= most:  # type: ignore[operator]
-        return int(value) if is_whole else float(value)  # type: ignore[call-overload, arg-type]
+    if is_of_kind and least <= value <= most:
+        return int(value) if is_whole else float(value)
     span = f"of at least {least}" if most == math.inf else f"from {least:g} to {most}"
     raise (ValueError if is_of_kind else TypeError)(
         f"{name} is {value!r}; it must be a {'whole ' * is_whole}number {span}"
