@@ -148,6 +148,26 @@ def causal_bias(positions, capacity, window=np.inf):
     return np.where((age >= 0) & (age < window), 0, -np.inf)
 
 
+class Paged:
+    """Sequences in shuffled pages. What lies past a sequence's length is NaN, or a bad page."""
+
+    def __init__(self, dev, lengths, page_size, per_sequence, dim=24, format="f32"):
+        count, capacity = len(lengths), page_size * per_sequence
+        self.dense = exact(normal(dev, (count, 2, 2, capacity, dim), format))
+        table = np.random.default_rng(0).permutation(count * per_sequence).reshape(count, -1)
+        pool = np.empty((2, 2, table.size, page_size, dim), np.float32)
+        for s, length in enumerate(lengths):
+            self.dense[s, :, :, length:] = np.nan
+            pool[:, :, table[s]] = self.dense[s].reshape(2, 2, per_sequence, page_size, dim)
+            table[s, -(-length // page_size) :] = 2**30
+        self.kv, self.table = encode(dev, pool, format), dev.tensor(table, fr.i32)
+
+    def attention(self, q, sequences, positions, window=np.inf):
+        biases = causal_bias(positions, self.dense.shape[3], window)
+        rows = zip(exact(q), self.dense[sequences], biases, strict=False)
+        return np.concatenate([attention_by_bias(x[None], *kv, b) for x, kv, b in rows])
+
+
 def llama_logits(c, weight, ids):
     """The logits after each of `ids`. `weight(name)` gives a float64 array."""
     angles = np.outer(np.arange(len(ids)), c.frequencies.astype(np.float64))

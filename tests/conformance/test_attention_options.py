@@ -6,9 +6,15 @@ import pytest
 import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
-from ops_reference import SENTINEL, assert_close, causal_bias, exact, normal, result
+from ops_reference import SENTINEL, Paged, assert_close, causal_bias, exact, normal, result
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def either_kernel(request, monkeypatch):
+    """The CPU has tuned kernels for all the options but a mask."""
+    monkeypatch.setenv("FERRULE_TUNED", str(int(request.param == "tuned")))
 
 
 def caches(dev, shape, bias, format="f32"):
@@ -57,14 +63,14 @@ def test_fast_takes_any_scale(dev, scale):
 
 
 @pytest.mark.parametrize(("rows", "capacity"), [(1, 1500), (37, 300)])
-def test_a_window(dev, rows, capacity):
+def test_a_window(dev, either_kernel, rows, capacity):
     q = normal(dev, (rows, 6, 24))
     for position, window in (0, 5), (200, 1), (capacity - rows, 130), (capacity - rows, 1025):
         bias = causal_bias(position + np.arange(rows), capacity, window)
         check(dev, q, caches(dev, (2, capacity, 24), bias), bias, position, window=window)
 
 
-def test_a_value_that_has_left_a_rows_window_does_not_reach_the_row(dev):
+def test_a_value_that_has_left_a_rows_window_does_not_reach_the_row(dev, either_kernel):
     q, kv = normal(dev, (37, 6, 24)), normal(dev, (2, 2, 300, 24)).numpy()
     bias = causal_bias(100 + np.arange(37), 300, 9)
     want = ref.attention_by_bias(exact(q), *np.float64(kv), bias)
@@ -75,7 +81,7 @@ def test_a_value_that_has_left_a_rows_window_does_not_reach_the_row(dev):
 
 
 @pytest.mark.parametrize(("rows", "capacity"), [(1, 77), (37, 19), (37, 300)])
-def test_without_causal_every_row_sees_every_key(dev, rows, capacity):
+def test_without_causal_every_row_sees_every_key(dev, either_kernel, rows, capacity):
     q, kv = normal(dev, (rows, 6, 24)), normal(dev, (2, 2, capacity, 24))
     check(dev, q, kv, np.zeros(capacity), causal=False)
 
@@ -125,34 +131,27 @@ def test_a_batch_with_positions_from_a_tensor_and_a_row_limit(dev):
             tape.replay(rows=rows)
             assert_close(exact(out)[:, :rows], want[:, :rows])
             assert (exact(out)[:, rows:] == SENTINEL).all()
-        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
+        with pytest.raises(fr.BindError, match=r"rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=41).wait()
         at.write(given + 1 + 149 - positions.max())
         with pytest.raises(fr.KernelError, match="150"):
             tape.replay(rows=40).wait()
 
 
-class Paged:
-    """Sequences in shuffled pages. What lies past a sequence's length is NaN, or a bad page."""
-
-    def __init__(self, dev, lengths, page_size, per_sequence):
-        count, capacity = len(lengths), page_size * per_sequence
-        self.dense = exact(normal(dev, (count, 2, 2, capacity, 24)))
-        table = np.random.default_rng(0).permutation(count * per_sequence).reshape(count, -1)
-        pool = np.empty((2, 2, table.size, page_size, 24), np.float32)
-        for s, length in enumerate(lengths):
-            self.dense[s, :, :, length:] = np.nan
-            pool[:, :, table[s]] = self.dense[s].reshape(2, 2, per_sequence, page_size, 24)
-            table[s, -(-length // page_size) :] = 2**30
-        self.kv, self.table = dev.tensor(pool), dev.tensor(table, fr.i32)
-
-    def attention(self, q, sequences, positions, window=np.inf):
-        biases = causal_bias(positions, self.dense.shape[3], window)
-        rows = zip(exact(q), self.dense[sequences], biases, strict=False)
-        return np.concatenate([ref.attention_by_bias(x[None], *kv, b) for x, kv, b in rows])
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_contiguous_batch_with_a_window_and_a_row_limit(dev, count):
+    q, kv = normal(dev, (3, count, 6, 24)), normal(dev, (2, 3, 2, 700, 24))
+    starts = np.int32([0, 700 - count, 47])
+    scattered = np.random.default_rng(0).integers(0, 700, (3, count), np.int32)
+    for given, positions in (starts, starts[:, None] + np.arange(count)), (scattered, scattered):
+        biases = [causal_bias(p, 700, 600) for p in positions]
+        want = np.stack(list(map(ref.attention_by_bias, exact(q), *exact(kv), biases)))
+        got = attend(dev, q, kv, dev.tensor(given), window=600, rows=count - 1)
+        assert_close(got[:, :-1], want[:, :-1])
+        assert (got[:, -1] == SENTINEL).all()
 
 
-def test_paged_decode(dev):
+def test_paged_decode(dev, either_kernel):
     positions = np.int32([0, 599, 11, 12, 300])
     paged, q = Paged(dev, positions + 1, 12, 50), normal(dev, (5, 6, 24))
     for window in None, 520:
@@ -160,7 +159,45 @@ def test_paged_decode(dev):
         assert_close(got, paged.attention(q, np.arange(5), positions, window or np.inf))
 
 
-def test_paged_decode_and_prefill_in_one_call(dev):
+@pytest.mark.parametrize(("sharing", "dim", "format"), [(1, 128, "bf16"), (7, 64, "bf16")])
+def test_a_batch_of_decodes_with_a_row_limit(dev, sharing, dim, format):
+    positions = np.int32([591, 0, 31, 32, 33, 256, 257, 100] * 3)
+    paged = Paged(dev, positions + 1, 16, 37, dim, format)
+    q = normal(dev, (24, 2 * sharing, dim))
+    want = paged.attention(q, np.arange(24), positions)
+    for count, rows in (24, 0), (24, 1), (24, 23), (2, 2):  # only few rows are split
+        at, options = dev.tensor(positions[:count]), {"page_table": paged.table, "rows": rows}
+        got = attend(dev, q[:count], paged.kv, at, **options)
+        assert_close(got[:rows], want[:rows])
+        assert (got[rows:] == SENTINEL).all()
+
+
+def test_a_paged_prefill_reads_no_page_before_its_window(dev, either_kernel):
+    paged, q = Paged(dev, [330], 12, 50), normal(dev, (40, 6, 24))
+    want = paged.attention(q, np.zeros(30, int), 300 + np.arange(30), 85)
+    paged.table[0, :18].write(np.full(18, -1, np.int32))
+    out, cb = dev.tensor(np.full(q.shape, SENTINEL, np.float32)), dev.command_buffer()
+    options = {"page_table": paged.table, "window": 85, "rows": fr.Param("rows")}
+    ops.attention(cb, q, *paged.kv, out, fr.Param("position"), **options)
+    tape = cb.capture()
+    for rows in 1, 17, 30:
+        tape.replay(position=300, rows=rows)
+        assert_close(exact(out)[:rows], want[:rows])
+        assert (exact(out)[rows:] == SENTINEL).all()
+    for position, rows in (299, 30), (300, 37), (590, 11), (-1, 2):
+        with pytest.raises(fr.KernelError):
+            tape.replay(position=position, rows=rows).wait()
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0)], ids=["no sequences", "no pages"])
+def test_an_empty_table_or_cache_is_reported(dev, shape):
+    q, ids = normal(dev, (1, 6, 24)), dev.zeros(1, fr.i32)
+    table, kv = dev.zeros((shape[0], 5), fr.i32), dev.zeros((2, 2, shape[1], 12, 24))
+    with pytest.raises(fr.KernelError):
+        attend(dev, q, kv, ids, page_table=table, sequence=ids)
+
+
+def test_paged_decode_and_prefill_in_one_call(dev, either_kernel):
     runs = [(3, 590, 1), (0, 0, 45), (4, 7, 1), (1, 530, 2), (2, 100, 30), (0, 45, 1)]
     sequences = np.int32([s for s, _, count in runs for _ in range(count)])
     positions = np.int32([p for _, first, count in runs for p in range(first, first + count)])

@@ -184,12 +184,35 @@ def test_attention_of_many_rows(dev, dim, format):
         assert_close(got, ref.attention(exact(q), exact(keys), exact(values), position), dtype)
 
 
+def test_paged_attention_stays_within_its_arrays(dev, dispatches):
+    runs = [(2, 290, 1), (0, 0, 19), (1, 70, 3), (3, 5, 1)]
+    sequences = np.int32([s for s, _, count in runs for _ in range(count)])
+    positions = np.int32([p for _, first, count in runs for p in range(first, first + count)])
+    paged, q = ref.Paged(dev, [19, 73, 291, 6], 12, 25, 64, "bf16"), normal(dev, (24, 10, 64))
+    tables = {
+        "position": dev.tensor(positions),
+        "sequence": dev.tensor(sequences),
+        "page_table": paged.table,
+    }
+    got = run(dev, ops.attention, q, *paged.kv, **tables, window=280, shape=q.shape)
+    assert_close(got, paged.attention(q, sequences, positions, 280))
+    assert [d.kernel.__name__ for d in dispatches] == ["attend_vectors", "attend_rows_vectors"]
+    for name, table in tables.items():
+        for value in -1, 4 if name == "sequence" else 300, 2**31 - 1:
+            bad = table.numpy()
+            bad[[0, 1, 2, -1]] = value
+            with pytest.raises(fr.KernelError):
+                options = tables | {name: dev.tensor(bad)}
+                run(dev, ops.attention, q, *paged.kv, **options, window=280, shape=q.shape)
+
+
 @extended(("avx512", "skylake-avx512"))
-def test_prefill_compiles_for_avx512_on_any_x86(target, planned):
+def test_attention_and_products_compile_for_avx512_on_any_x86(target, planned):
     dev = fr.Device("cpu")
     cb, q, cache = dev.command_buffer(), dev.empty((8, 4, 64)), dev.empty((1, 8, 64), fr.f16)
     ops.attention(cb, q, cache, cache, dev.empty(q.shape))
+    ops.attention(cb, q[:1], *[cache.view(fr.bf16)] * 2, dev.empty((1, 4, 64)))
     ops.matmul(cb, q[:2], cache[0], dev.empty((2, 4, 8)))
-    for dispatch in planned[0], planned[-1]:  # those between only stage the rows
+    for dispatch in *planned[:2], planned[-1]:  # the one between only stages the rows
         lines = target.disassemble(dispatch.kernel).splitlines()
         assert any("vfmadd" in line and "zmm" in line for line in lines)

@@ -17,8 +17,8 @@ from ferrule import ops
 from ferrule._compile.compiler import Compiler
 from ferrule._compile.traits import TRAITS
 from ferrule.ir._walk import nodes
-from ferrule.ops._attention_launches import _attention_position, _pack_cache
 from ferrule.ops._attention_tilings import TILINGS
+from ferrule.ops._tuned_attention import _check_places, _pack_cache
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
@@ -208,12 +208,16 @@ def views(dev):
     got = result(dev, lambda cb, out: ops.gated_matmul(cb, x, w, up, out, norm=norm), (2, 133))
     assert_close(got, reference.activate(xs @ exact(w).T, "silu") * (xs @ exact(up).T))
 
-    # Only a tuned attention kernel needs its cache packed or its position checked, so no op does
+    # Only a tuned attention kernel needs its cache packed or its places checked, so no op does
     # either on a debug device.
     cache, copy = normal(dev, (70, 2, 40)).permute(1, 0, 2), dev.zeros((2, 70, 40))
     with dev.command_buffer() as cb:
         cb.dispatch_groups(_pack_cache.specialize(dim=40), [cache, copy, 69], (2, 2))
-        cb.dispatch(_attention_position, [cache[0, :, 0], 69], 1)
+        table, keys = dev.zeros((1, 40), fr.i32), cache[0, :, 0]
+        check = _check_places.specialize(
+            has_positions=True, has_sequences=True, page_size=2, limited=False
+        )
+        cb.dispatch_groups(check, [table, table, table[0], keys, keys, 0, 2, 70, 40], 40)
     assert (exact(copy) == exact(cache)).all()
 
 

@@ -1,11 +1,22 @@
-// Decode attention, for one row of queries. A workgroup takes one split of one KV head's positions,
-// and reads that split once for all the `sharing` query heads that use the KV head. With several
-// splits it writes partials, in the format that AttentionProblem in ops/_problems.py gives.
+// Decode attention, for rows that each have keys of their own. A task is one split of the positions
+// that one row sees in one KV head. The task reads that split once for all the `sharing` query
+// heads that use the KV head, and converts each key and value once for TOGETHER of those heads.
+// With several splits it writes partials. With HAS_SEQUENCES it takes only the lone rows.
 //
-// Options: the types Q, CACHE and OUT; DIM, the head's length; and MAX_SHARING.
+// Options: those of attention.h, TOGETHER and MAX_SHARING.
 
-#define SPAN ((DIM + LANES - 1) / LANES)  // vectors in a head
-#define AHEAD (2 * LANES)                 // the prefetch distance, in positions
+#define STEP 32                                      // positions in one step of the softmax
+#define CARRIED 8                                    // steps between calls of carry_head
+#define PAIRS ((DIM + 2 * LANES - 1) / (2 * LANES))  // of vectors, in a head
+#define SPAN (2 * PAIRS)
+#define IS_WHOLE (DIM % (2 * LANES) == 0)
+// A word of two bf16s becomes two f32s by a shift and a mask. So such a pair of vectors has the
+// even elements and then the odd ones, and the queries and the sums have the same order.
+#define IS_DEALT (CACHE == BF16 && IS_WHOLE)
+#define PAIR_BYTES (2 * LANES * size_of(CACHE))
+// The pairs of a value in a register tile, which then has about the 8 sums that hide FMA's latency.
+#define WIDE (TOGETHER == 1 && PAIRS % 4 == 0 ? 4 : TOGETHER <= 2 && PAIRS % 2 == 0 ? 2 : 1)
+#define PASSES (PAIRS / WIDE)
 
 // The online softmax of one query head. `top` is the running maximum, the same in all lanes. `sums`
 // are the weighted values, and the lanes of `total` add up to the sum of the weights.
@@ -14,47 +25,101 @@ typedef struct {
   Floats carried[SPAN], carried_top, carried_total;  // the state as of the last carry_head
 } Head;
 
-INLINE Floats load_part(const void* array, long start, int part, int type) {
-  return load_some(array, start + part * LANES, type, DIM - part * LANES);
-}
+// The positions of a step. While they are multiplied, those at `next` are prefetched, a line at a
+// time, so that memory is never idle.
+typedef struct {
+  const long *offsets, *next;
+  long count;
+} Step;
 
-INLINE void prefetch_position(const void* array, long start) {
-  const char* p = (const char*)array + (start + AHEAD * DIM) * size_of(CACHE);
-  UNROLL for (int line = 0; line < DIM * size_of(CACHE); line += 64) __builtin_prefetch(p + line);
-}
-
-// Adds `count` positions, at most LANES, to the head's softmax. `start` is the index of their first
-// element in the cache.
-INLINE void absorb(Head* head, const void* keys, const void* values, long start, long count,
-                   int prefetches) {
-  Floats dots[LANES];
-  Ints lanes;
-  UNROLL for (int i = 0; i < LANES; ++i) {
-    const long at = start + least(i, count - 1) * DIM;
-    if (prefetches) prefetch_position(keys, at);
-    lanes[i] = i;
-    dots[i] = head->query[0] * load_part(keys, at, 0, CACHE);
-    for (int p = 1; p < SPAN; ++p) {
-      dots[i] = multiply_add(head->query[p], load_part(keys, at, p, CACHE), dots[i]);
-    }
+INLINE void load_cached(Floats pair[2], const char* head, long index) {
+  if (IS_DEALT) {
+    const Words words = AT(Words, head + index * PAIR_BYTES);
+    pair[0] = (Floats)(words << 16), pair[1] = (Floats)(words & 0xffff0000);
+    return;
   }
-  const Floats scores = sum_each(dots), top = larger(head->top, largest_lane(scores));
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const long at = (2 * index + i) * LANES;
+    pair[i] = load_some(head, at, CACHE, IS_WHOLE ? LANES : DIM - at);
+  }
+}
+
+INLINE void prefetch_bytes(const char* address, int bytes) {
+  UNROLL for (int line = 0; line < bytes; line += 64) __builtin_prefetch(address + line);
+}
+
+// The scores of LANES positions from the step's `first` on, as vector `first / LANES` of `scores`.
+INLINE void score(Floats scores[][STEP / LANES], const Head* heads, const char* keys, Step step,
+                  long first) {
+  Floats dots[TOGETHER][LANES];
+  for (int i = 0; i < LANES; i += 2) {
+    Floats tile[TOGETHER][2] = {0};
+    const char* const both[] = {keys + step.offsets[first + i], keys + step.offsets[first + i + 1]};
+    UNROLL for (int k = 0; k < 2; ++k) prefetch_bytes(keys + step.next[first + i + k], HEAD_BYTES);
+    _Pragma("GCC unroll 4") for (int index = 0; index < PAIRS; ++index) {
+      Floats pairs[2][2];
+      UNROLL for (int k = 0; k < 2; ++k) load_cached(pairs[k], both[k], index);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        UNROLL for (int h = 0; h < TOGETHER; ++h) {
+          const Floats query = heads[h].query[2 * index + half];
+          UNROLL for (int k = 0; k < 2; ++k) accumulate(&tile[h][k], query, pairs[k][half]);
+        }
+      }
+    }
+    UNROLL for (int h = 0; h < TOGETHER; ++h) dots[h][i] = tile[h][0], dots[h][i + 1] = tile[h][1];
+    __asm__("" : "+r"(heads));  // or a compiler loads all the queries once, and spills them
+  }
+  UNROLL for (int h = 0; h < TOGETHER; ++h) scores[h][first / LANES] = sum_each(dots[h]);
+}
+
+// Turns `count` scores into weights. Returns the factor that rescales earlier sums.
+INLINE Floats weigh(Head* head, Floats scores[STEP / LANES], long count) {
+  Floats top = head->top, total = {0};
+  for (int v = 0; v * LANES < count; ++v) top = larger(scores[v], top);
+  top = largest_lane(top);
+  for (int v = 0; v * LANES < count; ++v) {
+    const Ints exists = LANE_INDEX < (int)count - v * LANES;
+    total += scores[v] = (Floats)((Words)exp_of_negative(scores[v] - top) & (Words)exists);
+  }
   const Floats decay = exp_of_negative(head->top - top);
-  const Floats weights =
-      (Floats)((Words)exp_of_negative(scores - top) & (Words)(lanes < (int)count));
   head->top = top;
-  head->total = multiply_add(head->total, decay, weights);
+  head->total = multiply_add(head->total, decay, total);
+  return decay;
+}
 
-  Floats sums[SPAN];
-  UNROLL for (int p = 0; p < SPAN; ++p) sums[p] = splat(0);
-  for (long i = 0; i < count; ++i) {
-    if (prefetches) prefetch_position(values, start + i * DIM);
-    UNROLL for (int p = 0; p < SPAN; ++p) {
-      const Floats value = load_part(values, start + i * DIM, p, CACHE);
-      sums[p] = multiply_add(splat(weights[i]), value, sums[p]);
+// Adds the weighted values to the heads' sums, in WIDE pairs of vectors.
+INLINE void mix(Head* heads, const Floats weights[][STEP / LANES], const Floats* decays,
+                const char* values, Step step, unsigned long pass) {
+  Floats tile[TOGETHER][2 * WIDE] = {0};
+  for (unsigned long i = 0; i < step.count; ++i) {
+    const unsigned long piece = pass * STEP + i;
+    prefetch_bytes(values + step.next[piece / PASSES] + piece % PASSES * WIDE * PAIR_BYTES,
+                   WIDE * PAIR_BYTES);
+    UNROLL for (int c = 0; c < WIDE; ++c) {
+      Floats pair[2];
+      load_cached(pair, values + step.offsets[i], pass * WIDE + c);
+      UNROLL for (int h = 0; h < TOGETHER; ++h) {
+        const Floats weight = splat(((const float*)weights[h])[i]);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          accumulate(&tile[h][2 * c + half], weight, pair[half]);
+        }
+      }
     }
   }
-  UNROLL for (int p = 0; p < SPAN; ++p) head->sums[p] = multiply_add(head->sums[p], decay, sums[p]);
+  UNROLL for (int h = 0; h < TOGETHER; ++h) {
+    Floats* const sums = heads[h].sums + pass * 2 * WIDE;
+    UNROLL for (int v = 0; v < 2 * WIDE; ++v) sums[v] =
+        multiply_add(sums[v], decays[h], tile[h][v]);
+  }
+}
+
+// Adds a step to the softmax of TOGETHER heads.
+OUTLINE void absorb(Head* heads, const char* keys, const char* values, const Step* step) {
+  Floats scores[TOGETHER][STEP / LANES], decays[TOGETHER];
+  for (long first = 0; first < step->count; first += LANES)
+    score(scores, heads, keys, *step, first);
+  UNROLL for (int h = 0; h < TOGETHER; ++h) decays[h] = weigh(&heads[h], scores[h], step->count);
+  for (int pass = 0; pass < PASSES; ++pass) mix(heads, scores, decays, values, *step, pass);
 }
 
 // Rescales the compensated totals to the current maximum, and moves the recent sums into them.
@@ -63,43 +128,76 @@ INLINE void carry_head(Head* head) {
   head->carried_top = head->top;
   head->carried_total *= decay;
   carry(&head->carried_total, &head->total);
-  for (int p = 0; p < SPAN; ++p) {
-    head->carried[p] *= decay;
-    carry(&head->carried[p], &head->sums[p]);
+  for (int v = 0; v < SPAN; ++v) {
+    head->carried[v] *= decay;
+    carry(&head->carried[v], &head->sums[v]);
   }
 }
 
-void ENTRY(const void* q, const void* keys, const void* values, void* out, int position,
-           float scale, int capacity, int sharing, const FrGroup* group) {
-  const long kv_head = group->id[0], split = group->id[1], splits = group->count[1];
-  const long length = position < 0 ? 1 : least(position + 1L, capacity);
-  const long begin = length * split / splits, end = length * (split + 1) / splits;
+INLINE void start_head(Head* head, const Problem* p, long query) {
+  head->top = head->carried_top = splat(LOWEST);
+  head->total = head->carried_total = splat(0);
+  for (int v = 0; v < SPAN; v += 2) {
+    Floats pair[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const long at = (v + i) * LANES;
+      pair[i] = load_some(p->q, query * DIM + at, Q, DIM - at) * p->scale;
+      head->sums[v + i] = head->carried[v + i] = splat(0);
+    }
+    head->query[v] = IS_DEALT ? SHUFFLE(pair[0], pair[1], EVENS) : pair[0];
+    head->query[v + 1] = IS_DEALT ? SHUFFLE(pair[0], pair[1], ODDS) : pair[1];
+  }
+}
 
-  Head heads[MAX_SHARING];
-  for (long h = 0; h < sharing; ++h) {
-    heads[h] = (Head){.top = splat(LOWEST), .carried_top = splat(LOWEST)};
-    for (int p = 0; p < SPAN; ++p) {
-      heads[h].query[p] = load_part(q, (kv_head * sharing + h) * DIM, p, Q) * scale;
+INLINE void finish_head(const Head* head, const Problem* p, long query, long split) {
+  const int is_split = p->splits > 1;
+  const long start = is_split ? (query * p->splits + split) * (DIM + 2) : query * DIM;
+  const Floats total = sum_lanes(head->carried_total);
+  for (int v = 0; v < SPAN; v += 2) {
+    Floats pair[] = {head->carried[v], head->carried[v + 1]};
+    if (IS_DEALT) interleave(pair);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const long at = (v + i) * LANES;
+      store_some(p->out, start + at, OUT, is_split ? pair[i] : pair[i] / total, DIM - at);
     }
   }
-  for (long first = begin; first < end; first += LANES) {
-    const long start = (kv_head * capacity + first) * DIM, count = least(end - first, LANES);
-    for (long h = 0; h < sharing; ++h) {
-      absorb(&heads[h], keys, values, start, count, h == 0 && first + AHEAD < end);
-      if ((first - begin + LANES) % (RUN * LANES) == 0 || first + LANES >= end)
-        carry_head(&heads[h]);
-    }
+  if (is_split) {
+    ((float*)p->out)[start + DIM] = head->top[0];
+    ((float*)p->out)[start + DIM + 1] = total[0];
   }
-  for (long h = 0; h < sharing; ++h) {
-    const Floats total = sum_lanes(heads[h].carried_total);
-    const long at = ((kv_head * sharing + h) * splits + split) * (splits > 1 ? DIM + 2 : DIM);
-    for (int p = 0; p < SPAN; ++p) {
-      const Floats result = splits > 1 ? heads[h].carried[p] : heads[h].carried[p] / total;
-      store_some(out, at + p * LANES, OUT, result, DIM - p * LANES);
-    }
-    if (splits > 1) {
-      ((float*)out)[at + DIM] = heads[h].top[0];
-      ((float*)out)[at + DIM + 1] = total[0];
-    }
+}
+
+INLINE long count_tasks(const Problem* p) { return (long)p->live * p->kv_heads * p->splits; }
+
+INLINE void run_task(const Problem* p, long task) {
+  const long split = task % p->splits, pair = task / p->splits;
+  const long row = pair / p->kv_heads, kv_head = pair % p->kv_heads, query = pair * p->sharing;
+  if (HAS_SEQUENCES && !is_lone(p, row)) return;
+  const long last = last_seen(p, row), earliest = first_seen(p, last), seen = last + 1 - earliest;
+  const long begin = earliest + seen * split / p->splits;
+  const long end = earliest + seen * (split + 1) / p->splits;
+
+  long offsets[2][STEP];
+  if (begin < end) locate(offsets[0], STEP, p, row, kv_head, begin, least(end - begin, STEP));
+  for (long i = 0; i < least(end - begin, STEP); ++i) {
+    prefetch_bytes(p->keys + offsets[0][i], HEAD_BYTES);
+    prefetch_bytes(p->values + offsets[0][i], HEAD_BYTES);
   }
+  // The last head fills the last tile.
+  Head heads[MAX_SHARING + TOGETHER - 1];
+  const long filled = (p->sharing + TOGETHER - 1) / TOGETHER * TOGETHER;
+  for (long h = 0; h < filled; ++h) start_head(&heads[h], p, query + least(h, p->sharing - 1));
+
+  for (long done = 0, first = begin; first < end; ++done, first += STEP) {
+    const long after = end - first - STEP;
+    const Step step = {offsets[done % 2], offsets[(done + (after > 0)) % 2],
+                       least(end - first, STEP)};
+    if (after > 0) {
+      locate(offsets[(done + 1) % 2], STEP, p, row, kv_head, first + STEP, least(after, STEP));
+    }
+    for (long h = 0; h < filled; h += TOGETHER) absorb(&heads[h], p->keys, p->values, &step);
+    if ((done + 1) % CARRIED && after > 0) continue;
+    for (long h = 0; h < p->sharing; ++h) carry_head(&heads[h]);
+  }
+  for (long h = 0; h < p->sharing; ++h) finish_head(&heads[h], p, query + h, split);
 }

@@ -12,6 +12,3 @@ typedef struct {
   const void *data, *scales;
   long columns, depth;
 } Matrix;
-
-// A limit outside 0 to `rows` selects no rows.
-INLINE long count_live(int live_rows, int rows) { return live_rows > rows ? 0 : live_rows; }

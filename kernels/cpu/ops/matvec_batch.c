@@ -7,11 +7,10 @@
 // ACTIVATION; and MAX_ROWS.
 
 void ENTRY(const float* staged, const void* data, const void* scales, const void* up_data,
-           const void* up_scales, const void* bias, const void* residual, void* out, int rows,
-           int columns, int depth, int share, int height, int pitch, int live_rows,
-           const FrGroup* group) {
+           const void* up_scales, const void* bias, const void* residual, void* out, int columns,
+           int depth, int share, int height, int pitch, int live_rows, const FrGroup* group) {
   const long top = (long)group->id[1] * height, begin = (long)group->id[0] * share;
-  const long live = least(count_live(live_rows, rows) - top, height);
+  const long live = least(live_rows - top, height);
   if (live <= 0) return;
   const void* const batch = staged + (long)group->id[1] * pitch;
   const Matrix matrices[] = {{data, scales, columns, depth}, {up_data, up_scales, columns, depth}};

@@ -13,7 +13,6 @@
 #define HAS_DIGITS 1
 #define LANES_PER_BLOCK 4               // 32 weights, at eight to a lane
 #define SPAN (LANES / LANES_PER_BLOCK)  // blocks in a vector of weights
-#define LANE_INDEX ((Ints){EVENS} / 2)  // {0, 1, 2, ...}
 #define BLOCK_OF_LANE (LANE_INDEX / LANES_PER_BLOCK)
 
 // Flipping the sign bit of a two's complement nibble adds 8, which makes it unsigned.

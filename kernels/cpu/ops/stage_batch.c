@@ -15,7 +15,7 @@ INLINE float sum_squares(const void* x, long depth) {
 void ENTRY(const void* x, const void* norm, float* staged, int depth, float eps, int height,
            int pitch, int live_rows, const FrGroup* group) {
   const long row = group->id[0];
-  if (row >= count_live(live_rows, group->count[0])) return;
+  if (row >= live_rows) return;
   x = (const char*)x + row * depth * size_of(X);
   const float scale = NORMED ? inverse_rms(sum_squares(x, depth), x, depth, eps) : 1;
   for (long k = 0; k < depth; k += BLOCK) {

@@ -8,17 +8,24 @@
 #define LANES 16
 #define EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODDS 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#define ZIP_LOWS 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define ZIP_HIGHS 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #elif defined(__AVX2__) && defined(__F16C__)
 #define LANES 8
 #define EVENS 0, 2, 4, 6, 8, 10, 12, 14
 #define ODDS 1, 3, 5, 7, 9, 11, 13, 15
+#define ZIP_LOWS 0, 8, 1, 9, 2, 10, 3, 11
+#define ZIP_HIGHS 4, 12, 5, 13, 6, 14, 7, 15
 #else
 #define LANES 4
 #define EVENS 0, 2, 4, 6
 #define ODDS 1, 3, 5, 7
+#define ZIP_LOWS 0, 4, 1, 5
+#define ZIP_HIGHS 2, 6, 3, 7
 #endif
 
-#define LOWEST (-__FLT_MAX__)  // starts a running maximum; -inf would make `max - max` NaN
+#define LANE_INDEX ((Ints){EVENS} / 2)  // {0, 1, 2, ...}
+#define LOWEST (-__FLT_MAX__)           // starts a running maximum; -inf would make `max - max` NaN
 #define RUN 32  // a long sum adds this many terms with no compensation, and then calls `carry`
 
 #define INLINE static inline __attribute__((always_inline))
@@ -203,6 +210,12 @@ INLINE void store_some(void* array, long index, int type, Floats x, long count) 
     store(&copy, 0, type, x);
     __builtin_memcpy((char*)array + index * size_of(type), &copy, count * size_of(type));
   }
+}
+
+// Puts in order a pair of vectors that has the even elements and then the odd ones.
+INLINE void interleave(Floats pair[2]) {
+  const Floats evens = pair[0], odds = pair[1];
+  pair[0] = SHUFFLE(evens, odds, ZIP_LOWS), pair[1] = SHUFFLE(evens, odds, ZIP_HIGHS);
 }
 
 // One round of a transpose or a reduction: `first` gets the even lanes of `a` and `b`, and `second`

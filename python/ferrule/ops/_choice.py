@@ -9,16 +9,11 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops import (
-    _cpu,
-    _cuda,
-    _metal,
-    _portable_decode,
-    _portable_matvec,
-)
+from ferrule.ops import _cpu, _cpu_attention, _cuda, _metal, _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import AttentionProblem, MatmulProblem
+from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._weights import Weights
 
 _Problem = TypeVar("_Problem", MatmulProblem, AttentionProblem)
@@ -51,6 +46,16 @@ class BatchMatvec(NamedTuple):
     launch: Callable[[Plan, MatmulProblem], None]
 
 
+class TunedAttention(NamedTuple):
+    """Kernels that multiply in f32, for contiguous tensors and no mask. They clamp bad indices."""
+
+    # For each row on its own. With `sequences`, it takes only the lone rows.
+    decode: Callable[[AttentionProblem, RowLimit], GroupDispatch]
+    # For runs of rows of one sequence, with one split. With `sequences`, it leaves the lone rows.
+    prefill: Callable[[AttentionProblem, RowLimit], GroupDispatch]
+    fewest_queries: int  # rows times the heads that share a KV head, for `prefill` to beat tiles
+
+
 MATVEC = Planners(
     _portable_matvec.matvec,
     {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
@@ -60,13 +65,10 @@ BATCH_MATVEC: Mapping[str, BatchMatvec | None] = {
     "cuda": BatchMatvec(_cuda.suits_batch_matvec, _cuda.launch_batch_matvec),
     "metal": None,
 }
-DECODE = Planners(
-    _portable_decode.decode,
-    {"cpu": _cpu.decode, "cuda": None, "metal": None},
-)
-# Where these give no dispatch, attention runs on tiles.
-TUNED_PREFILL: Mapping[str, Callable[[AttentionProblem], GroupDispatch | None] | None] = {
-    "cpu": _cpu.prefill,
+ATTENTION: Mapping[str, TunedAttention | None] = {
+    "cpu": TunedAttention(
+        _cpu_attention.decode, _cpu_attention.prefill, _cpu_attention.FEWEST_QUERIES
+    ),
     "cuda": None,
     "metal": None,
 }

@@ -1,4 +1,4 @@
-"""Plans the dispatches of the CPU's tuned kernels. Each workgroup is one call of a C function."""
+"""Plans the dispatches of the CPU's tuned products. Each workgroup is one call of a C function."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,13 @@ from ferrule._dtypes import BLOCK, bf16, f32, i32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem, MatmulProblem
-from ferrule.ops._tuned import (
-    FORMAT_MACROS,
-    Defines,
-    KernelBuilder,
-    matvec_defines,
-)
+from ferrule.ops._problems import MatmulProblem
+from ferrule.ops._tuned import FORMAT_MACROS, KernelBuilder, matvec_defines
 from ferrule.ops._weights import Weights
 
-_BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
+BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
 _MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
-_PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to the worker threads
+PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to the worker threads
 
 _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
 # Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
@@ -25,7 +20,6 @@ _MATVEC_GROUP_ROWS = 512
 _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
 _BATCH_GROUP_ROWS = 256  # its workgroups convert nothing, so they are smaller and balance better
 _STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
-_QUERIES = 48  # in one workgroup of attend_rows.c
 _AMX_SIDE = 16  # rows in a register
 _MAX_ROWS_BESIDE_AMX = 12  # for f32 dots, where tiles would multiply on AMX
 
@@ -53,14 +47,14 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
         return None
     columns, depth = p.w.shape
     arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_ROWS, _MAX_LANES)
-    kernel = _BUILDER.build(
+    kernel = BUILDER.build(
         "matvec_vectors",
         (*_MATVEC_HEADERS, "nibbles.h", "epilogue.h", "matvec.c"),
         arrays,
         (i32, i32, f32, i32, i32),
         matvec_defines(p) | {"MAX_DEPTH": _MAX_DEPTH},
         workgroup_size=1,
-        cost=_PARALLEL_COST,
+        cost=PARALLEL_COST,
     )
     args = [*arrays, columns, depth, p.eps, share, p.live_rows]
     return GroupDispatch(kernel, args, (ceil_div(columns, share), 1))
@@ -90,7 +84,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
 
     # Each kernel gets only the options that change it, so that fewer kernels are compiled.
     stage_defines = {name: defines[name] for name in ("X", "NORM", "NORMED", "MAX_ROWS")}
-    stage = _BUILDER.build(
+    stage = BUILDER.build(
         "stage_batch",
         (*headers, "stage_batch.c"),
         [x, norm, staged],
@@ -100,17 +94,17 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         cost=_STAGE_COST,
     )
     arrays = [staged, *weights, bias, residual, out]
-    multiply = _BUILDER.build(
+    multiply = BUILDER.build(
         dots.kernel,
         (*headers, "epilogue.h", "matvec_batch.c"),
         arrays,
-        (i32,) * 7,
+        (i32,) * 6,
         defines | {"X": "F32", "NORM": "F32", "NORMED": False, "LIMITED": True},
         workgroup_size=1,
-        cost=_PARALLEL_COST,
+        cost=PARALLEL_COST,
     )
     share = _columns_per_group(p, _BATCH_GROUP_ROWS, dots.widest_strip)
-    args = [*arrays, rows, columns, depth, share, *layout]
+    args = [*arrays, columns, depth, share, *layout]
     plan.launch(
         GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
         GroupDispatch(multiply, args, (ceil_div(columns, share), batches)),
@@ -137,44 +131,3 @@ def _columns_per_group(p: MatmulProblem, most: int, multiple: int) -> int:
     columns, workers = p.w.shape[0], p.x.device.limits.compute_units
     groups = workers * ceil_div(columns, most * workers)
     return ceil_div(columns, groups * multiple) * multiple
-
-
-def decode(p: AttentionProblem) -> GroupDispatch | None:
-    arrays = [p.q, p.keys, p.values, p.out]
-    kernel = _BUILDER.build(
-        "attend_vectors",
-        ("vector.h", "attend.c"),
-        arrays,
-        (i32, f32, i32, i32),
-        _attention_defines(p) | {"MAX_SHARING": MAX_DECODE_SHARING},
-        workgroup_size=1,
-        cost=_PARALLEL_COST,
-    )
-    args = [*arrays, p.position, p.scale, p.capacity, p.sharing]
-    return GroupDispatch(kernel, args, (p.keys.shape[1], p.splits))
-
-
-def prefill(p: AttentionProblem) -> GroupDispatch | None:
-    rows, arrays = p.q.shape[1], [p.q, p.keys, p.values, p.out]
-    if rows * p.sharing <= _QUERIES // 2:  # most lanes would idle, and tiles are as fast
-        return None
-    kernel = _BUILDER.build(
-        "attend_rows_vectors",
-        ("vector.h", "attend_rows.c"),
-        arrays,
-        (i32, f32, i32, i32, i32),
-        _attention_defines(p) | {"QUERIES": _QUERIES},
-        workgroup_size=1,
-        cost=_PARALLEL_COST,
-    )
-    args = [*arrays, p.position, p.scale, p.capacity, p.sharing, rows]
-    return GroupDispatch(kernel, args, (p.keys.shape[1], ceil_div(rows * p.sharing, _QUERIES)))
-
-
-def _attention_defines(p: AttentionProblem) -> Defines:
-    return {
-        "Q": p.q.dtype.name.upper(),
-        "CACHE": p.keys.dtype.name.upper(),
-        "OUT": p.out.dtype.name.upper(),
-        "DIM": p.q.shape[3],
-    }

@@ -95,6 +95,17 @@ class AttentionProblem(NamedTuple):
         options = self.window, self.positions, self.mask, self.page_table
         return len(self.q) == 1 and all(option is None for option in options)
 
+    def absent(self) -> Tensor:
+        """Stands in for an array that a kernel does not read."""
+        return self.q[0, 0, 0, :1]
+
+    def sequences_or_absent(self) -> Tensor:
+        return self.absent() if self.sequences is None else self.sequences
+
+    def pages(self) -> Tensor:
+        """As long as the cache has pages, so that an error quotes a bad page's number."""
+        return self.keys[0, 0, :: self.page_size, 0] if self.page_size else self.absent()
+
     # The rest is for a plain problem.
 
     def has_sliced_caches(self) -> bool:

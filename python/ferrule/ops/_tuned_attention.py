@@ -1,0 +1,167 @@
+"""Launches a backend's tuned attention kernels, with the packing and the checks that those lack."""
+
+import math
+from typing import Any, Literal
+
+from ferrule._dtypes import f32, i32
+from ferrule._lang import intrinsics as fr
+from ferrule._lang.annotations import In, Out
+from ferrule._lang.kernel import op_kernel
+from ferrule._runtime.arrays import Tensor
+from ferrule.ops._attention_merge import merge_dispatch
+from ferrule.ops._attention_tilings import TILINGS
+from ferrule.ops._choice import ATTENTION, TunedAttention
+from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._helpers import assert_in_bounds
+from ferrule.ops._operands import Scalar
+from ferrule.ops._packing import packed, packed_output
+from ferrule.ops._plans import Plan
+from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
+from ferrule.ops._row_limit import RowLimit, is_past_limit
+from ferrule.ops._tile_attention import BLOCKS, RUNS
+
+_FEW_ROWS = 4  # of one sequence, which are fastest one at a time
+_MAX_SPLITS = 32
+_TASKS_PER_UNIT = 4  # with so many rows and KV heads, the compute units balance with no splits
+_PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
+
+
+def launch_tuned_attention(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) -> bool:
+    """Computes the rows that `takes` names, or returns False if those are left to tiles."""
+    tuned = ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    is_empty = not p.keys.size or (p.page_table is not None and not p.page_table.size)
+    if not tuned or p.mask is not None or is_empty:  # with no page, there is none to clamp to
+        return False
+    is_one_row = p.is_plain() and not limit.limited and limit.count == 1
+    if not (p.is_contiguous() or is_one_row):
+        return False
+    if takes == RUNS or (takes == BLOCKS and limit.count > _FEW_ROWS):
+        tiling = TILINGS[plan.device.backend](p, limit.count * p.sharing)
+        if tiling.operand is not f32 or limit.count * p.sharing < tuned.fewest_queries:
+            return False
+        plan.launch(tuned.prefill(_with_packed_tables(plan, p), limit))
+    elif p.sharing <= MAX_DECODE_SHARING:
+        _launch_decode(plan, tuned, _with_packed_tables(plan, p), limit, takes)
+    else:
+        return False
+    _launch_check(plan, p, limit, takes)
+    return True
+
+
+def _with_packed_tables(plan: Plan, p: AttentionProblem) -> AttentionProblem:
+    positions, table, sequences = (
+        None if t is None else packed(plan, t) for t in (p.positions, p.page_table, p.sequences)
+    )
+    return p._replace(positions=positions, page_table=table, sequences=sequences)
+
+
+def _launch_decode(
+    plan: Plan, tuned: TunedAttention, p: AttentionProblem, limit: RowLimit, takes: str
+) -> None:
+    """Only a plain problem of one row may have views. The kernel's speed repays packing those."""
+    *rows, dim = p.q.shape
+    splits, is_sliced = _count_splits(plan, p, limit), p.has_sliced_caches()
+    whole = p._replace(q=packed(plan, p.q))
+    if is_sliced:
+        # Those take one dispatch for each KV head. If these wrote `out`, a `rebind` could lay one
+        # head's output over another's query, since it checks overlaps only within a dispatch.
+        splits = max(splits, 2)
+    else:
+        keys, values = (_packed_cache(plan, cache, p) for cache in (p.keys, p.values))
+        whole = whole._replace(keys=keys, values=values)
+    if splits == 1:
+        with packed_output(plan, p.out) as out:
+            plan.launch(tuned.decode(whole._replace(out=out), limit))
+        return
+    partials = plan.scratch((math.prod(rows), splits, dim + 2), f32)
+    whole = whole._replace(out=partials, splits=splits)
+    parts = map(whole.of_kv_head, range(p.keys.shape[1])) if is_sliced else [whole]
+    plan.launch(*(tuned.decode(part, limit) for part in parts))
+    plan.launch(merge_dispatch(p, partials, limit, takes))
+
+
+def _count_splits(plan: Plan, p: AttentionProblem, limit: RowLimit) -> int:
+    """The fewest splits that give every compute unit the same number of (KV head, split) pairs."""
+    batch, kv_heads, _, _ = p.keys.shape
+    units = plan.device.limits.compute_units
+    rows = ceil_div(limit.count, 4) if limit.limited else limit.count  # many may be absent
+    is_short = (p.window or p.capacity) <= TILINGS[plan.device.backend](p, p.sharing).unsplit
+    if is_short or batch * rows * kv_heads >= _TASKS_PER_UNIT * units:
+        return 1
+    return min(units // math.gcd(units, batch * kv_heads), _MAX_SPLITS)
+
+
+def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
+    """Like `packed`, but copies only the positions that the row sees."""
+    if cache.is_contiguous:
+        return cache
+    copy, (_, kv_heads, capacity, dim) = plan.scratch(cache.shape, cache.dtype), cache.shape
+    args, groups = [cache[0], copy[0], p.position], ceil_div(capacity, _PACKED_POSITIONS)
+    plan.launch(GroupDispatch(_pack_cache.specialize(dim=dim), args, (groups, kv_heads)))
+    return copy
+
+
+def _launch_check(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) -> None:
+    """A tuned kernel only clamps an index, so one more dispatch has to report a bad one."""
+    is_param = isinstance(p.position, Scalar) and p.position.is_param
+    has_tensors = p.positions is not None or p.page_table is not None
+    # The planner has checked a plain number, and the check for LONE_ROWS covers RUNS too.
+    if not (is_param or has_tensors or limit.limited) or takes == RUNS:
+        return
+    kernel = _check_places.specialize(
+        has_positions=p.positions is not None,
+        has_sequences=p.sequences is not None,
+        page_size=p.page_size,
+        limited=limit.limited,
+    )
+    tables = (p.absent()[None] if t is None else t for t in (p.positions, p.page_table))
+    cache = p.absent() if p.page_size else p.cache_positions()
+    numbers = [p.position, p.step, p.window or p.capacity, limit.rows]
+    args = [*tables, p.sequences_or_absent(), p.pages(), cache, *numbers]
+    plan.launch(GroupDispatch(kernel, args, (limit.count, len(p.q))))
+
+
+@op_kernel(checked=False, workgroup_size=32)
+def _pack_cache(
+    cache: In[Any, Literal[3]], copy: Out[Any, Literal[3]], position: i32, *, dim: int
+) -> None:
+    """Clamps the position as the tuned kernel does, and so copies all that the kernel reads."""
+    first, head = fr.group_id(0) * _PACKED_POSITIONS, fr.group_id(1)
+    end = min(max(i32(position), 0), cache.shape[1] - 1) + 1
+    for at in range(first, min(first + _PACKED_POSITIONS, end)):
+        for left in range(0, dim, 32):
+            d = left + fr.local_id()
+            if dim % 32 == 0 or d < dim:
+                copy[head, at, d] = cache[head, at, d]
+
+
+@op_kernel(workgroup_size=32)
+def _check_places(
+    positions: In[Any, Literal[2]],
+    page_table: In[Any, Literal[2]],
+    sequences: In[Any],
+    pages: In[Any],  # these two have a paged and a dense cache's length, which an error quotes
+    cache: In[Any],
+    position: i32,
+    step: i32,
+    window: i32,
+    rows: i32,
+    *,
+    has_positions: bool,
+    has_sequences: bool,
+    page_size: int,
+    limited: bool,
+) -> None:
+    """A workgroup takes one row (grid axis 0) of one batch entry."""
+    if is_past_limit(rows, limited):
+        return
+    row = fr.group_id(0)
+    last = row * step + (positions[fr.group_id(1), row] if has_positions else position)
+    if not page_size:
+        assert_in_bounds(cache[last])
+        return
+    sequence = sequences[row] if has_sequences else 0 if page_table.shape[0] == 1 else row
+    assert_in_bounds(page_table[sequence, last // page_size])
+    end = min(last // page_size + 1, page_table.shape[1])
+    for column in range(max(last - window + 1, 0) // page_size + fr.local_id(), end, 32):
+        assert_in_bounds(pages[page_table[sequence, column]])
