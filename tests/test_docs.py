@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ferrule as fr
+from ferrule import llm
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -88,11 +89,13 @@ INSTANCES = {
     "Event": "ev",
     "IndirectCommandBuffer": "icb",
     "Kernel": "kernel",
+    "Model": "model",
     "NativeTensor": "t",
     "Pipeline": "pipeline",
     "Profile": "p",
     "Program": "program",
     "QuantTensor": "q",
+    "Stream": "stream",
     "Submitted": "work",
     "Tape": "tape",
     "Tensor": "t",
@@ -119,13 +122,14 @@ def undocumented():
         for owner, module, known in [
             ("fr", fr, {"ir", "ops", *types} & subjects(manual)),
             ("ir", fr.ir, subjects(PAGES[ROOT / "docs/ir.md"])),
+            ("llm", llm, set()),
             ("ops", fr.ops, subjects(PAGES[ROOT / "docs/ops.md"])),
         ]
         for name in {*module.__all__} - known
     } - qualified
 
     passages = re.split(r"\n\n|\n(?=\|)", manual)  # paragraphs and the rows of tables
-    for cls in fr.ir.Program, *types.values():
+    for cls in fr.ir.Program, llm.Model, llm.Stream, *types.values():
         if issubclass(cls, Exception) or isinstance(cls, fr.DType):
             continue
         # A record's fields may be listed in a passage that names their class.

@@ -12,6 +12,7 @@ import numpy.typing
 import pytest
 
 import ferrule as fr
+from ferrule import llm
 
 # Those that a newcomer looks up first.
 NEED_AN_EXAMPLE = [
@@ -23,7 +24,7 @@ NEED_AN_EXAMPLE = [
 ]
 KNOWN_NAMES = {
     name for module in (builtins, typing, collections.abc, numpy.typing) for name in dir(module)
-} | {*fr.__all__, *fr.ir.__all__}
+} | {*fr.__all__, *fr.ir.__all__, *llm.__all__}
 
 
 def members(cls):
@@ -39,7 +40,7 @@ def members(cls):
 def public():
     """Each public object, by its name after `fr.`."""
     objects = {}
-    for prefix, module in ("", fr), ("ir.", fr.ir), ("ops.", fr.ops):
+    for prefix, module in ("", fr), ("ir.", fr.ir), ("ops.", fr.ops), ("llm.", llm):
         for name in module.__all__:
             value = getattr(module, name)
             if inspect.isclass(value) and value.__module__.startswith("ferrule"):

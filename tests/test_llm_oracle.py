@@ -1,6 +1,7 @@
 """ferrule.llm on SmolLM2, against transformers' recorded output."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,14 @@ EXPECTED = [case["generated_ids"] for case in CASES]
 def model(backend):
     with llm.load(ORACLE["model"], device=backend, precision="exact") as model:
         yield model
+
+
+def test_the_manuals_example_runs(backend, monkeypatch, capsys):
+    """Its fence is not "python", which would make test_docs.py download the model."""
+    monkeypatch.setenv("FERRULE_DEVICE", backend)
+    manual = (Path(__file__).parents[1] / "docs/llm.md").read_text("utf-8")
+    exec(re.search(r"(?s)```py\n(.*?)```", manual)[1], {})
+    assert "blue" in capsys.readouterr().out
 
 
 def test_alone(model):

@@ -20,7 +20,6 @@ LATEST = -1  # as a row's token: the latest of its slot
 # A report is `token + stop * STOPPED`, where `stop` is 0 or one of these.
 AT_END_TOKEN, AT_LENGTH, NOT_FINITE = 1, 2, 3
 STOPPED = 1 << 28
-_RING = 8  # reports; the engine has fewer than this many steps unread
 
 
 class Sampling(NamedTuple):
@@ -49,10 +48,16 @@ _FIELDS = (*Sampling._fields, *Row._fields[:-2], "turn")
 
 
 class Rows:
-    """Holds up to `size` rows, each of up to `width` pages."""
+    """Holds up to `size` rows, each of up to `width` pages, and the reports of `unread` picks."""
 
     def __init__(
-        self, dev: fr.Device, size: int, width: int, vocabulary: int, end_tokens: frozenset[int]
+        self,
+        dev: fr.Device,
+        size: int,
+        width: int,
+        unread: int,
+        vocabulary: int,
+        end_tokens: frozenset[int],
     ) -> None:
         self._dev, self._size, self._vocabulary = dev, size, vocabulary
         pitch = size + -size % 4  # every field starts on 16 bytes
@@ -74,7 +79,7 @@ class Rows:
         self._latest = dev.zeros(size, fr.i32)
         self._seen: fr.Tensor | None = None  # for each slot and token; few models have a penalty
         self._end_tokens = dev.tensor([t for t in end_tokens if 0 <= t < vocabulary], fr.i32)
-        self._ring = dev.zeros((_RING, size), fr.i32)
+        self._ring = dev.zeros((unread, size), fr.i32)
         self._reports = list(self._ring)
         self._turn = 0
 
@@ -130,7 +135,7 @@ class Rows:
 
     def next_report(self) -> fr.Tensor:
         """Where the pick that is queued next will leave its rows' reports."""
-        turn, self._turn = self._turn, (self._turn + 1) % _RING
+        turn, self._turn = self._turn, (self._turn + 1) % len(self._reports)
         return self._reports[turn]
 
 
@@ -191,6 +196,6 @@ def _advance(
     if fr.isnan(logit) or fr.isinf(logit):
         stop = NOT_FINITE
     ring[turn[row], row] = chosen + stop * STOPPED
-    turn[row] = (turn[row] + 1) % _RING
+    turn[row] = (turn[row] + 1) % ring.shape[0]
     position[row] += 1
     latest[slot[row]] = chosen

@@ -66,7 +66,9 @@ class Steps:
         batch, chunk = bucket(max_batch, self.tuning.batches), self.chunks[-1]
         passed = stored if self.tuning.narrow else fr.f32
         self._decoder = Decoder(dev, c, weights, precision, passed, max(batch, chunk))
-        self.rows = Rows(dev, batch, pages_for(self.cache.context), c.vocabulary, end_tokens)
+        # The engine queues a pick of first tokens and a decode step before it reads again.
+        unread, width = self.tuning.ahead + 2, pages_for(self.cache.context)
+        self.rows = Rows(dev, batch, width, unread, c.vocabulary, end_tokens)
         self._pass = dev.zeros(3 * chunk, fr.i32)  # ids, and if packed, positions and sequences
         self._ends = dev.empty((batch, c.width), fr.f32)  # the residuals of prompts' last tokens
         self.logits = dev.empty((max(batch, _LOGIT_ROWS), c.vocabulary), fr.f32)
