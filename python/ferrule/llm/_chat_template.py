@@ -68,6 +68,8 @@ class ChatTemplate:
                 if "default" not in source:
                     raise ValueError(f"none of the templates {sorted(source)} is named 'default'")
                 source = source["default"]
+            if not source.strip():
+                raise ValueError("it is empty")
             return _compile(source)
 
 

@@ -76,8 +76,11 @@ class Checkpoint:
 
     @cached_property
     def _weights(self) -> dict[str, StoredTensor]:
-        weights = {}
-        for file in self._weight_files():
+        files, weights = self._weight_files(), {}
+        # The small files come first: a fault in them then costs no long download, and a cache
+        # that has the weights has everything.
+        _ = self.tokenizer
+        for file in files:
             for name, stored in stored_tensors(self._files.path(file)).items():
                 quantized = name.endswith(".weight") and stored.dtype not in FLOATS
                 if quantized or name.endswith(_PACKED):

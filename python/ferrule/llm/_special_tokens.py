@@ -23,7 +23,7 @@ class SpecialTokens:
     """
 
     def __init__(
-        self, files: Files, config: dict[str, Any], saved: list[Token], defaults: dict[str, str]
+        self, files: Files, config: dict[str, Any], saved: list[Token], defaults: dict[str, Any]
     ) -> None:
         extra = config.get(_EXTRA) or config.get(_OLD_EXTRA, config.get(_EXTRA))
         custom = {
@@ -48,16 +48,21 @@ class SpecialTokens:
                 custom, extra = custom | older[_EXTRA], None
             elif _EXTRA in older:
                 extra = [*(extra or ()), *(older[_EXTRA] or ())]
-            stated = [*map(roles.get, _ROLES), *(extra or ())]
-            special = {_token(token)["content"] for token in stated if token}
+            # transformers overlooks here a token that tokenizer_config.json gives as an object.
+            stated = [roles[r] for r in _ROLES if r in older or isinstance(roles.get(r), str)]
+            special = {_token(token)["content"] for token in (*stated, *(extra or ())) if token}
             added = {
-                id_: {"content": text, "special": text in special}
+                id_: {
+                    "content": text,
+                    "special": text in special,
+                    "normalized": text not in special,
+                }
                 for text, id_ in files.json("added_tokens.json").items()
             }
             added |= {token["id"]: token for token in saved}
-            if extra is None:
-                extra = older.get(_OLD_EXTRA)
 
+        if extra is None:
+            extra = roles.get(_OLD_EXTRA)
         roles = dict.fromkeys(_ROLES) | defaults | roles | custom
         self.named = {
             role: _token(token)
@@ -72,8 +77,7 @@ class SpecialTokens:
         tokens = list(self._added)
         known = {token["content"] for token in (*present, *tokens)}
         for token in *self.named.values(), *self.extra:
-            if token["content"] not in known:
-                known.add(token["content"])
+            if token["content"] not in known and token not in tokens:
                 tokens.append(token)
         named = {token["content"] for token in self.named.values()}
         return [t | {"special": True} if t["content"] in named else t for t in tokens]

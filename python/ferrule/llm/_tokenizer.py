@@ -114,7 +114,8 @@ class Tokenizer:
         library.add_tokens([tokenizers.AddedToken(**token) for token in added])
         split = bool(config.get("split_special_tokens"))
         if hasattr(library, "compile"):  # tokenizers 1.0; transformers still installs 0.x
-            library = library.compile()
+            with reading(f"the tokenizer of {self._files.name}", "try pip install 'tokenizers<1'"):
+                library = library.compile()
             self._encode = partial(library.encode, encode_special_tokens=split)
             tokens = library.added_tokens
         else:
@@ -123,10 +124,10 @@ class Tokenizer:
             tokens = library.get_added_tokens_decoder()
 
         self._library = library
-        self._special = {id_: token.content for id_, token in tokens.items() if token.special}
         self._control: list[str] = []
         if config.get("sanitize_control_tokens"):
-            self._control = [*self._special.values(), *(config.get("chat_control_tokens") or ())]
+            self._control = [token.content for token in tokens.values() if token.special]
+            self._control += config.get("chat_control_tokens") or ()
         if end := self._named.get("eos_token"):
             self.end_tokens = frozenset([library.token_to_id(end)])
 
@@ -161,9 +162,11 @@ class Tokenizer:
 
     def _decode_token(self, token: int, first: bool) -> bytes | None:
         spelling = self._library and self._library.id_to_token(token)
-        if spelling is None or token in self._special:
+        if spelling is None:
             return None
-        alone: str = self._library.decode([token])
+        alone: str = self._library.decode([token], skip_special_tokens=True)
+        if alone != self._library.decode([token], skip_special_tokens=False):
+            return None
         if "\ufffd" not in alone or "\ufffd" in spelling:
             # The second of two tokens is decoded as it is anywhere inside a text.
             text = alone if first else self._library.decode([token, token])[len(alone) :]

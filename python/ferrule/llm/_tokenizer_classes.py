@@ -10,11 +10,13 @@ from typing import Any
 Json = dict[str, Any]
 
 # The special tokens that a class has unless a file names others. Other classes use the file as is.
-DEFAULT_TOKENS: dict[str, dict[str, str]] = {
+DEFAULT_TOKENS: dict[str, Json] = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "CodeLlama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+    | {"pad_token": None},
 }
 
 _QWEN2_WORDS = (
@@ -69,7 +71,7 @@ def rebuild(name: str, definition: Json, config: Json, unknown: str | None) -> J
         else:
             scheme = "never"
             if prefix_space is None or prefix_space:
-                scheme = "always" if config.get("legacy") else "first"
+                scheme = "always" if name == "Llama" and config.get("legacy") else "first"
                 steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
             pre_tokenizer = {
                 "type": "Metaspace",
