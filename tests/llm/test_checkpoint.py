@@ -10,6 +10,7 @@ import pytest
 
 import ferrule as fr
 from common import resident_bytes
+from ferrule import llm
 from ferrule.llm._checkpoint import Checkpoint
 from llm.saved_models import refusal, save_file, save_model, write
 
@@ -111,6 +112,24 @@ def test_which_generation_settings_win(transformers, tmp_path, generation):
     ours = Checkpoint(tmp_path)
     assert ours.repetition_penalty == (theirs.repetition_penalty or 1)
     assert ours.sampling == {k: v for k in ("top_k", "top_p") if (v := getattr(theirs, k))}
+
+
+@pytest.mark.slow
+def test_greedy_tokens_follow_the_penalty_and_not_the_sampling_settings(transformers, tmp_path):
+    save_model(tmp_path)
+    settings = {"repetition_penalty": 1.5, "do_sample": True, "temperature": 5.0, "eos_token_id": 2}
+    write(tmp_path, "generation_config.json", settings)
+    chat = [{"role": "user", "content": "the fox"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    generate = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).generate
+    want, plain = (
+        generate(**prompt, max_new_tokens=48, do_sample=False, **options)[0].tolist()
+        for options in ({}, {"repetition_penalty": 1.0})
+    )
+    with llm.load(tmp_path, device="cpu", precision="exact") as model:
+        done = model.generate(chat, max_tokens=48)
+    assert done.prompt_ids + done.ids == want != plain
 
 
 @pytest.mark.slow

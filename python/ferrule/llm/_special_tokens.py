@@ -67,7 +67,7 @@ class SpecialTokens:
         self.named = {
             role: _token(token)
             for role, token in roles.items()
-            if (role.endswith("_token") or role in custom) and isinstance(token, str | dict)
+            if token is not None and (role in (*_ROLES, *custom) or _is_other_role(role, token))
         }
         self.extra = [_token(token) for token in extra or ()]
         self._added = [_token(added[id_]) for id_ in sorted(added)]
@@ -81,6 +81,11 @@ class SpecialTokens:
                 tokens.append(token)
         named = {token["content"] for token in self.named.values()}
         return [t | {"special": True} if t["content"] in named else t for t in tokens]
+
+
+def _is_other_role(key: str, value: object) -> bool:
+    """Tells a token such as eot_token from a setting such as add_bos_token."""
+    return key.endswith("_token") and isinstance(value, str | dict)
 
 
 def _token(saved: str | Token) -> Token:
