@@ -110,9 +110,30 @@ def test_only_needed_steps_are_queued_and_steady_ones_upload_nothing(load, monke
     assert calls == ["upload", "upload", *[2] * 29]
 
 
-def test_a_decode_step_is_one_chain(load):
+def test_a_decode_step_is_one_chain(load, dev):
     tape = load()._worker.engine.steps._tapes[_steps.Steps._record_decode, _steps.Pick(1)]
-    assert tape.barriers() == len(tape) - 1
+    steps = tape.explain()
+    assert all(len({steps.ops[i] for i in level}) == 1 for level in steps.levels)
+    if dev.backend != "cpu":  # whose attention checks its positions beside its own kernel
+        assert tape.barriers() == len(tape) - 1
+
+
+@pytest.mark.parametrize(("fixed_rows", "tapes"), [(1, 0), (64, 2 * 5)])
+def test_kinds_of_sampling_share_a_counts_tapes(load, dev, monkeypatch, fixed_rows, tapes):
+    """Both ways to give a step its count of rows, on every backend."""
+    tuning = _steps.TUNINGS[dev.backend]._replace(fixed_rows=fixed_rows)
+    monkeypatch.setitem(_steps.TUNINGS, dev.backend, tuning)
+    model, prompts = load(), [prompt(3, seed) for seed in range(7)]
+    heat, penalty = {"temperature": 1.0, "seed": 5}, {"repetition_penalty": 1.5}
+    kinds = [{"max_tokens": 3} | kind for kind in ({}, heat, penalty, heat | penalty)]
+    alone = [[model.generate(ids, **kind).ids for ids in prompts] for kind in kinds]
+    totals = []
+    for count in range(2, 8):
+        for kind, expected in zip(kinds, alone, strict=True):
+            answers = model.generate_many(prompts[:count], **kind)
+            assert [answer.ids for answer in answers] == expected[:count]
+        totals.append(len(model._worker.engine.steps._tapes))
+    assert totals[-1] - totals[0] == tapes
 
 
 def test_an_end_token_stops_its_own_row(load, tmp_path, assert_greedy):
@@ -148,7 +169,9 @@ def test_a_new_length_and_a_larger_cache_compile_nothing(
     with llm.load(folder, device=backend, precision="exact") as model:
         before, size = model.device.stats(), model.stats().bytes_allocated
         for length, count in (1, 2), (33, 3), (70, 1), (90, 90), (530, 2):
-            assert_greedy(model.generate(prompt(length), max_tokens=count), count)
+            answer = model.generate(prompt(530)[:length], max_tokens=count)
+            assert_greedy(answer, count)
+        assert answer.cached_tokens == 80  # which were copied when the cache grew
         after = model.device.stats()
         assert (after.compiles, after.cache_hits) == (before.compiles, before.cache_hits)
         assert size < 11 * PAGE_BYTES < 33 * PAGE_BYTES < model.stats().bytes_allocated
@@ -255,6 +278,17 @@ def test_nan_logits_fail_one_request_and_leave_nothing_behind(load, assert_greed
         model.generate_many([prompt(5), bad], max_tokens=2)
 
 
+def test_a_request_that_fails_midway_retains_no_page(load, tmp_path):
+    ids, weights = load().generate(prompt(17), max_tokens=9).ids, llama_weights()
+    fresh = next(token for token in ids[1:] if token not in [*prompt(17), ids[0]])
+    weights["model.embed_tokens.weight"][fresh] = np.nan
+    weights["lm_head.weight"][POISON] = 0
+    model = load(save(tmp_path, weights))
+    with pytest.raises(llm.CheckpointError, match=f"after {18 + ids.index(fresh)} tokens"):
+        model.generate(prompt(17), max_tokens=12)
+    assert model.stats().bytes_retained == 0
+
+
 def test_a_cache_that_cannot_grow_fails_only_the_request_that_needs_it(
     load, assert_greedy, monkeypatch
 ):
@@ -283,7 +317,7 @@ def test_an_error_on_the_device_reaches_the_running_requests_and_no_later_one(
     with monkeypatch.context() as patch:
         patch.setattr(model, "_check_ids", np.int32)
         with pytest.raises(fr.KernelError):
-            model.generate([VOCABULARY] * 20, max_tokens=9)
+            model.generate([VOCABULARY] * 520, max_tokens=9)  # several passes may fail
     assert_greedy(model.generate(prompt(20), max_tokens=5), 5)
 
 

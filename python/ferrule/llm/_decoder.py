@@ -41,8 +41,8 @@ class Decoder:
 
     def layers(
         self, cb: fr.CommandBuffer, cache: Cache, ids: fr.Tensor, places: Places, rows: RowLimit
-    ) -> fr.Tensor:
-        """Runs the first `rows` of `ids` through all layers, and returns the residual stream."""
+    ) -> None:
+        """Runs the first `rows` of `ids` through all layers, into `residual`."""
         c, size = self.config, len(ids)
         x, qkv, mixed = self.residual[:size], self._qkv[:size], self._mixed[:size]
         flat_qkv, flat_mixed = qkv.reshape(size, -1), mixed.reshape(size, -1)
@@ -93,7 +93,6 @@ class Decoder:
             add_branch(flat_mixed, w.out, w.after_attention_norm)
             gate(w)
             add_branch(hidden[0], w.down, w.after_mlp_norm)
-        return x
 
     def head(self, cb: fr.CommandBuffer, x: fr.Tensor, logits: fr.Tensor, rows: RowLimit) -> None:
         w, eps = self._weights, self.config.eps

@@ -65,8 +65,9 @@ class Engine:
     def fail(self, error: BaseException) -> None:
         """Ends all running requests, or the first waiting one, after an error in shared work."""
         while self._unread:
-            with contextlib.suppress(fr.Error):  # an error blocks the device until it is reported
-                self._unread.popleft()[0].work.wait()
+            for work in self._unread.popleft()[0].works:
+                with contextlib.suppress(fr.Error):  # every later wait raises an unreported error
+                    work.wait()
         for request in self.running[:] or list(self.waiting)[:1]:
             self._finish(request, error)
 

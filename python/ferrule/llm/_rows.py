@@ -116,11 +116,16 @@ class Rows:
         self._seen[slot].write(seen)
 
     def pick(
-        self, cb: fr.CommandBuffer, logits: fr.Tensor, count: int, penalizes: bool, samples: bool
+        self,
+        cb: fr.CommandBuffer,
+        logits: fr.Tensor,
+        rows: int | fr.Param | None,
+        penalizes: bool,
+        samples: bool,
     ) -> None:
-        """Records choosing the next token of the first `count` rows, and reporting it."""
+        """Records choosing the next token of the first `rows` rows, or of all, and reporting it."""
         f = {name: field[: len(logits)] for name, field in self.fields.items()}
-        rows = count if len(logits) > 1 else None
+        count = len(logits) if rows is None else rows
         if penalizes:
             args: list[Any] = [logits, self._seen, f["slot"], f["token"], f["penalty"]]
             cb.dispatch_threads(_penalize, args, (self._vocabulary, count))

@@ -25,6 +25,7 @@ class Pick(NamedTuple):
     rows: int
     penalizes: bool = False
     samples: bool = False
+    at_most: bool = False  # of a tape: `rows` is its bucket, and each replay gives the count
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "Pick":
@@ -33,13 +34,17 @@ class Pick(NamedTuple):
 
 
 class Queued(NamedTuple):
-    work: fr.Submitted
+    works: list[fr.Submitted]
     reports: fr.Tensor | None = None  # one for each row that gets a token
 
     def wait(self) -> list[int]:
-        self.work.wait()
+        for work in self.works:
+            work.wait()
         # An ordered read would wait for later steps, since every step binds the whole ring.
         return [] if self.reports is None else list(self.reports.numpy(ordered=False).tolist())
+
+
+_Recorder = Callable[["Steps", fr.CommandBuffer, Any], None]
 
 
 class Steps:
@@ -97,21 +102,28 @@ class Steps:
         if len(rows) == 1:
             self._pass[:count].write(pieces[0])
             tape = self._tape(Steps._record_lone, size)
-            return Queued(tape.replay(rows=count, position=rows[0].position + 1 - count))
+            return Queued([tape.replay(rows=count, position=rows[0].position + 1 - count)])
         packed = np.zeros((3, size), np.int32)
         offsets = np.repeat([row.position - row.source for row in rows], lengths)
         sequences = np.repeat(np.arange(len(rows)), lengths)
         packed[:, :count] = np.concatenate(pieces), np.arange(count) + offsets, sequences
         self._pass[: 3 * size].write(packed.reshape(-1))
-        return Queued(self._tape(Steps._record_packed, size).replay(rows=count))
+        return Queued([self._tape(Steps._record_packed, size).replay(rows=count)])
 
     def pick_first(self, pick: Pick) -> Queued:
         """Queues the first token of the leading rows of the last pass, whose prompts it ended."""
-        return Queued(self._tape(Steps._record_first, pick).replay(), self.rows.next_report())
+        return Queued([self._replay(Steps._record_first, pick)], self.rows.next_report())
 
     def decode(self, pick: Pick) -> Queued:
         """Queues a token for each row."""
-        return Queued(self._tape(Steps._record_decode, pick).replay(), self.rows.next_report())
+        fixed = self.tuning.fixed_rows
+        if 1 < pick.rows <= fixed and (pick.penalizes or pick.samples):
+            # These share the layers' tape, or each count would have a long tape for each kind.
+            layers = self._replay(Steps._record_layers, Pick(pick.rows), fixed)
+            works = [layers, self._replay(Steps._record_pick, pick)]
+        else:
+            works = [self._replay(Steps._record_decode, pick, fixed)]
+        return Queued(works, self.rows.next_report())
 
     def read_logits(self, out: NDArray[np.float32]) -> None:
         """Fills `out` with the logits of the last pass's tokens."""
@@ -122,7 +134,14 @@ class Steps:
             cb.commit().wait()
             part[:] = self.logits[: len(part)].numpy()
 
-    def _tape(self, record: Callable[["Steps", fr.CommandBuffer, Any], None], form: Any) -> fr.Tape:
+    def _replay(self, record: _Recorder, pick: Pick, fixed_rows: int = 1) -> fr.Submitted:
+        """Each count up to `fixed_rows` has a tape with no `Param`. Others share their bucket's."""
+        if pick.rows <= fixed_rows:
+            return self._tape(record, pick).replay()
+        shared = pick._replace(rows=bucket(pick.rows, self.tuning.batches), at_most=True)
+        return self._tape(record, shared).replay(rows=pick.rows)
+
+    def _tape(self, record: _Recorder, form: Any) -> fr.Tape:
         tape = self._tapes.get((record, form))
         if tape is None:
             cb = self._dev.command_buffer()
@@ -147,21 +166,25 @@ class Steps:
         size, limit = self._bucket(pick)
         x, sources = self._ends[:size], self.rows.fields["source"][:size]
         ops.embedding(cb, sources, self._decoder.residual, x, rows=limit)
-        self._record_pick(cb, x, pick)
+        self._record_pick(cb, pick, x)
 
     def _record_decode(self, cb: fr.CommandBuffer, pick: Pick) -> None:
-        """The count is a number and not a `Param`, so that a replay has nothing to patch."""
+        self._record_layers(cb, pick)
+        self._record_pick(cb, pick)
+
+    def _record_layers(self, cb: fr.CommandBuffer, pick: Pick) -> None:
         size, limit = self._bucket(pick)
         ids, positions = self.rows.fields["token"][:size], self.rows.fields["position"][:size]
         places = Places(positions, self.rows.page_table[:size])
-        self._record_pick(cb, self._decoder.layers(cb, self.cache, ids, places, limit), pick)
+        self._decoder.layers(cb, self.cache, ids, places, limit)
 
-    def _record_pick(self, cb: fr.CommandBuffer, x: fr.Tensor, pick: Pick) -> None:
+    def _record_pick(self, cb: fr.CommandBuffer, pick: Pick, x: fr.Tensor | None = None) -> None:
         size, limit = self._bucket(pick)
-        self._decoder.head(cb, x, self.logits[:size], limit)
-        self.rows.pick(cb, self.logits[:size], *pick)
+        logits = self.logits[:size]
+        self._decoder.head(cb, self._decoder.residual[:size] if x is None else x, logits, limit)
+        self.rows.pick(cb, logits, limit, pick.penalizes, pick.samples)
 
-    def _bucket(self, pick: Pick) -> tuple[int, int | None]:
+    def _bucket(self, pick: Pick) -> tuple[int, int | fr.Param | None]:
         """The tensors' rows, and the ops' `rows`."""
         size = bucket(pick.rows, self.tuning.batches)
-        return size, pick.rows if size > 1 else None
+        return size, fr.Param("rows") if pick.at_most else pick.rows if size > 1 else None

@@ -9,14 +9,20 @@ class Tuning(NamedTuple):
 
     ahead: int  # steps kept queued beyond the one that the host is waiting for
     batches: tuple[int, ...]  # the buckets for the rows of a decode step
+    # Where a `Param` makes a replay dearer, each count of rows up to this has a tape of its own.
+    fixed_rows: int
     chunks: tuple[int, ...]  # the buckets for the tokens of a prefill pass
     narrow: bool  # whether "fast" passes activations between ops in 16 bits
 
 
 TUNINGS: Mapping[str, Tuning] = {
-    "cpu": Tuning(ahead=1, batches=(1, 8, 32), chunks=(32, 512), narrow=False),
-    "cuda": Tuning(ahead=3, batches=(1, 8, 16, 32, 64), chunks=(64, 512, 4096), narrow=True),
-    "metal": Tuning(ahead=3, batches=(1, 8, 16, 32, 64), chunks=(64, 512), narrow=True),
+    "cpu": Tuning(ahead=1, batches=(1, 8, 32), fixed_rows=1, chunks=(32, 512), narrow=False),
+    "cuda": Tuning(
+        ahead=3, batches=(1, 8, 16, 32, 64), fixed_rows=64, chunks=(64, 512, 4096), narrow=True
+    ),
+    "metal": Tuning(
+        ahead=3, batches=(1, 8, 16, 32, 64), fixed_rows=1, chunks=(64, 512), narrow=True
+    ),
 }
 
 
