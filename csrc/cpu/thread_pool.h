@@ -10,7 +10,8 @@
 
 namespace ferrule::cpu {
 
-// A fork-join pool. Threads claim chunks of the work from a shared counter. `run` waits only for
+// A fork-join pool. Each thread has a share of the work, which it runs in order, so that it reads
+// memory in one stream. It then steals from the ends of the other shares. `run` waits only for
 // chunks that have been claimed, never for a worker to wake up, so a worker that is asleep or has
 // no core holds nothing up.
 //
@@ -35,17 +36,27 @@ class ThreadPool {
   void run(const Work& work, uint64_t units, uint64_t grain);
 
  private:
-  void run_chunks();
-  void worker_loop();
+  // The grains of a share that no thread has claimed.
+  struct alignas(8) Range {
+    uint32_t first, end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Range> unclaimed;
+  };
+
+  void run_shares(unsigned thread, uint64_t round);
+  void run_share(Share& share, bool is_own);
+  void worker_loop(unsigned thread);
   void stop();
 
   const unsigned size_;
-  // A thread claims a chunk by lowering `unclaimed_`. It may then read `work_` and `units_` without
-  // a lock: only the next `run` changes them, and that cannot begin until the chunk has ended.
-  alignas(128) std::atomic<uint64_t> unclaimed_ = 0;
-  std::atomic<uint64_t> unfinished_ = 0, grain_ = 1;
+  std::vector<Share> shares_;
+  alignas(128) std::atomic<uint64_t> round_ = 0;  // counts the calls of `run`
+  // A thread that has claimed a chunk may read these without a lock: only the next `run` changes
+  // them, and that cannot begin until the chunk has ended.
   const Work* work_ = nullptr;
-  uint64_t units_ = 0;
+  uint64_t units_ = 0, grain_ = 1;
+  alignas(128) std::atomic<uint64_t> unfinished_ = 0;  // grains
 
   alignas(128) std::atomic<unsigned> sleepers_ = 0;
   std::mutex mutex_;
