@@ -1,5 +1,7 @@
 """The CPU's matvec for several rows, on this processor. test_cpu_ops.py runs it on the others."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,16 @@ def test_a_row_does_not_depend_on_the_others(dev, format, precision):
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_lone_row_has_the_bits_of_a_row_in_a_batch(dev, format):
+    """A lone row reads blocks past a row's end. Row 32 of 64 is alone in the second batch."""
+    for depth, columns in itertools.product((32, 96, 256, 288, 576), (1, 37, 64)):
+        x, w = normal(dev, (64, depth)), normal(dev, (columns, depth), format)
+        whole = product(dev, x, w, precision="fast")
+        assert (product(dev, x[5:6], w, precision="fast") == whole[5]).all()
+        assert (product(dev, x, w, precision="fast", rows=33)[:33] == whole[:33]).all()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
 def test_the_fast_bound_is_nearly_reached_and_never_passed(dev, format):
     """Every element lies just short of halfway between two codes, and no errors cancel."""
     w = ref.one_sign(dev, 4, 14336, format)
@@ -58,6 +70,8 @@ def test_fast_gives_zero_for_zeros_and_nan_for_a_row_that_is_not_finite(dev):
     got = product(dev, dev.tensor(x), w, precision="fast")
     assert not got[0].any() and np.isnan(got[1:4]).all()
     assert_close(got[4], exact(w).sum(1))
+    alone = [product(dev, dev.tensor(row[None]), w, precision="fast")[0] for row in x]
+    np.testing.assert_array_equal(alone, got)
 
 
 @pytest.mark.parametrize(("format", "precision"), [("bf16", "exact"), ("int8", "fast")])

@@ -90,11 +90,12 @@ def test_a_fused_norm_and_gating(dev):
 @pytest.mark.parametrize(
     ("target", "format", "instruction"),
     [
-        (("avx512", "gcc"), "int8", "vpmaddwd"),
+        (("avx512", "gcc"), "int8", "vpmaddubsw"),
         (("avx512", "gcc"), "int4", "vpmaddubsw"),
-        (("avx2", "gcc"), "int8", "vpmaddwd"),
+        (("avx2", "gcc"), "int8", "vpmaddubsw"),
         (("avx2", "clang"), "int4", "vpmaddubsw"),
         (("sse2", "gcc"), "int4", "pmaddwd"),
+        (("sse2", "clang"), "int8", "pmaddwd"),
         (("neon", "clang"), "int8", "smull"),
         (("neon", "gcc", "armv8.2-a+dotprod"), "int8", "sdot"),
         (("neon", "clang", "armv8.2-a+dotprod"), "int4", "sdot"),
@@ -105,7 +106,7 @@ def test_a_fused_norm_and_gating(dev):
 def test_fast_products(dev, target, dispatches, format, instruction):
     """Whole numbers up to 127 are not rounded, so any wrong code, scale or lane shows."""
     random, qdtype = np.random.default_rng(0), ref.QUANTIZED[format]
-    for rows, depth in (1, 32), (7, 608), (1, 8192):
+    for rows, depth in (1, 32), (1, 96), (1, 608), (7, 608), (2, 8192), (1, 32768), (1, 32800):
         codes = random.integers(-127, 128, (rows, depth // 32, 32))
         codes[..., 5], codes[0, 0] = 127, -127
         x = (codes * 2.0 ** random.integers(-2, 3, (*codes.shape[:2], 1))).reshape(rows, depth)

@@ -10,7 +10,7 @@
 #define LINE 64  // bytes in a cache line, and in a register's row
 
 // A batch is [SIDE rows][pair of terms][row], so each block of SIDE rows is one register.
-INLINE void stage_block(void* batch, long height, long row, long k, long depth,
+INLINE void stage_block(void* batch, long height, long live, long row, long k, long depth,
                         const Floats parts[PARTS]) {
   unsigned short halves[BLOCK];
   UNROLL for (int i = 0; i < PARTS; ++i) store(halves, i * LANES, BF16, parts[i]);

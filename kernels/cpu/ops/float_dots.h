@@ -25,7 +25,7 @@ INLINE long run_vectors(long k, long depth) {
 }
 
 // A batch is [run][row][vector], so the tiles read it in address order.
-INLINE void stage_block(void* batch, long height, long row, long k, long depth,
+INLINE void stage_block(void* batch, long height, long live, long row, long k, long depth,
                         const Floats parts[PARTS]) {
   const long run = k - k % RUN_LENGTH;
   Floats* staged =

@@ -1,15 +1,16 @@
 // One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
 // A workgroup takes `share` consecutive rows of the weights, and prefetches them in address
-// order (see `dot_rows`). The loop over K is tiled: x is cut into stretches of 4 KiB, and LANES
-// rows of weights are multiplied by one stretch before the next. Untiled, long rows ran at half the
-// memory's bandwidth.
+// order (see `dot_rows`). x is cut into stretches of 4 KiB, and a band of rows is multiplied by one
+// stretch before the next. A long x has taller bands, or it would run at half the memory's
+// bandwidth.
 //
 // Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED, ADDS (a residual)
 // and LIMITED (to `live_rows`); the function ACTIVATION; and MAX_DEPTH, the longest row.
 
-#define AHEAD 4096    // the prefetch distance, in bytes of weights
+#define AHEAD 1536    // the prefetch distance, in bytes of weights
 #define STRETCH 1024  // floats of x, which is 4 KiB
+#define UNTILED 8192  // the longest x that is fast to read whole for each ROWS rows
 #define MAX_BLOCKS (MAX_DEPTH / BLOCK)
 
 // A row of x, converted once for all of a workgroup's rows of weights.
@@ -69,28 +70,29 @@ static Floats dot_rows(const Staged* x, const void* data, const void* scales, lo
   if (QUANTIZED) load_scales(row_scales, scales, first * blocks, count * blocks);
   const char* next_scales = (const char*)scales + next * blocks * SCALE_BYTES;
   Floats sums[LANES] = {0}, remainders[LANES];
-  // If x has several stretches, these LANES rows are not read in address order. The prefetches then
-  // start past all of them.
-  const char* const lead = weight_address(data, (depth > STRETCH ? next : first + ROWS) * depth);
-  Rows rows = {.stream = lead + AHEAD};
-  for (long k = 0; k < depth; k += STRETCH) {
-    const long end = least(k + STRETCH, depth);
-    for (long base = 0; base < count; base += ROWS) {
-      UNROLL for (int r = 0; r < ROWS; ++r) {
-        const long row = least(base + r, count - 1);
-        rows.weights[r] = weight_address(data, (first + row) * depth);
-        rows.scales[r] = row_scales + QUANTIZED * row * blocks;
-        rows.sums[r] = k ? remainders[base + r] : splat(0);
-        if (QUANTIZED) prefetch(next_scales);
-        next_scales += (end - k) / BLOCK * SCALE_BYTES;
-      }
-      add_stretch(&rows, x, k, end);
-      UNROLL for (int r = 0; r < ROWS; ++r) {
-        if (end == depth) {
-          sums[base + r] += rows.sums[r];
-        } else {
-          remainders[base + r] = rows.sums[r];
-          carry(&sums[base + r], &remainders[base + r]);
+  // A band of rows is not read in address order, so the prefetches start past all of it.
+  const long band = depth > UNTILED ? LANES : ROWS;
+  Rows rows = {.stream = weight_address(data, (first + band) * depth) + AHEAD};
+  for (long top = 0; top < count; top += band) {
+    for (long k = 0; k < depth; k += STRETCH) {
+      const long end = least(k + STRETCH, depth);
+      for (long base = top; base < least(top + band, count); base += ROWS) {
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+          const long row = least(base + r, count - 1);
+          rows.weights[r] = weight_address(data, (first + row) * depth);
+          rows.scales[r] = row_scales + QUANTIZED * row * blocks;
+          rows.sums[r] = k ? remainders[base + r] : splat(0);
+          if (QUANTIZED) prefetch(next_scales);
+          next_scales += (end - k) / BLOCK * SCALE_BYTES;
+        }
+        add_stretch(&rows, x, k, end);
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+          if (end == depth) {
+            sums[base + r] += rows.sums[r];
+          } else {
+            remainders[base + r] = rows.sums[r];
+            carry(&sums[base + r], &remainders[base + r]);
+          }
         }
       }
     }

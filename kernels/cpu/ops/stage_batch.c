@@ -16,6 +16,7 @@ void ENTRY(const void* x, const void* norm, float* staged, int depth, float eps,
            int pitch, int live_rows, const FrGroup* group) {
   const long row = group->id[0];
   if (row >= live_rows) return;
+  const long batch = row / height, top = batch * height, live = least(live_rows - top, height);
   x = (const char*)x + row * depth * size_of(X);
   const float scale = NORMED ? inverse_rms(sum_squares(x, depth), x, depth, eps) : 1;
   for (long k = 0; k < depth; k += BLOCK) {
@@ -25,6 +26,6 @@ void ENTRY(const void* x, const void* norm, float* staged, int depth, float eps,
       parts[i] = load_some(x, at, X, depth - at);
       if (NORMED) parts[i] = parts[i] * scale * load_some(norm, at, NORM, depth - at);
     }
-    stage_block(staged + row / height * pitch, height, row % height, k, depth, parts);
+    stage_block(staged + batch * pitch, height, live, row - top, k, depth, parts);
   }
 }

@@ -15,10 +15,9 @@ _MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
 PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to the worker threads
 
 _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
-# Each workgroup of a matvec converts x for itself. This many rows of weights repay that.
-_MATVEC_GROUP_ROWS = 512
+# The weights of a workgroup. So many repay converting x in matvec.c, and so few balance well.
+_GROUP_BYTES = 512 << 10
 _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
-_BATCH_GROUP_ROWS = 256  # its workgroups convert nothing, so they are smaller and balance better
 _STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
 _AMX_SIDE = 16  # rows in a register
 _MAX_ROWS_BESIDE_AMX = 12  # for f32 dots, where tiles would multiply on AMX
@@ -33,10 +32,17 @@ class _Dots(NamedTuple):
     widest_strip: int  # STRIP, with the widest vectors
     rows_together: int = 1  # a batch has room for a multiple of this many
     block_words: int = BLOCK  # the room for a block of x, in f32
+    spare_blocks: int = 0  # in a batch
 
 
 _FLOATS = _Dots("matvec_floats", ("float_dots.h",), 32, _MAX_LANES)
-_BYTES = _Dots("matvec_bytes", ("byte_dots.h",), 32, 2 * _MAX_LANES)
+_BYTES = _Dots(
+    "matvec_bytes",
+    ("byte_codes.h", "byte_row.h", "byte_dots.h"),
+    32,
+    2 * _MAX_LANES,
+    spare_blocks=2 * _MAX_LANES,
+)
 _AMX = _Dots(
     "matvec_amx", ("../amx_instructions.h", "amx_dots.h"), 128, 2 * _AMX_SIDE, _AMX_SIDE, BLOCK // 2
 )
@@ -46,7 +52,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     if not _is_one_short_row(*p.x.shape):
         return None
     columns, depth = p.w.shape
-    arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_ROWS, _MAX_LANES)
+    arrays, share = p.matvec_arrays(), _columns_per_group(p, _MAX_LANES)
     kernel = BUILDER.build(
         "matvec_vectors",
         (*_MATVEC_HEADERS, "nibbles.h", "epilogue.h", "matvec.c"),
@@ -76,7 +82,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     (rows, depth), columns, dots = p.x.shape, p.w.shape[0], _dots_for(p.w, p.precision)
     batches = ceil_div(rows, dots.most_rows)
     height = ceil_div(rows, batches * dots.rows_together) * dots.rows_together
-    pitch = height * ceil_div(depth, BLOCK) * dots.block_words  # of a batch, in f32
+    pitch = (height * ceil_div(depth, BLOCK) + dots.spare_blocks) * dots.block_words  # in f32
     staged, layout = plan.scratch((batches, pitch), f32), (height, pitch, p.live_rows)
     x, *weights, norm, bias, residual, out = p.matvec_arrays()
     headers = (*_MATVEC_HEADERS, "batch.h", *dots.headers)
@@ -103,7 +109,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         workgroup_size=1,
         cost=PARALLEL_COST,
     )
-    share = _columns_per_group(p, _BATCH_GROUP_ROWS, dots.widest_strip)
+    share = _columns_per_group(p, dots.widest_strip)
     args = [*arrays, columns, depth, share, *layout]
     plan.launch(
         GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
@@ -126,8 +132,9 @@ def _is_one_short_row(rows: int, depth: int) -> bool:
     return rows == 1 and depth <= _MAX_DEPTH
 
 
-def _columns_per_group(p: MatmulProblem, most: int, multiple: int) -> int:
-    """Gives each worker the same number of workgroups, with about `most` columns or fewer each."""
+def _columns_per_group(p: MatmulProblem, multiple: int) -> int:
+    """Gives each worker the same number of workgroups."""
     columns, workers = p.w.shape[0], p.x.device.limits.compute_units
-    groups = workers * ceil_div(columns, most * workers)
+    nbytes = p.w.data.nbytes * (1 if p.up is None else 2)
+    groups = workers * ceil_div(nbytes, _GROUP_BYTES * workers)
     return ceil_div(columns, groups * multiple) * multiple
