@@ -40,7 +40,8 @@ Parameter to_parameter(nb::handle parameter) {
           .strides = field<uint8_t>(parameter, "strides"),
           .contiguous_rows = field<bool>(parameter, "contiguous_rows"),
           .alignment = field<uint8_t>(parameter, "alignment"),
-          .read_early = field<bool>(parameter, "read_early")};
+          .read_early = field<bool>(parameter, "read_early"),
+          .box_rows = field<uint16_t>(parameter, "box_rows")};
 }
 
 Predicate to_predicate(nb::handle condition) {

@@ -99,6 +99,14 @@ enum FunctionAttribute {
   kMaxDynamicShared = 8,
   kClusterWidth = 11
 };
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+enum MapElement { kMapOf16Bits = 1 };
+enum MapInterleave { kNotInterleaved = 0 };
+enum MapSwizzle { kSwizzle128 = 3 };
+enum MapPromotion { kPromote256 = 3 };  // how many bytes L2 fetches at a miss
+enum MapFill { kFillWithZeros = 0 };
 enum CaptureMode : int { kRelaxedCapture = 2 };
 enum CaptureStatus : int { kNotCapturing = 0 };
 inline constexpr unsigned kNonBlocking = 1, kBlockingSync = 1, kNoTiming = 2,
@@ -148,6 +156,9 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(FuncGetAttribute, "", int*, FunctionAttribute, Function)                                     \
   X(FuncSetAttribute, "", Function, FunctionAttribute, int)                                      \
   X(FuncGetParamInfo, "", Function, size_t, size_t*, size_t*)                                    \
+  X(TensorMapEncodeTiled, "", TensorMap*, MapElement, uint32_t, void*, const uint64_t*,          \
+    const uint64_t*, const uint32_t*, const uint32_t*, MapInterleave, MapSwizzle, MapPromotion,  \
+    MapFill)                                                                                     \
   X(LaunchKernelEx, "", const LaunchConfig*, Function, void**, void**)                           \
   X(GraphCreate, "", GraphHandle*, unsigned)                                                     \
   X(GraphDestroy, "", GraphHandle)                                                               \

@@ -99,6 +99,16 @@ constexpr char kWriteValueSource[] = R"(
 }
 )";
 
+// `array` is a matrix's words in an argument block.
+void encode_map(TensorMap& map, const Word* array, uint32_t box_rows) {
+  const uint64_t extents[] = {array[3], array[2]}, row_bytes = 2 * extents[0];
+  const uint32_t box[] = {64, box_rows}, steps[] = {1, 1};
+  check(cu.TensorMapEncodeTiled(&map, kMapOf16Bits, 2, reinterpret_cast<void*>(array[0]), extents,
+                                &row_bytes, box, steps, kNotInterleaved, kSwizzle128, kPromote256,
+                                kFillWithZeros),
+        "describing a matrix");
+}
+
 }  // namespace
 
 Kernel::Kernel(Context owner, const std::string& image, const std::string& entry) : context(owner) {
@@ -126,8 +136,8 @@ void Kernel::check_parameters(const std::string& entry, const Signature& signatu
     declared += concat(index ? ", " : "", size);
   }
   for (const Parameter& parameter : signature.parameters) {
-    expected +=
-        concat(expected.empty() ? "" : ", ", parameter.is_array() ? 8 : info(parameter.dtype).size);
+    const size_t size = parameter.is_array() ? 8 : info(parameter.dtype).size;
+    expected += concat(expected.empty() ? "" : ", ", parameter.box_rows ? sizeof(TensorMap) : size);
   }
   if (signature.takes_launch) expected += concat(", ", sizeof(Launch));
   if (declared == expected) return;
@@ -202,7 +212,11 @@ LaunchParams::LaunchParams(const LaunchTarget& target, const Submission& submiss
   arguments_[0] = words;
   if (signature.native) {
     for (size_t slot = 0; slot < signature.parameters.size(); ++slot) {
-      arguments_[slot] = words + signature.parameters[slot].word;
+      const Parameter& parameter = signature.parameters[slot];
+      arguments_[slot] = words + parameter.word;
+      if (!parameter.box_rows) continue;
+      encode_map(maps_[slot], words + parameter.word, parameter.box_rows);
+      arguments_[slot] = &maps_[slot];
     }
     arguments_[signature.parameters.size()] = words;  // read only if it `takes_launch`
   }

@@ -76,6 +76,7 @@ struct LaunchParams {
                      uint64_t pattern);
 
   void* arguments_[kMaxSlots + 1];
+  TensorMap maps_[3];  // for the leading parameters, if they have `box_rows`
 };
 
 }  // namespace ferrule::cuda

@@ -54,14 +54,23 @@ union FrBlock {
 };
 
 // Programmatic dependent launch (sm_90 and later): a generated kernel, or a native kernel that
-// promises `cuda_awaits`, may start while its predecessors still run. Each of its threads must call
-// this before it reads or writes global memory (a prefetch may come earlier), and before it exits.
-// So waiting is transitive: a kernel that has finished has waited for its own predecessors.
-// The call also allows this kernel's successors to start.
+// promises `cuda_awaits`, may start while its predecessors still run.
+
+// Allows this kernel's successors to start, once each of its workgroups has called this or ended.
+FR_INLINE void fr_launch_successors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Each thread must call this before it touches global memory, and before it exits. So waiting is
+// transitive: a kernel that has finished has waited for its own predecessors. A prefetch may come
+// earlier, and so may a read of an array that is `Parameter::read_early`. The successors are
+// allowed to start first, which takes their launch off the critical path.
 FR_INLINE void fr_await_predecessors() {
+  fr_launch_successors();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -109,14 +109,16 @@ FR_INLINE void fr_copy_in(Staged staged, FrWindow<T> window, const Rows& rows) {
   if constexpr (kUnit >= 4) {
     if (window.is_aligned(kUnit) && !window.is_ragged(kUnit, kN)) {
       constexpr u32 kElements = kUnit / sizeof(T);
-      FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
-        const u32 c = right + fr_thread() % 4 * kElements;
-        FR_EACH_ROW(Rows) {
-          if (!fr_owns<kM, 4>(i) || c >= kN) continue;
-          const FrIndex row = rows.at[i][0];
-          fr_copy_async<kUnit>(staged.element(fr_tile_row<kM>(i), c),
-                               window.address(row, window.column(c)),
-                               window.has(row, window.column(c)));
+      const u32 first = fr_thread() % 4 * kElements;
+      FR_EACH_ROW(Rows) {
+        if (!fr_owns<kM, 4>(i)) continue;
+        const FrIndex row = rows.at[i][0];
+        const u64 from = window.address(row, 0) + (i64(window.left) + first) * sizeof(T);
+        FR_UNROLL for (u32 right = 0; right < kN; right += 4 * kElements) {
+          if (first + right >= kN) continue;
+          fr_copy_async<kUnit>(staged.element(fr_tile_row<kM>(i), first + right),
+                               from + right * sizeof(T),
+                               window.has(row, window.column(first + right)));
         }
       }
       return;

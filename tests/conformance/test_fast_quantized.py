@@ -95,8 +95,9 @@ def test_the_epilogue_and_the_row_limit(dev, dtype):
         tape.replay(rows=rows)
         assert_close(exact(out)[:rows], want[:rows], fr.bf16)
         assert (exact(out)[rows:] == SENTINEL).all()
+    out.write(SENTINEL)
     for rows in -1, 14:
-        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
+        with pytest.raises(fr.BindError, match=r"rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=rows).wait()
         assert (exact(out) == SENTINEL).all()
 

@@ -48,8 +48,9 @@ def test_rows_past_the_limit_are_not_written(dev, weights, count):
     for rows in range(count + 1):
         tape.replay(rows=rows)
         assert_close(exact(out), np.where(np.arange(count)[:, None] < rows, want, 7))
+    out.write(7.0)
     for rows in -1, count + 1:
-        with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
+        with pytest.raises(fr.BindError, match=r"rows is -?[0-9]+; it must be 0 to"):
             tape.replay(rows=rows).wait()
         assert (exact(out) == 7).all()
 

@@ -91,6 +91,13 @@ def test_norms_a_scale_and_a_row_limit(dev, precision):
     case.check(precision, 2, norms, -0.05)
 
 
+def test_norms_for_many_rows(dev):
+    case, norms = Case(dev, list(range(19)), heads=(3, 1), dim=48), list(normal(dev, (2, 48)))
+    with dev.command_buffer() as cb:
+        case.record(cb, q_norm=norms[0], k_norm=norms[1], rows=18)
+    case.check("exact", 18, norms)
+
+
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("taped", [False, True])
 def test_a_prefill_and_then_decode_steps_in_one_submission(dev, paged, taped):

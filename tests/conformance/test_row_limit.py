@@ -63,7 +63,7 @@ def test_one_tape_serves_every_count(dev, op):
         if 0 <= rows <= COUNT:
             tape.replay(rows=rows).wait()
         else:
-            with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
+            with pytest.raises(fr.BindError, match=r"rows is -?[0-9]+; it must be 0 to"):
                 tape.replay(rows=rows).wait()
         got, live = exact(out).reshape(COUNT, -1), rows if 0 <= rows <= COUNT else 0
         assert_close(got[:live], want.reshape(COUNT, -1)[:live])
@@ -94,10 +94,15 @@ def test_a_stale_id_is_not_read_and_only_live_rows_must_fit(dev):
         tape.replay(rows=2).wait()
 
 
-def test_a_bad_param_is_reported_for_tensors_with_no_rows(dev):
-    cb = dev.command_buffer()
-    ops.softmax(cb, dev.zeros((0, 3)), dev.zeros((0, 3)), rows=fr.Param("rows"))
-    tape = cb.capture()
-    tape.replay(rows=0).wait()
-    with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
-        tape.replay(rows=1).wait()
+def test_a_param_keeps_its_bound_inside_another_tape(dev):
+    x, inner, outer = dev.ones((3, 2)), dev.command_buffer(), dev.command_buffer()
+    ops.add(inner, x, x, x, rows=fr.Param("rows") - 1)
+    tape = inner.capture()
+    with pytest.raises(fr.BindError, match=r"ops\.add: rows is 4; it must be 0 to 3"):
+        outer.execute(tape, rows=5)
+    outer.execute(tape, rows=2 * fr.Param("half"))
+    tape = outer.capture()
+    with pytest.raises(fr.BindError, match=r"rows is -1; it must be 0 to 3"):
+        tape.replay(half=0)
+    tape.replay(half=1)
+    assert x[:, 0].tolist() == [2, 1, 1]

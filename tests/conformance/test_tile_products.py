@@ -64,7 +64,7 @@ def test_the_epilogue_and_the_row_limit_in_each_division(dev, retile, division):
         want = before + ref.activate(sums + exact(bias), "gelu")
         assert_close(exact(total)[:rows], want[:rows])
         assert (exact(total)[rows:] == before[rows:]).all()
-    with pytest.raises(fr.BindError, match="rows is -?[0-9]+; it must be 0 to"):
+    with pytest.raises(fr.BindError, match=r"rows is -?[0-9]+; it must be 0 to"):
         tape.replay(rows=38).wait()
 
     got = result(dev, lambda cb, out: ops.gated_matmul(cb, x, w, up, out), (37, 70))

@@ -31,6 +31,12 @@ TYPES = {
     "EdgeData": "CUgraphEdgeData",
     "MemoryType": "CUmemorytype",
     "Copy2D": "CUDA_MEMCPY2D",
+    "TensorMap": "CUtensorMap",
+    "MapElement": "CUtensorMapDataType",
+    "MapInterleave": "CUtensorMapInterleave",
+    "MapSwizzle": "CUtensorMapSwizzle",
+    "MapPromotion": "CUtensorMapL2promotion",
+    "MapFill": "CUtensorMapFloatOOBfill",
 }
 GEOMETRY = {
     **{f"geometry.groups[{i}]": f"gridDim{axis}" for i, axis in enumerate("XYZ")},
@@ -72,6 +78,11 @@ CONSTANTS = {
     "kStaticShared": "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES",
     "kClusterWidth": "CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH",
     "kMaxDynamicShared": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
+    "kMapOf16Bits": "CU_TENSOR_MAP_DATA_TYPE_UINT16",
+    "kNotInterleaved": "CU_TENSOR_MAP_INTERLEAVE_NONE",
+    "kSwizzle128": "CU_TENSOR_MAP_SWIZZLE_128B",
+    "kPromote256": "CU_TENSOR_MAP_L2_PROMOTION_L2_256B",
+    "kFillWithZeros": "CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE",
     "kRelaxedCapture": "CU_STREAM_CAPTURE_MODE_RELAXED",
     "kNotCapturing": "CU_STREAM_CAPTURE_STATUS_NONE",
     "kNonBlocking": "CU_STREAM_NON_BLOCKING",
@@ -118,7 +129,9 @@ def comparisons():
         yield f"std::is_same_v<AbiOf<decltype(cu.{name})>, AbiOf<decltype(&cu{name}{suffix})>>"
     for ours, theirs in TYPES.items():
         if not ours.startswith("Opaque"):
-            yield f"sizeof({ours}) == sizeof({theirs}) && alignof({ours}) == alignof({theirs})"
+            yield f"sizeof({ours}) == sizeof({theirs})"
+            # CUDA 13 raised a tensor map's alignment, and we have the higher one.
+            yield f"alignof({ours}) {'>=' if ours == 'TensorMap' else '=='} alignof({theirs})"
         for field, their_field in FIELDS.get(ours, {}).items():
             yield f"offsetof({ours}, {field}) == offsetof({theirs}, {their_field})"
             yield f"sizeof({ours}{{}}.{field}) == sizeof({theirs}{{}}.{their_field})"

@@ -20,7 +20,8 @@ from programs.targets import compiler_or_skip
 pytestmark = pytest.mark.slow
 
 NOTHING = fr.NativeKernel("nothing", [], cpu="void nothing(const FrGroup* group) {}")
-TUNED = {"matvec_streamed", "matvec_codes"}
+TUNED = {"matvec_streamed", "matvec_codes", "matvec_held"}
+TUNED_FOR_HOPPER = TUNED | {"matmul_streamed", "rope_attention"}
 
 
 class CheckingCompiler(Compiler):
@@ -60,7 +61,19 @@ def record_products(dev, cb):
         ops.embedding(cb, dev.empty(8, fr.i32), w, out)
     ops.matmul(cb, x, w, out, residual=out)
     ops.gated_matmul(cb, x, w, w, out, precision="fast")
+    w = dev.empty((64, 64), fr.bf16)
+    ops.gated_matmul(cb, x[:2], w[:16], w[16:32], dev.empty((2, 16)), norm=norm, precision="fast")
+    ops.matmul(cb, dev.empty((70, 64), fr.bf16), w, dev.empty((70, 64)), precision="fast")
     ops.gemm_i8_dequant(cb, dev.empty((8, 33), fr.i8), dev.empty((33, 64), fr.i8), out, 0.5, norm)
+
+
+def record_decode_attention(dev, cb):
+    qkv, angles, caches = (
+        dev.empty((1, 4, 64)),
+        dev.empty((8, 32)),
+        dev.empty((2, 1, 600, 64), "f16"),
+    )
+    ops.rope_attention(cb, qkv, angles, angles, *caches, dev.empty((1, 2, 64)), precision="fast")
 
 
 def record_large_products(dev, cb, rows, x_type, format, precision):
@@ -113,7 +126,12 @@ def record_views(dev, cb):
 
 @pytest.mark.parametrize(
     ("target", "driver_version", "tuned"),
-    [("sm_75", 0, set()), ("sm_80", 0, TUNED), ("sm_90a", 0, TUNED), ("sm_90a", 12040, TUNED)],
+    [
+        ("sm_75", 0, set()),
+        ("sm_80", 0, TUNED),
+        ("sm_90a", 0, TUNED_FOR_HOPPER),
+        ("sm_90a", 12040, TUNED_FOR_HOPPER),
+    ],
 )
 def test_each_generation(target, driver_version, tuned, monkeypatch):
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
@@ -121,13 +139,14 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
     with CompilingImpostor(target, driver_version) as dev:
         cb = dev.command_buffer()
         record_products(dev, cb)
+        record_decode_attention(dev, cb)
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
             record_views(dev, cb)
             monkeypatch.setenv("FERRULE_TUNED", "0")  # or `matvec_codes` would take these
             record_large_products(dev, cb, 8, fr.bf16, "int4", "fast")
         cb.abandon()
-    assert dev.built & TUNED == tuned
+    assert dev.built & TUNED_FOR_HOPPER == tuned
 
 
 @pytest.mark.parametrize(("target", "shared_bytes"), [("sm_86", 99 << 10), ("sm_90a", 227 << 10)])

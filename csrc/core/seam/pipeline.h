@@ -31,6 +31,9 @@ struct Parameter {
   // On CUDA, the kernel reads this array before it waits for earlier kernels. So it may start early
   // only if no kernel that might still be running writes the array.
   bool read_early = false;
+  // Unless this is 0, a native CUDA kernel takes a tensor map in place of the pointer. The array is
+  // a matrix of 16-bit elements, and a box is this many rows of 128 bytes, which are swizzled.
+  uint16_t box_rows = 0;
 
   bool is_array() const { return kind != Kind::Scalar; }
   bool is_written() const { return kind >= Kind::Out; }

@@ -4,6 +4,10 @@
 constexpr int kBlock = 32;  // elements that share a scale
 constexpr bool kScaled = W >= INT8;
 
+// As mma.sync has it, four lanes share a row of each operand.
+FR_INLINE int lane_row() { return threadIdx.x % 32 / 4; }
+FR_INLINE int lane_quarter() { return threadIdx.x % 4; }
+
 // A step of Kahan summation: adds `part` to `total`, and leaves in `part` the rounding error of
 // that addition. The next partial sum starts from the error, so the total's error does not grow
 // with the number of terms.
@@ -63,6 +67,15 @@ FR_INLINE f32 load(const void* array, i64 index) {
   const u32 word =
       Format == F32 ? static_cast<const u32*>(array)[index] : static_cast<const u16*>(array)[index];
   return element<Format>(&word, 0);
+}
+
+template <int Format>
+FR_INLINE float4 load_quad(const void* array, i64 quad) {
+  if (Format == F32) return static_cast<const float4*>(array)[quad];
+  const uint2 pairs = static_cast<const uint2*>(array)[quad];
+  const u32 words[] = {pairs.x, pairs.y};
+  return {element<Format>(words, 0), element<Format>(words, 1), element<Format>(words, 2),
+          element<Format>(words, 3)};
 }
 
 template <int Format>

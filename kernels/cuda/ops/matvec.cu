@@ -1,13 +1,16 @@
 // One row of activations times a weight matrix. Memory bandwidth limits its speed.
 //
-// A workgroup takes consecutive rows of the weights, and prefetches them into L2 while the previous
-// kernel still runs. Its warps form teams of SPLIT warps. A team reads one row at a time, in chunks
-// of 16 bytes. A thread reads the same chunks of every row, so its elements of x stay in registers.
-// Loads are double-buffered: a team loads the next BATCH rows while it multiplies the current ones.
+// A workgroup takes consecutive rows of the weights. Its warps form teams of SPLIT warps. A team
+// reads one row at a time, in chunks of 16 bytes. A thread reads the same chunks of every row, so
+// its elements of x stay in registers. A team has two batches of BATCH rows in flight.
+//
+// While earlier kernels still run, it loads its first two batches, the norm's weights and the bias,
+// and prefetches more of its rows into L2. ROUNDS is 1 or 2 if a team has only that many batches,
+// and otherwise 0.
 //
 // Options: the types X, W, NORM, BIAS, RESIDUAL and OUT; NORMED, BIASED, GATED, ADDS (a residual)
 // and LIMITED (to `live_rows` of x); the function ACTIVATION; DEPTH, the length of a row; and
-// THREADS, SPLIT, BATCH and RESIDENT.
+// THREADS, SPLIT, BATCH, ROUNDS and RESIDENT.
 //
 // _MatvecPlan in ops/_cuda.py chooses those sizes. It meets the static_asserts below, and also
 // these conditions, which are not known at compile time:
@@ -64,27 +67,22 @@ FR_INLINE void load_batch(Batch& batch, const Matrix (&matrices)[2], int first, 
   }
 }
 
+// A thread's share of x or of the norm's weights, in the order of memory.
 template <int Format>
-FR_INLINE float4 load_quad(const void* array, i64 quad) {
-  if (Format == F32) return static_cast<const float4*>(array)[quad];
-  const uint2 pairs = static_cast<const uint2*>(array)[quad];
-  const u32 words[] = {pairs.x, pairs.y};
-  return {element<Format>(words, 0), element<Format>(words, 1), element<Format>(words, 2),
-          element<Format>(words, 3)};
+FR_INLINE void load_quads(float4 (&quads)[kQuadsPerThread], const void* array) {
+  FR_UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
+    quads[i] = load_quad<Format>(array, min(i * THREADS + threadIdx.x, kQuads - 1));
+  }
 }
 
 // Loads into `xs` this thread's elements of x times the norm's weights, and into `squares` each
 // warp's sum of the squares of x. The elements pass through shared memory, so that the loads from
 // global memory are coalesced.
 FR_INLINE void load_x(f32 (&xs)[kChunksPerThread][kPerChunk], f32* squares, const void* x,
-                      const void* norm) {
+                      const float4 (&weights)[kQuadsPerThread]) {
   float4* const staged = reinterpret_cast<float4*>(fr_dynamic_shared);
-  float4 values[kQuadsPerThread], weights[kQuadsPerThread];
-  FR_UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
-    const int quad = min(i * THREADS + threadIdx.x, kQuads - 1);
-    values[i] = load_quad<X>(x, quad);
-    if (NORMED) weights[i] = load_quad<NORM>(norm, quad);
-  }
+  float4 values[kQuadsPerThread];
+  load_quads<X>(values, x);
   f32 sum = 0;
   FR_UNROLL for (int i = 0; i < kQuadsPerThread; ++i) {
     const int quad = i * THREADS + threadIdx.x;
@@ -138,57 +136,46 @@ FR_INLINE f32 multiply(const Batch& batch, const f32 (&xs)[kChunksPerThread][kPe
   return sum_over_warp(sums);
 }
 
-// 1 / sqrt(squares / DEPTH + eps). If the squares overflowed or underflowed, the row `x` is summed
-// again, scaled by a power of two.
-FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
-  const f32 mean = squares * (1.f / DEPTH) + eps;
-  if (__builtin_expect(!isinf(mean) && !(mean < 0x1p-100f), 1)) return rsqrtf(mean);
-  const f32 factor = mean > 1 ? 0x1p-80f : 0x1p80f;
-  f32 total = 0, part = 0;
-#pragma unroll 1
-  for (int k = 0; k < DEPTH; ++k) {
-    const f32 scaled = load<X>(x, k) * factor;
-    part = fmaf(scaled, scaled, part);
-    carry(total, part);
-  }
-  return rsqrtf(total * (1.f / DEPTH) + eps * factor * factor) * factor;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
           const void* up_scales, const void* norm, const void* bias, const void* residual,
           void* out, int columns, f32 eps, int rows_per_group, int prefetch_rows, int live_rows) {
   // parts[m][w][r] is the sum of a team's warp w over row r of matrix m.
   __shared__ f32 parts[kMatrices][SPLIT][THREADS], squares[kWarps];
+  fr_launch_successors();
+  if (LIMITED && blockIdx.y >= live_rows) return fr_await_predecessors();
   const int begin = blockIdx.x * rows_per_group, count = min(rows_per_group, columns - begin);
   const Matrix matrices[] = {from_row(data, scales, begin), from_row(up_data, up_scales, begin)};
-  const bool is_idle = LIMITED && (blockIdx.y >= u32(live_rows) || u32(live_rows) > gridDim.y);
-  prefetch_weights(matrices, is_idle ? 0 : min(prefetch_rows, count));
-  if (NORMED && blockIdx.x == 0) prefetch(static_cast<const u8*>(norm), DEPTH * bits_of(NORM) / 8);
-  fr_await_predecessors();
-  if (is_idle) return;
-
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, team = warp / SPLIT;
-  const i64 at = i64(blockIdx.y) * columns + begin + threadIdx.x;
-  Batch batches[2] = {};
-  load_batch(batches[0], matrices, team, count);
-  const f32 addend = ADDS && threadIdx.x < count ? load<RESIDUAL>(residual, at) : 0;
+  constexpr int kStride = BATCH * kTeams, kHeld = ROUNDS == 1 ? 1 : 2;
+  Batch batches[kHeld] = {};
+  FR_UNROLL for (int b = 0; b < kHeld; ++b) {
+    load_batch(batches[b], matrices, team + b * kStride, count);
+  }
+  if (!ROUNDS) prefetch_weights(matrices, kHeld * kStride, min(prefetch_rows, count));
+  float4 norm_weights[kQuadsPerThread];
+  if (NORMED) load_quads<NORM>(norm_weights, norm);
   const f32 offset = BIASED && threadIdx.x < count ? load<BIAS>(bias, begin + threadIdx.x) : 0;
-  f32 xs[kChunksPerThread][kPerChunk];
+  const i64 at = i64(blockIdx.y) * columns + begin + threadIdx.x;
   const u8* const x_row = address_of<X>(x, i64(blockIdx.y) * DEPTH);
-  load_x(xs, squares, x_row, norm);
+  fr_await_predecessors();
 
-  for (int first = team; first < count;) {
-    FR_UNROLL for (int b = 0; b < 2; ++b) {
-      if (first >= count) break;
-      load_batch(batches[1 - b], matrices, first + BATCH * kTeams, count);
+  const f32 addend = ADDS && threadIdx.x < count ? load<RESIDUAL>(residual, at) : 0;
+  f32 xs[kChunksPerThread][kPerChunk];
+  load_x(xs, squares, x_row, norm_weights);
+
+  int first = team;
+  do {
+    FR_UNROLL for (int b = 0; b < kHeld; ++b) {
+      if (!ROUNDS && first >= count) break;
       const f32 sum = multiply(batches[b], xs);
+      if (!ROUNDS) load_batch(batches[b], matrices, first + kHeld * kStride, count);
       const int dot_id = lane / (32 / kSums), row = first + dot_id / kMatrices * kTeams;
       if (lane % (32 / kSums) == 0 && row < count)
         parts[dot_id % kMatrices][warp % SPLIT][row] = sum;
-      first += BATCH * kTeams;
+      first += kStride;
     }
-  }
+  } while (!ROUNDS && first < count);
   __syncthreads();
 
   // Thread r finishes row r.

@@ -1,6 +1,6 @@
-// What matvec.cu and matvec_batch.cu share: a workgroup's rows of the weights, and the epilogue.
+// What the matvecs share: a workgroup's rows of the weights, and the norm.
 
-constexpr int kWarps = THREADS / 32, kMatrices = 1 + GATED;
+constexpr int kWarps = THREADS / 32;
 constexpr int kScale = W == FP8 ? FP8 : F16;  // a format as wide as a scale
 
 struct Matrix {
@@ -27,28 +27,30 @@ FR_INLINE void prefetch(const u8* begin, int size) {
 #endif
 }
 
-FR_INLINE void prefetch_weights(const Matrix (&matrices)[2], int rows) {
+// Prefetches the rows from `first` to `end`.
+FR_INLINE void prefetch_weights(const Matrix (&matrices)[2], int first, int end) {
   FR_UNROLL for (int m = 0; m < kMatrices; ++m) {
-    prefetch(static_cast<const u8*>(matrices[m].data), rows * (DEPTH * bits_of(W) / 8));
+    const auto [data, scales] = from_row(matrices[m].data, matrices[m].scales, first);
+    prefetch(static_cast<const u8*>(data), (end - first) * (DEPTH * bits_of(W) / 8));
     if (kScaled) {
       const int row_bytes = DEPTH / kBlock * bits_of(kScale) / 8;
-      prefetch(static_cast<const u8*>(matrices[m].scales), rows * row_bytes);
+      prefetch(static_cast<const u8*>(scales), (end - first) * row_bytes);
     }
   }
 }
 
-// The functions that the option ACTIVATION may name.
-FR_INLINE f32 identity(f32 x) { return x; }
-FR_INLINE f32 relu(f32 x) { return x < 0 ? 0 : x; }
-FR_INLINE f32 silu(f32 x) { return __fdividef(x, 1 + expf(-x)); }
-FR_INLINE f32 gelu(f32 x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-FR_INLINE f32 gelu_tanh(f32 x) {
-  return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-}
-
-// An element of the result, from its sum with each matrix.
-FR_INLINE f32 finished(const f32 (&sums)[2], f32 bias, f32 residual) {
-  f32 value = ACTIVATION(BIASED ? sums[0] + bias : sums[0]);
-  if (GATED) value *= sums[1];
-  return ADDS ? value + residual : value;
+// 1 / sqrt(squares / DEPTH + eps). If the squares overflowed or underflowed, the row `x` is summed
+// again, scaled by a power of two.
+FR_INLINE f32 inverse_rms(f32 squares, const void* x, f32 eps) {
+  const f32 mean = squares * (1.f / DEPTH) + eps;
+  if (__builtin_expect(!isinf(mean) && !(mean < 0x1p-100f), 1)) return rsqrtf(mean);
+  const f32 factor = mean > 1 ? 0x1p-80f : 0x1p80f;
+  f32 total = 0, part = 0;
+#pragma unroll 1
+  for (int k = 0; k < DEPTH; ++k) {
+    const f32 scaled = load<X>(x, k) * factor;
+    part = fmaf(scaled, scaled, part);
+    carry(total, part);
+  }
+  return rsqrtf(total * (1.f / DEPTH) + eps * factor * factor) * factor;
 }

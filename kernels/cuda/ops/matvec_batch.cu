@@ -25,11 +25,6 @@ constexpr int kSlotBytes = 16 * kStrips * kPitch, kWarpBytes = 2 * kSlotBytes;
 static_assert(kWarps * kWarpBytes == SHARED_BYTES, "the planner must give every slot its room");
 static_assert(8 * OCTETS * kSumPitch * sizeof(f32) <= kWarpBytes, "the sums must fit the slots");
 
-// As mma.sync has it, four lanes share a row of each group of 8 rows, in x and in the weights. The
-// order of a sum's terms is free, so a lane takes a consecutive quarter of each block.
-FR_INLINE int lane_row() { return threadIdx.x % 32 / 4; }
-FR_INLINE int lane_quarter() { return threadIdx.x % 4; }
-
 // A row past `columns` or `rows` repeats the last one, and its sums are never stored.
 struct Operands {
   Matrix matrices[2];
@@ -72,7 +67,9 @@ FR_INLINE void load_step(Step& step, u32 slot, const Operands& operands, int fir
   }
 }
 
-// A lane's 8 terms as pairs. Each pair has the codes that lie 16 bits apart, which decode together.
+// The order of a sum's terms is free, so a lane takes a consecutive quarter of each block. These
+// are those 8 terms as pairs. Each pair has the codes that lie 16 bits apart, which decode
+// together.
 struct Quarter {
   u32 pairs[4];
 };
@@ -141,15 +138,14 @@ FR_INLINE f32& warp_sum(int warp, int row, int column) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     ENTRY(const void* x, const void* data, const void* scales, const void* up_data,
-          const void* up_scales, const void* bias, const void* residual, void* out, int rows,
-          int columns, int prefetch_rows, int live_rows) {
+          const void* up_scales, const void* bias, const void* residual, void* out, int columns,
+          int prefetch_rows, int live) {
   const int begin = blockIdx.x * kColumns, count = min(kColumns, columns - begin);
-  const int live = u32(live_rows) > rows ? 0 : live_rows;
   const Operands operands = {{from_row(data, scales, begin), from_row(up_data, up_scales, begin)},
                              static_cast<const FrVector<u32, 4>*>(x),
                              count,
                              live};
-  prefetch_weights(operands.matrices, live ? min(prefetch_rows, count) : 0);
+  prefetch_weights(operands.matrices, 0, live ? min(prefetch_rows, count) : 0);
   fr_await_predecessors();
   if (!live) return;
 

@@ -100,6 +100,7 @@ class Parameter:
     contiguous_rows: bool = False  # as in `DeclareStrides`
     alignment: int = 1  # in bytes: what a tuned kernel's loads need, and so a rebind must keep
     read_early: bool = False  # a tuned CUDA kernel reads it before it waits for earlier kernels
+    box_rows: int = 0  # unless 0, a tuned CUDA kernel takes a tensor map with boxes of so many rows
 
     @property
     def words(self) -> int:

@@ -28,7 +28,16 @@ def cuda(p: AttentionProblem, queries: int) -> Tiling:
     if operand is not f32:  # even for one query, wgmma's 64 rows are faster than one SIMD group
         keys = 64 if width <= 128 else 32
         tiling = Tiling(64, keys, width, 128, operand)
-        return tiling._replace(occupancy=2, unsplit=64) if queries <= _FEW else tiling
+        if queries <= _FEW:
+            return tiling._replace(occupancy=2, unsplit=64)
+        if width > 64 or p.mask is not None or p.sequences is not None or queries < 512:
+            return tiling
+        # Narrow heads leave registers for larger tiles, which share each step's fixed cost. More
+        # queries need fewer loads, but only more keys shorten the longest workgroup.
+        is_crowded = p.q.size // (128 * width) >= 4 * p.q.device.limits.compute_units
+        if is_crowded:
+            return tiling._replace(queries=128, stages=3)
+        return tiling._replace(keys=128, stages=2)
     if queries <= _FEW:
         keys, occupancy = (16, 8) if p.keys.dtype is f32 or width > 128 else (32, 6)
         return Tiling(_FEW, keys, width, 32, operand, stages=2, occupancy=occupancy, unsplit=64)

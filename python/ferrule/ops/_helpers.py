@@ -74,6 +74,17 @@ def load_f32(array: Any, index: Any, width: int) -> Any:
 
 
 @func
+def team_sum(value: f32, team_size: int) -> Any:
+    """The sum over a team's lanes, in each of those lanes."""
+    if team_size == 32:
+        return fr.simd_sum(value)
+    total = value
+    for step in range(round(math.log2(team_size))):
+        total += fr.simd_shuffle(total, fr.lane_id() ^ (1 << step))
+    return total
+
+
+@func
 def _across_simd_groups(value: Any, identity: Any, size: int) -> Any:
     """Returns to lane n the `value` of SIMD group n, or `identity` if there is no such group."""
     values = fr.shared(value.dtype, 32)

@@ -19,7 +19,7 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
 from ferrule.ops._dispatches import GroupDispatch
-from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, load_f32
+from ferrule.ops._helpers import LOWEST, RUN, assert_in_bounds, carry, load_f32, team_sum
 from ferrule.ops._problems import AttentionProblem
 
 _KEYS_PER_STEP = 4  # of one team, so that the loads of several keys are in flight together
@@ -109,7 +109,7 @@ def _decode(
             _load_key_and_value(scores, held, n, query, keys, values, key_start, offsets, width)
         previous_max = running_max
         for n in range(_KEYS_PER_STEP):
-            score = _team_sum(scores[n], team_size)
+            score = team_sum(scores[n], team_size)
             scores[n] = score if first_key + n * teams + team <= last_key else -math.inf
             running_max = max(running_max, scores[n])
         rescale = fr.exp(previous_max - running_max)
@@ -196,17 +196,6 @@ def _load_key_and_value(
         for i in range(width):
             scores[n] = fr.fma(query[load * width + i], key[i], scores[n])
             step_values[(n * len(offsets) + load) * width + i] = value[i]
-
-
-@func
-def _team_sum(value: f32, team_size: int) -> Any:
-    """The sum over a team's lanes, in each of those lanes."""
-    if team_size == 32:
-        return fr.simd_sum(value)
-    total = value
-    for step in range(round(math.log2(team_size))):
-        total += fr.simd_shuffle(total, fr.lane_id() ^ (1 << step))
-    return total
 
 
 @func

@@ -16,7 +16,7 @@ from ferrule.ops._row_limit import RowLimit, row_limit
 CACHE_AXES = "kv_heads, capacity, head_dim"
 PAGED_CACHE_AXES = "kv_heads, pages, page_size, head_dim"
 HEAD_AXES = "rows, heads, head_dim"
-_FEW_ROWS = 64  # up to this many, latency counts, and each head has a SIMD group
+_FEW_ROWS = 16  # with more, a GPU is bound by its instructions, and so loads vectors
 
 
 def rope(
@@ -211,7 +211,8 @@ def _record_kv_store(
     places = _check_places(check, position, page_table, sequence, row_limit(plan, rows, count))
     _check_caches(check, k_cache, v_cache, places)
     check.input("k_cache", k_cache, (kv_heads, *k_cache.shape[1:-1], dim))
-    _launch_store(plan, kernels.kv_store, [k, v], [k_cache, v_cache], places, (count, kv_heads))
+    kernel = places.limit.applied_to(kernels.kv_store)
+    _launch_store(plan, kernel, [k, v], [k_cache, v_cache], places, (count, kv_heads))
 
 
 @planned("rope_kv_store")
@@ -259,11 +260,15 @@ def check_projection(
 
 
 def launch_rope_kv_store(plan: Plan, p: Projection, q: Tensor) -> None:
-    count, all_heads, _ = p.qkv.shape
-    each = 1 if count <= _FEW_ROWS else 4
-    kernel = kernels.rope_kv_store.specialize(each=each, normed=p.norms is not None)
+    count, all_heads, dim = p.qkv.shape
+    team_size, width, size = 32, 1, 32
+    if count > _FEW_ROWS and dim % 16 == 0 and not plan.device._traits.serial_workgroups:
+        team_size, width, size = 4 if dim <= 96 else 8, 8, 256
+    kernel = kernels.rope_kv_store.specialize(
+        team_size=team_size, width=width, normed=p.norms is not None, workgroup_size=size
+    )
     norms = p.norms or (_absent(p.cos), _absent(p.cos), 0.0)
-    args, grid = [p.qkv, p.cos, p.sin, *norms, q], (count, ceil_div(all_heads, each))
+    args, grid = [p.qkv, p.cos, p.sin, *norms, q], ceil_div(count * all_heads, size // team_size)
     _launch_store(plan, kernel, args, [p.k_cache, p.v_cache], p.places, grid)
 
 
@@ -323,13 +328,13 @@ def _launch_store(
     first_args: list[Any],
     caches: list[Tensor],
     places: Places,
-    grid: tuple[int, int],
+    grid: int | tuple[int, int],
 ) -> None:
     paged, limit = places.page_table is not None, places.limit
     kernel = kernel.specialize(by_row=isinstance(places.position, Tensor), paged=paged)
     caches = caches if paged else [cache[:, None] for cache in caches]
     args = [*first_args, *caches, *places.arguments(_absent(first_args[0])), limit.rows]
-    plan.launch(GroupDispatch(limit.applied_to(kernel), args, grid))
+    plan.launch(GroupDispatch(kernel, args, grid))
 
 
 def _absent(t: Tensor) -> Tensor:

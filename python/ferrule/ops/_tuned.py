@@ -7,13 +7,15 @@ source is a #define for each macro, followed by the text of the files.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeAlias
+from itertools import chain, repeat
+from typing import Any, NamedTuple, TypeAlias
 
 from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import DType
-from ferrule._lang.annotations import In, Out
+from ferrule._lang.annotations import In, InOut, Out
 from ferrule._lang.native_kernel import NativeKernel, TunedKernel
 from ferrule._runtime.arrays import Tensor
+from ferrule.ir._descriptor import Parameter, Site
 from ferrule.ops._problems import MatmulProblem
 
 Defines: TypeAlias = dict[str, str | int]
@@ -38,17 +40,47 @@ class KernelBuilder:
         scalars: tuple[DType, ...],
         defines: Defines,
         aligned: Sequence[Tensor] = (),
+        early: Sequence[Tensor | None] = (),
+        updated: Sequence[Tensor] = (),
+        box_rows: Sequence[int] = (),
+        sites: tuple[Site, ...] = (),
         **options: int,
     ) -> NativeKernel:
-        """The kernel that the macro ENTRY names in `files`, with `options` as for NativeKernel.
+        """The kernel that the macro ENTRY names in `files`. Equal calls return the same kernel.
 
-        Its parameters are `arrays`, of which it writes only the last, and then `scalars`. Those in
-        `aligned` must stay on a multiple of `ALIGNMENT`. Equal calls return the same kernel.
+        Args:
+            arrays, scalars: Its parameters. It writes the last array, and those in `updated`.
+            aligned: The arrays that must stay on a multiple of `ALIGNMENT`.
+            early: The arrays that a CUDA kernel reads before `fr_await_predecessors`.
+            box_rows: `Parameter.box_rows` for the leading arrays, which are matrices.
+            sites: The checks that a CUDA kernel reports. It then takes an FrLaunch last.
+            options: As for NativeKernel.
         """
-        dtypes = tuple(t.dtype for t in arrays)
-        slots = tuple(n for n, t in enumerate(arrays) if any(t is other for other in aligned))
-        return _kernel(
-            self, entry, files, dtypes, slots, scalars, tuple(defines.items()), **options
+
+        def among(t: Tensor, tensors: Sequence[Tensor | None]) -> bool:
+            return any(t is other for other in tensors)
+
+        slots = tuple(
+            _Slot(t.dtype, among(t, aligned), among(t, early), among(t, updated), rows)
+            for t, rows in zip(arrays, chain(box_rows, repeat(0)), strict=False)
+        )
+        return _kernel(self, entry, files, slots, scalars, tuple(defines.items()), sites, **options)
+
+
+class _Slot(NamedTuple):
+    dtype: DType
+    is_aligned: bool
+    is_read_early: bool
+    is_updated: bool
+    box_rows: int
+
+    def applied_to(self, array: Parameter) -> Parameter:
+        return replace(
+            array,
+            rank=2 if self.box_rows else 1,
+            alignment=ALIGNMENT if self.is_aligned else 1,
+            read_early=self.is_read_early,
+            box_rows=self.box_rows,
         )
 
 
@@ -57,10 +89,10 @@ def _kernel(
     builder: KernelBuilder,
     entry: str,
     files: tuple[str, ...],
-    dtypes: tuple[DType, ...],
-    aligned_slots: tuple[int, ...],
+    slots: tuple[_Slot, ...],
     scalars: tuple[DType, ...],
     defines: tuple[tuple[str, str | int], ...],
+    sites: tuple[Site, ...],
     **options: Any,
 ) -> NativeKernel:
     lines = list(builder.first_lines)
@@ -71,15 +103,12 @@ def _kernel(
         if builder.line_directives:
             lines.append(f'#line 1 "{name}"')
         lines.append(kernel_source(f"{builder.backend}/ops/{name}"))
-    reads: Any = In
-    writes: Any = Out
-    signature = [*(reads[dtype] for dtype in dtypes[:-1]), writes[dtypes[-1]], *scalars]
+    kinds: list[Any] = [*(InOut if slot.is_updated else In for slot in slots[:-1]), Out]
+    signature = [*(kind[slot.dtype] for kind, slot in zip(kinds, slots, strict=True)), *scalars]
     source: dict[str, Any] = {builder.backend: "\n".join(lines)}
     kernel = TunedKernel(entry, signature, **source, **options)
-    kernel._parameters = tuple(
-        replace(parameter, alignment=ALIGNMENT) if slot in aligned_slots else parameter
-        for slot, parameter in enumerate(kernel._parameters)
-    )
+    arrays = map(_Slot.applied_to, slots, kernel._parameters)
+    kernel._parameters, kernel._sites = (*arrays, *kernel._parameters[len(slots) :]), sites
     return kernel
 
 

@@ -35,9 +35,7 @@ def _must_follow_wait(step: d.Step) -> bool:
     """Whether `fr_await_predecessors()` must come before the step."""
     if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
-    if isinstance(step, d.TileStep):
-        return True
-    return isinstance(step, d.Print) or (isinstance(step, d.Jump) and step.keyword == "return")
+    return isinstance(step, d.TileStep | d.Print)
 
 
 def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
@@ -54,7 +52,7 @@ class CudaPrinter(ThreadPrinter):
 
     def __init__(self, kernel: d.KernelDescriptor, is_cut: bool) -> None:
         super().__init__(kernel)
-        self._cutting = is_cut
+        self._cutting, self._has_waited = is_cut, False
         self._uses = _uses(kernel.prologue + kernel.body if self._cutting else ())
         self._unrolled = frozenset() if is_cut else loops_to_unroll(kernel.body)
         # Results of the current piece that later code uses. They are declared before its lambda.
@@ -65,6 +63,7 @@ class CudaPrinter(ThreadPrinter):
         bounds = f"__launch_bounds__({self._launch_bounds()}) " if kernel.cooperative else ""
         block = f"const __grid_constant__ FrBlock<{kernel.words}> block"
         with self.out.braces(f'extern "C" __global__ void {bounds}{ENTRY}({block})'):
+            self.out.line("fr_launch_successors();")  # first, since reading an argument can miss
             self._arrays()
             if not kernel.cooperative:
                 with self.out.braces("if (fr_outside_grid(block.launch))"):
@@ -136,6 +135,7 @@ class CudaPrinter(ThreadPrinter):
         first = next(late, len(block))
         self._block(block[:first])
         self.out.line("fr_await_predecessors();")
+        self._has_waited = True
         self._block(block[first:])
 
     def _inline_steps(self, block: d.Block) -> Iterable[d.Step]:
@@ -170,6 +170,8 @@ class CudaPrinter(ThreadPrinter):
         super()._define(subject, text)
 
     def leave(self) -> None:
+        if not self._has_waited:
+            self.out.line("fr_await_predecessors();")
         if self.kernel.sites:
             with_thread = "<true>" if self.reports_thread else ""
             self.out.line(f"fr_report{with_thread}(block.launch, fault);")

@@ -71,8 +71,19 @@ def _pipelined(loop: d.Repeat) -> d.Repeat:
             ahead.append(step)
     body = tuple(step for step in loop.body if step not in copies)
     ahead.reverse()
-    regular = _regular(loop.counter, ahead)
-    return c.Pipelined(loop.counter, loop.count, body, tuple(ahead), regular, _can_overlap(body))
+    blocks = body, tuple(ahead), _regular(loop.counter, ahead), _invariant(loop)
+    return c.Pipelined(loop.counter, loop.count, *blocks, _can_overlap(body))
+
+
+def _invariant(loop: d.Repeat) -> d.Block:
+    changing = {loop.counter, *(x for step in d.walk(loop.body) for x in _outputs(step))}
+    steps: list[d.Step] = []
+    for step in loop.body:
+        is_scalar = isinstance(step, d.Compute | d.Check) and _is_repeatable(step)
+        if is_scalar and changing.isdisjoint(_inputs(step)):
+            changing -= {x for x in _outputs(step) if not (isinstance(x, d.Value) and x.mutable)}
+            steps.append(step)
+    return tuple(steps) if any(isinstance(step, d.Check) for step in steps) else ()
 
 
 def _regular(counter: d.Value, ahead: list[d.Step]) -> d.Block:

@@ -89,6 +89,7 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
         self._meanwhile: dict[d.Step, Callable[[], None]] = {}
         self._streams: set[d.Step] = set()  # the copies that have an `FrStream`
         self._is_ahead = False  # whether the steps being printed belong to a later iteration
+        self._reported: set[d.Step] = set()  # the checks that were made before their loop
 
     def _launch_bounds(self) -> str:
         return f"{math.prod(self.kernel.workgroup_size)}, {self._plan.resident}"
@@ -120,7 +121,8 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
     # Steps
 
     def _step(self, step: d.Step) -> None:
-        if isinstance(step, d.Check) and self._is_ahead:  # its own iteration reports the fault
+        # A later iteration reports its own faults.
+        if isinstance(step, d.Check) and (self._is_ahead or step in self._reported):
             return self._define(step, f"{self.operand(step.index)} < {self.operand(step.limit)}")
         super()._step(step)
 
@@ -261,6 +263,10 @@ class _TilePrinter(CudaPrinter, FragmentPrinter):
     def _repeat(self, loop: d.Repeat) -> None:
         if not isinstance(loop, c.Pipelined):
             return super()._repeat(loop)
+        if loop.invariant:
+            with self.out.braces(f"if ({self.operand(loop.count)})"):
+                self._block(loop.invariant)
+            self._reported.update(loop.invariant)
         products = [step for step in loop.body if isinstance(step, c.Product) and step.is_wgmma]
         if loop.overlaps_products and self._plan.stages > 3:  # copies must be two iterations ahead
             self._overlapped(loop, products)

@@ -143,6 +143,8 @@ class Pipelined(d.Repeat):
     ahead: d.Block
     # The copies whose windows move by a fixed step, after the `Compute` steps that those need.
     regular: d.Block
+    # The checks that are the same in every iteration, after the `Compute` steps that those need.
+    invariant: d.Block
     # Whether each product may still be running when the next iteration starts. The ring then has
     # a stage for that too.
     overlaps_products: bool
