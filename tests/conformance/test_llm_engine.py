@@ -219,6 +219,19 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted(load, assert_greedy):
         assert_greedy(answer, 2)
 
 
+def test_retained_pages_make_the_cache_grow_only_so_far(load, monkeypatch):
+    monkeypatch.setattr(_cache, "_LEAST_GROWTH", 0)
+    monkeypatch.setattr(_cache, "_RETENTION", 1 / 4)  # ten pages
+    model, sizes = load(), []
+    for seed in 0, 1, 2, 3:
+        model.generate(prompt(33, seed), max_tokens=1)
+    assert model.generate(prompt(33, 0), max_tokens=1).cached_tokens == 32
+    for seed in range(4, 12):
+        model.generate(prompt(33, seed), max_tokens=1)
+        sizes.append(model.stats().bytes_allocated)
+    assert sizes[2] == sizes[-1] < 20 * PAGE_BYTES
+
+
 @pytest.mark.parametrize("filters", [{}, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}], ids=len)
 def test_a_seed_draws_the_same_tokens_alone_and_in_a_batch(load, assert_greedy, filters):
     model, options = load(), {"max_tokens": 12, "temperature": 1.5, **filters}

@@ -4,11 +4,13 @@ import ferrule as fr
 from ferrule.llm._config import Config
 from ferrule.llm._pages import PAGE, Pages
 from ferrule.llm._rope import Rope
+from ferrule.llm._tuning import TUNINGS
 
 _MAX_ELEMENTS = 2**31 - 2**20  # in a tensor that an op takes
-# Growing records every tape again, so it adds this share of all the model's memory at a time.
-_GROWTH = 1 / 8
-_LEAST_GROWTH = 4 << 20  # bytes
+# Growing copies the cache and records every tape again, so it adds room to spare: this share of
+# the cache and `Tuning.headroom` of the weights, and at least this many bytes.
+_GROWTH, _LEAST_GROWTH = 1 / 8, 2 << 20
+_RETENTION = 1 / 8  # until the cache has this share of the weights' size, it evicts no page
 
 
 class Cache:
@@ -17,7 +19,8 @@ class Cache:
     def __init__(
         self, dev: fr.Device, c: Config, dtype: fr.DType, weight_bytes: int, budget: int | None
     ) -> None:
-        self._dev, self._config, self._dtype, self._weight_bytes = dev, c, dtype, weight_bytes
+        self._dev, self._config, self._dtype = dev, c, dtype
+        self._headroom = weight_bytes * TUNINGS[dev.backend].headroom
         page_elements = c.kv_heads * PAGE * c.head_dim
         self.page_bytes = 2 * len(c.layers) * page_elements * dtype.itemsize
         if budget is None:
@@ -30,17 +33,22 @@ class Cache:
             )
         self.most_pages = min(budget // self.page_bytes, _MAX_ELEMENTS // page_elements)
         self.context = min(c.max_positions, self.most_pages * PAGE)
+        self._evicts_from = min(weight_bytes * _RETENTION // self.page_bytes, self.most_pages)
         self.pages = Pages()
         self.keys, self.values = ([self._allocate(0) for _ in c.layers] for _ in "kv")
         self.tables: dict[Rope, fr.Tensor] = {}
         self.is_long = False  # which of LongRoPE's frequencies the tables and all pages have
         self.grow(0)
 
+    def lacks(self, pages: int) -> int:
+        """By how many pages to grow before `pages` are taken."""
+        kept = self.pages.retained if self.pages.count < self._evicts_from else 0
+        return max(pages + kept - self.pages.available, 0)
+
     def grow(self, more: int) -> None:
         """Makes room for `more` pages. No tape may hold the old tensors, so that each is freed."""
-        held = self._weight_bytes + self.pages.count * self.page_bytes
-        spare = int(max(held * _GROWTH, _LEAST_GROWTH)) // self.page_bytes + 2
-        count = min(self.pages.count + more + spare, self.most_pages)
+        spare = max(self._headroom + self.pages.count * self.page_bytes * _GROWTH, _LEAST_GROWTH)
+        count = min(self.pages.count + more + int(spare) // self.page_bytes + 2, self.most_pages)
         for n in range(len(self.keys)):
             self.keys[n] = self._enlarged(self.keys[n], count)
             self.values[n] = self._enlarged(self.values[n], count)

@@ -88,10 +88,10 @@ class Steps:
         self._tape(Steps._record_decode, Pick(1, penalizes))
 
     def make_room(self, pages: int) -> None:
-        """Grows the cache if fewer than `pages` are available."""
-        if pages > self.cache.pages.available:
+        """Grows the cache if need be, so that `pages` can be taken."""
+        if lacking := self.cache.lacks(pages):
             self._tapes.clear()
-            self.cache.grow(pages - self.cache.pages.available)
+            self.cache.grow(lacking)
 
     def prefill(self, rows: Sequence[Row], pieces: Sequence[Tokens]) -> Queued:
         """Queues a piece of each row's prompt. A piece ends at its row's position."""

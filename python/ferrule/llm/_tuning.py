@@ -13,16 +13,13 @@ class Tuning(NamedTuple):
     fixed_rows: int
     chunks: tuple[int, ...]  # the buckets for the tokens of a prefill pass
     narrow: bool  # whether "fast" passes activations between ops in 16 bits
+    headroom: float  # the cache's spare room, as a share of the weights' size
 
 
 TUNINGS: Mapping[str, Tuning] = {
-    "cpu": Tuning(ahead=1, batches=(1, 8, 32), fixed_rows=1, chunks=(32, 512), narrow=False),
-    "cuda": Tuning(
-        ahead=3, batches=(1, 8, 16, 32, 64), fixed_rows=64, chunks=(64, 512, 4096), narrow=True
-    ),
-    "metal": Tuning(
-        ahead=3, batches=(1, 8, 16, 32, 64), fixed_rows=1, chunks=(64, 512), narrow=True
-    ),
+    "cpu": Tuning(1, (1, 8, 32), 1, (32, 512), narrow=False, headroom=1 / 64),
+    "cuda": Tuning(3, (1, 8, 16, 32, 64), 64, (64, 512, 4096), narrow=True, headroom=1 / 8),
+    "metal": Tuning(3, (1, 8, 16, 32, 64), 1, (64, 512), narrow=True, headroom=1 / 64),
 }
 
 
