@@ -1,6 +1,7 @@
 #include "cuda/encoder.h"
 
 #include <atomic>
+#include <utility>
 
 #include "core/schedule/dependencies.h"
 
@@ -24,6 +25,7 @@ struct Replay final : Prepared {
   const Context context;
   std::unique_ptr<Graph> graph;
   std::vector<uint32_t> varying;  // the nodes that a Param reaches, patched at each replay
+  std::vector<Word> values;       // the Submission::values that those nodes have
   std::atomic<bool> built = false;
 };
 
@@ -74,9 +76,17 @@ void Encoder::replay(const Submission& submission) {
   Replay& replay = static_cast<Replay&>(*submission.prepared);
   const std::vector<Command>& commands = submission.batch->commands;
   if (replay.built) {
+    // If a patch throws, `values` is left empty, and the next replay patches every node.
+    const std::vector<Word> before = std::exchange(replay.values, {});
     for (uint32_t index : replay.varying) {
-      replay.graph->patch(index, LaunchParams(target_, submission, commands[index]));
+      const Command& command = commands[index];
+      const Word* const block = submission.block(command);
+      const bool is_same =
+          !before.empty() &&
+          std::equal(block, block + command.pipeline->signature.words, &before[command.first_word]);
+      if (!is_same) replay.graph->patch(index, LaunchParams(target_, submission, command));
     }
+    replay.values = submission.values;
     return replay.graph->launch(stream_);
   }
   replay.graph = std::make_unique<Graph>();
@@ -87,6 +97,7 @@ void Encoder::replay(const Submission& submission) {
   }
   add_edges(*replay.graph, *submission.batch);
   replay.graph->launch(stream_);
+  replay.values = submission.values;
   replay.built = true;
 }
 

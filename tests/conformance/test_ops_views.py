@@ -165,6 +165,20 @@ def attention(cb, v):
         ops.attention(cb, a, b, c, v.output(ref.attention(q, keys, values, 65)), 65)
 
 
+def rope_attention(cb, v):
+    """With this many rows, a GPU loads vectors."""
+    (a, qkv), (b, cos), (c, sin) = v.input(18, 4, 16), v.input(20, 8), v.input(20, 8)
+    (d, q_norm), (e, k_norm) = v.input(16), v.input(16)
+    q, k = (
+        ref.rope(ref.rms_norm(x, norm, 0.5), cos[:18], sin[:18])
+        for x, norm in ((qkv[:, :2], q_norm), (qkv[:, 2:3], k_norm))
+    )
+    stored = k.swapaxes(0, 1), qkv[:, 3:].swapaxes(0, 1)
+    caches = (v.output(rows, shape=(1, 20, 16), at=np.s_[:, :18]) for rows in stored)
+    out = v.output(ref.attention(q, *stored, 0))
+    ops.rope_attention(cb, a, b, c, *caches, out, q_norm=d, k_norm=e, eps=0.5)
+
+
 def argmax(cb, v):
     a, x = v.input(2, 2, 37)
     ops.argmax(cb, a, v.output(x.argmax(-1).ravel(), fr.i32, (7,), np.s_[1:5]), 1)

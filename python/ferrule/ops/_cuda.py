@@ -145,8 +145,11 @@ def suits_batch_matvec(x: Tensor, weights: list[Weights], precision: str) -> boo
 
 def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
     if p.w.is_quantized:
-        _launch_codes(plan, p)
-    elif held := _plan_held(p.x, [p.w] if p.up is None else [p.w, p.up]):
+        return _launch_codes(plan, p)
+    (rows, depth), weights = p.x.shape, [p.w] if p.up is None else [p.w, p.up]
+    held = _plan_held(p.x, weights)
+    # With more of x in a workgroup, matmul.cu is the faster, even if a norm costs it a dispatch.
+    if held and ((rows <= 32 and held.octets * depth <= 2048) or not _suits_matmul(p.x, weights)):
         _launch_held(plan, p, held)
     else:
         _launch_matmul(plan, p)

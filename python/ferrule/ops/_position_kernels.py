@@ -132,7 +132,7 @@ def rope_kv_store(
     # A spare team takes part in the norm's shuffles, and stores nothing.
     is_spare, number = number >= rows * heads, min(number, rows * heads - 1)
     row, head = number // heads, number % heads
-    if not by_row:
+    if not by_row and head == 0 and fr.local_id() % team_size == 0:
         fr.prefetch(cos, (start + row, 0))
         fr.prefetch(sin, (start + row, 0))
     # qkv has the Q heads, then the K heads, then the V heads. These are `head`'s index among the K

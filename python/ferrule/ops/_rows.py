@@ -149,7 +149,7 @@ def _held_rms_norm_dispatch(
 ) -> GroupDispatch:
     width = x.shape[-1]
     each, together = min(ceil_div(width, 128), _MAX_HELD), 1
-    if limit.count >= 1024 and width <= 1024:  # a GPU starts only one workgroup in about 2 ns
+    if limit.count >= 1024 and width <= 1024:  # fewer workgroups, which need no barrier
         each, together = ceil_div(width, 32), 8
     size = 32 * ceil_div(width, 32 * each) * together
     kernel = _rms_norm_held.specialize(each=each, together=together, workgroup_size=size)
@@ -324,7 +324,8 @@ def _rms_norm_held(
     """
     size, width, row = workgroup_size // together, len(weight), fr.group_id() * together
     thread = fr.local_id() % size
-    fr.prefetch(weight, 32 * thread)
+    if fr.group_id() == 0:  # many prefetches of one line would queue up
+        fr.prefetch(weight, 32 * thread)
     if row >= rows:
         return
     row += fr.local_id() // size

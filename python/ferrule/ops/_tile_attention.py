@@ -101,8 +101,6 @@ def attend(
         begin += min(fr.group_id(1) * share, end - begin)
         end = begin + min(share, end - begin)
     cache = batch, kv_head, page_table, sequence, page_size
-    if page_size and first_head == 0:
-        _check_pages(cache, pages, begin, end, workgroup_size)
 
     # 3. Load the queries. The tile's spare rows are zeros, and are never stored.
     number = tiles.tile_index((height, 1), 0)
@@ -167,6 +165,8 @@ def attend(
         tiles.tile_store(out, target, sums * normalised(1.0, total, masked), rows=limit)
     else:
         tiles.tile_store(out, target, normalised(sums, total, masked), rows=limit)
+    if page_size and first_head == 0:
+        _check_pages(cache, pages, begin, end, workgroup_size)
 
     # 6. Compute again each query whose sums are not finite, or whose largest weight is not near 1.
     is_suspect = fr.bitcast(i32, tiles.row_sum(sums) + total) & _EXPONENT == _EXPONENT

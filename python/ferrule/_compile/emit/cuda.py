@@ -12,6 +12,7 @@ from ferrule._compile.emit.registers import loops_to_unroll
 from ferrule._compile.sources import kernel_source
 from ferrule._dtypes import f32
 from ferrule.ir import _descriptor as d
+from ferrule.ir._tiles.steps import Map
 
 # A value that two pieces share lives in memory instead of a register. So a kernel is cut only if
 # NVRTC would take over ten seconds on it. NVRTC's time grows as weight * (loops + 100).
@@ -35,7 +36,7 @@ def _must_follow_wait(step: d.Step) -> bool:
     """Whether `fr_await_predecessors()` must come before the step."""
     if isinstance(step, d.Read | d.Write | d.Atomic):
         return step.place.array.space is d.Space.GLOBAL
-    return isinstance(step, d.TileStep | d.Print)
+    return isinstance(step, d.TileStep | d.Print) and not isinstance(step, Map)
 
 
 def _uses(block: d.Block) -> Counter[d.Operand | d.Check]:
