@@ -165,7 +165,7 @@ def test_a_batch_of_decodes_with_a_row_limit(dev, sharing, dim, format):
     paged = Paged(dev, positions + 1, 16, 37, dim, format)
     q = normal(dev, (24, 2 * sharing, dim))
     want = paged.attention(q, np.arange(24), positions)
-    for count, rows in (24, 0), (24, 1), (24, 23), (2, 2):  # only few rows are split
+    for count, rows in (24, 0), (24, 1), (24, 23), (2, 2):
         at, options = dev.tensor(positions[:count]), {"page_table": paged.table, "rows": rows}
         got = attend(dev, q[:count], paged.kv, at, **options)
         assert_close(got[:rows], want[:rows])

@@ -11,6 +11,7 @@ import pytest
 import ferrule as fr
 import ops_reference as ref
 from ferrule import ops
+from ferrule.ir import Access
 from op_plans import intercepted, record
 from ops_reference import FORMATS, assert_close, exact, normal
 from programs import Case
@@ -45,11 +46,13 @@ def dev(target, dispatches, monkeypatch):
         ]
         args = [arg.ravel() if isinstance(arg, np.ndarray) else arg for arg in args]
         results = target.run(Case(dispatch.kernel, args, (*dispatch.grid, 1), (1, 1, 1))).args
-        last = max(n for n, arg in enumerate(args) if isinstance(arg, np.ndarray))
-        dispatch.args[last].reshape(-1).write(results[last])
+        for n, parameter in enumerate(dispatch.kernel._parameters):
+            if parameter.access in (Access.WRITE_ONLY, Access.READ_WRITE):
+                dispatch.args[n].reshape(-1).write(results[n])
         dispatches.append(dispatch)
 
     monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    monkeypatch.setenv("FERRULE_THREADS", "5")  # so that attention splits its keys on any host
     with fr.Device("cpu") as device, intercepted(run):
         yield device
     assert dispatches
@@ -205,6 +208,44 @@ def test_paged_attention_stays_within_its_arrays(dev, dispatches):
             with pytest.raises(fr.KernelError):
                 options = tables | {name: dev.tensor(bad)}
                 run(dev, ops.attention, q, *paged.kv, **options, window=280, shape=q.shape)
+
+
+def test_rope_attention_stores_a_row_only_in_its_own_place(dev, dispatches):
+    at, dim = np.int32([595, 3]), 38
+    paged, qkv = ref.Paged(dev, at + 1, 12, 50, dim, "f16"), normal(dev, (3, 8, dim))
+    (cos, sin), norms = normal(dev, (2, 598, dim // 2)), normal(dev, (2, dim), "bf16")
+    options = {"q_norm": norms[0], "k_norm": norms[1], "page_table": paged.table}
+
+    def attend(*positions):
+        position, rows = dev.tensor(np.resize(positions, 3), fr.i32), len(positions)
+        tensors = qkv, cos, sin, *paged.kv
+        return run(
+            dev,
+            ops.rope_attention,
+            *tensors,
+            position=position,
+            rows=rows,
+            **options,
+            shape=(3, 4, dim),
+        )
+
+    got, (q, k, v) = attend(*at), np.split(exact(qkv)[:2], [4, 6], axis=1)
+    assert [d.kernel.__name__ for d in dispatches] == ["attend_vectors", "merge_splits"]
+    q, k = (
+        ref.rope(ref.rms_norm(x, weights, 1e-5), exact(cos)[at], exact(sin)[at])
+        for x, weights in zip((q, k), exact(norms), strict=True)
+    )
+    stored = exact(paged.kv)
+    for row, position in enumerate(at):
+        new = stored[:, :, paged.table.numpy()[row, position // 12], position % 12]
+        assert_close(new, np.stack([k[row], v[row]]), fr.f16)
+        paged.dense[row, :, :, position] = new
+    assert_close(got[:2], paged.attention(dev.tensor(q), [0, 1], at))
+    # Outside the table, outside the angles, in a bad page, and of a sequence that the table lacks.
+    for bad in (-1, 3), (600, 3), (598, 3), (595, 12), (595, 3, 3):
+        with pytest.raises(fr.KernelError):
+            attend(*bad)
+        np.testing.assert_array_equal(exact(paged.kv), stored)
 
 
 @extended(("avx512", "skylake-avx512"))

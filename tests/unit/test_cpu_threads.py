@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import ferrule as fr
+import ops_reference as ref
+from ferrule import ops
 
 COUNT = """
 void count(int* runs, const FrGroup* group) {
@@ -47,3 +49,23 @@ def test_a_busy_threads_share_goes_to_the_others(monkeypatch):
         with dev.command_buffer() as cb:
             cb.dispatch_groups(kernel("meet", MEET, 1 << 16), [flags], 16)
         assert flags.tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_attention_splits_the_keys_of_live_and_lone_rows(monkeypatch):
+    """Seven threads take seven splits, of which a short row uses fewer."""
+    monkeypatch.setenv("FERRULE_THREADS", "7")
+    monkeypatch.delenv("FERRULE_TUNED", raising=False)
+    sequences, positions = np.int32([0, 1, 1, 2, 3, 0]), np.int32([950, 7, 8, 300, 0, 5])
+    with fr.Device("cpu", debug=False) as dev:
+        paged, q = ref.Paged(dev, [951, 9, 301, 1], 12, 80), ref.normal(dev, (6, 6, 24))
+        tables = {"page_table": paged.table, "sequence": dev.tensor(sequences)}
+
+        def op(cb, out):
+            ops.attention(cb, q, *paged.kv, out, dev.tensor(positions), **tables, rows=5)
+
+        with dev.profile() as profile:
+            got = ref.result(dev, op, q.shape)
+        assert "merge_splits" in [timing.name for timing in profile.timings]
+        ref.assert_close(got[:5], paged.attention(q, sequences, positions)[:5])
+        assert (got[5] == ref.SENTINEL).all()

@@ -215,9 +215,9 @@ def views(dev):
         cb.dispatch_groups(_pack_cache.specialize(dim=40), [cache, copy, 69], (2, 2))
         table, keys = dev.zeros((1, 40), fr.i32), cache[0, :, 0]
         check = _check_places.specialize(
-            has_positions=True, has_sequences=True, page_size=2, limited=False
+            has_positions=True, has_sequences=True, rotates=True, page_size=2, limited=False
         )
-        cb.dispatch_groups(check, [table, table, table[0], keys, keys, 0, 2, 70, 40], 40)
+        cb.dispatch_groups(check, [table, table, table[0], keys, keys, keys, 0, 1, 70, 40], 40)
     assert (exact(copy) == exact(cache)).all()
 
 

@@ -3,9 +3,10 @@
 // heads that use the KV head, and converts each key and value once for TOGETHER of those heads.
 // With several splits it writes partials. With HAS_SEQUENCES it takes only the lone rows.
 //
-// Options: those of attention.h, TOGETHER and MAX_SHARING.
+// Options: those of attention.h and rope.h; ROTATES, TOGETHER and MAX_SHARING.
 
-#define STEP 32                                      // positions in one step of the softmax
+#define STEP 64                                      // positions in one step of the softmax
+#define SPLIT_KEYS 128                               // the positions that repay one more split
 #define CARRIED 8                                    // steps between calls of carry_head
 #define PAIRS ((DIM + 2 * LANES - 1) / (2 * LANES))  // of vectors, in a head
 #define SPAN (2 * PAIRS)
@@ -134,14 +135,18 @@ INLINE void carry_head(Head* head) {
   }
 }
 
-INLINE void start_head(Head* head, const Problem* p, long query) {
+INLINE void start_head(Head* head, const Problem* p, long row, long number) {
+  float rotated[DIM];
+  if (ROTATES) rotate_head(rotated, F32, p, row, number, p->q_norm);
+  const long start = (row * p->kv_heads * p->sharing + number) * DIM;
   head->top = head->carried_top = splat(LOWEST);
   head->total = head->carried_total = splat(0);
   for (int v = 0; v < SPAN; v += 2) {
     Floats pair[2];
     UNROLL for (int i = 0; i < 2; ++i) {
       const long at = (v + i) * LANES;
-      pair[i] = load_some(p->q, query * DIM + at, Q, DIM - at) * p->scale;
+      pair[i] = p->scale * (ROTATES ? load_some(rotated, at, F32, DIM - at)
+                                    : load_some(p->q, start + at, Q, DIM - at));
       head->sums[v + i] = head->carried[v + i] = splat(0);
     }
     head->query[v] = IS_DEALT ? SHUFFLE(pair[0], pair[1], EVENS) : pair[0];
@@ -167,26 +172,39 @@ INLINE void finish_head(const Head* head, const Problem* p, long query, long spl
   }
 }
 
+INLINE void finish_empty_split(const Problem* p, long first_query, long split) {
+  for (long query = first_query; query < first_query + p->sharing; ++query) {
+    float* const partial = (float*)p->out + (query * p->splits + split) * (DIM + 2);
+    __builtin_memset(partial, 0, (DIM + 2) * sizeof *partial);
+    partial[DIM] = LOWEST;
+  }
+}
+
 INLINE long count_tasks(const Problem* p) { return (long)p->live * p->kv_heads * p->splits; }
 
 INLINE void run_task(const Problem* p, long task) {
   const long split = task % p->splits, pair = task / p->splits;
   const long row = pair / p->kv_heads, kv_head = pair % p->kv_heads, query = pair * p->sharing;
-  if (HAS_SEQUENCES && !is_lone(p, row)) return;
+  if (HAS_SEQUENCES && !is_lone(p->sequences, row, p->live)) return;
   const long last = last_seen(p, row), earliest = first_seen(p, last), seen = last + 1 - earliest;
-  const long begin = earliest + seen * split / p->splits;
-  const long end = earliest + seen * (split + 1) / p->splits;
+  // A short row leaves its later splits empty.
+  const long used = least(p->splits, (seen + SPLIT_KEYS - 1) / SPLIT_KEYS);
+  if (split >= used) return finish_empty_split(p, query, split);
+  const long begin = earliest + seen * split / used, end = earliest + seen * (split + 1) / used;
 
   long offsets[2][STEP];
-  if (begin < end) locate(offsets[0], STEP, p, row, kv_head, begin, least(end - begin, STEP));
+  locate(offsets[0], STEP, p, row, kv_head, begin, least(end - begin, STEP));
   for (long i = 0; i < least(end - begin, STEP); ++i) {
     prefetch_bytes(p->keys + offsets[0][i], HEAD_BYTES);
     prefetch_bytes(p->values + offsets[0][i], HEAD_BYTES);
   }
+  if (ROTATES && end > last) store_key_and_value(p, row, kv_head);
   // The last head fills the last tile.
   Head heads[MAX_SHARING + TOGETHER - 1];
   const long filled = (p->sharing + TOGETHER - 1) / TOGETHER * TOGETHER;
-  for (long h = 0; h < filled; ++h) start_head(&heads[h], p, query + least(h, p->sharing - 1));
+  for (long h = 0; h < filled; ++h) {
+    start_head(&heads[h], p, row, kv_head * p->sharing + least(h, p->sharing - 1));
+  }
 
   for (long done = 0, first = begin; first < end; ++done, first += STEP) {
     const long after = end - first - STEP;

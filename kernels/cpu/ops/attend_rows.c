@@ -207,7 +207,8 @@ INLINE void run_task(const Problem* p, long task) {
       ++next;
     }
     const long count = least(next * p->sharing, end) - begin;
-    if (!HAS_SEQUENCES || !is_lone(p, row)) attend_queries(p, task % p->kv_heads, begin, count);
+    if (!HAS_SEQUENCES || !is_lone(p->sequences, row, p->live))
+      attend_queries(p, task % p->kv_heads, begin, count);
     begin += count;
   }
 }

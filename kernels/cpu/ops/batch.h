@@ -5,7 +5,7 @@
 // byte_dots.h and amx_dots.h each lay a batch out in their own way, and define:
 //
 //   STRIP        the rows of weights that dot_strip takes, which divides a workgroup's share
-//   stage_block  stores a block of one row of x
+//   stage_block  stores a block of one row of x, in a batch that has `live` rows
 //   dot_strip    multiplies a batch's first `live` rows by a strip, and gives a lane to each column
 
 typedef struct {

@@ -3,7 +3,6 @@
 from ferrule._dtypes import f32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _portable_decode
-from ferrule.ops._attention_merge import merge_dispatch
 from ferrule.ops._attention_tilings import TILINGS, Tiling, decodes_by_head
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._operands import Scalar
@@ -11,7 +10,7 @@ from ferrule.ops._packing import can_be_viewed, viewed_or_packed
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
 from ferrule.ops._row_limit import RowLimit
-from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend
+from ferrule.ops._tile_attention import BLOCKS, EACH_ROW, LONE_ROWS, RUNS, attend, merge
 from ferrule.ops._tuned_attention import launch_tuned_attention
 
 # `decode` has a workgroup for each query head already, so it splits no capacity up to this.
@@ -51,7 +50,7 @@ def _launch_tiles(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) 
         partials = plan.scratch((batch * count * heads, splits, dim + 2), f32)
         split = p._replace(out=partials, splits=splits)
         plan.launch(_attend(plan, split, limit, takes, tiling, together, by_head=False))
-        plan.launch(merge_dispatch(p, partials, limit, takes))
+        plan.launch(_merge(p, partials, limit, takes))
         return
     # With one head for a workgroup, the kernel takes any view, and gathers no rows. On a GPU that
     # pays once the rows alone fill the tiles. The CPU gains more from a narrower diagonal.
@@ -134,6 +133,20 @@ def _mask_rows(plan: Plan, p: AttentionProblem, mask: Tensor) -> tuple[Tensor, i
     return whole, int(rows > 1), rows if heads > 1 else 0
 
 
+def _merge(p: AttentionProblem, partials: Tensor, limit: RowLimit, takes: str) -> GroupDispatch:
+    (_, count, heads, dim), (queries, splits, _) = p.q.shape, partials.shape
+    each = 8 if splits <= 8 else 32
+    kernel = merge.specialize(
+        each=each,
+        only_lone_rows=takes == LONE_ROWS,
+        masked=p.mask is not None,
+        limited=limit.limited,
+        workgroup_size=32 * ceil_div(splits, each),
+    )
+    args = [partials, p.out, p.sequences_or_absent(), limit.rows, count, heads]
+    return GroupDispatch(kernel, args, (queries, ceil_div(dim, 32)))
+
+
 def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit, unsplit: int) -> None:
     *_, heads, dim = p.q.shape
     steps = ceil_div(p.capacity, _portable_decode.keys_per_step(dim))
@@ -143,4 +156,4 @@ def _launch_decode_by_head(plan: Plan, p: AttentionProblem, limit: RowLimit, uns
         return
     partials = plan.scratch((heads, splits, dim + 2), f32)
     plan.launch(_portable_decode.decode(p._replace(out=partials, splits=splits)))
-    plan.launch(merge_dispatch(p, partials, limit, BLOCKS))
+    plan.launch(_merge(p, partials, limit, BLOCKS))

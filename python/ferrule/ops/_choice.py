@@ -49,8 +49,11 @@ class BatchMatvec(NamedTuple):
 class TunedAttention(NamedTuple):
     """Kernels that multiply in f32, for contiguous tensors and no mask. They clamp bad indices."""
 
-    # For each row on its own. With `sequences`, it takes only the lone rows.
+    # For each row on its own. With `sequences`, it takes only the lone rows. It also does the
+    # work of a `rotation`.
     decode: Callable[[AttentionProblem, RowLimit], GroupDispatch]
+    # Combines the partials of `decode` into the problem's `out`.
+    merge: Callable[[AttentionProblem, Tensor, RowLimit], GroupDispatch]
     # For runs of rows of one sequence, with one split. With `sequences`, it leaves the lone rows.
     prefill: Callable[[AttentionProblem, RowLimit], GroupDispatch]
     fewest_queries: int  # rows times the heads that share a KV head, for `prefill` to beat tiles
@@ -67,7 +70,10 @@ BATCH_MATVEC: Mapping[str, BatchMatvec | None] = {
 }
 ATTENTION: Mapping[str, TunedAttention | None] = {
     "cpu": TunedAttention(
-        _cpu_attention.decode, _cpu_attention.prefill, _cpu_attention.FEWEST_QUERIES
+        _cpu_attention.decode,
+        _cpu_attention.merge,
+        _cpu_attention.prefill,
+        _cpu_attention.FEWEST_QUERIES,
     ),
     "cuda": None,
     "metal": None,

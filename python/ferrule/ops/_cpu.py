@@ -11,11 +11,11 @@ from ferrule.ops._tuned import FORMAT_MACROS, KernelBuilder, matvec_defines
 from ferrule.ops._weights import Weights
 
 BUILDER = KernelBuilder("cpu", FORMAT_MACROS)
-_MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
 PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to the worker threads
 
+_MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
 _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
-# The weights of a workgroup. So many repay converting x in matvec.c, and so few balance well.
+# A workgroup's weights: enough to repay converting x in matvec.c, and few enough to balance well.
 _GROUP_BYTES = 512 << 10
 _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
 _STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
@@ -32,7 +32,7 @@ class _Dots(NamedTuple):
     widest_strip: int  # STRIP, with the widest vectors
     rows_together: int = 1  # a batch has room for a multiple of this many
     block_words: int = BLOCK  # the room for a block of x, in f32
-    spare_blocks: int = 0  # in a batch
+    spare_blocks: int = 0  # more room in each batch, for the ring of byte_row.h
 
 
 _FLOATS = _Dots("matvec_floats", ("float_dots.h",), 32, _MAX_LANES)

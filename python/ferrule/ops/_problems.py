@@ -47,6 +47,15 @@ class MatmulProblem(NamedTuple):
         return [self.x, w.data, w.scales, up.data, up.scales, *optional, self.out]
 
 
+class Rotation(NamedTuple):
+    """What a decode kernel needs to do all of `ops.rope_attention`. `q` is a view of `qkv`."""
+
+    qkv: Tensor
+    cos: Tensor
+    sin: Tensor
+    norms: tuple[Tensor, Tensor, Scalar] | None  # the queries' weights, the keys', and eps
+
+
 class AttentionProblem(NamedTuple):
     """The arguments of `ops.attention`, with the keys divided into `splits` parts.
 
@@ -75,6 +84,7 @@ class AttentionProblem(NamedTuple):
     page_size: int = 0
     sequences: Tensor | None = None
     splits: int = 1
+    rotation: Rotation | None = None
 
     @property
     def sharing(self) -> int:

@@ -8,7 +8,6 @@ from ferrule._lang import intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._attention_merge import merge_dispatch
 from ferrule.ops._attention_tilings import TILINGS
 from ferrule.ops._choice import ATTENTION, TunedAttention
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
@@ -16,7 +15,8 @@ from ferrule.ops._helpers import assert_in_bounds
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import packed, packed_output
 from ferrule.ops._plans import Plan
-from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
+from ferrule.ops._positions import Projection
+from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem, Rotation
 from ferrule.ops._row_limit import RowLimit, is_past_limit
 from ferrule.ops._tile_attention import BLOCKS, RUNS
 
@@ -41,10 +41,47 @@ def launch_tuned_attention(plan: Plan, p: AttentionProblem, limit: RowLimit, tak
             return False
         plan.launch(tuned.prefill(_with_packed_tables(plan, p), limit))
     elif p.sharing <= MAX_DECODE_SHARING:
-        _launch_decode(plan, tuned, _with_packed_tables(plan, p), limit, takes)
+        _launch_decode(plan, tuned, _with_packed_views(plan, p), limit)
     else:
         return False
-    _launch_check(plan, p, limit, takes)
+    if takes != RUNS:  # whose rows are checked with LONE_ROWS
+        _launch_check(plan, p, limit)
+    return True
+
+
+def launch_tuned_rope_attention(
+    plan: Plan, p: Projection, out: Tensor, scale: Scalar | float, window: int | None
+) -> bool:
+    """Does all of `rope_attention` in the decode kernel, or returns False."""
+    tuned = ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    (count, heads, dim), (position, table, sequence, limit) = out.shape, p.places
+    has_own_sequences = sequence is None and (count == 1 or (table is not None and len(table) > 1))
+    tensors = p.qkv, p.cos, p.sin, p.k_cache, p.v_cache, out, table, *(p.norms or ())
+    are_whole = all(t.size and t.is_contiguous for t in tensors if isinstance(t, Tensor))
+    if not (tuned and has_own_sequences and are_whole):
+        return False
+    start, positions = (0, position[None]) if isinstance(position, Tensor) else (position, None)
+    keys, values = (t.reshape(1, len(t), -1, dim) for t in (p.k_cache, p.v_cache))
+    problem = AttentionProblem(
+        p.qkv[None, :, :heads],
+        keys,
+        values,
+        out[None],
+        start,
+        scale,
+        precision="exact",
+        step=int(positions is None),
+        positions=positions,
+        page_table=table,
+        page_size=0 if table is None else p.k_cache.shape[2],
+        rotation=Rotation(p.qkv, p.cos, p.sin, p.norms),
+    )
+    if problem.sharing > MAX_DECODE_SHARING:
+        return False
+    if window and window < problem.capacity:
+        problem = problem._replace(window=int(window))
+    _launch_decode(plan, tuned, _with_packed_tables(plan, problem), limit)
+    _launch_check(plan, problem, limit)
     return True
 
 
@@ -55,29 +92,29 @@ def _with_packed_tables(plan: Plan, p: AttentionProblem) -> AttentionProblem:
     return p._replace(positions=positions, page_table=table, sequences=sequences)
 
 
-def _launch_decode(
-    plan: Plan, tuned: TunedAttention, p: AttentionProblem, limit: RowLimit, takes: str
-) -> None:
+def _with_packed_views(plan: Plan, p: AttentionProblem) -> AttentionProblem:
     """Only a plain problem of one row may have views. The kernel's speed repays packing those."""
-    *rows, dim = p.q.shape
-    splits, is_sliced = _count_splits(plan, p, limit), p.has_sliced_caches()
-    whole = p._replace(q=packed(plan, p.q))
-    if is_sliced:
-        # Those take one dispatch for each KV head. If these wrote `out`, a `rebind` could lay one
-        # head's output over another's query, since it checks overlaps only within a dispatch.
-        splits = max(splits, 2)
-    else:
+    if not p.has_sliced_caches():
         keys, values = (_packed_cache(plan, cache, p) for cache in (p.keys, p.values))
-        whole = whole._replace(keys=keys, values=values)
-    if splits == 1:
-        with packed_output(plan, p.out) as out:
-            plan.launch(tuned.decode(whole._replace(out=out), limit))
-        return
-    partials = plan.scratch((math.prod(rows), splits, dim + 2), f32)
-    whole = whole._replace(out=partials, splits=splits)
-    parts = map(whole.of_kv_head, range(p.keys.shape[1])) if is_sliced else [whole]
-    plan.launch(*(tuned.decode(part, limit) for part in parts))
-    plan.launch(merge_dispatch(p, partials, limit, takes))
+        p = p._replace(keys=keys, values=values)
+    return _with_packed_tables(plan, p)._replace(q=packed(plan, p.q))
+
+
+def _launch_decode(plan: Plan, tuned: TunedAttention, p: AttentionProblem, limit: RowLimit) -> None:
+    # Sliced caches take one dispatch for each KV head. If these wrote `out`, a `rebind` could lay
+    # one head's output over another's query, since it checks overlaps only within a dispatch.
+    (*rows, dim), is_sliced = p.q.shape, p.has_sliced_caches()
+    splits = max(_count_splits(plan, p, limit), 2 if is_sliced else 1)
+    with packed_output(plan, p.out) as out:
+        p = p._replace(out=out)
+        if splits == 1:
+            plan.launch(tuned.decode(p, limit))
+        else:
+            partials = plan.scratch((math.prod(rows), splits, dim + 2), f32)
+            split = p._replace(out=partials, splits=splits)
+            parts = map(split.of_kv_head, range(p.keys.shape[1])) if is_sliced else [split]
+            plan.launch(*(tuned.decode(part, limit) for part in parts))
+            plan.launch(tuned.merge(p, partials, limit))
 
 
 def _count_splits(plan: Plan, p: AttentionProblem, limit: RowLimit) -> int:
@@ -101,23 +138,24 @@ def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
     return copy
 
 
-def _launch_check(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) -> None:
+def _launch_check(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     """A tuned kernel only clamps an index, so one more dispatch has to report a bad one."""
     is_param = isinstance(p.position, Scalar) and p.position.is_param
     has_tensors = p.positions is not None or p.page_table is not None
-    # The planner has checked a plain number, and the check for LONE_ROWS covers RUNS too.
-    if not (is_param or has_tensors or limit.limited) or takes == RUNS:
+    if not (is_param or has_tensors or limit.limited):  # the planner has checked a plain number
         return
     kernel = _check_places.specialize(
         has_positions=p.positions is not None,
         has_sequences=p.sequences is not None,
+        rotates=p.rotation is not None,
         page_size=p.page_size,
         limited=limit.limited,
     )
     tables = (p.absent()[None] if t is None else t for t in (p.positions, p.page_table))
     cache = p.absent() if p.page_size else p.cache_positions()
+    cos = p.rotation.cos[:, 0] if p.rotation else p.absent()
     numbers = [p.position, p.step, p.window or p.capacity, limit.rows]
-    args = [*tables, p.sequences_or_absent(), p.pages(), cache, *numbers]
+    args = [*tables, p.sequences_or_absent(), p.pages(), cache, cos, *numbers]
     plan.launch(GroupDispatch(kernel, args, (limit.count, len(p.q))))
 
 
@@ -140,8 +178,9 @@ def _check_places(
     positions: In[Any, Literal[2]],
     page_table: In[Any, Literal[2]],
     sequences: In[Any],
-    pages: In[Any],  # these two have a paged and a dense cache's length, which an error quotes
+    pages: In[Any],  # these three are only for their lengths, which an error quotes
     cache: In[Any],
+    cos: In[Any],
     position: i32,
     step: i32,
     window: i32,
@@ -149,6 +188,7 @@ def _check_places(
     *,
     has_positions: bool,
     has_sequences: bool,
+    rotates: bool,
     page_size: int,
     limited: bool,
 ) -> None:
@@ -157,6 +197,8 @@ def _check_places(
         return
     row = fr.group_id(0)
     last = row * step + (positions[fr.group_id(1), row] if has_positions else position)
+    if rotates:
+        assert_in_bounds(cos[last])
     if not page_size:
         assert_in_bounds(cache[last])
         return
