@@ -92,10 +92,10 @@ INLINE void store_codes(unsigned planes[][WORDS], const Words codes[PARTS]) {
 }
 
 INLINE void round_block(Rounded* out, Floats parts[PARTS]) {
-  Floats largest = splat(__FLT_MIN__), poison = {0}, excess = {0};
+  Floats largest = splat(__FLT_MIN__), excess = {0};
   UNROLL for (int i = 0; i < PARTS; ++i) {
     largest = larger(magnitude(parts[i]), largest);
-    poison += parts[i] - parts[i];  // NaN unless the element is finite
+    excess += parts[i] - parts[i];  // NaN unless the element is finite
   }
   largest = largest_lane(largest);
   UNROLL for (int planes = 1; planes < PLANES; planes *= 2) {
@@ -115,9 +115,9 @@ INLINE void round_block(Rounded* out, Floats parts[PARTS]) {
     excess += FLIPS ? (Floats)((Words)whole & (Words)(whole < 0)) : whole * W_OFFSET;
   }
   store_codes(out->planes, codes);
-  const float nan_or_zero = sum_lanes(poison)[0];
-  const int start = (W_OFFSET || FLIPS) && nan_or_zero == 0 ? -(int)sum_lanes(excess)[0] : 0;
-  out->scale = largest[0] / 127 + nan_or_zero;
+  const float total = sum_lanes(excess)[0];
+  const int start = total == total ? -(int)total : 0;
+  out->scale = total == total ? largest[0] / 127 : total;
   out->start = SUMS_SHORTS ? (unsigned short)start : start;
 }
 

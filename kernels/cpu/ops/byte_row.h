@@ -5,7 +5,8 @@
 // blocks' products go to L1, from where a strip's rows are then summed side by side.
 
 #define MAX_LONE_BLOCKS 1024  // in a row, for which there is room on the stack
-#define AHEAD 1536            // the prefetch distance, in bytes of weights
+// The prefetch distance, in bytes of weights, as measured on Emerald Rapids and on Zen 3.
+#define AHEAD (LANES == 16 ? 4096 : 1536)
 
 INLINE int is_lone_row(long live, long depth) {
   return live == 1 && depth <= MAX_LONE_BLOCKS * BLOCK;

@@ -1,4 +1,5 @@
-// Converts x for matvec_batch.c, after the RMS norm if NORMED. A workgroup takes one row.
+// Converts x for matvec_batch.c, after the RMS norm if NORMED. A workgroup takes one row (grid axis
+// 0), or one of its pieces of `piece` elements.
 //
 // Options: the types X, W and NORM; NORMED; and MAX_ROWS.
 
@@ -12,14 +13,19 @@ INLINE float sum_squares(const void* x, long depth) {
   return sum_lanes(total + part)[0];
 }
 
-void ENTRY(const void* x, const void* norm, float* staged, int depth, float eps, int height,
-           int pitch, int live_rows, const FrGroup* group) {
+void ENTRY(const void* x, const void* norm, float* staged, int depth, int piece, float eps,
+           int height, int pitch, int live_rows, const FrGroup* group) {
   const long row = group->id[0];
   if (row >= live_rows) return;
   const long batch = row / height, top = batch * height, live = least(live_rows - top, height);
   x = (const char*)x + row * depth * size_of(X);
+  const long begin = (long)group->id[1] * piece, end = least(begin + piece, depth);
+  // Other cores have just written these lines, and the loop below would wait for one at a time.
+  for (long at = begin * size_of(X); at < end * size_of(X); at += 64) {
+    __builtin_prefetch((const char*)x + at);
+  }
   const float scale = NORMED ? inverse_rms(sum_squares(x, depth), x, depth, eps) : 1;
-  for (long k = 0; k < depth; k += BLOCK) {
+  for (long k = begin; k < end; k += BLOCK) {
     Floats parts[PARTS];
     UNROLL for (int i = 0; i < PARTS; ++i) {
       const long at = k + i * LANES;

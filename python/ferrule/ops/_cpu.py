@@ -15,10 +15,11 @@ PARALLEL_COST = 1 << 16  # a NativeKernel `cost` so high that workgroups go to t
 
 _MAX_LANES = 16  # f32 elements in the widest vector, AVX-512's
 _MAX_DEPTH = 32768  # the longest row of x that matvec.c has room for on its stack
-# A workgroup's weights: enough to repay converting x in matvec.c, and few enough to balance well.
-_GROUP_BYTES = 512 << 10
+# A workgroup's weights. Small workgroups balance well, but each of matvec.c converts x for itself.
+_MATVEC_GROUP_BYTES, _BATCH_GROUP_BYTES = 512 << 10, 128 << 10
 _MATVEC_HEADERS = "vector.h", "weights.h", "staging.h"
-_STAGE_COST = 1024  # of a row in stage_batch.c, so that only many rows go to the worker threads
+_STAGE_COST = PARALLEL_COST // 8  # so that eight rows, or pieces, go to the worker threads
+_STAGE_PIECE = 512  # elements of a lone row in one workgroup of stage_batch.c
 _AMX_SIDE = 16  # rows in a register
 _MAX_ROWS_BESIDE_AMX = 12  # for f32 dots, where tiles would multiply on AMX
 
@@ -52,7 +53,7 @@ def matvec(p: MatmulProblem) -> GroupDispatch | None:
     if not _is_one_short_row(*p.x.shape):
         return None
     columns, depth = p.w.shape
-    arrays, share = p.matvec_arrays(), _columns_per_group(p, _MAX_LANES)
+    arrays, share = p.matvec_arrays(), _columns_per_group(p, _MATVEC_GROUP_BYTES, _MAX_LANES)
     kernel = BUILDER.build(
         "matvec_vectors",
         (*_MATVEC_HEADERS, "nibbles.h", "epilogue.h", "matvec.c"),
@@ -94,7 +95,7 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         "stage_batch",
         (*headers, "stage_batch.c"),
         [x, norm, staged],
-        (i32, f32, i32, i32, i32),
+        (i32, i32, f32, i32, i32, i32),
         stage_defines | {"W": defines["W"] if dots is _BYTES or p.w.format == "int4" else "F32"},
         workgroup_size=1,
         cost=_STAGE_COST,
@@ -109,10 +110,13 @@ def launch_batch_matvec(plan: Plan, p: MatmulProblem) -> None:
         workgroup_size=1,
         cost=PARALLEL_COST,
     )
-    share = _columns_per_group(p, dots.widest_strip)
+    share = _columns_per_group(p, _BATCH_GROUP_BYTES, dots.widest_strip)
     args = [*arrays, columns, depth, share, *layout]
+    piece = _STAGE_PIECE if rows == 1 else depth
     plan.launch(
-        GroupDispatch(stage, [x, norm, staged, depth, p.eps, *layout], (rows, 1)),
+        GroupDispatch(
+            stage, [x, norm, staged, depth, piece, p.eps, *layout], (rows, ceil_div(depth, piece))
+        ),
         GroupDispatch(multiply, args, (ceil_div(columns, share), batches)),
     )
 
@@ -132,9 +136,9 @@ def _is_one_short_row(rows: int, depth: int) -> bool:
     return rows == 1 and depth <= _MAX_DEPTH
 
 
-def _columns_per_group(p: MatmulProblem, multiple: int) -> int:
-    """Gives each worker the same number of workgroups."""
+def _columns_per_group(p: MatmulProblem, most_bytes: int, multiple: int) -> int:
+    """Gives each worker the same number of workgroups, with about `most_bytes` or fewer each."""
     columns, workers = p.w.shape[0], p.x.device.limits.compute_units
     nbytes = p.w.data.nbytes * (1 if p.up is None else 2)
-    groups = workers * ceil_div(nbytes, _GROUP_BYTES * workers)
+    groups = workers * ceil_div(nbytes, most_bytes * workers)
     return ceil_div(columns, groups * multiple) * multiple
