@@ -1,6 +1,7 @@
 """The host's account of the cache's pages: which are free, in use, or retained for their tokens."""
 
 from collections import OrderedDict
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,9 +46,10 @@ class Pages:
 
     def take(self, count: int) -> list[int]:
         """Takes at most `available` pages, and evicts retained ones only if it must."""
-        while len(self._free) < count:
-            self._evict()
-        return [self._free.pop() for _ in range(count)]
+        self._evict(count - len(self._free))
+        start = len(self._free) - count
+        taken, self._free[start:] = self._free[start:], []
+        return taken[::-1]
 
     def share(self, tokens: Tokens) -> list[int]:
         """Takes the pages that already hold the longest prefix of `tokens`."""
@@ -64,16 +66,14 @@ class Pages:
     def release(self, pages: list[int], tokens: Tokens) -> None:
         """Lets go of a sequence's `pages`, and retains those that are full of `tokens`."""
         # Another sequence may have added some of the same prefix to the tree meanwhile.
-        known, data = self.share(tokens), tokens.tobytes()
-        parent = known[-1] if known else _START
-        for index in range(len(known), len(tokens) // PAGE):
-            key, page = (
-                (parent, data[index * _PAGE_BYTES : (index + 1) * _PAGE_BYTES]),
-                pages[index],
-            )
-            self._by_key[key], self._keys[page], self._holders[page] = page, key, 1
-            parent = page
-        for page in reversed(known + pages):
+        known, full = self.share(tokens), len(tokens) // PAGE
+        added = pages[len(known) : full]
+        texts = tokens[len(known) * PAGE : full * PAGE].view(f"V{_PAGE_BYTES}").tolist()
+        keys = list(zip([known[-1] if known else _START, *added], texts, strict=False))
+        self._by_key.update(zip(keys, added, strict=True))
+        self._keys.update(zip(added, keys, strict=True))
+        self._retained.update(dict.fromkeys(reversed(added)))
+        for page in reversed(known + pages[: len(known)] + pages[full:]):
             if page not in self._keys:
                 self._free.append(page)
             elif holders := self._holders.pop(page) - 1:
@@ -82,10 +82,10 @@ class Pages:
                 self._retained[page] = None
 
     def evict_all(self) -> None:
-        while self._retained:
-            self._evict()
+        self._evict(len(self._retained))
 
-    def _evict(self) -> None:
-        page, _ = self._retained.popitem(last=False)
-        del self._by_key[self._keys.pop(page)]
-        self._free.append(page)
+    def _evict(self, count: int) -> None:
+        oldest = list(islice(self._retained, max(count, 0)))
+        for page in oldest:
+            del self._retained[page], self._by_key[self._keys.pop(page)]
+        self._free += reversed(oldest)

@@ -31,9 +31,10 @@ def rope_attention(
     sharing = heads // kv_heads
     parts = ceil_div(sharing, _MAX_HEADS)
     groups, sms = rows * kv_heads * parts, out.device.limits.compute_units
-    # Few workgroups want many loads in flight in each. Many want to share a multiprocessor.
-    warps = 8 if groups <= sms and dim <= 128 else 4
-    tiles = 2 if dim <= 64 else 1
+    # Few workgroups want many loads in flight in each. Many want few registers, so that several
+    # share a multiprocessor.
+    warps = 8 if groups <= 2 * sms and dim <= 128 else 4
+    tiles = 2 if groups <= sms and dim <= 64 else 1
     window = min(window or capacity, capacity)
     rounds = ceil_div(window, warps * tiles * _TILE_KEYS)
     splits = min(next_power_of_two(min(rounds, sms // groups // 2 + 1)), _MAX_SPLITS)
