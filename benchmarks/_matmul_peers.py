@@ -51,6 +51,7 @@ GPU = Suite(
             for m in (1, 2, 4, 8, 9, 16, 32, 64, 2048)
         ),
         *(Row(m, "f32", w, "exact", "f32") for w in ("bf16", "int4") for m in (16, 2048)),
+        *(Row(m, "bf16", "bf16", "fast", "bf16") for m in (16, 256, 2048)),
         *(Row(m, "f32", "bf16", "fast", "bf16") for m in (16, 2048)),
     ],
     4096,

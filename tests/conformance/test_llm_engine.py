@@ -113,9 +113,10 @@ def test_only_needed_steps_are_queued_and_steady_ones_upload_nothing(load, monke
 def test_a_decode_step_is_one_chain(load, dev):
     tape = load()._worker.engine.steps._tapes[_steps.Steps._record_decode, _steps.Pick(1)]
     steps = tape.explain()
-    assert all(len({steps.ops[i] for i in level}) == 1 for level in steps.levels)
-    if dev.backend != "cpu":  # whose attention checks its positions beside its own kernel
-        assert tape.barriers() == len(tape) - 1
+    # On the CPU, each layer's attention checks its positions in a dispatch that waits for nothing.
+    checks = sum(steps.ops[i] == "rope_attention" for i in steps.levels[0])
+    assert checks == (2 if dev.backend == "cpu" else 0)
+    assert tape.barriers() == len(tape) - checks - 1
 
 
 @pytest.mark.parametrize(("fixed_rows", "tapes"), [(1, 0), (64, 2 * 5)])
@@ -237,11 +238,17 @@ def test_a_seed_draws_the_same_tokens_alone_and_in_a_batch(load, assert_greedy, 
     model, options = load(), {"max_tokens": 12, "temperature": 1.5, **filters}
     alone = model.generate(prompt(6), seed=2**64 - 1, **options).ids
     greedy = model.stream(prompt(9), max_tokens=14)
-    streams = [model.stream(prompt(6), seed=s, **options) for s in (1, 2**64 - 1, None, None)]
+    streams = [model.stream(prompt(6), seed=s, **options) for s in (1, 2**64 - 1, 2, 3)]
     drawn = [stream.result().ids for stream in streams]
     assert drawn[1] == alone
     assert len(set(map(tuple, drawn))) == 4
     assert_greedy(greedy.result(), 14)
+
+
+def test_each_request_without_a_seed_gets_a_new_one(load, tmp_path):
+    model = load(save(tmp_path))  # in which no draw can be POISON
+    one, other = model.generate_many([prompt(6)] * 2, max_tokens=24, temperature=5.0)
+    assert one.ids != other.ids
 
 
 @pytest.mark.parametrize("only_the_best", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}], ids=str)

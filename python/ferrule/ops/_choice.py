@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops import _cpu, _cpu_attention, _cuda, _metal, _portable_matvec
+from ferrule.ops import _cpu, _cpu_attention, _cuda, _cuda_attention, _metal, _portable_matvec
 from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import AttentionProblem, MatmulProblem
@@ -39,7 +39,7 @@ class Planners(Generic[_Problem]):
 
 
 class BatchMatvec(NamedTuple):
-    """A tuned matvec that reads contiguous weights once for several rows of x."""
+    """A tuned product that streams contiguous weights past several rows of x."""
 
     # Given x, the weights and the precision: whether this beats both MATVEC and tiles.
     suits: Callable[[Tensor, list[Weights], str], bool]
@@ -78,3 +78,5 @@ ATTENTION: Mapping[str, TunedAttention | None] = {
     "cuda": None,
     "metal": None,
 }
+# One dispatch in 16 bits for all of `rope_attention`, where a backend has no `TunedAttention`.
+FAST_ROPE_ATTENTION = {"cpu": None, "cuda": _cuda_attention.rope_attention, "metal": None}

@@ -33,7 +33,8 @@ def _place(row: Any, position: Any, table: Any, sequences: Any, page_size: Any, 
 
 
 @func
-def _rotated(low: Any, high: Any, cos: Any, sin: Any) -> Any:
+def _rotated(pair: Any, angle: Any) -> Any:
+    (low, high), (cos, sin) = pair, angle
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -44,7 +45,7 @@ def _inverse_rms(x: Any, row: Any, head: Any, eps: Any, team_size: int, width: i
         run = load_f32(x, (row, head, i), width)
         for n in range(width):
             squares = fr.fma(run[n], run[n], squares)
-    return 1.0 / fr.sqrt(team_sum(squares, team_size) / f32(x.shape[2]) + eps)
+    return 1.0 / fr.sqrt(team_sum(f32(squares), team_size) / f32(x.shape[2]) + eps)
 
 
 @op_kernel(workgroup_size=32)
@@ -65,9 +66,9 @@ def rope(
     row, head, half = fr.group_id(0), fr.group_id(1), cos.shape[1]
     position = _position(row, start, positions, by_row)
     for i in range(fr.local_id(), half, 32):
-        out[row, head, i], out[row, head, i + half] = _rotated(
-            f32(x[row, head, i]), f32(x[row, head, i + half]), cos[position, i], sin[position, i]
-        )
+        pair = f32(x[row, head, i]), f32(x[row, head, i + half])
+        angle = cos[position, i], sin[position, i]
+        out[row, head, i], out[row, head, i + half] = _rotated(pair, angle)
 
 
 @op_kernel(workgroup_size=32)
@@ -147,11 +148,11 @@ def rope_kv_store(
         pair = _get(qkv, (row, head, i), width), _get(qkv, (row, head, j), width)
         angle = _get(cos, (position, i), width), _get(sin, (position, i), width)
         if k_head < 0:
-            low, high = _rotated(*_scaled(pair, scale, q_norm, i, j, width, normed), *angle)
+            low, high = _rotated(_scaled(pair, scale, q_norm, i, j, width, normed), angle)
             _put(q, (row, head, i), low, width)
             _put(q, (row, head, j), high, width)
         elif v_head < 0:
-            low, high = _rotated(*_scaled(pair, scale, k_norm, i, j, width, normed), *angle)
+            low, high = _rotated(_scaled(pair, scale, k_norm, i, j, width, normed), angle)
             _put(k_cache, (k_head, page, slot, i), low, width)
             _put(k_cache, (k_head, page, slot, j), high, width)
         else:

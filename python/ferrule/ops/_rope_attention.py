@@ -2,15 +2,12 @@
 
 from ferrule._core import CommandBuffer, Param
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops import _cuda_attention
 from ferrule.ops._attention import check_heads, check_options, launch_checked_attention
+from ferrule.ops._choice import FAST_ROPE_ATTENTION
 from ferrule.ops._operands import Scalar
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._positions import HeadNorms, check_projection, launch_rope_kv_store
 from ferrule.ops._tuned_attention import launch_tuned_rope_attention
-
-# Each backend's planner of one tuned dispatch for the whole op, which may decline.
-_FUSED = {"cpu": None, "cuda": _cuda_attention.rope_attention, "metal": None}
 
 
 def rope_attention(
@@ -126,10 +123,11 @@ def _record(
     check_options(check, scale, True, window, precision)
     factor = dim**-0.5 if scale is None else scale
     if launch_tuned_rope_attention(plan, p, out, factor, window):
-        return None
-    fuse = _FUSED[plan.device.backend] if plan.allows_tuned and precision == "fast" else None
-    if fuse and (fused := fuse(p, out, factor, window)):
-        return plan.launch(fused)
+        return
+    fuse = FAST_ROPE_ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    if fuse and precision == "fast" and (fused := fuse(p, out, factor, window)):
+        plan.launch(fused)
+        return
     # Only "fast" may round the queries, and attention would round them in this way.
     rounds = precision == "fast" and not plan.device._traits.serial_workgroups
     q = plan.scratch(p.query_shape, k_cache.dtype if rounds else cos.dtype)
