@@ -118,6 +118,14 @@ def test_sampling_flags_reach_the_model(run, model):
     assert json.loads(out)["ids"] == want != STORY["generated_ids"][:8]
 
 
+def test_a_greedy_answer_takes_any_seed_and_any_limit(run, monkeypatch):
+    monkeypatch.setattr(llm.Model, "context", len(SKY["prompt_ids"]) + 2)
+    flags = "--seed=-1", "--max-tokens=99999999999", "--t", "0", "--json"
+    assert (
+        json.loads(run("generate", SKY["user_text"], *flags)[1])["ids"] == SKY["generated_ids"][:2]
+    )
+
+
 def test_an_answer_ends_at_the_last_position(run, model, monkeypatch):
     monkeypatch.setattr(llm.Model, "context", len(SKY["prompt_ids"]) + 3)
     assert (
@@ -170,6 +178,7 @@ def test_however_a_file_was_saved_its_prompts_are_the_same(run, model, tmp_path,
         ('{"prompt": "a"}'.encode("utf-16"), "save the file as UTF-8"),
         (b'"a"', '"a" is not a JSON object'),
         (b'{"Prompt": "a"}', 'no prompt among the fields ["Prompt"]'),
+        (b'{"prompt": [1, true]}', '"prompt" is [1, true]; it must be text'),
         (b'{"prompt": 7}', '"prompt" is 7; it must be text'),
         (b'{"messages": "a"}', '"messages" is "a"; it must be a list'),
         (b'{"prompt": "a", "messages": []}', "keep one"),

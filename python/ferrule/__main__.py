@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from math import inf
 
 import ferrule as fr
 from ferrule._compile import cache
@@ -87,12 +88,14 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=["bf16", "int8", "int4", "fp8"], help="convert to this (as stored)")
     add("--precision", choices=["fast", "exact"], default="fast", help="exact is all f32 (fast)")
 
-    add, most = parser.add_argument_group("the answer").add_argument, 2**31 - 1
-    add("--max-tokens", type=_within(1, most, int), default=256, metavar="N", help="at most (256)")
+    add = parser.add_argument_group("the answer").add_argument
+    add("--max-tokens", type=_within(1, inf, int), default=256, metavar="N", help="at most (256)")
     add("--temperature", type=_within(0, 1e30), metavar="T", help="sample, if above 0 (greedy)")
-    add("--top-k", type=_within(0, most, int), metavar="K", help="sample from the K likeliest")
+    # As an abbreviation this would be ambiguous, and examples/generate.py must go on taking it.
+    add("--t", type=_within(0, 1e30), dest="temperature", help=argparse.SUPPRESS)
+    add("--top-k", type=_within(0, inf, int), metavar="K", help="sample from the K likeliest")
     add("--top-p", type=_within(0, 1), metavar="P", help="sample from the likeliest share P")
-    add("--seed", type=_within(0, 2**64 - 1, int), metavar="S", help="for sampling (random)")
+    add("--seed", type=int, metavar="S", help="for sampling (random)")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -243,6 +243,24 @@ def test_a_seed_draws_the_same_tokens_alone_and_in_a_batch(load, assert_greedy, 
     assert_greedy(greedy.result(), 14)
 
 
+def test_a_draws_counter_is_the_position_of_its_token(load, dev):
+    model, tokens = load(), dev.zeros(12, fr.i32)
+    answer = model.generate(prompt(6), max_tokens=6, temperature=1.5, seed=1)
+    logits = dev.tensor(model.logits(answer.prompt_ids + answer.ids[:-1])[5:])
+    with dev.command_buffer() as cb:
+        fr.ops.sample(cb, logits, tokens, 6, temperature=1.5, seed=1)
+    assert answer.ids == tokens[6:].tolist()
+
+
+def test_a_stream_ends_for_each_thread_that_reads_it(load):
+    model = load()
+    stream = model.stream(prompt(6), max_tokens=200)
+    with ThreadPoolExecutor(2) as pool:
+        assert [job.result(60) for job in [pool.submit(list, stream) for _ in "ab"]] == [[], []]
+    stream.result().ids.clear()
+    assert len(stream.result().ids) == 200
+
+
 def test_each_request_without_a_seed_gets_a_new_one(load, tmp_path):
     model = load(save(tmp_path))  # in which no draw can be POISON
     one, other = model.generate_many([prompt(6)] * 2, max_tokens=24, temperature=5.0)
@@ -307,15 +325,16 @@ def test_a_request_that_fails_midway_retains_no_page(load, tmp_path):
     assert model.stats().bytes_retained == 0
 
 
+@pytest.mark.parametrize("allocations", [1, 2, 3])
 def test_a_cache_that_cannot_grow_fails_only_the_request_that_needs_it(
-    load, assert_greedy, monkeypatch
+    load, assert_greedy, monkeypatch, allocations
 ):
     monkeypatch.setattr(_cache, "_LEAST_GROWTH", 0)
     model, allocate, calls = load(), _cache.Cache._allocate, []
 
     def runs_out_halfway(cache, pages):
         calls.append(pages)
-        if len(calls) > 2:
+        if len(calls) > allocations:
             raise fr.OutOfMemoryError("no room")
         return allocate(cache, pages)
 

@@ -123,3 +123,8 @@ def refusal(call, kind=fr.errors.CheckpointError):
     assert "\n" not in message
     assert "; " in message
     return message
+
+
+def text_of(tokenizer, ids):
+    stream = TextStream(tokenizer, ())
+    return "".join(map(stream.add, ids)) + stream.finish()

@@ -6,7 +6,7 @@ import pytest
 
 from ferrule.llm._checkpoint import Checkpoint
 from ferrule.llm._text_stream import TextStream
-from llm.saved_models import KINDS, save_tokenizer
+from llm.saved_models import KINDS, save_tokenizer, text_of
 
 TEXT = "the\n海🙂 山川é  fox\ufffd𝄞."
 
@@ -28,7 +28,7 @@ def pieces(tokenizer, ids, *stop):
 
 def test_a_cut_anywhere_keeps_the_whole_characters_before_it(tokenizer):
     ids = tokenizer.encode(TEXT)
-    cuts = [tokenizer.decode(ids[:count]) for count in range(len(ids) + 1)]
+    cuts = [text_of(tokenizer, ids[:count]) for count in range(len(ids) + 1)]
     assert all(TEXT.startswith(cut) for cut in cuts)
     assert cuts == sorted(cuts, key=len)
     assert {"the\n", "the\n海", "the\n海🙂", TEXT[:-1], TEXT} <= set(cuts)
@@ -36,11 +36,11 @@ def test_a_cut_anywhere_keeps_the_whole_characters_before_it(tokenizer):
 
 def test_a_stray_byte_harms_no_character_beside_it(tokenizer):
     ids = tokenizer.encode("海")
-    assert tokenizer.decode([*ids, ids[-1], *ids[-3:]]) == "海\ufffd海"
+    assert text_of(tokenizer, [*ids, ids[-1], *ids[-3:]]) == "海\ufffd海"
 
 
 def test_ids_that_pad_the_models_vocabulary_have_no_text(tokenizer):
-    assert tokenizer.decode([9999, *tokenizer.encode("the fox"), 9999]) == "the fox"
+    assert text_of(tokenizer, [9999, *tokenizer.encode("the fox"), 9999]) == "the fox"
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 
 import ferrule as fr
 from ferrule.llm._checkpoint import Checkpoint
-from llm.saved_models import CORPUS, KINDS, TEMPLATE, refusal, save_tokenizer, write
+from llm.saved_models import CORPUS, KINDS, TEMPLATE, refusal, save_tokenizer, text_of, write
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3"
 CLASSES = [
@@ -45,7 +45,7 @@ def assert_as_in(transformers, folder):
     for text in TEXTS:
         ids = theirs(text).input_ids
         assert ours.encode(text, raw=True) == ids, text
-        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+        assert text_of(ours, ids) == theirs.decode(ids, skip_special_tokens=True)
     if theirs.chat_template:
         for prompt, messages in (CHAT, CHAT), ("<é>", [{"role": "user", "content": "<é>"}]):
             want = theirs.apply_chat_template(messages, add_generation_prompt=True)
@@ -142,13 +142,13 @@ def test_smollm2(transformers):
     ours = Checkpoint(oracle["model"]).tokenizer
     for case in oracle["cases"]:
         assert ours.encode(case["user_text"], raw=not case["chat"]) == case["prompt_ids"]
-        assert ours.decode(case["generated_ids"]) == case["generated_text"]
+        assert text_of(ours, case["generated_ids"]) == case["generated_text"]
     theirs = transformers.AutoTokenizer.from_pretrained(oracle["model"])
     for text in TEXTS:
         assert ours.encode(text, raw=True) == theirs(text).input_ids
     for token in range(len(theirs)):
         ids = [token, 30]  # a full stop after the token, so that no character is left unfinished
-        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+        assert text_of(ours, ids) == theirs.decode(ids, skip_special_tokens=True)
 
 
 NAMED = [{"name": "tool_use", "template": "dog"}, {"name": "default", "template": "fox"}]
@@ -225,7 +225,7 @@ def test_a_bad_prompt_gets_one_line(tmp_path, prompt, cause):
     save_tokenizer(tmp_path, chat_template=guard + TEMPLATE, sanitize_control_tokens=True)
     tokenizer = Checkpoint(tmp_path).tokenizer
     assert cause in refusal(lambda: tokenizer.encode(prompt), fr.BindError)
-    assert "user: fox" in tokenizer.decode(tokenizer.encode("fox"))
+    assert "user: fox" in text_of(tokenizer, tokenizer.encode("fox"))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_a_bad_prompt_gets_one_line(tmp_path, prompt, cause):
 def test_a_broken_template_leaves_raw_prompts_usable(tmp_path, template, cause):
     tokenizer = Checkpoint(save_tokenizer(tmp_path, chat_template=template)).tokenizer
     assert cause in refusal(lambda: tokenizer.encode("fox"))
-    assert tokenizer.decode(tokenizer.encode("fox", raw=True)) == "fox"
+    assert text_of(tokenizer, tokenizer.encode("fox", raw=True)) == "fox"
 
 
 def test_a_template_cannot_change_the_callers_messages(tmp_path):
@@ -253,7 +253,7 @@ def test_a_template_cannot_change_the_callers_messages(tmp_path):
 def test_a_prompt_is_never_run_as_a_template(tmp_path):
     tokenizer = Checkpoint(save_tokenizer(tmp_path, chat_template=TEMPLATE)).tokenizer
     text = "{{ 1 + 1 }} {% if %} <b>&\0"
-    assert text in tokenizer.decode(tokenizer.encode(text))
+    assert text in text_of(tokenizer, tokenizer.encode(text))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -281,7 +281,7 @@ def test_without_tokenizer_json_only_ids_serve(tmp_path, other, fix):
     write(tmp_path, other, "")
     checkpoint = Checkpoint(tmp_path)
     assert checkpoint.end_tokens == {2}
-    assert checkpoint.tokenizer.decode([5, 6]) == ""
+    assert text_of(checkpoint.tokenizer, [5, 6]) == ""
     assert fix in refusal(lambda: checkpoint.tokenizer.encode("fox"))
 
 

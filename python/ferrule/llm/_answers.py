@@ -53,7 +53,7 @@ def completion_of(request: Request, tokenizer: Tokenizer, stop: Sequence[str]) -
     return Completion(
         text=text,
         prompt_ids=request.prompt.tolist(),
-        ids=ids,
+        ids=list(ids),
         finish_reason=reason,
         cached_tokens=request.cached_tokens,
         prefill_tokens_per_s=computed / (request.first_token - request.started) if ids else 0.0,
@@ -94,6 +94,7 @@ class Stream:
             while not self._has_ended:
                 if (token := news.get()) is None:
                     self._has_ended = True
+                    news.put(None)  # for any other thread that is reading
                     wait_for(self._request)
                 if piece := self._text.finish() if token is None else self._text.add(token):
                     return piece

@@ -50,8 +50,11 @@ class Cache:
         spare = max(self._headroom + self.pages.count * self.page_bytes * _GROWTH, _LEAST_GROWTH)
         count = min(self.pages.count + more + int(spare) // self.page_bytes + 2, self.most_pages)
         for n in range(len(self.keys)):
-            self.keys[n] = self._enlarged(self.keys[n], count)
-            self.values[n] = self._enlarged(self.values[n], count)
+            # If memory runs out, each layer's keys and values must still have one shape.
+            self.keys[n], self.values[n] = (
+                self._enlarged(self.keys[n], count),
+                self._enlarged(self.values[n], count),
+            )
             if self.pages.count:
                 self._dev.empty_cache()
         # No sequence is longer than the cache.

@@ -134,6 +134,7 @@ def _submit(model: llm.Model, prompt: Any, options: Namespace) -> llm.Stream:
     """Starts an answer, which ends at the model's last position if --max-tokens goes beyond it."""
     ids = model.encode(prompt, raw=options.raw)
     sampling = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    sampling = sampling if options.temperature else {}
     return model.stream(
         ids, max_tokens=min(options.max_tokens, model.context - len(ids)), **sampling
     )

@@ -67,8 +67,10 @@ def _parse(line: str) -> Any:
 
     # A table that was exported whole has null in the column that a row does not use.
     match record.get("prompt"), record.get("messages"):
-        case (str() | [int(), *_]) as prompt, None:
-            return prompt
+        case str(text), None:
+            return text
+        case [_, *_] as ids, None if all(type(token) is int for token in ids):
+            return ids
         case None, [dict(), *_] as messages:
             return messages
         case None, None:

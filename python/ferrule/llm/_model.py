@@ -294,7 +294,7 @@ class Model:
         except ValueError:  # a ragged list
             array = np.asarray(None)
         if array.shape == (0,):
-            raise ValueError("the prompt has no tokens; give at least one")
+            raise fr.BindError("the prompt has no tokens; give at least one")
         if array.ndim != 1 or array.dtype.kind not in "iu":
             raise TypeError(
                 f"the prompt is {reprlib.repr(ids)}; it must be text, a list of messages or a "
@@ -303,7 +303,7 @@ class Model:
         least, most, vocabulary = array.min(), array.max(), self._config.vocabulary
         if least < 0 or most >= vocabulary:
             bad = least if least < 0 else most
-            raise ValueError(f"the prompt has the id {bad}; ids must be 0 to {vocabulary - 1}")
+            raise fr.BindError(f"the prompt has the id {bad}; ids must be 0 to {vocabulary - 1}")
         return array.astype(np.int32)
 
     def _check_length(self, prompt: int, answer: int) -> None:
@@ -315,7 +315,7 @@ class Model:
             limit = f"the cache holds {self._context}; raise cache_bytes, or {fix}"
         else:
             limit = f"the model's context is {self._context}; {fix}"
-        raise ValueError(f"the prompt has {prompt} tokens{wanted}, but {limit}")
+        raise fr.BindError(f"the prompt has {prompt} tokens{wanted}, but {limit}")
 
 
 @contextlib.contextmanager

@@ -43,8 +43,9 @@ class Row(NamedTuple):
 
 
 _TYPES = {"seed": fr.u64} | dict.fromkeys(("temperature", "top_p", "min_p", "penalty"), fr.f32)
-# The u64 comes first, where it is aligned. `turn` is the row's next place in the ring.
-_FIELDS = (*Sampling._fields, *Row._fields[:-2], "turn")
+# The u64 comes first, where it is aligned. `counter` is the position of the token to be picked,
+# on which its noise depends, and `turn` is the row's next place in the ring.
+_FIELDS = (*Sampling._fields, *Row._fields[:-2], "counter", "turn")
 
 
 class Rows:
@@ -93,7 +94,8 @@ class Rows:
         """Queues the replacement of all rows."""
         count = len(rows)
         *columns, sampling, pages = zip(*rows, strict=True)
-        fields = *zip(*sampling, strict=True), *columns, self._turn
+        counters = [row.position + 1 for row in rows]
+        fields = *zip(*sampling, strict=True), *columns, counters, self._turn
         for host, values in zip(self._host, fields, strict=True):
             host[:count] = values
         width = max(map(len, pages))
@@ -130,12 +132,13 @@ class Rows:
             args: list[Any] = [logits, self._seen, f["slot"], f["token"], f["penalty"]]
             cb.dispatch_threads(_penalize, args, (self._vocabulary, count))
         if samples:
-            names = "temperature", "seed", "top_k", "top_p", "min_p"
+            names = "temperature", "seed", "counter", "top_k", "top_p", "min_p"
             settings: dict[str, Any] = {name: f[name] for name in names}
-            ops.sample(cb, logits, f["token"], counter=f["position"], rows=rows, **settings)
+            ops.sample(cb, logits, f["token"], rows=rows, **settings)
         else:
             ops.argmax(cb, logits, f["token"], rows=rows)
-        state = (f[n] for n in ("token", "position", "last_position", "heeds_end", "slot", "turn"))
+        moved = "token", "position", "counter", "last_position", "heeds_end", "slot", "turn"
+        state = (f[name] for name in moved)
         cb.dispatch(_advance, [logits, *state, self._end_tokens, self._latest, self._ring], count)
 
     def next_report(self) -> fr.Tensor:
@@ -182,6 +185,7 @@ def _advance(
     logits: fr.In[fr.f32, Literal[2]],
     token: fr.In[fr.i32],
     position: fr.InOut[fr.i32],
+    counter: fr.InOut[fr.i32],
     last_position: fr.In[fr.i32],
     heeds_end: fr.In[fr.i32],
     slot: fr.In[fr.i32],
@@ -203,4 +207,5 @@ def _advance(
     ring[turn[row], row] = chosen + stop * STOPPED
     turn[row] = (turn[row] + 1) % ring.shape[0]
     position[row] += 1
+    counter[row] += 1
     latest[slot[row]] = chosen

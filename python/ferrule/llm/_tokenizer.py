@@ -10,7 +10,6 @@ from ferrule.errors import BindError, CheckpointError
 from ferrule.llm._chat_template import ChatTemplate
 from ferrule.llm._files import Files, llm_extra, reading
 from ferrule.llm._special_tokens import SpecialTokens
-from ferrule.llm._text_stream import TextStream
 from ferrule.llm._tokenizer_classes import DEFAULT_TOKENS, choose_class, rebuild
 
 _FILE = "tokenizer.json"
@@ -75,11 +74,6 @@ class Tokenizer:
                 f"id {top}, and vocab_size is {self._vocab_size}; use the model's own tokenizer"
             )
         return ids
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of the ids without special tokens, exactly as a `TextStream` gives it."""
-        stream = TextStream(self, ())
-        return "".join(map(stream.add, ids)) + stream.finish()
 
     def token_bytes(self, token: int, first: bool) -> bytes | None:
         """The UTF-8 that a token adds to a text, or None for a special or unknown token.

@@ -66,13 +66,11 @@ def rope_attention(
 
 
 def _suits(p: Projection, out: Tensor) -> bool:
-    (rows, _, dim), (position, table, sequence, _) = out.shape, p.places
-    has_own_sequences = rows == 1 or (table is not None and len(table) > 1)
+    (rows, _, dim), (position, table, *_) = out.shape, p.places
     tensors = p.qkv, p.cos, p.sin, p.k_cache, p.v_cache, out, position, table, *(p.norms or ())
     return (
         compute_capability(out) >= 90
-        and has_own_sequences
-        and sequence is None
+        and p.places.has_own_sequences
         and rows <= _MAX_ROWS
         and dim % 32 == 0
         and p.k_cache.dtype in (f16, bf16)

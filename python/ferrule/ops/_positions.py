@@ -137,6 +137,12 @@ class Places(NamedTuple):
         if not isinstance(self.position, Tensor):
             check.span("position", self.position, self.limit.certain, of, length)
 
+    @property
+    def has_own_sequences(self) -> bool:
+        """Whether it is known, without reading a tensor, that no two rows share a sequence."""
+        has_several = self.page_table is not None and len(self.page_table) > 1
+        return self.sequence is None and (self.limit.count == 1 or has_several)
+
     def arguments(self, absent: Tensor) -> list[Scalar | Tensor | int]:
         """A kernel's `start`, `positions`, `page_table` and `sequence`."""
         position, table, sequence, _ = self

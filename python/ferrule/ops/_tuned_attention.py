@@ -54,11 +54,10 @@ def launch_tuned_rope_attention(
 ) -> bool:
     """Does all of `rope_attention` in the decode kernel, or returns False."""
     tuned = ATTENTION[plan.device.backend] if plan.allows_tuned else None
-    (count, heads, dim), (position, table, sequence, limit) = out.shape, p.places
-    has_own_sequences = sequence is None and (count == 1 or (table is not None and len(table) > 1))
+    (_, heads, dim), (position, table, _, limit) = out.shape, p.places
     tensors = p.qkv, p.cos, p.sin, p.k_cache, p.v_cache, out, table, *(p.norms or ())
     are_whole = all(t.size and t.is_contiguous for t in tensors if isinstance(t, Tensor))
-    if not (tuned and has_own_sequences and are_whole):
+    if not (tuned and p.places.has_own_sequences and are_whole):
         return False
     start, positions = (0, position[None]) if isinstance(position, Tensor) else (position, None)
     keys, values = (t.reshape(1, len(t), -1, dim) for t in (p.k_cache, p.v_cache))
