@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ferrule as fr
+from ferrule.llm._text_stream import TextStream
 
 tokenizers = pytest.importorskip("tokenizers", reason="the llm extra is not installed")
 save_file = pytest.importorskip("safetensors.numpy").save_file
