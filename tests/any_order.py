@@ -219,6 +219,7 @@ ARGUMENTS = {
     "rope": lambda w: [heads(w), w.floats(3, 2), w.floats(3, 2), heads(w), w.extent()],
     "kv_store": lambda w: [heads(w), heads(w), *caches(w), w.extent()],
     "rope_kv_store": lambda w: [w.floats(1, 6, 4), *[w.floats(3, 2)] * 2, heads(w), *caches(w)],
+    "rope_attention": lambda w: [w.floats(1, 6, 4), *[w.floats(3, 2)] * 2, *caches(w), heads(w)],
     "attention": lambda w: [heads(w), *caches(w), heads(w), w.extent()],
 }
 ARGUMENTS = {name: make for names, make in ARGUMENTS.items() for name in names.split()}

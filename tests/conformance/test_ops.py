@@ -169,3 +169,11 @@ def test_refusals(dev):
     with pytest.raises(TypeError, match="must be a Tensor, not ndarray"):
         ops.add(cb, x, np.zeros((2, 8)), out)
     assert len(cb.capture()) == 0
+
+
+def test_rms_norm_of_many_narrow_rows_under_a_limit(dev):
+    """A GPU's workgroup takes several of these rows, and the limit falls among them."""
+    x, weight = normal(dev, (1030, 40)), normal(dev, (40,))
+    got = result(dev, lambda cb, out: ops.rms_norm(cb, x, weight, out, rows=1027), x.shape)
+    assert_close(got[:1027], ref.rms_norm(exact(x), exact(weight), 1e-5)[:1027])
+    assert (got[1027:] == ref.SENTINEL).all()

@@ -1,4 +1,4 @@
-"""Embedding, the norms and softmax. A workgroup takes one row, unless its kernel says more."""
+"""Embedding, the norms and softmax. In each kernel, one workgroup takes one row."""
 
 import math
 from typing import Any, Literal
@@ -10,8 +10,9 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import func, op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.quant import QuantTensor
+from ferrule.ops import _held_norm
 from ferrule.ops._checks import IDS
-from ferrule.ops._dispatches import GroupDispatch, ceil_div
+from ferrule.ops._dispatches import GroupDispatch
 from ferrule.ops._helpers import (
     LEAST_MEAN_SQUARE,
     LOWEST,
@@ -27,8 +28,6 @@ from ferrule.ops._packing import as_row_blocks
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._row_limit import RowLimit, is_past_limit, row_limit
 from ferrule.ops._weights import check_weights, load_weight
-
-_MAX_HELD, _MAX_HOLDERS = 16, 512  # in `_rms_norm_held`: a thread's elements, and a row's threads
 
 
 def embedding(
@@ -136,24 +135,11 @@ def launch_rms_norm(
 ) -> None:
     *leading, width = x.shape
     limit = limit or row_limit(plan, None, math.prod(leading))
-    is_held = 0 < width <= _MAX_HELD * _MAX_HOLDERS and not plan.device._traits.serial_workgroups
-    if is_held and x.is_contiguous and out.is_contiguous:
-        return plan.launch(_held_rms_norm_dispatch(x, weight, out, eps, limit))
+    if _held_norm.suits(x, out):
+        return plan.launch(_held_norm.dispatch(x, weight, out, eps, limit))
     kernel = limit.applied_to(_rms_norm.specialize(workgroup_size=_group_size(x, width)))
     with as_row_blocks(plan, x, out, limit) as (x, out):
         plan.launch(GroupDispatch(kernel, [x, x, weight, out, eps, limit.rows], limit.count))
-
-
-def _held_rms_norm_dispatch(
-    x: Tensor, weight: Tensor, out: Tensor, eps: Scalar | float, limit: RowLimit
-) -> GroupDispatch:
-    width = x.shape[-1]
-    each, together = min(ceil_div(width, 128), _MAX_HELD), 1
-    if limit.count >= 1024 and width <= 1024:  # fewer workgroups, which need no barrier
-        each, together = ceil_div(width, 32), 8
-    size = 32 * ceil_div(width, 32 * each) * together
-    kernel = _rms_norm_held.specialize(each=each, together=together, workgroup_size=size)
-    return GroupDispatch(kernel, [x, weight, out, eps, limit.rows], ceil_div(limit.count, together))
 
 
 def layer_norm(
@@ -304,42 +290,6 @@ def _rms_norm(
     scale = inverse_rms(group_sum(squares, workgroup_size), flat, fr.group_id() * width, width, eps)
     for i in range(fr.local_id(), width, workgroup_size):
         out[block, row, i] = x[block, row, i] * scale * weight[i]
-
-
-@op_kernel(checked=False)
-def _rms_norm_held(
-    x: In[Any],
-    weight: In[Any],
-    out: Out[Any],
-    eps: f32,
-    rows: i32,
-    *,
-    each: int,
-    together: int,
-    workgroup_size: int,
-) -> None:
-    """For a GPU. A row stays in registers, so that all its loads are in flight together.
-
-    A workgroup takes one row, or else `together` rows, with a SIMD group for each.
-    """
-    size, width, row = workgroup_size // together, len(weight), fr.group_id() * together
-    thread = fr.local_id() % size
-    if fr.group_id() == 0:  # many prefetches of one line would queue up
-        fr.prefetch(weight, 32 * thread)
-    if row >= rows:
-        return
-    row += fr.local_id() // size
-    start, squares = min(row, rows - 1) * width, 0.0
-    values, gains = fr.local(f32, each), fr.local(f32, each)
-    for n in range(each):
-        i = min(n * size + thread, width - 1)
-        values[n], gains[n] = x[start + i], weight[i]
-    for n in range(each):
-        squares = fr.fma(values[n], values[n], squares) if n * size + thread < width else squares
-    scale = inverse_rms(group_sum(squares, size), x, start, width, eps)
-    for n in range(each):
-        if n * size + thread < width and row < rows:
-            out[start + n * size + thread] = values[n] * scale * gains[n]
 
 
 @func
