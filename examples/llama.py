@@ -166,6 +166,7 @@ SMOL = Config(
 
 
 def main(text: str, count: int = 48) -> None:
+    import ml_dtypes  # noqa: F401 (it gives NumPy the bfloat16 that safetensors asks for)
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer

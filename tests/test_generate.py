@@ -17,7 +17,6 @@ from pathlib import Path
 import pytest
 
 import ferrule as fr
-import llama
 from ferrule import llm
 from ferrule.__main__ import main
 from ferrule.llm import _command
@@ -89,10 +88,11 @@ def test_the_example_streams_transformers_text_and_a_second_run_compiles_nothing
     }
 
 
-def test_the_tutorial_continues_text_as_transformers_does(monkeypatch, capsys):
+def test_the_tutorial_continues_text_as_transformers_does(monkeypatch):
     monkeypatch.setenv("FERRULE_DEVICE", "cpu")
-    llama.main(STORY["user_text"])
-    assert capsys.readouterr().out == STORY["user_text"] + STORY["generated_text"] + "\n"
+    script = [sys.executable, ROOT / "examples/llama.py", STORY["user_text"]]
+    out = subprocess.check_output(script, encoding="utf-8")
+    assert out == STORY["user_text"] + STORY["generated_text"] + "\n"
 
 
 def test_the_command_is_fast_and_the_example_exact_unless_told_otherwise(monkeypatch, capsys):
