@@ -40,15 +40,21 @@ def before_attention(x, pending, norm, qkv, keys, values, turns, sequences, posi
     """Stores the rows' keys and values, and gives their queries.
 
     `pending` is the last layer's output, whose addition is put off so that it fuses with the norm.
+    With no `sequences`, each row is its own.
     """
     x, (_, kv_heads, _, dim) = x + pending, keys.shape
     heads = project(x, norm, qkv, eps).view(len(x), -1, dim)
-    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
-    low, high = qk.chunk(2, -1)
-    qk = qk * turns[0] + torch.cat([-high, low], -1) * turns[1]
-    keys[sequences, :, positions] = qk[:, -kv_heads:]
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if sequences is None:  # made here, the index is no load, and the stores fuse with the rest
+        sequences = torch.arange(len(x), device=x.device)
+    keys[sequences, :, positions] = rotated(k, turns)
     values[sequences, :, positions] = v
-    return x, qk[:, :-kv_heads].contiguous()
+    return x, rotated(q, turns).contiguous()
+
+
+def rotated(heads, turns):
+    low, high = heads.chunk(2, -1)
+    return heads * turns[0] + torch.cat([-high, low], -1) * turns[1]
 
 
 def after_attention(x, mixed, out, norm, gate_up, down, eps):
@@ -166,13 +172,12 @@ class TorchLlama:
         prompts, on_cuda = self._prompts, self.device == "cuda"
         last_ids = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
         tokens, positions = last_ids.clone(), torch.full_like(last_ids, len(prompts[0]) - 1)
-        sequences = torch.arange(len(prompts), device=self.device)
         functions = begin, before_attention, after_attention, advance
         *parts, last = self._compiled(*functions, tuned=True)
         attend = attention(self.layers[0][1][0])
 
         def work():
-            x, pending = self._forward(parts, tokens, sequences, positions, attend)
+            x, pending = self._forward(parts, tokens, None, positions, attend)
             last(x, pending, self.norm, self.table, self.eps, tokens, positions)
 
         step = capture(work, self.device)
