@@ -110,6 +110,15 @@ def test_exact_logits_are_transformers(name, dev, tmp_path):
         assert np.abs(model.logits(ids) - expected).max() < 1e-4
 
 
+def test_weights_norms_and_biases_that_are_stored_in_bf16(dev, tmp_path):
+    reference, ids = build(tmp_path, MODELS["qwen2, window"]), prompt(29)
+    for weight in reference.parameters():
+        weight.data = weight.data.bfloat16()
+    reference.save_pretrained(tmp_path)
+    with llm.load(tmp_path, device=dev, precision="exact") as model:
+        assert np.abs(model.logits(ids) - logits_of(reference.float(), ids)).max() < 1e-4
+
+
 @pytest.mark.parametrize("name", ["qwen2, window", "gemma3"])
 def test_fast_logits_are_near_transformers(name, dev, tmp_path):
     """Rounding the weights and activations to 8 bits of precision moves a logit by about 0.01."""

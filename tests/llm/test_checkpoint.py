@@ -12,6 +12,7 @@ import ferrule as fr
 from common import resident_bytes
 from ferrule import llm
 from ferrule.llm._checkpoint import Checkpoint
+from ferrule.llm._safetensors import widened
 from llm.saved_models import refusal, save_file, save_model, write
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,7 +25,8 @@ def assert_holds(model, weights):
     assert sorted(checkpoint.weight_names()) == sorted(weights)
     for name, weight in weights.items():
         read = checkpoint.read(name, weight.shape)
-        assert (read.dtype, read.tobytes()) == (weight.dtype, weight.tobytes())
+        assert read.tobytes() == weight.tobytes()
+        np.testing.assert_array_equal(widened(read), weight.astype(np.float32))
         assert read.flags.aligned
 
 
@@ -48,9 +50,7 @@ def test_which_weights_win(transformers, tmp_path, named):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).float()
     checkpoint = Checkpoint(tmp_path)
     for name, weight in theirs.state_dict().items():
-        np.testing.assert_array_equal(
-            checkpoint.read(name, tuple(weight.shape)).astype("f"), weight
-        )
+        np.testing.assert_array_equal(widened(checkpoint.read(name, tuple(weight.shape))), weight)
 
 
 def test_older_ways_to_save_the_same_weights(tmp_path):
@@ -266,3 +266,13 @@ def test_a_folder_in_the_home_with_an_odd_name(tmp_path, monkeypatch):
     weights = save_model(tmp_path / "my [v2] modèle", SHARDS)
     monkeypatch.setitem(os.environ, "HOME", str(tmp_path))
     assert_holds("~/my [v2] modèle/", weights)
+
+
+@pytest.mark.slow
+def test_a_bf16_model_runs_without_the_slow_import_of_ml_dtypes(tmp_path):
+    save_model(tmp_path, (), fr.bf16)
+    script = (
+        "import sys; from ferrule import llm; llm.load(sys.argv[1], device='cpu').generate([1])"
+    )
+    script += "; assert 'ml_dtypes' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

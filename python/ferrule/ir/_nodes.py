@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import field
 from enum import Enum
 from typing import TypeAlias
@@ -187,6 +188,8 @@ class Const:
         if isinstance(value, int) and value.bit_length() > _WIDEST_LITERAL:
             raise ProgramError(f"an integer of {value.bit_length()} bits does not fit {dtype}")
         if is_float(dtype):
+            if value == 0 and math.copysign(1, value) > 0:  # spares most bf16 kernels a slow import
+                return Const(dtype, 0)
             with np.errstate(over="ignore"):
                 rounded = np.array(float(value), dtype).tobytes()
             return Const(dtype, int.from_bytes(rounded, "little"))
@@ -209,7 +212,7 @@ class Const:
         """The constant as a Python number. A bool_ gives 0 or 1."""
         raw = self.bits.to_bytes(self.dtype.itemsize, "little")
         if is_float(self.dtype):
-            return float(np.frombuffer(raw, self.dtype)[0])
+            return float(np.frombuffer(raw, self.dtype)[0]) if self.bits else 0.0
         return int.from_bytes(raw, "little", signed=is_signed(self.dtype))
 
 

@@ -61,7 +61,7 @@ class Checkpoint:
         return list(self._weights)
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """One weight in f32, f16 or bf16, checked to have `shape`. Drop it to free its pages."""
+        """One weight of this `shape`, as f32, f16 or `BF16_BITS`. Drop it to free its pages."""
         mismatch = "use the config.json that was saved with these weights"
         if (stored := self._weights.get(name)) is None:
             raise CheckpointError(

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.llm._files import reading
 
+# NumPy has no bf16, and importing ml_dtypes for it would take longer than loading a small model.
+BF16_BITS = np.dtype(np.uint16)
 FLOATS: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BF16": BF16_BITS,
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
@@ -37,6 +38,13 @@ class StoredTensor:
             mapped = np.memmap(self.path, FLOATS[self.dtype], "c", self.offset, self.shape)
         # Early writers of the format did not pad the header, which leaves the tensors misaligned.
         return np.require(mapped, np.float32 if self.dtype == "F64" else None, ["A", "E"])
+
+
+def widened(array: NDArray[Any]) -> NDArray[np.float32]:
+    """What `StoredTensor.read` gives, as f32."""
+    if array.dtype == BF16_BITS:
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32)
 
 
 def stored_tensors(path: Path) -> dict[str, StoredTensor]:

@@ -10,6 +10,7 @@ import ferrule as fr
 from ferrule.errors import CheckpointError
 from ferrule.llm._checkpoint import Checkpoint
 from ferrule.llm._config import Config
+from ferrule.llm._safetensors import BF16_BITS, widened
 
 _QUANTIZED = {
     "int8": fr.QuantDType.INT8,
@@ -112,9 +113,13 @@ class _Loader:
 
     def matrix(self, name: str, array: NDArray[Any], format: str | None) -> Matrix:
         matrix: Matrix
+        is_bf16 = array.dtype == BF16_BITS
         if format not in _QUANTIZED:
-            matrix = self.dev.tensor(array, format)
+            matrix = (
+                self.dev.tensor(array).view(fr.bf16) if is_bf16 else self.dev.tensor(array, format)
+            )
         else:
+            array = array.view(fr.bf16.dtype) if is_bf16 else array
             try:
                 matrix = self.dev.quantize(array, _QUANTIZED[format])
             except fr.BindError as error:
@@ -125,7 +130,7 @@ class _Loader:
         return matrix
 
     def norm(self, name: str) -> fr.Tensor:
-        return self.dev.tensor(self.read(name).astype(np.float32) + self.config.is_gemma)
+        return self.dev.tensor(widened(self.read(name)) + self.config.is_gemma)
 
     def layer(self, n: int, format: str | None) -> Layer:
         c, prefix = self.config, f"model.layers.{n}"
@@ -140,7 +145,7 @@ class _Loader:
             return [_stack([self.read(f"{stem}.{kind}") for stem in stems]) for kind in kinds]
 
         def linear(name: str, matrix: NDArray[Any], bias: NDArray[Any] | None = None) -> Linear:
-            on_device = None if bias is None else self.dev.tensor(bias, fr.f32)
+            on_device = None if bias is None else self.dev.tensor(widened(bias))
             return Linear(self.matrix(f"{prefix}.{name}_proj", matrix, format), on_device)
 
         qkv = stacked("self_attn", *(["qkv"] if c.joined else "qkv"))
@@ -169,5 +174,5 @@ class _Loader:
 
 def _stack(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     if len({array.dtype for array in arrays}) > 1:
-        arrays = [array.astype(np.float32) for array in arrays]
+        arrays = [widened(array) for array in arrays]
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
