@@ -173,6 +173,8 @@ def main(text: str, count: int = 48) -> None:
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 needs this, and 0.x lacks it
+        tokenizer = tokenizer.compile()
     stored = load_file(hf_hub_download(name, "model.safetensors"))
     prompt = tokenizer.encode(text).ids
     with fr.Device() as dev:
