@@ -103,6 +103,9 @@ def record_attention(dev, cb):
         ops.rope_kv_store(cb, qkv, angles, angles, q, *pages, at, page_table=table)
         for rows in 1, 70:
             ops.attention(cb, q[:rows], keys, values, mixed[:rows], position)
+        for precision in "exact", "fast":
+            arrays = qkv[:1], angles, angles, keys, values, mixed[:1]
+            ops.rope_attention(cb, *arrays, position, precision=precision)
 
 
 class _EveryTrialPassed(dict):

@@ -12,7 +12,7 @@ from ferrule.ops._operands import Operands
 from ferrule.ops._plans import Plan
 from impostor import Impostor
 
-PLANNERS = {k: v for k, v in vars(_choice).items() if isinstance(v, _choice.Planners)}
+TABLES = {k: v for k, v in vars(_choice).items() if k.isupper() and isinstance(v, dict)}
 
 
 def is_backend_name(node):
@@ -67,14 +67,14 @@ def test_the_native_module_refuses_an_unknown_backend():
         fr._core.Device("tpu", 0, None, 0)
 
 
-@pytest.mark.parametrize("operation", PLANNERS)
+@pytest.mark.parametrize("operation", TABLES)
 def test_each_operation_lists_every_backend_and_refuses_another(operation):
-    planners = PLANNERS[operation]
-    assert planners.tuned.keys() == TRAITS.keys()
+    table = TABLES[operation]
+    assert table.keys() == TRAITS.keys()
     with Impostor("tpu", "") as dev:
         for tuned in True, False:
             with pytest.raises(KeyError, match="tpu"):
-                planners.tuned_on(Plan("op", dev, tuned, Operands([])))
+                _choice.tuned_on(Plan("op", dev, tuned, Operands([])), table)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _portable_decode
 from ferrule.ops._attention_tilings import TILINGS, Tiling, decodes_by_head
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
-from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import can_be_viewed, viewed_or_packed
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MAX_DECODE_SHARING, AttentionProblem
@@ -20,7 +19,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 def launch_attention(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
-    is_decode = p.is_plain() and not limit.limited and limit.count == 1
+    is_decode = p.is_plain_decode(limit)
     on_gpu = not plan.device._traits.serial_workgroups
     one_row = TILINGS[plan.device.backend](p, p.sharing)
     if is_decode and on_gpu and p.sharing <= MAX_DECODE_SHARING and decodes_by_head(p, one_row):
@@ -96,8 +95,6 @@ def _attend(
     else:
         q = viewed_or_packed(plan, p.q, (batch, 1, count * heads, dim))
         out = p.out.reshape(batch, count * heads, p.splits, -1).permute(0, 2, 1, 3)
-    is_param = isinstance(p.position, Scalar) and p.position.is_param
-    has_tensors = p.positions is not None or p.page_table is not None
     kernel = attend.specialize(
         shape=(tiling.queries, tiling.keys, tiling.width),
         stages=tiling.stages,
@@ -110,7 +107,7 @@ def _attend(
         has_sequences=p.sequences is not None,
         page_size=p.page_size,
         limited=limit.limited,
-        checked=is_param or has_tensors or limit.limited,  # else the planner has checked it all
+        checked=p.needs_device_check(limit),
         fast_math=p.precision == "fast",
         workgroup_size=tiling.threads,
     )

@@ -1,12 +1,11 @@
-"""The table of tuned kernels, and the choice between a tuned kernel and the portable one.
+"""The tables of tuned kernels, and the choice between a tuned kernel and the portable one.
 
 A planner is a function from a problem to a dispatch. A tuned kernel's planner returns None to
 decline a problem that its kernel does not handle.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _cpu, _cpu_attention, _cuda, _cuda_attention, _metal, _portable_matvec
@@ -16,26 +15,19 @@ from ferrule.ops._problems import AttentionProblem, MatmulProblem
 from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._weights import Weights
 
-_Problem = TypeVar("_Problem", MatmulProblem, AttentionProblem)
+_Tuned = TypeVar("_Tuned")
 
 
-@dataclass(frozen=True)
-class Planners(Generic[_Problem]):
-    """The planners of one operation."""
+def tuned_on(plan: Plan, table: Mapping[str, _Tuned | None]) -> _Tuned | None:
+    """The entry of `table` for the plan's backend, if the plan may use tuned kernels."""
+    tuned = table[plan.device.backend]
+    return tuned if plan.allows_tuned else None
 
-    portable: Callable[[_Problem], GroupDispatch]
-    # Every backend has an entry, which is None if the backend has no tuned kernel.
-    tuned: Mapping[str, Callable[[_Problem], GroupDispatch | None] | None]
 
-    def tuned_on(self, plan: Plan) -> Callable[[_Problem], GroupDispatch | None] | None:
-        """The planner of the tuned kernel, if `plan` may use one."""
-        tuned = self.tuned[plan.device.backend]
-        return tuned if plan.allows_tuned else None
-
-    def choose(self, plan: Plan, problem: _Problem) -> GroupDispatch:
-        """A tuned kernel is only for a problem whose tensors are all contiguous."""
-        tuned = self.tuned_on(plan) if problem.is_contiguous() else None
-        return (tuned and tuned(problem)) or self.portable(problem)
+def choose_matvec(plan: Plan, problem: MatmulProblem) -> GroupDispatch:
+    """A tuned matvec is only for a problem whose tensors are all contiguous."""
+    tuned = tuned_on(plan, MATVEC) if problem.is_contiguous() else None
+    return (tuned and tuned(problem)) or _portable_matvec.matvec(problem)
 
 
 class BatchMatvec(NamedTuple):
@@ -59,10 +51,12 @@ class TunedAttention(NamedTuple):
     fewest_queries: int  # rows times the heads that share a KV head, for `prefill` to beat tiles
 
 
-MATVEC = Planners(
-    _portable_matvec.matvec,
-    {"cpu": _cpu.matvec, "cuda": _cuda.matvec, "metal": _metal.matvec},
-)
+# Every backend has an entry in each table, which is None if the backend has no tuned kernel.
+MATVEC: Mapping[str, Callable[[MatmulProblem], GroupDispatch | None] | None] = {
+    "cpu": _cpu.matvec,
+    "cuda": _cuda.matvec,
+    "metal": _metal.matvec,
+}
 BATCH_MATVEC: Mapping[str, BatchMatvec | None] = {
     "cpu": BatchMatvec(_cpu.suits_batch_matvec, _cpu.launch_batch_matvec),
     "cuda": BatchMatvec(_cuda.suits_batch_matvec, _cuda.launch_batch_matvec),

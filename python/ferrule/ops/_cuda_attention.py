@@ -67,14 +67,13 @@ def rope_attention(
 
 def _suits(p: Projection, out: Tensor) -> bool:
     (rows, _, dim), (position, table, *_) = out.shape, p.places
-    tensors = p.qkv, p.cos, p.sin, p.k_cache, p.v_cache, out, position, table, *(p.norms or ())
     return (
         compute_capability(out) >= 90
-        and p.places.has_own_sequences
+        and p.can_fuse_attention(out)
+        and (not isinstance(position, Tensor) or position.is_contiguous)
         and rows <= _MAX_ROWS
         and dim % 32 == 0
         and p.k_cache.dtype in (f16, bf16)
         and (table is None or p.k_cache.shape[2] % _TILE_KEYS == 0)
-        and all(t.size and t.is_contiguous for t in tensors if isinstance(t, Tensor))
         and rows_aligned(p.k_cache, p.v_cache)
     )

@@ -16,10 +16,8 @@ _MAX_HELD, _MAX_HOLDERS = 16, 512  # a thread's elements, and a row's threads
 
 
 def suits(x: Tensor, out: Tensor) -> bool:
-    on_gpu, fits = (
-        not x.device._traits.serial_workgroups,
-        0 < x.shape[-1] <= _MAX_HELD * _MAX_HOLDERS,
-    )
+    on_gpu = not x.device._traits.serial_workgroups
+    fits = 0 < x.shape[-1] <= _MAX_HELD * _MAX_HOLDERS
     return on_gpu and fits and x.is_contiguous and out.is_contiguous
 
 

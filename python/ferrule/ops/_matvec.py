@@ -3,7 +3,8 @@
 import math
 
 from ferrule._runtime.arrays import Tensor
-from ferrule.ops._choice import BATCH_MATVEC, MATVEC, BatchMatvec
+from ferrule.ops import _portable_matvec
+from ferrule.ops._choice import BATCH_MATVEC, BatchMatvec, choose_matvec, tuned_on
 from ferrule.ops._operands import Scalar
 from ferrule.ops._packing import as_rows, packed, packed_output
 from ferrule.ops._plans import Plan
@@ -22,7 +23,7 @@ def suits_matvec(plan: Plan, x: Tensor, weights: list[Weights], precision: str) 
 def _batch_matvec(
     plan: Plan, x: Tensor, weights: list[Weights], precision: str
 ) -> BatchMatvec | None:
-    tuned = BATCH_MATVEC[plan.device.backend] if plan.allows_tuned else None
+    tuned = tuned_on(plan, BATCH_MATVEC)
     contiguous = all(w.data.is_contiguous and w.scales.is_contiguous for w in weights)
     return tuned if tuned and contiguous and tuned.suits(x, weights, precision) else None
 
@@ -58,8 +59,8 @@ def launch_matvec(
             x, w, as_rows(result), residual, norm, eps, up, activation, bias, precision, rows
         )
         if not depth:
-            plan.launch(MATVEC.portable(p))
+            plan.launch(_portable_matvec.matvec(p))
         elif batched := _batch_matvec(plan, x, weights, precision):
             batched.launch(plan, p)
         else:
-            plan.launch(MATVEC.choose(plan, p))
+            plan.launch(choose_matvec(plan, p))

@@ -177,6 +177,13 @@ class Projection(NamedTuple):
         count, all_heads, dim = self.qkv.shape
         return count, all_heads - 2 * len(self.k_cache), dim
 
+    def can_fuse_attention(self, out: Tensor) -> bool:
+        """Whether no row sees another's new key, and the tensors are contiguous and not empty."""
+        _, table, *_ = self.places
+        tensors = self.qkv, self.cos, self.sin, self.k_cache, self.v_cache, out, table
+        given = (t for t in (*tensors, *(self.norms or ())) if isinstance(t, Tensor))
+        return self.places.has_own_sequences and all(t.size and t.is_contiguous for t in given)
+
 
 @planned("rope")
 def _record_rope(

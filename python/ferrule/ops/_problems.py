@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._operands import Scalar
+from ferrule.ops._row_limit import RowLimit
 from ferrule.ops._weights import Weights
 
 MAX_DECODE_SHARING = 32  # query heads per KV head, for which attend.c has room on its stack
 
 
 class MatmulProblem(NamedTuple):
-    """A matvec: `out = activation(x @ w.T + bias) + residual`, with x (M, K) and w (N, K).
+    """A product: `out = activation(x @ w.T + bias) + residual`, with x (M, K) and w (N, K).
 
     Planners and kernels call M `rows`, N `columns` and K `depth`. M and N are never 0, and K is 0
     only for the portable matvec. Only that one is given strided weights, and all other tensors are
@@ -104,6 +105,16 @@ class AttentionProblem(NamedTuple):
         """Whether the rows are of one sequence, and see a dense cache up to a number or a Param."""
         options = self.window, self.positions, self.mask, self.page_table
         return len(self.q) == 1 and all(option is None for option in options)
+
+    def is_plain_decode(self, limit: RowLimit) -> bool:
+        """Whether the problem is plain, and has exactly one row."""
+        return self.is_plain() and not limit.limited and limit.count == 1
+
+    def needs_device_check(self, limit: RowLimit) -> bool:
+        """Whether a position or page is unknown to the planner, so that a kernel must check it."""
+        is_param = isinstance(self.position, Scalar) and self.position.is_param
+        has_tensors = self.positions is not None or self.page_table is not None
+        return is_param or has_tensors or limit.limited
 
     def absent(self) -> Tensor:
         """Stands in for an array that a kernel does not read."""

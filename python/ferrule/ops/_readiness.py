@@ -8,7 +8,7 @@ from ferrule._runtime.device import Device
 from ferrule._runtime.native_tensor import PACKED_PITCH, QuantReadiness
 from ferrule.errors import UnavailableError
 from ferrule.ops import _tile_matmul
-from ferrule.ops._choice import MATVEC
+from ferrule.ops._choice import choose_matvec
 from ferrule.ops._operands import Operands
 from ferrule.ops._plans import Plan
 from ferrule.ops._problems import MatmulProblem
@@ -34,5 +34,5 @@ def _kernel_names(dev: Device, qdtype: QuantDType) -> tuple[str, str]:
     weights = Weights(qdtype.value, w.shape, w.data, w.scales)
     x, out = dev.zeros((1, size), f32), dev.zeros((1, size), f32)
     plan = Plan("matmul", dev, allows_tuned_kernels(), Operands([]))
-    one = MATVEC.choose(plan, MatmulProblem(x, weights, out))
+    one = choose_matvec(plan, MatmulProblem(x, weights, out))
     return one.kernel.__name__, _tile_matmul.matmul.__name__

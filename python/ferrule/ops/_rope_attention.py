@@ -3,7 +3,7 @@
 from ferrule._core import CommandBuffer, Param
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._attention import check_heads, check_options, launch_checked_attention
-from ferrule.ops._choice import FAST_ROPE_ATTENTION
+from ferrule.ops._choice import FAST_ROPE_ATTENTION, tuned_on
 from ferrule.ops._operands import Scalar
 from ferrule.ops._plans import Plan, planned
 from ferrule.ops._positions import HeadNorms, check_projection, launch_rope_kv_store
@@ -124,7 +124,7 @@ def _record(
     factor = dim**-0.5 if scale is None else scale
     if launch_tuned_rope_attention(plan, p, out, factor, window):
         return
-    fuse = FAST_ROPE_ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    fuse = tuned_on(plan, FAST_ROPE_ATTENTION)
     if fuse and precision == "fast" and (fused := fuse(p, out, factor, window)):
         plan.launch(fused)
         return

@@ -9,7 +9,7 @@ from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import op_kernel
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops._attention_tilings import TILINGS
-from ferrule.ops._choice import ATTENTION, TunedAttention
+from ferrule.ops._choice import ATTENTION, TunedAttention, tuned_on
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._helpers import assert_in_bounds
 from ferrule.ops._operands import Scalar
@@ -28,12 +28,11 @@ _PACKED_POSITIONS = 64  # of one head, that a workgroup of `_pack_cache` copies
 
 def launch_tuned_attention(plan: Plan, p: AttentionProblem, limit: RowLimit, takes: str) -> bool:
     """Computes the rows that `takes` names, or returns False if those are left to tiles."""
-    tuned = ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    tuned = tuned_on(plan, ATTENTION)
     is_empty = not p.keys.size or (p.page_table is not None and not p.page_table.size)
     if not tuned or p.mask is not None or is_empty:  # with no page, there is none to clamp to
         return False
-    is_one_row = p.is_plain() and not limit.limited and limit.count == 1
-    if not (p.is_contiguous() or is_one_row):
+    if not (p.is_contiguous() or p.is_plain_decode(limit)):
         return False
     if takes == RUNS or (takes == BLOCKS and limit.count > _FEW_ROWS):
         tiling = TILINGS[plan.device.backend](p, limit.count * p.sharing)
@@ -53,11 +52,9 @@ def launch_tuned_rope_attention(
     plan: Plan, p: Projection, out: Tensor, scale: Scalar | float, window: int | None
 ) -> bool:
     """Does all of `rope_attention` in the decode kernel, or returns False."""
-    tuned = ATTENTION[plan.device.backend] if plan.allows_tuned else None
+    tuned = tuned_on(plan, ATTENTION)
     (_, heads, dim), (position, table, _, limit) = out.shape, p.places
-    tensors = p.qkv, p.cos, p.sin, p.k_cache, p.v_cache, out, table, *(p.norms or ())
-    are_whole = all(t.size and t.is_contiguous for t in tensors if isinstance(t, Tensor))
-    if not (tuned and p.places.has_own_sequences and are_whole):
+    if not (tuned and p.can_fuse_attention(out)):
         return False
     start, positions = (0, position[None]) if isinstance(position, Tensor) else (position, None)
     keys, values = (t.reshape(1, len(t), -1, dim) for t in (p.k_cache, p.v_cache))
@@ -139,9 +136,7 @@ def _packed_cache(plan: Plan, cache: Tensor, p: AttentionProblem) -> Tensor:
 
 def _launch_check(plan: Plan, p: AttentionProblem, limit: RowLimit) -> None:
     """A tuned kernel only clamps an index, so one more dispatch has to report a bad one."""
-    is_param = isinstance(p.position, Scalar) and p.position.is_param
-    has_tensors = p.positions is not None or p.page_table is not None
-    if not (is_param or has_tensors or limit.limited):  # the planner has checked a plain number
+    if not p.needs_device_check(limit):
         return
     kernel = _check_places.specialize(
         has_positions=p.positions is not None,
