@@ -50,13 +50,12 @@ kernel void ENTRY(device const uchar* x [[buffer(0)]],
                   constant i32& depth [[buffer(10)]],
                   constant f32& eps [[buffer(11)]],
                   constant i32& live_rows [[buffer(12)]],
-                  uint2 groups [[threadgroups_per_grid]],
                   uint2 group [[threadgroup_position_in_grid]],
                   uint simd_group [[simdgroup_index_in_threadgroup]],
                   uint lane [[thread_index_in_simdgroup]]) {
   const i32 row = i32(group.y), first = i32(group.x * SIMD_GROUPS + simd_group) * EACH;
   if (first >= columns) return;
-  if (LIMITED && (row >= live_rows || live_rows > i32(groups.y))) return;
+  if (LIMITED && row >= live_rows) return;
 
   f32 gates[EACH] = {}, ups[EACH] = {}, squares = 0.0f;
   f32 gate_totals[EACH] = {}, up_totals[EACH] = {}, squares_total = 0.0f;
