@@ -63,10 +63,11 @@ FR_INLINE void fr_launch_successors() {
 #endif
 }
 
-// Each thread must call this before it touches global memory, and before it exits. So waiting is
-// transitive: a kernel that has finished has waited for its own predecessors. A prefetch may come
-// earlier, and so may a read of an array that is `Parameter::read_early`. The successors are
-// allowed to start first, which takes their launch off the critical path.
+// Each thread must call this before it touches global memory, and at least one thread of the grid
+// must call it. So waiting is transitive: a kernel that has finished has waited for its own
+// predecessors. A prefetch may come earlier, and so may a read of an array that is
+// `Parameter::read_early`. The successors are allowed to start first, which takes their launch off
+// the critical path.
 FR_INLINE void fr_await_predecessors() {
   fr_launch_successors();
 #if __CUDA_ARCH__ >= 900
