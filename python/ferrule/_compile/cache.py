@@ -1,9 +1,9 @@
 """The compile cache on disk.
 
-An entry is one file, named by its key, that holds a checksum and then a binary. The checksum covers
-the key too, so a file that was damaged, cut short or copied under another name is a miss. Entries
-are renamed into place, so processes share the directory without a lock. A failed read or write is
-never an error: the kernel is compiled again.
+An entry is one file, named by its key, that holds a checksum and then a kernel's binary or a
+trial's verdict. The checksum covers the key too, so a file that was damaged, cut short or copied
+under another name is a miss. Entries are renamed into place, so processes share the directory
+without a lock. A failed read or write is never an error: the kernel is compiled again.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from blake3 import blake3
 
@@ -22,8 +23,9 @@ _CHECKSUM_BYTES = 32
 # Other processes fill the cache too, so a process rescans it after writing this many bytes.
 _MOST_BETWEEN_SCANS = 16 << 20
 # The user may keep other files in the directory. Only files with a name like this are removed.
-_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.tmp)?")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(kernel|verdict)(\.[0-9a-f]{16}\.tmp)?")
 _room: dict[Path, int] = {}  # bytes that this process may write to a directory before it rescans
+Kind = Literal["kernel", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,10 @@ def directory() -> Path | None:
     return default if default.is_absolute() else None
 
 
-def load(key: bytes) -> bytes | None:
+def load(key: bytes, kind: Kind = "kernel") -> bytes | None:
     if (root := directory()) is None:
         return None
-    path = root / f"{key.hex()}.kernel"
+    path = root / f"{key.hex()}.{kind}"
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -71,10 +73,10 @@ def load(key: bytes) -> bytes | None:
     return image
 
 
-def store(key: bytes, image: bytes) -> None:
+def store(key: bytes, image: bytes, kind: Kind = "kernel") -> None:
     if (root := directory()) is None:
         return
-    path = root / f"{key.hex()}.kernel"
+    path = root / f"{key.hex()}.{kind}"
     partial = root / f"{path.name}.{os.urandom(8).hex()}.tmp"
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -101,7 +103,8 @@ def trim(nbytes: int) -> int:
 
 def usage() -> Usage:
     entries = _entries()
-    return Usage(len(entries), sum(status.st_size for _, status in entries))
+    kernels = sum(".kernel" in path.name for path, _ in entries)
+    return Usage(kernels, sum(status.st_size for _, status in entries))
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:
