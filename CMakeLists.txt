@@ -44,8 +44,6 @@ foreach(backend cpu cuda)
 endforeach()
 if(APPLE OR FERRULE_METAL_SIM)
   add_subdirectory(csrc/metal)
-  target_link_libraries(ferrule INTERFACE ferrule_metal)
-  target_compile_definitions(ferrule INTERFACE FERRULE_WITH_METAL)
 endif()
 
 if(FERRULE_PYTHON)

@@ -44,7 +44,7 @@ def intercepted(take):
 
 def record(cb: fr.CommandBuffer, dispatch):
     if isinstance(dispatch, GroupDispatch):
-        kernel, args, groups, shared = dispatch
+        kernel, args, groups, shared, _ = dispatch
         cb.dispatch_groups(kernel, args, groups, threadgroup_memory=shared)
     else:
         cb.dispatch(*dispatch)

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdlib>
 
@@ -10,28 +11,52 @@
 #include "core/base/cgroup.h"
 
 #ifdef FERRULE_WITH_METAL
-#include "metal/probe.h"
+#include "metal/system.h"
 #endif
 
 namespace ferrule::python {
 namespace {
 
+#ifndef FERRULE_WITH_METAL
+[[noreturn]] void refuse_metal() {
+#ifdef __APPLE__
+  fail(Errc::Unavailable,
+       "ferrule was built with an SDK older than macOS 14's, and so without Metal; update Xcode or "
+       "the command line tools, and install ferrule again");
+#else
+  fail(Errc::Unavailable, "Metal needs macOS 14 or later on Apple silicon, and this is not a Mac");
+#endif
+}
+#endif
+
 // Each name in TRAITS, of ferrule/_compile/traits.py, needs a line here.
-std::shared_ptr<Backend> open_backend(const std::string& name, int ordinal) {
+std::shared_ptr<Backend> open_backend(const std::string& name, int ordinal,
+                                      [[maybe_unused]] const std::string& path) {
   if (name == "cpu") return open_cpu(ordinal);
   if (name == "cuda") return open_cuda(ordinal);
   if (name == "metal") {
 #ifdef FERRULE_WITH_METAL
-    return open_metal(ordinal);
+    return open_metal(ordinal, path);
 #else
-    fail(Errc::Unavailable, "Metal needs macOS 26 on Apple silicon, and this is not a Mac");
+    refuse_metal();
 #endif
   }
   fail(Errc::Unavailable, "the native module has no backend '", name, "'");
 }
 
+// The fields of metal::System.
+std::tuple<std::string, std::vector<std::string>> metal_system() {
+  refuse_if_forked();
+#ifdef FERRULE_WITH_METAL
+  const metal::System system = metal::describe_system();
+  return {system.identity, system.paths};
+#else
+  refuse_metal();
+#endif
+}
+
 void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::handle barriers,
-                 uint64_t shuffle_seed) {
+                 uint64_t shuffle_seed, const std::string& path) {
   refuse_if_forked();
   const DeviceOptions options{to_barriers(barriers).value_or(Barriers::Auto), shuffle_seed};
   if (options.barriers == Barriers::Explicit) {
@@ -39,7 +64,7 @@ void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::ha
          "barriers='explicit' is for a Binder scope only; use 'auto' or 'always' here");
   }
   std::shared_ptr<Device> device;
-  PythonWaiter().unlocked([&] { device = Device::open(open_backend(backend, ordinal), options); });
+  PythonWaiter().unlocked([&] { device = Device::open(open_backend(backend, ordinal, path), options); });
   new (self) PyDevice{{}, std::move(device)};
 }
 
@@ -80,7 +105,7 @@ void bind_reports(nb::module_& module) {
 
 void bind_device(nb::class_<PyDevice>& device) {
   device
-      .def("__init__", init_device, "backend"_a, "ordinal"_a, "barriers"_a.none(), "shuffle_seed"_a)
+      .def("__init__", init_device, "backend"_a, "ordinal"_a, "barriers"_a.none(), "shuffle_seed"_a, "path"_a)
       .def(
           "command_buffer",
           [](nb::handle self, nb::handle barriers) {
@@ -181,7 +206,9 @@ NB_MODULE(_core, module) {
   bind_binder(module, device, commands);
   set_public_module(module);
   module.def("_mock_cgroups", ferrule::Cgroups::mock, "root"_a);
+  module.def("metal_system", metal_system);
 #ifdef FERRULE_WITH_METAL
+  module.def("_metal_trial", ferrule::metal::try_path, nb::call_guard<nb::gil_scoped_release>());
   module.def("_metal_probe", ferrule::metal::probe, nb::call_guard<nb::gil_scoped_release>());
 #endif
 }

@@ -1,5 +1,7 @@
 #include "bindings/op_plan.h"
 
+#include <cmath>
+
 #include "bindings/op_scratch.h"
 #include "bindings/pipelines.h"
 
@@ -25,10 +27,15 @@ void OpPlan::need_scratch(size_t nbytes, size_t budget, std::vector<size_t> sour
 }
 
 void OpPlan::add_dispatch(nb::handle device, nb::handle kernel, const nb::tuple& args,
-                          const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared) {
+                          const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared, double work) {
   const Arguments converted(args);
   const std::span<const Argument> given = converted;
   Dispatch planned{&find_pipeline(device, kernel, given), std::move(grid), std::move(shared)};
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const uint64_t groups = std::max<uint64_t>(planned.grid.extents[axis], 1);
+    work /= double(groups) * double(planned.pipeline->signature.workgroup_size[axis]);
+  }
+  planned.grid.cost = uint32_t(std::min(std::ceil(work), 4e9));
   for (size_t slot = 0; slot < given.size(); ++slot) {
     const nb::handle origin = origins[slot];
     planned.arguments.push_back(Argument::of(given[slot].scalar));

@@ -35,8 +35,9 @@ class OpPlan {
   void need_scratch(size_t nbytes, size_t budget, std::vector<size_t> sources, size_t result);
   // Compiles `kernel` for `args` if need be. `origins` has an item for each argument: None for a
   // constant, the number of an operand, or (number, byte offset) for another view of that operand.
+  // `work` is `GroupDispatch.work`.
   void add_dispatch(nb::handle device, nb::handle kernel, const nb::tuple& args,
-                    const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared);
+                    const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared, double work);
 
   // Using. The operands must be of the kind that the plan was made for.
 

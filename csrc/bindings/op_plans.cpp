@@ -187,14 +187,14 @@ void bind_op_plans(nb::module_& module) {
           "add_dispatch",
           [](OpPlan& self, nb::pointer_and_handle<PyDevice> device, nb::handle kernel,
              nb::tuple args, nb::tuple origins, nb::handle grid, bool counts_groups,
-             nb::handle shared) {
+             nb::handle shared, double work) {
             const Grid::Unit unit = counts_groups ? Grid::Unit::Groups : Grid::Unit::Threads;
             self.add_dispatch(device.h, kernel, args, origins, to_grid(unit, grid, nb::none()),
-                              to_sizes(shared));
+                              to_sizes(shared), work);
           },
           nb::sig("def add_dispatch(self, device: Device, kernel: object, args: tuple[object, "
                   "...], origins: tuple[object, ...], grid: object, counts_groups: bool, "
-                  "threadgroup_memory: object, /) -> None"));
+                  "threadgroup_memory: object, work: float, /) -> None"));
   nb::class_<OpPlans>(module, "OpPlans")
       .def(nb::init<std::string, nb::object, nb::type_object>(), "op"_a, "make_plan"_a,
            "quant_tensor"_a)

@@ -1,40 +1,58 @@
 #include "metal/builtins.h"
 
 namespace ferrule::metal {
-API_AVAILABLE_BEGIN(macos(26.0))
+API_AVAILABLE_BEGIN(macos(14.0))
 
 constexpr const char* kBuiltinSource = R"msl(
 #include <metal_stdlib>
 
-struct ByteRange { ulong begin, end, pattern; };
+struct Args { ulong source, destination, nbytes, pattern; };
 struct Fault { uint site, pipeline; ulong index, limit, thread_id[3], axes; };
 
-kernel void copy_bytes(device const uchar* source [[buffer(0)]],
-                       device uchar* destination [[buffer(1)]],
-                       constant ByteRange& range [[buffer(30)]],
-                       uint first [[thread_position_in_grid]],
-                       uint stride [[threads_per_grid]]) {
-  for (ulong i = range.begin + first; i < range.end; i += stride) destination[i] = source[i];
+template <class T>
+static void copy_units(device const uchar* from, device uchar* to, uint nbytes) {
+  device const T* source = reinterpret_cast<device const T*>(from);
+  device T* destination = reinterpret_cast<device T*>(to);
+  for (uint n = 0; n < nbytes / sizeof(T); ++n) destination[n] = source[n];
 }
 
-kernel void fill_words(device uchar* bytes [[buffer(0)]],
-                       constant ByteRange& range [[buffer(30)]],
-                       uint first [[thread_position_in_grid]],
+kernel void copy_bytes(constant Args& args [[buffer(30)]], uint first [[thread_position_in_grid]],
                        uint stride [[threads_per_grid]]) {
-  for (ulong at = ulong(first) * 8; at < range.end; at += ulong(stride) * 8) {
-    if (at >= range.begin && at + 8 <= range.end) {
-      *reinterpret_cast<device ulong*>(bytes + at) = range.pattern;
+  device const uchar* source = reinterpret_cast<device const uchar*>(args.source);
+  device uchar* destination = reinterpret_cast<device uchar*>(args.destination);
+  const ulong both = args.source | args.destination;
+  for (ulong at = ulong(first) * 16; at < args.nbytes; at += ulong(stride) * 16) {
+    const uint nbytes = args.nbytes - at < 16 ? uint(args.nbytes - at) : 16;
+    if (nbytes == 16 && both % 16 == 0) {
+      copy_units<uint4>(source + at, destination + at, 16);
+    } else if (nbytes == 16 && both % 4 == 0) {
+      copy_units<uint>(source + at, destination + at, 16);
+    } else {
+      copy_units<uchar>(source + at, destination + at, nbytes);
+    }
+  }
+}
+
+kernel void fill_words(constant Args& args [[buffer(30)]], uint first [[thread_position_in_grid]],
+                       uint stride [[threads_per_grid]]) {
+  const ulong begin = args.destination % 8, end = begin + args.nbytes;
+  device uchar* bytes = reinterpret_cast<device uchar*>(args.destination - begin);
+  for (ulong at = ulong(first) * 8; at < end; at += ulong(stride) * 8) {
+    if (at >= begin && at + 8 <= end) {
+      *reinterpret_cast<device ulong*>(bytes + at) = args.pattern;
       continue;
     }
     for (ulong i = at; i < at + 8; ++i) {
-      if (i >= range.begin && i < range.end) bytes[i] = uchar(range.pattern >> (i - at) * 8);
+      if (i >= begin && i < end) bytes[i] = uchar(args.pattern >> (i - at) * 8);
     }
   }
 }
 
 kernel void idle() {}
 
-kernel void move_fault(device Fault& from [[buffer(0)]], device Fault& to [[buffer(1)]]) {
+kernel void move_fault(constant Args& args [[buffer(30)]]) {
+  device Fault& from = *reinterpret_cast<device Fault*>(args.source);
+  device Fault& to = *reinterpret_cast<device Fault*>(args.destination);
   if (from.site != 0 && to.site == 0) {
     to.site = from.site;
     to.pipeline = from.pipeline;

@@ -1,35 +1,38 @@
-// Compiles Metal Shading Language (MSL) source to pipeline states, with the system's MTL4Compiler.
+// Compiles Metal Shading Language (MSL) source to pipeline states, with the system's compiler.
 #pragma once
 
-#include <memory>
 #include <string>
 
+#include "core/seam/pipeline.h"
 #include "metal/objc.h"
 
 namespace ferrule::metal {
-API_AVAILABLE_BEGIN(macos(26.0))
+API_AVAILABLE_BEGIN(macos(14.0))
 
-// Thread-safe. The constructor throws Unavailable. `library` and `pipeline` throw Compile, with
-// Metal's diagnostics.
+// What a pipeline is told about its threadgroups. Zeros tell it nothing.
+struct GroupHints {
+  static GroupHints of(const Signature& signature);
+
+  NSUInteger most_threads = 0;
+  MTLSize required = {};  // only Metal 4 can be told this
+};
+
+// Thread-safe. Both methods throw Compile, with Metal's diagnostics.
+//
+// A subclass sets the language version and the math options explicitly. The default version follows
+// the SDK that the Python executable was linked with, and the default math is not IEEE-safe.
+// `fast_math` allows only approximate functions. Metal's relaxed mode would also reassociate our
+// compensated sums, and is reported to fold NaN * 0.
 class Compiler {
  public:
-  explicit Compiler(id<MTLDevice> device, MTL4CompilerDescriptor* descriptor = nil);
-
-  // The compiler that all Devices of the process share. Another project reports heap corruption
-  // when several MTL4Compilers are in use at once.
-  static std::shared_ptr<const Compiler> shared(id<MTLDevice> device);
+  virtual ~Compiler() = default;
 
   id<MTLLibrary> library(const std::string& source, bool fast_math = false) const;
-  id<MTLComputePipelineState> pipeline(MTL4ComputePipelineDescriptor* descriptor) const;
-  id<MTLComputePipelineState> pipeline(id<MTLLibrary> library, const std::string& entry) const {
-    return pipeline(descriptor(library, entry));
-  }
-
-  static MTL4ComputePipelineDescriptor* descriptor(id<MTLLibrary> library,
-                                                   const std::string& entry);
+  virtual id<MTLComputePipelineState> pipeline(id<MTLLibrary> library, const std::string& entry,
+                                               const GroupHints& hints = {}) const = 0;
 
  private:
-  id<MTL4Compiler> compiler_;
+  virtual id<MTLLibrary> compile(NSString* source, bool fast_math, NSError** error) const = 0;
 };
 
 API_AVAILABLE_END

@@ -1,4 +1,4 @@
-// Buffers and residency. On Metal 4 the GPU may touch only what is in a committed residency set.
+// Creates and imports the buffers that both paths use.
 #pragma once
 
 #include <atomic>
@@ -6,22 +6,35 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/base/interval_tree.h"
 #include "core/seam/memory.h"
 #include "metal/objc.h"
 
 namespace ferrule::metal {
-API_AVAILABLE_BEGIN(macos(26.0))
+API_AVAILABLE_BEGIN(macos(14.0))
 
-// Creates and imports shared-storage MTLBuffers (there is no MTLHeap), and owns the queue's one
-// residency set. Thread-safe.
+// Hears of each buffer's life, for a path that keeps a residency set: see metal4/residency.h.
+// Classic Metal declares its buffers to each encoder instead, and uses this class as it is.
+class Residency {
+ public:
+  virtual ~Residency() = default;
+
+  // `borrowed` means that someone else owns the memory.
+  virtual void add(id /*allocation*/, bool /*borrowed*/) {}
+  virtual void remove(id /*allocation*/, uint64_t /*nbytes*/) noexcept {}
+  // Makes the changes so far take effect, which frees the buffers that were removed.
+  virtual void commit() {}
+};
+
+// Every buffer is an MTLBuffer of its own, in shared storage. Thread-safe.
 //
 // Each Memory that it returns holds a retained MTLBuffer in `handle`, until `release`. `allocate`
-// throws OutOfMemory, and `import` throws Unavailable. Call `release` and `remove` only once no
-// committed work uses the object.
+// throws OutOfMemory, and `import` throws Unavailable. Call `release` only once no committed work
+// uses the memory.
 class MemoryManager {
  public:
-  MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue);
-  ~MemoryManager();
+  MemoryManager(id<MTLDevice> device, std::unique_ptr<Residency> residency)
+      : device_(device), residency_(std::move(residency)) {}
 
   Memory allocate(size_t nbytes);
   // Wraps host memory without a copy.
@@ -30,45 +43,27 @@ class MemoryManager {
   Memory import(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
   void release(const Memory& memory) noexcept;
 
-  // Adds to the residency set. Additions are reference-counted, since one buffer may be imported
-  // twice and the set holds it only once. `borrowed` means that someone else owns the memory.
-  void add(id<MTLAllocation> allocation, bool borrowed = false);
-  // Undoes one `add`, and the last such call removes the allocation from the set. The set still
-  // retains the allocation until its next commit, so the removal is committed at once if the memory
-  // is borrowed, or if the `nbytes` of uncommitted removals reach kMaxRemovedBytes.
-  void remove(id<MTLAllocation> allocation, uint64_t nbytes = 0) noexcept;
-
-  // Commits the residency set, if it has changed. Call this before each commit to the queue.
-  void commit();
-
-  // True once any host memory has been imported. Two imports can give one page two GPU addresses,
-  // so barriers then need MTL4VisibilityOptionResourceAlias.
-  bool may_alias() const { return imported_.load(std::memory_order_relaxed); }
-
-  static id<MTLBuffer> buffer_of(const Memory& memory) {
-    return (__bridge id<MTLBuffer>)memory.handle;
-  }
-  // The offset of a GPU address in the MTLBuffer of `memory`.
-  static uint64_t offset_of(const Memory& memory, uint64_t address) {
-    return address - buffer_of(memory).gpuAddress;
-  }
+  Residency& residency() const { return *residency_; }
+  // Whether two of the live buffers may share a page, which then has two GPU addresses.
+  bool may_alias() const { return aliases_.load(std::memory_order_relaxed) > 0; }
 
  private:
-  struct Member {
+  // A live MTLBuffer, which may have been imported more than once.
+  struct Pages {
     size_t count = 0;
-    bool borrowed = false;
+    IntervalTree<>::Key key = {};
+    bool is_alias = false;  // it shared a page with an older buffer when it came
   };
 
+  bool fits_working_set(size_t nbytes);
   Memory adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed);
-  void commit_locked();
 
   id<MTLDevice> device_;
-  std::mutex mutex_;  // a residency set is not thread-safe
-  id<MTLResidencySet> residency_set_;
-  std::unordered_map<const void*, Member> members_;
-  bool uncommitted_ = false;
-  uint64_t removed_bytes_ = 0;  // since the set's last commit
-  std::atomic<bool> imported_{false};
+  const std::unique_ptr<Residency> residency_;
+  std::atomic<size_t> aliases_ = 0;
+  std::mutex mutex_;  // guards the members below
+  std::unordered_map<const void*, Pages> buffers_;
+  IntervalTree<> host_ranges_;
 };
 
 // Owns a buffer for the backend's own use, such as constants or a fault record.
@@ -85,28 +80,6 @@ class InternalBuffer {
  private:
   MemoryManager& manager_;
   const Memory memory_;
-};
-
-// Keeps a pipeline state, an indirect command buffer or a tensor alive and in the residency set.
-template <class Object>
-class Resident {
- public:
-  Resident(MemoryManager& manager, Object object) : manager_(manager), object_(object) {
-    manager.add(object);
-  }
-  Resident(const Resident&) = delete;
-  ~Resident() {
-    @autoreleasepool {
-      manager_.remove(object_);
-      object_ = nil;
-    }
-  }
-
-  Object get() const { return object_; }
-
- private:
-  MemoryManager& manager_;
-  Object object_;
 };
 
 API_AVAILABLE_END

@@ -3,22 +3,18 @@
 #include <unistd.h>
 
 namespace ferrule::metal {
-API_AVAILABLE_BEGIN(macos(26.0))
+API_AVAILABLE_BEGIN(macos(14.0))
 
 constexpr MTLResourceOptions kShared =
     MTLResourceStorageModeShared | MTLResourceHazardTrackingModeUntracked;
 
-constexpr uint64_t kMaxRemovedBytes = 16 << 20;
-
-MemoryManager::MemoryManager(id<MTLDevice> device, id<MTL4CommandQueue> queue) : device_(device) {
-  NSError* error = nil;
-  residency_set_ = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new]
-                                                   error:&error];
-  require(residency_set_, Errc::Unavailable, "a residency set", error);
-  [queue addResidencySet:residency_set_];
+// Metal allocates beyond the recommended working set, and then pages until command buffers time
+// out. Making that much resident is reported to panic macOS 26.
+bool MemoryManager::fits_working_set(size_t nbytes) {
+  const uint64_t most = device_.recommendedMaxWorkingSetSize;
+  if (device_.currentAllocatedSize + nbytes > most) residency_->commit();
+  return device_.currentAllocatedSize + nbytes <= most;
 }
-
-MemoryManager::~MemoryManager() { commit(); }
 
 Memory MemoryManager::allocate(size_t nbytes) {
   // Metal's validation layer aborts on a length above the maximum, instead of returning nil.
@@ -26,18 +22,13 @@ Memory MemoryManager::allocate(size_t nbytes) {
     fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: one Metal buffer holds at most ",
          device_.maxBufferLength, "; split the tensor");
   }
-  // Metal allocates beyond the recommended working set, and then pages until command buffers time
-  // out. Before refusing, commit the residency set, which frees the buffers removed from it.
-  const uint64_t most = device_.recommendedMaxWorkingSetSize;
-  if (device_.currentAllocatedSize + nbytes > most) commit();
-  const uint64_t in_use = device_.currentAllocatedSize;
-  if (in_use + nbytes > most) {
-    fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", in_use, " of the GPU's ", most,
-         " are in use; free some tensors");
+  if (!fits_working_set(nbytes)) {
+    fail(Errc::OutOfMemory, "cannot allocate ", nbytes, " bytes: ", device_.currentAllocatedSize,
+         " of the GPU's ", device_.recommendedMaxWorkingSetSize, " are in use; free some tensors");
   }
   id<MTLBuffer> buffer = [device_ newBufferWithLength:nbytes options:kShared];
   if (!buffer) {
-    fail(Errc::OutOfMemory, "Metal refused to allocate ", nbytes, " bytes with ", in_use,
+    fail(Errc::OutOfMemory, "Metal refused to allocate ", nbytes, " bytes with ", device_.currentAllocatedSize,
          " in use; free some tensors");
   }
   Memory memory = adopt(buffer, 0, nbytes, false);
@@ -52,6 +43,11 @@ Memory MemoryManager::import(std::byte* host, size_t nbytes) {
   const size_t length = round_up(offset + nbytes, page);
   id<MTLBuffer> buffer = nil;
   if (length <= device_.maxBufferLength) {
+    if (!fits_working_set(length)) {
+      fail(Errc::Unavailable, "Metal cannot share these ", nbytes, " bytes: ",
+           device_.currentAllocatedSize, " of the GPU's ", device_.recommendedMaxWorkingSetSize,
+           " are in use, so free some tensors first");
+    }
     buffer = [device_ newBufferWithBytesNoCopy:host - offset
                                         length:length
                                        options:kShared
@@ -62,7 +58,6 @@ Memory MemoryManager::import(std::byte* host, size_t nbytes) {
          " bytes: it needs writable pages in one mapping of at most ", device_.maxBufferLength,
          " bytes");
   }
-  imported_.store(true, std::memory_order_relaxed);
   return adopt(buffer, offset, nbytes, true);
 }
 
@@ -78,9 +73,18 @@ Memory MemoryManager::import(id<MTLBuffer> buffer, size_t offset, size_t nbytes)
 }
 
 Memory MemoryManager::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, bool borrowed) {
-  add(buffer, borrowed);
+  auto* const host = static_cast<std::byte*>(buffer.contents);
+  const uint64_t begin = reinterpret_cast<uintptr_t>(host), end = begin + buffer.length;
+  const std::lock_guard lock(mutex_);
+  if (Pages& pages = buffers_[(__bridge const void*)buffer]; pages.count++ == 0) {
+    const auto* older = host_ranges_.furthest_from(end - 1);
+    pages.is_alias = older && older->end > begin;
+    pages.key = host_ranges_.insert(begin, end);
+    aliases_ += pages.is_alias;
+    residency_->add(buffer, borrowed);
+  }
   return {.address = buffer.gpuAddress + offset,
-          .host = static_cast<std::byte*>(buffer.contents) + offset,
+          .host = host + offset,
           .size = nbytes,
           .handle = (__bridge_retained void*)buffer};
 }
@@ -88,41 +92,14 @@ Memory MemoryManager::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, 
 void MemoryManager::release(const Memory& memory) noexcept {
   @autoreleasepool {
     id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)memory.handle;
-    remove(buffer, buffer.length);
+    const std::lock_guard lock(mutex_);
+    const auto found = buffers_.find(memory.handle);
+    if (--found->second.count > 0) return;
+    host_ranges_.erase(found->second.key);
+    aliases_ -= found->second.is_alias;
+    buffers_.erase(found);
+    residency_->remove(buffer, buffer.length);
   }
-}
-
-void MemoryManager::add(id<MTLAllocation> allocation, bool borrowed) {
-  const std::lock_guard lock(mutex_);
-  Member& member = members_[(__bridge const void*)allocation];
-  if (member.count++ > 0) return;
-  member.borrowed = borrowed;
-  [residency_set_ addAllocation:allocation];
-  uncommitted_ = true;
-}
-
-void MemoryManager::remove(id<MTLAllocation> allocation, uint64_t nbytes) noexcept {
-  const std::lock_guard lock(mutex_);
-  const auto member = members_.find((__bridge const void*)allocation);
-  if (--member->second.count > 0) return;
-  // Borrowed memory must leave the set now: its owner may unmap it as soon as this returns.
-  const bool borrowed = member->second.borrowed;
-  members_.erase(member);
-  [residency_set_ removeAllocation:allocation];
-  uncommitted_ = true;
-  removed_bytes_ += nbytes;
-  if (borrowed || removed_bytes_ >= kMaxRemovedBytes) commit_locked();
-}
-
-void MemoryManager::commit() {
-  const std::lock_guard lock(mutex_);
-  if (uncommitted_) commit_locked();
-}
-
-void MemoryManager::commit_locked() {
-  [residency_set_ commit];
-  uncommitted_ = false;
-  removed_bytes_ = 0;
 }
 
 API_AVAILABLE_END

@@ -1,6 +1,6 @@
 // Objective-C helpers for the Metal backend: autorelease pools, strings and errors.
 //
-// Every use of Metal 4 lies between API_AVAILABLE_BEGIN and API_AVAILABLE_END, so that the same
+// Every use of Metal lies between API_AVAILABLE_BEGIN and API_AVAILABLE_END, so that the same
 // binary also loads on an older macOS. The backend must define no Objective-C class: the stand-in
 // in tests/metal_sim could not load it.
 #pragma once
@@ -50,9 +50,9 @@ Object require(Object object, Errc code, const char* what, NSError* error = nil)
   return object;
 }
 
-// The stages that every barrier names, on both sides. A barrier orders only the stages that it
-// names, and copies and fills run in the blit stage.
-API_AVAILABLE(macos(26.0)) inline constexpr MTLStages kStages = MTLStageDispatch | MTLStageBlit;
+inline std::string macos_version() {
+  return NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String;
+}
 
 constexpr uint64_t round_up(uint64_t value, uint64_t unit) {
   return (value + unit - 1) / unit * unit;

@@ -7,7 +7,8 @@ namespace ferrule::metal {
 
 // A device has one, which only the GPU touches once the device is open. It serves two needs:
 //
-// - The argument blocks of a tape or an ICB outlive any one submission, so they name this `fault`.
+// - The argument blocks of an indirect command buffer outlive any one submission, so they name this
+//   `fault`.
 // - A kernel finds the print log right after the fault record that its block names. So all the
 //   kernels of a submission that prints name this `fault`.
 //

@@ -4,42 +4,37 @@
 #include <bit>
 
 namespace ferrule::metal {
-API_AVAILABLE_BEGIN(macos(26.0))
+API_AVAILABLE_BEGIN(macos(14.0))
 
 constexpr size_t kMinBufferBytes = 16 << 10;  // Metal allocates in pages of this size
 constexpr uint64_t kMaxIdleBytes = 64 << 20;
 
-SubmissionResources::SubmissionResources(id<MTLDevice> device, MemoryManager& manager,
-                                         size_t constant_bytes)
-    : constants(manager, std::bit_ceil(std::max(constant_bytes, kMinBufferBytes))),
-      allocator(require([device newCommandAllocator], Errc::OutOfMemory, "a command allocator")) {}
+SubmissionResources::SubmissionResources(MemoryManager& manager, size_t constant_bytes)
+    : constants(manager, std::bit_ceil(std::max(constant_bytes, kMinBufferBytes))) {}
 
 std::unique_ptr<SubmissionResources> SubmissionResourcePool::take(size_t constant_bytes) {
   {
     const std::lock_guard lock(mutex_);
     for (size_t index = idle_.size(); index-- > 0;) {
-      Idle& idle = idle_[index];
-      if (idle.resources->constants->size < constant_bytes) continue;
-      std::unique_ptr<SubmissionResources> resources = std::move(idle.resources);
-      idle_bytes_ -= idle.nbytes;
+      if (idle_[index]->constants->size < constant_bytes) continue;
+      std::unique_ptr<SubmissionResources> resources = std::move(idle_[index]);
+      idle_bytes_ -= resources->constants->size;
       idle_.erase(idle_.begin() + index);
       return resources;
     }
   }
-  return std::make_unique<SubmissionResources>(device_, manager_, constant_bytes);
+  return std::make_unique<SubmissionResources>(manager_, constant_bytes);
 }
 
 void SubmissionResourcePool::recycle(std::unique_ptr<SubmissionResources> resources) {
-  const uint64_t nbytes = resources->constants->size + resources->allocator.allocatedSize;
-  [resources->allocator reset];
   resources->prints.reset();
-  if (nbytes > kMaxIdleBytes) return;
+  if (resources->constants->size > kMaxIdleBytes) return;
 
   const std::lock_guard lock(mutex_);
-  idle_.push_back({std::move(resources), nbytes});
-  idle_bytes_ += nbytes;
+  idle_bytes_ += resources->constants->size;
+  idle_.push_back(std::move(resources));
   while (idle_bytes_ > kMaxIdleBytes) {
-    idle_bytes_ -= idle_.front().nbytes;
+    idle_bytes_ -= idle_.front()->constants->size;
     idle_.erase(idle_.begin());
   }
 }

@@ -1,6 +1,6 @@
-// The trial of indirect command buffers (ICBs). Another project reports ICBs that do nothing on
-// Metal 4 while the commit succeeds. So each device checks ICBs against direct dispatch before its
-// first use of one, and dispatches their commands directly if the check fails.
+// A short run on a GPU, against answers that the host computes. It decides whether a path is used.
+// It also decides whether Metal 4's indirect command buffers (ICBs) are, since another project
+// reports ICBs that do nothing while the commit succeeds.
 #pragma once
 
 #include <string>
@@ -9,9 +9,10 @@
 
 namespace ferrule::metal {
 
-// Runs one chain of dependent dispatches directly, through an ICB, and through an optimized ICB.
-// `backend` must be new, and used by nothing else. Returns what went wrong, or an empty string if
-// the results match. Throws OutOfMemory, which says nothing about ICBs.
-std::string compare_indirect_with_direct(Backend& backend);
+// Runs chains of dependent commands, in two submissions with no wait between them. With `reuse`,
+// the middle of each chain is prepared that way. `backend` must be used by nothing else, and its
+// last serial is `serial`, which this advances. Returns whether the result is right, and throws
+// whatever the backend throws.
+bool passes_trial(Backend& backend, uint64_t& serial, std::optional<Reuse> reuse);
 
 }  // namespace ferrule::metal

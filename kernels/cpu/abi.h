@@ -10,7 +10,7 @@ typedef struct {
   FrWord fault;
   FrWord threads[3];
   unsigned groups[3], group[3];
-  unsigned pipeline, reserved;
+  unsigned pipeline, cost;
 } FrLaunch;
 
 typedef struct {

@@ -44,7 +44,7 @@ struct FrLaunch {
   FrFaultLog* faults;
   u64 threads[3];
   u32 groups[3], group[3];
-  u32 pipeline, reserved;
+  u32 pipeline, cost;
 };
 
 template <int Words>

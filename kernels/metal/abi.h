@@ -1,10 +1,23 @@
 // The device side of csrc/core/base/abi.h, for Metal.
 //
-// Array n is at [[buffer(n)]], and the k-th dynamic shared array at [[threadgroup(k)]]. A generated
-// kernel finds its argument block at [[buffer(30)]]. A native kernel takes each scalar at its own
-// slot instead, as in `constant uint& n [[buffer(2)]]`.
+// A generated kernel finds its argument block at [[buffer(30)]], and its k-th dynamic shared array at
+// [[threadgroup(k)]]. It takes its arrays' addresses from the block, since MSL forbids two buffer
+// arguments to overlap. A native kernel takes parameter n at [[buffer(n)]] instead, as in
+// `constant uint& n [[buffer(2)]]`.
+//
+// Classic Metal compiles this as language 3.1, which is C++14.
 
 #include <metal_stdlib>
+
+// Even safe math fuses a multiply and an add within one statement. Language 3.1 may lack the pragma,
+// and there a generated kernel is safe by having one operation in each statement.
+#if __METAL_VERSION__ >= 320
+#ifdef FR_FAST_MATH
+#pragma METAL fp contract(fast)
+#else
+#pragma METAL fp contract(off)
+#endif
+#endif
 
 typedef int8_t i8;
 typedef uint8_t u8;
@@ -41,12 +54,22 @@ struct FrSharedReport {
   FrPrintLog prints;
 };
 
-// Word n of the block is `rest[n - 1]`.
+// `first_group` is BlockHeader's, in csrc/metal/arguments.h. The words start with a Launch.
 template <int Words>
 struct FrBlock {
-  device FrFaultRecord* fault;
-  u64 rest[Words - 1];
+  u32 first_group[4];
+  u64 word[Words];
 };
+
+template <int Words>
+FR_INLINE u32 fr_group_count(constant FrBlock<Words>& block, int axis) {
+  return u32(block.word[4 + axis / 2] >> axis % 2 * 32);  // Launch::groups
+}
+
+template <int Words>
+FR_INLINE device FrFaultRecord* fr_fault_record(constant FrBlock<Words>& block) {
+  return reinterpret_cast<device FrFaultRecord*>(block.word[0]);  // Launch::fault
+}
 
 // A thread keeps its first fault in registers and reports it on exit, so a check has no branch.
 template <class T>
@@ -91,9 +114,9 @@ FR_INLINE T fr_exchange_if(Pointer p, T expected, T desired) {
 template <int Words, class T>
 FR_INLINE bool fr_report(constant FrBlock<Words>& block, thread const FrFault<T>& fault) {
   if (fault.site == 0) return false;
-  device FrFaultRecord* record = block.fault;
+  device FrFaultRecord* record = fr_fault_record(block);
   if (fr_exchange_if(&record->site, 0u, fault.site) != 0) return false;
-  record->pipeline = u32(block.rest[6]);  // Launch::pipeline
+  record->pipeline = u32(block.word[7]);  // Launch::pipeline
   record->index = fault.index;
   record->limit = fault.limit;
   return true;
@@ -102,18 +125,18 @@ FR_INLINE bool fr_report(constant FrBlock<Words>& block, thread const FrFault<T>
 // Adds the thread's global id to the fault that `fr_report` has just recorded.
 template <int Words>
 FR_INLINE void fr_report_thread(constant FrBlock<Words>& block, u64 x, u64 y, u64 z) {
-  device FrFaultRecord* record = block.fault;
+  device FrFaultRecord* record = fr_fault_record(block);
   record->thread_id[0] = x;
   record->thread_id[1] = y;
   record->thread_id[2] = z;
-  record->axes = block.rest[2] > 1 ? 3 : block.rest[1] > 1 ? 2 : 1;  // Launch::threads
+  record->axes = block.word[3] > 1 ? 3 : block.word[2] > 1 ? 2 : 1;  // Launch::threads
 }
 
 // Claims a record of `count` values for the kernel's format number `format`. Returns where the
 // values go, or null if the log is full.
 template <int Words>
 FR_INLINE device u64* fr_print(constant FrBlock<Words>& block, u32 format, u32 count) {
-  device FrPrintLog* log = &reinterpret_cast<device FrSharedReport*>(block.fault)->prints;
+  device FrPrintLog* log = &reinterpret_cast<device FrSharedReport*>(block.word[0])->prints;
   u32 at = metal::atomic_load_explicit(&log->used, metal::memory_order_relaxed);
   if (at < FR_PRINT_CAPACITY) {
     at = metal::atomic_fetch_add_explicit(&log->used, 1u + count, metal::memory_order_relaxed);
@@ -125,6 +148,6 @@ FR_INLINE device u64* fr_print(constant FrBlock<Words>& block, u32 format, u32 c
     }
     return nullptr;
   }
-  log->words[at] = block.rest[6] << 32 | format;  // Launch::pipeline is the word's low half
+  log->words[at] = block.word[7] << 32 | format;  // Launch::pipeline is the word's low half
   return log->words + at + 1;
 }

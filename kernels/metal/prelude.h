@@ -12,18 +12,24 @@ FR_INLINE u32 fr_float_to_bfloat(f32 x) {
   return (bits & 0x7fffffffu) > 0x7f800000u ? upper | 0x40u : (bits + 0x7fffu + (upper & 1u)) >> 16;
 }
 
-// These are precise unless the kernel asked for fast math.
 FR_INLINE f32 fr_abs(f32 x) { return metal::fabs(x); }
 FR_INLINE f32 fr_floor(f32 x) { return metal::floor(x); }
 FR_INLINE f32 fr_rint(f32 x) { return metal::rint(x); }
-FR_INLINE f32 fr_sqrt(f32 x) { return metal::sqrt(x); }
-FR_INLINE f32 fr_exp(f32 x) { return metal::exp(x); }
-FR_INLINE f32 fr_exp2(f32 x) { return metal::exp2(x); }
-FR_INLINE f32 fr_log(f32 x) { return metal::log(x); }
-FR_INLINE f32 fr_log2(f32 x) { return metal::log2(x); }
-FR_INLINE f32 fr_sin(f32 x) { return metal::sin(x); }
-FR_INLINE f32 fr_cos(f32 x) { return metal::cos(x); }
 FR_INLINE f32 fr_fma(f32 a, f32 b, f32 c) { return metal::fma(a, b, c); }
+
+// Classic Metal compiles everything with precise math, so the choice is made here.
+#ifdef FR_FAST_MATH
+#define FR_MATH metal::fast
+#else
+#define FR_MATH metal::precise
+#endif
+FR_INLINE f32 fr_sqrt(f32 x) { return FR_MATH::sqrt(x); }
+FR_INLINE f32 fr_exp(f32 x) { return FR_MATH::exp(x); }
+FR_INLINE f32 fr_exp2(f32 x) { return FR_MATH::exp2(x); }
+FR_INLINE f32 fr_log(f32 x) { return FR_MATH::log(x); }
+FR_INLINE f32 fr_log2(f32 x) { return FR_MATH::log2(x); }
+FR_INLINE f32 fr_sin(f32 x) { return FR_MATH::sin(x); }
+FR_INLINE f32 fr_cos(f32 x) { return FR_MATH::cos(x); }
 
 // These are always precise. Their fast forms give NaN for tanh(100), or pow of a negative base.
 FR_INLINE f32 fr_tanh(f32 x) { return metal::precise::tanh(x); }
@@ -48,7 +54,7 @@ FR_INLINE f32 fr_erf(f32 x) {
   p = fr_fma(p, t, -4.14478332e-02f);
   p = fr_fma(p, t, -8.43131363e-01f);
   p = fr_fma(p, t, -2.63896585e+00f);
-  return metal::copysign(1.0f - metal::exp(fr_fma(p, t, -1.84960556e+00f)), x);
+  return metal::copysign(1.0f - fr_exp(fr_fma(p, t, -1.84960556e+00f)), x);
 }
 
 // SIMD operations are only ever reached by whole SIMD groups. Metal's own SIMD functions take at
@@ -167,7 +173,7 @@ FR_INLINE auto fr_load(Pointer p, bool ok) -> decltype(fr_gather<N>(p, ok)) {
 template <int N, class T>
 FR_INLINE FrVector<T, N> fr_load(device const T* p, bool ok) {
   constexpr int kPerWord = sizeof(T) < 4 ? 4 / sizeof(T) : 1;
-  if constexpr (kPerWord > 1 && N > 4) {
+  if (kPerWord > 1 && N > 4) {
     if (ok && reinterpret_cast<u64>(p) % 4 == 0) {
       device const u32* words = reinterpret_cast<device const u32*>(p);
       FrVector<T, N> vector;
@@ -179,3 +185,37 @@ FR_INLINE FrVector<T, N> fr_load(device const T* p, bool ok) {
   }
   return fr_gather<N>(p, ok);
 }
+
+// On macOS 26, a loop that loads and stores one address is reported not to see its own stores,
+// unless the pointer is coherent. So every access to such an array takes these. Language 3.1 has no
+// such qualifier, and on macOS 27 the two together are reported to miscompile.
+#if __METAL_VERSION__ >= 320
+#define FR_COHERENT coherent(device) device
+#else
+#define FR_COHERENT volatile device
+#endif
+
+template <int N, class T>
+FR_INLINE FrVector<T, N> fr_load_coherent(device T* p, bool ok) {
+  typedef FR_COHERENT T* Pointer;
+  const auto elements = Pointer(p);
+  FrVector<T, N> vector = {};
+  if (ok) {
+    FR_UNROLL for (int j = 0; j < N; ++j) vector.at[j] = elements[j];
+  }
+  return vector;
+}
+
+template <class T, int N>
+FR_INLINE void fr_store_coherent(device T* p, FrVector<T, N> vector) {
+  typedef FR_COHERENT T* Pointer;
+  const auto elements = Pointer(p);
+  FR_UNROLL for (int j = 0; j < N; ++j) elements[j] = vector.at[j];
+}
+
+// The compiler of macOS 15 is reported to crash on a local array that is not initialised.
+#if __METAL_VERSION__ >= 400
+#define FR_LOCAL_START
+#else
+#define FR_LOCAL_START = {}
+#endif

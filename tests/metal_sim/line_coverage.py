@@ -16,8 +16,8 @@ export = ["llvm-cov-19", "export", "--summary-only", f"--instr-profile={merged}"
     "data"
 ]
 
-rows = [(Path(file["filename"]).name, file["summary"]["lines"]) for file in report["files"]]
+rows = [(str(Path(file["filename"]).relative_to(backend)), file["summary"]["lines"]) for file in report["files"]]
 for name, lines in [*rows, ("csrc/metal", report["totals"]["lines"])]:
-    print(f"{name:24} {lines['covered']:4} of {lines['count']:4} lines {lines['percent']:6.1f}%")
+    print(f"{name:28} {lines['covered']:4} of {lines['count']:4} lines {lines['percent']:6.1f}%")
 if report["totals"]["lines"]["percent"] < least:
     sys.exit(f"the line coverage of csrc/metal is below {least:g}%")

@@ -9,6 +9,9 @@ HAVE_METAL_SIM := $(shell test "$$(uname -sm)" = "Linux x86_64" && command -v ll
 # A command with this prefix uses the stand-in as its default device.
 ON_STAND_IN := METAL_SIM_BUILD=$(METAL_SIM_BUILD) FERRULE_DEVICE=metal \
   PYTHONPATH=$(abspath tests/metal_sim/site) LLVM_PROFILE_FILE=$(METAL_SIM_BUILD)/counts/%m.profraw
+# With this too, the stand-in poses as a hosted runner: macOS 15 and a virtual GPU, so classic Metal.
+AS_VIRTUAL_MAC := METAL_SIM=macos=1500,has_metal4=0,gpu_cores=0
+PYTEST_ON_STAND_IN := $(ON_STAND_IN) $(PY) -m pytest -p stand_in --capture=sys -n 2
 
 .PHONY: metal-sim test-metal
 
@@ -29,5 +32,6 @@ $(METAL_SIM_BUILD)/apple: | build
 # A broken rule aborts with its message on stderr, which pytest must not capture.
 test-metal: metal-sim $(METAL_SIM_BUILD)/apple
 	rm -rf $(METAL_SIM_BUILD)/counts
-	$(ON_STAND_IN) $(PY) -m pytest -p stand_in --capture=sys -n 2 tests/conformance tests/metal_sim
+	FERRULE_METAL= $(PYTEST_ON_STAND_IN) --metal-path "Metal 4" tests/conformance tests/metal_sim
+	FERRULE_METAL= $(AS_VIRTUAL_MAC) $(PYTEST_ON_STAND_IN) --metal-path "classic Metal" tests/conformance
 	$(PY) tests/metal_sim/line_coverage.py $(METAL_SIM_BUILD) 90

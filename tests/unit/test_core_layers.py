@@ -14,7 +14,7 @@ def is_allowed(source, header):
         below = CORE_LAYERS[: CORE_LAYERS.index(folder) + 1]
         return header.startswith(tuple(f"core/{layer}/" for layer in below))
     if top == "bindings":
-        return header.startswith(("core/", "bindings/", "metal/probe.h"))
+        return header.startswith(("core/", "bindings/", "metal/system.h"))
     return header.startswith((f"{top}/", *BACKENDS_MAY_INCLUDE))
 
 

@@ -26,7 +26,7 @@ struct Launch {
   uint32_t groups[3];
   uint32_t group[3];
   uint32_t pipeline;  // Pipeline::id, echoed in a Fault and in a PrintLog
-  uint32_t reserved;
+  uint32_t cost;      // of a thread, where an op knows better than Signature::cost; otherwise 0
 
   bool empty() const { return groups[0] == 0 || groups[1] == 0 || groups[2] == 0; }
 };

@@ -79,6 +79,7 @@ Launch plan_launch(const Pipeline& pipeline, const Limits& limits, const Grid& g
 
   Launch launch = {};
   launch.pipeline = pipeline.id;
+  launch.cost = grid.cost;
   for (size_t axis = 0; axis < 3; ++axis) {
     const uint32_t extent = uint32_t(extents[axis]), size = uint32_t(group[axis]);
     const uint32_t groups = in_groups || size == 1 ? extent : extent / size + (extent % size != 0);

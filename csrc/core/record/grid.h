@@ -18,6 +18,7 @@ struct Grid {
   Dim3 extents{1, 1, 1};
   std::optional<Dim3> group = {};         // by default, the kernel's workgroup size
   std::array<Expression, 3> params = {};  // where set, gives that axis's extent at replay
+  uint32_t cost = 0;                      // for Launch::cost
 
   static Grid threads(uint64_t count) { return {.extents = {count, 1, 1}}; }
   // An extent that still depends on a Param goes in `params`, and is 0 in `extents`.

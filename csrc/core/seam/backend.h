@@ -158,6 +158,7 @@ class Backend {
 // Each throws Unavailable, with the reason, if the backend cannot run here.
 std::shared_ptr<Backend> open_cpu(int ordinal);
 std::shared_ptr<Backend> open_cuda(int ordinal);
-std::shared_ptr<Backend> open_metal(int ordinal);
+// `path` is one of System::paths, in metal/system.h, or empty for the first of those.
+std::shared_ptr<Backend> open_metal(int ordinal, const std::string& path = "");
 
 }  // namespace ferrule

@@ -20,14 +20,24 @@ constexpr int bits_of(int format) {
   return format == kF32 ? 32 : format == kInt4 ? 4 : format >= kInt8 ? 8 : 16;
 }
 
+// Code `e` of the 8 in a word. Bit extracts and conversions from integers are slow on Apple's GPUs.
+// So one mask puts two codes, each plus 8, in the mantissas of two f16s in which a code's lowest bit
+// is worth 1: of 1024 or of 64.
+FR_INLINE f32 int4_code(u32 word, int e) {
+  const u32 bytes = e % 4 < 2 ? word : word >> 8;
+  const u32 pair = e % 2 ? (bytes & 0x00f000f0u) ^ 0x54805480u : (bytes & 0x000f000fu) ^ 0x64086408u;
+  return f32(as_type<half2>(pair)[e / 4] - half(e % 2 ? 72 : 1032));
+}
+
 // Element `e` of packed words, as f32 and before scaling.
 template <int Format>
 FR_INLINE f32 element(thread const u32* words, int e) {
   constexpr int kBits = bits_of(Format), kPerWord = 32 / kBits;
+  if (Format == kInt4) return int4_code(words[e / 8], e % 8);
   const u32 top = words[e / kPerWord] << (32 - kBits * (e % kPerWord + 1));
   if (Format == kF16) return fr_half_to_float(top >> 16);
   if (Format == kBf16) return fr_from_bits(top & 0xffff0000u);
-  if (Format == kInt8 || Format == kInt4) return f32(as_type<i32>(top) >> (32 - kBits));
+  if (Format == kInt8) return f32(as_type<i32>(top) >> (32 - kBits));
   // The sign, exponent and mantissa move into an f16's fields, which also works for subnormals. An
   // f16's exponent bias is 15 where FP8's is 7, so that f16 is 2^8 times too small.
   if (Format == kFp8) return fr_half_to_float(u32(as_type<i32>(top) >> 17) & 0xbf80u) * 256.0f;

@@ -14,6 +14,8 @@ class Traits:
     make_toolchain: Callable[[str, int], Toolchain]
     # Kernels can address the host's own memory, so a NumPy array is shared without a copy.
     shares_host_memory: bool
+    # The backend can drive its GPU in several ways, and _runtime/metal_paths.py chooses one.
+    has_paths: bool = False
     # The backend's code has never run on its hardware, so the selftest also probes the device.
     needs_probes: bool = False
     # The lowerings of tiles rely on what the vendor does not document, so each has a trial first.
@@ -45,7 +47,7 @@ class Traits:
 def _metal_toolchain(target: str, driver_version: int) -> Toolchain:
     from ferrule._compile.toolchain.metal import MetalToolchain
 
-    return MetalToolchain()
+    return MetalToolchain(target)
 
 
 def _cuda_toolchain(target: str, driver_version: int) -> Toolchain:
@@ -65,6 +67,7 @@ TRAITS = {
     "metal": Traits(
         make_toolchain=_metal_toolchain,
         shares_host_memory=True,
+        has_paths=True,
         needs_probes=True,
         needs_tile_trial=True,
     ),

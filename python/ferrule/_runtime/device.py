@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self, SupportsIndex
 
@@ -18,7 +19,7 @@ from ferrule._compile.traits import TRAITS, Traits
 from ferrule._dtypes import DType, DTypeLike, QuantDType, as_dtype, f32
 from ferrule._lang.kernel import Kernel
 from ferrule._lang.native_kernel import NativeKernel
-from ferrule._runtime import copies, dlpack, native_tensor, quant, settings
+from ferrule._runtime import copies, dlpack, metal_paths, native_tensor, quant, settings
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.host import Shape, as_array, as_shape, evenly_spaced, raw
 from ferrule._runtime.native_tensor import NativeTensor, QuantReadiness, TensorSupport
@@ -26,7 +27,7 @@ from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
 from ferrule._runtime.quant import QuantTensor
 from ferrule._runtime.records import Availability, Limits, Stats
-from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
+from ferrule.errors import BindError, CompileError, DispatchError, OutOfMemoryError, StateError, UnavailableError
 from ferrule.ir import Program
 
 
@@ -40,7 +41,8 @@ class Device(_core.Device):
     Args:
         backend: "metal", "cuda", "cuda:N" for GPU number N, or "cpu". The default is the
             environment variable FERRULE_DEVICE, or else the first of Metal, CUDA and the CPU that
-            works. A named backend never falls back to another.
+            works. A named backend never falls back to another. Metal uses Metal 4 where it can, and
+            otherwise classic Metal; FERRULE_METAL=4 or FERRULE_METAL=classic chooses.
         barriers: The default for this device's command buffers. "auto" places a barrier only where
             commands have a hazard, and "always" places one between all commands. The default is
             FERRULE_BARRIERS, or else "auto".
@@ -52,8 +54,7 @@ class Device(_core.Device):
     Raises:
         UnavailableError: There is no such backend, it cannot be opened here, or `debug` is true
             and it is not the CPU.
-        DispatchError: `barriers`, FERRULE_BARRIERS, FERRULE_SHUFFLE or FERRULE_DEBUG has a bad
-            value.
+        DispatchError: `barriers`, or one of the FERRULE_ variables, has a bad value.
         StateError: This process was forked from one that had opened a device.
 
     Example:
@@ -75,16 +76,21 @@ class Device(_core.Device):
             backend = next(name for name, traits in TRAITS.items() if traits.can_debug)
         elif backend is None:
             backend = os.environ.get("FERRULE_DEVICE") or _default_backend()
+        self._open(backend, barriers, debug)
+
+    def _open(
+        self, backend: str, barriers: str | None, debug: bool | None, path: str | None = None
+    ) -> None:
         self._backend, ordinal = settings.parse_backend(backend)
         self._debug = settings.debug_mode(debug, self._backend)
-        super().__init__(
-            self._backend, ordinal, settings.barrier_mode(barriers), settings.shuffle_seed()
-        )
+        mode, seed = settings.barrier_mode(barriers), settings.shuffle_seed()
+        self._path = _choose_path(self._backend) if path is None else path
+        super().__init__(self._backend, ordinal, mode, seed, self._path)
         self._name, self._target = self._info.name, self._info.target
         self._dlpack_device = self._info.dlpack_type, self._info.ordinal  # as DLPack names it
         self._limits = Limits(*self._info.limits)
-        reopen = functools.partial(Device, backend)
-        compiler = compiler_for(self._backend, self._info, debug=self._debug, reopen=reopen)
+        self._reopen = functools.partial(_open_on_path, backend, self._path)  # for a trial
+        compiler = compiler_for(self._backend, self._info, debug=self._debug, reopen=self._reopen)
         self._compiled = Pipelines(compiler)
         self._profiled = False
 
@@ -95,7 +101,7 @@ class Device(_core.Device):
 
     @property
     def name(self) -> str:
-        """The GPU's name, or a description such as "CPU, 8 threads", for people to read."""
+        """A description for people, such as "Apple M2, Metal 4" or "CPU, 8 threads"."""
         return self._name
 
     @property
@@ -385,6 +391,7 @@ class Device(_core.Device):
 
         Raises:
             BindError: A native tensor cannot have this shape or dtype.
+            UnavailableError: As for `native_tensor`.
         """
         return native_tensor.support(self, shape, dtype)
 
@@ -409,7 +416,8 @@ class Device(_core.Device):
         Raises:
             BindError: The shape or dtype breaks these rules, or `buffer` is too small, misaligned
                 or another device's.
-            UnavailableError: This version of macOS has no tensor type for the `QuantDType`.
+            UnavailableError: The device runs classic Metal, or this version of macOS has no tensor
+                type for the `QuantDType`.
             OutOfMemoryError: The device has no room for the tensor.
 
         Example:
@@ -569,9 +577,9 @@ def devices() -> list[Availability]:
 
 def _availability(backend: str) -> Availability:
     try:
-        info = _core.Device(backend, 0, None, 0)._info
+        info = _core.Device(backend, 0, None, 0, _choose_path(backend))._info
         compiler_for(backend, info).check()
-    except UnavailableError as error:
+    except (UnavailableError, CompileError) as error:  # Metal compiles its own kernels as it opens
         return Availability(backend, None, str(error))
     return Availability(backend, info.name, None)
 
@@ -579,7 +587,23 @@ def _availability(backend: str) -> Availability:
 def _default_backend() -> str:
     # The last backend, the CPU, always opens. A missing C compiler is reported by the first kernel.
     *preferred, last = TRAITS
-    return next((backend for backend in preferred if _availability(backend).available), last)
+    for backend in preferred:
+        if (found := _availability(backend)).available:
+            return backend
+        if TRAITS[backend].has_paths and metal_paths.has_gpu():
+            message = f"Metal cannot start, so ferrule runs on the CPU: {found.reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return last
+
+
+def _choose_path(backend: str) -> str:
+    return metal_paths.choose() if TRAITS[backend].has_paths else ""
+
+
+def _open_on_path(backend: str, path: str) -> Device:
+    device = Device.__new__(Device)
+    device._open(backend, None, None, path)
+    return device
 
 
 def _shape_and_dtype(array: Any, dtype: DTypeLike | None) -> tuple[Shape, DTypeLike]:

@@ -155,7 +155,7 @@ def compiler_for(
             return methods[0]
         from ferrule._runtime import tile_trial  # here, since few processes need it
 
-        return tile_trial.first_that_works(methods, reopen)
+        return tile_trial.first_that_works(methods, info.target, reopen)
 
     compiler = Compiler(
         backend, info.target, info.driver_version, debug=debug, choose_tiles=choose_tiles

@@ -17,7 +17,7 @@ class Limits:
         max_groups: The most workgroups in a grid along x, y and z.
         max_threadgroup_memory: The bytes of shared memory that one workgroup may use.
         compute_units: The number of worker threads on the CPU, and of multiprocessors on CUDA.
-            Metal does not report its GPU's cores, so there it is a fixed lower bound.
+            A virtual Mac does not report its GPU's cores, so there it is 7.
         max_slots: The most arguments that one dispatch can bind.
         max_constant_bytes: The most bytes for one `Binder.bind_bytes` or `materialize_bytes`.
         max_inline_bytes: The most bytes in a `bytes` argument of a dispatch.

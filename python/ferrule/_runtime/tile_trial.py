@@ -6,10 +6,9 @@ compile, and for which types, depends on the chip and on macOS. The only way to 
 
 from __future__ import annotations
 
-import threading
-import warnings
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,14 +17,10 @@ from ferrule._dtypes import bf16, f16, f32, i8, i32, u8
 from ferrule._lang import tile_intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Kernel, op_kernel
-from ferrule.errors import CompileError, DeviceLostError, DispatchError, KernelError
+from ferrule._runtime import verdicts
+from ferrule.errors import CompileError, DispatchError, KernelError
 
 Opener: TypeAlias = Callable[[], Any]  # of a `Device`, whose module imports this one
-
-# For each method tried so far, why it failed, or "" if it passed. A Mac has one GPU, so all Device
-# objects share the verdicts.
-verdicts: dict[str, str] = {}
-_lock = threading.Lock()
 
 # The side is no multiple of 32, so that the SIMD groups have unequal shares of the rows, and a
 # product ends with half an instruction's columns.
@@ -60,36 +55,22 @@ def _try_quantized(codes: In[u8, _Two], scales: In[f16, _Two], out: Out[i32, _Tw
     fr.tile_store(out, (0, 0), fr.dot(left, right.T, fr.dot(left, ragged)))
 
 
-def first_that_works(methods: Sequence[str], open_device: Opener) -> str:
+def first_that_works(methods: Sequence[str], target: str, open_device: Opener) -> str:
     """The first method that passes its trial. The last needs no trial."""
-    *candidates, last = methods
-    with _lock:
-        for method in candidates:
-            if method not in verdicts:
-                # The trial waits for its device, and so runs on another thread: this thread may be
-                # in a completion callback, where waiting is refused.
-                with ThreadPoolExecutor(1) as executor:
-                    verdicts[method] = executor.submit(_verdict, method, open_device).result()
-            if not verdicts[method]:
-                return method
-    reasons = "; ".join(f"{method}: {verdicts[method]}" for method in candidates)
-    warnings.warn(
-        f"this GPU's matrix instructions failed their trial, so tiles will be slow ({reasons}); "
-        "please report this, with the output of `python -m ferrule selftest`",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-    return last
+    for method, slower in itertools.pairwise(methods):
+        trial = verdicts.Trial(f"the lowering of tiles {method!r}", target)
+        run = functools.partial(_verdict, method, open_device)
+        if not verdicts.verdict_of(trial, run, f"the slower {slower!r} takes its place"):
+            return method
+    return methods[-1]
 
 
 def _verdict(method: str, open_device: Opener) -> str:
-    # A second Device, because the user's may have work held behind an event or be profiled, and
-    # because a fault in the trial must not cost the user their Device.
     with open_device() as dev:
         dev._compiled.compiler.tile_method = method
         try:
             return next((f"{name} is wrong" for name, right in _checks(dev) if not right), "")
-        except (CompileError, DispatchError, DeviceLostError, KernelError) as error:
+        except (CompileError, DispatchError, KernelError) as error:
             return str(error)
 
 

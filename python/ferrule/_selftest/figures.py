@@ -62,6 +62,28 @@ def dispatch(dev: fr.Device) -> str:
     )
 
 
+def indirect(dev: fr.Device) -> str:
+    """In a Metal ICB every command above the first level has a barrier, even within one level."""
+    levels, width = 16, 16
+    rows = list(dev.zeros((width, 1024), fr.u32)) * levels
+    icb = dev.indirect_command_buffer(len(rows))
+    for index, row in enumerate(rows):
+        icb.set(index, _add_one, [row, row], 4, 256)
+
+    def execute() -> None:
+        with dev.binder() as b:
+            b.execute_icb(icb, 0, len(rows))
+        dev.synchronize()
+
+    executed = _best(execute)
+    replayed = _timed(dev, lambda cb: [cb.dispatch(_add_one, [row, row], 1024) for row in rows])
+    expect(rows[0], 10 * levels)
+    return (
+        f"{levels} levels of {width} dispatches take {executed * 1e6:.0f} us from an ICB, "
+        f"and {replayed * 1e6:.0f} us from a tape"
+    )
+
+
 def bandwidth(dev: fr.Device) -> str:
     def measure(count: int) -> float:
         x, y = dev.zeros(count, fr.u32), dev.zeros(count, fr.u32)
@@ -96,4 +118,4 @@ def int8_prefill(dev: fr.Device) -> str:
     return f"{2 * size**3 / seconds / 1e9:,.1f} GFLOP/s, {size} x {size} x {size}"
 
 
-CHECKS: list[Check] = [dispatch, bandwidth, int8_decode, int8_prefill]
+CHECKS: list[Check] = [dispatch, indirect, bandwidth, int8_decode, int8_prefill]

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 import ferrule as fr
-from ferrule._runtime import tile_trial
 from ferrule._selftest.check import Check, expect, expect_error, normal
 
 Two = Literal[2]
@@ -25,6 +24,26 @@ def exact_grids(dev: fr.Device) -> None:
         cb.dispatch_threads(_count_visits, [visits], (37, 11, 5), (8, 4, 2))
         cb.dispatch_groups(_count_visits, [visits], (1, 11, 5), (37, 1, 1))
     expect(visits, 2)
+
+
+@fr.kernel(workgroup_size=(32, 2))
+def _number_threads(out: fr.Out[fr.i32, Two], trips: fr.i32) -> None:
+    # Loops of unknown length count as long ones, so Metal cuts even this grid into slices.
+    number = fr.global_id(1) * fr.group_count(0) * 32 + fr.global_id(0)
+    for a in range(trips):
+        for b in range(trips):
+            for c in range(trips):
+                for d in range(trips):
+                    for e in range(trips):
+                        number ^= a + b + c + d + e
+    out[fr.global_id(1), fr.global_id(0)] = number
+
+
+def sliced_grids(dev: fr.Device) -> None:
+    rows, columns = 5, 768 * dev.limits.compute_units
+    out = dev.empty((rows, columns), fr.i32)
+    _number_threads[columns, rows](out, 1)
+    expect(out, np.arange(rows * columns).reshape(rows, columns))
 
 
 @fr.kernel
@@ -155,7 +174,10 @@ _NUMBER = fr.NativeKernel(
 )
 
 
-def native_tensors(dev: fr.Device) -> None:
+def native_tensors(dev: fr.Device) -> str | None:
+    if dev._path == "classic":
+        expect_error(fr.UnavailableError, lambda: dev.native_tensor((3, 5), fr.i32))
+        return "refused, since classic Metal has none"
     offset = dev.tensor_support((3, 5), fr.i32).align
     own = dev.native_tensor((3, 5), fr.i32)
     backed = dev.native_tensor((3, 5), fr.i32, dev.buffer(offset + 4096), offset)
@@ -168,6 +190,7 @@ def native_tensors(dev: fr.Device) -> None:
             b.dispatch(3, 5)
     expect(own, np.arange(10, 25).reshape(3, 5))
     expect(backed, np.arange(-4, 11).reshape(3, 5))
+    return None
 
 
 @fr.kernel
@@ -206,13 +229,12 @@ def tiles(dev: fr.Device) -> str:
                 _centred_product, [dev.tensor(a, dtype), dev.tensor(b, dtype), out], 2
             )
         expect(out, product - product.max(1, keepdims=True))
-    tried = tile_trial.verdicts.items() if dev._traits.needs_tile_trial else ()
-    refusals = "".join(f"\n      not {method}: {why[:400]}" for method, why in tried if why)
-    return dev._compiled.compiler.tile_method + refusals
+    return dev._tile_method
 
 
 CHECKS: list[Check] = [
     exact_grids,
+    sliced_grids,
     integer_arithmetic,
     math_functions,
     narrow_types,

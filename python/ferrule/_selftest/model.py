@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 import ferrule as fr
 from ferrule import ops
 from ferrule._selftest.check import Check, expect, normal
-from ferrule.ops import _trial
 
 _TOLERANCE = 2e-5
 
@@ -77,19 +76,6 @@ def attention(dev: fr.Device) -> None:
         scores = np.einsum("rhd,hkd->hrk", q.astype(np.float64), keys.repeat(2, 0)) / 8
         scores[:, np.arange(90) > 45 + np.arange(rows)[:, None]] = -np.inf
         expect(out, np.einsum("hrk,hkd->rhd", _softmax(scores), values.repeat(2, 0)), _TOLERANCE)
-
-
-def trials() -> str:
-    """Reports how many tuned kernels passed their trial, and why each of the others failed.
-
-    A trial compares a tuned kernel with the portable one at first use. A kernel that fails is not
-    used.
-    """
-    refused = {f"\n      {kernel!r}: {why[:400]}" for kernel, why in _trial.verdicts.items() if why}
-    passed = sum(not why for why in _trial.verdicts.values())
-    return f"{passed} of {len(_trial.verdicts)} tuned kernels passed their trial" + "".join(
-        sorted(refused)
-    )
 
 
 CHECKS: list[Check] = [dense_matmul, quantized_matmul, integer_matmul, row_ops, attention]

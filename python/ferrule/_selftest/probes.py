@@ -45,8 +45,9 @@ _FIRST_COLUMN = fr.NativeKernel(
           tensor<device half, Extents, tensor_inline> left(picks, Extents(256, 32));
           constexpr auto shape = matmul2d_descriptor(32, 32, int(dynamic_extent), false, true);
           matmul2d<shape, execution_simdgroups<1>> op;
-          auto sums =
-              op.get_destination_cooperative_tensor<decltype(left), decltype(codes), float>();
+          typedef remove_addrspace_t<decltype(left)> Left;
+          typedef remove_addrspace_t<decltype(codes)> Right;
+          auto sums = op.get_destination_cooperative_tensor<Left, Right, float>();
           op.run(left, codes, sums);
           for (ushort i = 0; i < sums.get_capacity(); ++i) {
             if (sums.is_valid_element(i) && sums.get_multidimensional_index(i)[0] == 0) {

@@ -117,7 +117,19 @@ def _attend(
     arrays = [q, p.keys, p.values, out, mask, *tables, p.sequences_or_absent(), p.pages()]
     numbers = [p.position, p.step, p.window or _NO_WINDOW, p.scale, limit.rows, count, heads]
     grid = _workgroups(p, tiling, takes, together), p.splits
-    return GroupDispatch(kernel, [*arrays, *numbers, together, *mask_steps], grid)
+    work = _work(p, tiling, takes, together)
+    return GroupDispatch(kernel, [*arrays, *numbers, together, *mask_steps], grid, work=work)
+
+
+def _work(p: AttentionProblem, tiling: Tiling, takes: str, together: int) -> int:
+    """The multiply-adds, if every row saw as many keys as the cache can hold for a sequence."""
+    # With RUNS most workgroups end at once. Twice the blocks allows for runs that end early.
+    groups = 2 * _workgroups(p, tiling, BLOCKS, together)
+    if takes != RUNS:
+        groups = _workgroups(p, tiling, takes, together)
+    seen = min(p.window + tiling.queries if p.window else p.capacity, p.capacity, p.keys.shape[2])
+    keys = ceil_div(seen, p.splits * tiling.keys) * p.splits * tiling.keys
+    return groups * tiling.queries * keys * 2 * tiling.width
 
 
 def _mask_rows(plan: Plan, p: AttentionProblem, mask: Tensor) -> tuple[Tensor, int, int]:

@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     # The keys are split until there are about this many workgroups for each compute unit.
     occupancy: int = 1
     unsplit: int = 512  # up to this many keys, the merge costs more than splitting gains
+    has_f32_matrices: bool = False  # matrix instructions multiply f32 as it is
 
 
 def cuda(p: AttentionProblem, queries: int) -> Tiling:
@@ -52,7 +53,7 @@ def metal(p: AttentionProblem, queries: int) -> Tiling:
     rows = 16 if operand is not f32 and p.q.device._tile_method == "tensor_ops" else 8
     keys = 32 if rows == 16 or width <= 64 else 16
     if queries <= _FEW:
-        return Tiling(_FEW, keys, width, 32 * _FEW // rows, operand, occupancy=8)
+        return Tiling(_FEW, keys, width, 32 * _FEW // rows, operand, occupancy=8, has_f32_matrices=True)
     return Tiling(4 * rows, keys, width, 128, operand, occupancy=2)
 
 
@@ -75,11 +76,12 @@ def decodes_by_head(p: AttentionProblem, tiling: Tiling) -> bool:
     """Whether `_portable_decode` beats tiles on a GPU, for one row and a dense cache.
 
     It has less latency, but reads a KV head once for each query head. It also multiplies f32 as it
-    is, where the tensor cores need six products.
+    is, where CUDA's tensor cores need six products.
     """
     if p.precision == "fast":
         return p.capacity <= min(tiling.unsplit, 128)
-    return p.capacity <= tiling.unsplit or p.keys.dtype is f32
+    gains_by_tiles = tiling.has_f32_matrices and p.sharing > 1
+    return p.capacity <= tiling.unsplit or (p.keys.dtype is f32 and not gains_by_tiles)
 
 
 def _width(p: AttentionProblem) -> int:

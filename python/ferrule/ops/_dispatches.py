@@ -14,6 +14,9 @@ class GroupDispatch(NamedTuple):
     args: list[Any]
     grid: int | tuple[int, ...]
     threadgroup_memory: Sequence[int] = ()
+    # Unless 0, the most multiply-adds that the whole grid does. A kernel's own cost cannot count
+    # loops of unknown length, and Metal needs the count to keep its command buffers short.
+    work: int = 0
 
 
 class ThreadDispatch(NamedTuple):

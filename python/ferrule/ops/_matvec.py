@@ -63,4 +63,5 @@ def launch_matvec(
         elif batched := _batch_matvec(plan, x, weights, precision):
             batched.launch(plan, p)
         else:
-            plan.launch(choose_matvec(plan, p))
+            work = p.out.size * depth * len(weights)
+            plan.launch(choose_matvec(plan, p)._replace(work=work))

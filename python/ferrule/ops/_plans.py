@@ -70,6 +70,7 @@ class Plan:
                 dispatch.grid,
                 isinstance(dispatch, GroupDispatch),
                 dispatch.threadgroup_memory if isinstance(dispatch, GroupDispatch) else (),
+                dispatch.work if isinstance(dispatch, GroupDispatch) else 0,
             )
         return native
 

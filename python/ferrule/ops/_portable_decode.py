@@ -38,7 +38,7 @@ def decode(p: AttentionProblem) -> GroupDispatch:
         workgroup_size=workgroup_size,
     )
     args = [p.q, p.keys, p.values, p.out, p.cache_positions(), p.position, p.scale, p.sharing]
-    return GroupDispatch(kernel, args, (heads, p.splits))
+    return GroupDispatch(kernel, args, (heads, p.splits), work=2 * heads * dim * p.capacity)
 
 
 def keys_per_step(dim: int) -> int:

@@ -235,7 +235,9 @@ def _launch(plan: Plan, p: TileProblem, tiling: Tiling, rows_before: int) -> Non
         args = [x, *planes[0], *planes[1], *arrays, out, *numbers, *counts]
         tiles = math.prod(batch) * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
         band = min(tiling.band, ceil_div(rows, tiling.rows))
-        plan.launch(GroupDispatch(kernel, [*args, batch[1], splits, steps, band], tiles * splits))
+        work = tiles * splits * steps * tiling.rows * tiling.columns * tiling.depth * len(p.weights)
+        args += batch[1], splits, steps, band
+        plan.launch(GroupDispatch(kernel, args, tiles * splits, work=work))
 
     if splits == 1:
         return multiply(p, p.out, limit.limited)

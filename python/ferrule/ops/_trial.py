@@ -13,18 +13,16 @@ from typing import TypeAlias
 import numpy as np
 
 from ferrule._dtypes import BLOCK, QuantDType, f32
+from ferrule._lang.native_kernel import NativeKernel
+from ferrule._runtime import verdicts
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.device import Device
-from ferrule.errors import CompileError, DeviceLostError, DispatchError
+from ferrule.errors import CompileError, DispatchError
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._weights import Weights
 
 _Tuned: TypeAlias = Callable[[MatmulProblem], GroupDispatch | None]
-
-# For each kernel tried so far, why it failed, or "" if it passed. A Mac has one GPU, so all Device
-# objects share the verdicts.
-verdicts: dict[object, str] = {}
 
 
 def after_trial(
@@ -37,28 +35,25 @@ def after_trial(
 
     def guard(tuned: _Tuned) -> _Tuned:
         def trial(problem: MatmulProblem) -> str:
-            # A second Device, because the user's may have work held behind an event, and because
-            # a fault in the trial must not cost the user their Device.
-            with Device(problem.out.device.backend) as dev:
+            with problem.out.device._reopen() as dev:
                 small = _ProblemMaker(dev, rows, columns, depth).like(problem)
-                return _compare(dev, tuned, portable, small)
+                try:
+                    return _compare(dev, tuned, portable, small)
+                except (CompileError, DispatchError) as error:
+                    return str(error)
 
         @functools.wraps(tuned)
         def plan(problem: MatmulProblem) -> GroupDispatch | None:
             dispatch = tuned(problem)
             if dispatch is None:
                 return None
-            if dispatch.kernel not in verdicts:
-                from concurrent.futures import ThreadPoolExecutor  # slow to import
-
-                # The trial waits for the device, and so runs on another thread: this thread may be
-                # in a completion callback, where waiting is refused.
-                with ThreadPoolExecutor(1) as executor:
-                    try:
-                        verdicts[dispatch.kernel] = executor.submit(trial, problem).result()
-                    except (CompileError, DispatchError, DeviceLostError) as error:
-                        verdicts[dispatch.kernel] = str(error)
-            return None if verdicts[dispatch.kernel] else dispatch
+            dev, kernel = problem.out.device, dispatch.kernel
+            assert isinstance(kernel, NativeKernel)
+            variant = dev._compiled.compiler.describe(kernel).key
+            tried = verdicts.Trial(f"the tuned kernel {kernel.__name__!r}", dev._target, variant)
+            run = functools.partial(trial, problem)
+            failed = verdicts.verdict_of(tried, run, "the slower, portable kernel takes its place")
+            return None if failed else dispatch
 
         return plan
 
@@ -75,7 +70,7 @@ def _compare(
     results = []
     for dispatch in tuned(problem), portable(problem):
         assert dispatch is not None
-        kernel, args, groups, shared = dispatch
+        kernel, args, groups, shared, _ = dispatch
         with dev.command_buffer() as cb:
             cb.fill(problem.out, float("nan"))
             cb.dispatch_groups(kernel, args, groups, threadgroup_memory=shared)

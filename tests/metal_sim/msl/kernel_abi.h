@@ -40,6 +40,7 @@ struct Bindings {
 struct Slot {
   unsigned alignment;            // 0 if the kernel does not use the slot
   int tensor_type, tensor_rank;  // 0 unless it is a tensor
+  unsigned size;                 // of what it points to
 };
 
 struct Kernel {
@@ -65,6 +66,8 @@ struct Scheduler {
   void (*barrier)(int site);
   Lanes& (*exchange)(unsigned long bits, int site);
   const Thread& (*current)();
+  void* (*reach)(unsigned long address, bool writes);  // the pointer for a GPU address
+  long* products;                                      // counts matrix instructions' multiply-adds
 };
 
 // A library exports this as `metal_sim_library`.

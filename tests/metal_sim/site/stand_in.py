@@ -10,7 +10,9 @@ import time
 
 import pytest
 
+import ferrule as fr
 from ferrule import _core
+from ferrule._runtime import verdicts
 
 _library = ctypes.CDLL(_core.__file__)
 _library.metal_sim_get.restype = ctypes.c_long
@@ -53,10 +55,25 @@ def _get(name):
 
 
 @pytest.fixture
-def sim():
+def sim(monkeypatch, tmp_path):
+    # No other test may inherit a verdict on the hardware that this test makes up.
+    monkeypatch.setattr(verdicts, "known", dict(verdicts.known))
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
     stand_in = StandIn()
     yield stand_in
     stand_in.restore()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--metal-path", default="", help="fail unless dev.name ends with this")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _expected_path(request):
+    if wanted := request.config.getoption("--metal-path"):
+        request.getfixturevalue("_own_cache")
+        with fr.Device() as dev:
+            assert dev.name.endswith(wanted)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <unordered_set>
 #include <variant>
 #include <vector>
@@ -24,7 +25,7 @@ struct Command {
 struct Barrier {
   enum class Scope { Encoder, Queue, UpdateFence, WaitFence } scope;
   MTLStages after, before;
-  const Resource* fence = nullptr;
+  Resource* fence = nullptr;
 };
 
 // One encoder's commands and barriers, in order.
@@ -35,12 +36,23 @@ struct Recording {
   std::vector<Pass> passes;
   std::unordered_set<ResourceRef> resources;
   bool encoding = false;
+  bool is_classic = false;
+  bool flushes_aliases = true;  // every barrier has MTL4VisibilityOptionResourceAlias
+  size_t dispatches = 0;
+  std::list<std::vector<std::byte>> inline_bytes;  // from setBytes
+  // Whether the dispatch with this number may reach a buffer through an address, and write there.
+  std::function<bool(const Storage&, size_t dispatch, bool writes)> may_reach;
+
+  // Filled in as the commands run.
+  std::unordered_set<ResourceRef> reached;
+  long products = 0;
 };
 
 // Everything that a dispatch captures, in an encoder or in an ICB.
 struct Dispatch {
-  // An argument table's entry is a GPU address, or a resource id with this bit set.
-  static constexpr uint64_t kResource = uint64_t{1} << 63;
+  // A slot's entry is a GPU address, a resource id with the first bit set, or a pointer to one of
+  // Recording::inline_bytes with the second.
+  static constexpr uint64_t kResource = uint64_t{1} << 63, kInline = uint64_t{1} << 62;
 
   void set_threadgroup_memory(NSUInteger length, NSUInteger index);
   void set_groups(MTLSize groups, MTLSize group);
@@ -80,5 +92,5 @@ struct Allocator : Resource {
   bool open;
 }
 // Hands the recording to the queue. A second commit without a new begin is a violation.
-- (std::shared_ptr<const sim::Recording>)takeRecording;
+- (std::shared_ptr<sim::Recording>)takeRecording;
 @end

@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#include "counters.h"
 #include "indirect.h"
 
 namespace sim {
@@ -61,7 +60,6 @@ constexpr uint64_t kBytesPerCommand = 128;
   sim::ResourceRef table_record;
   bool had_table;
   bool executed;  // an ICB has been executed since the pipeline state was set
-  bool worked;    // a command has been encoded since the last timestamp
 }
 @end
 
@@ -74,7 +72,6 @@ constexpr uint64_t kBytesPerCommand = 128;
 
 - (void)add:(const sim::Command&)command {
   [self open].passes.back().emplace_back(command);
-  worked = true;
 }
 
 - (void)addBarrier:(sim::Barrier)barrier visibility:(MTL4VisibilityOptions)visibility {
@@ -82,6 +79,9 @@ constexpr uint64_t kBytesPerCommand = 128;
   // A barrier without device visibility leaves caches stale on a GPU. The stand-in has no caches,
   // so it drops the barrier to make the mistake show.
   if (visibility & MTL4VisibilityOptionDevice) pass.emplace_back(barrier);
+  const bool flushes_aliases = visibility & MTL4VisibilityOptionResourceAlias;
+  [self open].flushes_aliases &= flushes_aliases;
+  sim::controls.alias_barriers += flushes_aliases;
 }
 
 - (void)barrierAfterQueueStages:(MTLStages)after
@@ -152,24 +152,6 @@ constexpr uint64_t kBytesPerCommand = 128;
 - (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer
                             withRange:(NSRange)range {
   [self add:sim::optimize_icb(buffer, range, [self open])];
-}
-
-// A precise timestamp is a full barrier: it follows all earlier work and precedes all later work.
-- (void)writeTimestampWithGranularity:(MTL4TimestampGranularity)granularity
-                             intoHeap:(id<MTL4CounterHeap>)heap
-                              atIndex:(NSUInteger)index {
-  const sim::Barrier drain{sim::Barrier::Scope::Encoder, sim::kComputeStages, sim::kComputeStages};
-  const sim::Command stamp = sim::write_timestamp(heap, index, worked, [self open]);
-  sim::Pass& pass = [self open].passes.back();
-  pass.insert(pass.end(), {drain, stamp, drain});
-  worked = false;
-}
-
-- (void)updateFence:(id<MTLFence>)fence afterEncoderStages:(MTLStages)after {
-  const sim::ResourceRef record = record_of<sim::Resource>(fence);
-  [self open].resources.insert(record);
-  [self open].passes.back().emplace_back(
-      sim::Barrier{sim::Barrier::Scope::UpdateFence, after, 0, record.get()});
 }
 
 - (std::byte*)blitRange:(NSRange)range of:(id<MTLBuffer>)buffer {
@@ -248,21 +230,6 @@ constexpr uint64_t kBytesPerCommand = 128;
   return [encoder autorelease];
 }
 
-- (void)resolveCounterHeap:(id<MTL4CounterHeap>)heap
-                 withRange:(NSRange)range
-                intoBuffer:(MTL4BufferRange)destination
-                 waitFence:(id<MTLFence>)fenceToWait
-               updateFence:(id<MTLFence>)fenceToUpdate {
-  sim::require(open && !recording->encoding, "counters are resolved between encoders");
-  sim::require(!fenceToUpdate, "the stand-in updates fences only in encoders");
-  sim::Pass& pass = recording->passes.emplace_back();
-  if (fenceToWait) {
-    pass.emplace_back(sim::Barrier{sim::Barrier::Scope::WaitFence, 0, MTLStageBlit,
-                                   record_of<sim::Resource>(fenceToWait).get()});
-  }
-  pass.emplace_back(sim::resolve_timestamps(heap, range, destination, *recording));
-}
-
 - (void)endCommandBuffer {
   sim::require(open && !recording->encoding,
                "a command buffer was ended before its encoder, or without being begun");
@@ -272,7 +239,7 @@ constexpr uint64_t kBytesPerCommand = 128;
   }
 }
 
-- (std::shared_ptr<const sim::Recording>)takeRecording {
+- (std::shared_ptr<sim::Recording>)takeRecording {
   sim::require(recording && !open, "a command buffer was committed twice, or before it was ended");
   sim::require(allocator->resets == resets_at_begin,
                "a command allocator was reset before its work was committed");

@@ -21,6 +21,11 @@ struct Pipeline : Resource {
   bool supports_icbs = false;
 };
 
+// MTLDevice's own compiler, which the classic path uses.
+id<MTLLibrary> new_classic_library(NSString* source, MTLCompileOptions* options, NSError** error);
+id<MTLComputePipelineState> new_classic_pipeline(MTLComputePipelineDescriptor* descriptor,
+                                                 NSError** error);
+
 }  // namespace sim
 
 @interface SimPipeline : SimResource <MTLComputePipelineState>

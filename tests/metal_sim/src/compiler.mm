@@ -22,7 +22,7 @@ struct Compiled {
   std::string output;      // the path of the shared object, or the diagnostics
 };
 
-Compiled run_compiler(const std::string& source) {
+Compiled run_compiler(const std::string& source, const char* language) {
   const int in = memfd_create("source", MFD_CLOEXEC), out = memfd_create("output", MFD_CLOEXEC);
   if (pwrite(in, source.data(), source.size(), 0) != std::ssize(source)) {
     close(in);
@@ -34,7 +34,7 @@ Compiled run_compiler(const std::string& source) {
   posix_spawn_file_actions_adddup2(&files, in, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&files, out, STDOUT_FILENO);
   const char* command[] = {METAL_SIM_PYTHON, "-IS",           METAL_SIM_COMPILE_SCRIPT,
-                           METAL_SIM_CLANG,  METAL_SIM_CACHE, nullptr};
+                           METAL_SIM_CLANG,  METAL_SIM_CACHE, language, nullptr};
   // A fixed environment: a test may have changed this process's, which would not affect Metal.
   const char* environment[] = {"PATH=/usr/bin:/bin", nullptr};
   pid_t child;
@@ -58,15 +58,15 @@ Compiled run_compiler(const std::string& source) {
   return {library, output};
 }
 
-Compiled compile(const std::string& source) {
+Compiled compile(const std::string& source, const char* language) {
   static auto& mutex = *new std::mutex;
   static auto& known = *new std::map<std::string, Compiled>;
   std::unique_lock lock(mutex);
-  if (const auto found = known.find(source); found != known.end()) return found->second;
+  if (const auto found = known.find(language + source); found != known.end()) return found->second;
   lock.unlock();
-  const Compiled compiled = run_compiler(source);
+  const Compiled compiled = run_compiler(source, language);
   lock.lock();
-  return known[source] = compiled;
+  return known[language + source] = compiled;
 }
 
 }  // namespace
@@ -79,7 +79,28 @@ Compiled compile(const std::string& source) {
 }
 @end
 
+@interface SimFunction : NSObject <MTLFunction> {
+ @public
+  const sim::Kernel* kernel;
+}
+@end
+
+@implementation SimFunction
+@end
+
 @implementation SimLibrary
+
+- (id<MTLFunction>)newFunctionWithName:(NSString*)name {
+  const sim::Library& library = *compiled.library;
+  const auto found = std::find_if(library.begin, library.end, [&](const sim::Kernel* kernel) {
+    return std::string_view(kernel->name) == name.UTF8String;
+  });
+  if (found == library.end) return nil;
+  SimFunction* function = [SimFunction new];
+  function->kernel = *found;
+  return function;
+}
+
 @end
 
 namespace sim {
@@ -97,31 +118,20 @@ std::string archive_key(MTL4ComputePipelineDescriptor* descriptor) {
   return static_cast<SimLibrary*>(function.library)->compiled.output + function.name.UTF8String;
 }
 
-SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** error) {
-  MTL4LibraryFunctionDescriptor* function = function_of(descriptor);
-  const std::string name = function.name.UTF8String;
-  const Library& library = *static_cast<SimLibrary*>(function.library)->compiled.library;
-  const auto found =
-      std::find_if(library.begin, library.end, [&](auto* k) { return k->name == name; });
-  if (found == library.end) {
-    return refuse(error, MTLLibraryErrorFunctionNotFound, "the library has no kernel " + name);
-  }
+SimPipeline* new_pipeline(const Kernel* kernel, NSUInteger asked, bool supports_icbs,
+                          NSError** error) {
   const auto record = std::make_shared<Pipeline>();
-  const Kernel* kernel = record->kernel = *found;
+  record->kernel = kernel;
   if (record->static_bytes() > kThreadgroupBytes) {
     return refuse(
         error, MTLLibraryErrorCompileFailure,
         text("threadgroup memory of ", record->static_bytes(), " exceeds ", kThreadgroupBytes));
   }
-  const NSUInteger asked = descriptor.maxTotalThreadsPerThreadgroup;
   require(asked <= kMaxThreads, "a pipeline cannot allow groups of ", asked, " threads");
   require(!asked || !kernel->max_threads || asked == kernel->max_threads, "the descriptor of ",
-          name, " and its max_total_threads_per_threadgroup attribute disagree");
+          kernel->name, " and its max_total_threads_per_threadgroup attribute disagree");
 
-  record->required_group = descriptor.requiredThreadsPerThreadgroup;
-  require(record->required_group.width || !static_cast<SimLibrary*>(function.library)->cooperates,
-          name, " has cooperative tensors, so its pipeline needs requiredThreadsPerThreadgroup");
-  record->supports_icbs = descriptor.supportIndirectCommandBuffers;
+  record->supports_icbs = supports_icbs;
   record->needs_residency = record->supports_icbs && !controls.lenient;
   const auto most =
       record->supports_icbs ? static_cast<size_t>(controls.icb_max_threads) : kMaxThreads;
@@ -131,7 +141,61 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
   return pipeline;
 }
 
+SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** error) {
+  MTL4LibraryFunctionDescriptor* wanted = function_of(descriptor);
+  const std::string name = wanted.name.UTF8String;
+  SimFunction* function = [[wanted.library newFunctionWithName:wanted.name] autorelease];
+  if (!function) {
+    return refuse(error, MTLLibraryErrorFunctionNotFound, "the library has no kernel " + name);
+  }
+  const MTLSize required = descriptor.requiredThreadsPerThreadgroup;
+  require(required.width || !static_cast<SimLibrary*>(wanted.library)->cooperates, name,
+          " has cooperative tensors, so its pipeline needs requiredThreadsPerThreadgroup");
+  SimPipeline* pipeline = new_pipeline(function->kernel, descriptor.maxTotalThreadsPerThreadgroup,
+                                       descriptor.supportIndirectCommandBuffers, error);
+  if (pipeline) record_of<Pipeline>(pipeline)->required_group = required;
+  return pipeline;
+}
+
+SimLibrary* new_library(NSString* text_given, const char* language, NSError** error) {
+  require(text_given, "a library needs source");
+  if (!controls.has_compiler) {
+    return refuse(error, MTLLibraryErrorCompileFailure, "the compiler service cannot be reached");
+  }
+  std::string source = text_given.UTF8String;
+  const bool cooperates =
+      source.find("#include <MetalPerformancePrimitives") != std::string::npos &&
+      source.find("cooperative_tensor") != std::string::npos;
+  if (controls.matrix_layout && source.find("simdgroup_matrix") != std::string::npos) {
+    source = "#define SIM_OTHER_MATRIX_LAYOUT\n" + source;
+  }
+  if (cooperates && controls.tensor_ops != 1) {
+    source = text("#define SIM_TENSOR_OPS ", controls.tensor_ops.load(), "\n", source);
+  }
+  const Compiled compiled = compile(source, language);
+  if (!compiled.library) return refuse(error, MTLLibraryErrorCompileFailure, compiled.output);
+  SimLibrary* library = [SimLibrary new];
+  library->compiled = compiled;
+  library->cooperates = cooperates;
+  return library;
+}
+
 }  // namespace
+
+id<MTLLibrary> new_classic_library(NSString* source, MTLCompileOptions* options, NSError** error) {
+  require(options.languageVersion == MTLLanguageVersion3_1,
+          "the language version was left to its default, or is newer than macOS 14's");
+  require(!options.fastMathEnabled, "fast math is on, and assumes no infinity or NaN");
+  return new_library(source, "3.1", error);
+}
+
+id<MTLComputePipelineState> new_classic_pipeline(MTLComputePipelineDescriptor* descriptor,
+                                                 NSError** error) {
+  require(descriptor.computeFunction, "a pipeline needs a function");
+  return new_pipeline(static_cast<SimFunction*>(descriptor.computeFunction)->kernel,
+                      descriptor.maxTotalThreadsPerThreadgroup, false, error);
+}
+
 }  // namespace sim
 
 @implementation SimPipeline
@@ -159,27 +223,12 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
 - (id<MTLLibrary>)newLibraryWithDescriptor:(MTL4LibraryDescriptor*)descriptor
                                      error:(NSError**)error {
   MTLCompileOptions* options = descriptor.options;
-  sim::require(descriptor.source, "a library needs source");
   sim::require(options.languageVersion == MTLLanguageVersion4_0,
                "the language version was left to its default");
   sim::require(options.mathMode != sim::kUnset && options.mathFloatingPointFunctions != sim::kUnset,
                "a math option was left to its default, which is fast");
-  std::string source = descriptor.source.UTF8String;
-  const bool cooperates =
-      source.find("#include <MetalPerformancePrimitives") != std::string::npos &&
-      source.find("cooperative_tensor") != std::string::npos;
-  if (sim::controls.matrix_layout && source.find("simdgroup_matrix") != std::string::npos) {
-    source = "#define SIM_OTHER_MATRIX_LAYOUT\n" + source;
-  }
-  if (cooperates && sim::controls.tensor_ops != 1) {
-    source = sim::text("#define SIM_TENSOR_OPS ", sim::controls.tensor_ops.load(), "\n", source);
-  }
-  const sim::Compiled compiled = sim::compile(source);
-  if (!compiled.library) return sim::refuse(error, MTLLibraryErrorCompileFailure, compiled.output);
-  SimLibrary* library = [SimLibrary new];
-  library->compiled = compiled;
-  library->cooperates = cooperates;
-  return library;
+  sim::require(options.mathMode == MTLMathModeSafe, "relaxed math folds NaN * 0 to 0");
+  return sim::new_library(descriptor.source, "4.0", error);
 }
 
 - (id<MTLComputePipelineState>)
@@ -217,12 +266,23 @@ SimPipeline* new_pipeline(MTL4ComputePipelineDescriptor* descriptor, NSError** e
 // Descriptors
 
 @implementation MTLCompileOptions
-@synthesize languageVersion, mathMode, mathFloatingPointFunctions;
+@synthesize languageVersion, fastMathEnabled, mathMode, mathFloatingPointFunctions;
 
 - (instancetype)init {
+  fastMathEnabled = YES;
   mathMode = static_cast<MTLMathMode>(sim::kUnset);
   mathFloatingPointFunctions = static_cast<MTLMathFloatingPointFunctions>(sim::kUnset);
   return self;
+}
+
+@end
+
+@implementation MTLComputePipelineDescriptor
+@synthesize computeFunction, maxTotalThreadsPerThreadgroup;
+
+- (void)dealloc {
+  [computeFunction release];
+  [super dealloc];
 }
 
 @end

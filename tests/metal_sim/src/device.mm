@@ -1,8 +1,8 @@
 // The device: its limits, which are those of an M-series GPU, and its factories.
 #include <fstream>
 
+#include "classic.h"
 #include "compiler.h"
-#include "counters.h"
 #include "indirect.h"
 #include "queue.h"
 #include "tensor.h"
@@ -20,6 +20,14 @@ using sim::refused;
 
 - (BOOL)supportsFamily:(MTLGPUFamily)family {
   return family == MTLGPUFamilyMetal4 && sim::controls.has_metal4;
+}
+
+- (BOOL)hasUnifiedMemory {
+  return sim::controls.unified_memory != 0;
+}
+
+- (void)requireMetal4 {
+  sim::require(sim::controls.macos >= 2600 && sim::controls.has_metal4, "there is no Metal 4 here");
 }
 
 - (MTLSize)maxThreadsPerThreadgroup {
@@ -47,7 +55,7 @@ using sim::refused;
                " bytes is empty or above maxBufferLength");
   sim::require(
       !(options & ~(MTLResourceHazardTrackingModeUntracked | MTLResourceStorageModePrivate)),
-      "Metal 4 has only shared and private storage");
+      "Apple silicon has only shared and private storage");
 }
 
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options {
@@ -70,10 +78,12 @@ using sim::refused;
 
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
                                                error:(NSError**)error {
+  [self requireMetal4];
   return refused(error) ? nil : [SimResidencySet new];
 }
 
 - (MTLSizeAndAlign)tensorSizeAndAlignWithDescriptor:(MTLTensorDescriptor*)descriptor {
+  [self requireMetal4];
   return sim::size_and_align(descriptor);
 }
 
@@ -85,20 +95,26 @@ using sim::refused;
   return refused() ? nil : sim::new_icb(descriptor, count);
 }
 
-- (id<MTL4CounterHeap>)newCounterHeapWithDescriptor:(MTL4CounterHeapDescriptor*)descriptor
-                                              error:(NSError**)error {
-  return refused(error) ? nil : sim::new_counter_heap(descriptor, error);
-}
-
-- (uint64_t)queryTimestampFrequency {
-  return sim::Ticks::period::den;
-}
-
 - (id<MTLFence>)newFence {
-  if (refused()) return nil;
-  SimFence* fence = [SimFence new];
-  fence->resource = std::make_shared<sim::Resource>("a fence");
-  return fence;
+  return refused() ? nil : sim::new_fence();
+}
+
+- (id<MTLCommandQueue>)newCommandQueueWithMaxCommandBufferCount:(NSUInteger)count {
+  return refused() ? nil : sim::new_classic_queue(count);
+}
+
+- (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
+                               options:(MTLCompileOptions*)options
+                                 error:(NSError**)error {
+  return sim::new_classic_library(source, options, error);
+}
+
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
+                                  options:(MTLPipelineOption)options
+                               reflection:(MTLComputePipelineReflection**)reflection
+                                    error:(NSError**)error {
+  return sim::new_classic_pipeline(descriptor, error);
 }
 
 - (id<MTLSharedEvent>)newSharedEvent {
@@ -106,7 +122,7 @@ using sim::refused;
 }
 
 - (id<MTL4CommandQueue>)newMTL4CommandQueue {
-  sim::require(sim::controls.macos >= 2600 && sim::controls.has_metal4, "there is no Metal 4 here");
+  [self requireMetal4];
   return refused() ? nil : [SimQueue new];
 }
 
@@ -116,6 +132,7 @@ using sim::refused;
 
 - (id<MTL4CommandAllocator>)newCommandAllocator {
   if (refused()) return nil;
+  ++sim::controls.allocators;
   SimAllocator* allocator = [SimAllocator new];
   allocator->resource = std::make_shared<sim::Allocator>();
   return allocator;
@@ -133,6 +150,7 @@ using sim::refused;
 
 - (id<MTL4Compiler>)newCompilerWithDescriptor:(MTL4CompilerDescriptor*)descriptor
                                         error:(NSError**)error {
+  [self requireMetal4];
   if (refused(error)) return nil;
   SimCompiler* compiler = [SimCompiler new];
   compiler->serializer =

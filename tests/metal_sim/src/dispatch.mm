@@ -40,12 +40,56 @@ void* resolve(const Kernel& kernel, unsigned slot, uint64_t entry, Recording& re
     recording.resources.insert({tensor, tensor->storage});
     return &tensor->view;
   }
+  if (entry & Dispatch::kInline) {
+    auto& bytes = *reinterpret_cast<std::vector<std::byte>*>(entry - Dispatch::kInline);
+    rule(bytes.size() >= declared.size, "shorter than its type");
+    return bytes.data();
+  }
   rule(entry % declared.alignment == 0, "misaligned");
   const std::shared_ptr<Storage> storage = Storage::at(entry);
   rule(storage != nullptr, "in no live buffer");
   recording.resources.insert(storage);
   return storage->gpu + (entry - storage->address);
 }
+
+// Turns the addresses that a running kernel finds in memory into pointers. An address that the
+// kernel may not use gives a pointer that faults.
+class Reach {
+ public:
+  Reach(Recording& recording, size_t dispatch) : recording_(recording), dispatch_(dispatch) {}
+  ~Reach() {
+    for (const auto& storage : held_) --storage->in_flight;
+  }
+
+  void* operator()(uint64_t address, bool writes) {
+    for (const Known& known : known_) {
+      if (known.address == address && known.writes == writes) return known.pointer;
+    }
+    void* pointer = reinterpret_cast<void*>(kUnmapped);
+    const std::shared_ptr<Storage> storage = Storage::at(address);
+    if (storage && recording_.may_reach(*storage, dispatch_, writes)) {
+      ++held_.emplace_back(storage)->in_flight;
+      recording_.reached.insert(storage);
+      pointer = storage->gpu + (address - storage->address);
+    }
+    if (known_.size() < kMostKnown) known_.push_back({address, writes, pointer});
+    return pointer;
+  }
+
+ private:
+  static constexpr uintptr_t kUnmapped = 0x1000;
+  static constexpr size_t kMostKnown = 64;
+  struct Known {
+    uint64_t address;
+    bool writes;
+    void* pointer;
+  };
+
+  Recording& recording_;
+  const size_t dispatch_;
+  std::vector<Known> known_;
+  std::vector<std::shared_ptr<Storage>> held_;
+};
 
 }  // namespace
 
@@ -83,9 +127,11 @@ Command Dispatch::command(const std::vector<uint64_t>& slots, Recording& recordi
     if (!kernel.slots[slot].alignment) continue;
     bindings.buffer[slot] = resolve(kernel, slot, slot < slots.size() ? slots[slot] : 0, recording);
   }
-  return {MTLStageDispatch,
-          [&kernel, bindings, lengths = threadgroup_bytes, grid = grid](Random& random) {
-            run_grid(kernel, bindings, lengths, grid, random);
+  return {MTLStageDispatch, [&kernel, &recording, bindings, lengths = threadgroup_bytes, grid = grid,
+                             number = recording.dispatches++](Random& random) {
+            if (recording.is_classic ? controls.broken_classic : controls.broken_metal4) return;
+            Reach reach(recording, number);
+            recording.products += run_grid(kernel, bindings, lengths, grid, std::ref(reach), random);
           }};
 }
 

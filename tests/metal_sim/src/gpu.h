@@ -22,15 +22,19 @@ struct Event {
   std::atomic<uint64_t> value = 0;
 };
 
-struct Failure {
+struct Outcome {
   NSInteger code = 0;  // 0 on success
   std::string description;
+  // In seconds. A commit begins when the GPU takes it up, which may be before earlier ones end.
+  double began = 0, ended = 0;
+
+  NSError* error() const { return code ? make_error(code, description) : nil; }
 };
 
 struct Commit {
-  std::vector<std::shared_ptr<const Recording>> recordings;
-  std::function<void(const Failure&)> report;  // called in an autorelease pool
-  Failure failure;
+  std::vector<std::shared_ptr<Recording>> recordings;
+  std::function<void(const Outcome&)> report;  // called in an autorelease pool
+  Outcome outcome;
 };
 
 struct Signal {

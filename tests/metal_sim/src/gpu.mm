@@ -44,7 +44,7 @@ class Schedule {
         using enum Barrier::Scope;
         const double behind =
             (barrier->scope == Queue ? earlier_passes : this_pass).latest(barrier->after);
-        if (barrier->scope == UpdateFence) fences_[barrier->fence] = behind;
+        if (barrier->scope == UpdateFence) fences_[barrier->fence] = std::max(behind, gates.latest(barrier->after));
         gates.raise(barrier->before,
                     barrier->scope == WaitFence ? fences_[barrier->fence] : behind);
         continue;
@@ -58,7 +58,7 @@ class Schedule {
       queue_.raise(command.stage, time);
       at(time, [this, &command, &commit] { execute(command, commit); });
     }
-    return this_pass.latest(~MTLStages{0});
+    return std::max(this_pass.latest(~MTLStages{0}), gates.latest(~MTLStages{0}));
   }
 
   // Steps with equal times run in the order in which they were added.
@@ -77,12 +77,14 @@ class Schedule {
   }
 
   void execute(const Command& command, Commit& commit) {
-    if (commit.failure.code) return;
+    if (commit.outcome.code) return;
     try {
       command.run(random_);
     } catch (const PageFault& fault) {
-      commit.failure = {MTL4CommandQueueErrorInternal,
-                        text("page fault in ", fault.kernel, " at ", fault.address)};
+      commit.outcome.code = commit.recordings[0]->is_classic
+                                ? NSInteger{MTLCommandBufferErrorPageFault}
+                                : NSInteger{MTL4CommandQueueErrorInternal};
+      commit.outcome.description = text("page fault in ", fault.kernel, " at ", fault.address);
     }
   }
 
@@ -96,6 +98,40 @@ void count_in_flight(const Commit& commit, int change) {
   for (const auto& recording : commit.recordings) {
     for (const ResourceRef& resource : recording->resources) resource->in_flight += change;
   }
+}
+
+double now_in_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// The stand-in has no caches that could hold one page under two addresses, so it tests the rule.
+void check_aliases(const Recording& recording) {
+  if (recording.flushes_aliases) return;
+  std::map<const std::byte*, const Storage*> by_start;
+  for (const auto* used : {&recording.resources, &recording.reached}) {
+    for (const ResourceRef& resource : *used) {
+      const auto* storage = dynamic_cast<const Storage*>(resource.get());
+      if (!storage) continue;
+      require(by_start.emplace(storage->host, storage).first->second == storage,
+              "two buffers share a page, and a barrier does not flush aliases");
+    }
+  }
+  const std::byte* end = nullptr;
+  for (const auto& [start, storage] : by_start) {
+    require(start >= end, "two buffers share a page, and a barrier does not flush aliases");
+    end = start + storage->length;
+  }
+}
+
+void count_products(Commit& commit) {
+  long products = 0;
+  for (const auto& recording : commit.recordings) products += recording->products;
+  controls.products += products;
+  controls.most_products = std::max(controls.most_products.load(), products);
+  if (commit.outcome.code || !controls.watchdog || products <= controls.watchdog) return;
+  commit.outcome.code = commit.recordings[0]->is_classic ? NSInteger{MTLCommandBufferErrorTimeout}
+                                                         : NSInteger{MTL4CommandQueueErrorTimeout};
+  commit.outcome.description = text("the watchdog ended ", products, " multiply-adds");
 }
 
 }  // namespace
@@ -129,7 +165,11 @@ Gpu::~Gpu() {
 
 void Gpu::enqueue(Operation operation) {
   const std::lock_guard lock(mutex_);
-  if (const auto* commit = std::get_if<Commit>(&operation)) {
+  if (auto* commit = std::get_if<Commit>(&operation)) {
+    if (countdown_expires(controls.fail_commit)) {
+      commit->outcome = {controls.failure_code, "injected fault"};
+    }
+    ++controls.commits;
     count_in_flight(*commit, +1);
     ++unfinished_;
   }
@@ -159,6 +199,7 @@ void Gpu::run(std::deque<Operation>& window) {
   std::optional<Schedule> schedule(random_);
   for (Operation& operation : window) {
     if (auto* commit = std::get_if<Commit>(&operation)) {
+      commit->outcome.began = now_in_seconds();
       double end = 0;
       for (const auto& recording : commit->recordings) {
         for (const Pass& pass : recording->passes) {
@@ -182,7 +223,10 @@ void Gpu::run(std::deque<Operation>& window) {
 }
 
 void Gpu::retire(Commit& commit) {
-  failed_ |= commit.failure.code != 0;
+  commit.outcome.ended = now_in_seconds();
+  for (const auto& recording : commit.recordings) check_aliases(*recording);
+  count_products(commit);
+  failed_ |= commit.outcome.code != 0;
   count_in_flight(commit, -1);
   // Random jitter lets feedback arrive before the event's signal, after it, or even after a later
   // commit's feedback.
@@ -190,8 +234,8 @@ void Gpu::retire(Commit& commit) {
   const auto due = Clock::now() + std::chrono::microseconds(controls.feedback_delay_us + jitter);
   const std::lock_guard lock(mutex_);
   --unfinished_;
-  feedback_.emplace(due, [report = std::exchange(commit.report, {}), failure = commit.failure] {
-    report(failure);
+  feedback_.emplace(due, [report = std::exchange(commit.report, {}), outcome = commit.outcome] {
+    report(outcome);
   });
   changed_.notify_all();
 }

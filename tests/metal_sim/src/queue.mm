@@ -6,14 +6,22 @@
 
 @interface SimFeedback : NSObject <MTL4CommitFeedback> {
  @public
-  sim::Failure failure;
+  sim::Outcome outcome;
 }
 @end
 
 @implementation SimFeedback
 
 - (NSError*)error {
-  return failure.code ? sim::make_error(failure.code, failure.description) : nil;
+  return outcome.error();
+}
+
+- (CFTimeInterval)GPUStartTime {
+  return outcome.began;
+}
+
+- (CFTimeInterval)GPUEndTime {
+  return outcome.ended;
 }
 
 @end
@@ -71,10 +79,13 @@
   sets.emplace_back(static_cast<SimResidencySet*>(set));
 }
 
+- (bool)holds:(const sim::Resource*)resource {
+  return std::ranges::any_of(sets, [&](const auto& set) { return [set.get() holds:resource]; });
+}
+
 - (void)requireUsable:(const sim::Resource*)resource {
   sim::require(!resource->released, resource->kind, " was released before its work was committed");
-  const auto holds = [&](const auto& set) { return [set.get() holds:resource]; };
-  sim::require(!resource->needs_residency || std::ranges::any_of(sets, holds), resource->kind,
+  sim::require(!resource->needs_residency || [self holds:resource], resource->kind,
                " that committed work uses is not resident");
 }
 
@@ -90,18 +101,19 @@
     for (const auto& resource : commit.recordings.back()->resources) {
       [self requireUsable:resource.get()];
     }
+    commit.recordings.back()->may_reach = [self](const sim::Storage& storage, size_t, bool) {
+      return [self holds:&storage];
+    };
   }
-  commit.report = [handlers = std::move(options->handlers)](const sim::Failure& failure) {
+  commit.report = [handlers = std::move(options->handlers)](const sim::Outcome& outcome) {
     SimFeedback* feedback = [[SimFeedback new] autorelease];
-    feedback->failure = failure;
+    feedback->outcome = outcome;
     for (const auto& handler : handlers) {
       static_cast<MTL4CommitFeedbackHandler>(handler.get())(feedback);
     }
   };
-  if (sim::countdown_expires(sim::controls.fail_commit)) {
-    commit.failure = {sim::controls.failure_code, "injected fault"};
-  }
-  ++sim::controls.commits;
+  sim::controls.cold_commits +=
+      std::ranges::any_of(sets, [](const auto& set) { return [set.get() isCold]; });
   gpu.enqueue(std::move(commit));
 }
 

@@ -1,5 +1,5 @@
-// The objects that committed work uses. Metal 4 does not retain them, and neither does the
-// stand-in. Work holds only each object's Resource: a C++ record that outlives the object, and
+// The objects that committed work uses. Our command buffers do not retain them, and neither does
+// the stand-in. Work holds only each object's Resource: a C++ record that outlives the object, and
 // aborts if the object is released while work is in flight.
 #pragma once
 
@@ -52,6 +52,7 @@ struct Storage : Resource {
   std::byte* gpu = nullptr;  // what kernels dereference; it traps unless the buffer is resident
   bool borrowed = false;     // a no-copy wrap of host memory, so `gpu` equals `host`
   std::atomic<int> residency = 0;
+  std::once_flag mapped_for_classic;  // which has no residency sets, so the mapping then stays
 };
 
 // A scope guard that aborts if two threads are using a non-thread-safe object at once.
@@ -99,6 +100,9 @@ std::shared_ptr<Record> record_of(id object) {
   std::unordered_map<SimResource*, std::pair<sim::Strong<SimResource*>, bool>> changes;
   std::mutex mutex;
   std::unordered_map<const sim::Resource*, sim::Strong<SimResource*>> members;
+  std::atomic<bool> cold;
 }
+// Whether the set has gained members since its last requestResidency.
+- (bool)isCold;
 - (bool)holds:(const sim::Resource*)resource;
 @end

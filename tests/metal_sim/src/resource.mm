@@ -191,10 +191,23 @@ void Storage::change_residency(int change) {
     sim::Resource* record = object->resource.get();
     if (change.second ? members.emplace(record, change.first).second : members.erase(record)) {
       record->change_residency(change.second ? +1 : -1);
+      if (change.second) cold = true;
     }
   }
   changes.clear();
   ++sim::controls.residency_commits;
+}
+
+- (void)requestResidency {
+  const sim::Exclusive exclusive(busy, "a residency set");
+  cold = false;
+}
+
+- (void)endResidency {
+}
+
+- (bool)isCold {
+  return cold;
 }
 
 - (bool)holds:(const sim::Resource*)resource {

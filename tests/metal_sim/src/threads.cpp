@@ -62,6 +62,8 @@ struct Machine {
   std::mutex mutex;
   const Kernel* kernel;
   Bindings bindings;
+  const std::function<void*(uint64_t, bool)>* reach;
+  long products;
   Context home;
   Fiber* current;
   Lanes lanes;
@@ -93,6 +95,8 @@ Lanes& exchange(unsigned long bits, int site) {
 }
 
 const Thread& current() { return machine.current->ids; }
+
+void* reach(unsigned long address, bool writes) { return (*machine.reach)(address, writes); }
 
 [[noreturn]] void fiber_main() {
   machine.kernel->run(machine.bindings, machine.current->ids);
@@ -192,20 +196,28 @@ unsigned place_group(const Grid& grid, const Extent& groups, uint64_t number) {
   return count;
 }
 
-void run_groups(const Grid& grid, size_t dynamic_bytes, Random& random) {
+long run_groups(const Grid& grid, size_t dynamic_bytes, Random& random) {
   Extent groups;
   for (int axis = 0; axis < 3; ++axis) {
     groups[axis] = (grid.threads[axis] + grid.group[axis] - 1) / grid.group[axis];
   }
-  // A step that is coprime with the total visits every threadgroup exactly once.
   const uint64_t total = groups[0] * groups[1] * groups[2];
-  uint64_t step = 1 + random() % total, number = random() % total;
-  while (std::gcd(step, total) != 1) ++step;
-  for (uint64_t left = total; left > 0; --left, number = (number + step) % total) {
+  const auto run = [&](uint64_t number) {
     std::fill(machine.kernel->static_begin, machine.kernel->static_end, kPoisonByte);
     std::memset(machine.dynamic_memory, kPoisonByte, dynamic_bytes);
+    machine.products = 0;
     run_group(place_group(grid, groups, number), random);
+    return machine.products;
+  };
+  if (controls.sample_groups) return std::max(run(0), run(total - 1)) * static_cast<long>(total);
+  // A step that is coprime with the total visits every threadgroup exactly once.
+  uint64_t step = 1 + random() % total, number = random() % total;
+  while (std::gcd(step, total) != 1) ++step;
+  long products = 0;
+  for (uint64_t left = total; left > 0; --left, number = (number + step) % total) {
+    products += run(number);
   }
+  return products;
 }
 
 constexpr int kTraps[] = {SIGSEGV, SIGBUS, SIGILL};
@@ -229,11 +241,11 @@ void catch_traps() {
 
 }  // namespace
 
-const Scheduler kScheduler{barrier, exchange, current};
+const Scheduler kScheduler{barrier, exchange, current, reach, &machine.products};
 
-void run_grid(const Kernel& kernel, Bindings bindings,
+long run_grid(const Kernel& kernel, Bindings bindings,
               const std::array<uint32_t, kSlots>& threadgroup_bytes, const Grid& grid,
-              Random& random) {
+              const std::function<void*(uint64_t, bool)>& reach, Random& random) {
   static std::once_flag once;
   std::call_once(once, catch_traps);
   const std::lock_guard lock(machine.mutex);
@@ -244,6 +256,7 @@ void run_grid(const Kernel& kernel, Bindings bindings,
   }
   machine.kernel = &kernel;
   machine.bindings = bindings;
+  machine.reach = &reach;
   if (machine.free_stacks.size() < kMaxThreads) {  // at first, and after a fault
     machine.free_stacks.resize(kMaxThreads);
     for (size_t n = 0; n < kMaxThreads; ++n) {
@@ -260,8 +273,9 @@ void run_grid(const Kernel& kernel, Bindings bindings,
   in_kernel = true;
   constexpr unsigned kFlushToZero = 0x8040;  // MXCSR's FTZ and DAZ bits: results and inputs
   _mm_setcsr(controls.subnormals ? _mm_getcsr() & ~kFlushToZero : _mm_getcsr() | kFlushToZero);
-  run_groups(grid, dynamic_bytes, random);
+  const long products = run_groups(grid, dynamic_bytes, random);
   in_kernel = false;
+  return products;
 }
 
 }  // namespace sim

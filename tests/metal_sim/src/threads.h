@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <random>
 
 #include "kernel_abi.h"
@@ -29,8 +30,9 @@ extern const Scheduler kScheduler;
 
 // Threadgroups, SIMD groups and lanes run in an order drawn from `random`. Threadgroup memory is
 // poisoned before each threadgroup. `threadgroup_bytes` has the length of each threadgroup slot.
-void run_grid(const Kernel& kernel, Bindings bindings,
+// `reach` serves Scheduler::reach. Returns the multiply-adds that matrix instructions did.
+long run_grid(const Kernel& kernel, Bindings bindings,
               const std::array<uint32_t, kSlots>& threadgroup_bytes, const Grid& grid,
-              Random& random);
+              const std::function<void*(uint64_t, bool)>& reach, Random& random);
 
 }  // namespace sim

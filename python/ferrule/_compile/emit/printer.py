@@ -182,6 +182,14 @@ class ThreadPrinter(ScalarPrinter):
     def _before_loop(self, loop: d.Repeat) -> None:
         """Prints any pragma that the loop needs."""
 
+    def _endless_loop(self, stop: str | None) -> str:
+        """The head of a loop that only a jump ends, or the condition `stop`."""
+        return f"while (!{stop})" if stop else "while (true)"
+
+    def _access_suffix(self, array: d.Array) -> str:
+        """If not empty, every access to `array` calls `fr_load` or `fr_store` with this suffix."""
+        return ""
+
     def _tile_step(self, step: d.TileStep) -> None:
         """Only a dialect whose toolchain has `tile_methods` meets such a step."""
         raise NotImplementedError
@@ -224,7 +232,7 @@ class ThreadPrinter(ScalarPrinter):
                 self._repeat(step)
             case d.Forever(body, ends_on_fault):
                 faulted = self._faulted(step) if ends_on_fault and self.kernel.sites else None
-                with self.out.braces(f"while (!{faulted})" if faulted else "while (true)"):
+                with self.out.braces(self._endless_loop(faulted)):
                     self._block(body)
             case d.Jump(keyword):
                 if keyword == "return":
@@ -312,32 +320,32 @@ class ThreadPrinter(ScalarPrinter):
         name, storage = array_name(place.array), place.array.storage
         index = self.operand(place.index)
         ok = " && ".join(map(self._name, place.checks))
-        guard = f"if ({ok}) " if ok else ""
+        guard, suffix = f"if ({ok}) " if ok else "", self._access_suffix(place.array)
 
         def or_zero(result: d.Value, text: str) -> None:
             zero = self.operand(Const(result.dtype, 0))
             self._define(result, f"{ok} ? {text} : {zero}" if ok else text)
 
         match step:
-            case d.Read((result,)):
+            case d.Read((result,)) if not suffix:
                 or_zero(result, self.cast(result.dtype, f"{name}[{index}]"))
             case d.Read(results):
                 vector = f"w{results[0].id}"
                 if ok and place.array.count:
                     # Even forming a pointer beyond a fixed-size array is undefined behaviour.
                     index = f"({ok} ? {index} : 0)"
-                load = f"fr_load<{len(results)}>({name} + {index}, {ok or 'true'})"
+                load = f"fr_load{suffix}<{len(results)}>({name} + {index}, {ok or 'true'})"
                 self.out.line(f"const FrVector<{storage.name}, {len(results)}> {vector} = {load};")
                 for j, result in enumerate(results):
                     self._define(result, self.cast(result.dtype, f"{vector}.at[{j}]"))
-            case d.Write(_, (value,)):
+            case d.Write(_, (value,)) if not suffix:
                 self.out.line(
                     f"{guard}{name}[{index}] = {self.cast(storage, self.operand(value))};"
                 )
             case d.Write(_, values):
                 items = ", ".join(self.cast(storage, self.operand(value)) for value in values)
                 vector = f"FrVector<{storage.name}, {len(values)}>{{{{{items}}}}}"
-                self.out.line(f"{guard}fr_store({name} + {index}, {vector});")
+                self.out.line(f"{guard}fr_store{suffix}({name} + {index}, {vector});")
             case d.Atomic(result, op, _, operands):
                 args = ", ".join(map(self.operand, operands))
                 or_zero(result, f"fr_atomic_{op.name.lower()}({name} + {index}, {args})")

@@ -6,12 +6,18 @@ from ferrule._compile.toolchain import Toolchain
 from ferrule.ir._descriptor import KernelDescriptor
 
 
+CLASSIC = "metal3.1"  # the target of classic Metal, whose language has no tensors
+
+
 class MetalToolchain(Toolchain):
+    def __init__(self, target: str) -> None:
+        self._has_tensor_ops = target != CLASSIC
+
     def identity(self) -> tuple[str, ...]:
         return ()
 
     def tile_methods(self) -> tuple[str, ...]:
-        return "tensor_ops", "simdgroup"
+        return *["tensor_ops"] * self._has_tensor_ops, "simdgroup"
 
     def plan_tiles(self, kernel: KernelDescriptor, method: str) -> KernelDescriptor:
         from ferrule._compile.emit.metal.plan import planned

@@ -43,6 +43,8 @@ __attribute__((objc_root_class))
 
 #endif
 
+typedef double CFTimeInterval;
+
 typedef struct _NSRange {
   NSUInteger location, length;
 } NSRange;

@@ -1,12 +1,14 @@
 // The part of Metal that the backend uses. test_declarations.py compares it with Apple's sources.
 // Classes list their instance variables because GCC's Objective-C runtime cannot synthesize them.
+//
+// Without ../include-metal4 on the include path, this has only what macOS 14's SDK has.
 #pragma once
 
 #import <Foundation/Foundation.h>
 
-// Everything is marked as new in macOS 26, which is stricter than Apple's headers. Compiling for an
-// older macOS then proves that the backend guards every use with a version check.
-API_AVAILABLE_BEGIN(macos(26.0))
+#if __has_include(<Metal/MTL4CommandQueue.h>)
+#define METAL_SIM_HAS_METAL4
+#endif
 
 typedef uint64_t MTLGPUAddress;
 
@@ -24,11 +26,6 @@ struct MTLResourceID {
 
 struct MTLSizeAndAlign {
   NSUInteger size, align;
-};
-
-struct MTL4BufferRange {
-  MTLGPUAddress bufferAddress;
-  uint64_t length;
 };
 
 // Memory
@@ -50,103 +47,31 @@ enum : MTLResourceOptions {
 @property(readonly) MTLResourceOptions resourceOptions;
 @end
 
-enum MTLTensorDataType : NSInteger {
-  MTLTensorDataTypeFloat32 = 3,
-  MTLTensorDataTypeFloat16 = 16,
-  MTLTensorDataTypeBFloat16 = 121,
-  MTLTensorDataTypeInt8 = 45,
-  MTLTensorDataTypeUInt8 = 49,
-  MTLTensorDataTypeInt16 = 37,
-  MTLTensorDataTypeUInt16 = 41,
-  MTLTensorDataTypeInt32 = 29,
-  MTLTensorDataTypeUInt32 = 33,
-  MTLTensorDataTypeInt4 = 143,
-  MTLTensorDataTypeMetalFloat8E4M3 = 142,
-};
-
-typedef NSUInteger MTLTensorUsage;
-enum : MTLTensorUsage { MTLTensorUsageCompute = 1 << 0 };
-
-@interface MTLTensorExtents : NSObject {
-  NSUInteger rank;
-  NSInteger values_[16];
-}
-@property(nonatomic, readonly) NSUInteger rank;
-- (instancetype)initWithRank:(NSUInteger)rank values:(const NSInteger*)values;
-- (NSInteger)extentAtDimensionIndex:(NSUInteger)index;
-@end
-
-@interface MTLTensorDescriptor : NSObject {
-  MTLTensorExtents *dimensions, *strides;
-  MTLTensorDataType dataType;
-  MTLTensorUsage usage;
-  MTLResourceOptions resourceOptions;
-}
-@property(nonatomic, retain) MTLTensorExtents* dimensions;
-@property(nonatomic, retain) MTLTensorExtents* strides;
-@property(nonatomic) MTLTensorDataType dataType;
-@property(nonatomic) MTLTensorUsage usage;
-@property(nonatomic) MTLResourceOptions resourceOptions;
-@end
-
-@protocol MTLTensor <MTLResource>
-@property(readonly) MTLResourceID gpuResourceID;
-@end
+@protocol MTLTensor;
+@class MTLTensorDescriptor;
 
 @protocol MTLBuffer <MTLResource>
 @property(readonly) MTLGPUAddress gpuAddress;
 @property(readonly) NSUInteger length;
 - (void*)contents;
+#ifdef METAL_SIM_HAS_METAL4
 - (id<MTLTensor>)newTensorWithDescriptor:(MTLTensorDescriptor*)descriptor
                                   offset:(NSUInteger)offset
-                                   error:(NSError**)error;
-@end
-
-@interface MTLResidencySetDescriptor : NSObject
-@end
-
-@protocol MTLResidencySet <NSObject>
-- (void)addAllocation:(id<MTLAllocation>)allocation;
-- (void)removeAllocation:(id<MTLAllocation>)allocation;
-- (void)commit;
-@end
-
-// Events
-
-@protocol MTLEvent <NSObject>
-@end
-
-@protocol MTLSharedEvent <MTLEvent>
-@property uint64_t signaledValue;
-- (BOOL)waitUntilSignaledValue:(uint64_t)value timeoutMS:(uint64_t)milliseconds;
+                                   error:(NSError**)error API_AVAILABLE(macos(26.0));
+#endif
 @end
 
 @protocol MTLFence <NSObject>
 @end
 
-// Timestamps
-
-enum MTL4CounterHeapType : NSInteger { MTL4CounterHeapTypeTimestamp = 1 };
-enum MTL4TimestampGranularity : NSInteger { MTL4TimestampGranularityPrecise = 1 };
-
-struct MTL4TimestampHeapEntry {
-  uint64_t timestamp;
-};
-
-@interface MTL4CounterHeapDescriptor : NSObject {
-  MTL4CounterHeapType type;
-  NSUInteger count;
-}
-@property(nonatomic) MTL4CounterHeapType type;
-@property(nonatomic) NSUInteger count;
-@end
-
-@protocol MTL4CounterHeap <NSObject>
-@end
-
 // Compiling
 
-enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion4_0 = 4 << 16 };
+enum MTLLanguageVersion : NSUInteger {
+  MTLLanguageVersion3_1 = 196609,
+#ifdef METAL_SIM_HAS_METAL4
+  MTLLanguageVersion4_0 API_AVAILABLE(macos(26.0)) = 4 << 16,
+#endif
+};
 enum MTLMathMode : NSInteger { MTLMathModeSafe = 0, MTLMathModeRelaxed = 1 };
 enum MTLMathFloatingPointFunctions : NSInteger {
   MTLMathFloatingPointFunctionsFast = 0,
@@ -159,16 +84,30 @@ enum MTLLibraryError : NSUInteger {
 
 @interface MTLCompileOptions : NSObject {
   MTLLanguageVersion languageVersion;
+  BOOL fastMathEnabled;
   MTLMathMode mathMode;
   MTLMathFloatingPointFunctions mathFloatingPointFunctions;
 }
 @property(nonatomic) MTLLanguageVersion languageVersion;
-@property(nonatomic) MTLMathMode mathMode;
-@property(nonatomic) MTLMathFloatingPointFunctions mathFloatingPointFunctions;
+@property(nonatomic) BOOL fastMathEnabled;
+#ifdef METAL_SIM_HAS_METAL4
+@property(nonatomic) MTLMathMode mathMode API_AVAILABLE(macos(15.0));
+@property(nonatomic)
+    MTLMathFloatingPointFunctions mathFloatingPointFunctions API_AVAILABLE(macos(15.0));
+#endif
+@end
+
+@protocol MTLFunction <NSObject>
 @end
 
 @protocol MTLLibrary <NSObject>
+- (id<MTLFunction>)newFunctionWithName:(NSString*)name;
 @end
+
+typedef NSUInteger MTLPipelineOption;
+enum : MTLPipelineOption { MTLPipelineOptionNone = 0 };
+
+@class MTLComputePipelineReflection;
 
 @protocol MTLComputePipelineState <MTLAllocation>
 @property(readonly) NSUInteger maxTotalThreadsPerThreadgroup;
@@ -177,221 +116,16 @@ enum MTLLibraryError : NSUInteger {
 @property(readonly) BOOL supportIndirectCommandBuffers;
 @end
 
-@interface MTL4LibraryDescriptor : NSObject {
-  NSString* source;
-  MTLCompileOptions* options;
-}
-@property(nonatomic, retain) NSString* source;
-@property(nonatomic, retain) MTLCompileOptions* options;
-@end
-
-@interface MTL4FunctionDescriptor : NSObject
-@end
-
-@interface MTL4LibraryFunctionDescriptor : MTL4FunctionDescriptor {
-  NSString* name;
-  id<MTLLibrary> library;
-}
-@property(nonatomic, retain) NSString* name;
-@property(nonatomic, retain) id<MTLLibrary> library;
-@end
-
-enum MTL4IndirectCommandBufferSupportState : NSInteger {
-  MTL4IndirectCommandBufferSupportStateDisabled = 0,
-  MTL4IndirectCommandBufferSupportStateEnabled = 1,
-};
-
-@interface MTL4PipelineDescriptor : NSObject
-@end
-
-@interface MTL4ComputePipelineDescriptor : MTL4PipelineDescriptor {
-  MTL4FunctionDescriptor* computeFunctionDescriptor;
-  NSUInteger maxTotalThreadsPerThreadgroup;
-  MTLSize requiredThreadsPerThreadgroup;
-  MTL4IndirectCommandBufferSupportState supportIndirectCommandBuffers;
-}
-@property(nonatomic) MTLSize requiredThreadsPerThreadgroup;
-@property(nonatomic) MTL4IndirectCommandBufferSupportState supportIndirectCommandBuffers;
-@property(nonatomic, retain) MTL4FunctionDescriptor* computeFunctionDescriptor;
-@property(nonatomic) NSUInteger maxTotalThreadsPerThreadgroup;
-@end
-
-typedef NSUInteger MTL4PipelineDataSetSerializerConfiguration;
-enum : MTL4PipelineDataSetSerializerConfiguration {
-  MTL4PipelineDataSetSerializerConfigurationCaptureBinaries = 1 << 1,
-};
-
-@interface MTL4PipelineDataSetSerializerDescriptor : NSObject {
-  MTL4PipelineDataSetSerializerConfiguration configuration;
-}
-@property(nonatomic) MTL4PipelineDataSetSerializerConfiguration configuration;
-@end
-
-@protocol MTL4PipelineDataSetSerializer <NSObject>
-- (BOOL)serializeAsArchiveAndFlushToURL:(NSURL*)url error:(NSError**)error;
-@end
-
-@protocol MTL4Archive <NSObject>
-- (id<MTLComputePipelineState>)newComputePipelineStateWithDescriptor:
-                                   (MTL4ComputePipelineDescriptor*)descriptor
-                                                               error:(NSError**)error;
-@end
-
-@interface MTL4CompilerDescriptor : NSObject {
-  id<MTL4PipelineDataSetSerializer> pipelineDataSetSerializer;
-}
-@property(nonatomic, retain) id<MTL4PipelineDataSetSerializer> pipelineDataSetSerializer;
-@end
-
-@interface MTL4CompilerTaskOptions : NSObject
-@end
-
-@protocol MTL4Compiler <NSObject>
-- (id<MTLLibrary>)newLibraryWithDescriptor:(MTL4LibraryDescriptor*)descriptor
-                                     error:(NSError**)error;
-- (id<MTLComputePipelineState>)
-    newComputePipelineStateWithDescriptor:(MTL4ComputePipelineDescriptor*)descriptor
-                      compilerTaskOptions:(MTL4CompilerTaskOptions*)options
-                                    error:(NSError**)error;
-@end
-
-// Indirect command buffers
-
-typedef NSUInteger MTLIndirectCommandType;
-enum : MTLIndirectCommandType {
-  MTLIndirectCommandTypeConcurrentDispatch = 1 << 5,
-  MTLIndirectCommandTypeConcurrentDispatchThreads = 1 << 6,
-};
-
-@interface MTLIndirectCommandBufferDescriptor : NSObject {
-  MTLIndirectCommandType commandTypes;
-  BOOL inheritPipelineState, inheritBuffers;
-  NSUInteger maxKernelBufferBindCount, maxKernelThreadgroupMemoryBindCount;
-}
-@property(nonatomic) MTLIndirectCommandType commandTypes;
-@property(nonatomic) BOOL inheritPipelineState;
-@property(nonatomic) BOOL inheritBuffers;
-@property(nonatomic) NSUInteger maxKernelBufferBindCount;
-@property(nonatomic) NSUInteger maxKernelThreadgroupMemoryBindCount;
-@end
-
-@protocol MTLIndirectComputeCommand <NSObject>
-- (void)setBarrier;
-- (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
-- (void)setKernelBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index;
-- (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index;
-- (void)concurrentDispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)group;
-- (void)concurrentDispatchThreads:(MTLSize)threads threadsPerThreadgroup:(MTLSize)group;
-@end
-
-@protocol MTLIndirectCommandBuffer <MTLResource>
-@property(readonly) NSUInteger size;
-- (id<MTLIndirectComputeCommand>)indirectComputeCommandAtIndex:(NSUInteger)index;
-@end
-
-// Encoding
-
-typedef NSUInteger MTLStages;
-enum : MTLStages { MTLStageDispatch = 1 << 27, MTLStageBlit = 1 << 28 };
-
-typedef NSUInteger MTL4VisibilityOptions;
-enum : MTL4VisibilityOptions {
-  MTL4VisibilityOptionNone = 0,
-  MTL4VisibilityOptionDevice = 1 << 0,
-  MTL4VisibilityOptionResourceAlias = 1 << 1,
-};
-
-@interface MTL4ArgumentTableDescriptor : NSObject {
-  NSUInteger maxBufferBindCount;
-  BOOL initializeBindings;
-}
-@property(nonatomic) NSUInteger maxBufferBindCount;
-@property(nonatomic) BOOL initializeBindings;
-@end
-
-@protocol MTL4ArgumentTable <NSObject>
-- (void)setAddress:(MTLGPUAddress)address atIndex:(NSUInteger)index;
-- (void)setResource:(MTLResourceID)resource atBufferIndex:(NSUInteger)index;
-@end
-
-@protocol MTL4CommandAllocator <NSObject>
-- (uint64_t)allocatedSize;
-- (void)reset;
-@end
-
-@protocol MTL4CommandEncoder <NSObject>
-- (void)barrierAfterQueueStages:(MTLStages)after
-                   beforeStages:(MTLStages)before
-              visibilityOptions:(MTL4VisibilityOptions)visibility;
-- (void)barrierAfterEncoderStages:(MTLStages)after
-              beforeEncoderStages:(MTLStages)before
-                visibilityOptions:(MTL4VisibilityOptions)visibility;
-- (void)updateFence:(id<MTLFence>)fence afterEncoderStages:(MTLStages)after;
-- (void)endEncoding;
-@end
-
-@protocol MTL4ComputeCommandEncoder <MTL4CommandEncoder>
-- (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
-- (void)setArgumentTable:(id<MTL4ArgumentTable>)table;
-- (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index;
-- (void)dispatchThreads:(MTLSize)threads threadsPerThreadgroup:(MTLSize)group;
-- (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)group;
-- (void)copyFromBuffer:(id<MTLBuffer>)source
-          sourceOffset:(NSUInteger)sourceOffset
-              toBuffer:(id<MTLBuffer>)destination
-     destinationOffset:(NSUInteger)destinationOffset
-                  size:(NSUInteger)size;
-- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value;
-- (void)executeCommandsInBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range;
-- (void)optimizeIndirectCommandBuffer:(id<MTLIndirectCommandBuffer>)buffer withRange:(NSRange)range;
-- (void)writeTimestampWithGranularity:(MTL4TimestampGranularity)granularity
-                             intoHeap:(id<MTL4CounterHeap>)heap
-                              atIndex:(NSUInteger)index;
-@end
-
-@protocol MTL4CommandBuffer <NSObject>
-- (void)beginCommandBufferWithAllocator:(id<MTL4CommandAllocator>)allocator;
-- (id<MTL4ComputeCommandEncoder>)computeCommandEncoder;
-- (void)resolveCounterHeap:(id<MTL4CounterHeap>)heap
-                 withRange:(NSRange)range
-                intoBuffer:(MTL4BufferRange)destination
-                 waitFence:(id<MTLFence>)fenceToWait
-               updateFence:(id<MTLFence>)fenceToUpdate;
-- (void)endCommandBuffer;
-@end
-
-// The queue
-
-enum MTL4CommandQueueError : NSInteger {
-  MTL4CommandQueueErrorTimeout = 1,
-  MTL4CommandQueueErrorNotPermitted = 2,
-  MTL4CommandQueueErrorOutOfMemory = 3,
-  MTL4CommandQueueErrorAccessRevoked = 5,
-  MTL4CommandQueueErrorInternal = 6,
-};
-
-@protocol MTL4CommitFeedback <NSObject>
-@property(readonly) NSError* error;
-@end
-
-typedef void (^MTL4CommitFeedbackHandler)(id<MTL4CommitFeedback>);
-
-@interface MTL4CommitOptions : NSObject
-- (void)addFeedbackHandler:(MTL4CommitFeedbackHandler)handler;
-@end
-
-@protocol MTL4CommandQueue <NSObject>
-- (void)addResidencySet:(id<MTLResidencySet>)set;
-- (void)commit:(const id<MTL4CommandBuffer>[])buffers
-         count:(NSUInteger)count
-       options:(MTL4CommitOptions*)options;
-- (void)signalEvent:(id<MTLEvent>)event value:(uint64_t)value;
-- (void)waitForEvent:(id<MTLEvent>)event value:(uint64_t)value;
-@end
+#import <Metal/MTLCommandQueue.h>
+#ifdef METAL_SIM_HAS_METAL4
+#import <Metal/MTL4CommandQueue.h>
+#endif
 
 // The device
 
-enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 = 5002 };
+#ifdef METAL_SIM_HAS_METAL4
+enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 API_AVAILABLE(macos(26.0)) = 5002 };
+#endif
 
 @protocol MTLDevice <NSObject>
 @property(readonly) NSString* name;
@@ -400,12 +134,25 @@ enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 = 5002 };
 @property(readonly) NSUInteger maxBufferLength;
 @property(readonly) NSUInteger currentAllocatedSize;
 @property(readonly) uint64_t recommendedMaxWorkingSetSize;
-- (BOOL)supportsFamily:(MTLGPUFamily)family;
+@property(readonly) BOOL hasUnifiedMemory;
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
 - (id<MTLBuffer>)newBufferWithBytesNoCopy:(void*)pointer
                                    length:(NSUInteger)length
                                   options:(MTLResourceOptions)options
                               deallocator:(void (^)(void*, NSUInteger))deallocator;
+- (id<MTLFence>)newFence;
+- (id<MTLCommandQueue>)newCommandQueueWithMaxCommandBufferCount:(NSUInteger)count;
+- (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
+                               options:(MTLCompileOptions*)options
+                                 error:(NSError**)error;
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
+                                  options:(MTLPipelineOption)options
+                               reflection:(MTLComputePipelineReflection**)reflection
+                                    error:(NSError**)error;
+#ifdef METAL_SIM_HAS_METAL4
+API_AVAILABLE_BEGIN(macos(26.0))
+- (BOOL)supportsFamily:(MTLGPUFamily)family;
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
                                                error:(NSError**)error;
 - (MTLSizeAndAlign)tensorSizeAndAlignWithDescriptor:(MTLTensorDescriptor*)descriptor;
@@ -413,10 +160,6 @@ enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 = 5002 };
                                     (MTLIndirectCommandBufferDescriptor*)descriptor
                                                        maxCommandCount:(NSUInteger)count
                                                                options:(MTLResourceOptions)options;
-- (id<MTL4CounterHeap>)newCounterHeapWithDescriptor:(MTL4CounterHeapDescriptor*)descriptor
-                                              error:(NSError**)error;
-- (uint64_t)queryTimestampFrequency;
-- (id<MTLFence>)newFence;
 - (id<MTLSharedEvent>)newSharedEvent;
 - (id<MTL4CommandQueue>)newMTL4CommandQueue;
 - (id<MTL4CommandAllocator>)newCommandAllocator;
@@ -428,8 +171,8 @@ enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 = 5002 };
 - (id<MTL4PipelineDataSetSerializer>)newPipelineDataSetSerializerWithDescriptor:
     (MTL4PipelineDataSetSerializerDescriptor*)descriptor;
 - (id<MTL4Archive>)newArchiveWithURL:(NSURL*)url error:(NSError**)error;
+API_AVAILABLE_END
+#endif
 @end
 
 extern "C" id<MTLDevice> MTLCreateSystemDefaultDevice() __attribute__((ns_returns_retained));
-
-API_AVAILABLE_END

@@ -175,6 +175,7 @@ struct matmul2d<Shape, metal::execution_simdgroup> {
     if (right.get_extent(!Shape.transpose_right) != 16 || right.get_stride(0) != 1)
       __builtin_trap();
 
+    *metal_sim_library.scheduler.products += 16 * 16 * width;
     using Row = metal::vec<T, 32>;
     T terms[16][32] __attribute__((aligned(sizeof(Row)))) = {};
     for (int k = 0; k < 16; ++k) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/seam/tensor.h"
-#include "metal/memory_manager.h"
+#include "metal/metal4/residency.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))

@@ -1,4 +1,6 @@
-#include "metal/tensor.h"
+#include "metal/metal4/tensor.h"
+
+#include "metal/arguments.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -10,7 +12,7 @@ constexpr NSInteger kInt4 = 143, kFloat8E4M3 = 142;
 
 [[noreturn]] void refuse_tensor_type(const char* type, const char* version) {
   fail(Errc::Unavailable, "a native ", type, " tensor needs macOS ", version, ", and this is ",
-       NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String,
+       macos_version(),
        "; ops.matmul takes such weights all the same, and a kernel can bind their bytes");
 }
 
@@ -62,11 +64,12 @@ TensorSupport support_for(id<MTLDevice> device, const TensorLayout& layout) {
 }
 
 id<MTLTensor> new_tensor(const Memory& memory, size_t offset, const TensorLayout& layout) {
-  id<MTLBuffer> buffer = MemoryManager::buffer_of(memory);
+  const Location start = Location::start_of(memory) + offset;
+  id<MTLBuffer> buffer = start.buffer();
   NSError* error = nil;
   id<MTLTensor> tensor =
       [buffer newTensorWithDescriptor:describe_tensor(layout, buffer.resourceOptions)
-                               offset:MemoryManager::offset_of(memory, memory.address + offset)
+                               offset:start.offset()
                                 error:&error];
   return require(tensor, Errc::Unavailable, "a tensor", error);
 }

@@ -1,5 +1,4 @@
-#include "metal/probe.h"
-
+// The experiments that metal/system.h lists under `probe`.
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,11 +9,11 @@
 #include <optional>
 #include <thread>
 
-#include "metal/arguments.h"
-#include "metal/compiler.h"
-#include "metal/device.h"
-#include "metal/memory_manager.h"
-#include "metal/tensor.h"
+#include "metal/metal4/argument_table.h"
+#include "metal/metal4/backend.h"
+#include "metal/metal4/compiler.h"
+#include "metal/metal4/tensor.h"
+#include "metal/paths.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -67,15 +66,16 @@ class Harness {
 
   explicit Harness(id<MTLDevice> device)
       : queue(require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue")),
-        manager(device, queue),
+        manager(device, std::make_unique<ResidencySet>(device)),
         memory(manager, kBytes),
-        buffer(MemoryManager::buffer_of(*memory)),
+        buffer(Location::start_of(*memory).buffer()),
         device_(device),
         compiler_(device),
         table_(device),
         event_([device newSharedEvent]) {
-    manager.commit();
-    table_.bind(0, memory->address);
+    [queue addResidencySet:ResidencySet::of(manager).native()];
+    manager.residency().commit();
+    table_.bind(0, Location::start_of(*memory));
   }
 
   template <class Encode>
@@ -125,11 +125,11 @@ class Harness {
   }
 
   id<MTLComputePipelineState> kernel(const char* entry, bool for_icbs = false) {
-    auto* descriptor = Compiler::descriptor(compiler_.library(kProbeSource), entry);
+    auto* descriptor = Metal4Compiler::descriptor(compiler_.library(kProbeSource), entry);
     if (for_icbs) {
       descriptor.supportIndirectCommandBuffers = MTL4IndirectCommandBufferSupportStateEnabled;
     }
-    return pipelines_.emplace_back(compiler_.pipeline(descriptor));
+    return pipelines_.emplace_back(compiler_.build(descriptor));
   }
 
   // Slot 0 is initially bound to `memory`.
@@ -142,7 +142,7 @@ class Harness {
 
  private:
   id<MTLDevice> device_;
-  const Compiler compiler_;
+  const Metal4Compiler compiler_;
   ArgumentTable table_;
   id<MTLSharedEvent> event_;
   uint64_t serial_ = 0;
@@ -250,12 +250,12 @@ std::string mark_by_icb(id<MTLDevice> device, const IcbUse& use) {
   id<MTLComputePipelineState> mark = harness.kernel("mark", true), unused = harness.kernel("spin");
   std::optional<Resident<id<MTLComputePipelineState>>> resident_mark;
   if (use.pipeline_resident) resident_mark.emplace(harness.manager, mark);
-  harness.manager.commit();
+  harness.manager.residency().commit();
 
   const MTLSize one = MTLSizeMake(1, 1, 1);
   id<MTLIndirectComputeCommand> command = [icb indirectComputeCommandAtIndex:0];
   [command setComputePipelineState:mark];
-  [command setKernelBuffer:MemoryManager::buffer_of(*own) offset:use.offset atIndex:0];
+  [command setKernelBuffer:Location::start_of(*own).buffer() offset:use.offset atIndex:0];
   [command concurrentDispatchThreadgroups:one threadsPerThreadgroup:one];
   const Harness::Outcome outcome = harness.run([&](ComputeEncoder encoder) {
     [encoder setComputePipelineState:unused];
@@ -274,7 +274,7 @@ std::string tensor_residency(id<MTLDevice> device) {
   Harness harness(device);
   __attribute__((objc_precise_lifetime)) id<MTLTensor> tensor =
       new_tensor(*harness.memory, 0, {DType::U8, Packing::None, {Harness::kBytes}});
-  harness.table().bind(0, tensor.gpuResourceID);
+  [harness.table().native() setResource:tensor.gpuResourceID atBufferIndex:0];
   const Harness::Outcome outcome = harness.run_kernel(harness.kernel("mark_tensor"), 0);
   if (!outcome.error.empty()) return "the commit failed with " + outcome.error;
   return concat("with only its buffer resident, the tensor was ",
@@ -287,7 +287,7 @@ std::string archive(id<MTLDevice> device) {
   auto* descriptor = [MTL4CompilerDescriptor new];
   descriptor.pipelineDataSetSerializer =
       [device newPipelineDataSetSerializerWithDescriptor:capture];
-  const Compiler compiler(device, descriptor);
+  const Metal4Compiler compiler(device, descriptor);
 
   // The clock makes the source unique, so that it misses the system's shader cache.
   const std::string source =
@@ -306,7 +306,7 @@ std::string archive(id<MTLDevice> device) {
   }
   bool hit = false;
   const long archived = microseconds([&] {
-    auto* wanted = Compiler::descriptor(compiler.library(source), "fresh");
+    auto* wanted = Metal4Compiler::descriptor(compiler.library(source), "fresh");
     id<MTL4Archive> opened = [device newArchiveWithURL:url error:nullptr];
     hit = [opened newComputePipelineStateWithDescriptor:wanted error:nullptr] != nil;
   });
@@ -317,29 +317,19 @@ std::string archive(id<MTLDevice> device) {
 
 }  // namespace
 
-API_AVAILABLE_END
-
-std::string probe(const std::string& question, double seconds) {
-  return with_autorelease_pool([&]() -> std::string {
-    if (__builtin_available(macOS 26.0, *)) {
-      if (question == "failed_commit") return failed_commit(system_device());
-      if (question == "queue_wait") return queue_wait(system_device(), seconds);
-      if (question == "watchdog") return watchdog(system_device(), seconds);
-      if (question == "odd_blits") return odd_blits(system_device());
-      if (question == "icbs") return icbs(system_device());
-      if (question == "icb_table") return mark_by_icb(system_device(), {.sets_table = true});
-      if (question == "icb_offset") {
-        return mark_by_icb(system_device(), {.offset = (1ul << 32) + 64});
-      }
-      if (question == "icb_residency") {
-        return mark_by_icb(system_device(), {.pipeline_resident = false});
-      }
-      if (question == "tensor_residency") return tensor_residency(system_device());
-      if (question == "archive") return archive(system_device());
-      fail(Errc::Unavailable, "there is no Metal probe called ", question);
-    }
-    refuse_old_macos();
-  });
+std::string probe_metal4(id<MTLDevice> device, const std::string& question, double seconds) {
+  if (question == "failed_commit") return failed_commit(device);
+  if (question == "queue_wait") return queue_wait(device, seconds);
+  if (question == "watchdog") return watchdog(device, seconds);
+  if (question == "odd_blits") return odd_blits(device);
+  if (question == "icbs") return icbs(device);
+  if (question == "icb_table") return mark_by_icb(device, {.sets_table = true});
+  if (question == "icb_offset") return mark_by_icb(device, {.offset = (1ul << 32) + 64});
+  if (question == "icb_residency") return mark_by_icb(device, {.pipeline_resident = false});
+  if (question == "tensor_residency") return tensor_residency(device);
+  if (question == "archive") return archive(device);
+  fail(Errc::Unavailable, "there is no Metal probe called ", question);
 }
 
+API_AVAILABLE_END
 }  // namespace ferrule::metal

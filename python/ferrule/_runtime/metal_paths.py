@@ -1,0 +1,44 @@
+"""Chooses between Metal 4 and classic Metal. csrc/metal/system.h describes the two paths."""
+
+import functools
+import os
+
+from ferrule import _core
+from ferrule._runtime import verdicts
+from ferrule.errors import CompileError, DeviceLostError, DispatchError, OutOfMemoryError, UnavailableError
+
+NAMES = {"4": "Metal 4", "classic": "classic Metal"}
+
+
+def choose() -> str:
+    """The path that FERRULE_METAL names, or else the best that passes its trial."""
+    _, paths = _core.metal_system()
+    if wanted := os.environ.get("FERRULE_METAL"):
+        if wanted not in NAMES:
+            raise DispatchError(f"FERRULE_METAL is {wanted!r}; it must be 4 or classic, or unset")
+        return wanted
+    reasons = []
+    for path in paths:
+        consequence = "it is not used" if path == paths[-1] else "classic Metal takes its place"
+        trial = verdicts.Trial(NAMES[path], path)
+        if not (why := verdicts.verdict_of(trial, functools.partial(_try, path), consequence)):
+            return path
+        reasons.append(f"{NAMES[path]} failed its trial ({why})")
+    raise UnavailableError(f"{', and '.join(reasons)}; use the cpu device")
+
+
+def has_gpu() -> bool:
+    """Whether this is a Mac that should be able to run some path."""
+    try:
+        _core.metal_system()
+    except UnavailableError:
+        return False
+    return True
+
+
+def _try(path: str) -> str:
+    try:
+        return "" if _core._metal_trial(path) else "a chain of kernels gave a wrong result"  # type: ignore[attr-defined]
+    except (CompileError, DeviceLostError, OutOfMemoryError, UnavailableError) as error:
+        # Even a compiler's error may pass, as when a sandbox hides the compiler's service.
+        raise verdicts.Inconclusive(error) from None
