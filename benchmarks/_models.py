@@ -95,6 +95,12 @@ def random_prompts(settings, length):
         yield [first, *rng.integers(100, settings["vocab_size"], length - 1).tolist()]
 
 
+def shortfalls(logits, ids):
+    """For each of `ids`, by its row of `logits`: 0 if it is the greedy token, about 1 if random."""
+    chosen, best = logits[np.arange(len(ids)), ids], logits.max(1)
+    return ((best - chosen) / (best - logits.mean(1))).tolist()
+
+
 class Reference:
     """A checkpoint in transformers, in float32."""
 
@@ -108,8 +114,7 @@ class Reference:
         self._model = transformers.LlamaForCausalLM.from_pretrained(folder).to(device).float()
 
     def shortfalls(self, prompt, ids):
-        """For each of `ids`, teacher-forced: 0 if it is the greedy token, and about 1 if random."""
+        """The shortfall of each of `ids`, teacher-forced."""
         tokens = self._torch.tensor([prompt + ids], device=self._model.device)
         logits = self._model(tokens[:, :-1], use_cache=False, logits_to_keep=len(ids)).logits[0]
-        chosen, best = logits.gather(1, tokens[0, len(prompt) :, None])[:, 0], logits.amax(1)
-        return ((best - chosen) / (best - logits.mean(1))).tolist()
+        return shortfalls(logits.cpu().numpy(), ids)

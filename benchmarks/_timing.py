@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 
@@ -109,19 +110,29 @@ def bandwidth(dev):
     return "read", timed(dev, lambda cb, _: cb.dispatch_groups(kernel, args, groups), 4), size / 1e9
 
 
-def compare(name, unit, amount, ours, peers, rounds, remark=None):
-    """Prints a row: `amount` per second for `ours` and for the fastest of `peers`, timed in turn.
+class Outcome(NamedTuple):
+    """Medians over the rounds. `best` and `ratio` are None if no form of the peer ran."""
 
-    `ours` is a timer, and `peers` maps the name of each form of one peer to its timer. The ratio is
-    our speed over the peer's. `remark(seconds)` is called in each round, and returns more figures
-    to print, as {format string: value}.
+    ours: float  # seconds
+    forms: dict  # seconds, by the name of the form
+    best: str | None
+    ratio: float | None  # our speed over the best form's
+    remarks: dict
+
+
+def in_turn(ours, peers, rounds, remark=None):
+    """Times `ours` and `peers` in turn, and returns an `Outcome`.
+
+    `ours` is a timer, and `peers` maps the name of each form of one peer to its timer.
+    `remark(seconds)` is called in each round, and returns more figures, as {format string: value}.
     """
     ours()
     trials = {}
     for peer, run in peers.items():
         with attempt(peer):
             trials[peer] = min(run(), run())
-    close = [peer for peer in trials if trials[peer] <= CLEARLY_SLOWER * min(trials.values())]
+    fastest = min(trials.values(), default=0)  # noise can make a difference of two times negative
+    close = [peer for peer in trials if trials[peer] <= max(fastest, CLEARLY_SLOWER * fastest)]
     mine, theirs, remarks = [], {peer: [] for peer in close}, []
     for _ in range(rounds):
         mine.append(ours())
@@ -129,13 +140,21 @@ def compare(name, unit, amount, ours, peers, rounds, remark=None):
             theirs[peer].append(peers[peer]())
         remarks.append(remark(mine[-1]) if remark else {})
 
-    line = f"{name:44} {amount / statistics.median(mine):9.1f} {unit}"
-    for words in remarks[0]:
-        line += "   " + words.format(statistics.median(figures[words] for figures in remarks))
     seconds = trials | {peer: statistics.median(times) for peer, times in theirs.items()}
+    best, ratio = min(close, key=seconds.get, default=None), None
     if close:
-        best = min(close, key=seconds.get)
         ratio = statistics.median(b / a for a, b in zip(mine, theirs[best], strict=True))
+    figures = {words: statistics.median(each[words] for each in remarks) for words in remarks[0]}
+    return Outcome(statistics.median(mine), seconds, best, ratio, figures)
+
+
+def compare(name, unit, amount, ours, peers, rounds, remark=None):
+    """Prints a row: `amount` per second for `ours` and for the fastest of `peers`, by `in_turn`."""
+    mine, seconds, best, ratio, remarks = in_turn(ours, peers, rounds, remark)
+    line = f"{name:44} {amount / mine:9.1f} {unit}"
+    for words, figure in remarks.items():
+        line += "   " + words.format(figure)
+    if best is not None:
         line += f"   {best} {amount / seconds.pop(best):.1f}   ratio {ratio:.3f}"
     if seconds:
         others = (f"{peer} {amount / taken:.1f}" for peer, taken in seconds.items())
