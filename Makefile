@@ -70,12 +70,17 @@ test-package: dev
 	tests/package.sh
 
 bench: dev
+ifeq ($(shell uname -s),Darwin)
+	$(PIP) install 'mlx>=0.32.5' 'mlx-lm>=0.32.2'
+	$(PY) benchmarks/against_mlx.py
+else
 	cmake -B build/bench -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(PY)) \
 	  -DFERRULE_BENCHMARKS=ON
 	cmake --build build/bench --target encode_benchmarks unwrap
 	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
 	for name in recording views checks matmul few_rows attention tiles decode startup soak llm_soak crowding; do \
 	  $(PY) benchmarks/$$name.py || exit; done
+endif
 
 stubs: build
 	$(PY) tests/stubs.py python/ferrule/_core.pyi
