@@ -1,5 +1,6 @@
 """Zero-copy round trips with the real PyTorch, MLX and CuPy."""
 
+import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
 import numpy as np
 import pytest
 
@@ -23,6 +24,18 @@ def cuda(dev):
             pass
         pytest.skip("only CUDA has streams")
     return dev
+
+
+@pytest.fixture
+def mps(torch):
+    if not torch.backends.mps.is_available():
+        pytest.skip("this PyTorch has no MPS")
+    return torch
+
+
+@pytest.fixture
+def mx():
+    return pytest.importorskip("mlx.core")
 
 
 def where(dev):
@@ -102,17 +115,73 @@ def test_torch_types_and_shapes(dev, torch, name, shape):
     torch.testing.assert_close(to_torch(torch, ours), theirs)
 
 
-def test_an_mlx_array_is_shared_and_goes_back():
-    mx = pytest.importorskip("mlx.core")
-    with fr.Device("cpu") as dev:
-        theirs = mx.arange(8, dtype=mx.float32)
+def test_an_mlx_array_is_shared_and_goes_back(backend, mx):
+    with fr.Device("cpu" if backend.startswith("cuda") else backend) as dev:
+        theirs = mx.arange(8, dtype=mx.float32)  # not evaluated yet
         x = dev.from_dlpack(theirs)
         run(dev, saxpy, [x, x, 1], 8).wait()
         assert theirs.tolist() == list(range(0, 16, 2))
         assert values(dev.from_dlpack(mx.ones(2, mx.bfloat16))) == [1, 1]
 
         run(dev, saxpy, [x, x, 1], 8)
-        assert mx.from_dlpack(x[6:]).tolist() == [24, 28]  # MLX copies whatever is on the host
+        ours = x[6:]
+        if dev.backend == "metal" and not mx.metal.is_available():  # as on the stand-in
+            ours = np.from_dlpack(ours, device="cpu")
+        assert mx.from_dlpack(ours).tolist() == [24, 28]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32", "int8", "int64"])
+def test_a_view_of_an_mlx_array_keeps_its_offset_and_strides(backend, mx, name):
+    want = np.arange(24).reshape(4, 6).astype(name)
+    theirs = mx.arange(24).reshape(4, 6).astype(getattr(mx, name))
+    with fr.Device("cpu" if backend.startswith("cuda") else backend) as dev:
+        ours = dev.from_dlpack(theirs.T[1:, 2:])
+        np.testing.assert_array_equal(ours.numpy(), want.T[1:, 2:], strict=True)
+        ours.write(7)
+        dev.synchronize()
+    want.T[1:, 2:] = 7
+    assert theirs.tolist() == want.tolist()
+
+
+def still_being_written(torch, dtype):
+    """An MPS tensor whose last write, of `np.arange(64)`, is queued behind other work."""
+    theirs = torch.zeros(64, dtype=dtype, device="mps")
+    final, busy = torch.arange(64, dtype=dtype).to("mps"), torch.zeros(1 << 22, device="mps")
+    torch.mps.synchronize()
+    for _ in range(50):
+        busy += 1
+    return theirs.add_(final)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float32", "int64"])
+def test_an_mps_tensor_is_copied_with_its_final_values(dev, mps, name):
+    def written(theirs):
+        ours = dev.zeros_like(theirs)
+        ours.write(theirs)
+        return ours
+
+    want = np.arange(64).astype(name).reshape(32, 2).T[1:]
+    for copy in dev.tensor, written, lambda theirs: dev.from_dlpack(theirs, copy=True):
+        ours = copy(still_being_written(mps, getattr(mps, name)).reshape(32, 2).T[1:])
+        np.testing.assert_array_equal(ours.numpy(), want, strict=True)
+
+
+def test_only_metal_shares_an_mps_tensor(dev, mps):
+    theirs = still_being_written(mps, mps.float32)
+    if dev.backend != "metal":
+        with pytest.raises(BufferError, match=r"on metal:0.*dev\.tensor"):
+            dev.from_dlpack(theirs)
+        return
+    if mps.__version__ < (2, 12):
+        pytest.skip("this PyTorch may keep MPS tensors in private storage")
+    x = dev.from_dlpack(theirs[5:])
+    assert values(x) == list(range(5, 64))
+    run(dev, saxpy, [x, x, 1], x.size).wait()
+    assert theirs.tolist() == [*range(5), *range(10, 128, 2)]
+
+    run(dev, saxpy, [x, x, 1], x.size)
+    back = mps.from_dlpack(x[-2:])
+    assert back.is_mps and back.tolist() == [248, 252]
 
 
 def test_the_torch_example(torch, capsys):

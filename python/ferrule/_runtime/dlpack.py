@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 
 from ferrule import _core
 from ferrule._dtypes import ALL, DType, bf16, from_numpy, integer_type
-from ferrule._runtime.host import HOST, MAX_EXTENT, Shape, as_shape
+from ferrule._runtime.host import (
+    HOST,
+    MAX_EXTENT,
+    METAL,
+    Shape,
+    as_shape,
+    ask_for_capsule,
+    is_mps,
+    wait_for_mps,
+)
 from ferrule._runtime.strides import Layout, bounding_bytes
 from ferrule.errors import UnavailableError
 
@@ -22,7 +31,7 @@ if TYPE_CHECKING:
     from ferrule._runtime.device import Device
 
 _CUDA, _CUDA_HOST, _CUDA_MANAGED = 2, 3, 13  # values of DLDeviceType
-_DEVICE_NAMES = {1: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", 8: "metal", _CUDA_MANAGED: "cuda"}
+_DEVICE_NAMES = {1: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", METAL: "metal", _CUDA_MANAGED: "cuda"}
 # Stream numbers with a special meaning.
 _NO_SYNC = -1  # from a consumer: do not order the export after any work
 HOST_WAIT = 0  # to the core: block the calling thread instead of ordering a stream
@@ -144,6 +153,8 @@ def receive(device: Device, source: Any) -> tuple[_core.View | None, DType, Shap
         # NumPy cannot export bf16.
         memory, _, shape, strides = receive(device, source.view(np.uint16))
         return memory, bf16, shape, strides
+    if is_mps(source):
+        _prepare_mps(device, source)
     foreign = _exchanged(source) or _core.Foreign(_capsule(device, source))
     on_host = _is_on_host(device, foreign.device)
     if (dtype := _DTYPES.get(foreign.dtype)) is None:
@@ -186,6 +197,18 @@ def _byte_strides(shape: Shape, strides: Sequence[int], dtype: DType) -> Shape:
     return in_bytes
 
 
+def _prepare_mps(device: Device, tensor: Any) -> None:
+    """Raises `BufferError` if `device` cannot share an MPS tensor, or else waits for its values."""
+    _is_on_host(device, (METAL, 0))  # PyTorch gives the host only a copy
+    # An older PyTorch adds the offset to the MTLBuffer's pointer, and using that would crash.
+    if tensor.storage_offset() and (version := sys.modules["torch"].__version__) < (2, 10):
+        raise BufferError(
+            f"PyTorch {version} cannot export an MPS tensor that starts inside its storage, "
+            "which needs 2.10; upgrade PyTorch, or copy the tensor with dev.tensor()"
+        )
+    wait_for_mps()
+
+
 def _exchanged(source: Any) -> _core.Foreign | None:
     """Imports through DLPack's table of C functions, which PyTorch has, or else returns None."""
     # PyTorch keeps a pending negation beside the data, and would export the data without it.
@@ -205,13 +228,15 @@ def _capsule(device: Device, source: Any) -> Any:
         return source
     if not hasattr(source, "__dlpack__"):
         raise TypeError(f"{type(source).__name__} has no __dlpack__; copy it with dev.tensor()")
+    requests: dict[str, Any] = {"max_version": (1, 0), "copy": False}
     if hasattr(source, "__dlpack_device__"):
-        _is_on_host(device, source.__dlpack_device__())
+        place = source.__dlpack_device__()
+        if place[0] == METAL and device._dlpack_device == HOST:
+            requests["dl_device"] = HOST  # a Metal buffer in shared storage is host memory too
+        else:
+            _is_on_host(device, place)
     ordering = {"stream": device._info.stream} if device._info.stream else {}
-    try:
-        return source.__dlpack__(**ordering, max_version=(1, 0), copy=False)
-    except TypeError:  # a producer from before DLPack 1.0
-        return source.__dlpack__(**ordering)
+    return ask_for_capsule(source, ordering, **requests)
 
 
 def _is_on_host(device: Device, place: tuple[int, int]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
 HOST = (1, 0)  # DLPack's (device type, device index) for host memory
+METAL = 8  # DLPack's device type for an MTLBuffer
 MAX_EXTENT = 2**63 - 1
 
 
@@ -44,10 +46,33 @@ def as_shape(shape: ShapeLike) -> Shape:
     return sizes
 
 
+def is_mps(data: Any) -> bool:
+    """Whether `data` is a PyTorch tensor on Apple's GPU."""
+    return getattr(data, "is_mps", False) is True and "torch" in sys.modules
+
+
+def wait_for_mps() -> None:
+    """Waits for PyTorch's work on Apple's GPU, which PyTorch's own exports do not."""
+    sys.modules["torch"].mps.synchronize()
+
+
+def ask_for_capsule(source: Any, ordering: dict[str, int], **requests: Any) -> Any:
+    """Calls `source.__dlpack__`, without `requests` if the producer is from before DLPack 1.0."""
+    try:
+        return source.__dlpack__(**ordering, **requests)
+    except TypeError:
+        return source.__dlpack__(**ordering)
+
+
 def to_numpy(data: Any) -> NDArray[Any]:
-    """`np.asarray`, which also reads bytes, and the bf16 of PyTorch and MLX."""
+    """`np.asarray`, which also reads bytes, MPS tensors, and the bf16 of PyTorch and MLX."""
+    if is_mps(data):
+        wait_for_mps()
+        data = data.cpu()
     if not isinstance(data, np.ndarray) and str(getattr(data, "dtype", "")).endswith(".bfloat16"):
-        foreign = _core.Foreign(data.__dlpack__())
+        # On a Mac, MLX exports an MTLBuffer unless it is asked for the host.
+        requests = {"dl_device": HOST} if data.__dlpack_device__()[0] == METAL else {}
+        foreign = _core.Foreign(ask_for_capsule(data, {}, **requests))
         if foreign.device == HOST:
             layout = {"version": 3, "typestr": "u2", "data": (foreign.address, True)}
             layout["shape"] = tuple(foreign.shape or ())
