@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,7 @@ from common import passes, values
 from ferrule import _hooks
 from ferrule.__main__ import _cache_report
 from ferrule._compile import cache, sources
+from ferrule._compile.toolchain import cpu
 
 SEVEN = """
 import ferrule as fr
@@ -212,6 +214,43 @@ def test_a_compiler_that_is_killed_or_is_no_program(tmp_path, monkeypatch):
     (tmp_path / "killed").write_bytes(b"\0" * 64)
     with pytest.raises(fr.UnavailableError, match="Exec format error"):
         compile_and_run()
+
+
+def test_a_launcher_with_no_compiler_behind_it(tmp_path, monkeypatch):
+    """As /usr/bin/cc is on a Mac without developer tools."""
+    monkeypatch.setenv("CC", script(tmp_path / "shim", "echo no tools here >&2; exit 1"))
+    found = fr.devices()[-1]
+    assert (found.backend, found.available) == ("cpu", False)
+    assert "status 1 (no tools here)" in found.reason and "xcode-select --install" in found.reason
+    with pytest.raises(fr.UnavailableError, match="no tools here"):
+        compile_and_run()
+
+
+@pytest.mark.parametrize(
+    ("machine", "extensions", "isas"),
+    [
+        ("arm64", "", ["neon"]),
+        ("x86_64", "", ["sse2"]),
+        ("x86_64", "BMI1 AVX2", ["avx2", "sse2"]),
+        ("x86_64", "AVX2 AVX512F AVX512DQ AVX512BW AVX512VL", ["avx512", "avx2", "sse2"]),
+    ],
+)
+def test_the_instruction_sets_of_a_mac(monkeypatch, machine, extensions, isas):
+    def sysctl(program, option, *names):
+        known = {
+            "brand_string": "A chip",
+            "features": "SSE2 FMA F16C",
+            "leaf7_features": extensions,
+        }
+        return "\n".join(known[name.removeprefix("machdep.cpu.")] for name in names)
+
+    monkeypatch.setattr(cpu, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine=machine))
+    monkeypatch.setattr(cpu, "_output", sysctl)
+    monkeypatch.setattr(cpu, "_processor", cpu._processor.__wrapped__)
+    assert list(cpu.usable_isas()) == isas
+    monkeypatch.setenv("FERRULE_CPU_ISA", isas[0])
+    assert cpu.CpuToolchain("native")._isa == cpu.ISAS[isas[0]]
 
 
 @pytest.mark.parametrize("thread", ["main", "daemon"])

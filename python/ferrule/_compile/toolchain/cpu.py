@@ -49,12 +49,29 @@ _COMPILER_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
     *("CCC_OVERRIDE_OPTIONS", "SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
 )
+_GET_A_COMPILER = (
+    "install one (apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
+)
 
 
 def _output(*command: str) -> str:
     import subprocess
 
     return os.fsdecode(subprocess.run(command, input=b"", capture_output=True, check=False).stdout)
+
+
+def _reported_version(command: list[str]) -> str:
+    """Raises `UnavailableError` if the launcher fails, as macOS's does without developer tools."""
+    import subprocess
+
+    done = subprocess.run([*command, "--version"], input=b"", capture_output=True, check=False)
+    if done.returncode > 0:  # a signal says nothing of what is installed
+        said = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
+        raise UnavailableError(
+            f"the CPU backend needs a C compiler, and `{shlex.join(command)} --version` failed "
+            f"with status {done.returncode} ({said or 'no message'}); {_GET_A_COMPILER}"
+        )
+    return os.fsdecode(done.stdout)
 
 
 def _find_compiler(chosen: str) -> list[str]:
@@ -67,8 +84,7 @@ def _find_compiler(chosen: str) -> list[str]:
             return [path, *arguments]
     problem = f"CC is {chosen!r}, which was" if chosen else "cc, gcc and clang were"
     raise UnavailableError(
-        f"the CPU backend needs a C compiler, and {problem} not found; install one "
-        "(apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
+        f"the CPU backend needs a C compiler, and {problem} not found; {_GET_A_COMPILER}"
         + (", and quote a path with spaces if options follow it" if " " in chosen else "")
     )
 
@@ -81,7 +97,11 @@ def _native_flag() -> str:
 def _processor() -> list[str]:
     """Words that tell apart any two processors for which a compiler would tune differently."""
     if sys.platform == "darwin":
-        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").split()
+        sysctl = "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"
+        if os.uname().machine == "arm64":
+            return [*_output(*sysctl).split(), "asimd"]  # all of Apple's processors have NEON
+        features = "machdep.cpu.features", "machdep.cpu.leaf7_features"
+        return _output(*sysctl, *features).lower().split()
     else:
         try:
             with open("/proc/cpuinfo") as lines:
@@ -150,7 +170,7 @@ class CpuToolchain(Toolchain):
         status = path.stat()
         with path.open("rb") as file:
             launcher = sys.platform == "darwin" or "cache" in path.name or file.read(2) == b"#!"
-        reported = _output(*self._command, "--version") if launcher else ""
+        reported = _reported_version(self._command) if launcher else ""
         return str(path), str(status.st_size), str(status.st_mtime_ns), reported
 
     def identity(self) -> tuple[str, ...]:
