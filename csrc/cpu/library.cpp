@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <mutex>
 #include <system_error>
 
 #include "core/base/error.h"
@@ -69,10 +70,23 @@ class TemporaryFile {
   std::string path_;
 };
 
+// dlopen would give a second device the first one's handle, and with it the values of a native
+// kernel's static variables. So a file that is already loaded is refused.
+void* load_in_place(const std::string& path) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (void* loaded = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD)) {
+    dlclose(loaded);
+    fail(Errc::Compile, path, " is already loaded");
+  }
+  if (void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return handle;
+  fail(Errc::Compile, "the compiled kernel could not be loaded: ", dlerror());
+}
+
 }  // namespace
 
 Library::Library(std::string_view image, const std::string& entry_name) {
-  handle = TemporaryFile().load(image);
+  handle = image.starts_with('/') ? load_in_place(std::string(image)) : TemporaryFile().load(image);
   symbol = dlsym(handle, entry_name.c_str());
   if (!symbol) {
     dlclose(handle);

@@ -1,4 +1,4 @@
-// A kernel's shared library, loaded from memory.
+// A kernel's shared library, loaded from memory or from a file.
 #pragma once
 
 #include <string_view>
@@ -15,6 +15,7 @@ struct Library final : Executable {
   using Entry = void (*)(const Word* block, uint64_t first_group, uint64_t end_group,
                          KernelReport*);
 
+  // `image` is the library's bytes, or the absolute path of a file that nobody will rewrite.
   Library(std::string_view image, const std::string& entry_name);
   ~Library() override;
 

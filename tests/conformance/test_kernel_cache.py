@@ -45,7 +45,7 @@ def negate_and_square():
 
 def test_one_name_two_kernels_cold_warm_and_swapped(root):
     assert [negate_and_square(), negate_and_square()] == [2, 0]
-    first, second = root.iterdir()
+    first, second = root.glob("*.kernel")
     contents = first.read_bytes(), second.read_bytes()
     first.write_bytes(contents[1])
     second.write_bytes(contents[0])
@@ -59,7 +59,7 @@ def test_a_directory_that_cannot_be_written(root, monkeypatch):
         return real(path, flags, *rest, **options)
 
     negate_and_square()
-    next(root.iterdir()).unlink()
+    next(root.glob("*.kernel")).unlink()
     monkeypatch.setattr(os, "open", refuse_to_create)
     assert [negate_and_square(), negate_and_square()] == [1, 1]
 

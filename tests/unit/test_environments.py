@@ -124,6 +124,16 @@ def test_a_noexec_temp_folder_and_a_read_only_cache():
     assert after_mounting(mounts).startswith("7 ")
 
 
+def test_a_noexec_cache_where_kernels_are_loaded_from_it(monkeypatch):
+    as_on_macos = "from ferrule._compile.toolchain import cpu; cpu._SYSTEM_SCANS_NEW_CODE = True"
+    count = "import glob; print(len(glob.glob('cache/*.library')))"
+    # The namespace shows root's folders as a stranger's, which alone would rule the cache out.
+    trusting = "from ferrule._compile import cache; cache._private = lambda folder: folder"
+    monkeypatch.setitem(globals(), "SEVEN", "\n".join([as_on_macos, trusting, SEVEN, count]))
+    seven, _, libraries = after_mounting("mkdir cache && mount -t tmpfs -o noexec x cache").split()
+    assert (seven, libraries) == ("7", "1")
+
+
 def test_without_proc_kernels_run_with_the_same_vectors():
     assert after_mounting("mount -t tmpfs x /proc") == printed()
     assert not os.listdir("temp")

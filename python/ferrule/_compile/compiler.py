@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from blake3 import blake3
@@ -178,18 +179,27 @@ class Compiler:
     def build(self, subject: Subject) -> Binary:
         """Takes the binary from memory or from the disk cache, and otherwise compiles it."""
         key = self._key(subject)
-        # A frozen app has none of ferrule's source files to hash into the key. Its keys could then
-        # match binaries from another release, so it does not use the disk cache.
-        use_disk = generator_digest(self._backend) is not None
         with self._locks.setdefault(key, threading.Lock()):
-            image = self._images.get(key) or (cache.load(key) if use_disk else None)
+            image = self._images.get(key) or (cache.load(key) if self._uses_disk else None)
             compiled = image is None
             if image is None:
                 image = self._compile(subject)
-                if use_disk:
+                if self._uses_disk:
                     cache.store(key, image)
             self._images[key] = image
         return Binary(image, compiled)
+
+    def library(self, key: bytes, image: bytes) -> Path | None:
+        """A file in the disk cache for the backend to load in place of `image`, if that helps."""
+        if self._uses_disk and self._toolchain.loads_from_cache():
+            return cache.library(key, image)
+        return None
+
+    @property
+    def _uses_disk(self) -> bool:
+        # A frozen app has none of ferrule's source files to hash into the key. Its keys could then
+        # match binaries from another release, so it does not use the disk cache.
+        return generator_digest(self._backend) is not None
 
     def _compile(self, subject: Subject) -> bytes:
         if isinstance(subject, NativeKernel):

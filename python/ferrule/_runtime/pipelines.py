@@ -19,9 +19,11 @@ their names or source lines get a pipeline each, for their error messages, and s
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ferrule import _core
@@ -30,7 +32,7 @@ from ferrule._lang.dispatchable import Origin
 from ferrule._lang.kernel import Kernel
 from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime.variants import Form, forms_in, program_for
-from ferrule.errors import _os_errors
+from ferrule.errors import CompileError, _os_errors
 from ferrule.ir import Program
 
 if TYPE_CHECKING:
@@ -132,11 +134,25 @@ class Pipelines:
             binary = self.compiler.build(subject)
             compiled = binary.compiled
             # No lock is held, since loading is slow. Threads that race all use the first id stored.
-            installed = device._install(name, description, origin, binary.image)
+            installed = self._install(device, name, description, origin, binary.image)
             pipeline_id = self._ids.setdefault(key, installed)
         with self._counts_lock:
             self.counts["compiles" if compiled else "cache_hits"] += 1
         return pipeline_id
+
+    def _install(
+        self,
+        device: _core.Device,
+        name: str,
+        description: Description,
+        origin: Origin,
+        image: bytes,
+    ) -> int:
+        if path := self.compiler.library(description.key, image):
+            # The file may be gone by now, in a noexec folder, or loaded by another device.
+            with suppress(CompileError):
+                return device._install(name, description, origin, os.fsencode(path))
+        return device._install(name, description, origin, image)
 
 
 @_os_errors("load the compiler")

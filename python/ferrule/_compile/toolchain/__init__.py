@@ -23,11 +23,15 @@ class Toolchain(ABC):
     def identity(self) -> tuple[str, ...]:
         """The target, the compiler and its options, for the cache key.
 
-        Raises `UnavailableError` if no compiler is installed.
+        Raises `UnavailableError` if no compiler is installed, or if it does not run.
         """
 
     def check_device(self) -> None:  # noqa: B027
         """Raises `UnavailableError` if the installed compiler is the wrong one for the device."""
+
+    def loads_from_cache(self) -> bool:
+        """Whether the backend is better given the path of a lasting file than the image itself."""
+        return False
 
     def tile_methods(self) -> tuple[str, ...]:
         """The names of the target's lowerings of tiles, best first, apart from the scalar one."""

@@ -52,6 +52,8 @@ _COMPILER_VARIABLES = (
 _GET_A_COMPILER = (
     "install one (apt install gcc, dnf install gcc or xcode-select --install), or point CC at one"
 )
+# macOS checks each new file of code at its first load, so there every process loads the same file.
+_SYSTEM_SCANS_NEW_CODE = sys.platform == "darwin"
 
 
 def _output(*command: str) -> str:
@@ -183,6 +185,9 @@ class CpuToolchain(Toolchain):
         """The operand types that this process can multiply on AMX."""
         found = frozenset(dtype for flag, dtype in _AMX_TYPES.items() if flag in self._processor)
         return found if found and self._isa.width == 16 and _may_use_amx() else frozenset()
+
+    def loads_from_cache(self) -> bool:
+        return _SYSTEM_SCANS_NEW_CODE
 
     def tile_methods(self) -> tuple[str, ...]:
         has_pairs = self._isa.width == 16 and "avx512_bf16" in self._processor
