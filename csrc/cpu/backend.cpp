@@ -14,6 +14,8 @@
 
 #ifdef __GLIBC__
 #include <malloc.h>
+#elif defined(__APPLE__)
+#include <malloc/malloc.h>
 #endif
 
 #include "core/base/cgroup.h"
@@ -122,13 +124,15 @@ class CpuBackend final : public Backend {
     freed_to_malloc_.fetch_add(memory.size, std::memory_order_relaxed);
   }
 
-  // glibc keeps the pages of freed blocks. malloc_trim returns them to the system, but walks the
-  // whole heap, so it is called only after kTrimThreshold bytes have been freed.
+  // malloc keeps the pages of freed blocks. Returning them to the system walks the whole heap, so
+  // it is done only after kTrimThreshold bytes have been freed.
   void trim() noexcept override {
     if (freed_to_malloc_ < kTrimThreshold) return;
     freed_to_malloc_ = 0;
 #ifdef __GLIBC__
     malloc_trim(0);
+#elif defined(__APPLE__)
+    malloc_zone_pressure_relief(nullptr, 0);
 #endif
   }
 
