@@ -1,5 +1,6 @@
 """Small kernels and helpers that the runtime's tests share."""
 
+import ctypes
 import os
 import re
 import resource
@@ -130,12 +131,14 @@ import pytest
 import ferrule as fr
 from common import *
 """
+# Apple's validation layers announce themselves on stderr. Their complaints are other lines.
+_VALIDATION_BANNER = re.compile(r"^.*\] Metal (API|GPU) Validation Enabled\n", re.MULTILINE)
 
 
 def child(backend, source, *, timeout=120, **environment):
     """Runs `source` in a new interpreter, where a hang or a crash fails only this test."""
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parent)]
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, "-c", _PRELUDE + textwrap.dedent(source)],
         env=os.environ
         | {"FERRULE_DEVICE": backend, "PYTHONPATH": os.pathsep.join(paths)}
@@ -144,6 +147,8 @@ def child(backend, source, *, timeout=120, **environment):
         text=True,
         timeout=timeout,
     )
+    result.stderr = _VALIDATION_BANNER.sub("", result.stderr)
+    return result
 
 
 def passes(backend, source, **options):
@@ -160,5 +165,10 @@ def peak_bytes():
 
 
 def resident_bytes():
+    if sys.platform == "darwin":
+        # There the resident size counts pages that were given back, and omits compressed ones.
+        usage = (ctypes.c_uint64 * 12)()  # rusage_info_v0
+        assert ctypes.CDLL(None).proc_pid_rusage(os.getpid(), 0, usage) == 0
+        return usage[9]  # ri_phys_footprint
     kilobytes = subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])
     return int(kilobytes) << 10

@@ -63,7 +63,8 @@ def test_programs_that_are_cut_as_huge_ones_are(dev, subtests, monkeypatch, tmp_
     monkeypatch.setattr(pieces, "MAX_DOUBLED", 3000)
     monkeypatch.setattr(cuda, "MAX_WHOLE", 0)
     monkeypatch.setattr(cuda, "MAX_PIECE", 100)
-    for seed in seeds({"cuda": 12, "cpu": 4, "metal": 1}[dev.backend], first=300):
+    count = 1 if "stand-in" in dev.name else {"cuda": 12, "cpu": 4, "metal": 4}[dev.backend]
+    for seed in seeds(count, first=300):
         with subtests.test(seed=seed):
             case = generate(seed)
             run_case(dev, case).assert_equals(interpret(case), case.program)

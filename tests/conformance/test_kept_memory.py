@@ -35,9 +35,9 @@ def test_the_system_gets_back_what_empty_cache_releases(backend):
     passes(
         backend,
         """
+        data, large = np.ones(100_000, np.uint8), np.ones(40 << 20, np.uint8)
         dev, before = fr.Device(), resident_bytes()
-        data = np.ones(100_000, np.uint8)
-        tensors = [dev.tensor(data) for _ in range(400)] + [dev.tensor(np.ones(40 << 20, np.uint8))]
+        tensors = [dev.tensor(data) for _ in range(400)] + [dev.tensor(large)]
         last = dev.tensor(data)  # so that the heap cannot shrink from its end
         tensors.clear()
         assert dev.stats().bytes_pooled > 76 << 20

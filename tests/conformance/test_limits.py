@@ -1,5 +1,6 @@
 """Each stated limit, just under and just over. tests/unit has the IR's."""
 
+import os
 import textwrap
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_commands(backend):
                 more()
         tape = cb.capture()
         assert (len(tape), tape.barriers()) == (limit, limit - 1)
-        if dev.backend != "metal":  # the stand-in would take an hour
+        if "stand-in" not in dev.name:  # it would take an hour
             tape.replay()
             assert values(x) == [limit]
 
@@ -135,8 +136,8 @@ def test_grids_groups_and_buffers(backend):
     )
 
 
-def test_the_widest_grid_runs_to_its_last_thread(backend):
-    if backend == "metal":
+def test_the_widest_grid_runs_to_its_last_thread(dev, backend):
+    if "stand-in" in dev.name:
         pytest.skip("the stand-in runs threads one at a time")
     within(
         backend,
@@ -166,10 +167,16 @@ def test_writes_in_flight(backend):
     )
 
 
-def test_offsets_and_copies_past_4_gib(backend):
+@pytest.fixture
+def large_buffers(dev):
+    if dev.limits.max_buffer_bytes < (4 << 30) + 512:
+        pytest.skip("this device's buffers end before 4 GiB")
+
+
+def test_offsets_past_4_gib(backend, large_buffers):
     within(
         backend,
-        9,
+        4.5,
         """
         far = (4 << 30) + 256
         big = dev.empty(far + 256, fr.u8)
@@ -194,7 +201,19 @@ def test_offsets_and_copies_past_4_gib(backend):
         with dev.command_buffer() as cb:
             cb.fill(big[1:end], 3)
         assert values(big[:2]) + values(big[end - 1 : end + 1]) == [9, 3, 3, 9]
+        """,
+    )
 
+
+def test_a_copy_of_4_gib(backend, large_buffers):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 9 << 30:
+        pytest.skip("this machine cannot hold two buffers of 4 GiB")
+    within(
+        backend,
+        9,
+        """
+        big, end = dev.empty((4 << 30) + 512, fr.u8), 1 + 2**31 + 17
+        big[:2].write([9, 3]), big[end - 1 : end + 1].write([3, 9])
         copy = dev.empty((4 << 30) + 1, fr.u8)
         big[(4 << 30) - 1].write(4), copy[-2:].write(8)
         with dev.command_buffer() as cb:

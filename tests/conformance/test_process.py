@@ -356,7 +356,12 @@ def test_dropped_devices_leave_no_thread(backend):
         for _ in range(10):
             use()
         time.sleep(0.1)
-        assert threads() <= before
+        # Apple's Metal borrows the system's worker threads, which end after some idle seconds.
+        on_apple_gpu = sys.platform == "darwin" and os.environ["FERRULE_DEVICE"] != "cpu"
+        deadline = time.monotonic() + 30 * on_apple_gpu
+        while threads() > before:
+            assert time.monotonic() < deadline
+            time.sleep(0.5)
         """,
     )
 
