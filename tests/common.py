@@ -83,6 +83,10 @@ def u32(dev, values):
     return dev.tensor(np.asarray(values, np.uint32))
 
 
+def is_classic_metal(dev):
+    return dev.name.endswith("classic Metal")
+
+
 def values(tensor):
     return tensor.numpy().tolist()
 

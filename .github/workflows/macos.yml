@@ -33,6 +33,8 @@ jobs:
     timeout-minutes: 120
     env:
       DEVELOPER_DIR: /Applications/${{ matrix.xcode }}.app/Contents/Developer
+      # PyTorch's own limit on memory is reported to refuse every allocation on a virtual GPU.
+      PYTORCH_MPS_HIGH_WATERMARK_RATIO: "0.0"
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

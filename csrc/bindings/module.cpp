@@ -64,7 +64,8 @@ void init_device(PyDevice* self, const std::string& backend, int ordinal, nb::ha
          "barriers='explicit' is for a Binder scope only; use 'auto' or 'always' here");
   }
   std::shared_ptr<Device> device;
-  PythonWaiter().unlocked([&] { device = Device::open(open_backend(backend, ordinal, path), options); });
+  PythonWaiter().unlocked(
+      [&] { device = Device::open(open_backend(backend, ordinal, path), options); });
   new (self) PyDevice{{}, std::move(device)};
 }
 
@@ -105,7 +106,8 @@ void bind_reports(nb::module_& module) {
 
 void bind_device(nb::class_<PyDevice>& device) {
   device
-      .def("__init__", init_device, "backend"_a, "ordinal"_a, "barriers"_a.none(), "shuffle_seed"_a, "path"_a)
+      .def("__init__", init_device, "backend"_a, "ordinal"_a, "barriers"_a.none(), "shuffle_seed"_a,
+           "path"_a)
       .def(
           "command_buffer",
           [](nb::handle self, nb::handle barriers) {

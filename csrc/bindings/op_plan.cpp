@@ -27,7 +27,8 @@ void OpPlan::need_scratch(size_t nbytes, size_t budget, std::vector<size_t> sour
 }
 
 void OpPlan::add_dispatch(nb::handle device, nb::handle kernel, const nb::tuple& args,
-                          const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared, double work) {
+                          const nb::tuple& origins, Grid grid, std::vector<uint64_t> shared,
+                          double work) {
   const Arguments converted(args);
   const std::span<const Argument> given = converted;
   Dispatch planned{&find_pipeline(device, kernel, given), std::move(grid), std::move(shared)};

@@ -24,14 +24,17 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.mm *.cpp classic/*.mm)
 add_library(ferrule_metal STATIC ${sources})
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP macos14)
 if(FERRULE_SDK_HAS_METAL4)
   file(GLOB sources CONFIGURE_DEPENDS metal4/*.mm)
   target_sources(ferrule_metal PRIVATE ${sources})
+  # A translation unit has one anonymous namespace, which can have only one availability.
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP macos26)
 else()
   message(STATUS "This SDK is older than macOS 26's, so only classic Metal is built")
   target_compile_definitions(ferrule_metal PRIVATE FERRULE_WITHOUT_METAL4)
 endif()
-set_target_properties(ferrule_metal PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(ferrule_metal PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(ferrule_metal PRIVATE -xobjective-c++ -fobjc-arc -fobjc-arc-exceptions
   -Wunguarded-availability)
 target_link_libraries(ferrule_metal PRIVATE ferrule_core)

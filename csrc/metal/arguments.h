@@ -70,6 +70,9 @@ class ConstantWriter {
   Location next_;
 };
 
+// A caller in metal4/ has checked for macOS 26, which clang cannot see from inside the template.
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wunguarded-availability"
 // Calls `bind(slot, location)` for each slot that a dispatch uses. `block` is its argument block,
 // and `copy` is what `push_block` made of that.
 template <class Bind>
@@ -96,6 +99,7 @@ void for_each_slot(const Batch& batch, const Command& command, const Word* block
     ++slot;
   }
 }
+#pragma clang diagnostic pop
 
 // The grid, threadgroup size and threadgroup memory of a slice of a dispatch, in Metal's terms.
 struct Geometry {

@@ -10,7 +10,8 @@ namespace {
 
 DeviceInfo describe_device(id<MTLDevice> device, const char* path, const char* target) {
   const MTLSize group = device.maxThreadsPerThreadgroup;
-  DeviceInfo info{.name = concat(device.name.UTF8String, ", ", path), .target = target, .limits = {}};
+  DeviceInfo info{
+      .name = concat(device.name.UTF8String, ", ", path), .target = target, .limits = {}};
   info.dlpack_type = 8;  // kDLMetal
   info.uses_host_memory = true;
   info.limits.max_buffer_bytes = device.maxBufferLength;

@@ -38,8 +38,8 @@ void add_needs(Encoder::Needs& needs, const Submission& submission, const WorkLi
                            [&](const Slice&, double) { needs.constant_bytes += each; });
     } else {
       const uint64_t nbytes = batch.ranges[batch.bindings_of(command)[0].range].nbytes;
-      limit.for_each_run(nbytes, work,
-                         [&](uint64_t, uint64_t, double) { needs.constant_bytes += kBuiltinBytes; });
+      limit.for_each_run(
+          nbytes, work, [&](uint64_t, uint64_t, double) { needs.constant_bytes += kBuiltinBytes; });
     }
   }
 }

@@ -28,8 +28,8 @@ Memory MemoryManager::allocate(size_t nbytes) {
   }
   id<MTLBuffer> buffer = [device_ newBufferWithLength:nbytes options:kShared];
   if (!buffer) {
-    fail(Errc::OutOfMemory, "Metal refused to allocate ", nbytes, " bytes with ", device_.currentAllocatedSize,
-         " in use; free some tensors");
+    fail(Errc::OutOfMemory, "Metal refused to allocate ", nbytes, " bytes with ",
+         device_.currentAllocatedSize, " in use; free some tensors");
   }
   Memory memory = adopt(buffer, 0, nbytes, false);
   memory.zeroed = true;  // Metal clears a new buffer
@@ -44,9 +44,9 @@ Memory MemoryManager::import(std::byte* host, size_t nbytes) {
   id<MTLBuffer> buffer = nil;
   if (length <= device_.maxBufferLength) {
     if (!fits_working_set(length)) {
-      fail(Errc::Unavailable, "Metal cannot share these ", nbytes, " bytes: ",
-           device_.currentAllocatedSize, " of the GPU's ", device_.recommendedMaxWorkingSetSize,
-           " are in use, so free some tensors first");
+      fail(Errc::Unavailable, "Metal cannot share these ", nbytes,
+           " bytes: ", device_.currentAllocatedSize, " of the GPU's ",
+           device_.recommendedMaxWorkingSetSize, " are in use, so free some tensors first");
     }
     buffer = [device_ newBufferWithBytesNoCopy:host - offset
                                         length:length

@@ -12,8 +12,8 @@
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(14.0))
 
-// Each submission has whole buffers to itself, since Metal leaves it undefined for the host to write
-// a buffer while the GPU writes any part of that buffer. The constructor throws OutOfMemory.
+// Each submission has whole buffers to itself, since Metal leaves it undefined for the host to
+// write a buffer while the GPU writes any part of that buffer. The constructor throws OutOfMemory.
 struct SubmissionResources {
   SubmissionResources(MemoryManager& manager, size_t constant_bytes);
 

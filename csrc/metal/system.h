@@ -11,7 +11,7 @@
 namespace ferrule::metal {
 
 struct System {
-  std::string identity;            // the GPU and the build of macOS, on which a trial's verdict rests
+  std::string identity;  // the GPU and the build of macOS, on which a trial's verdict rests
   std::vector<std::string> paths;  // those that this Mac claims to have, best first; never empty
 };
 
@@ -22,9 +22,9 @@ System describe_system();
 // the path cannot start, faults, or gives no result in 30 seconds.
 bool try_path(const std::string& path);
 
-// Runs an experiment on what Apple's documents leave open about Metal 4, for `ferrule selftest`, and
-// returns what it observed, as a sentence. `seconds` bounds the probes that wait or spin. Throws
-// Unavailable for an unknown `question`, or without Metal 4.
+// Runs an experiment on what Apple's documents leave open about Metal 4, for `ferrule selftest`,
+// and returns what it observed, as a sentence. `seconds` bounds the probes that wait or spin.
+// Throws Unavailable for an unknown `question`, or without Metal 4.
 //
 // The backend relies on none of the answers. A probe deliberately does what the backend avoids, and
 // may fault the GPU or abort, so run each probe in a process of its own.

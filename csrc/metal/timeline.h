@@ -37,7 +37,8 @@ class Timeline {
   Timeline();
 
   // Call this just before each commit. `is_last` says that the command buffer ends its submission.
-  // Unless `timing` is null, it is extended over the command buffer's run. Once any command buffer has failed, this throws DeviceLost.
+  // Unless `timing` is null, it is extended over the command buffer's run. Once any command buffer
+  // has failed, this throws DeviceLost.
   Receipt expect(uint64_t serial, bool is_last, Interval* timing);
   // Loses the device, for a submission that has started and cannot go on. Throws DeviceLost.
   [[noreturn]] void abandon(const std::string& reason);

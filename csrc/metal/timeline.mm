@@ -51,7 +51,8 @@ struct Timeline::State {
       const auto& [ends_serial, timing, ran] = pending.front();
       if (ends_serial) succeeded = ends_serial;
       if (!timing || failed()) continue;  // a lost device may have freed `timing`
-      // A command buffer may start while it still waits for the one before, so time must not go back.
+      // A command buffer may start while it still waits for the one before, so time must not go
+      // back.
       latest = std::max(latest, ran->begin);
       if (!timing->end) timing->begin = latest;
       timing->end = latest = std::max(latest, ran->end);

@@ -40,6 +40,10 @@ class Trial {
     signature.lay_out();
     executable_ = backend.load(kTrialSource, "stir", signature, false);
     pipeline_.executable = executable_.get();
+    if (executable_->simd_width != 32) {
+      fail(Errc::Unavailable, "the GPU has SIMD groups of ", executable_->simd_width,
+           " threads, and the kernel language needs 32");
+    }
     buffer_->memory = backend.allocate(2 * kHalfBytes, Placement::Device);
     std::iota(expected_.begin(), expected_.end(), 1u);
     std::memcpy(buffer_->memory.host, expected_.data(), 2 * kHalfBytes);

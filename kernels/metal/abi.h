@@ -1,6 +1,7 @@
 // The device side of csrc/core/base/abi.h, for Metal.
 //
-// A generated kernel finds its argument block at [[buffer(30)]], and its k-th dynamic shared array at
+// A generated kernel finds its argument block at [[buffer(30)]], and its k-th dynamic shared array
+// at
 // [[threadgroup(k)]]. It takes its arrays' addresses from the block, since MSL forbids two buffer
 // arguments to overlap. A native kernel takes parameter n at [[buffer(n)]] instead, as in
 // `constant uint& n [[buffer(2)]]`.
@@ -9,8 +10,8 @@
 
 #include <metal_stdlib>
 
-// Even safe math fuses a multiply and an add within one statement. Language 3.1 may lack the pragma,
-// and there a generated kernel is safe by having one operation in each statement.
+// Even safe math fuses a multiply and an add within one statement. Language 3.1 may lack the
+// pragma, and there a generated kernel is safe by having one operation in each statement.
 #if __METAL_VERSION__ >= 320
 #ifdef FR_FAST_MATH
 #pragma METAL fp contract(fast)

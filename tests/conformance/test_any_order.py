@@ -5,12 +5,12 @@ import os
 import pytest
 
 import any_order
-from common import child
+from common import child, is_classic_metal
 
 pytestmark = pytest.mark.slow
 
 
-def test_random_calls(backend):
+def test_random_calls(backend, dev):
     count, succeeded = int(os.environ.get("FERRULE_TEST_CALLS", 6000)), set()
     for seed in range(2):
         source = f"import any_order; any_order.main({seed}, {count})"
@@ -19,4 +19,8 @@ def test_random_calls(backend):
         succeeded.update(result.stdout.split())
     # Were a call only ever refused, the run would say little about it.
     never = {any_order.label(*call) for call in any_order.CALLS} - succeeded
-    assert never == (set() if backend == "cuda" else {"Device.ordered_with"})
+    absent = set() if backend == "cuda" else {"Device.ordered_with"}
+    if is_classic_metal(dev):
+        absent |= {"Device.native_tensor", "Device.tensor_support"}
+        absent |= {"NativeTensor.resource_id", "Binder.bind_resource_id"}
+    assert never == absent

@@ -1,9 +1,11 @@
+import functools
 import gc
 
 import numpy as np
 import pytest
 
 import ferrule as fr
+from common import is_classic_metal
 
 INT8, INT4, FP8 = fr.QuantDType
 
@@ -47,12 +49,24 @@ def double(x: fr.InOut[fr.i32]):
     x[fr.global_id()] *= 2
 
 
+def refused_on_classic_metal(test):
+    @functools.wraps(test)
+    def checked(dev, **arguments):
+        if not is_classic_metal(dev):
+            return test(dev, **arguments)
+        with pytest.raises(fr.UnavailableError, match="a native tensor needs Metal 4"):
+            test(dev, **arguments)
+
+    return checked
+
+
 def needs(dev, qdtype):
     if not dev.quant_readiness()[qdtype].native_tensor:
-        pytest.skip(f"this macOS has no native {qdtype.name} tensors")
+        pytest.skip(f"this macOS or its Metal has no native {qdtype.name} tensors")
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "u8", "i16", "u16", "i32", "u32"])
+@refused_on_classic_metal
 def test_every_type_and_rank(dev, dtype):
     for shape in (7,), (3, 5), (1,) * 13 + (2, 3, 4):
         t, room = dev.native_tensor(shape, dtype), dev.tensor_support(shape, dtype)
@@ -61,6 +75,7 @@ def test_every_type_and_rank(dev, dtype):
         assert not t.numpy().any()
 
 
+@refused_on_classic_metal
 def test_a_kernel_sees_numpys_order_at_an_offset(dev):
     offset = 3 * dev.tensor_support((3, 5), fr.i32).align
     buffer = dev.buffer(offset + 4096)
@@ -72,6 +87,7 @@ def test_a_kernel_sees_numpys_order_at_an_offset(dev):
     assert buffer.numpy().view(np.int32).sum() == 2 * STEPS.sum()
 
 
+@refused_on_classic_metal
 def test_it_is_ordered_against_plain_views_of_its_bytes(dev):
     plain = dev.zeros((3, 5), fr.i32)
     t = dev.native_tensor(plain.shape, plain.dtype, plain)
@@ -83,6 +99,7 @@ def test_it_is_ordered_against_plain_views_of_its_bytes(dev):
     np.testing.assert_array_equal(plain, 14 * STEPS)
 
 
+@refused_on_classic_metal
 def test_readers_need_no_barrier(dev):
     t, cb = dev.native_tensor((3, 5), fr.i32), dev.command_buffer()
     for _ in range(2):
@@ -90,6 +107,7 @@ def test_readers_need_no_barrier(dev):
     assert cb.barriers() == 0
 
 
+@refused_on_classic_metal
 def test_work_keeps_it_alive_however_it_was_bound(dev):
     plain = dev.zeros((3, 5), fr.i32)
     t = dev.native_tensor((3, 5), fr.i32, plain)
@@ -112,6 +130,7 @@ def test_work_keeps_it_alive_however_it_was_bound(dev):
     assert number not in {other.resource_id for other in others}
 
 
+@refused_on_classic_metal
 def test_a_tape_moves_only_to_a_like_native_tensor(dev):
     first, second = (dev.native_tensor((3, 5), fr.i32) for _ in range(2))
     cb = dev.command_buffer()
@@ -174,6 +193,7 @@ def test_bad_layouts(dev, shape, dtype, error, message):
             call(shape, dtype)
 
 
+@refused_on_classic_metal
 def test_bad_places(dev):
     room = dev.tensor_support((3, 5), fr.i32)
     large = dev.buffer(room.size + 4096)
@@ -184,6 +204,7 @@ def test_bad_places(dev):
             (large, -room.align, "does not lie within"),
             (large, 2**64, "does not lie within"),
             (large, 2, "not aligned"),
+            (large.view(fr.i32, (4, 6)).T, 0, r"contiguous\(\)"),
             (None, 64, "no buffer"),
             (other.buffer(4096), 0, "another device"),
         ]:
@@ -195,6 +216,7 @@ def test_bad_places(dev):
         other.tensor_support((3, 5), fr.i32)
 
 
+@refused_on_classic_metal
 def test_bad_bindings(dev):
     t, cb = dev.native_tensor((3, 5), fr.i32), dev.command_buffer()
     for given in dev.zeros((3, 5), fr.i32), t[:], t.buffer, fr.Write(t, 4), bytes(60):

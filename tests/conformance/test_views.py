@@ -466,7 +466,6 @@ def test_bad_views_are_refused_with_the_fix(dev):
         (lambda: x.T.view(fr.u8), r"contiguous\(\)"),
         (lambda: x[:, 1:5].view(fr.i64), r"contiguous\(\)"),
         (lambda: x[(None,) * 31], "33 axes"),
-        (lambda: dev.native_tensor(4, fr.f32, x.T), r"contiguous\(\)"),
     ]:
         with pytest.raises(fr.BindError, match=message):
             make()

@@ -9,6 +9,10 @@ import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+_NOT_DECLARATIONS = re.compile(
+    r"//.*|^#.*| ?API_AVAILABLE\w*(\(macos\(.*?\)\))?|^@(class|protocol) \w+;", re.M
+)
+
 
 @dataclass
 class Api:
@@ -41,7 +45,7 @@ def _enumerators(body):
 
 
 def ours(header):
-    text, api = re.sub(r"//.*", "", header), Api()
+    text, api = _NOT_DECLARATIONS.sub("", header), Api()
     for body in re.findall(r"\benum\b[^{;]*\{(.*?)\}", text, re.S):
         found = _enumerators(body)
         assert len(found) == body.count("="), body
@@ -128,7 +132,7 @@ def differences(header, wheels: Path):
     mine = ours(header)
     cpp = metal_cpp(next(wheels.glob("mlx_metal-*.whl")))
     bridge = pyobjc(next(wheels.glob("pyobjc_*.whl")))
-    protocols = set(re.findall(r"@protocol (\w+)", header))
+    protocols = set(re.findall(r"@protocol (\w+) <", header))
 
     for (owner, selector), types in mine.methods.items():
         theirs = cpp.methods.get((owner, selector))

@@ -16,7 +16,10 @@ export = ["llvm-cov-19", "export", "--summary-only", f"--instr-profile={merged}"
     "data"
 ]
 
-rows = [(str(Path(file["filename"]).relative_to(backend)), file["summary"]["lines"]) for file in report["files"]]
+rows = [
+    (str(Path(file["filename"]).relative_to(backend)), file["summary"]["lines"])
+    for file in report["files"]
+]
 for name, lines in [*rows, ("csrc/metal", report["totals"]["lines"])]:
     print(f"{name:28} {lines['covered']:4} of {lines['count']:4} lines {lines['percent']:6.1f}%")
 if report["totals"]["lines"]["percent"] < least:

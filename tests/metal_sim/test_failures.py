@@ -29,11 +29,12 @@ def native(body):
 @pytest.mark.parametrize(
     ("system", "reason"),
     [
-        ({"macos": 1506}, "needs macOS 26, and this is Version 15.6"),
+        ({"macos": 1306}, "needs macOS 14, and this is Version 13.6"),
         ({"has_gpu": 0}, "no GPU"),
-        ({"has_metal4": 0}, "lacks Metal 4"),
+        ({"unified_memory": 0}, "does not share the CPU's memory"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_an_unfit_mac_says_why_and_another_backend_serves(sim, monkeypatch, system, reason):
     sim.set(**system)
     assert reason in fr.devices()[0].reason
@@ -50,17 +51,27 @@ def test_there_is_one_gpu():
         fr.Device("metal:1")
 
 
-@pytest.mark.parametrize("signals", [0, 1])
 @pytest.mark.parametrize(
-    ("code", "advice"),
-    [(1, "too long or touched invalid"), (3, "did not fit"), (5, "denies"), (6, "MTL_DEBUG_LAYER")],
+    ("path", "code", "advice"),
+    [
+        ("4", 1, "too long or touched invalid.*FERRULE_METAL_MAX_WORK.*AGX_RELAX_CDM"),
+        ("4", 3, "did not fit"),
+        ("4", 5, "denies"),
+        ("4", 6, "MTL_DEBUG_LAYER"),
+        ("classic", 1, "MTL_DEBUG_LAYER"),
+        ("classic", 2, "too long or touched invalid"),
+        ("classic", 3, "touched invalid memory"),
+        ("classic", 4, "denies"),
+        ("classic", 8, "did not fit"),
+    ],
+    indirect=["path"],
 )
-def test_a_fault_reaches_everyone_whether_or_not_the_queue_signals(sim, signals, code, advice):
+def test_a_fault_reaches_everyone(path, sim, code, advice):
     with fr.Device() as dev:
         x, event, heard = dev.zeros(4, fr.i32), dev.event(), []
         buffers = [work(dev, x) for _ in range(3)]
         buffers[2].signal_event(event, 1)
-        sim.set(hold=1, fail_commit=2, failure_code=code, signal_after_failure=signals)
+        sim.set(hold=1, fail_commit=2, failure_code=code)
         sim.set(feedback_delay_us=2000)
         good, *failed = (cb.commit_then(heard.append) for cb in buffers)
         sim.set(hold=0)
@@ -73,7 +84,7 @@ def test_a_fault_reaches_everyone_whether_or_not_the_queue_signals(sim, signals,
             dev.zeros(1)
 
 
-def test_success_waits_for_late_feedback(dev, sim):
+def test_success_waits_for_late_feedback(path, dev, sim):
     cb = work(dev, dev.zeros(4, fr.i32))
     sim.set(feedback_delay_us=300_000)
     start, submitted = time.monotonic(), cb.commit()
@@ -83,7 +94,7 @@ def test_success_waits_for_late_feedback(dev, sim):
     assert time.monotonic() - start >= 0.3
 
 
-def test_a_stray_store_loses_the_device():
+def test_a_stray_store_loses_the_device(path):
     with fr.Device() as dev:
         cb = dev.command_buffer()
         cb.dispatch_groups(native("x[1024] = 1;"), [dev.zeros(1024, fr.i32)], 1)
@@ -91,9 +102,9 @@ def test_a_stray_store_loses_the_device():
             cb.commit().wait()
 
 
-def everything():
+def everything(path):
     with fr.Device() as dev:
-        x = dev.native_tensor(4, fr.i32)
+        x = dev.native_tensor(4, fr.i32) if path == "4" else dev.zeros(4, fr.i32)
         y = dev.from_dlpack(np.zeros(4, np.int32))
         icb = dev.indirect_command_buffer(1)
         icb.set(0, increment, [x], 1, 4)
@@ -107,32 +118,34 @@ def everything():
         assert (x.numpy().tolist(), y.numpy().tolist()) == ([3] * 4, [1] * 4)
 
 
-def test_metal_may_refuse_any_one_object(sim):
+def test_metal_may_refuse_any_one_object(path, sim):
     before, refusals = sim.settle(0), set()
     for n in itertools.count(1):
         sim.set(refuse_object=n)
         try:
-            everything()
+            everything(path)
         except (fr.OutOfMemoryError, fr.UnavailableError, BufferError) as error:
             refusals.add(str(error))
         assert sim.settle(before) == before, f"refusing object {n} leaks"
         if sim["refuse_object"]:
             break
-    assert len(refusals) >= 12
+    assert len(refusals) >= {"4": 12, "classic": 6}[path]
 
 
-def test_the_working_set_is_not_exceeded(sim):
+def test_the_working_set_is_not_exceeded(path, sim):
     sim.set(memory_mib=64)
     with fr.Device() as dev:
         kept = dev.buffer(40 << 20)
         with pytest.raises(fr.OutOfMemoryError, match=r"of the GPU's 67108864 are in use"):
             dev.buffer(40 << 20)
+        with pytest.raises(BufferError, match=r"of the GPU's 67108864 are in use"):
+            dev.from_dlpack(np.zeros(40 << 20, np.uint8))
         del kept
         for _ in range(20):  # freed memory that still waits for a residency commit must count
             assert len([dev.buffer(12 << 20) for _ in range(5)]) == 5
 
 
-def test_another_simd_width_is_refused(dev, sim):
+def test_another_simd_width_is_refused(path, dev, sim):
     @fr.kernel(workgroup_size=32)
     def total(x: fr.InOut[fr.i32]):
         x[0] = fr.simd_sum(x[0])
@@ -155,12 +168,12 @@ def test_another_simd_width_is_refused(dev, sim):
         "x[0] = as_type<int>(half(1));",
     ],
 )
-def test_what_msl_forbids_does_not_compile(dev, body):
+def test_what_msl_forbids_does_not_compile(path, dev, body):
     with pytest.raises(fr.CompileError, match="error"):
         dev.pipeline(native(body))
 
 
-def test_threadgroup_memory_that_only_metal_can_count(dev):
+def test_threadgroup_memory_that_only_metal_can_count(path, dev):
     source = """kernel void k(threadgroup int* sized [[threadgroup(0)]]) {
         threadgroup int fixed[4096];
         fixed[0] = sized[0] = 1;
@@ -172,7 +185,7 @@ def test_threadgroup_memory_that_only_metal_can_count(dev):
             cb.dispatch_groups(kernel, [], 1, threadgroup_memory=[16385])
 
 
-def test_a_missing_entry_is_named(dev):
+def test_a_missing_entry_is_named(path, dev):
     with pytest.raises(fr.CompileError, match="no kernel absent"):
         dev.pipeline(fr.NativeKernel("absent", [], metal="kernel void present() {}"))
 

@@ -47,7 +47,7 @@ def teacher_forced(dev, weights):
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int4"])
-def test_teacher_forced_logits(dev, weights):
+def test_teacher_forced_logits(path, dev, weights):
     with fr.Device("cpu") as cpu:
         wanted = teacher_forced(cpu, weights)
     errors = np.linalg.norm(teacher_forced(dev, weights) - wanted, axis=-1)

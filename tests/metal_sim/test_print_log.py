@@ -16,7 +16,7 @@ def test_the_count_of_dropped_prints_carries_into_its_high_half(dev):
     )
     kernel = fr.NativeKernel("k", [fr.In[fr.u64], fr.InOut[fr.u64]], metal=source, workgroup_size=5)
     report = dev.tensor(np.array([0] * FAULT_WORDS + [CAPACITY, 2**32 - 2], np.uint64))
-    block = np.array([report.gpu_address] + [0] * 7, np.uint64)
+    block = np.array([0, 0, report.gpu_address] + [0] * 7, np.uint64)
     used, dropped = run(dev, kernel, block, report, groups=1)[FAULT_WORDS:]
     assert (used, dropped) == (CAPACITY, 2**32 + 3)
 

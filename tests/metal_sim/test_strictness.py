@@ -10,33 +10,72 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-# For each step: the file, the text to remove, its replacement, and the workload's expected error.
-MUTATIONS = {
-    "encoder_barrier": (
+# For each step: the paths, the file, the text to remove, its replacement, and the workload's error.
+STEPS = {
+    "barrier_between_levels": (
+        "4 classic",
         "encoder.mm",
-        "if (previous && previous->level != batch.commands[index].level) barrier();",
+        "if (!make_room(work) && first != batch.order.begin()) barrier();",
         "",
         "wrong result",
     ),
+    "keep_alive": (
+        "4 classic",
+        "backend.mm",
+        "encode(submission, context);",
+        "encode(submission, context); lock.lock(); in_flight_.back() = resource_pool_.take(0);",
+        "while committed work uses it",
+    ),
     "queue_barrier": (
-        "encoder.mm",
+        "4",
+        "metal4/encoder.mm",
         "[encoder_ barrierAfterQueueStages:kStages beforeStages:kStages "
         "visibilityOptions:visibility_];",
         "",
         "wrong result",
     ),
-    "blit_stage": ("objc.h", " | MTLStageBlit", "", "wrong result|no barrier after its optimiz"),
-    "residency_commit": (
-        "backend.mm",
-        "*resources);\n      manager_.commit();",
-        "*resources);",
-        "is not resident",
+    "blit_stage": (
+        "4",
+        "metal4/encoder.mm",
+        " | MTLStageBlit",
+        "",
+        "wrong result|no barrier after its optimiz",
     ),
-    "keep_alive": (
-        "backend.mm",
-        "in_flight_.push_back(std::move(resources));",
-        "in_flight_.push_back(resource_pool_.take(0));",
-        "while committed work uses it",
+    "residency_commit": ("4", "metal4/encoder.mm", "residency_.commit();", "", "is not resident"),
+    "shared_allocator": (
+        "4",
+        "metal4/allocators.mm",
+        "busy_.front().last_serial <= serial",
+        "true",
+        "a command allocator was re",
+    ),
+    "memory_barrier": (
+        "classic",
+        "classic/encoder.mm",
+        "[encoder_ memoryBarrierWithScope:MTLBarrierScopeBuffers];",
+        "",
+        "wrong result",
+    ),
+    "fence_wait": (
+        "classic",
+        "classic/encoder.mm",
+        "[encoder_ waitForFence:queue_.fence];",
+        ";",
+        "wrong result",
+    ),
+    "fence_update": (
+        "classic",
+        "classic/encoder.mm",
+        "[encoder_ updateFence:queue_.fence];",
+        "",
+        "a fence that no earlier work updates",
+    ),
+    "use_resource": (
+        "classic",
+        "classic/encoder.mm",
+        "[encoder_ useResource:Location::start_of(memory).buffer() usage:usage];",
+        "",
+        "the device was lost",
     ),
 }
 
@@ -52,6 +91,8 @@ VIOLATIONS = {
     "evicted_in_flight": "was evicted while committed work uses it",
     "reused_options": "options are nil or reused",
     "left_resident": "still holds 1 allocations",
+    "relaxed_math": "relaxed math folds NaN",
+    "unflushed_alias": "a barrier does not flush aliases",
 }
 
 
@@ -63,27 +104,29 @@ def built(build, name):
     return next(build.rglob(name))
 
 
-def test_the_whole_backend_passes(build):
-    result = run(built(build, "metal_workload"))
+@pytest.mark.parametrize("max_work", [[], ["1e5"]], ids=["whole", "cut"])
+def test_the_whole_backend_passes(path, max_work, build):
+    result = run(built(build, "metal_workload"), path, *max_work)
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("step", MUTATIONS)
+@pytest.mark.parametrize("step", STEPS)
 def test_a_backend_without_one_step_fails(step, build, tmp_path):
-    name, text, replacement, complaint = MUTATIONS[step]
+    paths, name, text, replacement, complaint = STEPS[step]
     backend = Path(shutil.copytree(ROOT / "csrc/metal", tmp_path / "metal"))
     source = (backend / name).read_text()
     assert source.count(text) == 1
     (backend / name).write_text(source.replace(text, replacement))
 
     unit = tmp_path / "unit.mm"
-    sources = [path for path in backend.iterdir() if path.suffix in (".mm", ".cpp")]
-    unit.write_text("".join(f'#include "{path}"\n' for path in sources if path.stem != "probe"))
+    sources = [path for path in backend.rglob("*") if path.suffix in (".mm", ".cpp")]
+    unit.write_text("".join(f'#include "{path}"\n' for path in sources))
     library = built(build, "libmetal_sim.a")
     headers = [
         tmp_path,
         ROOT / "csrc",
         ROOT / "tests/metal_sim/include",
+        ROOT / "tests/metal_sim/include-metal4",
         library.parent / "include",
     ]
     subprocess.run(
@@ -101,8 +144,9 @@ def test_a_backend_without_one_step_fails(step, build, tmp_path):
         ],
         check=True,
     )
-    result = run(tmp_path / "mutant")
-    assert result.returncode != 0 and re.search(complaint, result.stderr)
+    for path in paths.split():
+        result = run(tmp_path / "mutant", path)
+        assert result.returncode != 0 and re.search(complaint, result.stderr), path
 
 
 @pytest.mark.parametrize("mistake", VIOLATIONS)

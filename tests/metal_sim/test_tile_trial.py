@@ -9,12 +9,7 @@ import ferrule as fr
 from ferrule._runtime import tile_trial
 from programs.tile_methods import device_with
 
-
-@pytest.fixture(autouse=True)
-def verdicts(monkeypatch):
-    monkeypatch.delenv("FERRULE_TILES", raising=False)
-    monkeypatch.setattr(tile_trial, "verdicts", {})
-    return tile_trial.verdicts
+pytestmark = pytest.mark.usefixtures("known")
 
 
 @fr.kernel(workgroup_size=32)
@@ -32,54 +27,56 @@ def squares_rightly(dev):
     return np.array_equal(out.numpy(), X @ X)
 
 
-def test_tensor_ops_are_used_where_they_work(verdicts):
+def test_tensor_ops_are_used_where_they_work(known):
     with fr.Device() as dev:
         assert squares_rightly(dev)
         assert "#define FR_TENSOR_OPS 1" in dev.pipeline(square).source
-    assert verdicts == {"tensor_ops": ""}
+    assert known() == {"tensor_ops": ""}
 
 
 @pytest.mark.parametrize(
     ("setting", "why"), [(0, "no TensorOps"), (2, "in f16 is wrong"), (3, "in f16 is wrong")]
 )
-def test_simdgroup_matrices_take_over(sim, verdicts, setting, why):
+def test_simdgroup_matrices_take_over(sim, known, setting, why):
     sim.set(tensor_ops=setting)
-    with fr.Device() as dev:
+    with fr.Device() as dev, pytest.warns(RuntimeWarning, match="slower 'simdgroup'"):
         assert squares_rightly(dev)
         assert dev._compiled.compiler.tile_method == "simdgroup"
-    assert why in verdicts["tensor_ops"] and verdicts["simdgroup"] == ""
+    assert why in known()["tensor_ops"] and known()["simdgroup"] == ""
 
 
-def test_another_lane_layout_leaves_the_scalar_lowering(sim):
+@pytest.mark.filterwarnings("ignore:.*'tensor_ops' failed")
+def test_another_lane_layout_leaves_the_scalar_lowering(path, sim):
     sim.set(matrix_layout=1)
-    with fr.Device() as dev, pytest.warns(RuntimeWarning, match="simdgroup: a product in f32"):
+    with fr.Device() as dev, pytest.warns(RuntimeWarning, match="'scalar'.*a product in f32"):
         assert squares_rightly(dev)
         assert dev._compiled.compiler.tile_method == "scalar"
 
 
-def test_a_forced_method_has_no_trial(sim, verdicts):
+def test_a_forced_method_has_no_trial(sim, known):
     sim.set(matrix_layout=1)
     with device_with("metal", "simdgroup") as dev:
         assert not squares_rightly(dev)
-    assert verdicts == {}
+    assert known() == {}
 
 
-def test_a_fault_in_the_trial_spares_the_users_device(sim, verdicts):
+def test_a_fault_in_the_trial_spares_the_users_device(sim, known):
     with fr.Device() as dev:
         sim.set(fail_commit=1)
-        dev.pipeline(square)
+        with pytest.warns(RuntimeWarning, match="injected fault"):
+            dev.pipeline(square)
         assert squares_rightly(dev)
-    assert verdicts["tensor_ops"] and verdicts["simdgroup"] == ""
+    assert known()["tensor_ops"] and known()["simdgroup"] == ""
 
 
-def test_a_kernel_without_tiles_has_no_trial(verdicts):
+def test_a_kernel_without_tiles_has_no_trial(known):
     @fr.kernel
     def clear(x: fr.Out[fr.f32]):
         x[fr.global_id()] = 0
 
     with fr.Device() as dev:
         clear[1](dev.empty(1)).wait()
-    assert verdicts == {}
+    assert known() == {}
 
 
 def test_threads_and_devices_share_one_trial(monkeypatch):
@@ -90,7 +87,7 @@ def test_threads_and_devices_share_one_trial(monkeypatch):
     assert tried == ["tensor_ops"]
 
 
-def test_a_trial_leaves_no_trace_in_a_profile_or_the_stats(verdicts):
+def test_a_trial_leaves_no_trace_in_a_profile_or_the_stats(known):
     with fr.Device() as dev:
         x, out = dev.tensor(X, fr.f16), dev.empty(X.shape)
         with dev.profile() as profile, dev.command_buffer() as cb:
@@ -99,10 +96,10 @@ def test_a_trial_leaves_no_trace_in_a_profile_or_the_stats(verdicts):
         stats = dev.stats()
     assert [timing.name for timing in profile.timings] == ["fill", "square"]
     assert (stats.submissions, stats.compiles + stats.cache_hits) == (1, 1)
-    assert verdicts == {"tensor_ops": ""}
+    assert known() == {"tensor_ops": ""}
 
 
-def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(verdicts):
+def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(known):
     with fr.Device() as dev:
         x, out, event = dev.tensor(X, fr.f16), dev.empty(X.shape), dev.event()
         first, held = dev.command_buffer(), dev.command_buffer()
@@ -113,4 +110,4 @@ def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(verdicts):
         pending.wait(60)
         event.signal(1)
         np.testing.assert_array_equal(out, X @ X)
-    assert verdicts == {"tensor_ops": ""}
+    assert known() == {"tensor_ops": ""}

@@ -4,13 +4,8 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from ferrule.ops import _metal, _trial
-
-
-@pytest.fixture
-def verdicts(monkeypatch):
-    monkeypatch.setattr(_trial, "verdicts", {})
-    return _trial.verdicts
+from ferrule._runtime import verdicts
+from ferrule.ops import _metal
 
 
 def matvec(dev):
@@ -24,24 +19,26 @@ def matvec(dev):
     return [timing.name for timing in profile.timings]
 
 
-def test_a_tuned_kernel_is_used_where_it_works(dev, verdicts):
+def test_a_tuned_kernel_is_used_where_it_works(path, dev, known):
     assert matvec(dev) == ["matvec_simd"]
-    assert list(verdicts.values()) == [""]
+    assert list(known().values()) == [""]
 
 
 @pytest.mark.parametrize(
     ("defines", "why"),
     [({"W_FORMAT": "kMissing"}, "kMissing"), ({"W_FORMAT": "kInt4"}, "away from the portable")],
 )
-def test_the_portable_kernel_takes_over(dev, verdicts, monkeypatch, defines, why):
+def test_the_portable_kernel_takes_over(dev, known, monkeypatch, defines, why):
     own = _metal.fusion_defines
     monkeypatch.setattr(_metal, "fusion_defines", lambda p: own(p) | defines)
-    assert matvec(dev) == ["matvec"]
-    assert [why in verdict for verdict in verdicts.values()] == [True]
-    assert dev.quant_readiness()[fr.QuantDType.INT8].decode_kernel == "matvec"
+    with pytest.warns(RuntimeWarning, match="'matvec_simd' failed its trial") as heard:
+        assert matvec(dev) == ["matvec"]
+        assert dev.quant_readiness()[fr.QuantDType.INT8].decode_kernel == "matvec"
+    assert len(heard) == 1
+    assert any(why in verdict for verdict in verdicts.known.values())
 
 
-def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(dev, verdicts):
+def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(dev, known):
     x, out, event = dev.tensor(np.ones((1, 32))), dev.empty((1, 1)), dev.event()
 
     def multiply(_):
@@ -55,4 +52,4 @@ def test_a_trial_neither_waits_behind_held_work_nor_minds_a_callback(dev, verdic
     deferred.commit()
     pending.wait(60)
     event.signal(1)
-    assert (out.numpy(), list(verdicts.values())) == (32, [""])
+    assert (out.numpy(), list(known().values())) == (32, [""])

@@ -82,7 +82,10 @@ class Client {
   void blits(uint32_t salt) {
     CommandBuffer commands(device_, {});
     Array temporary = fresh();
-    temporary.view = device_->native_tensor(temporary.view, {DType::U32, Packing::None, {kCount}});
+    if (!device_->info().name.ends_with("classic Metal")) {
+      temporary.view =
+          device_->native_tensor(temporary.view, {DType::U32, Packing::None, {kCount}});
+    }
     commands.recorder().fill(temporary.view, number(0x01010101));
     temporary.expected.assign(kCount, 0x01010101);
     dispatch(commands, x_, temporary, salt);

@@ -123,7 +123,8 @@ class Backend {
     return nullptr;
   }
 
-  // `image` is what the backend's toolchain in Python made: a shared object, a cubin, or MSL text.
+  // `image` is what the backend's toolchain in Python made: a shared object or its absolute path,
+  // a cubin, or MSL text.
   // The executable is destroyed before the backend, and after all work that uses it.
   virtual std::unique_ptr<Executable> load(std::string_view image, const std::string& entry,
                                            const Signature& signature, bool fast_math) = 0;

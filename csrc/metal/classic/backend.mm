@@ -19,7 +19,8 @@ constexpr NSUInteger kMaxCommandBuffers = 2 * kMaxInFlight;
 
 [[noreturn]] void refuse_on_classic(const std::string& what, const std::string& details = "") {
   fail(Errc::Unavailable, what, " needs Metal 4, and this device runs classic Metal; use macOS 26 ",
-       "outside a virtual machine and without FERRULE_METAL=classic, or use plain tensors", details);
+       "outside a virtual machine and without FERRULE_METAL=classic, or use plain tensors",
+       details);
 }
 
 class ClassicCompiler final : public Compiler {

@@ -59,7 +59,8 @@ class Metal4Backend final : public MetalBackend {
   std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) override {
     return with_autorelease_pool([&]() -> std::shared_ptr<Prepared> {
       if (reuse != Reuse::Tape && icbs_work()) {
-        if (auto icbs = IcbReplay::build(device_, manager_, limit_, batch, shared_report_->address)) {
+        if (auto icbs =
+                IcbReplay::build(device_, manager_, limit_, batch, shared_report_->address)) {
           icbs->wants_optimizing = reuse == Reuse::OptimizedIndirect;
           return icbs;
         }
@@ -75,8 +76,8 @@ class Metal4Backend final : public MetalBackend {
 
  private:
   void encode(const Submission& submission, const Encoder::Context& context) override {
-    const size_t commands = std::max<size_t>(submission.batch->commands.size(),
-                                             submission.batch->dispatches);
+    const size_t commands =
+        std::max<size_t>(submission.batch->commands.size(), submission.batch->dispatches);
     Metal4Encoder(context, queue_, manager_, allocators_.take(context.serial, commands))
         .encode(submission);
   }

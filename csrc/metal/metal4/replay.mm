@@ -23,7 +23,9 @@ const Word* block_of(const Batch& batch, const Command& command) {
   return batch.words.data() + command.first_word;
 }
 
-Slice whole_grid(const Word* block) { return Slice::whole(*reinterpret_cast<const Launch*>(block)); }
+Slice whole_grid(const Word* block) {
+  return Slice::whole(*reinterpret_cast<const Launch*>(block));
+}
 
 bool fits_icb(MemoryManager& manager, const Batch& batch, const Command& command) {
   const Signature& signature = command.pipeline->signature;
@@ -88,7 +90,8 @@ void encode_in_icb(id<MTLIndirectComputeCommand> target, MemoryManager& manager,
 }  // namespace
 
 TableReplay::TableReplay(id<MTLDevice> device, MemoryManager& manager, const Batch& batch) {
-  const auto commands = std::span(batch.commands).first(std::min(batch.commands.size(), kMaxTables));
+  const auto commands =
+      std::span(batch.commands).first(std::min(batch.commands.size(), kMaxTables));
   size_t nbytes = 0;
   for (const Command& command : commands) {
     if (wants_table(command)) nbytes += ConstantWriter::footprint(command.pipeline->signature);

@@ -43,7 +43,8 @@ class ResidencySet final : public Residency {
 template <class Object>
 class Resident {
  public:
-  Resident(MemoryManager& manager, Object object) : residency_(manager.residency()), object_(object) {
+  Resident(MemoryManager& manager, Object object)
+      : residency_(manager.residency()), object_(object) {
     residency_.add(object, false);
   }
   Resident(const Resident&) = delete;

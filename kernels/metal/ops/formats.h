@@ -21,11 +21,12 @@ constexpr int bits_of(int format) {
 }
 
 // Code `e` of the 8 in a word. Bit extracts and conversions from integers are slow on Apple's GPUs.
-// So one mask puts two codes, each plus 8, in the mantissas of two f16s in which a code's lowest bit
-// is worth 1: of 1024 or of 64.
+// So one mask puts two codes, each plus 8, in the mantissas of two f16s in which a code's lowest
+// bit is worth 1: of 1024 or of 64.
 FR_INLINE f32 int4_code(u32 word, int e) {
   const u32 bytes = e % 4 < 2 ? word : word >> 8;
-  const u32 pair = e % 2 ? (bytes & 0x00f000f0u) ^ 0x54805480u : (bytes & 0x000f000fu) ^ 0x64086408u;
+  const u32 pair =
+      e % 2 ? (bytes & 0x00f000f0u) ^ 0x54805480u : (bytes & 0x000f000fu) ^ 0x64086408u;
   return f32(as_type<half2>(pair)[e / 4] - half(e % 2 ? 72 : 1032));
 }
 

@@ -27,7 +27,14 @@ from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
 from ferrule._runtime.quant import QuantTensor
 from ferrule._runtime.records import Availability, Limits, Stats
-from ferrule.errors import BindError, CompileError, DispatchError, OutOfMemoryError, StateError, UnavailableError
+from ferrule.errors import (
+    BindError,
+    CompileError,
+    DispatchError,
+    OutOfMemoryError,
+    StateError,
+    UnavailableError,
+)
 from ferrule.ir import Program
 
 
@@ -298,7 +305,8 @@ class Device(_core.Device):
         """Returns a tensor that shares the memory of another library's array, and keeps it alive.
 
         The other library does not know of ferrule's work. Before it uses the memory again, wait for
-        that work, or on CUDA submit the work inside `ordered_with`.
+        that work, or on CUDA submit the work inside `ordered_with`. For a PyTorch tensor on MPS,
+        this first waits for PyTorch's work.
 
         Args:
             x: An array with `__dlpack__`, such as NumPy's, PyTorch's, CuPy's or MLX's, or a DLPack

@@ -5,7 +5,13 @@ import os
 
 from ferrule import _core
 from ferrule._runtime import verdicts
-from ferrule.errors import CompileError, DeviceLostError, DispatchError, OutOfMemoryError, UnavailableError
+from ferrule.errors import (
+    CompileError,
+    DeviceLostError,
+    DispatchError,
+    OutOfMemoryError,
+    UnavailableError,
+)
 
 NAMES = {"4": "Metal 4", "classic": "classic Metal"}
 

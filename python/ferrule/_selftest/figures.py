@@ -75,8 +75,11 @@ def indirect(dev: fr.Device) -> str:
             b.execute_icb(icb, 0, len(rows))
         dev.synchronize()
 
-    executed = _best(execute)
-    replayed = _timed(dev, lambda cb: [cb.dispatch(_add_one, [row, row], 1024) for row in rows])
+    def record(cb: fr.CommandBuffer) -> None:
+        for row in rows:
+            cb.dispatch(_add_one, [row, row], row.size)
+
+    executed, replayed = _best(execute), _timed(dev, record)
     expect(rows[0], 10 * levels)
     return (
         f"{levels} levels of {width} dispatches take {executed * 1e6:.0f} us from an ICB, "

@@ -53,7 +53,9 @@ def metal(p: AttentionProblem, queries: int) -> Tiling:
     rows = 16 if operand is not f32 and p.q.device._tile_method == "tensor_ops" else 8
     keys = 32 if rows == 16 or width <= 64 else 16
     if queries <= _FEW:
-        return Tiling(_FEW, keys, width, 32 * _FEW // rows, operand, occupancy=8, has_f32_matrices=True)
+        return Tiling(
+            _FEW, keys, width, 32 * _FEW // rows, operand, occupancy=8, has_f32_matrices=True
+        )
     return Tiling(4 * rows, keys, width, 128, operand, occupancy=2)
 
 

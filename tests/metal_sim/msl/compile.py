@@ -17,7 +17,10 @@ from collections.abc import Iterator
 HERE = os.path.dirname(os.path.abspath(__file__))
 UNDEFINED = "signed-integer-overflow,integer-divide-by-zero,shift-exponent,float-cast-overflow"
 FLAGS = [
-    *("-std=c++20", "-Werror=pre-c++20-compat-pedantic"),  # MSL 4 is C++17, and 3.1 C++14; our headers are not
+    *(
+        "-std=c++20",
+        "-Werror=pre-c++20-compat-pedantic",
+    ),  # MSL 4 is C++17, and 3.1 C++14; our headers are not
     *("-nostdinc", "-isystem", HERE, "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
     *("-fsigned-char", "-ffp-contract=off", "-flax-vector-conversions=none", "-fno-math-errno"),
     *("-Xclang", "-cl-single-precision-constant", "-Xclang", "-ffloat16-excess-precision=none"),

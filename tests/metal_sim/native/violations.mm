@@ -1,5 +1,6 @@
 // Runs one submission that is correct except for the mistake named on the command line.
 #import <Metal/Metal.h>
+#include <unistd.h>
 
 #include <string_view>
 
@@ -10,14 +11,14 @@ constexpr const char* kSource = R"msl(
 kernel void store(device uint* x [[buffer(0)]], constant uint& value [[buffer(1)]]) { *x = value; }
 )msl";
 
-id<MTLComputePipelineState> compile(id<MTLDevice> device, bool sets_language) {
+id<MTLComputePipelineState> compile(id<MTLDevice> device, std::string_view mistake) {
   id<MTL4Compiler> compiler = [device newCompilerWithDescriptor:[MTL4CompilerDescriptor new]
                                                           error:nullptr];
   MTL4LibraryDescriptor* library = [MTL4LibraryDescriptor new];
   library.source = [NSString stringWithUTF8String:kSource];
   library.options = [MTLCompileOptions new];
-  if (sets_language) library.options.languageVersion = MTLLanguageVersion4_0;
-  library.options.mathMode = MTLMathModeSafe;
+  if (mistake != "default_language") library.options.languageVersion = MTLLanguageVersion4_0;
+  library.options.mathMode = mistake == "relaxed_math" ? MTLMathModeRelaxed : MTLMathModeSafe;
   library.options.mathFloatingPointFunctions = MTLMathFloatingPointFunctionsPrecise;
   MTL4LibraryFunctionDescriptor* function = [MTL4LibraryFunctionDescriptor new];
   function.library = [compiler newLibraryWithDescriptor:library error:nullptr];
@@ -33,7 +34,7 @@ id<MTLComputePipelineState> compile(id<MTLDevice> device, bool sets_language) {
 bool run(std::string_view mistake) {
   id<MTLDevice> device = MTLCreateSystemDefaultDevice();
   id<MTL4CommandQueue> queue = [device newMTL4CommandQueue];
-  id<MTLComputePipelineState> state = compile(device, mistake != "default_language");
+  id<MTLComputePipelineState> state = compile(device, mistake);
   id<MTLBuffer> buffer = [device newBufferWithLength:32 options:MTLResourceStorageModeShared];
   auto* words = static_cast<uint32_t*>(buffer.contents);
   words[4] = 7;
@@ -41,6 +42,11 @@ bool run(std::string_view mistake) {
   id<MTLResidencySet> set = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new]
                                                             error:nullptr];
   if (mistake != "not_resident") [set addAllocation:buffer];
+  id<MTLBuffer> alias = [device newBufferWithBytesNoCopy:words
+                                                  length:getpagesize()
+                                                 options:MTLResourceStorageModeShared
+                                             deallocator:nullptr];
+  [set addAllocation:alias];
   [set commit];
   [queue addResidencySet:set];
 
@@ -48,13 +54,17 @@ bool run(std::string_view mistake) {
   slots.maxBufferBindCount = 31;
   id<MTL4ArgumentTable> table = [device newArgumentTableWithDescriptor:slots error:nullptr];
   [table setAddress:buffer.gpuAddress atIndex:mistake == "slot_31" ? 31 : 0];
-  if (mistake != "unbound_slot") [table setAddress:buffer.gpuAddress + 16 atIndex:1];
+  id<MTLBuffer> constants = mistake == "unflushed_alias" ? alias : buffer;
+  if (mistake != "unbound_slot") [table setAddress:constants.gpuAddress + 16 atIndex:1];
 
   id<MTL4CommandAllocator> allocator = [device newCommandAllocator];
   id<MTL4CommandBuffer> commands = [device newCommandBuffer];
   MTL4CommitOptions* options = [MTL4CommitOptions new];
   [commands beginCommandBufferWithAllocator:allocator];
   id<MTL4ComputeCommandEncoder> encoder = [commands computeCommandEncoder];
+  [encoder barrierAfterQueueStages:MTLStageDispatch
+                      beforeStages:MTLStageDispatch
+                 visibilityOptions:MTL4VisibilityOptionDevice];
   [encoder setComputePipelineState:state];
   [encoder setArgumentTable:table];
   [encoder dispatchThreadgroups:MTLSizeMake(1, 1, 1)
@@ -77,10 +87,9 @@ bool run(std::string_view mistake) {
   id<MTLSharedEvent> done = [device newSharedEvent];
   [queue signalEvent:done value:1];
   [done waitUntilSignaledValue:1 timeoutMS:60'000];
-  if (mistake != "left_resident") {
-    [set removeAllocation:buffer];
-    [set commit];
-  }
+  [set removeAllocation:alias];
+  if (mistake != "left_resident") [set removeAllocation:buffer];
+  [set commit];
   return words[0] == 7;
 }
 

@@ -1,6 +1,7 @@
 // Drives the Metal backend through the core from several threads, and checks every result. It runs
 // under the sanitizers, and test_strictness.py links it against backends that lack one step each.
 #include "../../native/client.h"
+#include "metal/system.h"
 #include "metal_sim.h"
 
 namespace ferrule {
@@ -16,8 +17,8 @@ kernel void mix(device const uint* x [[buffer(0)]], device uint* y [[buffer(1)]]
 
 constexpr int kThreads = 3, kRounds = 12;
 
-int run(bool profiled) {
-  const std::shared_ptr<Device> device = Device::open(open_metal(0));
+int run(const char* path, bool profiled) {
+  const std::shared_ptr<Device> device = Device::open(open_metal(0, path));
   const Pipeline& mix = load_mix(*device, kSource);
   if (profiled) device->set_profile(std::make_shared<Profile>());
   const int lost = run_clients(device, mix, kThreads, kRounds);
@@ -35,13 +36,20 @@ extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppression
   return "leak:^objc_malloc$";
 }
 
-int main() {
+// The argument is the path. A second one is given to FERRULE_METAL_MAX_WORK.
+int main(int count, char** arguments) {
   using namespace ferrule;
-  expect(run(false) == 0, "the device was lost");
-  expect(metal_sim_get("icb_commands") >= 2 * kThreads * kRounds, "wrong result of the ICB trial");
+  const char* const path = arguments[1];
+  if (count > 2) setenv("FERRULE_METAL_MAX_WORK", arguments[2], 1);
+  expect(run(path, false) == 0, "the device was lost");
+  if (std::string_view(path) == "4" && count == 2) {
+    expect(metal_sim_get("icb_commands") >= 2 * kThreads * kRounds,
+           "wrong result of the ICB trial");
+  }
+  expect(metal::try_path(path), "wrong result of the trial");
   metal_sim_set("feedback_delay_us", 500);
-  expect(run(true) == 0, "the profiled device was lost");
+  expect(run(path, true) == 0, "the profiled device was lost");
   metal_sim_set("fail_commit", 2);
-  expect(run(false) == kThreads, "a fault did not reach every thread");
+  expect(run(path, false) == kThreads, "a fault did not reach every thread");
   expect(soon([] { return metal_sim_get("live_objects") == 0; }), "Objective-C objects leaked");
 }

@@ -1,4 +1,5 @@
-// Classic Metal's queue, command buffers, encoders and fences. They run on the same GPU as Metal 4's.
+// Classic Metal's queue, command buffers, encoders and fences. They run on the same GPU as Metal
+// 4's.
 #pragma once
 
 #include "gpu.h"

@@ -66,7 +66,6 @@ constexpr size_t kNever = SIZE_MAX, kMostInlineBytes = 4096;
 
 - (std::shared_ptr<sim::Storage>)use:(id)buffer {
   const auto storage = record_of<sim::Storage>(buffer);
-  std::call_once(storage->mapped_for_classic, [&] { storage->change_residency(+1); });
   [self open].resources.insert(storage);
   return storage;
 }
@@ -93,7 +92,7 @@ constexpr size_t kNever = SIZE_MAX, kMostInlineBytes = 4096;
 }
 
 - (void)useResource:(id<MTLResource>)resource usage:(MTLResourceUsage)usage {
-  const auto found = usages->insert({[self use:resource].get(), { sim::kNever, sim::kNever }});
+  const auto found = usages->insert({[self use:resource].get(), {sim::kNever, sim::kNever}});
   auto& [reads, writes] = found.first->second;
   const auto before = found.first->second;
   if (usage & MTLResourceUsageRead) reads = std::min(reads, recording->dispatches);
@@ -221,7 +220,8 @@ constexpr size_t kNever = SIZE_MAX, kMostInlineBytes = 4096;
                "a command buffer was committed twice, or before its encoder was ended");
   sim::require(!gpu.expired(), "a command buffer was committed to a released queue");
   for (const auto& resource : recording->resources) {
-    sim::require(!resource->released, resource->kind, " was released before its work was committed");
+    sim::require(!resource->released, resource->kind,
+                 " was released before its work was committed");
   }
   for (const sim::Pass& pass : recording->passes) {
     for (const auto& item : pass) {

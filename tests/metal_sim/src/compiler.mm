@@ -34,7 +34,8 @@ Compiled run_compiler(const std::string& source, const char* language) {
   posix_spawn_file_actions_adddup2(&files, in, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&files, out, STDOUT_FILENO);
   const char* command[] = {METAL_SIM_PYTHON, "-IS",           METAL_SIM_COMPILE_SCRIPT,
-                           METAL_SIM_CLANG,  METAL_SIM_CACHE, language, nullptr};
+                           METAL_SIM_CLANG,  METAL_SIM_CACHE, language,
+                           nullptr};
   // A fixed environment: a test may have changed this process's, which would not affect Metal.
   const char* environment[] = {"PATH=/usr/bin:/bin", nullptr};
   pid_t child;

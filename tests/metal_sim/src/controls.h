@@ -14,13 +14,13 @@ namespace sim {
   X(feedback_delay_us, 0)     \
   X(fail_commit, 0)           \
   X(failure_code, 1)          \
-  X(watchdog, 0) \
-  X(sample_groups, 0) \
-  X(broken_metal4, 0) \
-  X(broken_classic, 0) \
-  X(has_compiler, 1) \
-  X(unified_memory, 1) \
-  X(gpu_cores, 8) \
+  X(watchdog, 0)              \
+  X(sample_groups, 0)         \
+  X(broken_metal4, 0)         \
+  X(broken_classic, 0)        \
+  X(has_compiler, 1)          \
+  X(unified_memory, 1)        \
+  X(gpu_cores, 8)             \
   X(signal_after_failure, 0)  \
   X(refuse_object, 0)         \
   X(lenient, 0)               \
@@ -46,12 +46,12 @@ namespace sim {
   X(encoder_barriers, 0)      \
   X(blits, 0)                 \
   X(dispatches, 0)            \
-  X(allocators, 0) \
-  X(fence_waits, 0) \
-  X(alias_barriers, 0) \
-  X(cold_commits, 0) \
-  X(products, 0) \
-  X(most_products, 0) \
+  X(allocators, 0)            \
+  X(fence_waits, 0)           \
+  X(alias_barriers, 0)        \
+  X(cold_commits, 0)          \
+  X(products, 0)              \
+  X(most_products, 0)         \
   X(icb_commands, 0)          \
   X(icb_optimizes, 0)
 

@@ -112,7 +112,7 @@ using sim::refused;
 - (id<MTLComputePipelineState>)
     newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
                                   options:(MTLPipelineOption)options
-                               reflection:(MTLComputePipelineReflection**)reflection
+                               reflection:(MTLAutoreleasedComputePipelineReflection*)reflection
                                     error:(NSError**)error {
   return sim::new_classic_pipeline(descriptor, error);
 }

@@ -23,6 +23,11 @@ void check_geometry(const Extent& counts, const Extent& group, const Pipeline& p
           "a group is not of the size that its pipeline requires");
 }
 
+// Classic Metal has no residency set to map a buffer, so its kernels take the host's mapping.
+void* pointer_to(const Storage& storage, uint64_t address, const Recording& recording) {
+  return (recording.is_classic ? storage.host : storage.gpu) + (address - storage.address);
+}
+
 // Returns the pointer that the kernel gets for a slot. As in Metal, only the address is captured at
 // encoding; the memory is read when the command runs.
 void* resolve(const Kernel& kernel, unsigned slot, uint64_t entry, Recording& recording) {
@@ -49,7 +54,7 @@ void* resolve(const Kernel& kernel, unsigned slot, uint64_t entry, Recording& re
   const std::shared_ptr<Storage> storage = Storage::at(entry);
   rule(storage != nullptr, "in no live buffer");
   recording.resources.insert(storage);
-  return storage->gpu + (entry - storage->address);
+  return pointer_to(*storage, entry, recording);
 }
 
 // Turns the addresses that a running kernel finds in memory into pointers. An address that the
@@ -70,7 +75,7 @@ class Reach {
     if (storage && recording_.may_reach(*storage, dispatch_, writes)) {
       ++held_.emplace_back(storage)->in_flight;
       recording_.reached.insert(storage);
-      pointer = storage->gpu + (address - storage->address);
+      pointer = pointer_to(*storage, address, recording_);
     }
     if (known_.size() < kMostKnown) known_.push_back({address, writes, pointer});
     return pointer;
@@ -127,11 +132,12 @@ Command Dispatch::command(const std::vector<uint64_t>& slots, Recording& recordi
     if (!kernel.slots[slot].alignment) continue;
     bindings.buffer[slot] = resolve(kernel, slot, slot < slots.size() ? slots[slot] : 0, recording);
   }
-  return {MTLStageDispatch, [&kernel, &recording, bindings, lengths = threadgroup_bytes, grid = grid,
-                             number = recording.dispatches++](Random& random) {
+  return {MTLStageDispatch, [&kernel, &recording, bindings, lengths = threadgroup_bytes,
+                             grid = grid, number = recording.dispatches++](Random& random) {
             if (recording.is_classic ? controls.broken_classic : controls.broken_metal4) return;
             Reach reach(recording, number);
-            recording.products += run_grid(kernel, bindings, lengths, grid, std::ref(reach), random);
+            recording.products +=
+                run_grid(kernel, bindings, lengths, grid, std::ref(reach), random);
           }};
 }
 

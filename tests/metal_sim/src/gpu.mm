@@ -44,7 +44,8 @@ class Schedule {
         using enum Barrier::Scope;
         const double behind =
             (barrier->scope == Queue ? earlier_passes : this_pass).latest(barrier->after);
-        if (barrier->scope == UpdateFence) fences_[barrier->fence] = std::max(behind, gates.latest(barrier->after));
+        if (barrier->scope == UpdateFence)
+          fences_[barrier->fence] = std::max(behind, gates.latest(barrier->after));
         gates.raise(barrier->before,
                     barrier->scope == WaitFence ? fences_[barrier->fence] : behind);
         continue;

@@ -49,10 +49,9 @@ struct Storage : Resource {
   uint64_t address = 0;
   size_t length = 0;
   std::byte* host = nullptr;
-  std::byte* gpu = nullptr;  // what kernels dereference; it traps unless the buffer is resident
+  std::byte* gpu = nullptr;  // what Metal 4's kernels dereference; it traps unless resident
   bool borrowed = false;     // a no-copy wrap of host memory, so `gpu` equals `host`
   std::atomic<int> residency = 0;
-  std::once_flag mapped_for_classic;  // which has no residency sets, so the mapping then stays
 };
 
 // A scope guard that aborts if two threads are using a non-thread-safe object at once.

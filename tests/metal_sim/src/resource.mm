@@ -26,18 +26,18 @@ struct AddressSpace {
 AddressSpace& space = *new AddressSpace;  // buffers may outlive static destructors
 
 // Maps the same memory for the host and for the GPU. The GPU's mapping is PROT_NONE until the
-// buffer is resident, and is followed by a guard page.
+// buffer is resident. Each mapping is followed by a guard page.
 bool map_twice(Storage& storage) {
   const size_t nbytes = whole_pages(storage.length);
   const int file = memfd_create("MTLBuffer", MFD_CLOEXEC);
   void *host = MAP_FAILED, *gpu = MAP_FAILED;
   if (file >= 0 && ftruncate(file, static_cast<off_t>(nbytes)) == 0) {
-    host = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    host = mmap(nullptr, nbytes + kPage, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     gpu = mmap(nullptr, nbytes + kPage, PROT_NONE, MAP_SHARED, file, 0);
   }
   close(file);
   if (host == MAP_FAILED || gpu == MAP_FAILED) {
-    munmap(host, nbytes);
+    munmap(host, nbytes + kPage);
     munmap(gpu, nbytes + kPage);
     return false;
   }
@@ -94,7 +94,7 @@ void Storage::release() {
   space.buffers.erase(address);
   space.allocated -= length;
   if (borrowed) return;
-  munmap(host, whole_pages(length));
+  munmap(host, whole_pages(length) + kPage);
   munmap(gpu, whole_pages(length) + kPage);
 }
 

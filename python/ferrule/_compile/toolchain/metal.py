@@ -5,7 +5,6 @@ from __future__ import annotations
 from ferrule._compile.toolchain import Toolchain
 from ferrule.ir._descriptor import KernelDescriptor
 
-
 CLASSIC = "metal3.1"  # the target of classic Metal, whose language has no tensors
 
 

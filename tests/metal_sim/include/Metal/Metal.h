@@ -108,6 +108,7 @@ typedef NSUInteger MTLPipelineOption;
 enum : MTLPipelineOption { MTLPipelineOptionNone = 0 };
 
 @class MTLComputePipelineReflection;
+typedef MTLComputePipelineReflection* MTLAutoreleasedComputePipelineReflection;
 
 @protocol MTLComputePipelineState <MTLAllocation>
 @property(readonly) NSUInteger maxTotalThreadsPerThreadgroup;
@@ -148,30 +149,30 @@ enum MTLGPUFamily : NSInteger { MTLGPUFamilyMetal4 API_AVAILABLE(macos(26.0)) = 
 - (id<MTLComputePipelineState>)
     newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
                                   options:(MTLPipelineOption)options
-                               reflection:(MTLComputePipelineReflection**)reflection
+                               reflection:(MTLAutoreleasedComputePipelineReflection*)reflection
                                     error:(NSError**)error;
 #ifdef METAL_SIM_HAS_METAL4
-API_AVAILABLE_BEGIN(macos(26.0))
-- (BOOL)supportsFamily:(MTLGPUFamily)family;
+- (BOOL)supportsFamily:(MTLGPUFamily)family API_AVAILABLE(macos(26.0));
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
-                                               error:(NSError**)error;
-- (MTLSizeAndAlign)tensorSizeAndAlignWithDescriptor:(MTLTensorDescriptor*)descriptor;
+                                               error:(NSError**)error API_AVAILABLE(macos(26.0));
+- (MTLSizeAndAlign)tensorSizeAndAlignWithDescriptor:(MTLTensorDescriptor*)descriptor
+    API_AVAILABLE(macos(26.0));
 - (id<MTLIndirectCommandBuffer>)newIndirectCommandBufferWithDescriptor:
                                     (MTLIndirectCommandBufferDescriptor*)descriptor
                                                        maxCommandCount:(NSUInteger)count
-                                                               options:(MTLResourceOptions)options;
-- (id<MTLSharedEvent>)newSharedEvent;
-- (id<MTL4CommandQueue>)newMTL4CommandQueue;
-- (id<MTL4CommandAllocator>)newCommandAllocator;
-- (id<MTL4CommandBuffer>)newCommandBuffer;
+                                                               options:(MTLResourceOptions)options
+    API_AVAILABLE(macos(26.0));
+- (id<MTLSharedEvent>)newSharedEvent API_AVAILABLE(macos(26.0));
+- (id<MTL4CommandQueue>)newMTL4CommandQueue API_AVAILABLE(macos(26.0));
+- (id<MTL4CommandAllocator>)newCommandAllocator API_AVAILABLE(macos(26.0));
+- (id<MTL4CommandBuffer>)newCommandBuffer API_AVAILABLE(macos(26.0));
 - (id<MTL4ArgumentTable>)newArgumentTableWithDescriptor:(MTL4ArgumentTableDescriptor*)descriptor
-                                                  error:(NSError**)error;
+                                                  error:(NSError**)error API_AVAILABLE(macos(26.0));
 - (id<MTL4Compiler>)newCompilerWithDescriptor:(MTL4CompilerDescriptor*)descriptor
-                                        error:(NSError**)error;
+                                        error:(NSError**)error API_AVAILABLE(macos(26.0));
 - (id<MTL4PipelineDataSetSerializer>)newPipelineDataSetSerializerWithDescriptor:
-    (MTL4PipelineDataSetSerializerDescriptor*)descriptor;
-- (id<MTL4Archive>)newArchiveWithURL:(NSURL*)url error:(NSError**)error;
-API_AVAILABLE_END
+    (MTL4PipelineDataSetSerializerDescriptor*)descriptor API_AVAILABLE(macos(26.0));
+- (id<MTL4Archive>)newArchiveWithURL:(NSURL*)url error:(NSError**)error API_AVAILABLE(macos(26.0));
 #endif
 @end
 

@@ -77,7 +77,9 @@ class MetalPrinter(ThreadPrinter):
         name = array_name(array)
         if array.space is d.Space.GLOBAL:
             pointer = pointer_type(array)
-            self.out.line(f"{pointer} {name} = reinterpret_cast<{pointer}>({self.word(array.word)});")
+            self.out.line(
+                f"{pointer} {name} = reinterpret_cast<{pointer}>({self.word(array.word)});"
+            )
         elif array.space is d.Space.LOCAL:
             self.out.line(f"{array.storage.name} {name}[{array.count}] FR_LOCAL_START;")
         elif array.count:
