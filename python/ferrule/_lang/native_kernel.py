@@ -31,7 +31,8 @@ class NativeKernel(Dispatchable):
         entry: The name of the entry function in each source.
         signature: The types of up to 31 parameters, as in
             `[fr.In[fr.f32], fr.Out[fr.f32], fr.u32]`. `fr.TensorArg[T]` declares a native tensor.
-        metal: MSL 4.0. The entry runs once for each thread, with parameter n at `[[buffer(n)]]`.
+        metal: MSL 4.0, or 3.1 on classic Metal. The entry runs once for each thread, with parameter
+            n at `[[buffer(n)]]`. MSL assumes that no two arrays overlap.
         cuda: CUDA C++17. The entry is `extern "C" __global__` and runs once for each thread. Arrays
             are pointers, and scalars are passed by value.
         cpu: GNU C11. The entry runs once for each workgroup, and loops over the threads itself. Its
@@ -41,7 +42,7 @@ class NativeKernel(Dispatchable):
         fast_math: Whether the compiler may fuse and approximate floating-point operations.
         dynamic_shared: How many shared arrays a dispatch must size with `threadgroup_memory`.
         cost: A rough count of operations per thread. The CPU backend uses it to decide whether a
-            dispatch is worth waking its worker threads.
+            dispatch is worth waking its worker threads, and Metal to cut long submissions.
         cooperative: Whether to refuse any workgroup size but `workgroup_size`. Metal's `matmul2d`
             needs that.
         cuda_awaits: A promise that every CUDA thread calls `fr_await_predecessors()`, from
