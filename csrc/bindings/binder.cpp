@@ -320,8 +320,9 @@ void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,
           "indirect_command_buffer",
           [](nb::object self, handle size) {
             const auto& core = nb::cast<PyDevice&>(self).core;
-            return PyIcb{
-                {}, self, std::make_unique<IndirectCommandBuffer>(core, to_integer(size, "size"))};
+            auto icb = std::make_unique<IndirectCommandBuffer>(core, to_integer(size, "size"));
+            call(self.attr("_try_icbs"));
+            return PyIcb{{}, self, std::move(icb)};
           },
           "size"_a,
           nb::sig("def indirect_command_buffer(self, size: int) -> ferrule.IndirectCommandBuffer"),

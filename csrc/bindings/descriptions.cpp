@@ -1,6 +1,7 @@
 // Reads Python's description of a compiled kernel, and adds the kernel to a device as a Pipeline.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/objects.h"
 
@@ -108,6 +109,24 @@ std::shared_ptr<const DebugInfo> to_debug_info(nb::handle info) {
   return converted;
 }
 
+std::shared_ptr<const LoopCounts> to_loop_counts(nb::handle counts) {
+  if (counts.is_none()) return nullptr;
+  auto converted = std::make_shared<LoopCounts>();
+  for (nb::handle step : counts.attr("instructions")) {
+    auto operands = field<std::vector<uint64_t>>(step, "operands");
+    operands.resize(3);
+    converted->instructions.push_back({LoopCounts::op_named(field<std::string>(step, "op")),
+                                       field<uint8_t>(step, "bits"),
+                                       field<bool>(step, "is_signed"),
+                                       {operands[0], operands[1], operands[2]}});
+  }
+  for (nb::handle loop : counts.attr("loops")) {
+    converted->loops.push_back({field<size_t>(loop, "parent"), field<int>(loop, "trips"),
+                                field<double>(loop, "most_trips"), field<double>(loop, "cost")});
+  }
+  return converted;
+}
+
 Signature to_signature(nb::handle description, Origin origin) {
   Signature signature{.parameters = {},
                       .workgroup_size = field<Dim3>(description, "workgroup_size"),
@@ -121,7 +140,8 @@ Signature to_signature(nb::handle description, Origin origin) {
                       .shared_bytes = field<uint32_t>(description, "shared_bytes"),
                       .dynamic_shared = field<uint32_t>(description, "dynamic_shared"),
                       .cost = uint32_t(std::min(field<double>(description, "cost"), 4e9)),
-                      .debug = to_debug_info(description.attr("debug"))};
+                      .debug = to_debug_info(description.attr("debug")),
+                      .loop_counts = to_loop_counts(description.attr("loop_counts"))};
   for (nb::handle parameter : description.attr("parameters")) {
     signature.parameters.push_back(to_parameter(parameter));
   }

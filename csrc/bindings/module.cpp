@@ -210,7 +210,8 @@ NB_MODULE(_core, module) {
   module.def("_mock_cgroups", ferrule::Cgroups::mock, "root"_a);
   module.def("metal_system", metal_system);
 #ifdef FERRULE_WITH_METAL
-  module.def("_metal_trial", ferrule::metal::try_path, nb::call_guard<nb::gil_scoped_release>());
+  module.def("_metal_trial", ferrule::metal::run_trial, nb::call_guard<nb::gil_scoped_release>());
+  module.def("_metal_trust_icbs", ferrule::metal::trust_icbs);
   module.def("_metal_probe", ferrule::metal::probe, nb::call_guard<nb::gil_scoped_release>());
 #endif
 }

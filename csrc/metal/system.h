@@ -18,9 +18,14 @@ struct System {
 // Throws Unavailable, with the reason, if this Mac has no path.
 System describe_system();
 
-// Runs the trial of trial.h on a backend of its own. Returns whether the result is right. Throws if
-// the path cannot start, faults, or gives no result in 30 seconds.
-bool try_path(const std::string& path);
+// Runs the trial of trial.h on a backend of its own. `subject` is a path, or "icbs" for Metal 4's
+// indirect command buffers. Returns whether the result is right. Throws if the backend cannot
+// start, faults, or gives no result in 30 seconds.
+bool run_trial(const std::string& subject);
+
+// Whether Metal 4 builds indirect command buffers from now on, on any device. Until this says so,
+// their commands are dispatched directly.
+void trust_icbs(bool trusted);
 
 // Runs an experiment on what Apple's documents leave open about Metal 4, for `ferrule selftest`,
 // and returns what it observed, as a sentence. `seconds` bounds the probes that wait or spin.

@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::chrono::seconds kTrialPatience{30};
 
+std::atomic<bool> icbs_are_trusted = false;
+const std::atomic<bool> kTrusted = true;
+
 [[noreturn]] void refuse_old_macos() {
   fail(Errc::Unavailable, "ferrule's Metal backend needs macOS 14, and this is ", macos_version(),
        "; update macOS or use the cpu device");
@@ -48,7 +51,8 @@ std::string why_no_metal4([[maybe_unused]] id<MTLDevice> device) {
 #endif
 }
 
-std::unique_ptr<Backend> open_path(const std::string& path) {
+std::unique_ptr<Backend> open_path(const std::string& path,
+                                   [[maybe_unused]] const std::atomic<bool>& trusts_icbs) {
   id<MTLDevice> device = system_device();
   const std::string lack = why_no_metal4(device);
   if (path == "4" && !lack.empty()) {
@@ -56,11 +60,20 @@ std::unique_ptr<Backend> open_path(const std::string& path) {
   }
 #ifndef FERRULE_WITHOUT_METAL4
   if (__builtin_available(macOS 26.0, *)) {
-    if (path != "classic" && lack.empty()) return open_metal4(device);
+    if (path != "classic" && lack.empty()) return open_metal4(device, trusts_icbs);
   }
 #endif
   if (__builtin_available(macOS 14.0, *)) return open_classic(device);
   refuse_old_macos();
+}
+
+bool passes(const std::string& subject) {
+  const bool tries_icbs = subject == "icbs";
+  const std::unique_ptr<Backend> backend = open_path(tries_icbs ? "4" : subject, kTrusted);
+  uint64_t serial = 0;
+  if (!tries_icbs) return passes_trial(*backend, serial, std::nullopt);
+  return passes_trial(*backend, serial, Reuse::Indirect) &&
+         passes_trial(*backend, serial, Reuse::OptimizedIndirect);
 }
 
 void destroy(Backend* backend) {
@@ -80,13 +93,11 @@ System describe_system() {
   });
 }
 
-bool try_path(const std::string& path) {
+bool run_trial(const std::string& subject) {
   // A backend with work in flight cannot be destroyed. So the trial has a thread of its own, which
   // is left behind if the GPU never answers.
-  std::packaged_task<bool()> trial([path] {
-    uint64_t serial = 0;
-    return with_autorelease_pool([&] { return passes_trial(*open_path(path), serial, {}); });
-  });
+  std::packaged_task<bool()> trial(
+      [subject] { return with_autorelease_pool([&] { return passes(subject); }); });
   std::future<bool> verdict = trial.get_future();
   std::thread(std::move(trial)).detach();
   if (verdict.wait_for(kTrialPatience) != std::future_status::ready) {
@@ -94,6 +105,8 @@ bool try_path(const std::string& path) {
   }
   return verdict.get();
 }
+
+void trust_icbs(bool trusted) { icbs_are_trusted = trusted; }
 
 std::string probe([[maybe_unused]] const std::string& question, [[maybe_unused]] double seconds) {
   return with_autorelease_pool([&]() -> std::string {
@@ -116,8 +129,16 @@ std::shared_ptr<Backend> open_metal(int ordinal, const std::string& path) {
   if (ordinal != 0) {
     fail(Errc::Unavailable, "there is no metal:", ordinal, ", since a Mac has one GPU; use metal");
   }
-  return metal::with_autorelease_pool(
-      [&] { return std::shared_ptr<Backend>(metal::open_path(path).release(), metal::destroy); });
+  try {
+    return metal::with_autorelease_pool([&] {
+      std::unique_ptr<Backend> backend = metal::open_path(path, metal::icbs_are_trusted);
+      return std::shared_ptr<Backend>(backend.release(), metal::destroy);
+    });
+  } catch (const Error& error) {
+    if (error.code() != Errc::Compile) throw;
+    fail(Errc::Unavailable, "the backend's own kernels do not compile; use the cpu device. ",
+         error.what());
+  }
 }
 
 }  // namespace ferrule

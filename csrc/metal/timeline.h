@@ -45,7 +45,7 @@ class Timeline {
 
   // As Backend::wait. A caller that sees DeviceLost may destroy the device, and free memory that
   // command buffers behind the failed one are still using. So every throw of DeviceLost is delayed
-  // until all of those have reported, or until kDrainTime after the failure.
+  // until all of those have reported, or until none has reported for kDrainTime.
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
 
  private:

@@ -81,6 +81,7 @@ void Timeline::Receipt::deliver(NSError* error, Cause cause, double began,
                                 double ended) const noexcept {
   const std::lock_guard lock(state->mutex);
   --state->unreported;
+  if (state->failed()) state->drain_deadline = Clock::now() + kDrainTime;
   if (error) {
     state->lose(concat("Metal failed submission ", serial, " with code ", error.code, " (",
                        describe(error), "): ", explain(cause)));

@@ -51,7 +51,7 @@ class WorkLimit {
                       Visit&& visit) const {
     // A native kernel reads Metal's own thread ids, which would start from 0 in each slice.
     if (command.pipeline->signature.native) return visit(Slice::whole(launch), work);
-    halve(Slice::whole(launch), work, visit);
+    halve(Slice::whole(launch), work, std::max(most_, work / kMostSlices), visit);
   }
   template <class Visit>
   void for_each_run(uint64_t nbytes, double work, Visit&& visit) const {
@@ -65,18 +65,20 @@ class WorkLimit {
   }
 
  private:
+  // Hours of work. An estimate above that is more likely wrong, and must not stall encoding.
+  static constexpr double kMostSlices = 0x1p16;
   static constexpr double kMostRunBytes = 0x1p31;  // a blit of 4 GiB is reported to do nothing
 
   template <class Visit>
-  void halve(const Slice& slice, double work, Visit& visit) const {
+  static void halve(const Slice& slice, double work, double most, Visit& visit) {
     const auto axis = std::ranges::max_element(slice.count) - slice.count.begin();
-    if (work <= most_ || slice.count[axis] == 1) return visit(slice, work);
+    if (work <= most || slice.count[axis] == 1) return visit(slice, work);
     Slice low = slice, high = slice;
     low.count[axis] /= 2;
     high.first[axis] += low.count[axis];
     high.count[axis] -= low.count[axis];
     for (const Slice& half : {low, high}) {
-      halve(half, work * half.count[axis] / slice.count[axis], visit);
+      halve(half, work * half.count[axis] / slice.count[axis], most, visit);
     }
   }
 

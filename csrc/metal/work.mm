@@ -23,7 +23,11 @@ double WorkLimit::of(const Batch& batch, const Command& command, const Word* blo
   }
   if (command.pipeline) {
     const Launch& launch = *reinterpret_cast<const Launch*>(block);
-    operations = launch.cost ? launch.cost : command.pipeline->signature.cost;
+    const Signature& signature = command.pipeline->signature;
+    operations = launch.cost ? launch.cost : signature.cost;
+    if (!launch.cost && signature.loop_counts) {
+      operations = signature.loop_counts->cost_of_thread(block);
+    }
     for (const uint64_t threads : launch.threads) operations *= static_cast<double>(threads);
     nbytes = std::min(nbytes, 4 * operations);  // a small kernel may be given a large array
   }

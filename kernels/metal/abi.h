@@ -1,9 +1,8 @@
 // The device side of csrc/core/base/abi.h, for Metal.
 //
 // A generated kernel finds its argument block at [[buffer(30)]], and its k-th dynamic shared array
-// at
-// [[threadgroup(k)]]. It takes its arrays' addresses from the block, since MSL forbids two buffer
-// arguments to overlap. A native kernel takes parameter n at [[buffer(n)]] instead, as in
+// at [[threadgroup(k)]]. It takes its arrays' addresses from the block, since MSL forbids two
+// buffer arguments to overlap. A native kernel takes parameter n at [[buffer(n)]] instead, as in
 // `constant uint& n [[buffer(2)]]`.
 //
 // Classic Metal compiles this as language 3.1, which is C++14.

@@ -1,5 +1,6 @@
 """Counts the Metal calls that the backend makes."""
 
+import contextlib
 import mmap
 
 import numpy as np
@@ -205,10 +206,13 @@ def test_a_long_icb_is_split(dev, sim, x, y):
 
 
 @pytest.mark.parametrize(
-    "trouble", [{"broken_icbs": 1}, {"broken_icbs": 2}, {"icb_max_threads": 16}]
+    "trouble", [{"broken_icbs": 1}, {"broken_icbs": 2}, {"fail_commit": 1}, {"icb_max_threads": 16}]
 )
-def test_commands_are_dispatched_directly_where_icbs_will_not_do(dev, sim, x, y, trouble):
+def test_commands_are_dispatched_directly_where_icbs_will_not_do(dev, known, sim, x, y, trouble):
     sim.set(**trouble)
+    warns = pytest.warns(RuntimeWarning, match="indirect command buffer failed its trial")
+    with contextlib.nullcontext() if "icb_max_threads" in trouble else warns:
+        dev.indirect_command_buffer(1)
     icb = icb_of(dev, x, y, 8)
     execute(dev, icb, 8)
     sim.restart("icb_commands")

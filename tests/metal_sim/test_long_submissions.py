@@ -78,6 +78,79 @@ def test_a_model_gives_the_same_tokens_and_escapes_the_watchdog(limited, sim, tm
         generate(1e18)
 
 
+@fr.kernel
+def naive_product(a: fr.In[fr.f32, 2], b: fr.In[fr.f32, 2], out: fr.Out[fr.f32, 2]):
+    total = 0.0
+    for k in range(a.shape[1]):
+        total += a[fr.global_id(1), k] * b[k, fr.global_id(0)]
+    out[fr.global_id(1), fr.global_id(0)] = total
+
+
+@fr.kernel
+def strided(x: fr.InOut[fr.u32], n: fr.i64, step: fr.i32):
+    """Each trip of the inner loop is one to a few operations."""
+    value, turns = x[0], n // 1000
+    for i in range(fr.global_id(), fr.i32(turns), step):
+        for _ in range(i % 1 + 1000):
+            value *= 3
+    x[0] = value
+
+
+@fr.kernel
+def triangle(x: fr.InOut[fr.u32], n: fr.i32):
+    value = x[0]
+    for i in range(fr.global_id()):
+        for _ in range(min(i, n)):
+            value *= 3
+    x[0] = value
+
+
+@fr.kernel
+def searches(x: fr.InOut[fr.u32], n: fr.i32):
+    for k in range(n):
+        if x[k] == 0:
+            break
+    x[0] = 1
+
+
+@fr.kernel
+def nested(x: fr.InOut[fr.u32], n: fr.i32):
+    for a in range(n):
+        for b in range(n):
+            for c in range(n):
+                for d in range(n):
+                    x[0] += fr.u32(a + b + c + d)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "numbers", "least", "most"),
+    [
+        (strided, (2**20 * 1000, 2**20), 1, 1),
+        (strided, (2**30 * 1000, 2**20), 8, 16),  # 2^40 trips
+        (strided, (-5000, 1), 1, 1),
+        (strided, (2**30 * 1000, 0), 1, 1),
+        (triangle, (0,), 8, 128),
+        (triangle, (64,), 512, 2048),
+        (searches, (10**9,), 1, 1),
+        (nested, (3,), 1, 1),
+        (nested, (32,), 32, 128),
+    ],
+)
+def test_a_loops_count_comes_from_the_arguments(dev, sim, kernel, numbers, least, most):
+    sim.set(broken_metal4=1)  # only the commits are counted
+    cb = dev.command_buffer()
+    cb.dispatch(kernel, [dev.zeros(1, fr.u32), *numbers], 2**20)
+    assert least <= commits(sim, cb.commit) <= most
+
+
+def test_a_long_product_of_a_users_own_is_sliced(dev, sim):
+    a, cb = dev.empty((8192, 8192)), dev.command_buffer()
+    sim.set(broken_metal4=1)
+    cb.dispatch_threads(naive_product, [a, a, a], a.shape)
+    limit = WORK_PER_CORE * dev.limits.compute_units
+    assert 8192**3 / limit < commits(sim, cb.commit) <= 16 * 8192**3 / limit
+
+
 def levels(dev, count, width):
     """Each dispatch of `bump` is 1,000 threads and 4,000 bytes, and so over 32,000 of work."""
     rows, cb = dev.zeros((width, 1000), fr.u32), dev.command_buffer()

@@ -3,12 +3,13 @@
 import runpy
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import ferrule as fr
-from common import bump, child, run, u32, values
+from common import bump, child, passes, run, u32, values
 from ferrule._compile import cache
 from ferrule._runtime import verdicts
 
@@ -105,7 +106,8 @@ def test_the_cpu_takes_over_from_a_metal_that_cannot_start(sim, trouble, why):
 
 def test_a_named_path_that_cannot_compile_is_unavailable_too(path, sim):
     sim.set(has_compiler=0)
-    assert "service cannot be reached" in fr.devices()[0].reason
+    with pytest.raises(fr.UnavailableError, match="service cannot be reached"):
+        fr.Device("metal")
     with pytest.warns(RuntimeWarning, match="Metal cannot start"):
         assert default_device() == "another backend"
 
@@ -143,9 +145,29 @@ def test_a_wrong_result_is_remembered_and_each_process_is_warned():
     assert later_process()[::2] == ("Metal 4", "")
 
 
-def test_a_fault_is_not_remembered():
+def test_an_error_is_remembered_once_it_has_come_twice_and_then_for_a_day(monkeypatch):
     assert later_process("fail_commit=1")[0] == "classic Metal"
     assert later_process()[::2] == ("Metal 4", "")
+    cache.trim(0)
+    for settings in "fail_commit=1", "fail_commit=1", "":
+        assert later_process(settings)[0] == "classic Metal"
+    tomorrow = time.time() + 24 * 60 * 60
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert default_device() == "Metal 4"
+
+
+def test_trials_run_after_the_main_thread_has_ended():
+    source = """
+        def work():
+            threading.main_thread().join()
+            with fr.Device() as dev:
+                cb = dev.command_buffer()
+                fr.ops.matmul(cb, dev.ones((16, 64)), dev.ones((8, 64)), out := dev.empty((16, 8)))
+                cb.commit()
+                print(out.numpy().max())
+        threading.Thread(target=work).start()
+    """
+    assert passes("metal", source) == "64.0\n"
 
 
 @pytest.mark.parametrize(("reported", "units"), [(40, 40), (0, 7)])

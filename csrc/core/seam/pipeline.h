@@ -9,6 +9,7 @@
 #include "core/base/abi.h"
 #include "core/base/dtype.h"
 #include "core/seam/debug_info.h"
+#include "core/seam/loop_counts.h"
 #include "core/seam/predicate.h"
 
 namespace ferrule {
@@ -81,6 +82,8 @@ struct Signature {
   std::vector<PrintFormat> formats = {};  // one for each `print` in the kernel
   // Null unless the kernel was compiled for a debug device, whose checker then runs it.
   std::shared_ptr<const DebugInfo> debug = nullptr;
+  // A closer count than `cost`. Null unless the kernel is generated for a backend that bounds work.
+  std::shared_ptr<const LoopCounts> loop_counts = nullptr;
 
   // Sets each parameter's `word`, `shared_word` and `words`, by the layout in base/abi.h.
   void lay_out() {

@@ -1,5 +1,4 @@
-#include "metal/metal4/backend.h"
-
+// The Metal 4 path: MTL4CommandQueue, argument tables, a residency set, and language 4.0.
 #include "metal/backend.h"
 #include "metal/metal4/allocators.h"
 #include "metal/metal4/compiler.h"
@@ -7,7 +6,6 @@
 #include "metal/metal4/replay.h"
 #include "metal/metal4/tensor.h"
 #include "metal/paths.h"
-#include "metal/trial.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -16,15 +14,14 @@ namespace {
 
 class Metal4Backend final : public MetalBackend {
  public:
-  // If `icbs_work` is not given, the first indirect command buffer (ICB) runs their trial.
-  Metal4Backend(id<MTLDevice> device, std::optional<bool> icbs_work)
+  Metal4Backend(id<MTLDevice> device, const std::atomic<bool>& trusts_icbs)
       : MetalBackend(device, "Metal 4", "metal4.0", Metal4Compiler::shared(device),
                      std::make_unique<ResidencySet>(device)),
         queue_{require([device newMTL4CommandQueue], Errc::Unavailable, "a command queue"),
                require([device newCommandBuffer], Errc::Unavailable, "a command buffer"),
                ArgumentTable(device)},
         allocators_(device),
-        icbs_work_(icbs_work) {
+        trusts_icbs_(trusts_icbs) {
     [queue_.queue addResidencySet:ResidencySet::of(manager_).native()];
   }
 
@@ -58,7 +55,7 @@ class Metal4Backend final : public MetalBackend {
 
   std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) override {
     return with_autorelease_pool([&]() -> std::shared_ptr<Prepared> {
-      if (reuse != Reuse::Tape && icbs_work()) {
+      if (reuse != Reuse::Tape && trusts_icbs_) {
         if (auto icbs =
                 IcbReplay::build(device_, manager_, limit_, batch, shared_report_->address)) {
           icbs->wants_optimizing = reuse == Reuse::OptimizedIndirect;
@@ -82,39 +79,17 @@ class Metal4Backend final : public MetalBackend {
         .encode(submission);
   }
 
-  bool icbs_work() {
-    const std::lock_guard lock(trial_mutex_);
-    if (!icbs_work_) icbs_work_ = icb_trial_failure(device_).empty();
-    return *icbs_work_;
-  }
-
   Metal4Encoder::Queue queue_;
   CommandAllocators allocators_;
-  std::mutex trial_mutex_;  // guards `icbs_work_`
-  std::optional<bool> icbs_work_;
+  const std::atomic<bool>& trusts_icbs_;
 };
 
 }  // namespace
 
 bool has_metal4(id<MTLDevice> device) { return [device supportsFamily:MTLGPUFamilyMetal4]; }
 
-std::unique_ptr<Backend> open_metal4(id<MTLDevice> device) {
-  return std::make_unique<Metal4Backend>(device, std::nullopt);
-}
-
-std::string icb_trial_failure(id<MTLDevice> device) {
-  // A second backend, with its own queue, so that a GPU fault in the trial does not lose the user's
-  // device. It is told that ICBs work, so it uses them and starts no trial of its own.
-  Metal4Backend backend(device, true);
-  uint64_t serial = 0;
-  try {
-    if (!passes_trial(backend, serial, Reuse::Indirect)) return "an ICB gave a wrong result";
-    if (passes_trial(backend, serial, Reuse::OptimizedIndirect)) return "";
-    return "an optimized ICB gave a wrong result";
-  } catch (const Error& error) {
-    if (error.code() == Errc::OutOfMemory) throw;
-    return error.what();
-  }
+std::unique_ptr<Backend> open_metal4(id<MTLDevice> device, const std::atomic<bool>& trusts_icbs) {
+  return std::make_unique<Metal4Backend>(device, trusts_icbs);
 }
 
 API_AVAILABLE_END

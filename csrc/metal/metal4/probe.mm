@@ -10,10 +10,10 @@
 #include <thread>
 
 #include "metal/metal4/argument_table.h"
-#include "metal/metal4/backend.h"
 #include "metal/metal4/compiler.h"
 #include "metal/metal4/tensor.h"
 #include "metal/paths.h"
+#include "metal/system.h"
 
 namespace ferrule::metal {
 API_AVAILABLE_BEGIN(macos(26.0))
@@ -219,10 +219,9 @@ std::string odd_blits(id<MTLDevice> device) {
   return concat(wrong, " of ", tried, " combinations of offset and size went wrong");
 }
 
-std::string icbs(id<MTLDevice> device) {
-  const std::string failure = icb_trial_failure(device);
-  return failure.empty() ? "they match direct dispatch, and are used"
-                         : failure + ", so their commands are dispatched directly";
+std::string icbs() {
+  return run_trial("icbs") ? "they match direct dispatch, and are used"
+                           : "they gave a wrong result, so their commands are dispatched directly";
 }
 
 // How a probe uses its indirect command buffer (ICB). The defaults are what the backend does.
@@ -322,7 +321,7 @@ std::string probe_metal4(id<MTLDevice> device, const std::string& question, doub
   if (question == "queue_wait") return queue_wait(device, seconds);
   if (question == "watchdog") return watchdog(device, seconds);
   if (question == "odd_blits") return odd_blits(device);
-  if (question == "icbs") return icbs(device);
+  if (question == "icbs") return icbs();
   if (question == "icb_table") return mark_by_icb(device, {.sets_table = true});
   if (question == "icb_offset") return mark_by_icb(device, {.offset = (1ul << 32) + 64});
   if (question == "icb_residency") return mark_by_icb(device, {.pipeline_resident = false});

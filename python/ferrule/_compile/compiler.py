@@ -23,6 +23,7 @@ from ferrule.errors import UnavailableError, _os_errors
 from ferrule.ir import Program, lower_for_emit
 from ferrule.ir import _descriptor as d
 from ferrule.ir._cost import cost
+from ferrule.ir._loop_counts import LoopCounts, loop_counts
 from ferrule.ir._predicates import Test, flatten
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Description:
     formats: tuple[d.Format, ...] = ()
     wide_offsets: bool = False
     debug: DebugInfo | None = None  # for the checker of a debug device
+    loop_counts: LoopCounts | None = None  # for a backend with `Traits.bounds_work`
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,7 @@ class Compiler:
             formats=kernel.formats,
             wide_offsets=kernel.offset is i64,
             debug=plan.info if plan else None,
+            loop_counts=loop_counts(kernel) if TRAITS[self._backend].bounds_work else None,
         )
 
     def source(self, subject: Subject) -> str:

@@ -16,6 +16,8 @@ class Traits:
     shares_host_memory: bool
     # The backend can drive its GPU in several ways, and _runtime/metal_paths.py chooses one.
     has_paths: bool = False
+    # A watchdog ends long work, so the backend needs to know how long a dispatch's loops are.
+    bounds_work: bool = False
     # The backend's code has never run on its hardware, so the selftest also probes the device.
     needs_probes: bool = False
     # The lowerings of tiles rely on what the vendor does not document, so each has a trial first.
@@ -68,6 +70,7 @@ TRAITS = {
         make_toolchain=_metal_toolchain,
         shares_host_memory=True,
         has_paths=True,
+        bounds_work=True,
         needs_probes=True,
         needs_tile_trial=True,
     ),

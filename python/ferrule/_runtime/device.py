@@ -29,7 +29,6 @@ from ferrule._runtime.quant import QuantTensor
 from ferrule._runtime.records import Availability, Limits, Stats
 from ferrule.errors import (
     BindError,
-    CompileError,
     DispatchError,
     OutOfMemoryError,
     StateError,
@@ -497,6 +496,11 @@ class Device(_core.Device):
             raise DispatchError(f"{kernel!r} belongs to another device; pass the kernel itself")
         return kernel
 
+    def _try_icbs(self) -> None:
+        """Called from C++ for each new indirect command buffer."""
+        if self._path:
+            metal_paths.try_icbs(self._path)
+
     def _pipeline_id(self, kernel: Kernel | NativeKernel | Program | Pipeline, key: bytes) -> int:
         """Called from C++ to compile a kernel, at its first dispatch with such arguments."""
         return self._compiled.number(self, kernel, key)
@@ -587,7 +591,7 @@ def _availability(backend: str) -> Availability:
     try:
         info = _core.Device(backend, 0, None, 0, _choose_path(backend))._info
         compiler_for(backend, info).check()
-    except (UnavailableError, CompileError) as error:  # Metal compiles its own kernels as it opens
+    except UnavailableError as error:
         return Availability(backend, None, str(error))
     return Availability(backend, info.name, None)
 

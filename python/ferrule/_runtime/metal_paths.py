@@ -1,6 +1,5 @@
 """Chooses between Metal 4 and classic Metal. csrc/metal/system.h describes the two paths."""
 
-import functools
 import os
 
 from ferrule import _core
@@ -26,8 +25,7 @@ def choose() -> str:
     reasons = []
     for path in paths:
         consequence = "it is not used" if path == paths[-1] else "classic Metal takes its place"
-        trial = verdicts.Trial(NAMES[path], path)
-        if not (why := verdicts.verdict_of(trial, functools.partial(_try, path), consequence)):
+        if not (why := _verdict(path, NAMES[path], consequence)):
             return path
         reasons.append(f"{NAMES[path]} failed its trial ({why})")
     raise UnavailableError(f"{', and '.join(reasons)}; use the cpu device")
@@ -42,9 +40,19 @@ def has_gpu() -> bool:
     return True
 
 
-def _try(path: str) -> str:
-    try:
-        return "" if _core._metal_trial(path) else "a chain of kernels gave a wrong result"  # type: ignore[attr-defined]
-    except (CompileError, DeviceLostError, OutOfMemoryError, UnavailableError) as error:
-        # Even a compiler's error may pass, as when a sandbox hides the compiler's service.
-        raise verdicts.Inconclusive(error) from None
+def try_icbs(path: str) -> None:
+    """Lets Metal 4 build real indirect command buffers, if they pass their trial."""
+    if path == "4":
+        name, consequence = (
+            "Metal's indirect command buffer",
+            "its commands are dispatched directly",
+        )
+        _core._metal_trust_icbs(not _verdict("icbs", name, consequence))  # type: ignore[attr-defined]
+
+
+def _verdict(subject: str, name: str, consequence: str) -> str:
+    def run() -> str:
+        return "" if _core._metal_trial(subject) else "a chain of kernels gave a wrong result"  # type: ignore[attr-defined]
+
+    errors = CompileError, DeviceLostError, OutOfMemoryError, UnavailableError
+    return verdicts.verdict_of(verdicts.Trial(name, subject), run, errors, consequence)

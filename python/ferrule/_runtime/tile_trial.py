@@ -18,7 +18,6 @@ from ferrule._lang import tile_intrinsics as fr
 from ferrule._lang.annotations import In, Out
 from ferrule._lang.kernel import Kernel, op_kernel
 from ferrule._runtime import verdicts
-from ferrule.errors import CompileError, DispatchError, KernelError
 
 Opener: TypeAlias = Callable[[], Any]  # of a `Device`, whose module imports this one
 
@@ -60,7 +59,7 @@ def first_that_works(methods: Sequence[str], target: str, open_device: Opener) -
     for method, slower in itertools.pairwise(methods):
         trial = verdicts.Trial(f"the lowering of tiles {method!r}", target)
         run = functools.partial(_verdict, method, open_device)
-        if not verdicts.verdict_of(trial, run, f"the slower {slower!r} takes its place"):
+        if not verdicts.verdict_of_kernel(trial, run, f"the slower {slower!r} takes its place"):
             return method
     return methods[-1]
 
@@ -68,10 +67,7 @@ def first_that_works(methods: Sequence[str], target: str, open_device: Opener) -
 def _verdict(method: str, open_device: Opener) -> str:
     with open_device() as dev:
         dev._compiled.compiler.tile_method = method
-        try:
-            return next((f"{name} is wrong" for name, right in _checks(dev) if not right), "")
-        except (CompileError, DispatchError, KernelError) as error:
-            return str(error)
+        return next((f"{name} is wrong" for name, right in _checks(dev) if not right), "")
 
 
 def _checks(dev: Any) -> Iterator[tuple[str, bool]]:

@@ -15,10 +15,18 @@ def _shift(x: fr.In[fr.i32], y: fr.InOut[fr.i32]) -> None:
     y[1] = x[0]
 
 
+@fr.kernel
+def _count_up(x: fr.In[fr.i32], y: fr.Out[fr.i32], turns: fr.i32) -> None:
+    for _ in range(turns):
+        y[0] = x[0] + 1
+
+
 def aliased_arguments(dev: fr.Device) -> None:
     t = dev.tensor([5, 0], fr.i32)
     _shift[1](t, t)
     expect(t, [6, 6])
+    _count_up[1](t, t, 10)
+    expect(t, [16, 6])
 
 
 @fr.kernel

@@ -27,22 +27,18 @@ def exact_grids(dev: fr.Device) -> None:
 
 
 @fr.kernel(workgroup_size=(32, 2))
-def _number_threads(out: fr.Out[fr.i32, Two], trips: fr.i32) -> None:
-    # Loops of unknown length count as long ones, so Metal cuts even this grid into slices.
+def _number_threads(out: fr.InOut[fr.i32, Two], trips: fr.i32) -> None:
     number = fr.global_id(1) * fr.group_count(0) * 32 + fr.global_id(0)
-    for a in range(trips):
-        for b in range(trips):
-            for c in range(trips):
-                for d in range(trips):
-                    for e in range(trips):
-                        number ^= a + b + c + d + e
+    if out[fr.global_id(1), fr.global_id(0)]:  # never, but Metal must count the loop as work
+        for turn in range(trips):
+            number ^= turn
     out[fr.global_id(1), fr.global_id(0)] = number
 
 
 def sliced_grids(dev: fr.Device) -> None:
     rows, columns = 5, 768 * dev.limits.compute_units
-    out = dev.empty((rows, columns), fr.i32)
-    _number_threads[columns, rows](out, 1)
+    out = dev.zeros((rows, columns), fr.i32)
+    _number_threads[columns, rows](out, 2**24)
     expect(out, np.arange(rows * columns).reshape(rows, columns))
 
 

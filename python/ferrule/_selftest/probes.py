@@ -1,6 +1,6 @@
 """Probes: experiments on a Metal GPU, for behaviour that Apple's documentation does not specify.
 
-Most are in csrc/metal/probe.h. A probe may fault or abort, so each runs in its own process.
+Most are in csrc/metal/system.h. A probe may fault or abort, so each runs in its own process.
 """
 
 import subprocess

@@ -1,6 +1,7 @@
 """Estimates the operations in one thread.
 
 The CPU backend uses the estimate to decide whether a dispatch is worth waking its workers for.
+`_loop_counts.py` makes a closer one from a dispatch's arguments.
 """
 
 from typing import assert_never
@@ -8,7 +9,7 @@ from typing import assert_never
 from ferrule.ir import _descriptor as d
 from ferrule.ir._nodes import Const
 
-_UNKNOWN_TRIPS = 32  # assumed for a loop whose trip count is not a constant
+UNKNOWN_TRIPS = 32  # assumed for a loop whose trip count is not a constant
 _MAX_COST = 1 << 24
 # A primitive costs 1, unless it is listed here.
 _SERIES = ("exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf")
@@ -18,10 +19,10 @@ _FREE = ("copy", "convert", "bitcast")
 
 def cost(block: d.Block, threads: int) -> int:
     """`threads` is the workgroup's size, among which a tile's work is shared."""
-    return min(max(sum(_of_step(step, threads) for step in block), 1), _MAX_COST)
+    return min(max(sum(cost_of_step(step, threads) for step in block), 1), _MAX_COST)
 
 
-def _of_step(step: d.Step, threads: int) -> int:
+def cost_of_step(step: d.Step, threads: int) -> int:
     match step:
         case d.TileStep():
             return step.work // threads
@@ -36,7 +37,7 @@ def _of_step(step: d.Step, threads: int) -> int:
         case d.Repeat(_, Const(_, trips), body):
             return trips * cost(body, threads)
         case d.Repeat(body=body) | d.Forever(body):
-            return cost(body, threads) * (_UNKNOWN_TRIPS if d.can_repeat(body) else 1)
+            return cost(body, threads) * (UNKNOWN_TRIPS if d.can_repeat(body) else 1)
         case d.Declare() | d.Set() | d.Check() | d.Prefetch() | d.Jump() | d.Sync():
             return 0
         case _:

@@ -338,8 +338,13 @@ class TileStep:
 
     @property
     def work(self) -> int:
-        """A rough count of the whole workgroup's operations, which only the CPU uses."""
+        """A rough count of the whole workgroup's operations, by the time that the CPU takes."""
         return 0
+
+    @property
+    def operations(self) -> int:
+        """The same, where each multiply-add counts in full."""
+        return self.work
 
 
 Step: TypeAlias = (

@@ -123,10 +123,11 @@ def _attend(
 
 def _work(p: AttentionProblem, tiling: Tiling, takes: str, together: int) -> int:
     """The multiply-adds, if every row saw as many keys as the cache can hold for a sequence."""
-    # With RUNS most workgroups end at once. Twice the blocks allows for runs that end early.
-    groups = 2 * _workgroups(p, tiling, BLOCKS, together)
-    if takes != RUNS:
-        groups = _workgroups(p, tiling, takes, together)
+    groups = _workgroups(p, tiling, takes, together)
+    if takes == RUNS:  # most workgroups end at once; twice the blocks allows for short runs
+        groups = 2 * _workgroups(p, tiling, BLOCKS, together)
+    elif takes == LONE_ROWS and p.page_table is not None:  # about one for each sequence
+        groups = min(groups, groups // p.q.shape[1] * len(p.page_table))
     seen = min(p.window + tiling.queries if p.window else p.capacity, p.capacity, p.keys.shape[2])
     keys = ceil_div(seen, p.splits * tiling.keys) * p.splits * tiling.keys
     return groups * tiling.queries * keys * 2 * tiling.width

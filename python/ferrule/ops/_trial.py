@@ -17,7 +17,6 @@ from ferrule._lang.native_kernel import NativeKernel
 from ferrule._runtime import verdicts
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.device import Device
-from ferrule.errors import CompileError, DispatchError
 from ferrule.ops._dispatches import GroupDispatch, ceil_div
 from ferrule.ops._problems import MatmulProblem
 from ferrule.ops._weights import Weights
@@ -37,10 +36,7 @@ def after_trial(
         def trial(problem: MatmulProblem) -> str:
             with problem.out.device._reopen() as dev:
                 small = _ProblemMaker(dev, rows, columns, depth).like(problem)
-                try:
-                    return _compare(dev, tuned, portable, small)
-                except (CompileError, DispatchError) as error:
-                    return str(error)
+                return _compare(dev, tuned, portable, small)
 
         @functools.wraps(tuned)
         def plan(problem: MatmulProblem) -> GroupDispatch | None:
@@ -52,7 +48,9 @@ def after_trial(
             variant = dev._compiled.compiler.describe(kernel).key
             tried = verdicts.Trial(f"the tuned kernel {kernel.__name__!r}", dev._target, variant)
             run = functools.partial(trial, problem)
-            failed = verdicts.verdict_of(tried, run, "the slower, portable kernel takes its place")
+            failed = verdicts.verdict_of_kernel(
+                tried, run, "the slower, portable kernel takes its place"
+            )
             return None if failed else dispatch
 
         return plan

@@ -41,12 +41,13 @@ int main(int count, char** arguments) {
   using namespace ferrule;
   const char* const path = arguments[1];
   if (count > 2) setenv("FERRULE_METAL_MAX_WORK", arguments[2], 1);
+  metal::trust_icbs(true);
   expect(run(path, false) == 0, "the device was lost");
   if (std::string_view(path) == "4" && count == 2) {
-    expect(metal_sim_get("icb_commands") >= 2 * kThreads * kRounds,
-           "wrong result of the ICB trial");
+    expect(metal_sim_get("icb_commands") >= 2 * kThreads * kRounds, "no ICB was used");
+    expect(metal::run_trial("icbs"), "wrong result of the ICB trial");
   }
-  expect(metal::try_path(path), "wrong result of the trial");
+  expect(metal::run_trial(path), "wrong result of the trial");
   metal_sim_set("feedback_delay_us", 500);
   expect(run(path, true) == 0, "the profiled device was lost");
   metal_sim_set("fail_commit", 2);

@@ -170,7 +170,11 @@ class Dot(_Defining):
 
     @property
     def work(self) -> int:
-        return math.prod(self.result.shape) * self.depth // 4  # multiply-adds are cheap in bulk
+        return self.operations // 4  # multiply-adds are cheap in bulk
+
+    @property
+    def operations(self) -> int:
+        return math.prod(self.result.shape) * self.depth
 
 
 @internal
