@@ -14,8 +14,8 @@ class GroupDispatch(NamedTuple):
     args: list[Any]
     grid: int | tuple[int, ...]
     threadgroup_memory: Sequence[int] = ()
-    # Unless 0, the most multiply-adds that the whole grid does. A kernel's own cost cannot count
-    # loops of unknown length, and Metal needs the count to keep its command buffers short.
+    # Unless 0, the most multiply-adds that the whole grid does, by which Metal keeps its command
+    # buffers short. Otherwise Metal counts every branch, and guesses at loops that tensors bound.
     work: int = 0
 
 
