@@ -64,7 +64,7 @@ def test_each_way_to_test_a_name_is_found(source):
 
 def test_the_native_module_refuses_an_unknown_backend():
     with pytest.raises(fr.UnavailableError, match="no backend 'tpu'"):
-        fr._core.Device("tpu", 0, None, 0)
+        fr._core.Device("tpu", 0, None, 0, "")
 
 
 @pytest.mark.parametrize("operation", TABLES)

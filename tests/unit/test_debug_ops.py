@@ -22,7 +22,9 @@ from ferrule.ops._tuned_attention import _check_places, _pack_cache
 from ops_reference import FORMATS, assert_close, exact, normal, result
 
 CPU = TRAITS["cpu"]
-GPU = dataclasses.replace(TRAITS["metal"], make_toolchain=CPU.make_toolchain, can_debug=True)
+GPU = dataclasses.replace(
+    TRAITS["metal"], make_toolchain=CPU.make_toolchain, can_debug=True, has_paths=False
+)
 
 
 def product(dev, rows, depth, format, *, activation=None, normed=False, adds=False, dtype="f32"):
