@@ -171,8 +171,8 @@ def positions(dev):
     assert_close(stored, np.stack([turned[:, 2], *(exact(qkv)[:, head] for head in (3, 0, 1))]))
 
 
-def attend(dev, rows, dim, capacity, position, format):
-    q, out = normal(dev, (rows, 4, dim)), dev.empty((rows, 4, dim))
+def attend(dev, rows, dim, capacity, position, format, heads=4):
+    q, out = normal(dev, (rows, heads, dim)), dev.empty((rows, heads, dim))
     keys, values = (normal(dev, (2, capacity, dim), format, seed) for seed in (1, 2))
     cb = dev.command_buffer()
     ops.attention(cb, q, keys, values, out, fr.Param("position"))
@@ -184,6 +184,8 @@ def attention(dev):
     for dim, format in (6, "f16"), (200, "f32"):
         for capacity, position in (40, 0), (512, 511), (1100, 3), (1100, 1099):  # 1100 is split
             attend(dev, 1, dim, capacity, position, format)
+    for position in 3, 1099:  # Metal splits by head only where no heads share a KV head
+        attend(dev, 1, 200, 1100, position, "f32", heads=2)
     for rows, position in (70, 0), (3, 600):
         attend(dev, rows, 6, 700, position, "f16")
 
