@@ -71,7 +71,11 @@ Encoder::Encoder(const Context& context)
 void Encoder::encode(const Submission& submission) {
   try {
     open();
-    submission.timings ? run_timed(submission) : run_levels(submission);
+    if (submission.timings) {
+      run_timed(submission);
+    } else {
+      run_levels(submission);
+    }
     if (context_.needs.shares_fault) {
       timing_ ? cut() : barrier();
       timing_ = nullptr;
@@ -150,7 +154,8 @@ void Encoder::run(const Submission& submission, uint32_t index) {
     case Command::Kind::Dispatch: {
       const Launch& launch = submission.args<Launch>(command);
       // An empty command buffer might report no times.
-      if (launch.empty()) return timing_ ? run_builtin(context_.builtins.idle, {}) : void();
+      if (launch.empty() && timing_) run_builtin(context_.builtins.idle, {});
+      if (launch.empty()) return;
       return limit.for_each_slice(command, launch, work, [&](const Slice& slice, double share) {
         spend(share);
         dispatch(submission, index, slice);

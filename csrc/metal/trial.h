@@ -3,7 +3,7 @@
 // reports ICBs that do nothing while the commit succeeds.
 #pragma once
 
-#include <string>
+#include <optional>
 
 #include "core/seam/backend.h"
 

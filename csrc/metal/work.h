@@ -22,7 +22,6 @@ struct Slice {
   static Slice whole(const Launch& launch) {
     return {{}, {launch.groups[0], launch.groups[1], launch.groups[2]}};
   }
-  bool operator==(const Slice&) const = default;
 };
 
 // Immutable.
@@ -36,8 +35,8 @@ class WorkLimit {
   // variable is bad.
   explicit WorkLimit(uint32_t cores);
 
-  // The most work in one command buffer. Only a part that cannot be divided may be above this: a
-  // single threadgroup, or a dispatch of a native kernel.
+  // The most work in one command buffer. Three things may be above this: a single threadgroup, a
+  // dispatch of a native kernel, and the slices of a dispatch that reaches kMostSlices.
   double most() const { return most_; }
 
   // The work of any command but an Indirect one.
@@ -65,7 +64,8 @@ class WorkLimit {
   }
 
  private:
-  // Hours of work. An estimate above that is more likely wrong, and must not stall encoding.
+  // A dispatch that needed more slices would run for hours, so its estimate is probably wrong. Its
+  // slices grow instead, which keeps encoding from stalling.
   static constexpr double kMostSlices = 0x1p16;
   static constexpr double kMostRunBytes = 0x1p31;  // a blit of 4 GiB is reported to do nothing
 

@@ -27,13 +27,7 @@ from ferrule._runtime.pipelines import Pipeline, Pipelines, compiler_for
 from ferrule._runtime.profile import Profile
 from ferrule._runtime.quant import QuantTensor
 from ferrule._runtime.records import Availability, Limits, Stats
-from ferrule.errors import (
-    BindError,
-    DispatchError,
-    OutOfMemoryError,
-    StateError,
-    UnavailableError,
-)
+from ferrule.errors import BindError, DispatchError, OutOfMemoryError, StateError, UnavailableError
 from ferrule.ir import Program
 
 
@@ -498,8 +492,7 @@ class Device(_core.Device):
 
     def _try_icbs(self) -> None:
         """Called from C++ for each new indirect command buffer."""
-        if self._path:
-            metal_paths.try_icbs(self._path)
+        metal_paths.try_icbs(self._path)
 
     def _pipeline_id(self, kernel: Kernel | NativeKernel | Program | Pipeline, key: bytes) -> int:
         """Called from C++ to compile a kernel, at its first dispatch with such arguments."""

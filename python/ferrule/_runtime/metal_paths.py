@@ -43,10 +43,8 @@ def has_gpu() -> bool:
 def try_icbs(path: str) -> None:
     """Lets Metal 4 build real indirect command buffers, if they pass their trial."""
     if path == "4":
-        name, consequence = (
-            "Metal's indirect command buffer",
-            "its commands are dispatched directly",
-        )
+        name = "Metal's indirect command buffer"
+        consequence = "its commands are dispatched directly"
         _core._metal_trust_icbs(not _verdict("icbs", name, consequence))  # type: ignore[attr-defined]
 
 

@@ -44,8 +44,8 @@ _locks: dict[Trial, threading.Lock] = {}
 def verdict_of(trial: Trial, run: Callable[[], str], errors: Errors, consequence: str) -> str:
     """The verdict, which `run` gives if it is not known yet. `consequence` ends the warning.
 
-    If `run` raises one of `errors`, that is the verdict. `run` must use a device of its own. The
-    user's may be profiled, or have work held behind an event, and a fault must not cost them it.
+    If `run` raises one of `errors`, that is the verdict. `run` must open a device of its own: the
+    user's device may be profiled or have work held behind an event, and a GPU fault would lose it.
     """
     with _locks.setdefault(trial, threading.Lock()):
         if trial in known:

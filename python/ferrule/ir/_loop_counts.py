@@ -41,8 +41,8 @@ class Loop(NamedTuple):
 
 
 class LoopCounts(NamedTuple):
-    instructions: tuple[Instruction, ...] = ()
-    loops: tuple[Loop, ...] = ()
+    instructions: tuple[Instruction, ...]
+    loops: tuple[Loop, ...]
 
 
 def loop_counts(kernel: d.KernelDescriptor) -> LoopCounts:
