@@ -1,0 +1,50 @@
+"""Which ferrule device runs the work on a torch device's tensors, and which dtypes both have."""
+
+from __future__ import annotations
+
+import threading
+
+import torch
+
+from ferrule._dtypes import ALL, DType
+from ferrule._runtime.device import Device
+from ferrule.errors import UnavailableError
+
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.dtype.name): dtype for dtype in ALL}
+
+# The backends that can address each type of torch device's memory. The first is its own.
+_BACKENDS = {"cpu": ("cpu", "metal"), "cuda": ("cuda",), "mps": ("metal",)}
+
+_lock = threading.Lock()
+_opened: dict[str, Device] = {}
+
+
+def device_for(where: torch.device, name: str | None = None) -> Device:
+    """Returns the process's one `Device` that runs work on the tensors of `where`.
+
+    Args:
+        where: The tensors' device.
+        name: A backend, as for `Device`. By default it is the tensors' own.
+
+    Raises:
+        UnavailableError: That backend cannot address the tensors' memory, or cannot be opened.
+    """
+    if where.type not in _BACKENDS:
+        raise UnavailableError(
+            f"ferrule cannot run on {where.type} tensors; move them to the CPU, CUDA or MPS"
+        )
+    backends = _BACKENDS[where.type]
+    index = where.index or 0
+    if where.type == "cuda" and where.index is None:
+        index = torch.cuda.current_device()
+    backend, _, ordinal = (backends[0] if name is None else name).partition(":")
+    if backend not in backends or ordinal not in ("", str(index)):
+        raise UnavailableError(
+            f"the device {name!r} cannot use tensors that are on {where}; "
+            f"move the tensors, or choose {' or '.join(map(repr, backends))}"
+        )
+    key = f"{backend}:{index}" if where.type == "cuda" else backend
+    with _lock:
+        if key not in _opened:
+            _opened[key] = Device(key)
+        return _opened[key]
