@@ -214,6 +214,7 @@ ARGUMENTS = {
     "matmul": lambda w: [w.floats(32), w.floats(2, 32), w.floats(2)],
     "gated_matmul": lambda w: [w.floats(32), w.floats(2, 32), w.floats(2, 32), w.floats(2)],
     "gemm_i8_dequant": lambda w: [*[w.dev.zeros((2, 2), fr.i8)] * 2, w.floats(2, 2), 1.0],
+    "conv": lambda w: [w.floats(1, 2, 4), w.floats(2, 2, 3), w.floats(1, 2, 2)],
     "argmax": lambda w: [w.floats(4), w.tensor(), w.extent()],
     "sample": lambda w: [w.floats(4), w.tensor(), w.extent(), {"seed": w.pick(1, *JUNK[:8])}],
     "rope": lambda w: [heads(w), w.floats(3, 2), w.floats(3, 2), heads(w), w.extent()],

@@ -74,6 +74,15 @@ def record_products(dev, cb):
         ops.gemm_i8_dequant(cb, a, b, dev.empty((8, 64)), 0.5, dev.empty(64))
 
 
+def record_convolutions(dev, cb):
+    def channels_last(batch, channels, side):
+        return dev.empty((batch, side, side, channels), fr.bf16).permute(0, 3, 1, 2)
+
+    for channels, groups in (3, 1), (256, 1), (64, 64):
+        x, w = channels_last(1, channels, 8), channels_last(64, channels // groups, 3)
+        ops.conv(cb, x, w, channels_last(1, 64, 6), groups=groups, precision="fast")
+
+
 def record_rows(dev, cb):
     for width, dtype in (100, fr.f32), (4096, fr.bf16), (49152, fr.f32):
         x, out = dev.empty((2, width), dtype), dev.empty((2, width), dtype)
@@ -127,7 +136,7 @@ def op_dispatches(backend, target):
     ):
         for tuned in "1", "0":
             with mock.patch.dict("os.environ", FERRULE_TUNED=tuned):
-                for record in record_products, record_rows, record_attention:
+                for record in record_products, record_convolutions, record_rows, record_attention:
                     record(dev, dev.command_buffer())
     return dispatches
 

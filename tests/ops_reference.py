@@ -203,3 +203,16 @@ def kept_tokens(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     kept &= shares >= min_p * shares[0]
     kept[0] = True
     return kept[np.argsort(order)]
+
+
+def conv(x, w, stride=1, padding=0, dilation=1, groups=1):
+    """PyTorch's `conv1d` or `conv2d`, with no bias."""
+    rank = x.ndim - 2
+    stride, padding, dilation = (np.broadcast_to(n, rank) for n in (stride, padding, dilation))
+    x = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)])
+    spans = dilation * (np.array(w.shape[2:]) - 1) + 1
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, x.ndim))
+    windows = windows[(..., *(slice(None, None, n) for n in (*stride, *dilation)))]
+    summed = [1, *range(x.ndim, windows.ndim)], range(1, w.ndim)
+    parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in parts], -1), -1, 1)

@@ -136,6 +136,15 @@ def gemm_i8_dequant(cb, v):
     ops.gemm_i8_dequant(cb, a, b.T, v.output(x @ y * 0.5), 0.5, transpose_b=True)
 
 
+def conv(cb, v):
+    for channels, groups in (32, 1), (3, 1), (4, 4):  # gathered, unfolded and direct
+        (a, x), (b, w) = v.input(2, channels, 5, 4), v.input(12, channels // groups, 3, 2)
+        want = ref.conv(x, w, padding=1, groups=groups)
+        (c, bias), (d, shortcut) = v.input(12), v.input(*want.shape)
+        out = v.output(want + bias[:, None, None] + shortcut)
+        ops.conv(cb, a, b, out, padding=1, groups=groups, bias=c, shortcut=d)
+
+
 def rope(cb, v):
     (a, x), (b, cos), (c, sin) = v.input(3, 2, 8), v.input(6, 4), v.input(6, 4)
     ops.rope(cb, a, b, c, v.output(ref.rope(x, cos[2:5], sin[2:5])), 2)

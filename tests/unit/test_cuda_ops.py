@@ -109,6 +109,12 @@ def record_the_rest(dev, cb):
         ops.attention(cb, q[:rows], keys, values, mixed[:rows], position)
 
 
+def record_convolutions(dev, cb):
+    for channels, groups in (3, 1), (256, 1), (64, 64):
+        x, w = dev.empty((1, channels, 8), fr.bf16), dev.empty((64, channels // groups, 7), fr.bf16)
+        ops.conv(cb, x, w, dev.empty((1, 64, 2), fr.bf16), groups=groups, precision="fast")
+
+
 def record_views(dev, cb):
     x, out, w = (
         dev.empty((8, 2, 64))[:, 0],
@@ -142,6 +148,7 @@ def test_each_generation(target, driver_version, tuned, monkeypatch):
         record_decode_attention(dev, cb)
         if (target, driver_version) == ("sm_90a", 0):  # the other ops do not vary by target
             record_the_rest(dev, cb)
+            record_convolutions(dev, cb)
             record_views(dev, cb)
             monkeypatch.setenv("FERRULE_TUNED", "0")  # or `matvec_codes` would take these
             record_large_products(dev, cb, 8, fr.bf16, "int4", "fast")

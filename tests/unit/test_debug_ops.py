@@ -70,6 +70,19 @@ def integer_products(dev):
     assert_close(got, (a.astype(np.int64) @ b) * 0.5 * exact(scales))
 
 
+def convolution(dev, channels, groups):
+    x, w = normal(dev, (2, channels, 5, 3)), normal(dev, (36, channels // groups, 3, 2))
+    bias, window = normal(dev, (36,)), {"padding": 1, "stride": (2, 1), "groups": groups}
+    want = reference.conv(exact(x), exact(w), **window) + exact(bias)[:, None, None]
+    got = result(dev, lambda cb, out: ops.conv(cb, x, w, out, bias=bias, **window), want.shape)
+    assert_close(got, want)
+
+
+def convolutions(dev):
+    for channels, groups in (3, 1), (352, 1), (36, 36):  # unfolded, with split sums, and direct
+        convolution(dev, channels, groups)
+
+
 def embedding(dev, format, width):
     table, ids = normal(dev, (5, width), format), dev.tensor(np.int32([4, 0, 4]))
     got = result(dev, lambda cb, out: ops.embedding(cb, ids, table, out), (3, width))
@@ -272,7 +285,7 @@ def test_every_portable_kernel(monkeypatch, subtests):
     monkeypatch.setattr(Compiler, "describe", spy)
     monkeypatch.setenv("FERRULE_TUNED", "0")
     families = products, integer_products, rows, elementwise, sampling, positions, attention
-    families += views, copies, row_limits
+    families += convolutions, views, copies, row_limits
     for name, traits, units in ("CPU", CPU, 6), ("GPU", GPU, 40):
         monkeypatch.setitem(TRAITS, "cpu", traits)
         monkeypatch.setitem(TILINGS, "cpu", TILINGS["cpu" if traits is CPU else "metal"])

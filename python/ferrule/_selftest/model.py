@@ -50,6 +50,18 @@ def integer_matmul(dev: fr.Device) -> None:
     expect(out, a.astype(np.int64) @ b * 0.5)
 
 
+def convolution(dev: fr.Device) -> None:
+    for channels, groups in (32, 1), (20, 20):  # on tiles, and depthwise
+        x, w = normal(1, channels, 70), normal(20, channels // groups, 3)
+        out = dev.empty((1, 70, 20), fr.f32).permute(0, 2, 1)
+        with dev.command_buffer() as cb:
+            ops.conv(cb, dev.tensor(x), dev.tensor(w), out, padding=1, groups=groups)
+        padded = np.pad(x[0].astype(np.float64), [(0, 0), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 3, axis=1)
+        filters = w if groups == 1 else np.eye(20)[:, :, None] * w
+        expect(out[0], np.einsum("cxk,ock->ox", windows, filters), _TOLERANCE)
+
+
 def row_ops(dev: fr.Device) -> None:
     table, weight, ids = normal(9, 300), normal(300), np.array([8, 0, 3], np.int32)
     x, chosen = dev.empty((3, 300), fr.f32), dev.empty(3, fr.i32)
@@ -78,4 +90,11 @@ def attention(dev: fr.Device) -> None:
         expect(out, np.einsum("hrk,hkd->rhd", _softmax(scores), values.repeat(2, 0)), _TOLERANCE)
 
 
-CHECKS: list[Check] = [dense_matmul, quantized_matmul, integer_matmul, row_ops, attention]
+CHECKS: list[Check] = [
+    dense_matmul,
+    quantized_matmul,
+    integer_matmul,
+    convolution,
+    row_ops,
+    attention,
+]

@@ -1,4 +1,4 @@
-"""The operations of a transformer, on every backend.
+"""The operations of a transformer, and convolution, on every backend.
 
 An op takes a command buffer first, records its dispatches there, and returns None. It writes to
 tensors that you provide, once the command buffer runs. These rules hold for all ops:
@@ -8,14 +8,15 @@ tensors that you provide, once the command buffer runs. These rules hold for all
 - Every tensor belongs to the command buffer's device, and has at most 2^31 - 2^20 elements.
 - Any tensor may be a strided view, whose gaps the op leaves alone.
 - An output is writable and shares no byte with an input. The exceptions are `add`, `mul`, `cast`,
-  `silu_mul` and `gelu_mul`, which can work in place, and `matmul`'s `residual`. In place means the
-  same address, shape and strides.
+  `silu_mul` and `gelu_mul`, which can work in place, `matmul`'s `residual` and `conv`'s `shortcut`.
+  In place means the same address, shape and strides.
 - An op that breaks a rule raises `BindError`, and an argument of the wrong Python type raises
   `TypeError`. An op is recorded whole or not at all.
 - A position or a number may be a `Param`, whose value is given when the work is submitted. If such
   a position, or a token id, is out of range, the submission fails with `KernelError`.
 - `rows`, a number or a `Param`, limits an op to its first rows, and leaves the later ones alone. A
-  replay that gives it more rows than the tensors have, or fewer than 0, raises `BindError`.
+  replay that gives it more rows than the tensors have, or fewer than 0, raises `BindError`. `conv`
+  has no `rows`.
 
 docs/ops.md gives their accuracy, their scratch memory, the cost of views and the kernels they run.
 
@@ -29,6 +30,7 @@ Example:
 """
 
 from ferrule.ops._attention import attention
+from ferrule.ops._conv import conv
 from ferrule.ops._elementwise import add, cast, gelu_mul, mul, silu_mul
 from ferrule.ops._matmul import gated_matmul, gemm_i8_dequant, matmul
 from ferrule.ops._positions import kv_store, rope, rope_kv_store
@@ -41,6 +43,7 @@ __all__ = [
     "argmax",
     "attention",
     "cast",
+    "conv",
     "embedding",
     "gated_matmul",
     "gelu_mul",

@@ -92,7 +92,7 @@ def _rows_of(
 
 
 @func
-def _multiply_add(xs: Any, ws: Any, sums: Any, weights_left: bool, run: int) -> Any:
+def multiply_add(xs: Any, ws: Any, sums: Any, weights_left: bool, run: int) -> Any:
     """Tensor cores truncate as they add. So a run adds its several steps with rounding."""
     left, right = _swapped(xs, ws, weights_left)
     return sums + tiles.dot(left, right.T) if run > 1 else tiles.dot(left, right.T, sums)
@@ -167,10 +167,10 @@ def matmul(
         xs = _rows_of(x, x, at, sides, operand, storage[0], live if limited else None)
         at, sides = (outer, inner, column, k), (tile_columns, step)
         ws = _rows_of(data, scales, at, sides, operand, storage[1])
-        sums = _multiply_add(xs, ws, sums, weights_left, run)
+        sums = multiply_add(xs, ws, sums, weights_left, run)
         if epilogue.gated:
             us = _rows_of(up_data, up_scales, at, sides, operand, storage[2])
-            ups = _multiply_add(xs, us, ups, weights_left, run)
+            ups = multiply_add(xs, us, ups, weights_left, run)
         if run == 1 or (run > 1 and k // step % run == run - 1):
             totals, sums = carry(totals, sums)
             if epilogue.gated:
@@ -220,15 +220,15 @@ def add_splits(
         return
     matrix, row = line // height, line % height
     splits = parts.shape[0] // 2 if epilogue.gated else parts.shape[0]
-    sums = _total(parts, 0, splits, matrix, row, column)
-    ups = _total(parts, splits, splits, matrix, row, column) if epilogue.gated else sums
+    sums = sum_of_splits(parts, 0, splits, matrix, row, column)
+    ups = sum_of_splits(parts, splits, splits, matrix, row, column) if epilogue.gated else sums
     at = matrix // out.shape[1], matrix % out.shape[1], row, column
     operands = row_scales, column_scales, bias, residual, row_scale, column_scale
     out[at] = _finished(sums, ups, operands, (at, None, False), epilogue)
 
 
 @func
-def _total(parts: Any, first: Any, count: Any, matrix: Any, row: Any, column: Any) -> Any:
+def sum_of_splits(parts: Any, first: Any, count: Any, matrix: Any, row: Any, column: Any) -> Any:
     total, error = parts.dtype(0), parts.dtype(0)
     for split in range(first, first + count):
         if parts.dtype == i32:

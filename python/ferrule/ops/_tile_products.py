@@ -118,11 +118,11 @@ def _prepared_weights(plan: Plan, w: Weights, tiling: Tiling, reads: int) -> Wei
 
 def _repays_packing(t: Tensor, tiling: Tiling, reads: int) -> bool:
     layouts = [t, _transposed(t)] if tiling.loads_columns else [t]
-    is_fast = any(_has_aligned_rows(layout, tiling.alignment) for layout in layouts)
+    is_fast = any(has_aligned_rows(layout, tiling.alignment) for layout in layouts)
     return reads >= _READS_THAT_REPAY_PACKING and t.size > 0 and not is_fast
 
 
-def _has_aligned_rows(t: Tensor, alignment: int) -> bool:
+def has_aligned_rows(t: Tensor, alignment: int) -> bool:
     steps = (step for step, extent in zip(t.strides[:-1], t.shape, strict=False) if extent > 1)
     return _has_contiguous_rows(t) and not any(n % alignment for n in (t.gpu_address, *steps))
 

@@ -74,12 +74,12 @@ def _is_compensated(p: Product, operand: DType) -> bool:
     return p.precision == "exact" and operand is not i8 and f32 in (operand, p.out)
 
 
-def _splits(p: Product, tiles: int, wanted: int, least_depth: int) -> int:
+def split_count(p: Product, tiles: int, wanted: int, least_depth: int) -> int:
     """The most that give no more than `wanted` workgroups, each with `least_depth` terms."""
     return max(1, min(wanted // tiles, p.depth // least_depth))
 
 
-def _fitting(count: int, sides: tuple[int, ...]) -> int:
+def fitting(count: int, sides: tuple[int, ...]) -> int:
     """The first of `sides` that holds `count`, or else the last."""
     return next((side for side in sides if side >= count), sides[-1])
 
@@ -88,7 +88,7 @@ def _scalar(p: Product) -> Tiling:
     """For a device without matrix instructions, whose dot adds its terms one after another."""
     operand = _operand(p, gains_by_rounding=False)
     run = int(p.precision == "exact" and operand is not i8)
-    splits = _splits(p, p.tiles(32, 32), p.compute_units, 1024)
+    splits = split_count(p, p.tiles(32, 32), p.compute_units, 1024)
     return Tiling(32, 32, RUN, 128, operand, run, splits=splits)
 
 
@@ -114,13 +114,13 @@ def _cuda_small(p: Product, operand: DType) -> Tiling:
     """The weights' bytes or their decoding bound this, and long steps keep the loop's cost down."""
     # Weights are decoded, or cut into terms, in registers, where only the left operand can be.
     if p.is_quantized or operand is f32:
-        rows = _fitting(p.rows, (16, 32, 64))
+        rows = fitting(p.rows, (16, 32, 64))
         depth = _whole_steps(p, 256 if operand is not f32 else 128 if rows == 16 else 64)
         # A second workgroup on each multiprocessor decodes while the first one multiplies.
         wanted = p.compute_units * (2 if rows < 64 else 1)
-        splits = _splits(p, p.tiles(rows, 64), wanted, 1024)
+        splits = split_count(p, p.tiles(rows, 64), wanted, 1024)
         return Tiling(rows, 64, depth, 128, operand, stages=4, splits=splits, weights_left=True)
-    splits = _splits(p, p.tiles(64, 64), p.compute_units, 512)
+    splits = split_count(p, p.tiles(64, 64), p.compute_units, 512)
     stages = 3 if p.tiles(64, 64) > p.compute_units else 7
     return Tiling(64, 64, 128, 128, operand, stages=stages, splits=splits)
 
@@ -147,7 +147,7 @@ def _cuda_large(p: Product, operand: DType) -> Tiling:
     elif width == 128 and operand is not f32 and not p.gated:
         # Two workgroups on a multiprocessor hide each other's waits. A lone one takes long steps.
         depth, stages = 64 if accumulators == 1 and waves(128) > 1 else 128, 3
-    splits = _splits(p, p.tiles(*oriented(width)), p.compute_units, 4 * depth)
+    splits = split_count(p, p.tiles(*oriented(width)), p.compute_units, 4 * depth)
     tiling = Tiling(*oriented(width), depth, 256, operand, stages=stages, splits=splits)
     return tiling._replace(weights_left=p.is_quantized)
 
@@ -165,7 +165,7 @@ def metal(p: Product) -> Tiling:
     operand = _operand(p, gains_by_rounding=True)
     compensated = _is_compensated(p, operand)
     # A thread has about 128 registers, so its sums take at most 64.
-    rows, columns = _fitting(p.rows, (16, 32, 64)), 32 if compensated and p.gated else 64
+    rows, columns = fitting(p.rows, (16, 32, 64)), 32 if compensated and p.gated else 64
     return Tiling(
         rows,
         columns,
@@ -173,7 +173,7 @@ def metal(p: Product) -> Tiling:
         max(2 * rows, 64),
         operand,
         run=int(compensated),
-        splits=_splits(p, p.tiles(rows, columns), 4 * p.compute_units, 512),
+        splits=split_count(p, p.tiles(rows, columns), 4 * p.compute_units, 512),
         converts_x=p.rows > 64,
         alignment=4,
     )
@@ -183,12 +183,12 @@ def cpu(p: Product) -> Tiling:
     if p.method == SCALAR:
         return _scalar(p)
     operand = _operand(p, gains_by_rounding=p.method == "amx")
-    rows = _fitting(ceil_div(p.rows, ceil_div(p.rows, 256)), (64, 160, 256))
+    rows = fitting(ceil_div(p.rows, ceil_div(p.rows, 256)), (64, 160, 256))
     columns = 128 if p.tiles(rows, 128) >= 3 * p.compute_units else 64
     # The dot takes short runs of its own, so the total needs compensation less often.
     run = 8 if p.precision == "exact" and operand is not i8 else 0
     # The splits ignore the number of workers, so that the result's bits do too.
-    splits = _splits(p, p.tiles(rows, 64), 16, 2048)
+    splits = split_count(p, p.tiles(rows, 64), 16, 2048)
     depth = 256 if operand is i8 else 128
     if p.method == "amx" and operand is not f32 and not run:
         # AMX outruns memory, so each element that is loaded must serve as many products as it can.
