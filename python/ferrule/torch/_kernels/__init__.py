@@ -1,0 +1,1 @@
+"""From nodes to kernels: what to store, what each kernel computes, and its `Program`."""
