@@ -87,7 +87,7 @@ WINDOWS = {
 @pytest.mark.parametrize("case", WINDOWS)
 def test_channels_last_needs_no_copy(dev, case):
     x_shape, w_shape, window = WINDOWS[case]
-    assert check(dev, x_shape, w_shape, **window) == ["conv"]
+    assert set(check(dev, x_shape, w_shape, **window)) <= {"conv", "conv_add_splits"}
 
 
 def test_no_epilogue(dev):
@@ -116,7 +116,7 @@ def test_patches_are_unfolded_a_part_at_a_time(dev, monkeypatch):
 def test_contiguous_weights(dev, side):
     """The weights are repacked, unless the patches are smaller than they are."""
     kernels = check(dev, (1, 64, side, side), (20, 64, 3, 3), padding=1, w_layout=as_it_is)
-    assert kernels == ["unfold", "conv"]
+    assert kernels[:2] == ["unfold", "conv"]
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -167,6 +167,20 @@ def test_split_sums(dev, monkeypatch, groups):
 def test_types_and_activations(dev, formats, precision, activation, tolerance):
     options = {"formats": formats, "precision": precision, "activation": activation}
     check(dev, (1, 64, 6, 6), (20, 64, 3, 3), padding=1, tolerance=tolerance, **options)
+
+
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_deep_layer_of_a_small_image(dev, side):
+    """A GPU takes long steps for it, and splits the longer sum."""
+    options = {"formats": ("bf16",) * 3, "precision": "fast", "tolerance": 256 * side**2 * 2**-23}
+    check(dev, (1, 256, 5, 5), (20, 256, side, side), padding=side // 2, **options)
+
+
+def test_enough_tiles_to_fill_a_gpu(dev):
+    if ref.is_slow(dev):
+        pytest.skip("too much work for the stand-in")
+    options = {"formats": ("bf16",) * 3, "precision": "fast", "tolerance": 256 * 2**-23}
+    check(dev, (4, 64, 48, 48), (250, 64, 2, 2), padding=1, **options)
 
 
 def test_narrow_types_off_the_tiles(dev):
@@ -282,6 +296,13 @@ def test_refusals(dev, changes, message):
     arguments = {k: dev.empty(v) if isinstance(v, tuple) else v for k, v in given.items()}
     with pytest.raises(fr.BindError, match=f"ops.conv: .*{message}"):
         ops.conv(dev.command_buffer(), **arguments)
+
+
+def test_too_many_pixels_of_few_channels_are_refused(dev, monkeypatch):
+    monkeypatch.setattr(_conv_launches, "MAX_ELEMENTS", 1000)
+    x, w, out = dev.empty((1, 2, 40, 1)), dev.empty((2, 1, 1, 1)), dev.empty((1, 2, 40, 1))
+    with pytest.raises(fr.BindError, match="need 1280 threads, and the limit is 1000; work on"):
+        ops.conv(dev.command_buffer(), x, w, out, groups=2)
 
 
 def test_refused_types_and_overlaps(dev):

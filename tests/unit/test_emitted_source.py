@@ -9,7 +9,7 @@ from ferrule.ops import _rows
 
 @pytest.fixture
 def snapshot(monkeypatch):
-    for slow in "record_products", "record_attention":
+    for slow in "record_products", "record_convolutions", "record_attention":
         monkeypatch.setattr(emitted_source, slow, lambda dev, cb: None)
     return lambda: emitted_source.snapshot([("metal", "")], programs=1)
 

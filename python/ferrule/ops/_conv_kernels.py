@@ -12,7 +12,7 @@ from shapes that the op has checked. Division is unsigned, which is several time
 
 from typing import Any, Literal, TypeAlias
 
-from ferrule._dtypes import DType, f32, i32, u32
+from ferrule._dtypes import DType, f32, i32, u32, u64
 from ferrule._lang import intrinsics as fr
 from ferrule._lang import tile_intrinsics as tiles
 from ferrule._lang.annotations import In, Out
@@ -33,6 +33,21 @@ _LINE = 128  # the bytes that one prefetch brings
 def _divided(a: Any, b: Any) -> Any:
     """`divmod` of numbers, or of a tile and a number, that are not negative."""
     quotient = i32(u32(a) // u32(b))
+    return quotient, a - quotient * b
+
+
+@func
+def _divisor(b: Any) -> Any:
+    """For `_divided_by`: a number and its reciprocal in fixed point, rounded down."""
+    return b, u32(2**32 - 1) // u32(b)
+
+
+@func
+def _divided_by(a: Any, divisor: Any) -> Any:
+    """`_divided` for a loop. A GPU has no divider, and would find the reciprocal at each step."""
+    b, reciprocal = divisor
+    quotient = i32(u64(u32(a)) * u64(reciprocal) >> 32)  # at most 1 too small
+    quotient += a - quotient * b >= b
     return quotient, a - quotient * b
 
 
@@ -103,6 +118,7 @@ def conv(
     run: int,
     stages: int | None,
     prefetches: bool,
+    gathers: bool,
     by_tap: bool,
     is_split: bool,
     activation: str | None,
@@ -112,7 +128,8 @@ def conv(
 
     `w` is (groups, 1, out channels, taps * channels), along which a window then moves evenly. If a
     tap's channels are not whole steps, it is `by_tap`: (groups, taps, out channels, channels).
-    If `is_split`, `out` takes the partial sums, as (groups * splits, pixels, out channels).
+    Unless it `gathers`, each output pixel meets only the same pixel of x. If `is_split`, `out`
+    takes the partial sums, as (groups * splits, pixels, out channels).
     """
     tile_rows, tile_columns, depth = tile
     _, pixels, columns = out.shape
@@ -130,28 +147,35 @@ def conv(
     corner_y = out_y * stride_y - padding_y if pixel < pixels else height
     corner_x = out_x * stride_x - padding_x
     corner = (image * height + corner_y) * width + corner_x
+    tap_divisor, line_divisor = _divisor(steps_per_tap), _divisor(window_width)
 
     vectors = bias, mean, variance, norm_weight, norm_bias
     if prefetches and not by_tap and top == 0:
         _prefetch_rows(w, group, left, tile_columns, first * depth, end * depth, workgroup_size)
+    if prefetches and fr.local_id() < tile_columns:
+        for n in range(len(vectors)):
+            fr.prefetch(vectors[n], group * columns + left + fr.local_id())
     if not is_split:
         factors = fr.shared(f32, (2, tile_columns))
-        for own in range(fr.local_id(), tile_columns, workgroup_size):
-            channel = group * columns + min(left + own, columns - 1)
-            factors[0, own], factors[1, own] = _scale_and_shift(vectors, eps, channel)
+        for done in range(0, tile_columns, workgroup_size):
+            own = done + fr.local_id()
+            if own < tile_columns:
+                channel = group * columns + min(left + own, columns - 1)
+                factors[0, own], factors[1, own] = _scale_and_shift(vectors, eps, channel)
 
     tiles.tile_stages(stages)
     shape = tile_rows, tile_columns
     sums, totals = tiles.tile(shape, 0.0), tiles.tile(shape, 0.0)
     for step in range(first, end):
-        tap, within = _divided(step, steps_per_tap)
-        tap_y, tap_x = _divided(tap, window_width)
+        tap, within = _divided_by(step, tap_divisor)
+        tap_y, tap_x = _divided_by(tap, line_divisor)
         down, right = tap_y * dilation_y, tap_x * dilation_x
         is_inside = _is_within(corner_y + down, height) and _is_within(corner_x + right, width)
         met = corner + (down * width + right) if is_inside else -1
-        xs = operand(tiles.tile_load(x, (group, met, within * depth), (tile_rows, depth)))
-        at = (group, tap, left, within * depth) if by_tap else (group, 0, left, step * depth)
-        ws = operand(tiles.tile_load(w, at, (tile_columns, depth)))
+        at = (group, met, within * depth) if gathers else (group, top, step * depth)
+        xs = operand(tiles.tile_load(x, at, (tile_rows, depth)))
+        place = (group, tap, left, within * depth) if by_tap else (group, 0, left, step * depth)
+        ws = operand(tiles.tile_load(w, place, (tile_columns, depth)))
         # A dot of f32 rounds as it adds to the sums. A narrower one may truncate.
         sums = multiply_add(xs, ws, sums, False, 0 if operand == f32 else run)
         if run == 1 or (run > 1 and step % run == run - 1):
@@ -161,8 +185,10 @@ def conv(
     if not is_split:
         scale = tiles.tile_load(factors, (0, 0), (1, tile_columns))
         shift = tiles.tile_load(factors, (1, 0), (1, tile_columns))
-        added = f32(tiles.tile_load(shortcut, (group, top, left), shape))
-        result = _activated(result * scale + shift + added, floor, activation)
+        result = result * scale + shift
+        if shortcut.shape[1]:
+            result += f32(tiles.tile_load(shortcut, (group, top, left), shape))
+        result = _activated(result, floor, activation)
     tiles.tile_store(out, (part, top, left), result)
 
 
@@ -234,9 +260,9 @@ def unfold(
     groups, pixels, columns = patches.shape
     _, all_channels, height, width = x.shape
     channels, taps = _divided(all_channels, groups)[0], window_height * window_width
-    rest, left = _divided(_simd_group(workgroup_size), _parts(columns, LANES))
+    rest, column = _own_place(columns, workgroup_size)
     group, top = _divided(rest, _parts(pixels, share))
-    top, column = top * share, left * LANES + fr.lane_id()
+    top *= share
     if group >= groups or column >= columns:
         return
     channel = group * channels + _divided(_divided(column, channel_pitch)[0], channels)[1]
@@ -265,11 +291,13 @@ def unfold(
 
 
 @func
-def _simd_group(workgroup_size: int) -> Any:
-    """This SIMD group's number in the grid."""
-    if workgroup_size == LANES:
-        return fr.group_id()
-    return fr.group_id() * (workgroup_size // LANES) + fr.local_id() // LANES
+def _own_place(width: Any, workgroup_size: int) -> Any:
+    """This thread's row and column, in a grid whose rows have whole SIMD groups for `width`."""
+    # The CPU loads whole vectors only by an index that visibly counts the threads.
+    is_alone = workgroup_size == LANES
+    within, lane = (0, fr.local_id()) if is_alone else (fr.local_id() // LANES, fr.lane_id())
+    row, block = _divided(fr.group_id() * (workgroup_size // LANES) + within, _parts(width, LANES))
+    return row, block * LANES + lane
 
 
 @op_kernel(checked=False)
@@ -304,10 +332,10 @@ def conv_direct(
     batch, out_height, out_width, out_channels = out.shape
     _, height, width, _ = x.shape
     _, window_height, window_width, channels = w.shape
-    rest, block = _divided(_simd_group(workgroup_size), _parts(out_channels, LANES))
+    rest, own = _own_place(out_channels, workgroup_size)
     line, left = _divided(rest, _parts(out_width, PIXELS_PER_THREAD))
     image, out_y = _divided(line, out_height)
-    left, own = left * PIXELS_PER_THREAD, block * LANES + fr.lane_id()
+    left *= PIXELS_PER_THREAD
     if image >= batch or own >= out_channels:
         return
     first_channel = own if is_depthwise else _divided(own, out_channels_per_group)[0] * channels

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from ferrule._dtypes import f32
 from ferrule._runtime.arrays import Tensor
 from ferrule.ops import _conv_kernels as kernels
+from ferrule.ops._checks import MAX_ELEMENTS
 from ferrule.ops._conv_kernels import LANES, PIXELS_PER_THREAD
 from ferrule.ops._conv_tilings import TILINGS
 from ferrule.ops._dispatches import GroupDispatch, ThreadDispatch, ceil_div
@@ -114,6 +115,11 @@ def _launch_direct(plan: Plan, p: ConvProblem) -> None:
     threads = (
         batch * height * ceil_div(width, PIXELS_PER_THREAD) * ceil_div(channels, LANES) * LANES
     )
+    if threads > MAX_ELEMENTS:
+        raise plan.check.error(
+            f"out has shape {p.out.shape}, for which groups so small need {threads} threads, and "
+            f"the limit is {MAX_ELEMENTS}; work on slices of it"
+        )
     work = threads * PIXELS_PER_THREAD * p.terms
     plan.launch(
         GroupDispatch(kernel, [*args, channels // p.groups], ceil_div(threads, size), work=work)
@@ -213,7 +219,7 @@ def _launch_unfold(
     groups, pixels, columns = patches.shape
     pitches = (math.prod(window.size), 1) if is_plain else (1, x.shape[1] // groups)
     size = _workgroup_size(plan)
-    share, held = (64, 1) if plan.device._traits.serial_workgroups else (8, 8)
+    share, held = (64, 1) if plan.device._traits.serial_workgroups else (16, 8)
     kernel = kernels.unfold.specialize(share=share, held=held, workgroup_size=size)
     threads = groups * ceil_div(pixels, share) * ceil_div(columns, LANES) * LANES
     args = [x, patches, first, *window.numbers(), *pitches]
@@ -243,7 +249,8 @@ def _multiply(
         operand=tiling.operand,
         run=tiling.run,
         stages=tiling.stages,
-        prefetches=PREFETCH and not plan.device._traits.serial_workgroups,
+        prefetches=not plan.device._traits.serial_workgroups,
+        gathers=window != Window(image),
         by_tap=by_tap,
         is_split=splits > 1,
         activation=None if splits > 1 else p.compiled_activation,
@@ -258,6 +265,3 @@ def _multiply(
         parts = sums.reshape(groups, splits, pixels, columns).permute(1, 0, 2, 3)
         kernel = kernels.conv_add_splits.specialize(activation=p.compiled_activation)
         plan.launch(ThreadDispatch(kernel, [parts, *p.epilogue(shortcut, out)], out.size))
-
-
-PREFETCH = True

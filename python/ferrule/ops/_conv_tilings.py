@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ferrule._compile.compiler import SCALAR
 from ferrule._dtypes import f32
 from ferrule.ops import _tilings
-from ferrule.ops._tilings import Product, Tiling, fitting, split_count
+from ferrule.ops._tilings import Product, Tiling, split_count
 
 
 def cuda(p: Product, channels: int) -> Tiling:
@@ -18,12 +18,19 @@ def cuda(p: Product, channels: int) -> Tiling:
     tiling = _tilings.cuda(p)
     if p.method == SCALAR:
         return tiling
-    is_plain = tiling.operand is not f32 and not tiling.run
-    if is_plain and p.columns > 64 and p.tiles(128, 128) >= p.compute_units:
-        return tiling._replace(rows=128, columns=128, depth=64, threads=256, stages=3, splits=1)
-    splits = split_count(p, p.tiles(64, 64), p.compute_units, 512) if p.depth > 1024 else 1
-    stages = 6 if is_plain else 3
-    return tiling._replace(rows=64, columns=64, depth=64, threads=128, stages=stages, splits=splits)
+    tiling = tiling._replace(rows=64, columns=64, depth=64, threads=128, stages=3)
+    tiles = p.tiles(64, 64)
+    if tiling.run or tiling.operand is f32 or not p.x.name == p.w == tiling.operand.name:
+        # Each step also converts its operands or adds up its product, so even short sums are split.
+        splits = split_count(p, tiles, p.compute_units, 128) if p.depth > 256 else 1
+        return tiling._replace(splits=splits)
+    if p.columns > 64 and p.tiles(128, 128) >= p.compute_units * 2 // 3:
+        return tiling._replace(rows=128, columns=128, threads=256, splits=1)
+    if tiles <= p.compute_units and channels % 128 == 0:
+        # No other workgroup hides the latency of a step, so there should be few steps.
+        tiling = tiling._replace(depth=128, stages=4)
+    splits = split_count(p, tiles, p.compute_units, 256) if p.depth > 1024 else 1
+    return tiling._replace(splits=splits)
 
 
 def metal(p: Product, channels: int) -> Tiling:
@@ -34,7 +41,9 @@ def cpu(p: Product, channels: int) -> Tiling:
     tiling = _tilings.cpu(p)
     if p.method == SCALAR:
         return tiling
-    rows = fitting(p.rows, (64, 208))
+    # A 14 x 14 image is one tall tile, and one of twice that side is four.
+    rows = 208 if p.rows > 64 and p.tiles(208, 64) >= 2 * p.compute_units else 64
+    # A dot reads whole steps where they lie, and must copy a clipped one.
     depth = 64 if channels % 128 else 128
     return tiling._replace(rows=rows, columns=64, depth=depth, splits=1)
 
