@@ -4,7 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/dlpack_abi.h"
+#include "bindings/dlpack_exchange.h"
 #include "bindings/objects.h"
 
 namespace ferrule::python {
@@ -166,22 +166,16 @@ void init_foreign(Foreign* self, nb::handle capsule) {
 // Imports `array` through its type's `__dlpack_c_exchange_api__`, which runs no Python code.
 // Returns nothing if that fails, so that `__dlpack__` can word the error.
 std::optional<Foreign> exchange(nb::handle array, nb::handle table) {
-  static constexpr char kName[] = "dlpack_exchange_api";
-  static constexpr uintptr_t kLegacyStream = 1;  // the driver's handle for CUDA's null stream
   refuse_if_forked();
   ensure_started(TaskThread::Callbacks);
-  if (!PyCapsule_IsValid(table.ptr(), kName)) return std::nullopt;
-  const auto& api =
-      *static_cast<dlpack::DLPackExchangeAPI*>(PyCapsule_GetPointer(table.ptr(), kName));
-  if (api.header.version.major != dlpack::kMajorVersion) return std::nullopt;
-  if (Versioned* managed; api.managed_tensor_from_py_object_no_sync(array.ptr(), &managed) == 0) {
+  const dlpack::DLPackExchangeAPI* api = exchange_api(table);
+  if (!api) return std::nullopt;
+  if (Versioned* managed; api->managed_tensor_from_py_object_no_sync(array.ptr(), &managed) == 0) {
     Foreign foreign = own(managed);
-    const auto [type, id] = foreign.tensor->device;
-    if (type == dlpack::kDLCPU) return foreign;
-    if (void* stream; type == dlpack::kDLCUDA && api.current_work_stream(type, id, &stream) == 0) {
-      foreign.stream = stream ? reinterpret_cast<uintptr_t>(stream) : kLegacyStream;
-      return foreign;
-    }
+    const dlpack::DLDevice device = foreign.tensor->device;
+    if (device.device_type == dlpack::kDLCPU) return foreign;
+    if (device.device_type == dlpack::kDLCUDA) foreign.stream = current_stream(*api, device);
+    if (foreign.stream) return foreign;
   }
   PyErr_Clear();
   return std::nullopt;

@@ -13,6 +13,13 @@ inline constexpr int32_t kDLCPU = 1;
 inline constexpr int32_t kDLCUDA = 2;
 inline constexpr int32_t kDLMetal = 8;
 
+// Values of DLDataType::code.
+inline constexpr uint8_t kDLInt = 0;
+inline constexpr uint8_t kDLUInt = 1;
+inline constexpr uint8_t kDLFloat = 2;
+inline constexpr uint8_t kDLBfloat = 4;
+inline constexpr uint8_t kDLBool = 6;
+
 // Bits of DLManagedTensorVersioned::flags.
 inline constexpr uint64_t kReadOnly = 1;
 inline constexpr uint64_t kIsCopied = 2;
@@ -70,7 +77,7 @@ struct DLPackExchangeAPI {
   void* managed_tensor_allocator;
   int (*managed_tensor_from_py_object_no_sync)(void* object, DLManagedTensorVersioned** out);
   void* managed_tensor_to_py_object_no_sync;
-  void* dltensor_from_py_object_no_sync;
+  int (*dltensor_from_py_object_no_sync)(void* object, DLTensor* out);
   int (*current_work_stream)(int32_t device_type, int32_t device_id, void** out);
 };
 

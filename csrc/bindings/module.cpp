@@ -204,6 +204,8 @@ NB_MODULE(_core, module) {
   nb::class_<PyCommandBuffer> commands = bind_commands(module);
   bind_copies(commands);
   bind_op_plans(module);
+  bind_torch_device(module);
+  bind_torch_replays(module);
   bind_device(device);
   bind_binder(module, device, commands);
   set_public_module(module);

@@ -151,6 +151,8 @@ void bind_memory(nb::module_& module);
 void bind_copies(nb::class_<PyCommandBuffer>& commands);
 void bind_op_plans(nb::module_& module);
 void bind_dlpack(nb::module_& module);
+void bind_torch_device(nb::module_& module);
+void bind_torch_replays(nb::module_& module);
 void bind_completion(nb::module_& module);
 nb::class_<PyCommandBuffer> bind_commands(nb::module_& module);
 void bind_binder(nb::module_& module, nb::class_<PyDevice>& device,

@@ -1,12 +1,14 @@
 // The CPU backend. core/seam/backend.h has the contract of each method.
 //
-// One "leader" thread runs the submissions in order, with the thread pool's help. Kernels never run
-// on the caller's thread, so `submit` returns at once and a waiting thread can notice Ctrl-C.
+// One "leader" thread runs the submissions in order, with the thread pool's help. So `submit`
+// returns at once, and a waiting thread can notice Ctrl-C. Only for a Submission::awaited does the
+// waiting thread take the leader's place, which saves waking the leader and being woken by it.
 #include "core/seam/backend.h"
 
 #include <sched.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -54,14 +56,16 @@ unsigned thread_count() {
   return count;
 }
 
-// A counter that one thread raises, and on which other threads can sleep until it reaches a value.
+// A counter that only rises, and on which other threads can sleep until it reaches a value.
 // `raise` takes the mutex only if it has a sleeper to wake.
 class WaitableCounter {
  public:
   uint64_t value() const { return value_.load(); }
 
   void raise(uint64_t value) {
-    value_.store(value);
+    uint64_t old = value_.load();
+    while (old < value && !value_.compare_exchange_weak(old, value)) {
+    }
     if (value < wanted_.load()) return;
     std::lock_guard lock(mutex_);
     wanted_ = UINT64_MAX;
@@ -153,11 +157,18 @@ class CpuBackend final : public Backend {
       slot.prints->used = 0;
       slot.prints->dropped = 0;
     }
-    submitted_.raise(serial);
+    if (submission.awaited) {
+      awaited_ = serial;
+    } else {
+      submitted_.raise(serial);
+    }
   }
 
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
     if (timeout <= 0ns) return ended_.value();
+    if (submitted_.value() < serial && serial <= awaited_) {
+      has_large_stack() ? run_for_waiter(serial) : submitted_.raise(serial);
+    }
     // Spin only while the pool's workers sleep. Otherwise the spinning would take a core from them.
     const auto stop = [&] { return ended_.value() >= serial || !pool_.all_workers_asleep(); };
     spin_until(stop, std::min<std::chrono::nanoseconds>(timeout, kSpinForEnd));
@@ -181,16 +192,36 @@ class CpuBackend final : public Backend {
     KernelReport report;
   };
 
-  void run_submissions() {
-    Runner runner(pool_);
-    for (uint64_t serial = 1;; ++serial) {
-      const auto arrived = [&] { return submitted_.value() >= serial; };
-      spin_until(arrived, kSpinForWork);
-      while (!arrived()) submitted_.sleep_until(serial, 24h);
-      if (submitted_.value() == UINT64_MAX) return;
+  void run_up_to(uint64_t last) {
+    std::lock_guard lock(running_);
+    for (uint64_t serial = ended_.value() + 1; serial <= last; ++serial) {
       Slot& slot = slots_[serial % kMaxInFlight];
-      runner.run(*slot.submission, slot.report);
+      runner_.run(*slot.submission, slot.report);
       ended_.raise(serial);
+    }
+  }
+
+  // The caller may flush denormals or round in its own way, which kernels must not inherit.
+  void run_for_waiter(uint64_t serial) {
+    struct DefaultArithmetic {
+      DefaultArithmetic() {
+        std::fegetenv(&callers);
+        std::fesetenv(FE_DFL_ENV);
+      }
+      ~DefaultArithmetic() { std::fesetenv(&callers); }
+      std::fenv_t callers;
+    } const scope;
+    run_up_to(serial);
+  }
+
+  void run_submissions() {
+    for (uint64_t seen = 0;;) {
+      const auto arrived = [&] { return submitted_.value() > seen; };
+      spin_until(arrived, kSpinForWork);
+      while (!arrived()) submitted_.sleep_until(seen + 1, 24h);
+      seen = submitted_.value();
+      if (seen == UINT64_MAX) return;
+      run_up_to(seen);
     }
   }
 
@@ -198,7 +229,12 @@ class CpuBackend final : public Backend {
   HugePageAllocator huge_pages_;
   std::atomic<size_t> freed_to_malloc_ = 0;
   ThreadPool pool_;
+  std::mutex running_;  // held by the thread that uses `runner_`
+  Runner runner_{pool_};
+  // The leader runs the serials up to `submitted_`. The later ones, up to `awaited_`, are left to
+  // the threads that wait for them.
   WaitableCounter submitted_, ended_;
+  std::atomic<uint64_t> awaited_ = 0;
   std::array<Slot, kMaxInFlight> slots_ = {};
   Thread leader_;
 };

@@ -8,7 +8,7 @@
 
 namespace ferrule::cpu {
 
-// Used only by the leader thread. The pool's workers call just `run(first, end)`.
+// Used by one thread at a time. The pool's workers call just `run(first, end)`.
 class Runner final : ThreadPool::Work {
  public:
   explicit Runner(ThreadPool& pool) : pool_(pool) {}

@@ -1,5 +1,5 @@
 // The CUDA backend. core/seam/backend.h has the contract of each method. Submissions go to
-// Timeline, host copies to `transfer`, and frees to DeferredFree.
+// Timeline, captured work to Capturer, host copies to `transfer`, and frees to DeferredFree.
 //
 // It uses the device's primary context, so its memory and streams work with those of PyTorch and
 // CuPy.
@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 
+#include "cuda/capture.h"
 #include "cuda/deferred_free.h"
 #include "cuda/timeline.h"
 #include "cuda/transfer.h"
@@ -75,12 +76,14 @@ class CudaBackend final : public Backend {
       : context_(gpu.context), info_(gpu.describe(ordinal)) {
     timeline_.emplace(context_, gpu.attribute(kMajor) >= 9, info_.limits.compute_units,
                       gpu.can_write_values());
+    capturer_.emplace(timeline_->target(), transfers_.get());
     info_.stream = reinterpret_cast<uintptr_t>(imports_.get());
   }
 
   ~CudaBackend() override {
     const ContextScope scope(context_);
     deferred_free_.reset();
+    capturer_.reset();
     timeline_.reset();
     event_.reset();
     imports_.reset();
@@ -169,12 +172,12 @@ class CudaBackend final : public Backend {
     const Stream foreign = reinterpret_cast<Stream>(stream);
     // Waiting for a capturing stream would pull our streams into its capture, where their work
     // would be recorded instead of run.
-    if (is_capturing(foreign)) {
+    if (cuda::is_capturing(foreign)) {
       fail(Errc::State,
            "the other library's stream is capturing a CUDA graph, which ferrule's work "
            "cannot be part of; call from_dlpack and ordered_with outside the capture");
     }
-    order_streams(foreign, {timeline_->stream(), transfers_.get()});
+    order_streams(foreign, {timeline_->rejoined_stream(), transfers_.get()});
   }
 
   bool lead(uintptr_t stream, std::chrono::nanoseconds timeout) override {
@@ -182,10 +185,26 @@ class CudaBackend final : public Backend {
     const ContextScope scope(context_);
     const Stream foreign = reinterpret_cast<Stream>(stream);
     // A capturing stream may not wait for work outside its graph, so the host waits instead.
-    if (is_capturing(foreign)) return timeline_->drain(timeout);
-    order_streams(timeline_->stream(), {foreign});
+    if (cuda::is_capturing(foreign)) return timeline_->drain(timeout);
+    order_streams(timeline_->rejoined_stream(), {foreign});
     return true;
   }
+
+  bool flush(std::chrono::nanoseconds timeout) override { return timeline_->flush(timeout); }
+
+  bool is_capturing(uintptr_t stream) override {
+    const Stream foreign = reinterpret_cast<Stream>(stream);
+    if (foreign == kLegacyStream) return false;  // it cannot be captured
+    const ContextScope scope(context_);
+    return cuda::is_capturing(foreign);
+  }
+
+  void capture(const Submission& submission, std::shared_ptr<const void> owner) override {
+    const ContextScope scope(context_);
+    capturer_->capture(submission, std::move(owner));
+  }
+
+  std::optional<Fault> take_captured_fault() override { return capturer_->take_fault(); }
 
  private:
   // Makes each of the `later` streams wait for the work that `first` holds now.
@@ -207,6 +226,7 @@ class CudaBackend final : public Backend {
   std::mutex event_mutex_;
   OwnedEvent event_ = make_event(kNoTiming);
   std::optional<Timeline> timeline_;
+  std::optional<Capturer> capturer_;
   mutable std::optional<DeferredFree> deferred_free_{std::in_place, context_};
 };
 

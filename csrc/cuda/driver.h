@@ -34,6 +34,7 @@ using Function = struct OpaqueFunction*;
 using GraphHandle = struct OpaqueGraph*;
 using GraphExec = struct OpaqueGraphExec*;
 using Node = struct OpaqueNode*;
+using UserObject = struct OpaqueUserObject*;
 
 struct Geometry {
   unsigned groups[3], group[3], shared_bytes;
@@ -110,7 +111,7 @@ enum MapFill { kFillWithZeros = 0 };
 enum CaptureMode : int { kRelaxedCapture = 2 };
 enum CaptureStatus : int { kNotCapturing = 0 };
 inline constexpr unsigned kNonBlocking = 1, kBlockingSync = 1, kNoTiming = 2,
-                          kPortableAndMapped = 3;
+                          kPortableAndMapped = 3, kNoDestructorSync = 1;
 inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
 
 // Each row has a function's name without "cu", the version suffix of its symbol, and its
@@ -141,6 +142,8 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(StreamCreate, "", Stream*, unsigned)                                                         \
   X(StreamDestroy, "_v2", Stream)                                                                \
   X(StreamIsCapturing, "", Stream, CaptureStatus*)                                               \
+  X(StreamGetCaptureInfo, "_v3", Stream, CaptureStatus*, uint64_t*, GraphHandle*, const Node**,  \
+    const EdgeData**, size_t*)                                                                   \
   X(StreamQuery, "", Stream)                                                                     \
   X(StreamSynchronize, "", Stream)                                                               \
   X(StreamWaitEvent, "", Stream, CudaEvent, unsigned)                                            \
@@ -167,6 +170,9 @@ inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);
   X(GraphAddDependencies, "_v2", GraphHandle, const Node*, const Node*, const EdgeData*, size_t) \
   X(GraphInstantiateWithFlags, "", GraphExec*, GraphHandle, unsigned long long)                  \
   X(GraphExecKernelNodeSetParams, "_v2", GraphExec, Node, const NodeParams*)                     \
+  X(UserObjectCreate, "", UserObject*, void*, void (*)(void*), unsigned, unsigned)               \
+  X(UserObjectRelease, "", UserObject, unsigned)                                                 \
+  X(GraphRetainUserObject, "", GraphHandle, UserObject, unsigned, unsigned)                      \
   X(GraphExecDestroy, "", GraphExec)                                                             \
   X(GraphLaunch, "", GraphExec, Stream)
 
@@ -210,7 +216,7 @@ bool is_capturing(Stream stream);
 //
 // While any thread captures a graph in the global mode, as PyTorch does by default, calls such as
 // cuMemAlloc and cuStreamQuery fail and invalidate the capture, unless the calling thread is in the
-// relaxed mode. That mode is safe for us, since we never put work on a capturing stream.
+// relaxed mode. That mode is safe for us, since captured work never depends on those calls.
 class RelaxedCaptureScope {
  public:
   RelaxedCaptureScope()

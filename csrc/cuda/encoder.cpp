@@ -16,7 +16,7 @@ constexpr size_t kTimedPerGraph = 512;
 // A prepared batch's graph. It is built at the first replay, since a node that a Param reaches
 // needs real values.
 struct Replay final : Prepared {
-  explicit Replay(Context owner) : context(owner) {}
+  explicit Replay(Context owner) : context(owner) { follows_moves = true; }
   ~Replay() override {
     const ContextScope scope(context);
     graph.reset();
@@ -24,8 +24,9 @@ struct Replay final : Prepared {
 
   const Context context;
   std::unique_ptr<Graph> graph;
-  std::vector<uint32_t> varying;  // the nodes that a Param reaches, patched at each replay
-  std::vector<Word> values;       // the Submission::values that those nodes have
+  std::vector<uint32_t> varying;    // the nodes that a Param reaches, patched at each replay
+  std::vector<Word> values;         // the Submission::values that those nodes have
+  std::vector<uint32_t> revisions;  // the Batch::revisions that the nodes have
   std::atomic<bool> built = false;
 };
 
@@ -75,7 +76,18 @@ void Encoder::add_edges(Graph& graph, const Batch& batch) const {
 void Encoder::replay(const Submission& submission) {
   Replay& replay = static_cast<Replay&>(*submission.prepared);
   const std::vector<Command>& commands = submission.batch->commands;
+  const auto revision_of = [&all = submission.batch->revisions](uint32_t index) {
+    return all.empty() ? 0 : all[index];
+  };
   if (replay.built) {
+    const bool ever_moved = !submission.batch->revisions.empty() || !replay.revisions.empty();
+    if (ever_moved) replay.revisions.resize(commands.size());
+    for (uint32_t index = 0; index < replay.revisions.size(); ++index) {
+      if (replay.revisions[index] == revision_of(index)) continue;
+      if (commands[index].varies) replay.values.clear();  // the node is about to differ from them
+      replay.graph->patch(index, LaunchParams(target_, submission, commands[index]));
+      replay.revisions[index] = revision_of(index);
+    }
     // If a patch throws, `values` is left empty, and the next replay patches every node.
     const std::vector<Word> before = std::exchange(replay.values, {});
     for (uint32_t index : replay.varying) {
@@ -98,6 +110,7 @@ void Encoder::replay(const Submission& submission) {
   add_edges(*replay.graph, *submission.batch);
   replay.graph->launch(stream_);
   replay.values = submission.values;
+  replay.revisions = submission.batch->revisions;
   replay.built = true;
 }
 
@@ -130,7 +143,7 @@ void Encoder::launch_chain(const Submission& submission, size_t first, size_t le
 // Launches the commands at positions [first, end) in chains, longest first, and the rest one by
 // one. A submission's first command never starts early, since another's writes are not tracked.
 void Encoder::launch_range(const Submission& submission, size_t first, size_t end) {
-  for (size_t index = kChainLengths; index-- > 0;) {
+  for (size_t index = uses_graphs_ ? kChainLengths : 0; index-- > 0;) {
     const size_t length = kShortestChain << index;
     for (; end - first >= length; first += length) {
       launch_chain(submission, first, length, chains_[index]);
@@ -143,7 +156,7 @@ void Encoder::launch_range(const Submission& submission, size_t first, size_t en
 }
 
 void Encoder::encode(const Submission& submission) {
-  if (submission.prepared) return replay(submission);
+  if (submission.prepared && uses_graphs_) return replay(submission);
   const Batch& batch = *submission.batch;
   const auto hazards = find_early_hazards(batch, !batch.shuffled);
   size_t range_start = 0, ended = 0;  // the first `ended` commands end before any other starts

@@ -21,6 +21,16 @@ std::shared_ptr<Prepared> prepare_graph(Context context, const Batch& batch);
 class Encoder {
  public:
   Encoder(const LaunchTarget& target, Stream stream) : target_(target), stream_(stream) {}
+  // An encoder for a stream that is being captured, where no graph can be launched.
+  static Encoder without_graphs(const LaunchTarget& target, Stream stream) {
+    Encoder encoder(target, stream);
+    encoder.uses_graphs_ = false;
+    return encoder;
+  }
+
+  Stream stream() const { return stream_; }
+  // The caller must order `stream` after the work that was encoded so far.
+  void set_stream(Stream stream) { stream_ = stream; }
 
   // Estimates how many entries of the driver's launch queue the submission takes. Launches block
   // when that queue is full.
@@ -41,7 +51,8 @@ class Encoder {
   void launch(const Submission& submission, const Command& command, bool programmatic);
 
   const LaunchTarget& target_;
-  const Stream stream_;
+  Stream stream_;
+  bool uses_graphs_ = true;
   // The chains of 8, 16, 32 and 64 nodes, each built at its first use.
   std::array<std::unique_ptr<Graph>, kChainLengths> chains_;
 };

@@ -16,12 +16,6 @@ using namespace std::chrono_literals;
 constexpr size_t kMaxInlineEntries = 64, kMaxQueuedEntries = 256;
 constexpr std::chrono::nanoseconds kMaxSpin = 4ms, kPollInterval = 50us, kHealthCheckInterval = 2ms;
 
-// FrFaultLog in kernels/cuda/abi.h. In device memory, the PrintLog comes straight after it.
-struct FaultLog {
-  uint64_t claimed;
-  const void* ended;
-  Fault* records;
-};
 constexpr size_t kPrintCounterBytes = offsetof(PrintLog, words);
 
 uint64_t nanoseconds_between(const OwnedEvent& from, const OwnedEvent& to) {
@@ -42,24 +36,31 @@ Timeline::Timeline(Context context, bool programmatic, uint32_t multiprocessors,
                    bool can_write_values)
     : copy_fill_kernel_(load_copy_fill_kernel(context, programmatic)),
       write_value_kernel_(can_write_values ? nullptr : load_write_value_kernel(context)),
-      target_{context, programmatic, multiprocessors, 0, copy_fill_kernel_->function} {
-  void* pinned;
-  check(cu.MemHostAlloc(&pinned, sizeof(PinnedState), kPortableAndMapped), "pinning host memory");
-  pinned_.reset(new (pinned) PinnedState{});
+      target_{context, programmatic, multiprocessors, log_.address(), copy_fill_kernel_->function} {
   idle_logs_.reserve(kMaxPrintsInFlight);
-  const FaultLog log{0, &pinned_->ended, pinned_->faults};
-  check(cu.MemAlloc(&target_.fault_log, sizeof log + sizeof(PrintLog)), "allocating the fault log");
-  check(cu.MemcpyHtoDAsync(target_.fault_log, &log, sizeof log, stream()), "writing the fault log");
-  check(cu.MemsetD8Async(target_.fault_log + sizeof log, 0, sizeof(PrintLog), stream()),
-        "clearing the print log");
-  check(cu.StreamSynchronize(stream()), "writing the fault log");
 }
 
 Timeline::~Timeline() {
   launcher_.drain();
   // The host can see the last serial just before the stream operation that wrote it has completed.
-  print_failure(cu.StreamSynchronize(stream()), "closing the device");
-  print_failure(cu.MemFree(target_.fault_log), "freeing the fault log");
+  if (is_away_) print_failure(cu.EventSynchronize(handover_.get()), "closing the device");
+  print_failure(cu.StreamSynchronize(stream_.get()), "closing the device");
+}
+
+void Timeline::switch_to(Stream stream) {
+  if (stream == encoder_.stream()) return;
+  if (!is_away_) check(cu.EventRecord(handover_.get(), stream_.get()), "changing streams");
+  check(cu.StreamWaitEvent(stream, handover_.get(), 0), "changing streams");
+  encoder_.set_stream(stream);
+  is_away_ = stream != stream_.get();
+}
+
+Stream Timeline::rejoined_stream() {
+  if (is_away_) {
+    std::lock_guard encoding(encoding_mutex_);
+    switch_to(stream_.get());
+  }
+  return stream_.get();
 }
 
 Timeline::PinnedLog Timeline::take_print_log() {
@@ -79,8 +80,10 @@ void Timeline::submit(const Submission& submission, uint64_t serial) {
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight] = {&submission, total_entries_};
   if (submission.batch->prints) slot.prints = take_print_log();
-  const bool launch_inline =
-      launched_ == serial - 1 && entries <= kMaxInlineEntries && driver_has_room(serial);
+  // For another library's stream the caller must wait for the launch in any case.
+  const bool launch_inline = launched_ == serial - 1 &&
+                             (entries <= kMaxInlineEntries || submission.stream) &&
+                             driver_has_room(serial);
   if (!launch_inline) {
     launcher_.post([this, serial] {
       wait_for_room(serial);
@@ -126,6 +129,8 @@ void Timeline::launch(uint64_t serial) {
   try {
     // Once the device is lost, the core may have freed the submission, so do not read it.
     if (fatal_ == Status::Success) {
+      const uintptr_t foreign = slot.submission->stream;
+      switch_to(foreign ? reinterpret_cast<Stream>(foreign) : stream_.get());
       if (slot.submission->timings) {
         events = encoder_.encode_timed(*slot.submission);
       } else {
@@ -150,6 +155,8 @@ void Timeline::launch(uint64_t serial) {
   // the next submission. So any error here loses the device.
   Status status = slot.prints ? collect_prints(*slot.prints) : Status::Success;
   if (status == Status::Success) status = signal_end(serial);
+  if (status == Status::Success && is_away_)
+    status = cu.EventRecord(handover_.get(), encoder_.stream());
   if (status != Status::Success) fatal_ = status;
   lock.lock();
   launched_ = serial;
@@ -158,16 +165,16 @@ void Timeline::launch(uint64_t serial) {
 
 // Only the GPU knows how much of the log is used, so all of it is copied.
 Status Timeline::collect_prints(PrintLog& into) {
-  const uint64_t log = target_.fault_log + sizeof(FaultLog);
-  const Status copied = cu.MemcpyDtoHAsync(&into, log, sizeof into, stream());
-  return copied == Status::Success ? cu.MemsetD8Async(log, 0, kPrintCounterBytes, stream())
+  const uint64_t log = log_.print_log();
+  const Status copied = cu.MemcpyDtoHAsync(&into, log, sizeof into, encoder_.stream());
+  return copied == Status::Success ? cu.MemsetD8Async(log, 0, kPrintCounterBytes, encoder_.stream())
                                    : copied;
 }
 
 Status Timeline::signal_end(uint64_t serial) {
-  uint64_t address = reinterpret_cast<uintptr_t>(&pinned_->ended);
-  if (!write_value_kernel_) return cu.StreamWriteValue64(stream(), address, serial, 0);
-  const LaunchConfig one_thread{{{1, 1, 1}, {1, 1, 1}, 0}, stream(), nullptr, 0};
+  uint64_t address = reinterpret_cast<uintptr_t>(&log_.ended());
+  if (!write_value_kernel_) return cu.StreamWriteValue64(encoder_.stream(), address, serial, 0);
+  const LaunchConfig one_thread{{{1, 1, 1}, {1, 1, 1}, 0}, encoder_.stream(), nullptr, 0};
   void* arguments[] = {&address, &serial};
   return cu.LaunchKernelEx(&one_thread, write_value_kernel_->function, arguments, nullptr);
 }
@@ -196,7 +203,7 @@ void Timeline::check_health() {
   if (!encoding) return;
   next_health_check_ = now + kHealthCheckInterval;
   const ContextScope scope(target_.context);
-  if (const Status status = cu.StreamQuery(stream()); is_sticky(status)) fatal_ = status;
+  if (const Status status = cu.StreamQuery(stream_.get()); is_sticky(status)) fatal_ = status;
 }
 
 uint64_t Timeline::wait(uint64_t serial, std::chrono::nanoseconds timeout) {
@@ -238,8 +245,7 @@ void Timeline::read_timings(Slot& slot) {
 
 Report Timeline::finish(uint64_t serial) {
   Report report;
-  Fault& fault = pinned_->faults[serial % kMaxInFlight];
-  if (fault.site) report.fault = std::exchange(fault, {});
+  report.fault = log_.take(serial);
   std::unique_lock lock(mutex_);
   Slot& slot = slots_[serial % kMaxInFlight];
   if (slot.prints) report.prints = Report::Prints(*idle_logs_.emplace_back(std::move(slot.prints)));

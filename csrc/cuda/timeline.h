@@ -4,6 +4,9 @@
 // That has less latency than an event or a host function. Where cuStreamWriteValue64 is
 // unavailable, a one-thread kernel does the write.
 //
+// A submission may name another library's stream, and then all of this happens there. An event
+// orders each change of stream, so submissions still run one at a time.
+//
 // All kernels print to one log in device memory, where atomics are fast. Between a submission that
 // prints and its serial, the stream copies that log to the submission's pinned log, and empties it.
 #pragma once
@@ -12,6 +15,7 @@
 
 #include "core/seam/backend.h"
 #include "cuda/encoder.h"
+#include "cuda/fault_log.h"
 #include "cuda/worker.h"
 
 namespace ferrule::cuda {
@@ -30,7 +34,9 @@ class Timeline {
   Timeline(Context context, bool programmatic, uint32_t multiprocessors, bool can_write_values);
   ~Timeline();
 
-  Stream stream() const { return stream_.get(); }
+  const LaunchTarget& target() const { return target_; }
+  // Returns our own stream, which from now on is ordered after every launch so far.
+  Stream rejoined_stream();
   void submit(const Submission& submission, uint64_t serial);
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout);
   Report finish(uint64_t serial);
@@ -42,11 +48,6 @@ class Timeline {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Pinned host memory that the device writes. FrFaultLog in kernels/cuda/abi.h points into it.
-  struct PinnedState {
-    std::atomic<uint64_t> ended;  // the highest serial that has ended
-    Fault faults[kMaxInFlight];   // indexed by serial % kMaxInFlight
-  };
   using PinnedLog = Owned<PrintLog*, &Driver::MemFreeHost>;
   // A submission in flight.
   struct Slot {
@@ -57,11 +58,13 @@ class Timeline {
     PinnedLog prints = {};  // null unless the submission prints
   };
 
-  uint64_t ended() const { return pinned_->ended.load(std::memory_order_acquire); }
+  uint64_t ended() const { return log_.ended().load(std::memory_order_acquire); }
   // Call with `mutex_` held.
   bool driver_has_room(uint64_t serial) const;
   void wait_for_room(uint64_t serial);
   void launch(uint64_t serial);
+  // Call with `encoding_mutex_` held.
+  void switch_to(Stream stream);
   // Call with `mutex_` held. Throws OutOfMemory.
   PinnedLog take_print_log();
   Status collect_prints(PrintLog& into);
@@ -72,7 +75,11 @@ class Timeline {
   const std::unique_ptr<Kernel> copy_fill_kernel_;
   const std::unique_ptr<Kernel> write_value_kernel_;  // null if cuStreamWriteValue64 works
   const OwnedStream stream_ = make_stream();
-  Owned<PinnedState*, &Driver::MemFreeHost> pinned_;
+  // Recorded after each launch on another library's stream. Later would not do: by then that stream
+  // may be gone, or be capturing.
+  const OwnedEvent handover_ = make_event(kNoTiming);
+  std::atomic<bool> is_away_ = false;  // the encoder's stream is another library's
+  FaultLog log_{stream_.get()};
   LaunchTarget target_;
   Encoder encoder_{target_, stream_.get()};
 

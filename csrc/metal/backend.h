@@ -29,6 +29,7 @@ class MetalBackend : public Backend {
   Memory adopt(Shared shared, size_t nbytes) override;
   Shared share(const Memory& memory) const override;
   void release(const Memory& memory) noexcept override { manager_.release(memory); }
+  void release_all(std::span<const Memory> all) noexcept override { manager_.release_all(all); }
   void trim() noexcept override;
 
   void submit(const Submission& submission, uint64_t serial) override;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <unordered_map>
 
 #include "core/base/interval_tree.h"
@@ -22,6 +23,8 @@ class Residency {
   // `borrowed` means that someone else owns the memory.
   virtual void add(id /*allocation*/, bool /*borrowed*/) {}
   virtual void remove(id /*allocation*/, uint64_t /*nbytes*/) noexcept {}
+  // Call this after `remove`. It commits if the removals so far cannot wait.
+  virtual void commit_if_due() noexcept {}
   // Makes the changes so far take effect, which frees the buffers that were removed.
   virtual void commit() {}
 };
@@ -41,7 +44,8 @@ class MemoryManager {
   Memory import(std::byte* host, size_t nbytes);
   // Shares a buffer that another library made.
   Memory import(id<MTLBuffer> buffer, size_t offset, size_t nbytes);
-  void release(const Memory& memory) noexcept;
+  void release(const Memory& memory) noexcept { release_all({&memory, 1}); }
+  void release_all(std::span<const Memory> memories) noexcept;
 
   Residency& residency() const { return *residency_; }
   // Whether two of the live buffers may share a page, which then has two GPU addresses.

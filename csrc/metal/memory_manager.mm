@@ -89,16 +89,19 @@ Memory MemoryManager::adopt(id<MTLBuffer> buffer, size_t offset, size_t nbytes, 
           .handle = (__bridge_retained void*)buffer};
 }
 
-void MemoryManager::release(const Memory& memory) noexcept {
+void MemoryManager::release_all(std::span<const Memory> memories) noexcept {
   @autoreleasepool {
-    id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)memory.handle;
     const std::lock_guard lock(mutex_);
-    const auto found = buffers_.find(memory.handle);
-    if (--found->second.count > 0) return;
-    host_ranges_.erase(found->second.key);
-    aliases_ -= found->second.is_alias;
-    buffers_.erase(found);
-    residency_->remove(buffer, buffer.length);
+    for (const Memory& memory : memories) {
+      id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)memory.handle;
+      const auto found = buffers_.find(memory.handle);
+      if (--found->second.count > 0) continue;
+      host_ranges_.erase(found->second.key);
+      aliases_ -= found->second.is_alias;
+      buffers_.erase(found);
+      residency_->remove(buffer, buffer.length);
+    }
+    residency_->commit_if_due();
   }
 }
 

@@ -611,8 +611,9 @@ class Tape:
 
         Every binding that lies inside `old` moves to the same place in `new`, so slices
         of `old` move too, and a view that lies only in the gaps of `old` stays.
-        Replays that were already submitted do not change. The tape is scheduled again at
-        its next use, once for any number of rebinds.
+        Replays that were already submitted do not change. If the moves change which
+        bindings overlap, the tape is scheduled again at its next use, once for any
+        number of rebinds. Otherwise it keeps its schedule, and on CUDA its graph.
 
         Args:
             old: A tensor or buffer that the tape uses. Or a list of `(old, new)` pairs,
@@ -1023,6 +1024,16 @@ class OpPlans:
 def allows_tuned_kernels() -> bool: ...
 
 def placeholder_memory(nbytes: int) -> View: ...
+
+class TorchDevice:
+    def __init__(self, device: object, torch: object, explain: object, type: int, index: int) -> None: ...
+
+    def dispatch(self, kernel: object, args: tuple[object, ...], threads: object) -> None: ...
+
+class TorchReplays:
+    def __init__(self, device: TorchDevice, plan: object) -> None: ...
+
+    def run(self, args: tuple[object, ...]) -> list[Any]: ...
 
 class ArgumentTable:
     """

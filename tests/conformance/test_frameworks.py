@@ -1,5 +1,7 @@
 """Zero-copy round trips with the real PyTorch, MLX and CuPy."""
 
+import functools
+
 import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
 import numpy as np
 import pytest
@@ -184,6 +186,25 @@ def test_only_metal_shares_an_mps_tensor(dev, mps):
     assert back.is_mps and back.tolist() == [248, 252]
 
 
+@fr.kernel
+def squared_relu(x: fr.InOut[fr.f32]):
+    x[fr.global_id()] = max(x[fr.global_id()], 0.0) ** 2
+
+
+def squared_relu_in_place(dev, x):
+    """Runs a kernel on a torch tensor without `ferrule.torch`."""
+    import torch
+
+    shared, cb = dev.from_dlpack(x), dev.command_buffer()
+    cb.dispatch(squared_relu, [shared], shared.size)
+    if x.is_cuda:
+        with dev.ordered_with(torch.cuda.current_stream()):
+            cb.commit()
+    else:
+        cb.commit().wait()
+    return x
+
+
 def test_the_torch_example(torch, capsys):
     import torch_layer
 
@@ -193,9 +214,7 @@ def test_the_torch_example(torch, capsys):
 
 @pytest.mark.parametrize("is_generic", [False, True])
 def test_ordered_with_needs_no_host_wait(cuda, torch, is_generic):
-    import torch_layer
-
-    layer, stream = torch_layer.SquaredReLU(cuda), torch.cuda.Stream()
+    layer, stream = functools.partial(squared_relu_in_place, cuda), torch.cuda.Stream()
     with torch.cuda.stream(stream):
         x = layer(torch.ones(1 << 20, device="cuda")) + 0  # loads their kernels
         cuda.pipeline(saxpy)
@@ -245,13 +264,10 @@ def test_bf16_is_copied_in_from_any_layout(dev, library):
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
-def test_the_example_layer_under_torch_compile(dev, torch):
-    import torch_layer
-
+def test_a_layer_that_uses_a_device_under_torch_compile(dev, torch):
     where = "cuda" if dev.backend == "cuda" else "cpu"
     up, down = torch.nn.Linear(8, 16, device=where), torch.nn.Linear(16, 8, device=where)
-    model = torch.nn.Sequential(up, torch_layer.SquaredReLU(dev), down)
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(lambda x: down(squared_relu_in_place(dev, up(x))), backend="aot_eager")
     with torch.no_grad():
         for rows in 2, 2, 5:
             x = torch.randn(rows, 8, device=where)

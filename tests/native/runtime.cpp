@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "client.h"
+#include "core/api/borrowing_tape.h"
 #include "flaky_backend.h"
 
 namespace ferrule {
@@ -48,6 +49,41 @@ void threads_share_a_pool() {
   for (const size_t nbytes : {101, 100'000, 5'000'000}) threads.emplace_back(churn, nbytes);
   for (std::thread& thread : threads) thread.join();
   expect(soon([&] { return device->stats().bytes_pooled == 0; }), "an idle pool kept memory");
+}
+
+// Each replay frees its memory at once, and runs on its own thread or on another that waits.
+void threads_share_a_borrowing_tape() {
+  using Numbers = std::vector<uint32_t>;
+  const auto device = Device::open(open_cpu(0));
+  const Pipeline& mix = load_mix(*device, image());
+  const auto recorded = [&] {
+    Guest guest(device, true, 0);
+    Numbers x(kCount), y(kCount);
+    const std::array operands{guest.borrow({x.data()}, kBytes, true),
+                              guest.borrow({y.data()}, kBytes, false)};
+    const View from{{operands[0], 0, kBytes}, DType::U32, {kCount}};
+    const View to{{operands[1], 0, kBytes}, DType::U32, {kCount}};
+    Recorder recorder(device->workspace(), Barriers::Auto);
+    recorder.copy(from, to);
+    recorder.dispatch(
+        mix, std::array{Argument::of(from), Argument::of(to), Argument::of(number(5))},
+        {.unit = Grid::Unit::Groups, .extents = {2, 1, 1}, .group = Dim3{kCount / 2, 1, 1}}, {});
+    return BorrowingTape(*device, *recorder.take(), operands, nullptr);
+  };
+  BorrowingTape tape = recorded();
+  const auto replay = [&](uint32_t first) {
+    for (uint32_t value = first; value < first + 200; ++value) {
+      Numbers x(kCount, value), y(kCount);
+      Waiter waiter;
+      Guest guest(device, true, 0);
+      tape.replay(guest, std::array<Shared, 2>{{{x.data()}, {y.data()}}}, nullptr, waiter);
+      expect(y == Numbers(kCount, 32 * value + 5), "wrong result from borrowed memory");
+    }
+  };
+  std::vector<std::thread> threads;
+  for (const uint32_t first : {0, 1000, 2000}) threads.emplace_back(replay, first);
+  expect(run_clients(device, mix, 1, 20) == 0, "the device was lost");
+  for (std::thread& thread : threads) thread.join();
 }
 
 void closing_stops_every_thread() {
@@ -128,6 +164,7 @@ int main() {
   threads_share_a_device(false);
   threads_share_a_device(true);
   threads_share_a_pool();
+  threads_share_a_borrowing_tape();
   for (int turn = 0; turn < 10; ++turn) closing_stops_every_thread();
   for (int call = 1; call < 60; call += 3) a_fault_reaches_every_thread(call);
   for (const Trouble trouble : {Trouble::OneRefusal, Trouble::NoMemory, Trouble::Fault}) {

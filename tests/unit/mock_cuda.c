@@ -29,7 +29,7 @@ int launch_error, pin_error;
 // What a test reads.
 _Atomic int invalidated, live_allocations, queries, legacy_waits, legacy_waits_at_last_free;
 _Atomic int published, launch_shared_bytes, allowed_shared_bytes, pitched_copies, longest_read;
-_Atomic int pinned_allocations;
+_Atomic int pinned_allocations, instantiations, patches, launches, launch_stream, stream_waits;
 
 static _Thread_local int mode;
 static char ordinary_kernel, write_value_kernel, handle;
@@ -188,7 +188,10 @@ int cuStreamCreate(void** stream, unsigned flags) {
 
 int cuStreamSynchronize(void* stream) { return unsafe_call(); }
 
-int cuStreamWaitEvent(void* stream, void* event, unsigned flags) { return use_stream(stream); }
+int cuStreamWaitEvent(void* stream, void* event, unsigned flags) {
+  ++stream_waits;
+  return use_stream(stream);
+}
 
 int cuEventCreate(void** event, unsigned flags) {
   *event = &handle;
@@ -257,9 +260,41 @@ static void print(const uint64_t* block) {
 int cuLaunchKernelEx(const unsigned* config, void* function, void** arguments, void** extra) {
   if (function != &write_value_kernel) {
     launch_shared_bytes = config[6];
+    launch_stream = config[8];
+    ++launches;
     if (print_words) print(arguments[0]);
     return launch_error;
   }
   ++published;
   return end_submission(*(uint64_t**)arguments[0], *(uint64_t*)arguments[1]);
 }
+
+// Graphs
+
+int cuGraphInstantiateWithFlags(void** exec, void* graph, uint64_t flags) {
+  *exec = &handle;
+  ++instantiations;
+  return 0;
+}
+
+int cuGraphExecKernelNodeSetParams_v2(void* exec, void* node, void* params) {
+  ++patches;
+  return 0;
+}
+
+int cuGraphLaunch(void* exec, void* stream) {
+  launch_stream = (intptr_t)stream;
+  return use_stream(stream);
+}
+
+// The graph that is being captured holds one user object, until `destroy_graph`.
+static void (*destroy_user_object)(void*);
+static void* user_object;
+
+int cuUserObjectCreate(void** object, void* data, void (*destroy)(void*), unsigned n, unsigned f) {
+  user_object = data;
+  destroy_user_object = destroy;
+  return 0;
+}
+
+void destroy_graph(void) { destroy_user_object(user_object); }

@@ -348,3 +348,89 @@ def test_transfers_of_rows(mock_folder, tmp_path):
     command = ["c++", "-std=c++20", f"-I{csrc}", f"-I{HERE.parent / 'native'}", *sources]
     subprocess.run([*command, mock_folder / "libcuda.so.1", "-ldl", "-o", program], check=True)
     subprocess.run([program], env=os.environ | {"LD_LIBRARY_PATH": str(mock_folder)}, check=True)
+
+
+def test_a_rebind_that_keeps_the_hazards_only_patches_the_graph(on_mock):
+    on_mock(
+        """
+        dev = fr.Device("cuda")
+        a, b, c, other = (dev.zeros(4, fr.u32) for _ in range(4))
+        cb = dev.command_buffer()
+        for tensor in a, b, b, c:
+            cb.dispatch(bump, [tensor], 4)
+        tape = cb.capture()
+        tape.replay().wait()
+        for old, new, instantiations, patches in (b, other, 1, 2), (other, b, 1, 4), (a, c, 2, 4):
+            tape.rebind(old, new)
+            tape.replay().wait()
+            tape.replay().wait()
+            assert (mock.instantiations, mock.patches) == (instantiations, patches)
+        """
+    )
+
+
+ON_TORCH = """
+        from torch_impostor import CUDA, Tensor, reader, replays, torch
+
+        def record(cb, *tensors):
+            constant = dev.zeros(4, fr.u32)
+            for tensor in 4 * tensors:
+                cb.dispatch(affine, [tensor, constant, 1], 4)
+
+        dev = fr.Device("cuda")
+        run = replays(dev, record, [0, 1])
+        a, b, c = (Tensor(CUDA, 4096 * n, 4) for n in (1, 2, 3))
+"""
+
+
+def test_work_on_torchs_tensors_is_launched_on_its_stream(on_mock):
+    on_mock(
+        ON_TORCH
+        + """
+        for torch.stream, args, patches, waits in [
+            (0, (a, b), 0, 1),
+            (0, (a, b), 0, 1),
+            (0, (a, c), 4, 1),
+            (77, (c, a), 12, 2),
+            (77, (c, a), 12, 2),
+        ]:
+            run(*args)
+            assert mock.launch_stream == (torch.stream or 1)
+            assert (mock.instantiations, mock.patches, mock.stream_waits) == (1, patches, waits)
+        reader(dev).dispatch(bump, (a,), 4)
+        assert (mock.launch_stream, mock.stream_waits) == (77, 2)
+        bump[4](dev.zeros(4, fr.u32)).wait()
+        assert mock.launch_stream != 77 and mock.stream_waits == 3
+
+        # The launcher thread takes over when the driver's queue is long, and the call waits for it.
+        import threading
+        mock.stalled, before = 1, mock.launches
+        threading.Timer(0.3, setattr, (mock, "stalled", 0)).start()
+        for count in range(1, 300):
+            reader(dev).dispatch(bump, (a,), 4)
+            assert mock.launches == before + count
+        """
+    )
+
+
+def test_torchs_graph_captures_the_work_and_owns_its_memory(on_mock):
+    on_mock(
+        ON_TORCH
+        + """
+        @fr.kernel
+        def chatty(x: fr.InOut[fr.u32]):
+            print(x[0])
+
+        torch.stream = mock.captured_stream = 77
+        mock.capturing = 1
+        run(a, b)
+        assert (mock.launches, mock.launch_stream, mock.invalidated) == (8, 77, 0)
+        with pytest.raises(fr.StateError, match="prints cannot be captured"):
+            reader(dev).dispatch(chatty, (a,), 1)
+        mock.capturing = 0
+        del run
+        assert dev.stats().submissions == 0 and dev.stats().bytes_in_use > 0
+        mock.library.destroy_graph()
+        eventually(lambda: dev.stats().bytes_in_use == 0)
+        """
+    )

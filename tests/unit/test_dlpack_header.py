@@ -23,6 +23,7 @@ CONSTANTS = {
     "kDLCPU": "kDLCPU",
     "kDLCUDA": "kDLCUDA",
     "kDLMetal": "kDLMetal",
+    **{code: code for code in ("kDLInt", "kDLUInt", "kDLFloat", "kDLBfloat", "kDLBool")},
     "kReadOnly": "DLPACK_FLAG_BITMASK_READ_ONLY",
     "kIsCopied": "DLPACK_FLAG_BITMASK_IS_COPIED",
 }

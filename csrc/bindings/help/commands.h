@@ -359,8 +359,9 @@ inline constexpr char kRebind[] = R"(Makes later replays use other memory.
 
 Every binding that lies inside `old` moves to the same place in `new`, so slices
 of `old` move too, and a view that lies only in the gaps of `old` stays.
-Replays that were already submitted do not change. The tape is scheduled again at
-its next use, once for any number of rebinds.
+Replays that were already submitted do not change. If the moves change which
+bindings overlap, the tape is scheduled again at its next use, once for any
+number of rebinds. Otherwise it keeps its schedule, and on CUDA its graph.
 
 Args:
     old: A tensor or buffer that the tape uses. Or a list of `(old, new)` pairs,

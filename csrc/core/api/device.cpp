@@ -274,6 +274,7 @@ std::shared_ptr<Prepared> Device::prepare(std::shared_ptr<const Batch> batch, Re
   if (batch->commands.empty()) return nullptr;
   const auto kept =
       owned_by_this_process(new Kept{backend_, batch, backend_->prepare(*batch, reuse)});
+  if (!kept->prepared || kept->prepared->follows_moves) kept->batch = nullptr;
   return {kept, kept->prepared.get()};
 }
 
@@ -311,6 +312,12 @@ void Device::make_room(Waiter& waiter, bool may_be_held) {
 }
 
 JobRef Device::enqueue(std::span<Step> steps, Waiter& waiter) {
+  if (steps[0].work.stream) {
+    // The other library may have filled its stream, and the launch then blocks in the driver.
+    JobRef job;
+    waiter.unlocked([&] { job = queue_->submit(steps); });
+    return job;
+  }
   const auto stream = foreign_stream();
   if (!stream) return queue_->submit(steps);
   backend_->follow(*stream);

@@ -102,6 +102,8 @@ class Device {
   bool close(Waiter& waiter);
 
  private:
+  friend class Guest;
+
   Device(std::shared_ptr<Backend> backend, uint64_t id, DeviceOptions options);
 
   template <class Allocate>

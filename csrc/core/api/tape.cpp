@@ -39,11 +39,15 @@ void Tape::rebind(std::span<const Move> moves) {
   // `rebinding_` is kept if `apply` throws, so that repeated refusals do not each copy the tape.
   if (!rebinding_) rebinding_ = std::make_unique<Rebinding>(*state_.recording, device_->id());
   rebinding_->apply(moves);
-  state_ = {};
+  // What was prepared for the old addresses would keep their memory alive.
+  state_.recording = nullptr;
+  if (state_.prepared && !(*state_.prepared && (*state_.prepared)->follows_moves)) state_ = {};
 }
 
 const Tape::State& Tape::settled_state() const {
-  if (!state_.recording) {
+  if (!state_.recording && rebinding_->keeps_hazards()) {
+    state_.recording = rebinding_->take_revised();
+  } else if (!state_.recording) {
     Recorder recorder(device_->workspace(), Barriers::Auto);
     recorder.append(rebinding_->finish(), {.rebound = true});
     state_ = {recorder.take_to_keep()};

@@ -25,12 +25,12 @@ class Tape {
     std::optional<std::shared_ptr<Prepared>> prepared = {};  // set at the first replay
   };
 
-  // Needs `mutex_` held. After a rebind, it first builds and schedules a new recording.
+  // Needs `mutex_` held. After a rebind, it first makes the recording that has the moves.
   const State& settled_state() const;
 
   const std::shared_ptr<Device> device_;
   mutable std::mutex mutex_;
-  mutable State state_;  // empty while `rebinding_` holds moves
+  mutable State state_;  // has no recording while `rebinding_` holds moves
   mutable std::unique_ptr<Rebinding> rebinding_;
 };
 

@@ -29,7 +29,30 @@ void* run_thread(void* argument) {
   return nullptr;
 }
 
+// The lowest address of the calling thread's stack, or UINTPTR_MAX if the system does not say.
+uintptr_t stack_limit() {
+#ifdef __APPLE__
+  const pthread_t self = pthread_self();
+  return reinterpret_cast<uintptr_t>(pthread_get_stackaddr_np(self)) -
+         pthread_get_stacksize_np(self);
+#else
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return UINTPTR_MAX;
+  void* lowest;
+  size_t nbytes;
+  const int status = pthread_attr_getstack(&attributes, &lowest, &nbytes);
+  pthread_attr_destroy(&attributes);
+  return status == 0 ? reinterpret_cast<uintptr_t>(lowest) : UINTPTR_MAX;
+#endif
+}
+
 }  // namespace
+
+bool has_large_stack() {
+  thread_local const uintptr_t limit = stack_limit();
+  const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+  return here > limit && here - limit >= kStackBytes - kStackBytes / 8;
+}
 
 Thread::Thread(const char* name, std::function<void()> body) {
   Start* const start = new Start{name, std::move(body)};

@@ -27,4 +27,7 @@ class Thread {
   std::optional<pthread_t> handle_;
 };
 
+// Whether the calling thread has nearly as much free stack as a Thread starts with.
+bool has_large_stack();
+
 }  // namespace ferrule

@@ -25,8 +25,7 @@ const Pipeline* find_pipeline(const Batch& batch, uint32_t id) {
   return nullptr;
 }
 
-Error describe_fault(const Fault& fault, const Batch& batch) {
-  const Pipeline* pipeline = find_pipeline(batch, fault.pipeline);
+Error describe_fault(const Fault& fault, const Pipeline* pipeline) {
   if (pipeline && fault.site == Fault::kNoMemory) {
     return {
         Errc::OutOfMemory,

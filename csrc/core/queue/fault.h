@@ -9,6 +9,7 @@ namespace ferrule {
 // The pipeline with this id, if the batch runs it, and otherwise null.
 const Pipeline* find_pipeline(const Batch& batch, uint32_t id);
 
-Error describe_fault(const Fault& fault, const Batch& batch);
+// `pipeline` is the one that the fault names, or null if there is none.
+Error describe_fault(const Fault& fault, const Pipeline* pipeline);
 
 }  // namespace ferrule

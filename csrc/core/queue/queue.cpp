@@ -158,7 +158,9 @@ void Queue::retire_ended_locked() {
     const Batch& batch = *step.work.batch;
     Report report = backend_->finish(step.serial.value());
     if (report.refusal) fail_job(*step.job, *report.refusal);
-    if (report.fault) fail_job(*step.job, describe_fault(*report.fault, batch));
+    if (const auto& fault = report.fault) {
+      fail_job(*step.job, describe_fault(*fault, find_pipeline(batch, fault->pipeline)));
+    }
     if (!report.prints.words.empty()) {
       printouts_ = Printouts::of_process().add(
           {std::move(report.prints), batch, std::move(step.print_ticket)});

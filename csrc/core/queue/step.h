@@ -22,6 +22,7 @@ struct Step {
   // For BackPressure: the bytes and commands that only this step keeps alive.
   size_t staged_bytes = 0, commands = 0;
   std::shared_ptr<Profile> profile = {};  // receives the commands' timings, unless it is null
+  BufferRef memory = {};                  // which the batch uses, and does not keep alive itself
 
   bool prints() const { return work.batch && work.batch->prints; }
 };

@@ -39,19 +39,6 @@ size_t aligned_size(const Stretch& stretch) {
   return (stretch.end - stretch.begin + kConstantAlignment - 1) & ~(kConstantAlignment - 1);
 }
 
-void point_at_constants(Recording& recording) {
-  for (const Command& command : recording.commands) {
-    if (!command.pipeline) continue;
-    Word* block = (command.varies ? recording.values : recording.words).data() + command.first_word;
-    const Binding* binding = recording.bindings_of(command).data();
-    for (const Parameter& parameter : command.pipeline->signature.parameters) {
-      if (!parameter.is_array()) continue;
-      const Range& range = recording.ranges[(binding++)->range];
-      if (range.buffer->constants) block[parameter.word] = range.address();
-    }
-  }
-}
-
 void pack_constants(Recording& recording, Pool& pool) {
   std::vector<Stretch> moving = stretches_of(recording);
   // Constants stay in a buffer if they fill at least half of it. So a tape that executes another
@@ -76,7 +63,9 @@ void pack_constants(Recording& recording, Pool& pool) {
     range.offset += after[-1].new_begin - after[-1].begin;
     range.buffer = packed;
   }
-  point_at_constants(recording);
+  for (const Command& command : recording.commands) {
+    if (command.pipeline) recording.refresh_addresses(command);
+  }
 }
 
 template <class List>

@@ -180,9 +180,13 @@ std::vector<uint32_t> all_below(size_t count) {
 }  // namespace
 
 Rebinding::Rebinding(Recording recording, uint64_t device)
-    : recording_(std::move(recording)), device_(device) {
-  if (!recording_.has_order_flags) return;
-  for (const Range& range : recording_.ranges) old_begins_.push_back(range.begin());
+    : recording_(std::move(recording)), device_(device), old_begins_(begins()) {}
+
+std::vector<uint64_t> Rebinding::begins() const {
+  std::vector<uint64_t> all;
+  all.reserve(recording_.ranges.size());
+  for (const Range& range : recording_.ranges) all.push_back(range.begin());
+  return all;
 }
 
 Rebinding::Index::Index(const Recording& recording)
@@ -242,20 +246,21 @@ void Rebinding::apply(std::span<const Move> moves) {
   }
 }
 
-// For each range, whether it may have an overlap that it lacked before the moves. A cluster of
+// For each range, whether it may have an overlap at `after` that it lacks at `before`. A cluster of
 // overlapping ranges has no new overlap if all of its ranges have moved by the same distance.
-std::vector<bool> Rebinding::newly_overlapping() const {
+std::vector<bool> Rebinding::newly_overlapping(std::span<const uint64_t> before,
+                                               std::span<const uint64_t> after) const {
   const std::vector<Range>& ranges = recording_.ranges;
   std::vector<uint32_t> ids = all_below(ranges.size());
   std::erase_if(ids, [&](uint32_t id) { return ranges[id].nbytes == 0; });
-  std::ranges::sort(ids, {}, [&](uint32_t id) { return ranges[id].begin(); });
-  const auto distance = [&](uint32_t id) { return ranges[id].begin() - old_begins_[id]; };
+  std::ranges::sort(ids, {}, [&](uint32_t id) { return after[id]; });
+  const auto distance = [&](uint32_t id) { return after[id] - before[id]; };
+  const auto end_of = [&](uint32_t id) { return after[id] + ranges[id].nbytes; };
   std::vector<bool> found(ranges.size());
   for (size_t first = 0, end = 0; first < ids.size(); first = end) {
     bool is_new = false;
-    for (uint64_t reach = ranges[ids[first]].end();
-         end < ids.size() && ranges[ids[end]].begin() < reach; ++end) {
-      reach = std::max(reach, ranges[ids[end]].end());
+    for (uint64_t reach = end_of(ids[first]); end < ids.size() && after[ids[end]] < reach; ++end) {
+      reach = std::max(reach, end_of(ids[end]));
       is_new |= distance(ids[end]) != distance(ids[first]);
     }
     for (size_t at = first; at < end; ++at) found[ids[at]] = is_new;
@@ -263,9 +268,22 @@ std::vector<bool> Rebinding::newly_overlapping() const {
   return found;
 }
 
+bool Rebinding::keeps_hazards() const {
+  const std::vector<uint64_t> now = begins();
+  const auto none = [](const std::vector<bool>& found) {
+    return std::find(found.begin(), found.end(), true) == found.end();
+  };
+  return none(newly_overlapping(old_begins_, now)) && none(newly_overlapping(now, old_begins_));
+}
+
+std::shared_ptr<const Recording> Rebinding::take_revised() {
+  for (uint32_t index = 0; index < recording_.commands.size(); ++index) recording_.revise(index);
+  return std::make_shared<const Recording>(std::move(recording_));
+}
+
 const Recording& Rebinding::finish() {
   if (!recording_.has_order_flags) return recording_;
-  const std::vector<bool> overlapping = newly_overlapping();
+  const std::vector<bool> overlapping = newly_overlapping(old_begins_, begins());
   for (Command& command : recording_.commands) {
     if (!(command.order & Command::kExplicit)) continue;
     for (const Binding binding : recording_.bindings_of(command)) {

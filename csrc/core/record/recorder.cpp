@@ -229,18 +229,6 @@ struct Recorder::CommandCopy {
     return source.ranges[source.bindings[command.first_binding + binding].range];
   }
 
-  // For a fill or a dispatch after a rebind, which moves ranges and leaves argument blocks stale.
-  void refresh_addresses() {
-    if (command.kind == Kind::Fill) {
-      block[offsetof(FillArgs, destination) / sizeof(Word)] = range(0).address();
-      return;
-    }
-    size_t binding = 0;
-    for (const Parameter& parameter : command.pipeline->signature.parameters) {
-      if (parameter.is_array()) block[parameter.word] = range(binding++).address();
-    }
-  }
-
   const Recording& source;
   const uint32_t index;  // in `source.commands`
   const Command& command;
@@ -295,7 +283,7 @@ void Recorder::append_command(const Recording& source, uint32_t index, const Map
   if (mapping.rebound) {
     // A copy is recorded afresh, since its source and destination may have come to overlap.
     if (command.kind == Kind::Copy) return copy_bytes(copy.range(0), copy.range(1));
-    copy.refresh_addresses();
+    source.write_addresses(command, copy.block);
     const bool is_strided_copy = command.pipeline &&
                                  command.pipeline->signature.origin == Origin::Copy &&
                                  copy.use_count == 2;

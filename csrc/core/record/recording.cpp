@@ -20,6 +20,35 @@ std::span<const Word> Recording::block(const Command& command) const {
   return {(command.varies ? values : words).data() + command.first_word, size};
 }
 
+bool Recording::write_addresses(const Command& command, Word* block) const {
+  const Binding* binding = bindings_of(command).data();
+  bool changed = false;
+  const auto write = [&](size_t word) {
+    const Word address = ranges[(binding++)->range].address();
+    changed |= std::exchange(block[word], address) != address;
+  };
+  if (command.kind == Command::Kind::Copy) {
+    write(offsetof(CopyArgs, source) / sizeof(Word));
+    write(offsetof(CopyArgs, destination) / sizeof(Word));
+  } else if (command.kind == Command::Kind::Fill) {
+    write(offsetof(FillArgs, destination) / sizeof(Word));
+  } else {
+    for (const Parameter& parameter : command.pipeline->signature.parameters) {
+      if (parameter.is_array()) write(parameter.word);
+    }
+  }
+  return changed;
+}
+
+bool Recording::refresh_addresses(const Command& command) {
+  return write_addresses(command, (command.varies ? values : words).data() + command.first_word);
+}
+
+void Recording::revise(uint32_t command) {
+  revisions.resize(commands.size());
+  revisions[command] += refresh_addresses(commands[command]);
+}
+
 std::vector<Word> Recording::evaluate(const Expression::NumberForName& lookup,
                                       const Limits& limits) const {
   std::vector<Word> filled = values;

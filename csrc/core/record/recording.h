@@ -27,6 +27,13 @@ struct Recording : Batch {
   ParamNames names;
 
   std::span<const Word> block(const Command& command) const;
+  // Writes the addresses that the command's ranges have now into `block`, its argument block or a
+  // copy of that. The command must not be Indirect. Returns whether any address changed.
+  bool write_addresses(const Command& command, Word* block) const;
+  // The same for the command's own block.
+  bool refresh_addresses(const Command& command);
+  // Refreshes a command after a move that keeps the schedule, and counts that in `revisions`.
+  void revise(uint32_t command);
   // Returns `values` with the Params filled in, for one submission. Throws if any use of a Param
   // gets a value that it cannot take.
   std::vector<Word> evaluate(const Expression::NumberForName& lookup, const Limits& limits) const;

@@ -44,6 +44,8 @@ struct DeviceInfo {
 struct Shared {
   void* data = nullptr;
   size_t offset = 0;
+
+  bool operator==(const Shared&) const = default;
 };
 
 // Why a batch is prepared. An indirect one is always executed whole, perhaps several times in one
@@ -97,6 +99,10 @@ class Backend {
   // Undoes `allocate`, `import` or `adopt`. No unfinished submission uses the memory, though
   // another library's queued work may, if it was shared.
   virtual void release(const Memory& memory) noexcept = 0;
+  // The same for several, which may cost less.
+  virtual void release_all(std::span<const Memory> memories) noexcept {
+    for (const Memory& memory : memories) release(memory);
+  }
   // Gives the system what the backend keeps for reuse. It must not wait for the device.
   virtual void trim() noexcept {}
   // Blocks until the system has all that was released, where `release` returns before that.
@@ -130,7 +136,8 @@ class Backend {
                                            const Signature& signature, bool fast_math) = 0;
 
   // Called once for a batch that will run many times. Null means that it needs nothing. The result
-  // is destroyed before the backend and the batch, and after all work that uses it.
+  // is destroyed before the backend, after all work that uses it, and before the batch unless it
+  // `follows_moves`.
   virtual std::shared_ptr<Prepared> prepare(const Batch& batch, Reuse reuse) = 0;
 
   // Starts a submission of at least one command, and returns without waiting for it. It runs after
@@ -154,6 +161,17 @@ class Backend {
   // capturing a graph.
   virtual void follow(uintptr_t /*stream*/) {}
   virtual bool lead(uintptr_t /*stream*/, std::chrono::nanoseconds /*timeout*/) { return true; }
+
+  // These too are only for a backend with streams.
+
+  // Waits until every submission so far is on its stream. False on a timeout.
+  virtual bool flush(std::chrono::nanoseconds /*timeout*/) { return true; }
+  virtual bool is_capturing(uintptr_t /*stream*/) { return false; }
+  // Adds work that does not print to the graph that Submission::stream is capturing. The work has
+  // no serial, and is not ordered with submissions. `owner` is kept for as long as that graph is.
+  virtual void capture(const Submission&, std::shared_ptr<const void> /*owner*/) {}
+  // The first check that has failed in captured work since the last call.
+  virtual std::optional<Fault> take_captured_fault() { return std::nullopt; }
 };
 
 // Each throws Unavailable, with the reason, if the backend cannot run here.

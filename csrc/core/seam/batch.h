@@ -67,6 +67,9 @@ struct Range : Span {
 // What a backend built to replay one batch cheaply: a graph, argument tables or an ICB.
 struct Prepared {
   virtual ~Prepared() = default;
+
+  // It does not refer to its batch, and also serves any later revision: see Batch::revisions.
+  bool follows_moves = false;
 };
 
 struct Batch;
@@ -84,6 +87,12 @@ struct Submission {
   // Null unless the device is profiled. The batch then has no Indirect command, `prepared` is null,
   // and the backend fills in one interval per command, by recorded order, before `finish` returns.
   Interval* timings = nullptr;
+  // Unless this is 0, the work runs on this stream of another library's, after that stream's
+  // earlier work. It still takes its turn among the submissions.
+  uintptr_t stream = 0;
+  // The submitting thread waits for the work at once, and cannot be interrupted. So a backend may
+  // run the work inside that `wait`.
+  bool awaited = false;
 
   const Word* block(const Command& command) const;
   // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. A Launch can have an empty grid
@@ -107,7 +116,7 @@ struct Annotation {
   std::shared_ptr<const OpCall> op = {};
 };
 
-// Immutable once recorded.
+// Immutable while a submission holds it.
 struct Batch {
   std::vector<Command> commands;  // in recorded order
   std::vector<uint32_t> order;    // indices of `commands`, by level
@@ -119,6 +128,9 @@ struct Batch {
   // batch that is given to Backend::prepare.
   std::vector<Submission> indirect;
   std::vector<Annotation> annotations;  // by rising `first`; a backend ignores them
+  // For each command, how often its addresses have been rewritten since it was scheduled. It is
+  // empty until the first such move, which keeps every hazard as it was.
+  std::vector<uint32_t> revisions;
   uint32_t levels = 0;
   uint32_t dispatches = 0;  // including those inside Indirect commands
   uint32_t barriers = 0;    // likewise

@@ -25,6 +25,7 @@ class ResidencySet final : public Residency {
   // The set still retains the allocation until its next commit. So the removal is committed at once
   // if the memory is borrowed, or if the `nbytes` of uncommitted removals reach kMaxRemovedBytes.
   void remove(id allocation, uint64_t nbytes) noexcept override;
+  void commit_if_due() noexcept override;
   // Does nothing if the set has not changed. Call this before each commit to the queue.
   void commit() override;
 
@@ -35,7 +36,7 @@ class ResidencySet final : public Residency {
   id<MTLResidencySet> set_;
   std::unordered_set<const void*> borrowed_;
   // Since the set's last commit:
-  bool has_added_ = false, has_removed_ = false;
+  bool has_added_ = false, has_removed_ = false, is_due_ = false;
   uint64_t removed_bytes_ = 0;
 };
 
@@ -51,6 +52,7 @@ class Resident {
   ~Resident() {
     @autoreleasepool {
       residency_.remove(object_, 0);
+      residency_.commit_if_due();
       object_ = nil;
     }
   }

@@ -28,9 +28,14 @@ void ResidencySet::remove(id allocation, uint64_t nbytes) noexcept {
   [set_ removeAllocation:allocation];
   has_removed_ = true;
   removed_bytes_ += nbytes;
-  // Borrowed memory must leave the set now: its owner may unmap it as soon as this returns.
+  // Borrowed memory must leave the set at once: its owner may unmap it as soon as it is released.
   const bool is_borrowed = borrowed_.erase((__bridge const void*)allocation);
-  if (is_borrowed || removed_bytes_ >= kMaxRemovedBytes) commit_locked();
+  is_due_ |= is_borrowed || removed_bytes_ >= kMaxRemovedBytes;
+}
+
+void ResidencySet::commit_if_due() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (is_due_) commit_locked();
 }
 
 void ResidencySet::commit() {
@@ -42,7 +47,7 @@ void ResidencySet::commit_locked() {
   [set_ commit];
   // Without the request, macOS may unwire an idle GPU's memory, and the next submission stalls.
   if (has_added_) [set_ requestResidency];
-  has_added_ = has_removed_ = false;
+  has_added_ = has_removed_ = is_due_ = false;
   removed_bytes_ = 0;
 }
 

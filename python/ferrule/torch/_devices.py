@@ -19,6 +19,13 @@ _lock = threading.Lock()
 _opened: dict[str, Device] = {}
 
 
+def index_of(where: torch.device) -> int:
+    """The number of the GPU that `where` means now, or 0 unless it is a CUDA device."""
+    if where.type != "cuda":
+        return 0
+    return int(torch.cuda.current_device() if where.index is None else where.index)
+
+
 def device_for(where: torch.device, name: str | None = None) -> Device:
     """Returns the process's one `Device` that runs work on the tensors of `where`.
 
@@ -33,10 +40,7 @@ def device_for(where: torch.device, name: str | None = None) -> Device:
         raise UnavailableError(
             f"ferrule cannot run on {where.type} tensors; move them to the CPU, CUDA or MPS"
         )
-    backends = _BACKENDS[where.type]
-    index = where.index or 0
-    if where.type == "cuda" and where.index is None:
-        index = torch.cuda.current_device()
+    backends, index = _BACKENDS[where.type], index_of(where)
     backend, _, ordinal = (backends[0] if name is None else name).partition(":")
     if backend not in backends or ordinal not in ("", str(index)):
         raise UnavailableError(

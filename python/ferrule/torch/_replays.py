@@ -1,14 +1,25 @@
-"""Runs recorded work on torch tensors."""
+"""Runs recorded work on torch's tensors, in place, with one tape for each signature.
+
+csrc/bindings/torch_replays.cpp does what every call needs: it reads each tensor through DLPack,
+finds the signature's tape, moves the addresses that have changed, and submits. It comes back here
+to plan and to record for a new signature, and to allocate the results.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-import ferrule as fr
+from ferrule import _core
+from ferrule._dtypes import DType, u8
+from ferrule._runtime.arrays import Buffer, Tensor
+from ferrule._runtime.device import Device
+from ferrule.errors import KernelError
+from ferrule.torch._devices import DTYPES
+from ferrule.torch._tensors import BadIndexError, reader_for
 
 
 class Result(NamedTuple):
@@ -20,74 +31,117 @@ class Result(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The work for one signature."""
+    """The work for one signature.
+
+    Attributes:
+        results: The fresh tensors that a call returns.
+        writes: The indices of the arguments that are written in place. The others are read-only.
+        arena_bytes: How much temporary memory the work needs.
+        record: `record(cb, arguments, results, arena)` records the work, which may be nothing. Each
+            tensor is flat, and spans its torch tensor from the first element to the last. A number
+            is None. The arena is u8, and aligned to 256 bytes. It may be called more than once.
+            The tensors serve only to record on: do not read them, or keep them.
+    """
 
     results: Sequence[Result]
     writes: frozenset[int]
     arena_bytes: int
-    record: Callable[
-        [fr.CommandBuffer, Sequence[fr.Tensor | None], Sequence[fr.Tensor], fr.Tensor], None
-    ]
+    record: Callable[[_core.CommandBuffer, Sequence[Tensor | None], Sequence[Tensor], Tensor], None]
 
 
-class BadIndexError(fr.KernelError, IndexError, RuntimeError):
-    """A kernel's check failed."""
-
-
-def _span(t: torch.Tensor) -> int:
-    return t.numel() and 1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))
+Plan = Callable[[Sequence[object], bool], Recipe]
 
 
 class Replays:
-    """Runs the work that `plan` gives for each signature of the arguments."""
+    """Runs the work that `plan` gives for each signature of a call's arguments. Thread-safe.
 
-    def __init__(
-        self,
-        device: fr.Device,
-        where: torch.device,
-        plan: Callable[[Sequence[object], bool], Recipe],
-    ) -> None:
-        self._device, self._where, self._plan = device, where, plan
-        self._recipes: dict[Any, Recipe] = {}
+    A signature is each tensor's dtype, shape, strides and address modulo 16, and each number's type
+    and value. The tapes of the last 32 are kept. They hold no torch tensor, and a tensor may lie
+    somewhere else at each call. All tapes of a device share one arena, which grows to the largest
+    need and goes with the last `Replays`.
 
-    def _flat(self, t: torch.Tensor) -> fr.Tensor:
-        return self._device.from_dlpack(t.detach().as_strided((_span(t),), (1,)))
+    Args:
+        device: The device that runs the work, from `device_for`.
+        where: The tensors' device.
+        plan: `plan(args, aliased)` gives the `Recipe` for a new signature. It is called first with
+            False. If the bounding range of an argument in `Recipe.writes` then meets another
+            argument's, it is called with True. The work is recorded again whenever such arguments
+            come to lie at other distances from each other.
+    """
 
-    def _recipe(self, args: Sequence[Any], aliased: bool) -> Recipe:
-        key = (aliased,) + tuple(
-            (a.dtype, a.shape, a.stride(), a.data_ptr() % 16)
-            if isinstance(a, torch.Tensor)
-            else (type(a), repr(a))
-            for a in args
-        )
-        if key not in self._recipes:
-            self._recipes[key] = self._plan(args, aliased)
-        return self._recipes[key]
+    def __init__(self, device: Device, where: torch.device, plan: Plan) -> None:
+        make_work = functools.partial(_Work, device, where, plan)
+        self._native = _core.TorchReplays(reader_for(device, where), make_work)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
-        """Runs the work, and returns its results."""
-        flat = [self._flat(a) if isinstance(a, torch.Tensor) else None for a in args]
-        recipe = self._recipe(args, False)
-        if any(
-            n != w and a is not None and a.overlaps(flat[w])  # type: ignore[arg-type]
-            for w in recipe.writes
-            for n, a in enumerate(flat)
-        ):
-            recipe = self._recipe(args, True)
+        """Runs the work on `args`, which are tensors and numbers, and returns its results.
+
+        On CUDA the work goes on torch's current stream, or into the graph that the stream is
+        capturing, and the call does not wait for it. Elsewhere the work has ended on return.
+
+        Raises:
+            BindError: A tensor is on another device, or DLPack cannot share its values.
+            BadIndexError: A kernel's check failed. On CUDA the check was in earlier work, and this
+                call has run nothing.
+        """
+        try:
+            return self._native.run(args)
+        except BadIndexError:
+            raise
+        except KernelError as error:
+            raise BadIndexError(str(error)) from None
+
+
+class _Work:
+    """A `Recipe`, with the attributes and methods that the native module uses."""
+
+    def __init__(
+        self, device: Device, where: torch.device, plan: Plan, args: Sequence[object], aliased: bool
+    ) -> None:
+        self._device, self._where, self._recipe = device, where, plan(args, aliased)
+        self._results = [(tuple(r.shape), tuple(r.strides), r.dtype) for r in self._recipe.results]
+        self._is_mps = where.type == "mps"
+        self.writes, self.arena_bytes = sorted(self._recipe.writes), self._recipe.arena_bytes
+        for index in self.writes:
+            if not (0 <= index < len(args) and isinstance(args[index], torch.Tensor)):
+                raise ValueError(f"the recipe writes argument {index}, which is not a tensor")
+
+    def allocate(self) -> list[torch.Tensor]:
         results = [
-            torch.empty_strided(r.shape, r.strides, dtype=r.dtype, device=self._where)
-            for r in recipe.results
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._where)
+            for shape, strides, dtype in self._results
+        ]
+        if self._is_mps:
+            torch.mps.synchronize()  # after the allocation, which torch may fill
+        return results
+
+    def allocate_arena(self) -> torch.Tensor:
+        return torch.empty(self.arena_bytes, dtype=torch.uint8, device=self._where)
+
+    def record(
+        self, args: Sequence[object], memories: Sequence[_core.View | None]
+    ) -> _core.CommandBuffer:
+        """`memories` has the arguments, the results and the arena. An empty one is None."""
+        arguments = [
+            self._flat(memory, DTYPES[arg.dtype]) if isinstance(arg, torch.Tensor) else None
+            for arg, memory in zip(args, memories, strict=False)
+        ]
+        results = [
+            self._flat(memory, DTYPES[result.dtype])
+            for result, memory in zip(self._recipe.results, memories[len(args) : -1], strict=True)
         ]
         cb = self._device.command_buffer()
-        arena = self._device.empty(recipe.arena_bytes, fr.u8)
-        recipe.record(cb, flat, [self._flat(r) for r in results], arena)
-        with (
-            self._device.ordered_with(torch.cuda.current_stream(self._where))
-            if self._where.type == "cuda"
-            else contextlib.nullcontext()
-        ):
-            try:
-                cb.commit().wait()
-            except fr.KernelError as error:
-                raise BadIndexError(str(error)) from None
-        return results
+        try:
+            self._recipe.record(cb, arguments, results, self._flat(memories[-1], u8))
+        except BaseException:
+            cb.abandon()  # or the traceback would keep it open
+            raise
+        return cb
+
+    def mark_written(self, args: Sequence[Any]) -> None:
+        torch.autograd.graph.increment_version([args[index] for index in self.writes])
+
+    def _flat(self, memory: _core.View | None, dtype: DType) -> Tensor:
+        if memory is None:
+            return self._device.empty(0, dtype)
+        return Buffer(self._device, memory).view(dtype, memory.nbytes // dtype.itemsize)
