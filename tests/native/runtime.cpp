@@ -82,7 +82,14 @@ void threads_share_a_borrowing_tape() {
   };
   std::vector<std::thread> threads;
   for (const uint32_t first : {0, 1000, 2000}) threads.emplace_back(replay, first);
-  expect(run_clients(device, mix, 1, 20) == 0, "the device was lost");
+  // Ordinary work wakes the leader, which then runs the replays that are queued before that work.
+  Waiter waiter;
+  const View other{device->allocate(kBytes, false, waiter), DType::U32, {kCount}};
+  for (int turn = 0; turn < 200; ++turn) {
+    CommandBuffer commands(device, {});
+    commands.recorder().fill(other, number(turn));
+    device->queue().wait(*commands.commit(waiter), waiter);
+  }
   for (std::thread& thread : threads) thread.join();
 }
 

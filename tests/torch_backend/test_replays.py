@@ -226,8 +226,10 @@ def test_written_arguments_may_come_to_overlap_in_any_way(where):
     run, rng = replays(where, plan), random.Random(0)
     memory = integers(where, 96)
     expected = memory.cpu().clone()
+    starts = [0, 8, 16, 24]
     for turn in range(120):
-        starts = [4 * rng.randrange(23) for _ in range(4)] if turn else [0, 8, 16, 24]
+        for moving in rng.sample(range(4), rng.choice([1, 1, 4]) if turn else 0):
+            starts[moving] = 4 * rng.randrange(23)
         assert run(*(memory[start : start + 8] for start in starts)) == []
         a, b, c, d = (expected[start : start + 8] for start in starts)
         a.copy_((a * 3 + b.sum()) % 101)
@@ -338,6 +340,14 @@ def test_tensors_that_cannot_be_shared_are_refused(where):
     with pytest.raises(fr.BindError, match="beyond int64"):
         run(x, x, 2**63)
     assert torch.equal(run(x, x, 1)[0], 3 * x)
+
+
+def test_a_profile_times_the_commands(where):
+    run, x = replays(where, Sum()), integers(where, 4)
+    run(x, x, 1)
+    with device_of(where).profile() as profile:
+        assert torch.equal(run(x + 1, x, 1)[0], 3 * x + 1)
+    assert [timing.name for timing in profile.timings] == ["add", "add"]
 
 
 def test_a_held_queue_is_refused_since_the_call_could_not_be_interrupted(where):

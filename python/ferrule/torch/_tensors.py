@@ -23,8 +23,10 @@ class BadIndexError(KernelError, IndexError, RuntimeError):
 
 
 def reader_for(device: Device, where: torch.device) -> _core.TorchDevice:
-    """Returns the native object that runs `device`'s work on the tensors of `where`."""
-    where = torch.device(where.type, index_of(where)) if where.type == "cuda" else where
+    """Returns the native object that runs `device`'s work on the tensors of `where`.
+
+    A CUDA `where` must have its index.
+    """
     explain = functools.partial(_explain, where)
     return _core.TorchDevice(device, torch, explain, _DLPACK_TYPES[where.type], index_of(where))
 
