@@ -15,7 +15,6 @@ from common import hold
 
 torch = pytest.importorskip("torch")
 
-from ferrule.torch import _devices  # noqa: E402
 from ferrule.torch._devices import DTYPES, device_for  # noqa: E402
 from ferrule.torch._replays import Recipe, Replays, Result  # noqa: E402
 
@@ -61,13 +60,6 @@ def slow_copy(x: fr.In[fr.f32], out: fr.Out[fr.f32], rounds: fr.i32):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def where(request):
     return torch.device(request.param)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _forgets_metal():
-    """The stand-in lets no Metal object outlive the tests."""
-    yield
-    _devices._opened.pop("metal", None)
 
 
 def device_of(where):

@@ -70,6 +70,26 @@ def _scatter_reduce_(
     return x.scatter_add_(dim, index, source).div_(counts.clamp(min=1), rounding_mode=rounding)
 
 
+def _transposed_convolution(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """An ordinary convolution, by the mirrored kernel, of the input with zeros spread through it."""
+    *per_axis, is_transposed, extra, groups = settings
+    rank = w.ndim - 2
+    if not is_transposed or rank > 2 or not x.is_floating_point() or not x.numel():
+        return NotImplemented
+    stride, padding, dilation, extra = (list(s) * (rank // len(s)) for s in (*per_axis, extra))
+    spread = x.new_zeros(
+        *x.shape[:2], *((n - 1) * step + 1 for n, step in zip(x.shape[2:], stride, strict=True))
+    )
+    spread[(..., *(slice(None, None, step) for step in stride))] = x
+    margins: list[int] = []
+    for axis in reversed(range(rank)):
+        margin = dilation[axis] * (w.shape[2 + axis] - 1) - padding[axis]
+        margins += margin, margin + extra[axis]
+    mirrored = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip([2, 3][:rank])
+    padded = aten.constant_pad_nd(spread, margins)
+    return aten.convolution(padded, mirrored, bias, [1], [0], dilation, False, [0], groups)
+
+
 def _into_view(view: Any) -> Callable[..., Tensor]:
     def scatter(x: Tensor, source: Tensor, *args: Any) -> Tensor:
         view(result := x.clone(), *args).copy_(source)
@@ -84,6 +104,12 @@ def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: None = N
 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
+    aten.convolution.default: _transposed_convolution,
+    aten.__lshift__.Scalar: torch.bitwise_left_shift,
+    aten.__lshift__.Tensor: torch.bitwise_left_shift,
+    aten.__rshift__.Scalar: torch.bitwise_right_shift,
+    aten.__rshift__.Tensor: torch.bitwise_right_shift,
+    aten.take.default: lambda x, index: x.reshape(-1)[index],
     aten.index_put_.default: _index_put_,
     aten.scatter_reduce_.two: _scatter_reduce_,
     aten.index_add_.default: lambda x, dim, index, source, *, alpha=1: x.index_add_(

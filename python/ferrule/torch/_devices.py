@@ -10,7 +10,8 @@ from ferrule._dtypes import ALL, DType
 from ferrule._runtime.device import Device
 from ferrule.errors import UnavailableError
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.dtype.name): dtype for dtype in ALL}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype._numpy): dtype for dtype in ALL}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 # The backends that can address each type of torch device's memory. The first is its own.
 _BACKENDS = {"cpu": ("cpu", "metal"), "cuda": ("cuda",), "mps": ("metal",)}

@@ -81,6 +81,8 @@ class Partition:
             is_picked = is_picked and isinstance(example(node.args[0]), tuple | list)
             if node.op in ("placeholder", "get_attr") or _is_python_float(node) or is_picked:
                 self._keep(node)
+            elif node.target is torch._C._log_api_usage_once:
+                continue
             elif node.target in _MODE_SWITCHES:
                 self._switch(node, cuts_at_switches)
             elif node.op == "output" or not self._trace(node):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ferrule.torch._graph.nodes import Argument, Call, Node, View, needed_by, vi
 from ferrule.torch._kernels.fusion import Fused, fuse
 from ferrule.torch._kernels.listing import Launch, launch_for
 from ferrule.torch._kernels.patterns import absorb_into_calls
-from ferrule.torch._kernels.programs import dispatch
+from ferrule.torch._kernels.launches import dispatch
 from ferrule.torch._memory import Access, plan_memory
 
 _log = logging.getLogger("ferrule.torch")
@@ -42,19 +42,20 @@ class _Step(NamedTuple):
 
 
 class Recording:
-    """The work that gives `results`, and the `updated` arguments their last values."""
+    """The work that gives `results`, and has the `effects`."""
 
     def __init__(
         self,
         device: Device,
         results: Sequence[Node],
-        updated: Sequence[Node],
+        effects: Sequence[Node],
         precision: str | None,
         aliased: bool,
+        varying: Container[int],
     ) -> None:
-        self._device, self._precision = device, precision
+        self._device, self._precision, self._varying = device, precision, varying
         self._results = [result.home for result in results]
-        absorb_into_calls(roots := [*results, *updated])
+        absorb_into_calls(roots := [*results, *effects])
         steps = [self._step(*pair) for pair in fuse(needed_by(roots), roots).items()]
         levels, self._places, self.arena_bytes = plan_memory(
             [step.access() for step in steps], self._results, aliased
@@ -70,7 +71,11 @@ class Recording:
         if isinstance(work, Call):
             return _Step(node, work, " ".join(node.names))
         names = (name for part in (*work.inlined, node) for name in part.names)
-        return _Step(node, launch_for(work, node, self._device._traits), " ".join(names) or "copy")
+        return _Step(
+            node,
+            launch_for(work, node, self._device._traits, self._varying),
+            " ".join(names) or "copy",
+        )
 
     def record(
         self,

@@ -38,8 +38,9 @@ class Recipe(NamedTuple):
         writes: The indices of the arguments that are written in place. The others are read-only.
         arena_bytes: How much temporary memory the work needs.
         record: `record(cb, arguments, results, arena)` records the work, which may be nothing. Each
-            tensor is flat, and spans its torch tensor from the first element to the last. A number
-            is None. The arena is u8, and aligned to 256 bytes. It may be called more than once.
+            tensor is flat, and spans its torch tensor from the first element to the last. One at a
+            misaligned address is u8, and a number is None.
+            The arena is u8, and aligned to 256 bytes. It may be called more than once.
             The tensors serve only to record on: do not read them, or keep them.
     """
 
@@ -146,4 +147,6 @@ class _Work:
     def _flat(self, memory: _core.View | None, dtype: DType) -> Tensor:
         if memory is None:
             return self._device.empty(0, dtype)
-        return Buffer(self._device, memory).view(dtype, memory.nbytes // dtype.itemsize)
+        buffer = Buffer(self._device, memory)
+        dtype = u8 if buffer.gpu_address % dtype.itemsize else dtype
+        return buffer.view(dtype, memory.nbytes // dtype.itemsize)

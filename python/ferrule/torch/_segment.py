@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.torch._devices import device_for
+from ferrule.torch._devices import TORCH_DTYPES, device_for
 from ferrule.torch._graph.nodes import Unsupported
-from ferrule.torch._lowerings.elementwise import TORCH_DTYPES
 from ferrule.torch._options import Options
 from ferrule.torch._recording import Recording
 from ferrule.torch._replays import Recipe, Replays, Result
@@ -102,7 +101,7 @@ def _recipe(
     args: Sequence[Any],
     aliased: bool,
 ) -> Recipe:
-    values = Values(Sizes(inputs, args), aliased)
+    values = Values(sizes := Sizes(inputs, args), aliased)
     for number, (traced, argument) in enumerate(zip(inputs, args, strict=True)):
         if isinstance(traced, Traced):
             values.add_argument(number, traced, argument)
@@ -110,7 +109,7 @@ def _recipe(
         values.lower(operation)
     filling = [storage.first for storage in new]
     recording = Recording(
-        device, values.results(filling), values.updates, options.precision, aliased
+        device, values.results(filling), values.effects, options.precision, aliased, sizes.varying()
     )
     layouts = map(values.layout, filling)
     results = [Result(shape, strides, TORCH_DTYPES[dtype]) for shape, strides, dtype in layouts]

@@ -36,6 +36,10 @@ class Sizes:
             self._values[expression] = value.node.pytype(known)
         return self._values[expression]
 
+    def varying(self) -> set[int]:
+        """The values so far, which another call may not have."""
+        return set(self._values.values())
+
     def of(self, traced: Traced) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         """The shape, the strides and the offset."""
         return tuple(map(self, traced.shape)), tuple(map(self, traced.strides)), self(traced.offset)

@@ -36,6 +36,7 @@ _DESCRIBING_THE_RESULT = {
 }
 # Besides those of the namespace `prim`, these ops only ask about a tensor's metadata.
 _QUESTIONS = ("sym_", "_assert_tensor_metadata", "is_same_size")
+_MAX_RECURSION = 8  # some decompositions call their own op, such as `roll` for each axis
 _VIEWS_BY_ANOTHER_NAME = {aten._unsafe_view.default}
 
 
@@ -183,7 +184,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         result, in_place = self._run(op, args, kwargs), op._schema.is_mutable
         if in_place and args[0].device != self._where:
             raise Unsupported(f"a write to a tensor on {args[0].device}")
-        traced = None if in_place else map_leaves(lambda t: self._note(t, Storage(), 0), result)
+        is_new = not in_place and result is not None
+        traced = map_leaves(lambda t: self._note(t, Storage(), 0), result) if is_new else None
         name = op.overloadpacket.__name__
         operation = Operation(name, lowering.lower, positional, keywords, traced, in_place)
         self.trace.operations.append(operation)
@@ -213,7 +215,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         kwargs: dict[str, Any],
     ) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in op.tags and not _is_composite(op)
-        if rewrite is None or is_random or op in self._decomposing:
+        if rewrite is None or is_random or self._decomposing.count(op) > _MAX_RECURSION:
             raise Unsupported(str(op))
         self._decomposing.append(op)
         try:

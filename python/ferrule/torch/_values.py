@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from ferrule._core import CommandBuffer
+from ferrule._dtypes import u8
+from ferrule._runtime.arrays import Tensor
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.layouts import Layout
-from ferrule.torch._graph.nodes import Argument, Node, Unsupported, View, copy
+from ferrule.torch._graph.nodes import Argument, Call, Node, Unsupported, View, copy
 from ferrule.torch._sizes import Sizes
 from ferrule.torch._tracing import Operation, Storage, Traced, map_leaves
 
@@ -21,16 +24,24 @@ class Values:
         self._sizes, self._aliased = sizes, aliased
         self.nodes: dict[Storage, Node] = {}
         self.written: set[int] = set()  # the arguments' numbers
-        self.updates: list[Node] = []  # of the arguments
+        self.effects: list[Node] = []  # the arguments' updates, and assertions
         self._arguments: list[Storage] = []
+        self._misaligned: set[Storage] = set()
 
     def add_argument(self, number: int, traced: Traced, tensor: torch.Tensor) -> None:
         shape, strides, _ = self._sizes.of(traced)
         if tensor.shape != shape or not layouts.same_strides(shape, strides, tensor.stride()):
             raise Unsupported("a tensor whose strides are not those that PyTorch predicted")
         layout = layouts.dense([layouts.span(shape, strides)], traced.dtype)
-        self.nodes[traced.storage] = Node(layout, Argument(number))
-        self._arguments.append(traced.storage)
+        if tensor.data_ptr() % traced.dtype.itemsize == 0 or not tensor.numel():
+            self.nodes[traced.storage] = Node(layout, Argument(number))
+            self._arguments.append(traced.storage)
+            return
+        # Weights that are mapped from a file may start at any byte.
+        raw = Node(layouts.dense([layout.shape[0] * traced.dtype.itemsize], u8), Argument(number))
+        aligned = Node(layout, Call(_copy_bytes, {"source": raw.whole}, layout))
+        self.nodes[traced.storage] = _named(aligned, "align")
+        self._misaligned.add(traced.storage)
 
     def view(self, traced: Traced) -> View:
         view = View(self.nodes[traced.storage], *self._sizes.of(traced))
@@ -56,6 +67,8 @@ class Values:
             target = self.view(args[0])
             node = lower(target.node.layout, target, *operands[1:], **keywords)
             return self._overwrite(args[0].storage, _named(node, name))
+        if result is None:  # an assertion
+            return self.effects.append(_named(lower(None, *operands).node, name))
         views = lower(map_leaves(self.layout, result), *operands, **keywords)
         pairs = [(result, views)] if isinstance(result, Traced) else zip(result, views, strict=True)
         for traced, view in pairs:
@@ -68,11 +81,13 @@ class Values:
             self.nodes[traced.storage] = view.node if is_as_traced else copy(view, layout).node
 
     def _overwrite(self, storage: Storage, node: Node) -> None:
+        if storage in self._misaligned or (self._aliased and self._misaligned):
+            raise Unsupported("a write to a tensor whose address is no multiple of its item size")
         self.nodes[storage] = node
         if not isinstance(node.home.work, Argument) or node is node.home:
             return
         self.written.add(node.home.work.number)
-        self.updates.append(node)
+        self.effects.append(node)
         for other in self._arguments if self._aliased else ():
             if other is not storage:
                 old = self.nodes[other]
@@ -94,6 +109,10 @@ class Values:
             ):
                 nodes[number] = source.node
         return nodes
+
+
+def _copy_bytes(cb: CommandBuffer, source: Tensor, out: Tensor, precision: str) -> None:
+    cb.copy(source, out.view(u8))
 
 
 def _named(node: Node, name: str) -> Node:

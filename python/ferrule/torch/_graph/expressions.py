@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
-import numpy as np
+import torch
 
-from ferrule._dtypes import DType, bool_, f32, i32, i64, is_float
+from ferrule._dtypes import DType, bool_, f32, i32, i64, integer_range, is_float
 from ferrule.ir import Op
+from ferrule.torch._devices import TORCH_DTYPES
 
 Scalar: TypeAlias = bool | int | float
 
@@ -120,12 +121,12 @@ def constant(value: Scalar, dtype: DType) -> Expr:
 def number(value: Scalar, dtype: DType) -> Expr:
     """A Python number as PyTorch converts it to `dtype`: a float rounds, and an integer wraps."""
     if is_float(dtype):
-        with np.errstate(over="ignore"):
-            value = float(np.array(float(value), dtype))
+        value = torch.tensor(float(value), dtype=TORCH_DTYPES[dtype], device="cpu").item()
     elif dtype is bool_:
         value = bool(value)
     else:
-        value = int(np.array(int(value) % 2**64, np.uint64).astype(dtype))
+        values = integer_range(dtype)
+        value = (int(value) - values.start) % (values.stop - values.start) + values.start
     return Expr(Kind.NUMBER, carrier(dtype), detail=value)
 
 

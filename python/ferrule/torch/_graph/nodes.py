@@ -217,13 +217,13 @@ def update(work: Update) -> Node:
 
 
 def following(out: Layout, views: Iterable[View]) -> Layout:
-    """`out`, with its axes in the order of the first operand that is a whole node of its rank.
+    """`out`, with its axes in the order of the first operand that is like it, if that is dense.
 
     So the layout that a convolution chose reaches the next convolution.
     """
     for view in views:
         if len(view.shape) == len(out.shape) and view.shape[:2] == out.shape[:2]:
-            if view.is_whole and view.shape == view.node.layout.shape:
+            if view.is_whole:
                 return layouts.dense(out.shape, out.dtype, layouts.axis_order(view.strides))
             break
     return out

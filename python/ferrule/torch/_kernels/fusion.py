@@ -10,10 +10,12 @@ from typing import NamedTuple
 from ferrule.ir import Op
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.expressions import Expr, Kind, axes_of, index, walk
-from ferrule.torch._graph.nodes import Call, Loop, Node, Update, View
+from ferrule.torch._graph.nodes import Argument, Call, Loop, Node, Update, View
 
 _COSTLY = frozenset({Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POW})
 _MAX_LOADS = 24  # a kernel has 30 parameters
+# A node that is computed late keeps its operands alive. These bound how many large ones.
+_MAX_PINNED, _LARGE = 2, 2**18
 _MAX_DEPTH = 24  # nodes inside nodes
 _MAX_VALUES = 600  # which bounds a kernel's compile time
 
@@ -55,6 +57,7 @@ def fuse(nodes: Sequence[Node], kept: Iterable[Node]) -> dict[Node, Fused | Call
 def _worth_storing(nodes: Sequence[Node], kept: Iterable[Node]) -> set[Node]:
     stored = set(kept)
     reducing, costly = set(), set()
+    pinned: dict[Node, set[Node]] = {}  # the large temporaries that computing a node would load
     for node in nodes:
         if isinstance(node.work, Loop):
             kinds = {expression.kind for expression in walk(node.work.value)}
@@ -63,7 +66,11 @@ def _worth_storing(nodes: Sequence[Node], kept: Iterable[Node]) -> set[Node]:
                 reducing.add(node)
             elif not kinds.isdisjoint(_COSTLY):
                 costly.add(node)
-            continue
+            pinned[node] = set[Node]().union(*(pinned[view.node] for view in node.reads))
+            if len(pinned[node]) <= _MAX_PINNED:
+                continue
+        is_large = node.size >= _LARGE and not isinstance(node.home.work, Argument)
+        pinned[node] = {node} if is_large else set()
         stored.add(node)
         if isinstance(node.work, Call):
             stored.update(view.node for view in node.reads)

@@ -1,59 +1,45 @@
-"""Writes a `Listing` as a `Program`, and dispatches it."""
+"""Writes a `Listing` as a `Program`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-
-import numpy as np
+from typing import NamedTuple
 
 from ferrule import ir
-from ferrule._core import CommandBuffer
 from ferrule._dtypes import DType, bool_, f32, i32, i64, u32
-from ferrule._runtime.arrays import Tensor
 from ferrule.ir import Op
 from ferrule.torch._graph.expressions import Kind, carrier, identity
-from ferrule.torch._kernels.listing import SIMD_WIDTH, Launch, Listing
+from ferrule.torch._kernels.listing import SIMD_WIDTH, Listing
 
 _MAX_PARAMETERS = 30
 _WORKGROUP = 256
 _SIMD_FOLDS = {Op.ADD: Op.SIMD_SUM, Op.MAX: Op.SIMD_MAX, Op.MIN: Op.SIMD_MIN}
-_LOCAL_ID = ir.Id(ir.IdKind.LOCAL_ID)
+_LOCAL_ID, _GLOBAL_ID = ir.Id(ir.IdKind.LOCAL_ID), ir.Id(ir.IdKind.GLOBAL_ID)
 
 
-def dispatch(cb: CommandBuffer, launch: Launch, arrays: Sequence[Tensor]) -> None:
-    """`arrays` has the flat memory of each of the launch's nodes."""
-    listing, _, numbers, extents = launch
-    arguments: list[object] = [*arrays, *numbers]
-    if _needs_table(listing):
-        words = [np.float32(n).view(np.int32) if isinstance(n, float) else n for n in numbers]
-        arguments[len(arrays) :] = [np.array(words, np.int64).tobytes()]
-    program, points = program_for(listing), math.prod(extents)
-    if listing.row_threads > 1:
-        cb.dispatch_groups(program, arguments, points)
-    elif _has_two_dimensions(listing):
-        cb.dispatch_threads(program, arguments, (extents[-1], math.prod(extents[:-1])))
-    else:
-        cb.dispatch(program, arguments, points)
+class Written(NamedTuple):
+    """The program takes the arrays, and then the numbers, which are packed into i64 words."""
 
-
-def _needs_table(listing: Listing) -> bool:
-    """Whether the numbers are too many for a parameter each, and so come in one array."""
-    numbers = sum(instruction.kind is Kind.NUMBER for instruction in listing.instructions)
-    return len(listing.arrays) + numbers > _MAX_PARAMETERS
-
-
-def _has_two_dimensions(listing: Listing) -> bool:
-    return listing.nested and listing.row_threads == 1 and len(listing.outer) > 1
+    program: ir.Program
+    packing: list[tuple[int, DType]]  # each number's first byte and type
+    has_table: bool  # the words are too many for a parameter each, and come as one array
 
 
 @functools.lru_cache(maxsize=4096)
-def program_for(listing: Listing) -> ir.Program:
-    return _Writer(listing).program()
+def program_for(listing: Listing) -> Written:
+    return _Writer(listing).written()
+
+
+def _pack(dtypes: Sequence[DType]) -> tuple[list[tuple[int, DType]], int]:
+    """As `Written.packing`, and the count of words. The i64s come first, so that none is split."""
+    wide = dtypes.count(i64)
+    wide_places, narrow_places = itertools.count(0, 8), itertools.count(8 * wide, 4)
+    packing = [(next(wide_places if dtype is i64 else narrow_places), dtype) for dtype in dtypes]
+    return packing, wide + (len(dtypes) - wide + 1) // 2
 
 
 def _apply(op: Op, *operands: ir.Expr) -> ir.Expr:
@@ -72,6 +58,8 @@ class _Writer:
         self._names = (f"v{n}" for n in itertools.count())
         self._buffers: list[ir.BufferDecl] = []
         self._loop_depth = 0
+        # For each slot: whether it has an element, and the values that are known there.
+        self._slots: list[tuple[ir.Expr, dict[int, ir.Expr]]] = []
         self._axes_under: list[frozenset[int]] = []
         for place, (kind, _, operands, _) in enumerate(self._instructions):
             under = frozenset[int]().union(*(self._axes_under[operand] for operand in operands))
@@ -79,36 +67,40 @@ class _Writer:
                 under = under.difference(operands[1:])
             self._axes_under.append(frozenset([place]) if kind is Kind.AXIS else under)
 
-    def program(self) -> ir.Program:
+    def written(self) -> Written:
         listing = self._listing
-        self._declare_parameters()
-        if listing.row_threads > 1:
+        packing, has_table = self._declare_parameters()
+        per_row, slots, nested = listing.threads
+        if per_row > 1:
             self._spread(listing.outer, ir.Id(ir.IdKind.GROUP_ID))
-        elif _has_two_dimensions(listing):
-            self._spread(listing.outer[-1:], ir.Id(ir.IdKind.GLOBAL_ID))
+        elif nested and len(listing.outer) > 1:
+            self._spread(listing.outer[-1:], _GLOBAL_ID)
             self._spread(listing.outer[:-1], ir.Id(ir.IdKind.GLOBAL_ID, 1))
-        else:
-            self._spread(listing.outer, ir.Id(ir.IdKind.GLOBAL_ID))
+        elif not slots:
+            self._spread(listing.outer, _GLOBAL_ID)
         self._hoist(listing.address)
         self._hoist(listing.value)
         if listing.scan and listing.combine and listing.inner:
             self._scan(listing.combine)
+        elif slots and (listing.inner or per_row == 1):
+            self._store_slots(listing.inner or listing.outer)
         else:
-            with self._loops(listing.inner, listing.row_threads):
+            with self._loops(listing.inner, per_row):
                 self._store()
         kinds = {instruction.kind for instruction in self._instructions}
         name = "scan" if listing.scan else "reduce" if Kind.REDUCE in kinds else "elementwise"
-        size = listing.row_threads if listing.row_threads > 1 else _WORKGROUP
+        size = per_row if per_row > 1 else _WORKGROUP
         # Indices are in bounds by construction, so only a kernel with an assert pays for checks.
         checked = Kind.CHECK in kinds
-        return ir.Program(self._buffers, (size, 1, 1), self._block, name, checked=checked)
+        program = ir.Program(self._buffers, (size, 1, 1), self._block, name, checked=checked)
+        return Written(program, packing, has_table)
 
     def _declare(
         self, name: str, access: ir.Access, kind: ir.MemoryKind, dtype: DType, count: int = 0
     ) -> None:
         self._buffers.append(ir.BufferDecl(name, len(self._buffers), access, kind, dtype, count))
 
-    def _declare_parameters(self) -> None:
+    def _declare_parameters(self) -> tuple[list[tuple[int, DType]], bool]:
         written, *read = self._listing.arrays
         reads_too = any(i.kind is Kind.LOAD and i.detail == 0 for i in self._instructions)
         reads_too |= self._listing.combine is not None and not self._listing.scan
@@ -116,17 +108,21 @@ class _Writer:
         self._declare("a0", access, ir.MemoryKind.GLOBAL, written)
         for slot, dtype in enumerate(read, 1):
             self._declare(f"a{slot}", ir.Access.READ_ONLY, ir.MemoryKind.READONLY, dtype)
-        if in_table := _needs_table(self._listing):
-            self._declare("numbers", ir.Access.READ_ONLY, ir.MemoryKind.READONLY, i64)
-        for place, (kind, dtype, _, slot) in enumerate(self._instructions):
-            if kind is Kind.NUMBER and in_table:
-                word = ir.Load("numbers", (_int(slot),))
-                is_bits = dtype is f32
-                value = ir.Bitcast(f32, ir.Cast(i32, word)) if is_bits else ir.Cast(dtype, word)
-                self._known[place] = self._let(value)
-            elif kind is Kind.NUMBER:
-                self._declare(f"n{slot}", ir.Access.READ_ONLY, ir.MemoryKind.PUSH, dtype)
-                self._known[place] = ir.Load(f"n{slot}")
+        numbers = {p: i.dtype for p, i in enumerate(self._instructions) if i.kind is Kind.NUMBER}
+        packing, count = _pack(list(numbers.values()))
+        if has_table := len(self._buffers) + count > _MAX_PARAMETERS:
+            self._declare("words", ir.Access.READ_ONLY, ir.MemoryKind.READONLY, i64)
+            words = [ir.Load("words", (_int(n),)) for n in range(count)]
+        else:
+            words = [ir.Load(f"w{n}") for n in range(count)]
+            for word in words:
+                self._declare(word.buffer, ir.Access.READ_ONLY, ir.MemoryKind.PUSH, i64)
+        for place, (at, dtype) in zip(numbers, packing, strict=True):
+            bits: ir.Expr = words[at // 8]
+            bits = _apply(Op.SHR, bits, ir.Const.of(32, i64)) if at % 8 else bits
+            bits = bits if dtype is i64 else ir.Cast(i32, bits)
+            self._known[place] = self._let((ir.Bitcast if dtype is f32 else ir.Cast)(dtype, bits))
+        return packing, has_table
 
     def _let(self, value: ir.Expr) -> ir.Var:
         self._block.append(ir.Let(name := next(self._names), value))
@@ -174,15 +170,39 @@ class _Writer:
     @contextmanager
     def _loops(self, axes: Sequence[int], threads: int) -> Iterator[None]:
         """Runs the block once for each value of the axes, among `threads` threads."""
-        shared = () if threads == 1 else axes[-1:] if self._listing.nested else axes
+        shared = () if threads == 1 else axes[-1:] if self._listing.threads.nested else axes
         with ExitStack() as stack:
             for axis in axes[: len(axes) - len(shared)]:
                 self._known[axis] = stack.enter_context(self._for(_int(0), self._extent(axis), 1))
             if threads > 1:
-                extents = [self._extent(axis) for axis in shared] or [_int(1)]
-                count = functools.reduce(functools.partial(_apply, Op.MUL), extents)
-                self._spread(shared, stack.enter_context(self._for(_LOCAL_ID, count, threads)))
+                loop = self._for(_LOCAL_ID, self._count(shared), threads)
+                self._spread(shared, stack.enter_context(loop))
             yield
+
+    def _count(self, axes: Sequence[int]) -> ir.Expr:
+        extents = [self._extent(axis) for axis in axes] or [_int(1)]
+        return functools.reduce(functools.partial(_apply, Op.MUL), extents)
+
+    def _each_slot(self, axes: Sequence[int]) -> Iterator[ir.Expr]:
+        """Sets the axes for each slot in turn, and yields whether that slot has an element.
+
+        A slot past the end repeats the last element, so that no branch stands between the loads.
+        """
+        outside, (per_row, slots, _) = self._known, self._listing.threads
+        if not self._slots:
+            count = self._let(self._count(axes))
+            last = _apply(Op.SUB, count, _int(1))
+            threads = _apply(Op.ADD, _apply(Op.FLOOR_DIV, last, _int(slots)), _int(1))
+            first, step = (_LOCAL_ID, _int(per_row)) if per_row > 1 else (_GLOBAL_ID, threads)
+            for slot in range(slots):
+                wanted = self._let(_apply(Op.ADD, first, _apply(Op.MUL, step, _int(slot))))
+                self._slots.append((_apply(Op.LT, wanted, count), known := {}))
+                self._known = outside.new_child(known)
+                self._spread(axes, self._let(_apply(Op.MIN, wanted, last)))
+        for is_inside, known in self._slots:
+            self._known = outside.new_child(known)
+            yield is_inside
+        self._known = outside
 
     def _hoist(self, place: int) -> None:
         """Computes the parts of an expression that depend only on the axes that are set."""
@@ -231,11 +251,16 @@ class _Writer:
         return result
 
     def _reduce(self, op: Op, dtype: DType, body: int, axes: Sequence[int]) -> ir.Expr:
-        threads = 1 if self._loop_depth else self._listing.row_threads
+        threads = 1 if self._loop_depth else self._listing.threads.per_row
         self._hoist(body)
-        total = self._let(ir.Const.of(identity(op, dtype), dtype))
-        with self._loops(axes, threads):
-            self._assign(total, _apply(op, total, self._value(body)))
+        total = self._let(start := ir.Const.of(identity(op, dtype), dtype))
+        if self._listing.threads.slots:
+            for is_inside in self._each_slot(axes):
+                term = _apply(Op.SELECT, is_inside, self._value(body), start)
+                self._assign(total, _apply(op, total, term))
+        else:
+            with self._loops(axes, threads):
+                self._assign(total, _apply(op, total, self._value(body)))
         return total if threads == 1 else self._across_threads(op, dtype, total)
 
     def _across_threads(self, op: Op, dtype: DType, total: ir.Expr) -> ir.Expr:
@@ -244,7 +269,7 @@ class _Writer:
         else:
             last = _int(SIMD_WIDTH - 1)
             total = self._let(_apply(Op.SIMD_SHUFFLE, self._across_lanes(op, total), last))
-        groups = self._listing.row_threads // SIMD_WIDTH
+        groups = self._listing.threads.per_row // SIMD_WIDTH
         if groups == 1:
             return total
         parts = next(self._names)
@@ -269,8 +294,8 @@ class _Writer:
         listing, dtype = self._listing, self._instructions[self._listing.value].dtype
         (axis,), start = listing.inner, ir.Const.of(identity(op, dtype), dtype)
         total = self._let(start)
-        with self._for(_int(0), self._extent(axis), listing.row_threads) as first:
-            if listing.row_threads == 1:
+        with self._for(_int(0), self._extent(axis), listing.threads.per_row) as first:
+            if listing.threads.per_row == 1:
                 self._known[axis] = first
                 self._assign(total, _apply(op, total, self._value(listing.value)))
                 return self._write(total)
@@ -285,6 +310,13 @@ class _Writer:
 
     def _write(self, value: ir.Expr) -> None:
         self._block.append(ir.Store("a0", (self._value(self._listing.address),), value))
+
+    def _store_slots(self, axes: Sequence[int]) -> None:
+        for _ in self._each_slot(axes):  # all the loads come before the first store
+            self._value(self._listing.value)
+        for is_inside in self._each_slot(axes):
+            with self._if(is_inside):
+                self._store()
 
     def _store(self) -> None:
         listing = self._listing

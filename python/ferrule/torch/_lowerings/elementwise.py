@@ -9,8 +9,9 @@ import torch
 
 from ferrule._dtypes import DType, bool_, f32, i32, i64, is_float
 from ferrule.ir import Op
-from ferrule.torch._devices import DTYPES
+from ferrule.torch._devices import DTYPES, TORCH_DTYPES
 from ferrule.torch._graph.expressions import (
+    ZERO,
     Expr,
     Scalar,
     apply,
@@ -22,12 +23,11 @@ from ferrule.torch._graph.expressions import (
     rounded_to,
     select,
 )
-from ferrule.torch._graph.layouts import Layout
+from ferrule.torch._graph.layouts import Layout, dense
 from ferrule.torch._graph.nodes import View, following, loop, views_in
 from ferrule.torch._lowerings import functions as fn
 from ferrule.torch._lowerings.table import lowers
 
-TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 Argument = View | Scalar | None
 
 
@@ -115,6 +115,10 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return select((exponent < 0) & ~abs(base).equals(1), 0, power)
 
 
+def _ignoring_nan(op: Op, x: Expr, y: Expr) -> Expr:
+    return select(x.equals(x), select(y.equals(y), apply(op, x, y), x), y)
+
+
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return select(
         abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight)
@@ -140,8 +144,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "bitwise_and": partial(apply, Op.AND),
     "bitwise_or": partial(apply, Op.OR),
     "bitwise_xor": partial(apply, Op.XOR),
-    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], partial(apply, Op.SHL)),
-    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], partial(apply, Op.SHR)),
+    "bitwise_left_shift": partial(apply, Op.SHL),
+    "bitwise_right_shift": partial(apply, Op.SHR),
     **dict.fromkeys(["maximum", "clamp_min"], fn.maximum),
     **dict.fromkeys(["minimum", "clamp_max"], fn.minimum),
     "ceil": _on_floats(fn.ceil),
@@ -150,6 +154,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "trunc": _on_floats(fn.trunc),
     "elu": lambda x, alpha, scale, rate: scale * select(x > 0, x, alpha * fn.expm1(x * rate)),
     "floor_divide": lambda x, y: x // _nonzero(y),
+    "fmax": partial(_ignoring_nan, Op.MAX),
+    "fmin": partial(_ignoring_nan, Op.MIN),
     "fmod": _fmod,
     "hardtanh": fn.clamp,
     "leaky_relu": lambda x, slope: select(x > 0, x, x * slope),
@@ -263,6 +269,12 @@ def where(out: Layout, condition: View, then: View | Scalar, otherwise: View | S
 @lowers("masked_fill")
 def masked_fill(out: Layout, x: View, mask: View, value: View | Scalar) -> View:
     return where(out, mask, value, x)
+
+
+@lowers("_assert_async")
+def assertion(out: None, condition: View, message: str = "an assertion failed") -> View:
+    holds = cast(condition(*[ZERO] * len(condition.shape)), bool_)
+    return loop(dense((), bool_), lambda: checked(holds, holds, message))
 
 
 @lowers("full", "full_like", "fill", "new_full", "scalar_tensor")

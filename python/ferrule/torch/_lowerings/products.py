@@ -10,7 +10,7 @@ from ferrule.ir import Op
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.expressions import Expr, Scalar, coordinates, number, reduce
 from ferrule.torch._graph.layouts import Layout, dense
-from ferrule.torch._graph.nodes import Call, Node, View, copy, loop
+from ferrule.torch._graph.nodes import Call, Loop, Node, View, copy, loop
 from ferrule.torch._lowerings.elementwise import add, zeros
 from ferrule.torch._lowerings.table import lowers
 
@@ -84,6 +84,18 @@ def _shared_heads(cache: View, sharing: int) -> View | None:
     return split.permuted(0, 1, 3, 4) if split.strides[2] == 0 else None
 
 
+def _unscaled(q: View) -> tuple[View, float]:
+    """The queries before a product with a number, as Whisper has it, and that number."""
+    work, (shape, strides, _) = q.node.work, q.node.layout
+    if isinstance(work, Loop) and work.function == "mul":
+        source, factor = work.arguments
+        is_number = isinstance(source, View) and isinstance(factor, float) and 2**-20 < factor <= 1
+        if is_number and source.dtype is q.dtype and source.node.expires == math.inf:
+            if layouts.same_strides(shape, strides, source.strides):
+                return q._replace(node=source.node, offset=q.offset + source.offset), factor
+    return q, 1.0
+
+
 @lowers("scaled_dot_product_attention", when=_suits_attention)
 def attention(
     out: Layout,
@@ -103,6 +115,7 @@ def attention(
         if (fewer_k := _shared_heads(k, sharing)) and (fewer_v := _shared_heads(v, sharing)):
             k, v = fewer_k, fewer_v
             break
+    q, factor = _unscaled(q)
     if causal and rows > keys:  # the op's rows are positions in the cache
         causal, mask = False, loop(dense((rows, keys), bool_), lambda row, key: key <= row)
     return _call(
@@ -113,7 +126,7 @@ def attention(
         v_cache=v,
         mask=mask,
         causal=causal,
-        scale=scale,
+        scale=factor * (width**-0.5 if scale is None else scale),
     ).permuted(0, 2, 1, 3)
 
 

@@ -22,7 +22,7 @@ from ferrule.torch._graph.expressions import (
 from ferrule.torch._graph.layouts import Layout, dense
 from ferrule.torch._graph.nodes import Node, Update, View, following, loop, update
 from ferrule.torch._lowerings import functions as fn
-from ferrule.torch._lowerings.elementwise import element
+from ferrule.torch._lowerings.elementwise import element, zeros
 from ferrule.torch._lowerings.table import lowers
 
 Dims: TypeAlias = Sequence[int] | int | None
@@ -230,7 +230,7 @@ def rms_norm(out: Layout, x: View, shape: Sequence[int], weight: View | None, ep
     return loop(out, body, "rms_norm", [x, weight.broadcast(x.shape), eps])
 
 
-@lowers("batch_norm", when=lambda x, weight, bias, mean, variance, training, *_: not training)
+@lowers("batch_norm", when=lambda x, *others: not others[4] or x.numel() == 0)  # not training
 def batch_norm(
     out: Layout,
     x: View,
@@ -243,6 +243,9 @@ def batch_norm(
     eps: float,
     *_: Any,
 ) -> View:
+    if 0 in out.shape:
+        return zeros(out)
+
     def body(*at: Expr) -> Expr:
         normal = (x(*at) - mean(at[1])) * fn.rsqrt(variance(at[1]) + number(eps, f32))
         return _scaled(normal, at[1:2], weight, bias)
