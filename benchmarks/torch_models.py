@@ -29,8 +29,9 @@ class Runner:
     """One case under one backend, in this process."""
 
     def __init__(self, name, backend, where):
-        import _torch_cases
         import torch
+
+        import _torch_cases
 
         torch.set_grad_enabled(False)
         self.torch, self.backend, self.where = torch, backend, where

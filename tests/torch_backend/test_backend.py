@@ -115,9 +115,9 @@ def test_a_size_that_depends_on_data_stays_with_pytorch(target):
     def function(x):
         return (x * 2)[x > 0].sum() + x.exp()
 
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        with pytest.warns(UserWarning, match="depends on data"):
-            check(target, function, torch.randn(9), fallback=True)
+    capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with capturing, pytest.warns(UserWarning, match="depends on data"):
+        check(target, function, torch.randn(9), fallback=True)
 
 
 def test_what_cannot_be_recorded_runs_in_pytorch(target):
@@ -413,7 +413,20 @@ def test_a_long_chain(target):
 
 
 def test_functions_are_accurate_over_their_whole_range(target):
-    names = "acos acosh asin asinh atan atanh cosh sinh expm1 log1p log10 sigmoid".split()
+    names = [
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atanh",
+        "cosh",
+        "sinh",
+        "expm1",
+        "log1p",
+        "log10",
+        "sigmoid",
+    ]
     sizes = torch.cat(
         [torch.logspace(-30, 30, 601), torch.linspace(0, 2, 401), torch.linspace(2, 90, 89)]
     )

@@ -89,11 +89,13 @@ def error(actual, expected):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_matches_eager_at_several_sizes(target, name):
     model = made(name)
-    compiled = target.compile(copy.deepcopy(model).to(target.where))
+    # Dynamo breaks the graph of Whisper's decoder in some versions of transformers.
+    compiled = target.compile(copy.deepcopy(model).to(target.where), fullgraph=name != "whisper")
     for batch, length in (2, 9), (3, 11), (2, 40), (1, 5):
-        inputs = MODELS[name][1](batch, length)
+        inputs, before = MODELS[name][1](batch, length), target.device.stats().submissions
         actual = compiled(**converted(inputs, target.where, torch.float32))[0]
         torch.testing.assert_close(actual.cpu(), model(**inputs)[0], rtol=1e-4, atol=1e-5)
+        assert target.device.stats().submissions > before
 
 
 @pytest.mark.parametrize(

@@ -25,21 +25,19 @@ EVERYTHING = bool(os.environ.get("ALL_SAMPLES"))
 LOWERED = """
 abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
 bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min copysign cos cosh div.floor_rounding
-div.no_rounding_mode div.trunc_rounding eq erf exp exp2 expm1 floor floor_divide fmax fmin fmod ge gt
-isinf isnan le lerp log log10 log1p log2 logical_and logical_not logical_or logical_xor lt
-masked_fill maximum minimum mul ne neg pow reciprocal remainder round rsqrt rsub sigmoid sign signbit
-sin sinh sqrt sub tan tanh trunc where nn.elu nn.gelu nn.hardtanh nn.leaky_relu nn.relu nn.silu
-arange empty_like fill full full_like linspace new_full new_ones new_zeros ones ones_like
-scalar_tensor zero_ zeros zeros_like
-cat clone constant_pad_nd flip int nn.pad.reflect nn.pad.replicate
-__getitem__ gather index_add index_copy index_put index_select nn.embedding nn.one_hot scatter
-scatter_add scatter_reduce.amax scatter_reduce.prod
-all amax amin any argmax argmin cumprod cumsum log_softmax max.reduction_no_dim
-max.reduction_with_dim mean min.reduction_no_dim min.reduction_with_dim prod softmax sum var var_mean
-nn.batch_norm nn.layer_norm nn.rms_norm
-nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d nn.adaptive_max_pool2d nn.adaptive_max_pool3d
-nn.avg_pool2d nn.avg_pool3d nn.max_pool2d nn.max_pool3d
-addmm baddbmm bmm mm nn.conv1d nn.conv2d nn.linear nn.scaled_dot_product_attention
+div.no_rounding_mode div.trunc_rounding eq erf exp exp2 expm1 floor floor_divide fmax fmin fmod ge
+gt isinf isnan le lerp log log10 log1p log2 logical_and logical_not logical_or logical_xor lt
+masked_fill maximum minimum mul ne neg pow reciprocal remainder round rsqrt rsub sigmoid sign
+signbit sin sinh sqrt sub tan tanh trunc where nn.elu nn.gelu nn.hardtanh nn.leaky_relu nn.relu
+nn.silu arange empty_like fill full full_like linspace new_full new_ones new_zeros ones ones_like
+scalar_tensor zero_ zeros zeros_like cat clone constant_pad_nd flip int nn.pad.reflect
+nn.pad.replicate __getitem__ gather index_add index_copy index_put index_select nn.embedding
+nn.one_hot scatter scatter_add scatter_reduce.amax scatter_reduce.prod all amax amin any argmax
+argmin cumprod cumsum log_softmax max.reduction_no_dim max.reduction_with_dim mean
+min.reduction_no_dim min.reduction_with_dim prod softmax sum var var_mean nn.batch_norm
+nn.layer_norm nn.rms_norm nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d nn.adaptive_max_pool2d
+nn.adaptive_max_pool3d nn.avg_pool2d nn.avg_pool3d nn.max_pool2d nn.max_pool3d addmm baddbmm bmm mm
+nn.conv1d nn.conv2d nn.linear nn.scaled_dot_product_attention
 """
 # By ferrule's own decompositions.
 REWRITTEN = """
@@ -50,11 +48,11 @@ DECOMPOSED = """
 __radd__ __rdiv__ __rmod__ __rpow__ __rsub__ addcdiv addcmul addmv addr aminmax as_strided bfloat16
 block_diag bool broadcast_to byte chunk count_nonzero cross diag diag_embed diagonal diff dist dot
 einsum expand eye flatten frac grid_sampler_2d half heaviside index_fill inner isclose isfinite kron
-linalg.vector_norm logaddexp logit logsumexp long masked.softmax matmul movedim mv nan_to_num nanmean
-nansum narrow_copy native_batch_norm native_group_norm native_layer_norm norm outer permute repeat
-reshape roll rot90 round.decimals_3 select sgn short sinc slice split square squeeze stack std
-std_mean t take_along_dim tensordot tile trace transpose tril triu unbind unfold unsqueeze view xlogy
-nn.adaptive_avg_pool1d nn.adaptive_max_pool1d nn.avg_pool1d nn.celu nn.cosine_similarity
+linalg.vector_norm logaddexp logit logsumexp long masked.softmax matmul movedim mv nan_to_num
+nanmean nansum narrow_copy native_batch_norm native_group_norm native_layer_norm norm outer permute
+repeat reshape roll rot90 round.decimals_3 select sgn short sinc slice split square squeeze stack
+std std_mean t take_along_dim tensordot tile trace transpose tril triu unbind unfold unsqueeze view
+xlogy nn.adaptive_avg_pool1d nn.adaptive_max_pool1d nn.avg_pool1d nn.celu nn.cosine_similarity
 nn.cross_entropy nn.glu nn.group_norm nn.hardshrink nn.hardsigmoid nn.hardswish nn.instance_norm
 nn.interpolate.area nn.interpolate.bicubic nn.interpolate.bilinear nn.interpolate.linear
 nn.interpolate.nearest nn.local_response_norm nn.logsigmoid nn.max_pool1d nn.mish nn.mse_loss
@@ -79,9 +77,9 @@ def cases():
 
 
 def function_of(name):
-    """Some ops come wrapped in code that Dynamo cannot trace."""
-    is_functional = name in ("nn.scaled_dot_product_attention", "nn.embedding")
-    return getattr(torch.nn.functional, name[3:]) if is_functional else OPS[name].op
+    """Attention comes wrapped in code that Dynamo cannot trace."""
+    is_attention = name == "nn.scaled_dot_product_attention"
+    return torch.nn.functional.scaled_dot_product_attention if is_attention else OPS[name].op
 
 
 def is_covered(name, args, kwargs):
@@ -121,7 +119,7 @@ def test_an_op_matches_eager(target, name, dtype, most):
     def run_all(samples):
         return [op(*args, **kwargs) for args, kwargs in samples]
 
-    expected = run_all(tree_map_only(torch.Tensor, same_layout, chosen))
+    expected = to_cpu(run_all(tree_map_only(torch.Tensor, same_layout, chosen)))
     moved = [
         (args, kwargs | {"device": target.where} if "device" in kwargs else kwargs)
         for args, kwargs in target.moved(chosen)

@@ -61,8 +61,11 @@ def _reasons_to_refuse(graph: fx.GraphModule) -> list[str]:
             causes.append(f"a graph with a tensor that is a {type(tensor).__name__} or in vmap")
         elif tensor.device.type not in ("cpu", "cuda", "mps"):
             causes.append(f"a graph with tensors on {tensor.device.type}")
-        elif id(tensor) not in given and tensor.requires_grad:
-            # Under no_grad, a view of a parameter still says that it requires a gradient.
-            if tensor.grad_fn is not None or not tensor._is_view():
-                causes.append("a graph that needs gradients (use torch.no_grad() for inference)")
+        elif id(tensor) not in given and _needs_gradient(tensor):
+            causes.append("a graph that needs gradients (use torch.no_grad() for inference)")
     return causes
+
+
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    # Under no_grad, a view of a parameter still says that it requires a gradient.
+    return bool(tensor.requires_grad and (tensor.grad_fn is not None or not tensor._is_view()))

@@ -71,7 +71,7 @@ def _scatter_reduce_(
 
 
 def _transposed_convolution(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    """An ordinary convolution, by the mirrored kernel, of the input with zeros spread through it."""
+    """An ordinary convolution, by the mirrored kernel, of the input with zeros put between."""
     *per_axis, is_transposed, extra, groups = settings
     rank = w.ndim - 2
     if not is_transposed or rank > 2 or not x.is_floating_point() or not x.numel():

@@ -15,9 +15,9 @@ from ferrule._runtime.device import Device
 from ferrule._runtime.strides import Layout as ByteLayout
 from ferrule.torch._graph.nodes import Argument, Call, Node, View, needed_by, views_in
 from ferrule.torch._kernels.fusion import Fused, fuse
+from ferrule.torch._kernels.launches import dispatch
 from ferrule.torch._kernels.listing import Launch, launch_for
 from ferrule.torch._kernels.patterns import absorb_into_calls
-from ferrule.torch._kernels.launches import dispatch
 from ferrule.torch._memory import Access, plan_memory
 
 _log = logging.getLogger("ferrule.torch")

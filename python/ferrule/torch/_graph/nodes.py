@@ -206,7 +206,9 @@ def loop(
 def copy(source: View, layout: Layout) -> View:
     """`source` in another layout or type."""
     source = source.broadcast(layout.shape)
-    return loop(layout, source, "copy" if source.dtype is layout.dtype else "cast", [source])
+    return loop(
+        layout, source.__call__, "copy" if source.dtype is layout.dtype else "cast", [source]
+    )
 
 
 def update(work: Update) -> Node:

@@ -56,7 +56,7 @@ def fuse(nodes: Sequence[Node], kept: Iterable[Node]) -> dict[Node, Fused | Call
 
 def _worth_storing(nodes: Sequence[Node], kept: Iterable[Node]) -> set[Node]:
     stored = set(kept)
-    reducing, costly = set(), set()
+    reducing, costly = set[Node](), set[Node]()
     pinned: dict[Node, set[Node]] = {}  # the large temporaries that computing a node would load
     for node in nodes:
         if isinstance(node.work, Loop):

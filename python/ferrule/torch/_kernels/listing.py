@@ -104,12 +104,15 @@ def launch_for(kernel: Fused, target: Node, traits: Traits, varying: Container[i
     elif on_gpu and outer and _is_light(values):
         slots = _ELEMENTS_OF_A_LIGHT_THREAD
 
-    places = (tuple(map(lister.place, axes)) for axes in (outer, inner))
-    ends = *places, lister.place(kernel.address), lister.place(kernel.value)
+    outer_places, inner_places = (tuple(map(lister.place, axes)) for axes in (outer, inner))
+    address, value = lister.place(kernel.address), lister.place(kernel.value)
     listing = Listing(
         tuple(lister.instructions),
         tuple(node.layout.dtype for node in lister.arrays),
-        *ends,
+        outer_places,
+        inner_places,
+        address,
+        value,
         kernel.combine,
         kernel.scan,
         atomic,

@@ -86,11 +86,10 @@ def _epilogue(node: Node, work: Loop, call: Call, rest: Sequence[Any]) -> dict[s
         options = {"activation": work.function}
     elif work.function == "batch_norm" and is_as_called and rest[1] >= 0:
         options = {"batch_norm": rest[0], "eps": rest[1]}
-    elif work.function == "add" and isinstance(term := rest[0], View) and is_float(term.dtype):
-        if _lies_like(term, node):
-            shape, strides, _ = call.out
-            name = "residual" if "residual" in order else "shortcut"
-            options = {name: View(term.node, shape, strides, term.offset)}
+    elif work.function == "add" and isinstance(term := rest[0], View) and _lies_like(term, node):
+        name = "residual" if "residual" in order else "shortcut"
+        as_called = View(term.node, call.out.shape, call.out.strides, term.offset)
+        options = {name: as_called} if is_float(term.dtype) else {}
     step = next(iter(options), None)
     is_next = step in order and not any(
         later in call.arguments for later in order[order.index(step) :]

@@ -92,7 +92,8 @@ class _Writer:
         size = per_row if per_row > 1 else _WORKGROUP
         # Indices are in bounds by construction, so only a kernel with an assert pays for checks.
         checked = Kind.CHECK in kinds
-        program = ir.Program(self._buffers, (size, 1, 1), self._block, name, checked=checked)
+        buffers, entry = tuple(self._buffers), tuple(self._block)
+        program = ir.Program(buffers, (size, 1, 1), entry, name, checked=checked)
         return Written(program, packing, has_table)
 
     def _declare(
@@ -196,8 +197,8 @@ class _Writer:
             first, step = (_LOCAL_ID, _int(per_row)) if per_row > 1 else (_GLOBAL_ID, threads)
             for slot in range(slots):
                 wanted = self._let(_apply(Op.ADD, first, _apply(Op.MUL, step, _int(slot))))
-                self._slots.append((_apply(Op.LT, wanted, count), known := {}))
-                self._known = outside.new_child(known)
+                self._slots.append((_apply(Op.LT, wanted, count), {}))
+                self._known = outside.new_child(self._slots[-1][1])
                 self._spread(axes, self._let(_apply(Op.MIN, wanted, last)))
         for is_inside, known in self._slots:
             self._known = outside.new_child(known)

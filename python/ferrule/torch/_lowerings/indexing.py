@@ -23,7 +23,7 @@ from ferrule.torch._lowerings.elementwise import full
 from ferrule.torch._lowerings.movement import replaced, staged
 from ferrule.torch._lowerings.table import lowers
 
-_COMBINERS = {
+_COMBINERS: dict[Any, Op | None] = {
     None: None,
     **dict.fromkeys(["add", "sum"], Op.ADD),
     **dict.fromkeys(["multiply", "prod"], Op.MUL),

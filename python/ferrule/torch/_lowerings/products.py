@@ -76,7 +76,7 @@ def _suits_attention(q: Any, k: Any, v: Any, mask: Any, dropout: float, *_: Any,
 
 
 def _shared_heads(cache: View, sharing: int) -> View | None:
-    """The distinct heads, if each is repeated `sharing` times, as transformers' `repeat_kv` does."""
+    """The distinct heads, if each is repeated `sharing` times, as by transformers' `repeat_kv`."""
     (batch, heads, *rest), (batch_step, head_step, *steps) = cache.shape, cache.strides
     shape = batch, heads // sharing, sharing, *rest
     strides = batch_step, head_step * sharing, head_step, *steps
@@ -90,9 +90,9 @@ def _unscaled(q: View) -> tuple[View, float]:
     if isinstance(work, Loop) and work.function == "mul":
         source, factor = work.arguments
         is_number = isinstance(source, View) and isinstance(factor, float) and 2**-20 < factor <= 1
-        if is_number and source.dtype is q.dtype and source.node.expires == math.inf:
-            if layouts.same_strides(shape, strides, source.strides):
-                return q._replace(node=source.node, offset=q.offset + source.offset), factor
+        is_current = is_number and source.dtype is q.dtype and source.node.expires == math.inf
+        if is_current and layouts.same_strides(shape, strides, source.strides):
+            return q._replace(node=source.node, offset=q.offset + source.offset), factor
     return q, 1.0
 
 

@@ -10,7 +10,6 @@ from ferrule.ir import Op
 from ferrule.torch._graph.expressions import (
     Expr,
     carrier,
-    cast,
     choose,
     coordinates,
     identity,
