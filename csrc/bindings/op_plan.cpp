@@ -79,9 +79,10 @@ bool OpPlan::accepts(std::span<const Operand> operands) const {
   return std::ranges::all_of(apart_, is_apart) && std::ranges::all_of(bounds_, is_within);
 }
 
-Span OpPlan::take_scratch(nb::handle commands, std::span<const Operand> operands) const {
-  ScratchLedger* ledger = scratch_ ? &ScratchLedger::of(commands) : ScratchLedger::find(commands);
+Span OpPlan::take_scratch(nb::handle commands, ScratchLedger* ledger,
+                          std::span<const Operand> operands) const {
   if (!ledger) return {};
+  if (scratch_ && ledger->lent.nbytes >= scratch_->nbytes) return ledger->lent;
   size_t noted = SIZE_MAX;  // an output inherits the spare of its first input that has one
   for (const auto [output, other, _] : apart_) {
     if (output == noted) continue;
@@ -130,7 +131,12 @@ void OpPlan::Dispatch::record(Recorder& recorder, std::span<const Operand> opera
 void OpPlan::record(nb::handle commands, std::span<const Operand> operands) {
   PyCommandBuffer& into = *nb::inst_ptr<PyCommandBuffer>(commands);
   into.check_open();
-  const Span scratch = take_scratch(commands, operands);
+  ScratchLedger* ledger = scratch_ ? &ScratchLedger::of(commands) : ScratchLedger::find(commands);
+  if (ledger && ledger->measured) {
+    if (scratch_) ledger->measured = std::max(*ledger->measured, scratch_->nbytes);
+    return;
+  }
+  const Span scratch = take_scratch(commands, ledger, operands);
   Recorder& recorder = into.core.recorder();  // another thread may have closed it meanwhile
   recorder.record_op(call_, [&] {
     for (Dispatch& planned : dispatches_) planned.record(recorder, operands, scratch);

@@ -8,6 +8,8 @@
 
 namespace ferrule::python {
 
+class ScratchLedger;
+
 struct Operand {
   nb::object object;
   const View* view;  // null for anything but a tensor
@@ -81,7 +83,8 @@ class OpPlan {
   };
 
   // Notes the op's dependencies in the command buffer's ledger, and takes the memory that it needs.
-  Span take_scratch(nb::handle commands, std::span<const Operand> operands) const;
+  Span take_scratch(nb::handle commands, ScratchLedger* ledger,
+                    std::span<const Operand> operands) const;
 
   std::shared_ptr<const OpCall> call_;
   std::vector<Apart> apart_;  // with the pairs of one output together

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bindings/op_plan.h"
+#include "bindings/op_scratch.h"
 
 namespace ferrule::python {
 namespace {
@@ -162,6 +163,24 @@ PyView placeholder_memory(size_t nbytes) {
   return PyView({{buffer, 0, nbytes}, {}, {}});
 }
 
+// Runs `record`, whose ops are planned and compiled but record nothing on `cb`. So their tensors
+// may be placeholders. Returns the most scratch memory that one of them needs.
+size_t measure_scratch(nb::pointer_and_handle<PyCommandBuffer> cb,
+                       nb::typed<nb::callable, void()> record) {
+  struct Measuring {
+    std::optional<size_t>& nbytes;
+    ~Measuring() { nbytes.reset(); }
+  } const measuring{ScratchLedger::of(cb.h).measured = 0};
+  record();
+  return *measuring.nbytes;
+}
+
+// Later ops on `cb` take their scratch from `memory`, which must be aligned to 64 bytes, or to
+// 256 on CUDA.
+void lend_scratch(nb::pointer_and_handle<PyCommandBuffer> cb, nb::handle memory) {
+  ScratchLedger::of(cb.h).lent = memory.is_none() ? Span{} : Span(to_view(memory, "memory"));
+}
+
 }  // namespace
 
 void bind_op_plans(nb::module_& module) {
@@ -202,6 +221,8 @@ void bind_op_plans(nb::module_& module) {
            nb::sig("def record(self, cb: object, *args: object, **constants: object) -> None"))
       .def("__len__", &OpPlans::size);
   module.def("allows_tuned_kernels", allows_tuned_kernels);
+  module.def("measure_scratch", measure_scratch, "cb"_a, "record"_a);
+  module.def("lend_scratch", lend_scratch, "cb"_a, "memory"_a.none());
   module.def("placeholder_memory", placeholder_memory, "nbytes"_a);
 }
 

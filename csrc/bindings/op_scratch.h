@@ -1,14 +1,15 @@
 // Hands out the ops' scratch memory, by the rules in ferrule/ops/_scratch.py.
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 
 #include "bindings/objects.h"
 
 namespace ferrule::python {
 
-// The scratch memory of one command buffer. It owns none of it: the commands that use a buffer keep
-// it alive. Guarded by the GIL, which only `take` releases.
+// The scratch memory of one command buffer. It owns none that it hands out: the commands that use a
+// buffer keep it alive. Guarded by the GIL, which only `take` releases.
 class ScratchLedger {
  public:
   // The ledger of this command buffer, which goes away with it. `find` gives null if there is none.
@@ -24,6 +25,11 @@ class ScratchLedger {
   Span reuse(const Span& source, const Span& result, size_t nbytes);
   // Once the private memory would pass `budget` bytes, `take` gives the buffer that ops share.
   Span take(Device& device, const Span& result, size_t nbytes, size_t budget);
+
+  // For a caller that plans the memory itself. An op takes `lent` if that is large enough.
+  Span lent;
+  // While this has a value, ops record nothing, and only raise it to the bytes that they need.
+  std::optional<size_t> measured;
 
  private:
   struct Piece {

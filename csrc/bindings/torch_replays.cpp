@@ -243,8 +243,8 @@ nb::object TorchReplays::run(const nb::tuple& args) {
   for (const nb::handle result : results)
     places.push_back(torch_.read(result, places.size()).place);
 
-  // A captured graph may run beside our own work, so it shares neither the arena nor a tape, which
-  // has the ops' scratch memory. Its arena comes from the graph's own pool in torch.
+  // A captured graph may run beside our own work, so it shares neither the arena nor a tape.
+  // Its arena comes from the graph's own pool in torch.
   const bool is_captured = guest.is_captured();
   BufferRef arena = work->arena_bytes ? *arena_ : nullptr;
   nb::object arena_in_graph;

@@ -197,36 +197,44 @@ enum { kFrRun = 32 };
 #define FR_EACH_SUM(r, v) \
   FR_UNROLL for (int r = 0; r < tall; ++r) FR_UNROLL for (int v = 0; v < vectors; ++v)
 
-// Multiplies `tall` rows of `words` words by a panel. It is a function for each kind of register
-// tile, since inside larger loops gcc would not keep all the sums in registers.
+// Multiplies `tall` rows of `words` words, a multiple of 16 terms, by a panel. It is a function for
+// each kind of register tile, since inside larger loops gcc would not keep all the sums in
+// registers.
 typedef void FrRegisterTile(vf32* products, const f32* const* rows, const vf32* panel, i64 words);
 
 FR_INLINE void fr_register_tile(vf32* products, const f32* const* rows, const vf32* panel,
                                 i64 words, int tall, int vectors, int type) {
   const f32* a[kFrMaxTall];
   FR_UNROLL for (int r = 0; r < tall; ++r) a[r] = rows[r];
-  const int run = type == kFrBf16 ? kFrRun / 2 : kFrRun;  // in words
+  const int half_run = type == kFrBf16 ? kFrRun / 4 : kFrRun / 2;  // in words
+  vf32 sums[kFrMaxTall][kFrMaxVectors];
+  FR_EACH_SUM(r, v) products[r * vectors + v] = sums[r][v] = (vf32){0};
   i64 k = 0;
   FR_LOOP do {
-    const i64 end = type == kFrI8 ? words : fr_least(k + run, words);
-    vf32 sums[kFrMaxTall][kFrMaxVectors];
-    FR_EACH_SUM(r, v) sums[r][v] = (vf32){0};
-    FR_LOOP do {
-      FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
-        vf32 b[kFrMaxVectors];
-        FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = panel[v];
-        FR_EACH_SUM(r, v) { sums[r][v] = fr_add_products(sums[r][v], a[r][k], b[v], type); }
+    // The odd vectors end their runs halfway through those of the even ones. If all ended together,
+    // the multipliers would stand idle meanwhile, for a tenth of the time.
+    FR_UNROLL for (int ending = 1; ending >= 0; --ending) {
+      const i64 end = type == kFrI8 ? words : k + half_run;
+      FR_LOOP do {
+        FR_UNROLL for (int twice = 0; twice < 2; ++twice, ++k, panel += vectors) {
+          vf32 b[kFrMaxVectors];
+          FR_UNROLL for (int v = 0; v < vectors; ++v) b[v] = panel[v];
+          FR_EACH_SUM(r, v) { sums[r][v] = fr_add_products(sums[r][v], a[r][k], b[v], type); }
+        }
+      }
+      while (k < end);
+      if (type == kFrI8 || k == words) break;
+      __asm__("" ::: "memory");  // the products belong in memory
+      FR_EACH_SUM(r, v) {
+        if (v % 2 == ending) products[r * vectors + v] += sums[r][v], sums[r][v] = (vf32){0};
       }
     }
-    while (k < end);
-    if (type == kFrI8 || k <= run) {
-      FR_EACH_SUM(r, v) products[r * vectors + v] = sums[r][v];
-    } else {
-      FR_EACH_SUM(r, v) products[r * vectors + v] += sums[r][v];
-    }
-    __asm__("" ::: "memory");  // the products belong in memory
   }
   while (k < words);
+  __asm__("" ::: "memory");
+  FR_EACH_SUM(r, v) {
+    products[r * vectors + v] = fr_add_sums(products[r * vectors + v], sums[r][v], type);
+  }
 }
 
 // What the flip of the left operand adds to each column's sums, negated.

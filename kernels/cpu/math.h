@@ -159,6 +159,8 @@ FR_INLINE vu32 fr_vfloat_to_half(vf32 x) {
 #define FR_POLYNOMIAL(x, ...) \
   fr_horner(x, (const f32[]){__VA_ARGS__}, sizeof((const f32[]){__VA_ARGS__}) / sizeof(f32))
 
+#define FR_LENGTH(array) (int)(sizeof(array) / sizeof(array[0]))
+
 // Coefficients run from the constant term up.
 FR_INLINE vf32 fr_horner(vf32 x, const f32* c, int n) {
   vf32 sum = fr_splat_f32(c[n - 1]);
@@ -285,13 +287,23 @@ FR_SERIES vf32 fr_vcos(vf32 x) { return fr_sine(x, 1); }
 
 // Two Chebyshev fits. For |x| < 1, erf(x) / x - 1 is a polynomial in x^2. From 1 to 4,
 // log(1 - erf(x)) is a polynomial in x - 1.
+static const f32 kFrErfNear[] = {1.28379166e-01f,  -3.76126260e-01f, 1.12835944e-01f,
+                                 -2.68542115e-02f, 5.18908724e-03f,  -8.01686430e-04f,
+                                 7.87587487e-05f};
+static const f32 kFrErfFar[] = {-1.84960556e+00f, -2.63896775e+00f, -8.43104720e-01f,
+                                -4.15757410e-02f, 1.00778081e-02f,  -2.05430086e-03f,
+                                3.20239575e-04f,  -3.29608301e-05f, 1.63715140e-06f};
+
+FR_INLINE vf32 fr_erf_far_argument(vf32 x) {
+  return fr_select_f32(fr_vabs(x) > 4.0f, fr_splat_f32(4), fr_vabs(x)) - 1.0f;
+}
+
+// `near` is the first polynomial, and `tail` the exponential of the second.
+FR_INLINE vf32 fr_erf_from(vf32 x, vf32 near, vf32 tail) {
+  return fr_select_f32(fr_vabs(x) < 1.0f, fr_vfma(near, x, x), fr_flip_by(1.0f - tail, (vu32)x));
+}
+
 FR_SERIES vf32 fr_verf(vf32 x) {
-  const vf32 size = fr_vabs(x), t = fr_select_f32(size > 4.0f, fr_splat_f32(4), size) - 1.0f;
-  const vf32 near =
-      FR_POLYNOMIAL(x * x, 1.28379166e-01f, -3.76126260e-01f, 1.12835944e-01f, -2.68542115e-02f,
-                    5.18908724e-03f, -8.01686430e-04f, 7.87587487e-05f);
-  const vf32 far = FR_POLYNOMIAL(t, -1.84960556e+00f, -2.63896775e+00f, -8.43104720e-01f,
-                                 -4.15757410e-02f, 1.00778081e-02f, -2.05430086e-03f,
-                                 3.20239575e-04f, -3.29608301e-05f, 1.63715140e-06f);
-  return fr_select_f32(size < 1.0f, fr_vfma(near, x, x), fr_flip_by(1.0f - fr_vexp(far), (vu32)x));
+  const vf32 far = fr_horner(fr_erf_far_argument(x), kFrErfFar, FR_LENGTH(kFrErfFar));
+  return fr_erf_from(x, fr_horner(x * x, kFrErfNear, FR_LENGTH(kFrErfNear)), fr_vexp(far));
 }

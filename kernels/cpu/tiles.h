@@ -321,21 +321,34 @@ FR_INLINE u32 fr_unordered(vf32 a, vf32 b) {
     }                                                                                          \
   }
 
-// Exponentials, which are most of an attention's work outside its dots. They give the bits of
-// math.h's, and are quicker if each result is 0 or a normal number. Each replaces `n` vectors, 1 or
-// 2, side by side, since one alone is a long chain of dependent instructions.
+// Exponentials and the error function, which are most of the work outside the dots of an attention
+// and of a GELU. They give the bits of math.h's. Each takes `n` vectors, up to 4, side by side,
+// since one alone is a long chain of dependent instructions.
 
 #define FR_EACH_OF(n) FR_UNROLL for (int j = 0; j < n; ++j)
 
+FR_INLINE void fr_polynomials(vf32* y, const vf32* x, int n, const f32* terms, int count) {
+  FR_EACH_OF(n) y[j] = fr_splat_f32(terms[count - 1]);
+  FR_UNROLL for (int term = count - 2; term >= 0; --term) {
+    FR_EACH_OF(n) {
+      y[j] = fr_vfma(y[j], x[j], fr_splat_f32(terms[term]));
+#if FR_AVX512 || FR_AVX2
+      __asm__ volatile("" : "+v"(y[j]));  // or gcc would print one chain after the other
+#endif
+    }
+  }
+}
+
 FR_OUTLINE vf32 fr_any_exp(vf32 x, bool is_base_2) { return is_base_2 ? fr_vexp2(x) : fr_vexp(x); }
 
+// This is quicker if each result is 0 or a normal number.
 FR_INLINE void fr_exponentials(vf32* y, const vf32* given, int n, bool is_base_2) {
   static const f32 terms[2][8] = {
       {1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f},
       {1, 6.93147181e-01f, 2.40226507e-01f, 5.55041087e-02f, 9.61812911e-03f, 1.33335581e-03f,
        1.54035304e-04f, 1.52527338e-05f}};
-  vf32 r[2];
-  vi32 vanishes[2], k[2];
+  vf32 r[4];
+  vi32 vanishes[4], k[4];
   u32 moderate = FR_FULL;
   FR_EACH_OF(n) {
     vanishes[j] = given[j] < (is_base_2 ? -150.0f : -104.0f);
@@ -352,18 +365,19 @@ FR_INLINE void fr_exponentials(vf32* y, const vf32* given, int n, bool is_base_2
                      : fr_vfma(whole, fr_splat_f32(-FR_LN2_LOW),
                                fr_vfma(whole, fr_splat_f32(-FR_LN2_HIGH), r[j]));
   }
-  const int last = is_base_2 ? 7 : 5;
-  FR_EACH_OF(n) y[j] = fr_splat_f32(terms[is_base_2][last]);
-  FR_UNROLL for (int term = last - 1; term >= 0; --term) {
-    FR_EACH_OF(n) {
-      y[j] = fr_vfma(y[j], r[j], fr_splat_f32(terms[is_base_2][term]));
-#if FR_AVX512 || FR_AVX2
-      __asm__ volatile("" : "+v"(y[j]));  // or gcc would print one chain after the other
-#endif
-    }
-  }
+  fr_polynomials(y, r, n, terms[is_base_2], is_base_2 ? 8 : 6);
   FR_EACH_OF(n) {
     if (!is_base_2) y[j] = 1.0f + fr_vfma(r[j] * r[j], y[j], r[j]);
     y[j] = (vf32)(((vi32)y[j] + (k[j] << 23)) & ~vanishes[j]);
   }
+}
+
+FR_INLINE void fr_error_functions(vf32* y, const vf32* x, int n) {
+  vf32 argument[4], polynomial[4];
+  FR_EACH_OF(n) argument[j] = fr_erf_far_argument(x[j]);
+  fr_polynomials(polynomial, argument, n, kFrErfFar, FR_LENGTH(kFrErfFar));
+  fr_exponentials(y, polynomial, n, false);
+  FR_EACH_OF(n) argument[j] = x[j] * x[j];
+  fr_polynomials(polynomial, argument, n, kFrErfNear, FR_LENGTH(kFrErfNear));
+  FR_EACH_OF(n) y[j] = fr_erf_from(x[j], polynomial[j], y[j]);
 }

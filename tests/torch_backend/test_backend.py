@@ -249,14 +249,29 @@ def test_independent_temporaries_are_not_all_alive_at_once(target, caplog):
 
     caplog.set_level(logging.INFO, "ferrule.torch")
     check(target, function, torch.randn(1024, 2), list(torch.randn(12, 2, 1024)))
-    assert int(re.search(r"(\d+) bytes of temporaries", caplog.text)[1]) < 5 * 4 * 1024**2
+    assert int(re.search(r"arena of (\d+) bytes", caplog.text)[1]) < 5 * 4 * 1024**2
+
+
+def test_the_ops_scratch_is_in_the_arena(target, caplog):
+    def function(x, w):
+        for _ in range(6):
+            x = F.conv2d(x, w, padding=1).tanh()  # whose windows are unfolded
+        return x
+
+    gc.collect()
+    caplog.set_level(logging.INFO, "ferrule.torch")
+    before = target.device.stats().bytes_in_use
+    check(target, function, torch.randn(1, 3, 64, 64), torch.randn(3, 3, 3, 3) / 5)
+    arena = int(re.search(r"arena of (\d+) bytes", caplog.text)[1])
+    assert 64 * 64 * 27 * 4 < arena < 1024**2
+    assert target.device.stats().bytes_in_use - before < 1.5 * arena
 
 
 def test_temporaries_use_a_large_results_memory_before_it_is_written(target, caplog):
     caplog.set_level(logging.INFO, "ferrule.torch")
     x, wide = torch.randn(1024, 2) / 8, torch.randn(2, 1024) / 8
     check(target, lambda x, wide: (x @ wide) @ x @ wide, x, wide)
-    assert int(re.search(r"(\d+) bytes of temporaries", caplog.text)[1]) == 1024 * 2 * 4
+    assert int(re.search(r"arena of (\d+) bytes", caplog.text)[1]) < 1024**2
 
 
 # Errors

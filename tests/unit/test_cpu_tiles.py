@@ -164,7 +164,7 @@ def test_tiles_on_the_heap_in_a_kernel_that_is_cut(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("columns", [16, 64])
-def test_exponentials_and_roundings_have_the_bits_that_a_thread_gets(dev, columns):
+def test_exponentials_erf_and_roundings_have_the_bits_that_a_thread_gets(dev, columns):
     @fr.kernel(workgroup_size=32)
     def both(x: fr.In[fr.f32, 2], tiles: fr.Out[fr.f32, 3], threads: fr.Out[fr.f32, 3]):
         top = 32 * fr.group_id()
@@ -172,15 +172,17 @@ def test_exponentials_and_roundings_have_the_bits_that_a_thread_gets(dev, column
         results = fr.exp(t), fr.exp2(t), fr.bf16(fr.exp(t)), fr.f16(t)
         for n in range(4):
             fr.tile_store(tiles, (n, top, 0), results[n])
+        fr.tile_store(tiles, (4, top, 0), fr.erf(t / 30))
         for c in range(columns):
             e = x[row, c]
             threads[0, row, c], threads[1, row, c] = fr.exp(e), fr.exp2(e)
             threads[2, row, c], threads[3, row, c] = fr.bf16(fr.exp(e)), fr.f16(e)
+            threads[4, row, c] = fr.erf(e / 30)
 
     x = np.linspace(-160, 130, 1 << 15, dtype=np.float32)
     x[::997] = np.resize([np.nan, np.inf, -np.inf, -0.0, 1e-41, -3e38], len(x[::997]))
     x = dev.tensor(x.reshape(-1, columns))
-    tiles, threads = dev.empty((4, *x.shape)), dev.empty((4, *x.shape))
+    tiles, threads = dev.empty((5, *x.shape)), dev.empty((5, *x.shape))
     both[len(x)](x, tiles, threads)
     np.testing.assert_array_equal(tiles.numpy(), threads.numpy())
 

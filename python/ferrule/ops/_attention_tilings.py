@@ -63,7 +63,7 @@ def cpu(p: AttentionProblem, queries: int) -> Tiling:
     """Only AMX multiplies a 16-bit type faster than f32."""
     if p.precision == "fast" and p.q.device._tile_method == "amx":
         return Tiling(_FEW if queries <= _FEW else 96, 64, _width(p), 32, bf16)
-    return Tiling(_FEW if queries <= _FEW else 48, 64, _width(p), 32, f32)
+    return Tiling(_FEW if queries <= _FEW else 64, 64, _width(p), 32, f32)
 
 
 # The function's second argument is how many queries of one sequence share a KV head.

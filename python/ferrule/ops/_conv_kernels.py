@@ -176,8 +176,7 @@ def conv(
         xs = operand(tiles.tile_load(x, at, (tile_rows, depth)))
         place = (group, tap, left, within * depth) if by_tap else (group, 0, left, step * depth)
         ws = operand(tiles.tile_load(w, place, (tile_columns, depth)))
-        # A dot of f32 rounds as it adds to the sums. A narrower one may truncate.
-        sums = multiply_add(xs, ws, sums, False, 0 if operand == f32 else run)
+        sums = multiply_add(xs, ws, sums, False, run)
         if run == 1 or (run > 1 and step % run == run - 1):
             totals, sums = carry(totals, sums)
     result = totals + sums if run else sums

@@ -17,7 +17,9 @@ from ferrule.ops._plans import Plan
 from ferrule.ops._tile_products import has_aligned_rows
 from ferrule.ops._tilings import Product, Tiling
 
-MAX_PATCH_BYTES = 32 << 20  # more patches than this are unfolded and multiplied a part at a time
+# Patches are unfolded and multiplied a part at a time. A part may have this many bytes if the
+# operands are large too, and the lesser number in any case.
+MAX_PATCH_BYTES, _MODEST_PATCH_BYTES = 32 << 20, 1 << 20
 _MOST_DIRECT_CHANNELS = 8  # a group with so few output channels would leave most of a tile empty
 _FEWEST_GATHERED_CHANNELS = 24  # with fewer, most of each tap's step would be padding
 
@@ -178,7 +180,8 @@ def _launch_tiles(plan: Plan, p: ConvProblem, shortcut: Tensor, out: Tensor) -> 
     w_rows = plain_rows if is_plain else w_rows
     if w_rows is None:
         w_rows = _unfolded_weights(plan, p.w, columns)
-    parts = ceil_div(p.groups * p.pixels * columns * x.dtype.itemsize, MAX_PATCH_BYTES)
+    room = min(max(2 * p.out.nbytes, p.w.nbytes, _MODEST_PATCH_BYTES), MAX_PATCH_BYTES)
+    parts = ceil_div(p.groups * p.pixels * columns * x.dtype.itemsize, room)
     most = ceil_div(p.pixels, parts)
     tiling = _tiling(plan, p, most, columns)
     memory = plan.scratch((p.groups * most * columns,), x.dtype)

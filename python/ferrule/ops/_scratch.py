@@ -11,6 +11,7 @@ Neither rule can cause a race. An op's dispatches are recorded as one unit, and 
 all commands that share memory.
 
 A plan only lays its scratch tensors out. csrc/bindings/op_scratch.cpp finds memory for each use.
+A caller that plans all its memory, as `ferrule.torch` does, lends the scratch there itself.
 """
 
 from collections.abc import Sequence

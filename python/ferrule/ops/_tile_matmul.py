@@ -93,9 +93,11 @@ def _rows_of(
 
 @func
 def multiply_add(xs: Any, ws: Any, sums: Any, weights_left: bool, run: int) -> Any:
-    """Tensor cores truncate as they add. So a run adds its several steps with rounding."""
+    """Tensor cores truncate as they add 16-bit products. So a run adds its steps with rounding."""
     left, right = _swapped(xs, ws, weights_left)
-    return sums + tiles.dot(left, right.T) if run > 1 else tiles.dot(left, right.T, sums)
+    if run > 1 and left.dtype != f32:
+        return sums + tiles.dot(left, right.T)
+    return tiles.dot(left, right.T, sums)
 
 
 @func

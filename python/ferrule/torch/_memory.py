@@ -5,8 +5,9 @@ Memory is reused only by a later level, so reuse adds no barrier.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ferrule.torch._graph.nodes import Argument, Node
@@ -14,13 +15,14 @@ from ferrule.torch._graph.nodes import Argument, Node
 _ALIGNMENT = 256
 # Below this many bytes, saving memory is not worth a barrier, nor kernels that follow a result.
 _LARGE = 4 << 20
+_MOST_HOSTS = 4  # the largest results, in which temporaries lie until the results are written
 
 
 class Access(NamedTuple):
     """The memory that a step uses."""
 
     writes: Node
-    reads: Sequence[Node]
+    reads: Sequence[Node]  # and an op's scratch, which is its own
 
 
 class Place(NamedTuple):
@@ -34,22 +36,29 @@ class MemoryPlan(NamedTuple):
     arena_bytes: int
 
 
-def plan_memory(steps: Sequence[Access], results: Sequence[Node], aliased: bool) -> MemoryPlan:
-    """If the arguments are `aliased`, they are ordered as if they were one memory."""
+def plan_memory(
+    steps: Sequence[Access], results: Sequence[Node], *, aliased: bool, moves_are_free: bool
+) -> MemoryPlan:
+    """If the arguments are `aliased`, they are ordered as if they were one memory.
+
+    A result moves at each call. Unless `moves_are_free`, only a large one holds temporaries.
+    """
+    hosts = [result for result in results if moves_are_free or _nbytes(result) >= _LARGE]
+    place = functools.partial(_place, steps, set(results), hosts)
     predecessors = _predecessors(steps, aliased)
     earliest: list[int] = []
     for earlier in predecessors:
         earliest.append(1 + max((earliest[step] for step in earlier), default=-1))
-    best = _place(steps, earliest, results)
+    best = place(earliest)
     if best.arena_bytes < _LARGE:
         return best
     latest = [max(earliest)] * len(steps)
     for step in reversed(range(len(steps))):
         for earlier_step in predecessors[step]:
             latest[earlier_step] = min(latest[earlier_step], latest[step] - 1)
-    best = min(best, _place(steps, latest, results), key=lambda plan: plan.arena_bytes)
+    best = min(best, place(latest), key=lambda plan: plan.arena_bytes)
     # Independent steps that run together hold more than PyTorch would, which runs them in turn.
-    in_turn = _place(steps, range(len(steps)), results)
+    in_turn = place(range(len(steps)))
     return in_turn if in_turn.arena_bytes + _LARGE < best.arena_bytes else best
 
 
@@ -74,13 +83,15 @@ def _nbytes(node: Node) -> int:
     return node.size * node.layout.dtype.itemsize
 
 
-def _place(steps: Sequence[Access], levels: Sequence[int], results: Sequence[Node]) -> MemoryPlan:
+def _place(
+    steps: Sequence[Access], results: Set[Node], hosts: Sequence[Node], levels: Sequence[int]
+) -> MemoryPlan:
     lives: dict[Node, range] = {}
     for access, level in zip(steps, levels, strict=True):
         for node in access.writes, *access.reads:
             life = lives.get(node, range(level, level))
             lives[node] = range(min(life.start, level), max(life.stop, level + 1))
-    hosts = [result for result in results if result in lives and _nbytes(result) >= _LARGE]
+    hosts = sorted(filter(lives.__contains__, hosts), key=_nbytes, reverse=True)[:_MOST_HOSTS]
     temporaries = [n for n in lives if not isinstance(n.work, Argument) and n not in results]
     taken: defaultdict[tuple[Node | None, int], list[tuple[int, int]]] = defaultdict(list)
     places, arena_bytes = {}, 0

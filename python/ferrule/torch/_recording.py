@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple
 
-from ferrule._core import CommandBuffer
-from ferrule._dtypes import f32, u8
+from ferrule import _core
+from ferrule._dtypes import u8
 from ferrule._runtime.arrays import Tensor
 from ferrule._runtime.device import Device
-from ferrule._runtime.strides import Layout as ByteLayout
-from ferrule.torch._graph.nodes import Argument, Call, Node, View, needed_by, views_in
+from ferrule.torch._calls import kind_of, prepare_call, record_call
+from ferrule.torch._graph.layouts import dense
+from ferrule.torch._graph.nodes import Argument, Call, Node, needed_by
 from ferrule.torch._kernels.fusion import Fused, fuse
 from ferrule.torch._kernels.launches import dispatch
 from ferrule.torch._kernels.listing import Launch, launch_for
 from ferrule.torch._kernels.patterns import absorb_into_calls
+from ferrule.torch._kernels.programs import program_for
 from ferrule.torch._memory import Access, plan_memory
 
 _log = logging.getLogger("ferrule.torch")
@@ -27,22 +29,22 @@ class _Step(NamedTuple):
     node: Node
     work: Launch | Call
     label: str  # PyTorch's ops
+    scratch: Node | None = None
 
     def access(self) -> Access:
         if isinstance(self.work, Launch):
             return Access(self.node.home, self.work.arrays[1:])
-        return Access(self.node, [view.node.home for view in self.node.reads])
+        reads = [view.node.home for view in self.node.reads]
+        return Access(self.node, [*reads, self.scratch] if self.scratch else reads)
 
-    def kind(self) -> Hashable:
-        """Steps of one kind need the same kernels."""
-        if isinstance(self.work, Launch):
-            return self.work.listing
-        views = views_in(self.work.arguments.values())
-        return self.work.op, *self.work.arguments, *((v.dtype, v.shape, v.strides) for v in views)
+    def __str__(self) -> str:
+        shape, _, dtype = self.node.layout
+        runs = f"ops.{self.work.op.__name__}" if isinstance(self.work, Call) else "kernel"
+        return f"{runs} -> {dtype.name}{list(shape)}: {self.label}"
 
 
 class Recording:
-    """The work that gives `results`, and has the `effects`."""
+    """The work that gives `results`, and has the `effects`. Making one compiles its kernels."""
 
     def __init__(
         self,
@@ -56,30 +58,64 @@ class Recording:
         self._device, self._precision, self._varying = device, precision, varying
         self._results = [result.home for result in results]
         absorb_into_calls(roots := [*results, *effects])
-        steps = [self._step(*pair) for pair in fuse(needed_by(roots), roots).items()]
+        steps = self._prepared(
+            [self._step(*pair) for pair in fuse(needed_by(roots), roots).items()]
+        )
+        accesses, on_host = [step.access() for step in steps], device._traits.shares_host_memory
         levels, self._places, self.arena_bytes = plan_memory(
-            [step.access() for step in steps], self._results, aliased
+            accesses, self._results, aliased=aliased, moves_are_free=on_host
         )
         ordered = sorted(zip(levels, steps, strict=True), key=lambda pair: pair[0])
         self._steps = [step for _, step in ordered]
         if _log.isEnabledFor(logging.INFO):
-            lines = (f"{level:5}  {_describe(step)}" for level, step in ordered)
-            heading = f"{len(steps)} steps and {self.arena_bytes} bytes of temporaries, by level:"
-            _log.info("%s", "\n".join([heading, *lines]))
+            heading = f"{len(steps)} steps and an arena of {self.arena_bytes} bytes, by level:"
+            _log.info("%s", "\n".join([heading, *(f"{level:5}  {s}" for level, s in ordered)]))
 
     def _step(self, node: Node, work: Fused | Call) -> _Step:
         if isinstance(work, Call):
             return _Step(node, work, " ".join(node.names))
-        names = (name for part in (*work.inlined, node) for name in part.names)
-        return _Step(
-            node,
-            launch_for(work, node, self._device._traits, self._varying),
-            " ".join(names) or "copy",
-        )
+        label = " ".join(name for part in (*work.inlined, node) for name in part.names) or "copy"
+        return _Step(node, launch_for(work, node, self._device._traits, self._varying), label)
+
+    def _prepared(self, steps: Sequence[_Step]) -> list[_Step]:
+        """Compiles one step of each kind, in threads. Returns the steps with their scratch."""
+        kinds = [s.work.listing if isinstance(s.work, Launch) else kind_of(s.work) for s in steps]
+        examples = dict(zip(kinds, steps, strict=True))
+        slowest_first = iter(sorted(examples, key=lambda k: isinstance(examples[k].work, Launch)))
+        scratch_bytes: dict[Hashable, int] = {}
+        errors: list[Exception] = []
+
+        def prepare() -> None:
+            try:
+                for kind in slowest_first:
+                    node, work, *_ = examples[kind]
+                    if isinstance(work, Launch):
+                        self._device.pipeline(program_for(work.listing).program)
+                    else:
+                        scratch_bytes[kind] = prepare_call(
+                            self._device, node, work, self._precision
+                        )
+            except Exception as error:
+                errors.append(error)
+
+        # More threads than cores, since steps of different kinds often wait for the same kernel.
+        # An executor would refuse them once the main thread has ended.
+        count = min(len(examples), 4 + 2 * (os.cpu_count() or 1))
+        threads = [threading.Thread(target=prepare, daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
+        return [
+            step._replace(scratch=Node(dense([nbytes], u8), None)) if nbytes else step
+            for step, nbytes in zip(steps, map(scratch_bytes.get, kinds), strict=True)
+        ]
 
     def record(
         self,
-        cb: CommandBuffer,
+        cb: _core.CommandBuffer,
         arguments: Sequence[Tensor | None],
         results: Sequence[Tensor],
         arena: Tensor,
@@ -96,46 +132,13 @@ class Recording:
             assert tensor is not None
             return tensor
 
-        self._compile({step.kind(): step for step in self._steps}, flat)
-        for step in self._steps:
-            with cb.label(step.label):
-                self._record(cb, step, flat)
-
-    def _compile(self, steps: Mapping[Hashable, _Step], flat: Callable[[Node], Tensor]) -> None:
-        """Recording a step compiles its kernels, so threads record one of each kind, to no end."""
-
-        def rehearse(step: _Step) -> None:
-            cb = self._device.command_buffer()
-            try:
-                self._record(cb, step, flat)
-            finally:
-                cb.abandon()
-
-        slowest_first = sorted(steps.values(), key=lambda step: isinstance(step.work, Launch))
-        # More threads than cores, since steps of different kinds often wait for the same kernel.
-        with ThreadPoolExecutor(4 + 2 * (os.cpu_count() or 1)) as pool:
-            list(pool.map(rehearse, slowest_first))
-
-    def _record(self, cb: CommandBuffer, step: _Step, flat: Callable[[Node], Tensor]) -> None:
-        node, work, _ = step
-        if isinstance(work, Launch):
-            return dispatch(cb, work, [flat(array) for array in work.arrays])
-
-        def bound(value: Any) -> Any:
-            if not isinstance(value, View):
-                return tuple(map(bound, value)) if isinstance(value, tuple) else value
-            itemsize = value.dtype.itemsize
-            layout = ByteLayout(value.shape, tuple(s * itemsize for s in value.strides))
-            return flat(value.node)._with(layout, value.offset * itemsize)
-
-        out = View(node, work.out.shape, work.out.strides, 0)
-        is_f32 = all(view.dtype is f32 for view in node.reads[:1])
-        precision = self._precision or ("exact" if is_f32 else "fast")
-        arguments = {name: bound(value) for name, value in work.arguments.items()}
-        work.op(cb, out=bound(out), precision=precision, **arguments)
-
-
-def _describe(step: _Step) -> str:
-    shape, _, dtype = step.node.layout
-    runs = f"ops.{step.work.op.__name__}" if isinstance(step.work, Call) else "kernel"
-    return f"{runs} -> {dtype.name}{list(shape)}: {step.label}"
+        for node, work, label, scratch in self._steps:
+            with cb.label(label):
+                if isinstance(work, Launch):
+                    dispatch(cb, work, [flat(array) for array in work.arrays])
+                    continue
+                _core.lend_scratch(cb, scratch and memory[scratch])
+                try:
+                    record_call(cb, node, work, self._precision, flat)
+                finally:
+                    _core.lend_scratch(cb, None)

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from ferrule._core import CommandBuffer
 from ferrule._dtypes import u8
-from ferrule._runtime.arrays import Tensor
+from ferrule.torch._calls import copy_bytes
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.layouts import Layout
 from ferrule.torch._graph.nodes import Argument, Call, Node, Unsupported, View, copy
@@ -33,13 +32,14 @@ class Values:
         if tensor.shape != shape or not layouts.same_strides(shape, strides, tensor.stride()):
             raise Unsupported("a tensor whose strides are not those that PyTorch predicted")
         layout = layouts.dense([layouts.span(shape, strides)], traced.dtype)
-        if tensor.data_ptr() % traced.dtype.itemsize == 0 or not tensor.numel():
-            self.nodes[traced.storage] = Node(layout, Argument(number))
+        argument = Argument(number, tensor.data_ptr())
+        if argument.address % traced.dtype.itemsize == 0 or not tensor.numel():
+            self.nodes[traced.storage] = Node(layout, argument)
             self._arguments.append(traced.storage)
             return
         # Weights that are mapped from a file may start at any byte.
-        raw = Node(layouts.dense([layout.shape[0] * traced.dtype.itemsize], u8), Argument(number))
-        aligned = Node(layout, Call(_copy_bytes, {"source": raw.whole}, layout))
+        raw = Node(layouts.dense([layout.shape[0] * traced.dtype.itemsize], u8), argument)
+        aligned = Node(layout, Call(copy_bytes, {"source": raw.whole}, layout))
         self.nodes[traced.storage] = _named(aligned, "align")
         self._misaligned.add(traced.storage)
 
@@ -109,10 +109,6 @@ class Values:
             ):
                 nodes[number] = source.node
         return nodes
-
-
-def _copy_bytes(cb: CommandBuffer, source: Tensor, out: Tensor, precision: str) -> None:
-    cb.copy(source, out.view(u8))
 
 
 def _named(node: Node, name: str) -> Node:

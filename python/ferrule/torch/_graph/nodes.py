@@ -39,6 +39,7 @@ class Argument:
     """The caller's tensor, as flat memory from its first element to its last."""
 
     number: int
+    address: int  # in the call that is recorded; later ones have the same alignment
 
 
 @dataclass(eq=False)

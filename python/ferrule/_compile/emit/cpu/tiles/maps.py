@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Set
 from dataclasses import replace
 
@@ -14,9 +15,14 @@ from ferrule._dtypes import bool_, u16
 from ferrule.ir import _descriptor as d
 from ferrule.ir._tiles import steps as t
 
-_EXPONENTIALS = {"exp": "false", "exp2": "true"}  # each one's `is_base_2`
+# The functions that tiles.h computes for several vectors side by side.
+_SIDE_BY_SIDE = {
+    "exp": "fr_exponentials(y, x, {count}, false);",
+    "exp2": "fr_exponentials(y, x, {count}, true);",
+    "erf": "fr_error_functions(y, x, {count});",
+}
 _ROUNDINGS = {"float_to_half": "kFrF16", "float_to_bfloat": "kFrBf16"}
-_MAX_EXPONENTIALS = 4  # a map with more calls math.h's functions, which need not be inlined
+_MAX_SIDE_BY_SIDE = 4  # a map with more calls math.h's functions, which need not be inlined
 
 
 def inputs(step: t.Map) -> list[d.Value]:
@@ -51,10 +57,11 @@ class MapPrinter:
             if x and not isinstance(x, d.Tile)
         }
         elements = replace(kernel, prologue=(), body=step.body, uniformities=uniformities)
-        found = [s for s in step.body if s.op in _EXPONENTIALS and s.result in self._varying]
-        self._exponentials = found if len(found) <= _MAX_EXPONENTIALS else []
-        is_paired = self._exponentials and step.shape[self._axis] % (2 * width) == 0
-        self._vectors = vectors = Vectors(elements, 2 * width if is_paired else width, width)
+        found = [s for s in step.body if s.op in _SIDE_BY_SIDE and s.result in self._varying]
+        self._side_by_side = found if len(found) <= _MAX_SIDE_BY_SIDE else []
+        wanted = 1 if not self._side_by_side else 4 if len(found) == 1 else 2
+        parts = math.gcd(wanted, max(step.shape[self._axis] // width, 1))
+        self._vectors = vectors = Vectors(elements, parts * width, width)
         self._code = Function(frozenset())
         self._lanes = Lanes(vectors, self._code)
 
@@ -112,8 +119,8 @@ class MapPrinter:
             elif not varying and number is not self._along:
                 code.assign(lanes.operand(number), "r")
         for compute in step.body:
-            if varying and compute in self._exponentials:
-                self._exponential(compute)
+            if varying and compute in self._side_by_side:
+                self._compute_side_by_side(compute)
             elif (compute.result in self._varying) == varying:
                 lanes.compute(compute)
 
@@ -121,9 +128,9 @@ class MapPrinter:
         kind = self._unit.instantiate("FR_MEMORY", storage(tile))
         self._lanes.define(value, lambda part: f"fr_load_{kind}({self._address(tile, part)})")
 
-    def _exponential(self, compute: d.Compute) -> None:
+    def _compute_side_by_side(self, compute: d.Compute) -> None:
         count, given = len(self._vectors.parts), self._lanes.all_parts(compute.operands[0])
         with self._code.braces():
             self._code.line(f"vf32 y[{count}], x[] = {{{given}}};")
-            self._code.line(f"fr_exponentials(y, x, {count}, {_EXPONENTIALS[compute.op]});")
+            self._code.line(_SIDE_BY_SIDE[compute.op].format(count=count))
             self._lanes.define(compute.result, lambda part: f"y[{part}]")
