@@ -190,6 +190,8 @@ def cpu(p: Product) -> Tiling:
     # The splits ignore the number of workers, so that the result's bits do too.
     splits = split_count(p, p.tiles(rows, 64), 16, 2048)
     depth = 256 if operand is i8 else 128
+    if operand is f32 and p.depth % 192 == 0 and not p.is_quantized:  # fewer passes over the sums
+        depth, run = 192, min(run, 6)
     if p.method == "amx" and operand is not f32 and not run:
         # AMX outruns memory, so each element that is loaded must serve as many products as it can.
         columns = 256 if p.tiles(rows, 256) >= 3 * p.compute_units else columns
