@@ -48,5 +48,7 @@ for origin in "${origins[@]}"; do
   if borrowed=$(python -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null); then
     echo "$borrowed" >"$(echo env/lib/python*/site-packages)/borrowed.pth"
     env/bin/python examples/torch_layer.py
+    env/bin/python -c 'import torch; print(torch.compile(torch.neg, backend="ferrule")(torch.ones(1)))' |
+      says -1
   fi
 done

@@ -33,6 +33,8 @@ def run(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(page):
+        if "import torch\n" in PAGES[page]:
+            pytest.importorskip("torch")
         script = tmp_path / f"{page.stem}.py"
         script.write_text("\n".join(blocks(page, "python")))
         names = runpy.run_path(str(script))
@@ -53,6 +55,21 @@ def test_the_readme_shows_what_its_code_prints_and_draws(run, capsys):
     shown, printed = "".join(blocks(readme, "text")), capsys.readouterr().out
     assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
     assert picture == (ROOT / "docs/explain.svg").read_text("utf-8")
+
+
+def test_the_pytorch_page_shows_the_log_that_its_code_writes(run, capsys):
+    page = ROOT / "docs/torch.md"
+    run(page)
+    shown, printed = "".join(blocks(page, "text")), capsys.readouterr().out
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+def test_the_pytorch_page_names_all_that_is_public():
+    pytest.importorskip("torch")
+    import ferrule.torch
+
+    page = PAGES[ROOT / "docs/torch.md"]
+    assert [name for name in ferrule.torch.__all__ if f"`ferrule.torch.{name}" not in page] == []
 
 
 def test_the_tutorial_has_the_kernels_that_the_benchmark_times():

@@ -139,3 +139,16 @@ def test_examples(name, dev, monkeypatch, tmp_path):
         example, out=report.append
     )
     assert not report, "".join(report)
+
+
+def test_the_torch_module_is_documented_and_its_example_runs():
+    pytest.importorskip("torch")
+    import ferrule.torch
+
+    for name in ferrule.torch.__all__:
+        function = getattr(ferrule.torch, name)
+        assert [fault for fault in faults(function) if "private name" not in fault] == []
+    example = doctest.DocTestParser().get_doctest(
+        docstring(ferrule.torch.op), {"__name__": "__main__", "fr": fr}, "op", None, None
+    )
+    assert doctest.DocTestRunner(verbose=False).run(example).failed == 0

@@ -1,8 +1,9 @@
 // The CPU backend. core/seam/backend.h has the contract of each method.
 //
 // One "leader" thread runs the submissions in order, with the thread pool's help. So `submit`
-// returns at once, and a waiting thread can notice Ctrl-C. Only for a Submission::awaited does the
-// waiting thread take the leader's place, which saves waking the leader and being woken by it.
+// returns at once, and a waiting thread can notice Ctrl-C. Only the thread that is a
+// Submission::awaited_by takes the leader's place, which saves waking the leader and being woken by
+// it.
 #include "core/seam/backend.h"
 
 #include <sched.h>
@@ -157,7 +158,8 @@ class CpuBackend final : public Backend {
       slot.prints->used = 0;
       slot.prints->dropped = 0;
     }
-    if (submission.awaited) {
+    slot.awaited_by = submission.awaited_by;
+    if (submission.awaited_by != std::thread::id()) {
       awaited_ = serial;
     } else {
       submitted_.raise(serial);
@@ -167,7 +169,8 @@ class CpuBackend final : public Backend {
   uint64_t wait(uint64_t serial, std::chrono::nanoseconds timeout) override {
     if (timeout <= 0ns) return ended_.value();
     if (submitted_.value() < serial && serial <= awaited_) {
-      has_large_stack() ? run_for_waiter(serial) : submitted_.raise(serial);
+      const bool is_own = slots_[serial % kMaxInFlight].awaited_by == std::this_thread::get_id();
+      is_own&& has_large_stack() ? run_for_waiter(serial) : submitted_.raise(serial);
     }
     // Spin only while the pool's workers sleep. Otherwise the spinning would take a core from them.
     const auto stop = [&] { return ended_.value() >= serial || !pool_.all_workers_asleep(); };
@@ -190,6 +193,7 @@ class CpuBackend final : public Backend {
     const Submission* submission;
     std::unique_ptr<PrintLog> prints;  // owns `report.prints`
     KernelReport report;
+    std::atomic<std::thread::id> awaited_by;
   };
 
   void run_up_to(uint64_t last) {

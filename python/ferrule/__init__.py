@@ -27,6 +27,7 @@ Where to look next:
         inside a kernel, such as `global_id`, `shared` and `simd_sum`. `tile_load` and `dot` reach
         matrix hardware. `NativeKernel` takes hand-written MSL, CUDA C++ or C.
     Ready-made kernels: `ops` has matrix products, attention, norms and sampling.
+    PyTorch: `torch.compile(model, backend="ferrule")`, and `ferrule.torch.op` for one kernel.
     Running work: `CommandBuffer` runs it once, a `Tape` replays it, and an `Event` orders it with
         other threads and devices. `Binder` encodes in Metal's style.
     Inspecting work: `CommandBuffer.explain`, `Device.profile`, `Device.stats`.

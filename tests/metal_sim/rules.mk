@@ -12,6 +12,7 @@ ON_STAND_IN := METAL_SIM_BUILD=$(METAL_SIM_BUILD) FERRULE_DEVICE=metal \
 # With this too, the stand-in poses as a hosted runner: macOS 15 and a virtual GPU, so classic Metal.
 AS_VIRTUAL_MAC := METAL_SIM=macos=1500,has_metal4=0,gpu_cores=0
 PYTEST_ON_STAND_IN := $(ON_STAND_IN) $(PY) -m pytest -p stand_in --capture=sys -n 2
+TORCH_ON_METAL := tests/torch_backend -k 'llama or bert or test_backend.py or generated or test_replays'
 
 .PHONY: metal-sim test-metal
 
@@ -34,4 +35,5 @@ test-metal: metal-sim $(METAL_SIM_BUILD)/apple
 	rm -rf $(METAL_SIM_BUILD)/counts
 	FERRULE_METAL= $(PYTEST_ON_STAND_IN) --metal-path "Metal 4" tests/conformance tests/metal_sim
 	FERRULE_METAL= $(AS_VIRTUAL_MAC) $(PYTEST_ON_STAND_IN) --metal-path "classic Metal" tests/conformance
+	FERRULE_METAL= $(PYTEST_ON_STAND_IN) $(TORCH_ON_METAL) || test $$? = 5  # 5: torch is absent
 	$(PY) tests/metal_sim/line_coverage.py $(METAL_SIM_BUILD) 90

@@ -94,6 +94,7 @@ def test_an_unknown_op_runs_in_pytorch_between_compiled_parts_with_one_warning(t
         (with_sort, "aten.sort"),
         (lambda x: (x.cpu().double() / 3).float() + 1, "float64"),
         (lambda x: F.dropout(x) * 0 + x, "dropout"),
+        (lambda x: torch.linspace(0, 7, 50, dtype=torch.int64, device=x.device), "linspace"),
     ],
 )
 def test_without_fallback_that_is_an_error(target, function, cause):
@@ -102,6 +103,16 @@ def test_without_fallback_that_is_an_error(target, function, cause):
         check(target, function, x)
     with pytest.warns(UserWarning, match=cause):
         check(target, function, x, fallback=True)
+
+
+def test_integers_are_interpolated_by_pytorch():
+    def enlarged(x):
+        return F.interpolate(x, (13, 17), mode="bilinear")
+
+    torch.compiler.reset()
+    x = torch.randint(256, (1, 3, 5, 7), dtype=torch.uint8)
+    with pytest.warns(UserWarning, match="upsample_bilinear"):
+        assert torch.equal(torch.compile(enlarged, backend="ferrule")(x), enlarged(x))
 
 
 def test_a_graph_that_needs_gradients_gets_them_from_pytorch(target):
@@ -307,6 +318,15 @@ def test_an_integer_divided_by_zero_is_an_error(target):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(x, x - 1).cpu()
         compiled(x, x + 1)
+
+
+def test_an_assertion_on_the_device(target):
+    compiled = target.compile(lambda x: (torch._assert_async((x > 0).all(), "{too} low"), x + 1)[1])
+    x = torch.ones(3, device=target.where)
+    assert compiled(x).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="{too} low"):
+        compiled(-x).cpu()
+        compiled(x)
 
 
 # Kernels

@@ -1,4 +1,4 @@
-"""Generated functions against eager PyTorch. GRAPH_SEEDS=first:end runs other seeds."""
+"""Generated functions against eager PyTorch. FERRULE_TEST_GRAPHS=first:end sets the seeds."""
 
 import os
 
@@ -10,7 +10,7 @@ from torch_cases import to_cpu  # noqa: E402
 from torch_graphs import copied, make_function, make_inputs  # noqa: E402
 
 pytestmark = pytest.mark.slow
-SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("FERRULE_TEST_GRAPHS", "0:40").split(":")))
 
 
 def sharing(tensors):

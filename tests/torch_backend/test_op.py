@@ -6,6 +6,8 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+import time
 from typing import Any
 
 import pytest
@@ -14,7 +16,7 @@ import ferrule as fr
 
 torch = pytest.importorskip("torch")
 
-from ferrule.torch import op  # noqa: E402
+from ferrule.torch import device_for, op  # noqa: E402
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
 
@@ -358,3 +360,62 @@ def test_a_cuda_graph_captures_it_even_at_its_first_use():
         x.copy_(integers("cuda", 8))
         graph.replay()
         assert torch.equal(y, (2 * x + 2).square().square() + 1)
+
+
+def test_an_ops_name_follows_containers_and_gives_up_on_objects():
+    source = """if True:
+        import sys, types, torch
+        from ferrule.torch._op_names import new_name
+        table, holder = {"k": [float(sys.argv[1])]}, types.SimpleNamespace(k=1.0)
+        print(new_name("a", lambda g: [g * table["k"][0] for _ in "x"]))
+        print(new_name("b", lambda g, *, k=table["k"][0]: torch.mul(g, k)))
+        print(new_name("c", lambda g: g * holder.k))
+        """
+    two, again, three = (
+        subprocess.check_output([sys.executable, "-c", source, k], text=True).split() for k in "223"
+    )
+    assert [a == b for a, b in zip(two, again, strict=True)] == [True, True, False]
+    assert not set(two) & set(three)
+
+
+def test_an_op_that_is_made_at_every_call_warns():
+    with pytest.warns(UserWarning, match="never freed") as caught:
+        for _ in range(101):
+            op(accumulate, threads=lambda *_: 17)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_forward_mode_is_refused():
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: op(scale)(x, 2.0), (torch.ones(2),), (torch.ones(2),))
+
+
+def test_what_is_not_a_usable_tensor_is_named():
+    x, odd = torch.ones(2), torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1)
+    with pytest.raises(TypeError, match="x must be a tensor, not NoneType"):
+        op(scale)(None, 2.0)
+    with pytest.raises(TypeError, match="x must be a tensor, not NoneType"):
+        op(accumulate)(x, None, 1, False)
+    with pytest.raises(fr.BindError, match="x starts at a misaligned address"):
+        op(scale)(odd, 2.0)
+    with pytest.raises(fr.BindError, match="x is sparse"):
+        op(scale)(x.to_sparse(), 2.0)
+
+
+def test_another_thread_does_not_wait_uninterruptibly_for_an_op():
+    @fr.kernel
+    def idle(x: fr.InOut[fr.f32], rounds: fr.i32):
+        for _ in range(rounds):
+            x[0] = fr.sin(x[0]) + 1.0
+
+    idling, x = op(idle), torch.ones(1)
+    idling(x, 1)
+    device = device_for("cpu")
+    before = device.stats().submissions
+    worker = threading.Thread(target=idling, args=(x, 40_000_000))
+    worker.start()
+    while device.stats().submissions == before:
+        time.sleep(0.001)
+    with pytest.raises(TimeoutError):
+        device.synchronize(timeout=0.02)
+    worker.join()

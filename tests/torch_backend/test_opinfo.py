@@ -1,7 +1,7 @@
 """Each lowered op against eager PyTorch on the CPU, on PyTorch's own OpInfo samples.
 
-By default an op gets up to six samples in f32, and three in one other type. With ALL_SAMPLES=1 it
-gets up to 60 in each type, and the ops that are only decomposed are compared too.
+By default an op gets up to six samples in f32, and three in one other type. With
+FERRULE_TEST_ALL_SAMPLES=1 it gets up to 60 in each type, and decomposed ops are compared too.
 """
 
 import os
@@ -20,7 +20,7 @@ from ferrule.torch._tracing import Tracer, tracing  # noqa: E402
 from torch_cases import same_layout, to_cpu  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
-EVERYTHING = bool(os.environ.get("ALL_SAMPLES"))
+EVERYTHING = bool(os.environ.get("FERRULE_TEST_ALL_SAMPLES"))
 
 LOWERED = """
 abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
@@ -60,15 +60,21 @@ nn.nll_loss nn.normalize nn.pad.circular nn.pixel_shuffle nn.prelu nn.relu6 nn.s
 nn.softplus nn.softshrink nn.softsign nn.threshold nn.unfold
 """
 OPS = {op.full_name.replace("nn.functional.", "nn."): op for op in op_db}
-NAMES = (LOWERED + REWRITTEN + DECOMPOSED * EVERYTHING).split()
+NAMES = (LOWERED + REWRITTEN).split()
+if EVERYTHING:  # an older torch has no samples for some of these
+    NAMES += [name for name in DECOMPOSED.split() if name in OPS]
+# Of integers, these are left to PyTorch.
+OF_FLOATS = "nn.conv", "nn.avg_pool", "nn.local_response", "nn.interpolate.bi", "linspace"
 OTHER_TYPES = torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool
 
 
 def cases():
     for name in NAMES:
         others = [dtype for dtype in OTHER_TYPES if OPS[name].supports_dtype(dtype, "cpu")]
-        if name.startswith(("nn.conv", "nn.avg_pool")):  # of integers, these are left to PyTorch
+        if name.startswith(OF_FLOATS):
             others = [dtype for dtype in others if dtype.is_floating_point]
+        if name == "grid_sampler_2d":  # on the CPU, eager rounds each of its steps to 16 bits
+            others = []
         if OPS[name].supports_dtype(torch.float32, "cpu"):
             yield name, torch.float32, 60 if EVERYTHING else 6
         if others and not EVERYTHING:
@@ -78,6 +84,8 @@ def cases():
 
 def function_of(name):
     """Attention comes wrapped in code that Dynamo cannot trace."""
+    if name.startswith("native_"):  # whose statistics have another type on each device
+        return lambda *args: OPS[name].op(*args)[0]
     is_attention = name == "nn.scaled_dot_product_attention"
     return torch.nn.functional.scaled_dot_product_attention if is_attention else OPS[name].op
 
@@ -120,6 +128,10 @@ def test_an_op_matches_eager(target, name, dtype, most):
         return [op(*args, **kwargs) for args, kwargs in samples]
 
     expected = to_cpu(run_all(tree_map_only(torch.Tensor, same_layout, chosen)))
+    if name in ("fmod", "remainder") and dtype is torch.bfloat16:
+        # For a quotient that overflows an f32, eager gives NaN on the CPU.
+        exact = run_all(tree_map_only(torch.Tensor, torch.Tensor.double, chosen))
+        expected = [values.to(dtype) for values in exact]
     moved = [
         (args, kwargs | {"device": target.where} if "device" in kwargs else kwargs)
         for args, kwargs in target.moved(chosen)
@@ -135,7 +147,7 @@ def test_an_op_matches_eager(target, name, dtype, most):
 
 
 def test_the_samples_reach_every_lowering():
-    reached = set()
+    reached = {LOWERINGS["_assert_async"].lower}  # which has no samples, but a test of its own
     for name in LOWERED.split():
         dtype = torch.float32 if OPS[name].supports_dtype(torch.float32, "cpu") else torch.int64
         for sample in samples(name, dtype, 6):

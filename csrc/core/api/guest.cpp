@@ -57,7 +57,7 @@ BufferRef Guest::borrow(Shared memory, size_t nbytes, bool read_only) {
 void Guest::run(Step step, Waiter& waiter) const {
   if (step.work.batch->commands.empty()) return;
   step.work.stream = stream_;
-  step.work.awaited = !stream_;
+  if (!stream_) step.work.awaited_by = std::this_thread::get_id();
   if (is_captured_) return capture(step, waiter);
   device_->make_room(waiter);
   Uninterrupted patient(waiter);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "core/base/abi.h"
@@ -90,9 +91,9 @@ struct Submission {
   // Unless this is 0, the work runs on this stream of another library's, after that stream's
   // earlier work. It still takes its turn among the submissions.
   uintptr_t stream = 0;
-  // The submitting thread waits for the work at once, and cannot be interrupted. So a backend may
-  // run the work inside that `wait`.
-  bool awaited = false;
+  // The thread, if any, that waits for the work at once and cannot be interrupted. A backend may
+  // run the work inside that thread's `wait`, and no other's.
+  std::thread::id awaited_by = {};
 
   const Word* block(const Command& command) const;
   // `Args` is Launch, CopyArgs or FillArgs, by the command's kind. A Launch can have an empty grid

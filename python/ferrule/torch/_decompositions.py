@@ -109,7 +109,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.__lshift__.Tensor: torch.bitwise_left_shift,
     aten.__rshift__.Scalar: torch.bitwise_right_shift,
     aten.__rshift__.Tensor: torch.bitwise_right_shift,
-    aten.take.default: lambda x, index: x.reshape(-1)[index],
+    aten.take.default: lambda x, index: x.reshape(-1)[index.reshape(-1)].view(index.shape),
     aten.index_put_.default: _index_put_,
     aten.scatter_reduce_.two: _scatter_reduce_,
     aten.index_add_.default: lambda x, dim, index, source, *, alpha=1: x.index_add_(
@@ -127,6 +127,12 @@ _OWN: dict[Any, Callable[..., Any]] = {
 @functools.cache
 def _torchs() -> dict[Any, Callable[..., Any]]:
     return {**decomposition_table, **core_aten_decompositions()}
+
+
+def decomposes_wrongly(op: Any, x: Any) -> bool:
+    """Eager PyTorch interpolates integers in fixed point, and its decompositions in floats."""
+    is_smooth = op.__name__.startswith(("upsample_bi", "upsample_linear", "upsample_tri"))
+    return is_smooth and not x.is_floating_point()
 
 
 def own_decomposition(op: Any) -> Callable[..., Any] | None:

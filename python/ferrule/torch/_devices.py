@@ -27,8 +27,10 @@ def index_of(where: torch.device) -> int:
     return int(torch.cuda.current_device() if where.index is None else where.index)
 
 
-def device_for(where: torch.device, name: str | None = None) -> Device:
+def device_for(where: torch.device | str, name: str | None = None) -> Device:
     """Returns the process's one `Device` that runs work on the tensors of `where`.
+
+    Compiled models and ops keep using it, so do not close it.
 
     Args:
         where: The tensors' device.
@@ -37,6 +39,7 @@ def device_for(where: torch.device, name: str | None = None) -> Device:
     Raises:
         UnavailableError: That backend cannot address the tensors' memory, or cannot be opened.
     """
+    where = torch.device(where)
     if where.type not in _BACKENDS:
         raise UnavailableError(
             f"ferrule cannot run on {where.type} tensors; move them to the CPU, CUDA or MPS"

@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ferrule.torch._op_launch import Launch
 
@@ -29,6 +30,11 @@ def register_entries(op: torch.library.CustomOpDef, launch: Launch) -> None:
     run, mutated = launch.run, launch.mutated
 
     def at_autograd(backend: Any, keyset: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise RuntimeError(
+                f"the op of the kernel '{launch.kernel.__name__}' has no forward-mode derivative; "
+                "use backward(), or torch's own ops"
+            )
         if torch.is_grad_enabled() and is_tracked(*args):
             if mutated:
                 raise RuntimeError(
@@ -48,3 +54,7 @@ def register_entries(op: torch.library.CustomOpDef, launch: Launch) -> None:
         entry = functools.partial(at_autograd, getattr(torch.DispatchKey, name))
         _LIBRARY.impl(op._name, entry, f"Autograd{name}", with_keyset=True)
         _LIBRARY.impl(op._name, run, name)
+
+
+def _has_tangent(argument: Any) -> bool:
+    return torch.is_tensor(argument) and forward_ad.unpack_dual(argument).tangent is not None

@@ -13,15 +13,13 @@ from ferrule._lang.kernel import Kernel
 from ferrule._lang.native_kernel import NativeKernel
 from ferrule.errors import BindError, KernelError
 from ferrule.ir import Access
-from ferrule.torch._devices import DTYPES, device_for
-from ferrule.torch._op_parameters import parameters_of
+from ferrule.torch._devices import DTYPES, TORCH_DTYPES, device_for
+from ferrule.torch._op_parameters import Parameter, parameters_of
 from ferrule.torch._tensors import BadIndexError, obstacle, reader_for
 
 Outputs = Callable[..., torch.Tensor | Sequence[torch.Tensor]]
 Threads = Callable[..., int | Sequence[int]]
 Returned: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...] | None
-
-_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 @functools.cache
@@ -37,7 +35,7 @@ class Launch:
     ) -> None:
         self.kernel, self.outputs, self.threads = kernel, outputs, threads
         self.parameters = parameters = parameters_of(kernel)
-        taken = [p for p in parameters if not p.is_output]
+        self._taken = taken = [p for p in parameters if not p.is_output]
         written = [n for n, p in enumerate(parameters) if p.access not in (None, Access.READ_ONLY)]
         tensors = [n for n, p in enumerate(taken) if p.access is not None]
         if not written:
@@ -50,13 +48,15 @@ class Launch:
         self._first_written = written[0]  # among the parameters
         self._first_tensor = tensors[0] if tensors else 0  # among the op's arguments
         self._output_slots = [n for n, p in enumerate(parameters) if p.is_output]
-        self._output_dtypes = [
-            p.dtype and _TORCH_DTYPES[p.dtype] for p in parameters if p.is_output
-        ]
+        self._output_dtypes = [p.dtype and TORCH_DTYPES[p.dtype] for p in parameters if p.is_output]
 
     def run(self, *args: Any) -> Returned:
         """The op on real tensors."""
-        outputs = self._make_outputs(args)
+        try:
+            outputs = self._make_outputs(args)
+        except (AttributeError, RuntimeError):
+            self._check(self._taken, args)
+            raise
         slots = list(args)
         for slot, output in zip(self._output_slots, outputs, strict=True):
             slots.insert(slot, output)
@@ -70,8 +70,8 @@ class Launch:
             reader.dispatch(self.kernel, tuple(slots), threads)
         except KernelError as error:
             raise BadIndexError(str(error)) from None
-        except BindError:
-            self._check(slots)  # for a message in torch's terms
+        except (BindError, TypeError):
+            self._check(self.parameters, slots)  # for a message in torch's terms
             raise
         return _returned(outputs)
 
@@ -79,7 +79,9 @@ class Launch:
         """The op on tensors that have no values, as torch.compile's have."""
         outputs = self._make_outputs(args)
         given, made = iter(args), iter(outputs)
-        self._check([next(made if p.is_output else given) for p in self.parameters])
+        self._check(
+            self.parameters, [next(made if p.is_output else given) for p in self.parameters]
+        )
         return _returned(outputs)
 
     def _make_outputs(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -109,15 +111,21 @@ class Launch:
             )
         return made
 
-    def _check(self, slots: Sequence[Any]) -> None:
-        """Raises `BindError` for a tensor of the wrong device or dtype."""
-        where = slots[self._first_written].device
-        for (name, dtype, access), given in zip(self.parameters, slots, strict=True):
+    def _check(self, parameters: Sequence[Parameter], slots: Sequence[Any]) -> None:
+        """Raises an error that names the first tensor which the kernel cannot take."""
+        where = next((given.device for given in slots if torch.is_tensor(given)), None)
+        for (name, dtype, access), given in zip(parameters, slots, strict=True):
             if access is None:
                 continue
+            if not torch.is_tensor(given):
+                problem = f"{name} must be a tensor, not {type(given).__name__}"
+                raise TypeError(f"kernel '{self.kernel.__name__}': {problem}") from None
             reason = obstacle(given, where)
             if not reason and dtype and DTYPES[given.dtype] is not dtype:
-                reason = f"is {given.dtype}, and must be {_TORCH_DTYPES[dtype]}; convert it first"
+                reason = f"is {given.dtype}, and must be {TORCH_DTYPES[dtype]}; convert it first"
+            is_real = not isinstance(given, torch._subclasses.FakeTensor)
+            if not reason and is_real and given.data_ptr() % given.itemsize:
+                reason = "starts at a misaligned address, as a mapped file may; clone() it first"
             if reason:
                 raise BindError(f"kernel '{self.kernel.__name__}': {name} {reason}") from None
 

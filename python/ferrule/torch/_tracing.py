@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ferrule._dtypes import DType, u16, u32, u64
-from ferrule.torch._decompositions import decomposition, own_decomposition
+from ferrule.torch._decompositions import decomposes_wrongly, decomposition, own_decomposition
 from ferrule.torch._devices import DTYPES
 from ferrule.torch._graph.nodes import Unsupported
 from ferrule.torch._lowerings import LOWERINGS
@@ -162,6 +162,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             positional, keywords = _by_schema(op, args, kwargs)
             if not lowering.accepts or lowering.accepts(*positional, **keywords):
                 return self._lower(op, lowering, args, kwargs)
+        if args and decomposes_wrongly(op, args[0]):
+            raise Unsupported(str(op))
         if rewrite := own_decomposition(op):
             return self._decompose(op, rewrite, args, kwargs)
         if _is_composite(op):

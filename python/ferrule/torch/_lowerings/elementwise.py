@@ -24,7 +24,7 @@ from ferrule.torch._graph.expressions import (
     select,
 )
 from ferrule.torch._graph.layouts import Layout, dense
-from ferrule.torch._graph.nodes import View, following, loop, views_in
+from ferrule.torch._graph.nodes import Unsupported, View, following, loop, views_in
 from ferrule.torch._lowerings import functions as fn
 from ferrule.torch._lowerings.table import lowers
 
@@ -304,7 +304,7 @@ def arange(out: Layout, *bounds: Scalar) -> View:
 @lowers("linspace.default")
 def linspace(out: Layout, start: Scalar, end: Scalar, steps: int) -> View:
     if not is_float(out.dtype):
-        start, end = int(start), int(end)
+        raise Unsupported("linspace of integers, which depends on how float64 rounds")
     return _line(out, start, (end - start) / max(steps - 1, 1))
 
 
