@@ -58,6 +58,7 @@ def test_the_readme_shows_what_its_code_prints_and_draws(run, capsys):
 
 
 def test_the_pytorch_page_shows_the_log_that_its_code_writes(run, capsys):
+    pytest.importorskip("torch").compiler.reset()  # a tape that is kept would log nothing
     page = ROOT / "docs/torch.md"
     run(page)
     shown, printed = "".join(blocks(page, "text")), capsys.readouterr().out

@@ -122,6 +122,64 @@ def test_a_graph_that_needs_gradients_gets_them_from_pytorch(target):
     assert layer.bias.grad.tolist() == [4, 4]
 
 
+@pytest.mark.parametrize("write", [lambda h, w: h.relu_(), lambda h, w: h.__setitem__(0, w[1])])
+def test_a_write_that_autograd_tracks_stays_with_pytorch(target, write):
+    gradients = []
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
+        for function in write, target.compile(write, fallback=True):
+            w = torch.tensor([-1.0, 2.0], device=target.where, requires_grad=True)
+            function(h := w * 1, w)
+            gradients.append(torch.autograd.grad(h.sum(), w)[0].tolist())
+    assert gradients[0] == gradients[1] != [1, 1]
+
+
+def test_a_detached_argument_comes_back_detached(target):
+    w = torch.ones(2, device=target.where, requires_grad=True)
+    with torch.enable_grad():
+        detached, _ = target.compile(lambda x: (x.detach(), x.detach() * 2))(w)
+    assert not detached.requires_grad and detached.data_ptr() == w.data_ptr()
+
+
+def test_a_shape_crosses_a_cut(target):
+    def function(x):
+        shape = x.size()
+        return (x * 2).topk(2)[0].sum(-1, keepdim=True).expand(shape) + 1
+
+    with pytest.warns(UserWarning, match=r"compile aten.topk.default\. "):
+        check(target, function, torch.randn(3, 5), fallback=True, dynamic=True)
+
+
+def test_autocast_that_is_set_by_hand_stays_with_pytorch(target):
+    def function(x):
+        torch.set_autocast_enabled(x.device.type, True)
+        y = x @ x
+        torch.set_autocast_enabled(x.device.type, False)
+        return y
+
+    x = torch.ones(2, 2, device=target.where)
+    with pytest.warns(UserWarning, match="autocast"):
+        assert target.compile(function, fallback=True)(x).dtype is function(x).dtype
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torchs_own_encoder_and_cells(target, norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, batch_first=True, norm_first=norm_first, activation=activation
+    ).eval()
+    cell, x = nn.GRUCell(16, 16), torch.randn(2, 5, 16)
+    padding, causal = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(x, padding, causal):
+        masks = {}, {"src_key_padding_mask": padding}, {"src_mask": causal}
+        return [layer(x, **mask) for mask in (*masks, masks[1] | masks[2])], cell(x[0])
+
+    expected = function(x, padding, causal)
+    layer.to(target.where), cell.to(target.where)
+    actual = target.compile(function)(*target.moved((x, padding, causal)))
+    torch.testing.assert_close(to_cpu(actual), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_a_size_that_depends_on_data_stays_with_pytorch(target):
     def function(x):
         return (x * 2)[x > 0].sum() + x.exp()
@@ -131,12 +189,11 @@ def test_a_size_that_depends_on_data_stays_with_pytorch(target):
         check(target, function, torch.randn(9), fallback=True)
 
 
-def test_what_cannot_be_recorded_runs_in_pytorch(target):
-    def function(x):
-        return x.as_strided((3,), (1,), 0) + 1  # from before the argument's first element
-
+def test_an_offset_into_an_arguments_storage_stays_with_pytorch(target):
+    compiled = target.compile(lambda x: x.as_strided((2,), (1,), 2) + 1, fallback=True)
+    x = torch.arange(9.0, device=target.where)
     with pytest.warns(UserWarning, match="as_strided"):
-        check(target, function, torch.arange(8.0)[4:], fallback=True)
+        assert [compiled(x[n : n + 6]).tolist() for n in range(2)] == [[3, 4]] * 2
 
 
 @pytest.mark.parametrize("fallback", [False, True])
@@ -160,9 +217,14 @@ def test_inference_mode(target):
 def test_python_numbers_may_change(target):
     compiled = target.compile(lambda x, a, n: (x[:n] * a + n, n + len(x)), dynamic=True)
     x = torch.arange(6.0, device=target.where)
-    for a, n in (1.5, 2), (2.5, 3), (-0.25, 5):
+    for a, n in (1.5, 2), (2.5, 3), (-0.25, 5), (0.0, 4):
         values, count = compiled(x, a, n)
         assert (values.tolist(), count) == ((x[:n] * a + n).tolist(), n + 6)
+
+
+def test_a_float_keeps_its_sign_of_zero(target):
+    compiled, x = target.compile(lambda x, a: x * a, dynamic=True), torch.ones(2).to(target.where)
+    assert [compiled(x, a).signbit().all().item() for a in (1.5, 0.0, -0.0)] == [False, False, True]
 
 
 def test_a_tensor_of_no_axes_may_stay_on_the_cpu(target):
@@ -294,6 +356,9 @@ GATHERS = {
     "index_select": lambda x, i: x.index_select(0, i),
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "partly unused": lambda x, i: (x[i] + 1)[:1] * 2,
+    "one row": lambda x, i: F.embedding(i * (i != 1), x[:1]),
+    "a constant": lambda x, i: torch.ones_like(x).index_select(0, i),
+    "into one row": lambda x, i: x[:1].expand(1, 3).index_add_(0, i * (i != 1), x[:2] * 0),
     "index_copy": lambda x, i: x.index_copy_(0, i, x[:2].clone()),
     "scatter_add": lambda x, i: x.scatter_add(0, i[:, None], x),
 }
@@ -324,7 +389,7 @@ def test_an_assertion_on_the_device(target):
     compiled = target.compile(lambda x: (torch._assert_async((x > 0).all(), "{too} low"), x + 1)[1])
     x = torch.ones(3, device=target.where)
     assert compiled(x).tolist() == [2, 2, 2]
-    with pytest.raises(RuntimeError, match="{too} low"):
+    with pytest.raises(RuntimeError, match=re.escape("{too} low")):
         compiled(-x).cpu()
         compiled(x)
 
@@ -398,6 +463,7 @@ NEAR_MISSES = {
     "a weight for each row": lambda x, w: F.linear(_normed(x, w[:, :1]), w),
     "a transposed norm": lambda x, w: F.linear(_normed(x, w[0]).t(), w),
     "a norm through integers": lambda x, w: F.linear(_normed(x, w[0] * 9).int().float(), w),
+    "a norm through bf16": lambda x, w: F.linear(_normed(x, w[0]).bfloat16().float(), w),
     "queries scaled by a tensor": lambda x, w: F.scaled_dot_product_attention(
         (x * w)[None, None], x[None, None], w[None, None]
     ),
@@ -436,6 +502,12 @@ def test_large_kernels(target, name):
     torch.manual_seed(0)
     x = torch.randint(-8, 9, (3, 37, 1031)) / 8  # whose sums are exact in any order
     check(target, LARGE[name], x)
+
+
+def test_a_long_cumulative_sum_does_not_drift(target):
+    x = torch.full((500_000, 2), 0.1)
+    x[-1] = torch.inf
+    check(target, lambda x: (x.cumsum(0), x.flatten().cumsum(0)), x)
 
 
 def test_a_long_chain(target):

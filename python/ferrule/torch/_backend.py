@@ -40,6 +40,8 @@ def backend(
         chosen.report(causes)
     if causes or not tensors:
         return graph.forward  # type: ignore[no-any-return]
+    # A segment can swallow switches of mode only if no call of PyTorch's needs them, and they leave
+    # the mode as it was. That shows once the graph is traced, so such a graph is traced twice.
     grad_mode = torch.is_grad_enabled()
     with torch.set_grad_enabled(grad_mode):
         partition = Partition(graph, chosen, cuts_at_switches=False)
@@ -55,7 +57,8 @@ def backend(
 def _reasons_to_refuse(graph: fx.GraphModule) -> list[str]:
     """Why PyTorch must run the whole graph."""
     given = {id(t) for t in tensors_of(graph.graph.find_nodes(op="placeholder"))}
-    causes = []
+    names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
+    causes = [f"a graph that calls {name}" for name in names if name.startswith("set_autocast")]
     for tensor in tensors_of(graph.graph.nodes):
         if type(tensor) is not torch._subclasses.FakeTensor:
             causes.append(f"a graph with a tensor that is a {type(tensor).__name__} or in vmap")

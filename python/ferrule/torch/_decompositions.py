@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, decomposition_table
 
-aten = torch.ops.aten
+aten, F = torch.ops.aten, torch.nn.functional
+_PADDING_MASK = 1  # a `mask_type`, for a mask of (batch, keys)
 # Each is a copy, and then the op of the same name that writes in place.
 _SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add", "scatter_reduce"}
 
@@ -40,6 +41,30 @@ def _attention(
     elif attn_mask is not None:
         scores = scores + attn_mask
     return (aten._safe_softmax(scores, -1) @ v.float()).to(q.dtype)
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`. Its mask is nonzero where a key is hidden."""
+    qkv, projection, (uses_gelu, norm_first, eps) = rest[:2], rest[2:4], rest[4:7]
+    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+    if mask is not None:
+        mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+
+    def attend(x: Tensor) -> Tensor:
+        q, k, v = F.linear(x, *qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask)
+        return F.linear(mixed.transpose(1, 2).flatten(2), *projection)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, norm in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), *norm, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), *norm, eps)
+    return x
 
 
 def _index_put_(x: Tensor, indices: list[Tensor | None], values: Tensor, add: bool = False) -> Any:
@@ -104,6 +129,7 @@ def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: None = N
 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten.convolution.default: _transposed_convolution,
     aten.__lshift__.Scalar: torch.bitwise_left_shift,
     aten.__lshift__.Tensor: torch.bitwise_left_shift,

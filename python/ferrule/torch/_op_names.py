@@ -3,8 +3,8 @@
 torch.compile keeps compiled graphs on disk, and knows an op there only by its name. Such a graph
 has the shapes that `outputs` gave and the calls that `backward` made. So the name has a digest of
 those functions, and is the same in each run of an unchanged program. The kernel's code is left out,
-since no graph depends on it. If a function uses an object whose contents cannot be told, the name is
-new in each process, which costs only a miss in that cache.
+since no graph depends on it. If a function uses an object whose contents cannot be told, the name
+is new in each process, which costs only a miss in that cache.
 """
 
 from __future__ import annotations

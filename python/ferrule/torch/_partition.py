@@ -45,11 +45,19 @@ def _name(node: fx.Node) -> str:
 
 def _is_python_float(node: fx.Node) -> bool:
     """Dynamo passes a float that may change as a tensor, and takes it out again with `item`."""
-    is_item = node.op == "call_method" and node.target == "item"
-    is_known = isinstance(example(node), torch.SymFloat) and not free_unbacked_symbols(
-        example(node)
-    )
+    value, is_item = example(node), node.op == "call_method" and node.target == "item"
+    is_known = isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value)
     return bool(is_item and is_known and node.args[0].op == "placeholder")
+
+
+def _output(tracer: Tracer, value: Any, dynamos: Any) -> Any:
+    """`value` as a `Segment` returns it. Only Dynamo's own example of it has met autograd."""
+    if isinstance(value, torch.Tensor):
+        return Output(tracer.traced(value), value.device, dynamos.requires_grad)
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        items = [_output(tracer, *pair) for pair in zip(value, dynamos, strict=True)]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 class Partition:
@@ -69,9 +77,7 @@ class Partition:
         self._outer = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}  # in the outer graph
         self._values: dict[fx.Node, Any] = {}
-        self._sources: dict[
-            int, fx.Node
-        ] = {}  # of each fake tensor that the outer graph has, by id
+        self._sources: dict[int, fx.Node] = {}  # by the id of a tensor that the outer graph has
         self._symbols: list[fx.Node] = []
         self._segments: list[Segment] = []
         self._run: list[fx.Node] = []
@@ -141,12 +147,15 @@ class Partition:
                 value = self._evaluate(node)
             for leaf in tree_leaves([value, [self._values[n] for n in node.all_input_nodes]]):
                 self._tracer.traced(leaf)
-            for tensor, _ in inputs[counts[1] :]:
-                if (
-                    isinstance(tensor, torch._subclasses.FakeTensor)
-                    and id(tensor) not in self._sources
-                ):
-                    raise Unsupported(_name(node))
+            fakes = (
+                t for t, _ in inputs[counts[1] :] if isinstance(t, torch._subclasses.FakeTensor)
+            )
+            if any(id(tensor) not in self._sources for tensor in fakes):  # made out of our sight
+                raise Unsupported(_name(node))
+            writes = any(operation.in_place for operation in operations[counts[0] :])
+            is_tracked = any(tensor.requires_grad for tensor in tensors_of(involved))
+            if writes and is_tracked and torch.is_grad_enabled():
+                raise Unsupported("a write that needs gradients")
         except Exception as cause:  # whatever cannot be traced, PyTorch can still run
             _log.debug("PyTorch runs %s", node.format_node(), exc_info=True)
             del operations[counts[0] :], inputs[counts[1] :]
@@ -165,9 +174,7 @@ class Partition:
         self._run, self._tracer = [], Tracer(self._where)
         inside = set(run)
         leaving = [node for node in run if not inside.issuperset(node.users)]
-        is_flat = all(not isinstance(self._values[node], tuple | list) for node in leaving)
-        if not tracer.trace.operations or not is_flat:
-            self.left += [operation.name for operation in tracer.trace.operations if operation.name]
+        if not tracer.trace.operations:  # PyTorch makes views as well as we could
             for node in run:
                 self._keep(node)
             return
@@ -186,10 +193,7 @@ class Partition:
             [*(given[node] for node in arguments), *(traced for _, traced in constants)],
             [tensor.to(self._where) for tensor, _ in constants],
             tracer.trace.operations,
-            [
-                Output(tracer.traced(v), v.device) if isinstance(v, torch.Tensor) else v
-                for v in values
-            ],
+            [_output(tracer, self._values[node], example(node)) for node in leaving],
             self._in_pytorch(arguments, run, leaving),
         )
         self._segments.append(segment)

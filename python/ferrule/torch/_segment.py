@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from ferrule._runtime.device import Device
 from ferrule.torch._devices import TORCH_DTYPES, device_for
 from ferrule.torch._graph.nodes import Unsupported
 from ferrule.torch._options import Options
@@ -18,11 +21,13 @@ from ferrule.torch._tracing import Operation, Storage, Traced
 from ferrule.torch._values import Values
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True)
+class Output:
     """A tensor that leaves a segment."""
 
     traced: Traced
     device: torch.device
+    requires_grad: bool  # as a view of a parameter does, unless it is detached
 
 
 class Segment:
@@ -34,7 +39,7 @@ class Segment:
         inputs: A `Traced` or a symbolic number for each argument, and then for each constant.
         constants: Tensors that follow the arguments at every call.
         operations: The trace.
-        outputs: An `Output`, a symbolic number or a constant for each value to return.
+        outputs: The values to return, with an `Output` for each tensor. Numbers may be symbolic.
         in_pytorch: The same function, for sizes at which it cannot be recorded.
     """
 
@@ -51,7 +56,9 @@ class Segment:
         self._options, self._where, self._in_pytorch = options, where, in_pytorch
         self._inputs, self._constants, self._outputs = inputs, tuple(constants), outputs
         given = [traced.storage if isinstance(traced, Traced) else None for traced in inputs]
-        leaving = (output.traced.storage for output in outputs if isinstance(output, Output))
+        leaving = (
+            output.traced.storage for output in tree_leaves(outputs) if isinstance(output, Output)
+        )
         new = [storage for storage in dict.fromkeys(leaving) if storage not in given]
         self._places = {storage: place for place, storage in enumerate([*given, *new])}
         self._symbols = [place for place, storage in enumerate(given) if storage is None]
@@ -83,17 +90,20 @@ class Segment:
         return self._in_pytorch(*args)
 
     def _returned(self, output: Any, sizes: Sizes, tensors: Sequence[Any]) -> Any:
+        if isinstance(output, tuple | list):
+            return type(output)([self._returned(item, sizes, tensors) for item in output])
         if not isinstance(output, Output):
             return sizes(output)
         tensor = tensors[self._places[output.traced.storage]]
         if output.traced is not output.traced.storage.first:
             shape, strides, offset = sizes.of(output.traced)
+            tensor = tensor if output.requires_grad else tensor.detach()
             tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
         return tensor if output.device == self._where else tensor.to(output.device)
 
 
 def _recipe(
-    device: Any,
+    device: Device,
     options: Options,
     inputs: Sequence[Any],
     operations: Sequence[Operation],

@@ -19,8 +19,8 @@ class Sizes:
 
     def __init__(self, symbols: Sequence[Any], values: Sequence[Any]) -> None:
         pairs = zip(symbols, values, strict=True)
-        self._bound = {s.node._expr: sympy.sympify(v) for s, v in pairs if isinstance(s, SYMBOLIC)}
-        self._values: dict[Any, Any] = {}
+        self._values = {s.node._expr: value for s, value in pairs if isinstance(s, SYMBOLIC)}
+        self._bound = {symbol: sympy.sympify(value) for symbol, value in self._values.items()}
 
     def __call__(self, value: Any) -> Any:
         """Anything but a symbolic number stays as it is."""

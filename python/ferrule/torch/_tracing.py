@@ -37,7 +37,11 @@ _DESCRIBING_THE_RESULT = {
 # Besides those of the namespace `prim`, these ops only ask about a tensor's metadata.
 _QUESTIONS = ("sym_", "_assert_tensor_metadata", "is_same_size")
 _MAX_RECURSION = 8  # some decompositions call their own op, such as `roll` for each axis
-_VIEWS_BY_ANOTHER_NAME = {aten._unsafe_view.default}
+_VIEWS_BY_ANOTHER_NAME = {
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+}
 
 
 class Storage:
@@ -195,16 +199,19 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _view(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         base, traced = args[0], self.traced(args[0])
-        start, memory = (
-            base.storage_offset() - traced.offset,
-            StorageWeakRef(base.untyped_storage()),
-        )
+        start = base.storage_offset() - traced.offset
+        memory = StorageWeakRef(base.untyped_storage())
         if torch.Tag.inplace_view in op.tags and any(base is t for t, _ in self.trace.inputs):
             raise Unsupported(f"{op} of an input")
+        if op.__name__.startswith("as_strided") and not self._decomposing:
+            # An input may start elsewhere in its storage at the next call.
+            is_given = any(traced.storage is given.storage for _, given in self.trace.inputs)
+            if is_given and _by_schema(op, args, kwargs)[0][3] is not None:
+                raise Unsupported(f"{op} of an input, with an offset")
         result = op(*args, **kwargs)
         for view in tree_leaves(result):
-            is_alias = StorageWeakRef(view.untyped_storage()) == memory and view.dtype == base.dtype
-            if not is_alias or "resize" in op.__name__:
+            is_alias = StorageWeakRef(view.untyped_storage()) == memory or view.numel() == 0
+            if not is_alias or view.dtype != base.dtype or "resize" in op.__name__:
                 raise Unsupported(str(op))
             self._note(view, traced.storage, view.storage_offset() - start)
         return result
@@ -232,15 +239,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         # A decomposition keeps the values, but may change strides or give back an argument.
         expected = self._run(op, args, kwargs)
         for wanted, got in zip(tree_leaves(expected), tree_leaves(result), strict=True):
-            if isinstance(wanted, torch.Tensor):
-                self._copy(wanted, got)
+            if not isinstance(wanted, torch.Tensor):
+                continue
+            if wanted.ndim != got.ndim:
+                raise Unsupported(str(op))
+            source, copied = self.traced(got), self._note(wanted, Storage(), 0)
+            copy = Operation("", LOWERINGS["clone"].lower, [source], {}, copied, False)
+            self.trace.operations.append(copy)
         return expected
-
-    def _copy(self, wanted: torch.Tensor, got: torch.Tensor) -> None:
-        is_placeholder = wanted.ndim != got.ndim  # such as the statistics that inference leaves out
-        lower = LOWERINGS["zeros" if is_placeholder else "clone"].lower
-        source, result = self.traced(got), self._note(wanted, Storage(), 0)
-        self.trace.operations.append(Operation("", lower, [source], {}, result, False))
 
 
 @contextmanager

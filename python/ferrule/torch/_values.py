@@ -60,6 +60,12 @@ class Values:
         return self.view(value).resolved() if isinstance(value, Traced) else self._sizes(value)
 
     def lower(self, operation: Operation) -> None:
+        try:
+            self._lower(operation)
+        except Unsupported as cause:
+            raise Unsupported(f"{operation.name or 'a copy'} ({cause})") from None
+
+    def _lower(self, operation: Operation) -> None:
         name, lower, args, kwargs, result, in_place = operation
         operands = map_leaves(self._operand, args)
         keywords = {key: self._operand(value) for key, value in kwargs.items()}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ferrule import ops
-from ferrule._dtypes import is_float
+from ferrule._dtypes import DType, f32, is_float
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.nodes import Call, Loop, Node, View, needed_by
 
@@ -110,14 +111,14 @@ def _gating(gate: Call, up: Call | None) -> dict[str, Any]:
     return shared | {"gate": weights[0], "up": weights[1], "activation": activation}
 
 
-def _applied(view: object, function: str) -> Sequence[Any]:
+def _applied(view: object, function: str, dtype: DType) -> Sequence[Any]:
     """The arguments of `function`, if `view` is its whole result as it lies, but for broadcasting.
 
-    Conversions between floats are looked through.
+    Conversions are looked through. No type on the way may round more than `dtype` does.
     """
     while isinstance(view, View) and isinstance(work := view.node.work, Loop):
         own = view.node.whole
-        if len(own.shape) != len(view.shape) or view.offset or not is_float(view.dtype):
+        if len(own.shape) != len(view.shape) or view.offset or view.dtype not in (f32, dtype):
             break
         pairs = zip(own.shape, view.shape, strict=True)
         if any(n not in (1, wanted) for n, wanted in pairs):
@@ -126,33 +127,31 @@ def _applied(view: object, function: str) -> Sequence[Any]:
             break
         if work.function == function:
             return work.arguments
-        if work.function != "cast" or view.dtype.itemsize < work.arguments[0].dtype.itemsize < 4:
+        if work.function != "cast":
             break
         view = work.arguments[0].broadcast(view.shape)
     return ()
 
 
 def _widened_from(view: View) -> View:
-    source = _applied(view, "cast")
-    is_wider = (
-        source and is_float(source[0].dtype) and source[0].dtype.itemsize < view.dtype.itemsize
-    )
-    return source[0] if is_wider and source[0].shape == view.shape else view
+    (source,) = _applied(view, "cast", f32) or [view]
+    return source if is_float(source.dtype) and source.shape == view.shape else view
 
 
 def _rms_norm(view: View) -> Sequence[Any]:
     """The input, weight and eps of `x * rsqrt(mean(x ** 2) + eps) * weight`, if `view` is that."""
-    if found := _applied(view, "rms_norm"):
+    applied = functools.partial(_applied, dtype=view.dtype)
+    if found := applied(view, "rms_norm"):
         return found
-    product = _applied(view, "mul")
+    product = applied(view, "mul")
     for weight, normal in (product, product[::-1]) if product else ():
-        factors = _applied(normal, "mul")
+        factors = applied(normal, "mul")
         for x, scale in (factors, factors[::-1]) if factors else ():
-            (total,) = _applied(scale, "rsqrt") or [None]
-            mean, eps = _applied(total, "add") or [None, None]
-            (squares,) = _applied(mean, "row_mean") or [None]
+            (total,) = applied(scale, "rsqrt") or [None]
+            mean, eps = applied(total, "add") or [None, None]
+            (squares,) = applied(mean, "row_mean") or [None]
             is_per_row = squares and mean.shape == (*squares.shape[:-1], 1)
-            if is_per_row and _applied(squares, "square") == [x] and isinstance(eps, float):
+            if is_per_row and applied(squares, "square") == [x] and isinstance(eps, float):
                 return _widened_from(x), weight, eps
     return ()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -294,20 +295,31 @@ class _Writer:
     def _scan(self, op: Op) -> None:
         listing, dtype = self._listing, self._instructions[self._listing.value].dtype
         (axis,), start = listing.inner, ir.Const.of(identity(op, dtype), dtype)
-        total = self._let(start)
+        # A sum of floats carries its rounding error on (Kahan), since PyTorch's is in float64.
+        total, error = self._let(start), self._let(start)
         with self._for(_int(0), self._extent(axis), listing.threads.per_row) as first:
             if listing.threads.per_row == 1:
                 self._known[axis] = first
-                self._assign(total, _apply(op, total, self._value(listing.value)))
-                return self._write(total)
-            self._known[axis] = self._let(_apply(Op.ADD, first, _LOCAL_ID))
-            inside, term = _apply(Op.LT, self._known[axis], self._extent(axis)), self._let(start)
-            with self._if(inside):
-                self._assign(term, self._value(listing.value))
-            running = self._let(_apply(op, total, self._across_lanes(op, term)))
-            with self._if(inside):
-                self._write(running)
-            self._assign(total, _apply(Op.SIMD_SHUFFLE, running, _int(SIMD_WIDTH - 1)))
+                step = self._let(_apply(op, error, self._value(listing.value)))
+                self._write(_apply(op, total, step))
+            else:
+                self._known[axis] = self._let(_apply(Op.ADD, first, _LOCAL_ID))
+                inside, term = (
+                    _apply(Op.LT, self._known[axis], self._extent(axis)),
+                    self._let(start),
+                )
+                with self._if(inside):
+                    self._assign(term, self._value(listing.value))
+                so_far = self._let(_apply(op, error, self._across_lanes(op, term)))
+                with self._if(inside):
+                    self._write(_apply(op, total, so_far))
+                step = self._let(_apply(Op.SIMD_SHUFFLE, so_far, _int(SIMD_WIDTH - 1)))
+            grown = self._let(_apply(op, total, step))
+            if op is Op.ADD and dtype is f32:
+                lost = _apply(Op.SUB, step, _apply(Op.SUB, grown, total))
+                is_finite = _apply(Op.LT, _apply(Op.ABS, grown), ir.Const.of(math.inf, f32))
+                self._assign(error, _apply(Op.SELECT, is_finite, lost, start))
+            self._assign(total, grown)
 
     def _write(self, value: ir.Expr) -> None:
         self._block.append(ir.Store("a0", (self._value(self._listing.address),), value))
@@ -323,8 +335,9 @@ class _Writer:
         listing = self._listing
         address, value = self._value(listing.address), self._value(listing.value)
         with ExitStack() as stack:
-            for condition in self._checks_of(listing.address):  # a bad index must write nothing
-                stack.enter_context(self._if(self._value(condition)))
+            kind, _, operands, _ = self._instructions[listing.value]
+            if kind is Kind.CHECK:  # a bad index must write nothing
+                stack.enter_context(self._if(self._value(operands[0])))
             if listing.atomic:
                 name = next(self._names)
                 self._block.append(ir.Atomic(name, ir.AtomicOp.ADD, "a0", (address,), (value,)))
@@ -335,11 +348,3 @@ class _Writer:
                 self._write(_apply(listing.combine, old, ir.Cast(wide, value)))
             else:
                 self._write(value)
-
-    def _checks_of(self, place: int) -> Iterator[int]:
-        kind, _, operands, _ = self._instructions[place]
-        if kind is Kind.CHECK:
-            yield operands[0]
-        elif kind in (Op.ADD, Op.MUL):
-            for operand in operands:
-                yield from self._checks_of(operand)

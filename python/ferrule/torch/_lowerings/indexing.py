@@ -1,5 +1,7 @@
 """Gathers and scatters. Every index is checked."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from ferrule._dtypes import i32, i64
 from ferrule.ir import Op
 from ferrule.torch._graph.expressions import (
+    ZERO,
     Expr,
     Scalar,
     cast,
@@ -32,55 +35,59 @@ _COMBINERS: dict[Any, Op | None] = {
 }
 
 
-def _position(value: Expr, extent: int, op: str, *, wraps: bool = False) -> Expr:
-    """An index as a coordinate. If it `wraps`, a negative index counts from the end."""
-    value, limit = cast(value, i64), number(extent, i64)
-    if wraps:
-        value = select(value < 0, value + limit, value)
-    return checked((value >= 0) & (value < limit), cast(value, i32), f"{op}: index out of range")
+class _Checks:
+    """The indices of one element. Their check goes on its value, which a kernel cannot drop as it
+    does a coordinate that makes no difference."""
+
+    def __init__(self, op: str, *, wraps: bool = False) -> None:
+        """If it `wraps`, a negative index counts from the end."""
+        self._message, self._wraps = f"{op}: index out of range", wraps
+        self._conditions: list[Expr] = []
+
+    def coordinate(self, index: Expr, extent: int) -> Expr:
+        index, limit = cast(index, i64), number(extent, i64)
+        if self._wraps:
+            index = select(index < 0, index + limit, index)
+        self._conditions.append(is_inside := (index >= 0) & (index < limit))
+        return select(is_inside, cast(index, i32), 0)
+
+    def on(self, value: Expr) -> Expr:
+        return checked(functools.reduce(operator.and_, self._conditions), value, self._message)
 
 
 def _at_least_1d(view: View) -> View:
     return view if view.shape else view.broadcast((1,))
 
 
+def _take(x: View, at: Sequence[Expr], dim: int, index: Expr, op: str) -> Expr:
+    x, checks = _at_least_1d(x), _Checks(op)
+    axis = dim % len(x.shape)
+    return checks.on(x(*replaced(at, axis, checks.coordinate(index, x.shape[axis]))))
+
+
 @lowers("embedding")
 def embedding(out: Layout, table: View, ids: View, *_: Any) -> View:
-    return loop(
-        out, lambda *at: table(_position(ids(*at[:-1]), table.shape[0], "embedding"), at[-1])
-    )
+    return loop(out, lambda *at: _take(table, [ZERO, at[-1]], 0, ids(*at[:-1]), "embedding"))
 
 
 @lowers("index_select")
 def index_select(out: Layout, x: View, dim: int, indices: View) -> View:
-    x = _at_least_1d(x)
-    axis = dim % len(x.shape)
-
-    def body(*given: Expr) -> Expr:
-        at = given or coordinates([1])
-        return x(*replaced(at, axis, _position(indices(at[axis]), x.shape[axis], "index_select")))
-
-    return loop(out, body)
+    return loop(
+        out, lambda *at: _take(x, at, dim, indices(at[dim] if at else ZERO), "index_select")
+    )
 
 
 @lowers("gather")
 def gather(out: Layout, x: View, dim: int, indices: View, **_: Any) -> View:
-    x = _at_least_1d(x)
-    axis = dim % len(x.shape)
-
-    def body(*given: Expr) -> Expr:
-        at = given or coordinates([1])
-        return x(*replaced(at, axis, _position(indices(*at), x.shape[axis], "gather")))
-
-    return loop(out, body)
+    return loop(out, lambda *at: _take(x, at, dim, indices(*at), "gather"))
 
 
 class _Indexing:
     """`x[indices]` by NumPy's rules, where None stands for a whole axis."""
 
-    def __init__(self, shape: Shape, indices: Sequence[View | None], op: str, wraps: bool) -> None:
+    def __init__(self, shape: Shape, indices: Sequence[View | None]) -> None:
         self._indices = {axis: view for axis, view in enumerate(indices) if view is not None}
-        self._extents, self._op, self._wraps = shape, op, wraps
+        self._extents = shape
         axes = list(self._indices)
         picked = np.broadcast_shapes(*(view.shape for view in self._indices.values()))
         # The picked axes take the place of the indexed ones if those are adjacent, or else lead.
@@ -89,11 +96,11 @@ class _Indexing:
         self.shape = (*kept[:first], *picked, *kept[first:])
         self.picked = slice(first, first + len(picked))
 
-    def source(self, at: Sequence[Expr]) -> list[Expr]:
+    def source(self, at: Sequence[Expr], checks: _Checks) -> list[Expr]:
         """The coordinates in `x` of the result's element."""
         kept = iter([*at[: self.picked.start], *at[self.picked.stop :]])
         return [
-            _position(self._indices[axis](*at[self.picked]), extent, self._op, wraps=self._wraps)
+            checks.coordinate(self._indices[axis](*at[self.picked]), extent)
             if axis in self._indices
             else next(kept)
             for axis, extent in enumerate(self._extents)
@@ -106,8 +113,8 @@ def _has_no_mask(x: Any, indices: Sequence[Any], *_: Any) -> bool:
 
 @lowers("index.Tensor", "_unsafe_index.Tensor", when=_has_no_mask)
 def index(out: Layout, x: View, indices: Sequence[View | None]) -> View:
-    indexing = _Indexing(x.shape, indices, "index", wraps=True)
-    return loop(out, lambda *at: x(*indexing.source(at)))
+    indexing, checks = _Indexing(x.shape, indices), _Checks("index", wraps=True)
+    return loop(out, lambda *at: checks.on(x(*indexing.source(at, checks))))
 
 
 def _staged_indices(indices: View) -> View:
@@ -115,30 +122,29 @@ def _staged_indices(indices: View) -> View:
 
 
 def _put(
-    target: View,
-    indices: Sequence[View | None],
-    values: View,
-    combine: Op | None,
-    op: str,
-    wraps: bool = False,
+    target: View, indices: Sequence[View | None], values: View, combine: Op | None, checks: _Checks
 ) -> Node:
-    own = [view and _staged_indices(view) for view in indices]
-    indexing = _Indexing(target.shape, own, op, wraps)
+    indexing = _Indexing(target.shape, [view and _staged_indices(view) for view in indices])
     at = coordinates(indexing.shape)
-    value = staged(values, target)(*coordinates([1] * len(values.shape)), *at)
-    return update(Update(target, at, indexing.source(at), value, combine, at[indexing.picked]))
+    place = indexing.source(at, checks)
+    value = checks.on(staged(values, target)(*[ZERO] * len(values.shape), *at))
+    return update(Update(target, at, place, value, combine, at[indexing.picked]))
 
 
 @lowers("index_put_", "_index_put_impl_", when=_has_no_mask)
 def index_put_(
     out: Layout, x: View, indices: Sequence[View | None], values: View, accumulate: bool, *_: Any
 ) -> Node:
-    return _put(x, indices, values, Op.ADD if accumulate else None, "index_put", wraps=True)
+    return _put(
+        x, indices, values, Op.ADD if accumulate else None, _Checks("index_put", wraps=True)
+    )
 
 
 def _put_along(x: View, dim: int, indices: View, values: View, combine: Op | None, op: str) -> Node:
     x = _at_least_1d(x)
-    return _put(x, [*[None] * (dim % len(x.shape)), _at_least_1d(indices)], values, combine, op)
+    return _put(
+        x, [*[None] * (dim % len(x.shape)), _at_least_1d(indices)], values, combine, _Checks(op)
+    )
 
 
 @lowers("index_copy_")
@@ -161,11 +167,10 @@ def scatter_(
     if 0 in indices.shape:  # an empty index may be of any rank
         return x.node
     axis, at = dim % len(x.shape), coordinates(indices.shape)
-    position = _position(_staged_indices(indices)(*at), x.shape[axis], "scatter")
+    checks = _Checks("scatter")
+    place = replaced(at, axis, checks.coordinate(_staged_indices(indices)(*at), x.shape[axis]))
     value = staged(source._replace(shape=indices.shape) if source.shape else source, x)(*at)
-    return update(
-        Update(x, at, replaced(at, axis, position), value, _COMBINERS[reduce], [at[axis]])
-    )
+    return update(Update(x, at, place, checks.on(value), _COMBINERS[reduce], [at[axis]]))
 
 
 @lowers("scatter_add_")
