@@ -78,9 +78,10 @@ else
 	  -DFERRULE_BENCHMARKS=ON
 	cmake --build build/bench --target encode_benchmarks unwrap
 	$(PY) benchmarks/dispatch.py --native build/bench/benchmarks/native
-	for name in recording views checks matmul few_rows attention tiles decode torch_models torch_op \
-	  startup soak llm_soak crowding; do \
+	for name in recording views checks matmul few_rows attention tiles decode startup soak llm_soak crowding; do \
 	  $(PY) benchmarks/$$name.py || exit; done
+	if $(PY) -c 'import torch, transformers' 2>/dev/null; then \
+	  $(PY) benchmarks/torch_models.py && $(PY) benchmarks/torch_op.py; fi
 endif
 
 stubs: build

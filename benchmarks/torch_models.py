@@ -146,8 +146,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--together", action="store_true", help="compile all side by side")
     arguments = parser.parse_args()
-    if not _timing.HAS_TORCH:
-        return print("torch is not installed")
     import torch
 
     where = "cuda" if torch.cuda.is_available() else "cpu"
