@@ -94,7 +94,7 @@ def test_an_unknown_op_runs_in_pytorch_between_compiled_parts_with_one_warning(t
         (with_sort, "aten.sort"),
         (lambda x: (x.cpu().double() / 3).float() + 1, "float64"),
         (lambda x: F.dropout(x) * 0 + x, "dropout"),
-        (lambda x: torch.linspace(0, 7, 50, dtype=torch.int64, device=x.device), "linspace"),
+        (lambda x: torch.linspace(0, 98, 50, dtype=torch.int64, device=x.device), "linspace"),
     ],
 )
 def test_without_fallback_that_is_an_error(target, function, cause):
@@ -157,27 +157,32 @@ def test_autocast_that_is_set_by_hand_stays_with_pytorch(target):
         return y
 
     x = torch.ones(2, 2, device=target.where)
-    with pytest.warns(UserWarning, match="autocast"):
-        assert target.compile(function, fallback=True)(x).dtype is function(x).dtype
+    with warnings.catch_warnings(action="ignore"):  # ours, or that of an older Dynamo's graph break
+        compiled = target.compile(function, fallback=True, fullgraph=False)
+        assert compiled(x).dtype is function(x).dtype is not torch.float32
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_torchs_own_encoder_and_cells(target, norm_first):
+def test_torchs_own_encoder_layer(target, norm_first):
     activation = "gelu" if norm_first else "relu"
     layer = nn.TransformerEncoderLayer(
         16, 2, 32, batch_first=True, norm_first=norm_first, activation=activation
     ).eval()
-    cell, x = nn.GRUCell(16, 16), torch.randn(2, 5, 16)
+    x = torch.randn(2, 5, 16)
     padding, causal = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
 
     def function(x, padding, causal):
         masks = {}, {"src_key_padding_mask": padding}, {"src_mask": causal}
-        return [layer(x, **mask) for mask in (*masks, masks[1] | masks[2])], cell(x[0])
+        return [layer(x, **mask) for mask in (*masks, masks[1] | masks[2])]
 
     expected = function(x, padding, causal)
-    layer.to(target.where), cell.to(target.where)
+    layer.to(target.where)
     actual = target.compile(function)(*target.moved((x, padding, causal)))
     torch.testing.assert_close(to_cpu(actual), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_chunks_as_a_recurrent_cell_takes_them(target):
+    check(target, lambda x: torch.mul(*(x + 1).unsafe_chunk(2, 1)), torch.randn(3, 8))
 
 
 def test_a_size_that_depends_on_data_stays_with_pytorch(target):

@@ -15,16 +15,23 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 # The backends that can address each type of torch device's memory. The first is its own.
 _BACKENDS = {"cpu": ("cpu", "metal"), "cuda": ("cuda",), "mps": ("metal",)}
+# For each type of torch device of which there can be several: the one that no index means.
+_CURRENT_INDEX = {"cuda": torch.cuda.current_device}
 
 _lock = threading.Lock()
 _opened: dict[str, Device] = {}
 
 
+def indexed(where: torch.device) -> torch.device:
+    """`where`, with the index that it means now if its type has several devices."""
+    if where.index is None and where.type in _CURRENT_INDEX:
+        return torch.device(where.type, _CURRENT_INDEX[where.type]())
+    return where
+
+
 def index_of(where: torch.device) -> int:
-    """The number of the GPU that `where` means now, or 0 unless it is a CUDA device."""
-    if where.type != "cuda":
-        return 0
-    return int(torch.cuda.current_device() if where.index is None else where.index)
+    """The number of the GPU that `where` means now, or 0 if its type has only one device."""
+    return int(indexed(where).index) if where.type in _CURRENT_INDEX else 0
 
 
 def device_for(where: torch.device | str, name: str | None = None) -> Device:
@@ -51,7 +58,7 @@ def device_for(where: torch.device | str, name: str | None = None) -> Device:
             f"the device {name!r} cannot use tensors that are on {where}; "
             f"move the tensors, or choose {' or '.join(map(repr, backends))}"
         )
-    key = f"{backend}:{index}" if where.type == "cuda" else backend
+    key = f"{backend}:{index}" if where.type in _CURRENT_INDEX else backend
     with _lock:
         if key not in _opened:
             _opened[key] = Device(key)

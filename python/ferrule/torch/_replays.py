@@ -18,7 +18,7 @@ from ferrule._dtypes import DType, u8
 from ferrule._runtime.arrays import Buffer, Tensor
 from ferrule._runtime.device import Device
 from ferrule.errors import KernelError
-from ferrule.torch._devices import DTYPES, index_of
+from ferrule.torch._devices import DTYPES, indexed
 from ferrule.torch._tensors import BadIndexError, reader_for
 
 
@@ -71,8 +71,7 @@ class Replays:
     """
 
     def __init__(self, device: Device, where: torch.device, plan: Plan) -> None:
-        if where.type == "cuda":  # which without an index would follow the current device
-            where = torch.device("cuda", index_of(where))
+        where = indexed(where)  # or it would follow the current device
         make_work = functools.partial(_Work, device, where, plan)
         self._native = _core.TorchReplays(reader_for(device, where), make_work)
 
