@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ferrule.torch._graph.nodes import Argument, Node
 
 _ALIGNMENT = 256
-# Below this many bytes, saving memory is not worth a barrier, nor kernels that follow a result.
+# Sharing fewer bytes than this is not worth a barrier, or rebinding kernels when a result moves.
 _LARGE = 4 << 20
 _MOST_HOSTS = 4  # the largest results, in which temporaries lie until the results are written
 

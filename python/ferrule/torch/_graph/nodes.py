@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ferrule._dtypes import DType
 from ferrule.ir import Op
+from ferrule.ops._checks import MAX_ELEMENTS
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.expressions import (
     ZERO,
@@ -26,7 +27,6 @@ from ferrule.torch._graph.expressions import (
 )
 from ferrule.torch._graph.layouts import Layout, Shape
 
-MAX_ELEMENTS = 2**31 - 2**20  # the ops' limit, which also keeps every index an i32
 _positions = itertools.count()
 
 

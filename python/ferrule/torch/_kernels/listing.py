@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from ferrule._compile.traits import Traits
 from ferrule._dtypes import DType, f32, i32
 from ferrule.ir import Op
+from ferrule.ir._descriptor import SIMD_WIDTH
 from ferrule.torch._graph.expressions import Expr, Kind, Scalar, walk
 from ferrule.torch._graph.nodes import Node
 from ferrule.torch._kernels.fusion import Fused
 
-SIMD_WIDTH = 32
 _SHORTEST_SHARED_RUN = 8  # threads share a contiguous reduction from this length on
 _LONG = 64  # and from this length on any reduction, if its rows are few
 _MOST_HELD, _MOST_THREADS = 8, 1024  # elements of a row in a thread's registers, and its threads

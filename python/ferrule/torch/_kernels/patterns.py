@@ -10,6 +10,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule._dtypes import DType, f32, is_float
+from ferrule.ops._helpers import ACTIVATIONS
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.nodes import Call, Loop, Node, View, needed_by
 
@@ -18,7 +19,6 @@ _EPILOGUES = {
     ops.matmul: ("activation", "residual"),
     ops.conv: ("batch_norm", "shortcut", "activation"),
 }
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 # With more rows a product normalises in a dispatch of its own, which its neighbours cannot share.
 _MAX_NORMED_ROWS = 16
 
@@ -83,7 +83,7 @@ def _epilogue(node: Node, work: Loop, call: Call, rest: Sequence[Any]) -> dict[s
     order = _EPILOGUES.get(call.op, ())
     is_as_called = node.layout.shape == call.out.shape and node.layout.strides == call.out.strides
     options: dict[str, Any] = {}
-    if work.function in _ACTIVATIONS:
+    if work.function in ACTIVATIONS:
         options = {"activation": work.function}
     elif work.function == "batch_norm" and is_as_called and rest[1] >= 0:
         options = {"batch_norm": rest[0], "eps": rest[1]}

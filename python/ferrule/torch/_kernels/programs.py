@@ -13,8 +13,9 @@ from typing import NamedTuple
 from ferrule import ir
 from ferrule._dtypes import DType, bool_, f32, i32, i64, u32
 from ferrule.ir import Op
+from ferrule.ir._descriptor import SIMD_WIDTH
 from ferrule.torch._graph.expressions import Kind, carrier, identity
-from ferrule.torch._kernels.listing import SIMD_WIDTH, Listing
+from ferrule.torch._kernels.listing import Listing
 
 _MAX_PARAMETERS = 30
 _WORKGROUP = 256

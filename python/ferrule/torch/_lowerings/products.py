@@ -7,6 +7,7 @@ from typing import Any
 from ferrule import ops
 from ferrule._dtypes import DType, bool_, f32, is_float
 from ferrule.ir import Op
+from ferrule.ops._attention import MAX_HEAD_DIM
 from ferrule.torch._graph import layouts
 from ferrule.torch._graph.expressions import Expr, Scalar, coordinates, number, reduce
 from ferrule.torch._graph.layouts import Layout, dense
@@ -14,7 +15,6 @@ from ferrule.torch._graph.nodes import Call, Loop, Node, View, copy, loop
 from ferrule.torch._lowerings.elementwise import add, zeros
 from ferrule.torch._lowerings.table import lowers
 
-_MAX_HEAD_DIM = 256  # of `ops.attention`
 _FEW_CHANNELS = 4  # an image's, which gain nothing by lying side by side
 
 
@@ -72,7 +72,7 @@ def _suits_attention(q: Any, k: Any, v: Any, mask: Any, dropout: float, *_: Any,
         return False
     is_alike = all(a == b for a, b in zip(k.shape, v.shape, strict=True))
     is_grouped = q.shape[0] == k.shape[0] and k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0
-    return bool(is_alike and is_grouped and 0 < q.shape[3] <= _MAX_HEAD_DIM)
+    return bool(is_alike and is_grouped and 0 < q.shape[3] <= MAX_HEAD_DIM)
 
 
 def _shared_heads(cache: View, sharing: int) -> View | None:
